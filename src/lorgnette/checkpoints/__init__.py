@@ -1,0 +1,1 @@
+"""Hub and folder access: configs, tokenizers and tensors."""

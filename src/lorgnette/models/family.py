@@ -1,0 +1,75 @@
+"""What the rest of lorgnette knows of a model family."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from PIL.Image import Image
+from torch import Tensor
+
+from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.core.batch import Features, Routing
+from lorgnette.core.errors import InputError
+from lorgnette.core.prompt import ImagePlan, Pixels, Tile
+from lorgnette.layers.decoder import Decoder, DecoderConfig
+from lorgnette.layers.loader import Loader
+
+
+class Vision(Protocol):
+    """A tower and its connector."""
+
+    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
+        """Yields after each layer, so that the engine can pause or cancel there."""
+
+    def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features: ...
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    vision: Vision | None = None
+
+
+@dataclass(frozen=True)
+class PageStyle:
+    """How a model is asked to read a page, and the language it answers in."""
+
+    prompt: str
+    markup: Literal["doctags", "markdown"]
+
+
+class Family:
+    """A checkpoint as far as it is known without its weights. The defaults are those of a text-only model."""
+
+    decoder: DecoderConfig
+    placeholder: str | None = None  # stands for one image in a raw prompt
+    task_tags: frozenset[str] = frozenset()  # special tokens that users may type in a chat message
+    markup_ids: frozenset[int] = frozenset()  # special tokens that are part of the answer's text
+    page: PageStyle | None = None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.checkpoint.chat_template
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """generation_config.json comes first: SmolVLM's text config names another model's end token."""
+        config = self.checkpoint.config
+        sources = (self.checkpoint.read("generation_config.json"), config, config.get("text_config", {}))
+        ids = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+        return frozenset(ids if isinstance(ids, list) else [ids])
+
+    def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
+        """Lays out an image of (width, height). `options` are `mm_processor_kwargs`; unknown ones are refused."""
+        raise InputError(f"{self.checkpoint.name} reads text only. Remove the image, or load a vision model.")
+
+    def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
+        """The tiles of an RGB image, in the order that `Vision.assemble` expects."""
+        raise NotImplementedError
+
+    def load(self, loader: Loader) -> Model:
+        raise NotImplementedError
