@@ -1,0 +1,169 @@
+"""The engine's options. Each of vLLM's keywords is honoured, accepted as harmless, or refused by name."""
+
+import logging
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# These cannot change an answer here: they tune machinery that we lack, or switch on what needs no switch.
+HARMLESS = frozenset({
+    "async_scheduling", "attention_backend", "block_size", "compilation_config", "cpu_offload_gb",
+    "disable_custom_all_reduce", "disable_log_requests", "disable_log_stats", "distributed_executor_backend",
+    "enable_chunked_prefill", "enable_log_requests", "enable_lora", "enable_lora_embedding_modules",
+    "enable_tower_connector_lora", "fully_sharded_loras", "gpu_memory_utilization", "lora_dtype", "max_cpu_loras",
+    "max_lora_rank", "max_loras", "mm_encoder_tp_mode", "mm_processor_cache_type", "optimization_level",
+    "served_model_name", "skip_mm_profiling", "swap_space", "trust_remote_code", "trust_request_mm_kwargs",
+    "use_tqdm_on_load",
+})  # fmt: skip
+
+_ONE_DEVICE = "A model runs on one device; start one process per replica."
+_NO_ADAPTERS = "Merge the adapter into the model with PEFT's merge_and_unload and load the result."
+_PARSE_IT = "Parse the answer's text yourself."
+
+# Keyword: the values beside None that ask for nothing, and the remedy for any other.
+REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "tensor_parallel_size": ((1,), _ONE_DEVICE),
+    "pipeline_parallel_size": ((1,), _ONE_DEVICE),
+    "data_parallel_size": ((1,), _ONE_DEVICE),
+    "kv_transfer_config": ((), _ONE_DEVICE),
+    "quantization": ((), 'Load the unquantized checkpoint: dtype="auto" quantizes it on a CPU.'),
+    "kv_cache_dtype": (("auto",), "The cache's type follows dtype."),
+    "speculative_config": (({},), "Leave it out; answers are the same without it."),
+    "scheduling_policy": (("fcfs",), "Requests start in the order given."),
+    "lora_modules": (([],), _NO_ADAPTERS),
+    "default_mm_loras": (({},), _NO_ADAPTERS),
+    "lora_target_modules": (([],), _NO_ADAPTERS),
+    "logits_processors": (([],), "Use logit_bias, allowed_token_ids, bad_words or repetition_detection."),
+    "logprobs_mode": (("raw_logprobs",), "Logprobs are the model's own, before temperature and penalties."),
+    "tool_call_parser": (("",), _PARSE_IT),
+    "reasoning_parser": (("",), _PARSE_IT),
+    "enable_mm_embeds": ((False,), "Pass the images themselves."),
+    "enable_prompt_embeds": ((False,), "Pass text or token ids."),
+    "runner": (("auto", "generate"), "lorgnette only generates text."),
+    "load_format": (("auto", "safetensors"), "Weights are read from safetensors files."),
+    "tokenizer_mode": (("auto", "hf"), "The tokenizer is read from tokenizer.json."),
+    "skip_tokenizer_init": ((False,), "Leave it out, and pass detokenize=False in SamplingParams."),
+}
+
+_DTYPES = {"auto": "auto", "float32": "float32", "float": "float32"}
+
+
+@dataclass(init=False)
+class EngineArgs:
+    """The fields are the honoured keywords. As in vLLM, None asks for a keyword's default."""
+
+    model: str
+    tokenizer: str | None = None
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    download_dir: str | None = None
+    hf_token: str | bool | None = field(default=None, repr=False)
+    hf_overrides: dict[str, Any]
+    dtype: str = "auto"  # or "float32"
+    seed: int = 0
+
+    max_model_len: int | None = None  # None is the most that the model and the cache allow
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 1024
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    mm_processor_cache_gb: float = 0.25
+    enforce_eager: bool = False
+    max_logprobs: int = 20  # -1 lifts the limit
+
+    generation_config: str = "auto"  # or "vllm" for none, or a folder
+    override_generation_config: dict[str, Any]
+    chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any]
+    mm_processor_kwargs: dict[str, Any]
+    limit_mm_per_prompt: dict[str, int]
+    allowed_local_media_path: str = ""
+    allowed_media_domains: list[str]
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        honoured = _honoured({"model": model, **options})
+        for name, value in honoured.items():
+            if isinstance(value, os.PathLike):
+                honoured[name] = os.fspath(value)
+        for name in (
+            "hf_overrides",
+            "override_generation_config",
+            "default_chat_template_kwargs",
+            "mm_processor_kwargs",
+        ):
+            honoured[name] = checks.mapping(name, honoured.get(name))
+        honoured["limit_mm_per_prompt"] = _media_limits(honoured.get("limit_mm_per_prompt"))
+        domains = checks.items("allowed_media_domains", honoured.get("allowed_media_domains", []))
+        honoured["allowed_media_domains"] = [checks.text("each of allowed_media_domains", each) for each in domains]
+        honoured["model"] = checks.text("model", honoured.get("model"))
+        vars(self).update(honoured)
+        self._check()
+
+    def _check(self) -> None:
+        names = ("tokenizer", "revision", "tokenizer_revision", "download_dir", "generation_config", "chat_template")
+        for name in (*names, "allowed_local_media_path"):
+            if getattr(self, name) is not None:
+                checks.text(name, getattr(self, name))
+        if not isinstance(self.hf_token, str | bool | None):
+            raise InputError("hf_token must be a string, or True for the token that `hf auth login` saved.")
+        if (dtype := str(self.dtype).removeprefix("torch.")) not in _DTYPES:
+            raise InputError(
+                f'dtype={checks.show(dtype)} is not supported. Use "auto" for speed or "float32" for exact results.'
+            )
+        self.dtype = _DTYPES[dtype]
+        self.seed = checks.integer("seed", self.seed, 0, 2**64 - 1)
+        if self.max_model_len in (None, -1, "auto"):
+            self.max_model_len = None
+        else:
+            self.max_model_len = checks.integer("max_model_len", self.max_model_len, 2)
+        self.max_num_seqs = checks.integer("max_num_seqs", self.max_num_seqs, 1)
+        self.max_num_batched_tokens = checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        if self.kv_cache_memory_bytes is None:
+            self.kv_cache_memory_bytes = _cache_bytes_from_environment()
+        else:
+            self.kv_cache_memory_bytes = int(checks.number("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1))
+        self.mm_processor_cache_gb = checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
+        self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
+        checks.flag("enable_prefix_caching", self.enable_prefix_caching)
+        checks.flag("enforce_eager", self.enforce_eager)
+
+
+def _honoured(options: dict[str, Any]) -> dict[str, Any]:
+    """Sorts keywords: raises for a refused or unknown one, logs the harmless ones, and returns the rest."""
+    names = {each.name for each in fields(EngineArgs)}
+    for name, value in options.items():
+        if name in REFUSED:
+            defaults, remedy = REFUSED[name]
+            if value is not None and value not in defaults:
+                raise InputError(f"{name} is not supported, got {checks.show(value)}. {remedy}")
+        elif name not in names and name not in HARMLESS:
+            hint = checks.nearest(name, [*names, *HARMLESS, *REFUSED]) or " Leave it out."
+            raise InputError(f"{checks.show(name)} is not an option of lorgnette.{hint}")
+    given = {name: value for name, value in options.items() if value is not None}
+    if harmless := sorted(HARMLESS.intersection(given)):
+        log.warning("These options have no effect in lorgnette and change no answer: %s.", ", ".join(harmless))
+    return {name: value for name, value in given.items() if name in names}
+
+
+def _media_limits(limits: Any) -> dict[str, int]:
+    """vLLM also takes {"count": n, "width": ...}, whose sizes only guide its memory profiling."""
+    counts = {}
+    for kind, limit in checks.mapping("limit_mm_per_prompt", limits, ("image", "video", "audio")).items():
+        count = limit.get("count") if isinstance(limit, dict) else limit
+        counts[kind] = checks.integer(f"limit_mm_per_prompt[{kind!r}]", count, 0)
+    return counts
+
+
+def _cache_bytes_from_environment() -> int | None:
+    name = "VLLM_CPU_KVCACHE_SPACE"
+    value = os.environ.get(name) or "0"
+    try:
+        gibibytes = float(value)
+    except ValueError:
+        raise InputError(f"{name} must be a number of GiB, got {checks.show(value)}.") from None
+    return int(checks.number(name, gibibytes, 0) * 2**30) or None

@@ -1,0 +1,54 @@
+"""What a request gives back, under vLLM's names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error", "repetition"]
+
+
+@dataclass
+class Logprob:
+    """A token's standing in the model's own distribution, before temperature, penalties and bans."""
+
+    logprob: float
+    rank: int | None = None  # 1 is the likeliest
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # the token that ended the answer is among them
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # the caller's stop string or id; None for the model's own end token
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """Moments in a request's life, in seconds on one clock."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics | None = None
+    lora_request: None = None
+    num_cached_tokens: int = 0
