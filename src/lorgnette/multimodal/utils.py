@@ -1,0 +1,25 @@
+"""The image helpers that vLLM scripts import."""
+
+import base64
+import io
+import tempfile
+from pathlib import Path
+
+from PIL.Image import Image
+
+from lorgnette.inputs.images import open_image
+from lorgnette.inputs.media import Fetcher, MediaRules
+
+__all__ = ["encode_image_base64", "fetch_image"]
+
+
+def fetch_image(image_url: str) -> Image:
+    """The RGB picture at a data:, http(s): or file: URL, or a path."""
+    with tempfile.TemporaryDirectory(prefix="lorgnette-") as spool:
+        return open_image(Fetcher(MediaRules(), Path(spool)).locate(image_url))
+
+
+def encode_image_base64(image: Image, *, format: str = "PNG") -> str:
+    file = io.BytesIO()
+    open_image(image).save(file, format)
+    return base64.b64encode(file.getvalue()).decode()
