@@ -1,0 +1,1 @@
+"""Speed and quality measurements. Run them from the repository root with `python -m`."""

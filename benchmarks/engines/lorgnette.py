@@ -1,0 +1,44 @@
+"""lorgnette as `lorgnette convert` runs it: all pages in one batch."""
+
+from collections.abc import Iterable
+from time import perf_counter
+
+import torch
+from lorgnette.engine.engine import Request
+
+from benchmarks.job import PROMPT, Answer, Job, Run
+from benchmarks.machine import peak_bytes
+from lorgnette.core.options import EngineArgs
+from lorgnette.documents.job import BATCH_PAGES, page_request, page_style
+from lorgnette.inputs.images import open_image
+from lorgnette.llm import Runtime
+
+
+def load(model: str, exact: bool) -> Runtime:
+    return Runtime(EngineArgs(model=model, dtype="float32" if exact else "auto", max_num_seqs=BATCH_PAGES))
+
+
+def answers(runtime: Runtime, requests: Iterable[Request]) -> list[Answer]:
+    """In the order of the requests, whose ids are their indices."""
+    found = []
+    for output in sorted(runtime.engine.run(requests), key=lambda output: int(output.request_id)):
+        prompt, answer = list(output.prompt_token_ids), output.outputs[0]
+        if answer.finish_reason not in ("stop", "length"):
+            raise SystemExit(f"lorgnette failed on page {int(output.request_id) + 1}: {answer.finish_reason}")
+        found.append(Answer(len(prompt), prompt, list(answer.token_ids), answer.text))
+    return found
+
+
+def run(job: Job) -> Run:
+    torch.set_num_threads(job.threads)
+    start = perf_counter()
+    runtime = load(job.model, exact=job.engine == "lorgnette-float32")
+    loaded = perf_counter()
+    if page_style(runtime).prompt != PROMPT:
+        raise SystemExit(f"The benchmark asks every engine {PROMPT!r}. Choose a model that writes DocTags.")
+    requests = (page_request(runtime, str(n), open_image(path), job.max_tokens) for n, path in enumerate(job.images))
+    found = answers(runtime, requests)
+    seconds = perf_counter() - loaded
+    metrics = runtime.engine.metrics()
+    stages = {stage: metrics[f"{stage}_seconds"] for stage in ("encode", "prefill", "decode")}
+    return Run(runtime.engine.description, loaded - start, seconds, stages, peak_bytes(), found)

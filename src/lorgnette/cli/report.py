@@ -1,0 +1,70 @@
+"""A conversion's progress and summary, on stderr: a bar on a terminal, a line a page in a log."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+from lorgnette.documents.job import Page
+from lorgnette.documents.sources import Source
+
+
+class Report:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.total = sum(len(source.pages) for source in sources)
+        self.problems = [f"{source.path}: {source.problem}" for source in sources if source.problem]
+        self.clean_pages = 0
+        self.seconds = 0.0
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.bar = Progress(
+            *(SpinnerColumn(), "Reading pages", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+            console=self.console,
+            disable=not self.console.is_terminal,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,  # each refresh takes the GIL from the engine
+        )
+        for problem in self.problems:  # now, while stopping to mend a typo costs nothing
+            self.say(f"lorgnette: {problem}")
+
+    def __enter__(self) -> Self:
+        self.bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Clears the bar, for stdout may be the same terminal."""
+        self.__exit__()
+        yield
+        self.bar.start()
+
+    def say(self, line: str) -> None:
+        self.console.print(line)
+
+    def track(self, pages: Iterable[Page]) -> Iterator[Page]:
+        start = time.perf_counter()
+        task = self.bar.add_task("", total=self.total)
+        for done, page in enumerate(pages, 1):
+            self.problems += [f"{page.source.path}, page {page.number}: {problem}" for problem in page.problems]
+            self.clean_pages += not page.problems
+            self.seconds = time.perf_counter() - start
+            self.bar.advance(task)
+            if self.bar.disable or page.problems:
+                note = "".join(f": {problem}" for problem in page.problems)
+                self.say(f"[{done}/{self.total}] {page.source.path}, page {page.number}{note}")
+            yield page
+
+    def summarize(self, compute_path: str) -> None:
+        self.say(
+            f"Converted {self.clean_pages} of {self.total} page{'s' * (self.total != 1)} in {self.seconds:.1f} s"
+            f" ({self.seconds / self.total:.1f} s a page). Compute path: {compute_path}"
+        )
+        if self.problems:
+            self.say("\n  ".join(["Not converted in full:", *self.problems]))

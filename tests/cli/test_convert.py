@@ -1,0 +1,115 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from PIL import Image
+
+from examples.make_page import pdf, text
+from lorgnette.cli.main import main
+
+COMMAND = [sys.executable, "-m", "lorgnette"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pages = [text(5, 10, word, size=30) for word in ("one", "two", "three")]
+    (tmp_path / "three.pdf").write_bytes(pdf(*pages, size=(200, 40)))
+    Image.new("RGB", (200, 40), "red").save(tmp_path / "red.png")
+    return tmp_path
+
+
+@pytest.fixture
+def convert(capsys):
+    def convert(*args):
+        status = main(["convert", *map(str, args)])
+        return status, *capsys.readouterr()
+
+    return convert
+
+
+def test_the_example_page_with_real_weights(convert, docling, pytestconfig):
+    status, out, err = convert(pytestconfig.rootpath / "examples/page.pdf", "--model", docling)
+    assert status == 0
+    assert re.search(r"^#+ A Short Guide to Lenses$", out, re.MULTILINE)
+    assert "|B|250|4.0|Sewing|" in out.replace(" ", "")
+    assert r"$$\frac{1}{f}=\frac{1}{u}+\frac{1}{v}$$" in out.replace(" ", "")
+    assert "Converted 1 of 1 page" in err
+    assert "native" in err
+
+
+@pytest.mark.parametrize("args", [["--help"], ["--version"], ["convert", "--help"], ["convert", "missing.pdf"]])
+def test_torch_is_not_imported_before_it_is_needed(args):
+    done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], *args], capture_output=True, text=True)
+    assert "lorgnette.cli" in done.stderr
+    assert not re.search(r"\| +torch$|Traceback", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"), [(["--pages", "3-1"], "names no page"), (["-o", "red.png/out"], "Cannot write"), ([], "model")]
+)
+def test_mistakes_take_one_line_and_are_found_before_the_model_loads(convert, folder, args, message):
+    (folder / "model").mkdir()
+    status, out, err = convert("three.pdf", "--model", folder / "model", *args)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_a_file_reads_the_same_alone_printed_or_among_bad_files(convert, folder, tiny_vlm):
+    bad = {"empty.pdf": b"", "words.pdf": b"not a PDF", "cut.pdf": pdf("")[:60]}
+    for name, content in bad.items():
+        (folder / name).write_bytes(content)
+    (folder / "half.png").write_bytes((folder / "red.png").read_bytes()[:-40])
+    names = [*bad, "half.png", "missing.pdf"]
+    options = ["--model", tiny_vlm, "--format", "doctags"]
+    status, _, err = convert(*names, "three.pdf", "red.png", "-o", "out", *options)
+    assert status == 1
+    for name in names:
+        assert name in err.partition("Not converted in full")[2]
+        assert (folder / "out" / name).with_suffix(".doctags").read_text().startswith("<!-- lorgnette: ")
+    written = [(folder / "out" / name).read_bytes().decode() for name in ("three.doctags", "red.doctags")]
+    assert written[0] != written[1]
+    assert convert("three.pdf", "red.png", *options)[1] == "\n".join(written)
+
+
+def test_cut_pages_and_pages_past_the_end_are_marked_in_order(convert, tiny_vlm):
+    status, out, err = convert("three.pdf", "--pages", "3-4,1", "--model", tiny_vlm)
+    assert status == 1
+    assert re.findall(r"<!-- lorgnette: page (\d): cut off", out) == ["1", "3"]  # random weights never stop
+    assert "no page 4" in out
+    assert "no page 4" in err
+    assert "three.pdf, page 3: cut off" in err
+
+
+def test_an_output_is_replaced_aloud_and_never_by_a_failure(convert, folder, tiny_vlm):
+    for name in "red.md", "gone.md":
+        (folder / name).write_text("earlier")
+    _, _, err = convert("red.png", "gone.pdf", "-o", ".", "--model", tiny_vlm)
+    assert "Replaced the existing red.md" in err
+    assert [(folder / name).read_text() == "earlier" for name in ("red.md", "gone.md")] == [False, True]
+
+
+def test_output_is_utf8_in_any_locale(folder, tiny_vlm):
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    command = [*COMMAND, "convert", "red.png", "眼鏡 é.pdf", "--model", tiny_vlm, "--format", "doctags"]
+    assert "眼鏡 é.pdf" in subprocess.run(command, capture_output=True, env=ascii_only).stdout.decode()
+
+
+@pytest.mark.parametrize(("event", "status"), [("interrupt", 130), ("closed pipe", 141)])
+def test_an_early_end_leaves_no_traceback_and_no_worker(folder, tiny_vlm, event, status):
+    (folder / "long.pdf").write_bytes(pdf(*[""] * 5000, size=(200, 40)))
+    command = [*COMMAND, "convert", "red.png", "long.pdf", "--model", tiny_vlm, "--format", "doctags"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        if event == "closed pipe":
+            process.stdout.close()
+        next(line for line in process.stderr if line.startswith("Loaded"))
+        workers = psutil.Process(process.pid).children()
+        if event == "interrupt":
+            process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == status
+    assert not any(worker.is_running() for worker in workers)

@@ -1,0 +1,98 @@
+import random
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from lorgnette.documents.markdown import to_markdown
+
+BOX = "<loc_1><loc_2><loc_30><loc_40>"
+PAGE = (
+    f"<doctag><page_header>{BOX}Running head</page_header><section_header_level_1>{BOX}Lenses</section_header_level_1>"
+    f"<text>{BOX}Some prose.</text>"
+    f"<otsl>{BOX}<ched>Name<ched>Price<nl><fcel>Lens<fcel>1.50<nl><fcel>Case<fcel>007<nl>"
+    f"<caption>{BOX}Prices</caption></otsl>"
+    f"<formula>{BOX}a_1 <b & c_2> d</formula>"
+    f"<code>{BOX}<_C++_>#include <vector>\nint a_b = x & y;</code>"
+    f"<unordered_list><list_item>{BOX}First</list_item><list_item>{BOX}Second</list_item></unordered_list>"
+    f"<picture>{BOX}<logo><caption>{BOX}Figure one</caption></picture></doctag>"
+)
+
+
+def convert(doctags):
+    markdown, problem = to_markdown(doctags)
+    assert problem is None
+    return markdown
+
+
+def cells(markdown):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines() if "| " in line]
+
+
+def test_each_element_takes_its_markdown_form():
+    markdown = convert(PAGE)
+    assert markdown.startswith("## Lenses\n\nSome prose.\n\nPrices\n\n|")
+    assert cells(markdown) == [["Name", "Price"], ["Lens", "1.50"], ["Case", "007"]]
+    assert "$$a_1 <b & c_2> d$$" in markdown
+    assert "\n#include <vector>\nint a_b = x & y;\n```" in markdown
+    assert "- First\n- Second" in markdown
+    assert "Figure one" in markdown
+    assert "Running head" not in markdown
+    assert "logo" not in markdown.lower()
+
+
+@pytest.mark.parametrize("template", ["<text>{}</text>", "<otsl><ched>Head<nl><fcel>{}<nl></otsl>"])
+@pytest.mark.parametrize(
+    "text", ["p < 0.05 and q > 1", "List<String> of <me@x.org>", "R&D &amp; &#38;", "__init__ a_b", "2*3*4 `x`", "a|b"]
+)
+def test_a_viewer_shows_special_characters_as_written(template, text):
+    tokens = MarkdownIt().enable("table").parse(convert(template.format(text)))
+    shown = [token for token in tokens if token.type == "inline"][-1].children
+    assert [(token.type, token.content) for token in shown] == [("text", text)]
+
+
+def test_harmless_characters_and_inline_latex_are_not_escaped():
+    text = "R&D on snake_case, 1 < 2, with $x_{1}*y_{2}$"
+    assert convert(f"<text>{text}</text>") == text
+
+
+def test_a_page_cut_anywhere_keeps_its_text():
+    words = ["Lenses", "prose", "Price", "1.50", "007", "Prices", "a_1", "vector", "First", "Second", "Figure"]
+    for end in (match.end() for match in re.finditer(r">|<loc_|\w(?=[ <])", PAGE)):
+        markdown = convert(PAGE[:end])
+        assert [word for word in words if word in PAGE[:end] and word not in markdown] == []
+        assert "loc_" not in markdown
+
+
+@pytest.mark.parametrize(
+    ("doctags", "expected"),
+    [
+        ("no tags at all", "no tags at all"),
+        ("<text>one<text>two</text>three", "one\n\ntwo\n\nthree"),
+        ("<list_item>alone</list_item>", "- alone"),
+        ("<key_value_region><key_0>Name<link_1></key_0><value_1>Alice</value_1></key_value_region>", "Name\n\nAlice"),
+        ("<code><title>Hi</title></code>", "```\n<title>Hi</title>\n```"),
+        ("<doctag></doctag>", ""),
+    ],
+)
+def test_irregular_markup_keeps_its_text(doctags, expected):
+    assert convert(doctags) == expected
+
+
+def test_an_empty_filled_cell_does_not_swallow_the_next_tag():
+    assert cells(convert("<otsl><ched><ched>B<nl><fcel>1<fcel><nl></otsl>")) == [["", "B"], ["1", ""]]
+
+
+def test_a_table_that_cannot_be_parsed_is_kept_as_text_and_reported():
+    markdown, problem = to_markdown("<otsl><fcel>a<fcel>b<nl><fcel>c<ucel><nl><fcel>d<nl></otsl>")
+    assert markdown.split() == ["a", "b", "c", "d"]
+    assert "malformed" in problem
+
+
+def test_no_order_of_tags_loses_a_word():
+    tags = re.findall(r"</?[a-z]\w+>", PAGE.replace("page_header", "chart") + "<lcel><ucel><xcel><ecel>")
+    for seed in range(300):
+        rng = random.Random(seed)
+        pieces = [rng.choice(tags) if rng.random() < 0.7 else f" w{n}w " for n in range(30)]
+        markdown, _ = to_markdown("".join(pieces))
+        assert [piece for piece in pieces if piece[0] == " " and piece.strip() not in markdown] == []
