@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -165,7 +165,7 @@ class LLM:
                     Request(request_id, runtime.reader.cut(planned), settled)
                     for request_id, (planned, settled) in zip(ids, jobs, strict=True)
                 )
-                outputs: Generator[RequestOutput, None, None] = runtime.engine.run(requests)
+                outputs = runtime.engine.run(requests)
                 with closing(outputs):  # so that Ctrl-C frees the engine at once
                     for output in outputs:
                         finished[output.request_id] = output

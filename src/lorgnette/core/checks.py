@@ -26,8 +26,8 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300
-    if not finite or not low <= value <= high:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and low <= value <= high and abs(value) < 1e38):  # finite as a float32 too
         raise InputError(f"{name} must be a finite number{_span(low, high)}, got {show(value)}.")
     return float(value)
 

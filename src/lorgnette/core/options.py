@@ -53,7 +53,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 _DTYPES = {"auto": "auto", "float32": "float32", "float": "float32"}
 
 
-@dataclass(init=False)
+@dataclass(init=False, kw_only=True)
 class EngineArgs:
     """The fields are the honoured keywords. As in vLLM, None asks for a keyword's default."""
 

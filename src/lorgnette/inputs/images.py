@@ -64,6 +64,8 @@ def open_image(source: ImageSource, page: int | None = None) -> Image.Image:
                 image.seek(page)
         _check_size(image.size)
         picture = _as_viewed(image)
+        if picture is image and (image is not source or pages > 1):
+            picture = image.copy()  # a plain picture, tied to no file and no other pages
         if picture is not source:
             picture.info = {}  # so that a second pass turns and stretches nothing
         return picture

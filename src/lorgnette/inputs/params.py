@@ -35,7 +35,7 @@ def default_params(family: Family, args: EngineArgs) -> SamplingParams:
         raise InputError(f"In the generation config, {error} Change it with override_generation_config.") from None
 
 
-def check_params(params: Any, family: Family, max_logprobs: int) -> SamplingParams:
+def check_params(params: object, family: Family, max_logprobs: int) -> SamplingParams:
     """A copy of `params` that the model can honour, and that the caller's later changes cannot reach."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"sampling_params must be a SamplingParams, got {checks.show(params)}.")

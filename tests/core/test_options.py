@@ -1,0 +1,74 @@
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lorgnette import EngineArgs, SamplingParams
+from lorgnette.core.errors import InputError
+from lorgnette.core.options import HARMLESS, REFUSED
+
+
+def test_harmless_options_give_one_notice(caplog):
+    args = EngineArgs(model="m", enforce_eager=True, swap_space=4, trust_remote_code=True, tensor_parallel_size=1)
+    assert args == EngineArgs("m", enforce_eager=True)
+    (record,) = caplog.records
+    assert "swap_space, trust_remote_code." in record.message
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refused_option_passes_only_at_its_default(name):
+    for default in (None, *REFUSED[name][0]):
+        EngineArgs("m", **{name: default})
+    with pytest.raises(InputError, match=f"{name} is not supported"):
+        EngineArgs("m", **{name: 2})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"max_num_seq": 4}, "Did you mean max_num_seqs"),
+        ({"dtype": "bfloat16"}, "bfloat16.*float32"),
+        ({"max_num_seqs": 0}, "max_num_seqs.*at least 1"),
+        ({"max_model_len": "long"}, "max_model_len"),
+        ({"hf_overrides": len}, "hf_overrides must be a dict"),
+        ({"limit_mm_per_prompt": {"images": 1}}, "Did you mean image"),
+        ({"allowed_media_domains": "example.com"}, "must be a list"),
+        ({"enable_prefix_caching": "off"}, "True or False"),
+    ],
+)
+def test_bad_options(options, words):
+    with pytest.raises(InputError, match=words):
+        EngineArgs("m", **options)
+
+
+def test_values_are_normalized_and_survive_a_copy():
+    args = EngineArgs(
+        Path("m"), dtype=torch.float32, max_model_len=-1, seed=None, limit_mm_per_prompt={"image": {"count": 2}}
+    )
+    assert (args.model, args.dtype, args.max_model_len, args.seed) == ("m", "float32", None, 0)
+    assert args.limit_mm_per_prompt == {"image": 2}
+    assert EngineArgs(**dataclasses.asdict(args)) == args == dataclasses.replace(args)
+    assert "secret" not in repr(EngineArgs("m", hf_token="secret"))
+
+
+def test_the_cache_size_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "2")
+    assert EngineArgs("m").kv_cache_memory_bytes == 2 * 2**30
+    assert EngineArgs("m", kv_cache_memory_bytes=5000).kv_cache_memory_bytes == 5000
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "lots")
+    with pytest.raises(InputError, match="VLLM_CPU_KVCACHE_SPACE"):
+        EngineArgs("m")
+
+
+def test_the_manual_names_every_option():
+    manual = (Path(__file__).parents[2] / "docs/python-api.md").read_text(encoding="utf-8")
+    honoured = [field.name for kind in (EngineArgs, SamplingParams) for field in dataclasses.fields(kind)]
+    assert [name for name in [*honoured, *HARMLESS, *REFUSED] if f"`{name}" not in manual] == []
+
+
+def test_importing_the_package_leaves_torch_alone():
+    modules = "lorgnette.sampling_params, lorgnette.outputs, lorgnette.logprobs, lorgnette.multimodal.utils"
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"], check=True)

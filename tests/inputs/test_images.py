@@ -1,0 +1,162 @@
+import io
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from lorgnette.core.errors import InputError
+from lorgnette.inputs import images
+from lorgnette.inputs.images import count_pages, open_image
+
+GREY = np.kron(np.array([[0, 60, 120], [180, 220, 250]], np.uint8), np.ones((16, 16), np.uint8))
+RGB = np.dstack([GREY, GREY[::-1], GREY[:, ::-1]])
+PICTURE = Image.fromarray(RGB)
+
+
+def saved(image, format, **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def assert_shows(data, expected, tolerance=0):
+    """The same picture comes from the bytes, from Pillow's reading of them, and from a second pass."""
+    expected = np.asarray(Image.fromarray(np.asarray(expected)).convert("RGB"), int)
+    for picture in (open_image(data), open_image(Image.open(io.BytesIO(data))), open_image(open_image(data))):
+        assert picture.mode == "RGB"
+        assert np.abs(np.asarray(picture) - expected).mean() <= tolerance
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied_once(format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PICTURE, "PNG", exif=exif))))
+    assert_shows(saved(PICTURE, format, exif=exif), upright, tolerance=6)
+
+
+def test_damaged_exif_is_ignored():
+    assert_shows(saved(PICTURE, "PNG", exif=b"Exif\0\0garbage!"), RGB)
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("CMYK", "JPEG", {}),
+        ("CMYK", "JPEG", {"icc_profile": b"broken"}),
+        ("CMYK", "TIFF", {}),
+        ("RGB", "JPEG", {"progressive": True, "dpi": (72, 144)}),
+        ("RGB", "BMP", {}),
+        ("RGB", "AVIF", {}),
+        ("RGB", "GIF", {"save_all": True, "append_images": [PICTURE.rotate(180)]}),
+        ("RGB", "MPO", {"save_all": True, "append_images": [PICTURE.rotate(180)]}),
+    ],
+)
+def test_ordinary_forms_give_their_first_picture(mode, format, options):
+    assert_shows(saved(PICTURE.convert(mode), format, **options), RGB, tolerance=6)
+
+
+@pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")])
+def test_alpha_is_laid_on_white(mode, format):
+    ink = Image.new(mode, PICTURE.size, "black")
+    ink.putalpha(Image.fromarray(255 - GREY))
+    assert_shows(saved(ink, format), GREY, tolerance=1)
+
+
+@pytest.mark.parametrize("format", ["PNG", "GIF"])
+def test_a_transparent_palette_entry_is_white(format):
+    data = saved(Image.fromarray(GREY).convert("P"), format, transparency=0)
+    assert_shows(data, np.where(GREY == 0, 255, GREY))
+
+
+def test_deep_grey_is_scaled():
+    deep = Image.fromarray(GREY.astype(np.uint16) * 257)
+    for format in ("PNG", "TIFF", "PPM"):
+        assert_shows(saved(deep, format), GREY)
+    assert_shows(saved(deep, "PNG", transparency=0), np.where(GREY == 0, 255, GREY))
+    assert_shows(saved(deep, "TIFF", tiffinfo={262: 0}), 255 - GREY)
+    assert_shows(saved(Image.fromarray(GREY.astype(np.float32) / 255), "TIFF"), GREY)
+
+
+def test_a_fax_gets_its_true_proportions():
+    fax = Image.fromarray(GREY > 100)
+    assert_shows(saved(fax, "TIFF", compression="group4", dpi=(200, 200)), fax.convert("L"))
+    assert_shows(saved(fax, "TIFF", compression="group4", dpi=(200, 100)), fax.resize((48, 64)).convert("L"), 6)
+    assert open_image(saved(fax, "TIFF", dpi=(200, 100), tiffinfo={0x0112: 6})).size == (64, 48)
+
+
+def test_tiff_pages(tmp_path):
+    path = tmp_path / "pages.png"  # the content decides, not the name
+    PICTURE.save(path, "TIFF", save_all=True, append_images=[Image.new("L", (5, 7), 9)])
+    assert count_pages(path) == 2
+    assert np.array_equal(open_image(open_image(path, page=0)), RGB)
+    assert open_image(path, page=1).tobytes() == bytes([9]) * 5 * 7 * 3
+    with pytest.raises(InputError, match="2 pages"):
+        open_image(path)
+    with pytest.raises(InputError, match="page must be an integer from 0 to 1"):
+        open_image(path, page=2)
+
+
+def test_arrays_follow_their_library_and_not_their_shape():
+    strip = RGB[15:18, 15:18]  # 3x3x3
+    tensor = torch.tensor(strip).permute(2, 0, 1)
+    for source in (strip, strip / 255, strip.astype(np.int64), strip.astype(np.uint16) * 257, tensor, tensor / 255):
+        assert np.array_equal(open_image(source), strip)
+    assert open_image(np.zeros((1, 1, 1), np.uint8)).size == (1, 1)
+
+
+def png_claiming(width, height):
+    data = saved(PICTURE, "PNG")
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (b"", "empty"),
+        (saved(PICTURE, "JPEG")[:-40], "truncated"),
+        (saved(PICTURE, "PNG")[:-40], "truncated"),
+        (saved(PICTURE, "TIFF")[:-40], "truncated"),
+        (saved(PICTURE, "PDF"), "lorgnette convert"),
+        (saved(PICTURE, "EPS"), "EPS"),
+        (saved(PICTURE, "PCX"), "unsupported format"),
+        (b'<?xml version="1.0"?><svg/>', "SVG"),
+        (b"<!DOCTYPE html><p>Not found", "HTML"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "pillow-heif"),
+        (png_claiming(16001, 16000), "16001x16000.*256,000,000"),
+        (png_claiming(100000, 100000), "256,000,000"),
+        (np.zeros((3, 8, 8), np.uint8), "height, width, channels"),
+        (torch.zeros(8, 8, 3), "channels, height, width"),
+        (np.zeros((0, 8, 3), np.uint8), "8x0"),
+        (np.full((2, 2), 200.0), "from 0 to 1"),
+        (np.full((2, 2), np.nan), "from 0 to 1"),
+        (object(), "type object"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_cause(source, words, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InputError, match=words):
+        open_image(source)
+
+
+def test_paths_that_are_not_files(tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        open_image(tmp_path / "absent.png")
+    with pytest.raises(InputError, match="not a regular file"):
+        open_image(tmp_path)
+
+
+def test_the_pixel_limit_itself_passes(monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", GREY.size)
+    assert_shows(saved(PICTURE, "PNG"), RGB)
+    monkeypatch.setattr(images, "MAX_PIXELS", GREY.size - 1)
+    with pytest.raises(InputError, match="48x32"):
+        open_image(PICTURE)

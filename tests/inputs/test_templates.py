@@ -1,0 +1,50 @@
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from lorgnette.core.errors import InputError
+from lorgnette.inputs.templates import render, understands
+
+MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "Well, "}]
+
+
+@pytest.mark.parametrize("open_end", [False, True])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}\n  {% if tools %}{% break %}{% endif %}\n{{ m.content }}|\n{% endfor %}\n",
+        "{{ messages[0] | tojson }}{{ messages[0] | tojson(indent=1) }}{{ messages[1].content | trim }}|",
+        "{{ strftime_now('%%') }}{% generation %}{{ messages[1].content }}{% endgeneration %}{{ eos_token }}",
+    ],
+)
+def test_rendering_equals_transformers(template, open_end):
+    (expected,), _ = render_jinja_template(
+        [MESSAGES], chat_template=template, continue_final_message=open_end, eos_token="$"
+    )
+    assert render(template, MESSAGES, {"eos_token": "$"}, open_end=open_end) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% if %}", "template failed"),
+    ],
+)
+def test_a_failing_template_is_an_input_error(template, words):
+    with pytest.raises(InputError, match=words):
+        render(template, MESSAGES, {})
+
+
+@pytest.mark.parametrize(
+    ("template", "parts"),
+    [
+        ("{{ messages[0].content }}", False),
+        ("{{ 'User: ' + messages[0].content }}", False),
+        ("{% for part in messages[0].content %}{{ part.text }}{% endfor %}", True),
+    ],
+)
+def test_the_content_format_is_found_by_trying(template, parts):
+    assert understands(template, {}, parts=parts)
+    assert not understands(template, {}, parts=not parts)
