@@ -1,6 +1,7 @@
 """A model's files, from a folder or the hub."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ class Checkpoint:
     name: str  # as the user wrote it
     folder: Path
     tokenizer_folder: Path
+    fetch_weights: Callable[[], Path]  # the folder again, with its weights; put off until the config is accepted
     overrides: Json = field(default_factory=dict)  # laid over config.json
 
     def read(self, file: str) -> Json:
@@ -29,6 +31,15 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
         return _overlay(self.read("config.json"), self.overrides)
+
+    @cached_property
+    def image_processor(self) -> Json:
+        settings: Json = self.read("processor_config.json").get("image_processor") or self.read(
+            "preprocessor_config.json"
+        )
+        if not settings:
+            raise CheckpointError(f"{self.name} has no preprocessor_config.json. Save the processor beside the model.")
+        return settings
 
     @cached_property
     def tokenizer_config(self) -> Json:

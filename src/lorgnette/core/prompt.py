@@ -11,6 +11,8 @@ from lorgnette.core.hashing import digest, integers
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
+BLOCK = 16  # tokens in a block of the KV cache
+
 
 @dataclass(frozen=True, eq=False)
 class Tile:

@@ -12,7 +12,8 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import InputError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder import Decoder, DecoderConfig
+from lorgnette.layers.decoder import Decoder
+from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
 
 
@@ -60,7 +61,7 @@ class Family:
         """generation_config.json comes first: SmolVLM's text config names another model's end token."""
         config = self.checkpoint.config
         sources = (self.checkpoint.read("generation_config.json"), config, config.get("text_config", {}))
-        ids = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+        ids: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
         return frozenset(ids if isinstance(ids, list) else [ids])
 
     def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := CMakeLists.txt $(wildcard csrc/*)
+
+.PHONY: run setup lint test test-full
+
+run: .venv/installed
+	@$(BIN)/lorgnette convert examples/page.pdf
+
+setup: .venv/installed .venv/tools
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint
+	$(BIN)/pytest -m ""
+
+.venv/builder: constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) scikit-build-core nanobind cmake ninja
+	touch $@
+
+# Editable, with the build folder kept, so that a change to one kernel recompiles in seconds.
+.venv/installed: .venv/builder pyproject.toml $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
+		--config-settings build-dir=build --config-settings cmake.define.LORGNETTE_EMULATE=ON
+	touch $@
+
+.venv/tools: .venv/installed
+	$(PIP) $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"])')
+	touch $@

@@ -1,0 +1,96 @@
+// Memory, the choice of instruction set, and running kernels on the OpenMP team.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <new>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+inline int omp_get_max_threads() { return 1; }
+inline int omp_get_num_threads() { return 1; }
+inline int omp_get_thread_num() { return 0; }
+#endif
+
+#include "kernels.h"
+
+namespace lorgnette {
+
+// Zeroed and aligned to a cache line. Large buffers are mapped, so that a KV cache costs only the pages it has used.
+class Buffer {
+ public:
+  template <class T>
+  T* allocate(int64_t count) {
+    size_t bytes = round_up(std::max<int64_t>(count, 1) * sizeof(T), 64);
+    void* memory;
+    if (bytes < (256 << 10)) {
+      if (!(memory = std::aligned_alloc(64, bytes))) throw std::bad_alloc();
+      owner_ = {std::memset(memory, 0, bytes), std::free};
+    } else {
+      memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (memory == MAP_FAILED) throw std::bad_alloc();
+      owner_ = {memory, [bytes](void* mapped) { munmap(mapped, bytes); }};
+#ifdef MADV_HUGEPAGE
+      madvise(memory, bytes, MADV_HUGEPAGE);  // streaming weights through 4 KiB pages stalls on the TLB
+#endif
+    }
+    return static_cast<T*>(memory);
+  }
+
+ private:
+  std::shared_ptr<void> owner_;
+};
+
+// Those that this CPU can run, best first.
+inline std::vector<const Level*> usable_levels() {
+  std::vector<const Level*> levels;
+#ifdef HAS_AVX2
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    levels.push_back(&avx512);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) levels.push_back(&avx2);
+#endif
+  levels.push_back(&portable);
+#ifdef HAS_AVX512_EMULATED
+  levels.push_back(&avx512_emulated);
+#endif
+  return levels;
+}
+
+// A kernel with its arguments. It can run again on whatever its arrays hold by then, so `check` looks at their
+// indices each time. It keeps its weights alive, but not its arrays.
+struct Call {
+  std::function<void(Arena&)> kernel;
+  std::function<void()> check = [] {};
+};
+
+// One parallel region for all calls: every kernel ends with a barrier.
+inline void run(const std::vector<const Call*>& calls) {
+  thread_local Buffer buffer;
+  thread_local Arena held{};
+  Team team{};
+  int threads = omp_get_max_threads();
+  size_t needed = 1;
+  for (const Call* call : calls) {
+    call->check();
+    Arena counting{nullptr, 0, threads, 0, nullptr};
+    call->kernel(counting);
+    needed = std::max(needed, counting.used);
+  }
+  if (needed > held.used) held = {buffer.allocate<char>(needed), 0, 0, needed, nullptr};
+  char* base = held.base;
+#pragma omp parallel num_threads(threads)
+  for (const Call* call : calls) {
+    Arena arena{base, omp_get_thread_num(), omp_get_num_threads(), 0, &team};
+    call->kernel(arena);
+  }
+}
+
+}  // namespace lorgnette

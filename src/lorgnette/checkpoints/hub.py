@@ -1,0 +1,58 @@
+"""From a hub id or a path to a local folder."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from lorgnette.core.errors import CheckpointError
+
+SETTINGS = ("*.json", "*.jinja")
+WEIGHTS = ("*.safetensors",)
+
+
+def locate(
+    name: str,
+    files: Sequence[str],
+    *,
+    revision: str | None = None,
+    cache: str | None = None,
+    token: str | bool | None = None,
+) -> Path:
+    """A folder as it is; of a hub repository, the top-level `files`, downloaded with a progress bar unless cached."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"revision={revision!r} applies to hub ids, but {name} is a folder. Drop it.")
+        return path
+    if path.exists() or name.startswith((".", "~", os.sep)):
+        raise CheckpointError(f"{name} is not a folder. Name the folder that holds the files, or a hub id.")
+    try:
+        folder = snapshot_download(
+            name, revision=revision, cache_dir=cache, token=token, allow_patterns=list(files), ignore_patterns="*/*"
+        )
+    except GatedRepoError as error:
+        raise CheckpointError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
+    except RevisionNotFoundError as error:
+        raise CheckpointError(f"{name} has no revision {revision!r}. Name a branch, tag or commit.") from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise CheckpointError(
+            f"{name} is neither a folder nor a hub repository. Check the spelling; a private one needs HF_TOKEN."
+        ) from error
+    except LocalEntryNotFoundError as error:
+        raise CheckpointError(
+            f"{name} is not in the cache and the hub did not supply it. "
+            "Check the spelling, connect once with HF_HUB_OFFLINE unset, or name a local folder."
+        ) from error
+    except Exception as error:  # the HTTP client's own errors pass through the hub library
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise CheckpointError(f"Cannot download {name}: {cause}. Try again, or name a local folder.") from error
+    return Path(folder)

@@ -1,0 +1,175 @@
+"""The loop: encode an image or run the decoder, whichever the scheduler needs, on the caller's thread."""
+
+import logging
+import random
+import time
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.options import EngineArgs
+from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.prompt import Prompt
+from lorgnette.engine.blocks import BlockPool
+from lorgnette.engine.encoder import Encoder
+from lorgnette.engine.request import Progress, Request
+from lorgnette.engine.runner import Runner
+from lorgnette.engine.scheduler import Limits, Scheduler
+from lorgnette.engine.sequence import Sequence
+from lorgnette.engine.sizing import size_cache
+from lorgnette.models.family import Family
+from lorgnette.models.registry import load_model
+from lorgnette.ops.native import Native
+from lorgnette.ops.reference import Reference
+
+__all__ = ["Engine", "Request"]
+
+log = logging.getLogger(__name__)
+
+_PIXEL_BYTES = 512 << 20  # `run` takes no more requests while those in flight hold this much
+_COUNTERS = ("prompt_tokens", "generation_tokens", "encode_seconds", "prefill_seconds", "decode_seconds")
+
+
+class Engine:
+    def __init__(self, family: Family, args: EngineArgs) -> None:
+        ops = Reference() if args.dtype == "float32" else Native()
+        blocks, self.max_model_len = size_cache(family.decoder, ops, args)
+        self.description = ops.description
+        log.info("Loading %s on the %s.", args.model, self.description)
+        self.model = load_model(family, ops)
+        limits = Limits(args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching)
+        self.scheduler = Scheduler(BlockPool(blocks), limits)
+        self._family = family
+        self._encoder = Encoder(self.model.vision, int(args.mm_processor_cache_gb * 2**30))
+        self._runner = Runner(self.model.decoder, ops, blocks, self.max_model_len, eager=args.enforce_eager)
+        self._seeds = random.Random(args.seed)
+        self._requests: dict[str, Progress] = {}
+        self._owners: dict[Sequence, Progress] = {}
+        self._counts = defaultdict(float, dict.fromkeys(_COUNTERS, 0.0))
+
+    def run(self, requests: Iterable[Request]) -> Generator[RequestOutput, None, None]:
+        """Takes requests as seats come free and yields each as it finishes. Leaving early aborts the rest."""
+        pending = iter(requests)
+        try:
+            while True:
+                while self._has_room() and (request := next(pending, None)):
+                    self.add(request)
+                if not self._requests:
+                    return
+                yield from self.step()
+        finally:
+            # Ctrl-C can land anywhere in a step, so the books are rebuilt rather than trusted.
+            if self._requests:
+                self._start_afresh()
+
+    def add(self, request: Request) -> None:
+        if request.id in self._requests:
+            raise ValueError(f"Request {request.id!r} is already running. Give each request its own id.")
+        progress = Progress(request, self._family, self._seeds.getrandbits(63), self.max_model_len)
+        self._requests[request.id] = progress
+        for sequence in progress.choices:
+            self._owners[sequence] = progress
+            self.scheduler.add(sequence)
+
+    def abort(self, request_id: str) -> RequestOutput | None:
+        """Stops a request and returns what it has so far, or None if it has already ended."""
+        if (progress := self._requests.get(request_id)) is None:
+            return None
+        for sequence, completion in progress.choices.items():
+            if completion.finish_reason is None:
+                completion.finish("abort")
+                self._retire(sequence)
+        return self._close(progress)
+
+    def step(self) -> list[RequestOutput]:
+        """One tower layer or one decoder pass. Returns the requests that it finished."""
+        finished = []
+        for sequence, logits in self._compute():
+            progress = self._owners[sequence]
+            if progress.read(sequence, logits):
+                self._retire(sequence)
+                if progress.finished:
+                    finished.append(self._close(progress))
+        return finished
+
+    def score(self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER) -> Tensor:
+        """The logits that predict each token of a given continuation, for comparing models. The engine must be idle."""
+        sequence = Sequence(prompt, prompt.token_ids + continuation[:-1], len(prompt.token_ids) - 1, adapter)
+        if self._requests or len(sequence.tokens) > self.max_model_len:
+            raise ValueError(f"Scoring needs an idle engine and at most {self.max_model_len} tokens.")
+        rows = torch.empty(len(continuation), self._family.decoder.vocab_size)
+        self.scheduler.add(sequence)
+        try:
+            while sequence.wanted < len(sequence.tokens):
+                for _, logits in self._compute():
+                    sequence.wanted += 1
+                    rows[sequence.wanted - len(prompt.token_ids)] = logits
+        finally:
+            self.scheduler.remove(sequence)
+        return rows
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.pool.forget()
+
+    def reset_mm_cache(self) -> None:
+        self._encoder.clear()
+
+    def metrics(self) -> dict[str, float]:
+        scheduler = self.scheduler
+        return {
+            "num_requests_running": len(scheduler.running),
+            "num_requests_waiting": len(scheduler.waiting),
+            "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.size,
+            **scheduler.counts,
+            **self._encoder.counts,
+            **self._counts,
+        }
+
+    def _compute(self) -> Iterator[tuple[Sequence, Tensor]]:
+        """Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages."""
+        began = time.perf_counter()
+        if wanted := self.scheduler.next_image():
+            sequence, image = wanted
+            if (features := self._encoder.advance(image, sequence.adapter)) is not None:
+                sequence.features[image] = features
+            self._counts["encode_seconds"] += time.perf_counter() - began
+            return
+        self._encoder.cancel()
+        if not (step := self.scheduler.schedule()):
+            return
+        prefill = any(chunk.end - chunk.start > 1 for chunk in step)
+        for chunk in step:
+            if (owner := self._owners.get(chunk.sequence)) and owner.metrics.first_scheduled_time is None:
+                owner.metrics.first_scheduled_time = time.time()
+        logits = self._runner.run(step)
+        for chunk in step:
+            self.scheduler.commit(chunk)
+        yield from logits
+        self._counts["prefill_seconds" if prefill else "decode_seconds"] += time.perf_counter() - began
+
+    def _has_room(self) -> bool:
+        if len(self._owners) >= self.scheduler.limits.sequences:
+            return False
+        return sum(progress.pixel_bytes for progress in self._requests.values()) < _PIXEL_BYTES
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._counts["generation_tokens"] += len(sequence.tokens) - len(sequence.prompt.token_ids)
+        del self._owners[sequence]
+
+    def _close(self, progress: Progress) -> RequestOutput:
+        del self._requests[progress.request.id]
+        self._counts["prompt_tokens"] += len(progress.request.prompt.token_ids)
+        progress.metrics.finished_time = time.time()
+        return progress.output()
+
+    def _start_afresh(self) -> None:
+        old = self.scheduler
+        self.scheduler = Scheduler(BlockPool(old.pool.size), old.limits)
+        self.scheduler.counts = old.counts
+        self._requests.clear()
+        self._owners.clear()
+        self._encoder.cancel()

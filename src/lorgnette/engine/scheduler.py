@@ -1,0 +1,120 @@
+"""Decides what runs next. It sees counters and keys, never a tensor.
+
+There are no prefill and decode phases: each step lets computed tokens catch up with known ones, oldest sequence first,
+within a budget. Order is strict, and only the youngest is ever preempted, so nobody starves.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+from itertools import islice
+
+from lorgnette.core.prompt import BLOCK, PromptImage
+from lorgnette.engine.blocks import BlockPool
+from lorgnette.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    end: int
+
+
+Step = list[Chunk]
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    tokens: int  # in one step
+    prefix_caching: bool = True
+    feature_bytes: int = 256 << 20  # of images encoded ahead of admission
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+        self.pool, self.limits = pool, limits
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.counts = Counter(num_preemptions=0, prefix_cache_queries=0, prefix_cache_hits=0)
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._release(sequence)
+
+    def next_image(self) -> tuple[Sequence, PromptImage] | None:
+        """The first image that keeps a sequence from a free seat. Encoding comes before admission, holding no KV."""
+        held = 0
+        for sequence in islice(self.waiting, self.limits.sequences - len(self.running)):
+            if held > self.limits.feature_bytes:
+                break
+            if sequence.unencoded(0) and (images := sequence.unencoded(len(self._find(sequence)) * BLOCK)):
+                return sequence, images[0]
+            held += sum(features.nbytes for features in sequence.features.values())
+        return None
+
+    def schedule(self) -> Step:
+        step: Step = []
+        budget = self.limits.tokens
+        while budget and (self._grow(len(step)) if len(step) < len(self.running) else self._admit()):
+            sequence = self.running[len(step)]
+            step.append(Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget)))
+            budget -= step[-1].end - step[-1].start
+        return step
+
+    def commit(self, chunk: Chunk) -> None:
+        """Records that a chunk has been computed."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        if sequence.features:
+            sequence.features = {image: held for image, held in sequence.features.items() if image.end > chunk.end}
+        if self.limits.prefix_caching:
+            for index in range(chunk.start // BLOCK, chunk.end // BLOCK):
+                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+
+    def _grow(self, index: int) -> bool:
+        """Finds blocks for a running sequence's newest tokens. False if it had to give way itself."""
+        sequence = self.running[index]
+        needed = _blocks_for(sequence) - len(sequence.blocks)
+        while (blocks := self.pool.acquire(needed)) is None:
+            youngest = self.running.pop()
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            self.counts["num_preemptions"] += 1
+            if youngest is sequence:
+                return False
+        sequence.blocks += blocks
+        return True
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) == self.limits.sequences:
+            return False
+        sequence = self.waiting[0]
+        found = self._find(sequence)
+        cached = len(found) * BLOCK
+        if sequence.unencoded(cached):
+            return False
+        # Room for the whole prompt at once: half-read prompts would only preempt one another.
+        if (blocks := self.pool.acquire(_blocks_for(sequence) - len(found), found)) is None:
+            return False
+        sequence.blocks, sequence.computed = blocks, cached
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+            self.counts.update(prefix_cache_queries=len(sequence.tokens), prefix_cache_hits=cached)
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _find(self, sequence: Sequence) -> list[int]:
+        """Logits are not cached, so the search ends before the first position that needs them."""
+        return self.pool.find(map(sequence.block_key, range(sequence.wanted // BLOCK)))
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.features = [], 0, {}
+
+
+def _blocks_for(sequence: Sequence) -> int:
+    return -(-len(sequence.tokens) // BLOCK)

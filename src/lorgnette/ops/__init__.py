@@ -1,0 +1,1 @@
+"""The arithmetic, behind one interface: a torch reference and native CPU kernels."""

@@ -1,0 +1,94 @@
+"""What a layer may ask of a backend. `reference.py` defines each result; other backends are tested against it.
+
+Activations are float32 matrices with a row per token. Weights are prepared once into handles that only their backend
+reads. An op takes a list of handles and `slots`, an int32 index into that list for each row; a list of one needs none.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lorgnette.core.batch import Pages
+
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "soft_cap"]
+Handle = Any
+
+
+class Ops(ABC):
+    description: str
+
+    @abstractmethod
+    def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
+        """Stacks (outputs, inputs) weights. The outputs of a `gated` one are gates, then as many values.
+
+        `fast` allows a coarser number format, for layers whose real weights are known to bear it.
+        """
+
+    @abstractmethod
+    def projection(
+        self,
+        matrix: Handle,
+        low_rank: tuple[Tensor, Tensor] | None = None,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Handle:
+        """The map `scale * (matrix @ x + up @ down @ x) + bias`, where `low_rank` is (down, up)."""
+
+    @abstractmethod
+    def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
+        """A LayerNorm if `centred`, else an RMSNorm."""
+
+    @abstractmethod
+    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
+        """One layer's keys and values. Memory is committed as blocks are first written."""
+
+    @abstractmethod
+    def kv_bytes(self, kv_heads: int, dim: int) -> int:
+        """For one token in one layer."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Handle],
+        slots: Tensor | None = None,
+        *,
+        norms: Sequence[Handle] = (),
+        activation: Activation = "none",
+        cap: float = 0.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`residual + activation(projection(norm(x)))`. In a gated matrix, activated gates multiply the values."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + norm(x)`."""
+
+    @abstractmethod
+    def rotate(
+        self, x: Tensor, cos: Tensor, sin: Tensor, norms: Sequence[Handle] = (), slots: Tensor | None = None
+    ) -> None:
+        """In place: norms each head, then turns its channels i and i + dim/2 by the row's angle i."""
+
+    @abstractmethod
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
+    ) -> Tensor:
+        """Unmasked, within each of `segments` equal runs of rows. `dim` is the head size."""
+
+    @abstractmethod
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
+    ) -> Tensor:
+        """Stores k and v, then attends causally. Scores are soft-capped, and keys limited to a window, unless 0."""
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """`compute`, cheaper to repeat. It may use only these ops and views, on tensors that stay where they are.
+
+        Its result is valid until the next call.
+        """
+        return compute

@@ -1,0 +1,151 @@
+"""The ops on our own CPU kernels (csrc/): 8-bit weights, a 16-bit KV cache, and results that ignore the batch."""
+
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch  # before the kernels, so that they find its OpenMP runtime loaded
+from torch import Tensor
+
+import lorgnette.ops._kernels as kernels
+from lorgnette.core.batch import Pages
+from lorgnette.core.errors import InputError
+from lorgnette.ops.interface import Activation, Handle, Ops
+
+LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
+_LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
+_VALUES_AT_ONCE = 1 << 20  # weights are widened to float32 for packing in pieces of this size
+
+
+def usable_levels() -> list[str]:
+    """The instruction sets that this CPU can run, best first."""
+    return [level.name for level in kernels.levels()]
+
+
+def _array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.numpy()
+
+
+class _Recording:
+    """Kernel calls to repeat, and the memory that they write."""
+
+    def __init__(self) -> None:
+        self.calls: list[Any] = []
+        self._spare: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
+
+    def empty(self, rows: int, width: int) -> Tensor:
+        """Reuses memory whose last tensor has gone, so that all layers work in the same few, cached, buffers."""
+        spare = self._spare[rows, width]
+        memory = spare.pop() if spare else torch.empty(rows, width).numpy()
+        lease = np.ndarray(memory.shape, memory.dtype, memory)
+        weakref.finalize(lease, spare.append, memory)
+        return torch.from_numpy(lease)
+
+
+class Native(Ops):
+    def __init__(self, level: str | None = None) -> None:
+        usable = usable_levels()
+        level = level or os.environ.get(LEVEL_VARIABLE) or usable[0]
+        if level not in usable:
+            raise InputError(f"{LEVEL_VARIABLE}={level} cannot run here. Unset it, or choose from {', '.join(usable)}.")
+        self._level = kernels.levels()[usable.index(level)]
+        self._recording: _Recording | None = None
+        name = _LEVEL_NAMES.get(level, level)
+        self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
+
+    def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
+        inputs, filled = parts[0].shape[1], 0
+        matrix = kernels.Matrix(self._level, sum(map(len, parts)), inputs, gated, fast)
+        for part in parts:
+            for piece in part.split(-(-_VALUES_AT_ONCE // inputs)):
+                matrix.fill(filled, piece.float().contiguous().numpy())
+                filled += len(piece)
+        return matrix
+
+    def projection(
+        self,
+        matrix: Handle,
+        low_rank: tuple[Tensor, Tensor] | None = None,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Handle:
+        down, up = (factor.contiguous() for factor in low_rank) if low_rank else (None, None)
+        return kernels.Projection(matrix, *map(_array, (down, up, scale, bias)))
+
+    def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
+        return kernels.Norm(_array(weight), _array(bias), eps, centred)
+
+    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
+        return kernels.Cache(blocks, kv_heads, dim)
+
+    def kv_bytes(self, kv_heads: int, dim: int) -> int:
+        return 2 * kv_heads * (dim + -dim % 16) * 2
+
+    def linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Handle],
+        slots: Tensor | None = None,
+        *,
+        norms: Sequence[Handle] = (),
+        activation: Activation = "none",
+        cap: float = 0.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out = self._empty(len(x), projections[0].width)
+        arrays = map(_array, (x, residual, out, slots))
+        self._run(kernels.linear(*arrays, projections, norms, kernels.Activation[activation], cap))
+        return out
+
+    def norm(
+        self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        out = self._empty(*x.shape)
+        self._run(self._level.norm(*map(_array, (x, residual, out, slots)), norms))
+        return out
+
+    def rotate(
+        self, x: Tensor, cos: Tensor, sin: Tensor, norms: Sequence[Handle] = (), slots: Tensor | None = None
+    ) -> None:
+        self._run(self._level.rotate(*map(_array, (x, cos, sin, slots)), norms))
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
+    ) -> Tensor:
+        out = self._empty(*q.shape)
+        self._run(self._level.attention(*map(_array, (q, k, v, out)), dim, scale, segments, fast))
+        return out
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
+    ) -> Tensor:
+        out = self._empty(*q.shape)
+        layout = map(_array, (pages.starts, pages.lengths, pages.tables))
+        self._run(self._level.paged_attention(*map(_array, (q, k, v, out)), cache, *layout, scale, cap, window))
+        return out
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A decoding step is some 200 small ops. Recorded, they cost one call from Python and one parallel region."""
+        self._recording = recording = _Recording()
+        try:
+            result = compute()
+        finally:
+            self._recording = None
+
+        def replay(_owners: object = (compute, recording)) -> Tensor:  # the calls hold bare pointers into these
+            kernels.run(recording.calls)
+            return result
+
+        return replay
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width) if self._recording is None else self._recording.empty(rows, width)
+
+    def _run(self, call: Any) -> None:
+        if self._recording is None:
+            kernels.run([call])
+        else:
+            self._recording.calls.append(call)

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+# Read when torch loads. On a machine that is also doing something else, OpenMP's long spin makes tests crawl.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+import tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    return tiny.save_vlm(tmp_path_factory.mktemp("vlm"))
+
+
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    return tiny.save_lm(tmp_path_factory.mktemp("lm"))
+
+
+@pytest.fixture(scope="session")
+def docling():
+    return "ibm-granite/granite-docling-258M"
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
