@@ -36,4 +36,5 @@ class Run:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"answers": [Answer(**answer) for answer in fields["answers"]]})
+        answers = [Answer(**answer) for answer in fields.pop("answers")]
+        return cls(**fields, answers=answers)

@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from lorgnette.engine.engine import Request
 
 from benchmarks import reference
 from benchmarks.engines.lorgnette import answers, load
@@ -20,6 +19,7 @@ from benchmarks.scoring import forced_failures, free_failures, word_f1
 from benchmarks.tables import number, table
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.job import page_request
+from lorgnette.engine.engine import Request
 from lorgnette.llm import Runtime
 
 

@@ -1,15 +1,16 @@
 """lorgnette as `lorgnette convert` runs it: all pages in one batch."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from time import perf_counter
 
 import torch
-from lorgnette.engine.engine import Request
 
 from benchmarks.job import PROMPT, Answer, Job, Run
 from benchmarks.machine import peak_bytes
 from lorgnette.core.options import EngineArgs
 from lorgnette.documents.job import BATCH_PAGES, page_request, page_style
+from lorgnette.engine.engine import Request
 from lorgnette.inputs.images import open_image
 from lorgnette.llm import Runtime
 
@@ -36,7 +37,8 @@ def run(job: Job) -> Run:
     loaded = perf_counter()
     if page_style(runtime).prompt != PROMPT:
         raise SystemExit(f"The benchmark asks every engine {PROMPT!r}. Choose a model that writes DocTags.")
-    requests = (page_request(runtime, str(n), open_image(path), job.max_tokens) for n, path in enumerate(job.images))
+    images = (open_image(Path(path)) for path in job.images)
+    requests = (page_request(runtime, str(index), image, job.max_tokens) for index, image in enumerate(images))
     found = answers(runtime, requests)
     seconds = perf_counter() - loaded
     metrics = runtime.engine.metrics()

@@ -1,8 +1,10 @@
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,6 +12,7 @@ from PIL import Image
 
 from examples.make_page import pdf, text
 from lorgnette.cli.main import main
+from lorgnette.documents import job
 
 COMMAND = [sys.executable, "-m", "lorgnette"]
 
@@ -65,21 +68,23 @@ def test_a_file_reads_the_same_alone_printed_or_among_bad_files(convert, folder,
         (folder / name).write_bytes(content)
     (folder / "half.png").write_bytes((folder / "red.png").read_bytes()[:-40])
     names = [*bad, "half.png", "missing.pdf"]
-    options = ["--model", tiny_vlm, "--format", "doctags"]
+    options = ["--model", tiny_vlm]
     status, _, err = convert(*names, "three.pdf", "red.png", "-o", "out", *options)
     assert status == 1
     for name in names:
         assert name in err.partition("Not converted in full")[2]
-        assert (folder / "out" / name).with_suffix(".doctags").read_text().startswith("<!-- lorgnette: ")
-    written = [(folder / "out" / name).read_bytes().decode() for name in ("three.doctags", "red.doctags")]
+        assert (folder / "out" / name).with_suffix(".md").read_text().startswith("<!-- lorgnette: ")
+    written = [(folder / "out" / name).read_bytes().decode() for name in ("three.md", "red.md")]
     assert written[0] != written[1]
     assert convert("three.pdf", "red.png", *options)[1] == "\n".join(written)
 
 
-def test_cut_pages_and_pages_past_the_end_are_marked_in_order(convert, tiny_vlm):
-    status, out, err = convert("three.pdf", "--pages", "3-4,1", "--model", tiny_vlm)
+def test_cut_pages_and_pages_past_the_end_are_marked_in_order(convert, folder, tiny_vlm):
+    endless = shutil.copytree(tiny_vlm, folder / "endless")
+    (endless / "generation_config.json").write_text('{"eos_token_id": []}')
+    status, out, err = convert("three.pdf", "--pages", "3-4,1", "--model", endless)
     assert status == 1
-    assert re.findall(r"<!-- lorgnette: page (\d): cut off", out) == ["1", "3"]  # random weights never stop
+    assert re.findall(r"<!-- lorgnette: page (\d): cut off", out) == ["1", "3"]
     assert "no page 4" in out
     assert "no page 4" in err
     assert "three.pdf, page 3: cut off" in err
@@ -93,16 +98,30 @@ def test_an_output_is_replaced_aloud_and_never_by_a_failure(convert, folder, tin
     assert [(folder / name).read_text() == "earlier" for name in ("red.md", "gone.md")] == [False, True]
 
 
+def test_a_model_that_cannot_give_the_format_is_refused(convert, tiny_vlm, tiny_lm):
+    for model, format, message in (tiny_vlm, "doctags", "does not write DocTags"), (tiny_lm, "md", "reads text only"):
+        status, out, err = convert("red.png", "--model", model, "--format", format)
+        assert (status, out) == (2, "")
+        assert message in err
+
+
+def test_doctags_are_written_as_the_model_gave_them(convert, folder, tiny_vlm, monkeypatch):
+    _, raw, _ = convert("red.png", "--model", tiny_vlm)
+    monkeypatch.setattr(job, "page_style", lambda runtime: replace(runtime.family.page, markup="doctags"))
+    convert("red.png", "--model", tiny_vlm, "--format", "doctags", "-o", ".")
+    assert (folder / "red.doctags").read_bytes().decode() == raw
+
+
 def test_output_is_utf8_in_any_locale(folder, tiny_vlm):
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
-    command = [*COMMAND, "convert", "red.png", "眼鏡 é.pdf", "--model", tiny_vlm, "--format", "doctags"]
+    command = [*COMMAND, "convert", "red.png", "眼鏡 é.pdf", "--model", tiny_vlm]
     assert "眼鏡 é.pdf" in subprocess.run(command, capture_output=True, env=ascii_only).stdout.decode()
 
 
 @pytest.mark.parametrize(("event", "status"), [("interrupt", 130), ("closed pipe", 141)])
 def test_an_early_end_leaves_no_traceback_and_no_worker(folder, tiny_vlm, event, status):
     (folder / "long.pdf").write_bytes(pdf(*[""] * 5000, size=(200, 40)))
-    command = [*COMMAND, "convert", "red.png", "long.pdf", "--model", tiny_vlm, "--format", "doctags"]
+    command = [*COMMAND, "convert", "red.png", "long.pdf", "--model", tiny_vlm]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         if event == "closed pipe":
             process.stdout.close()

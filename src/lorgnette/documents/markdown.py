@@ -30,7 +30,7 @@ def escape(text: str) -> str:
 
 def _export(doctags: str) -> str:
     # Late: with pandas and pydantic this takes over a second.
-    from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+    from docling_core.types.doc import DoclingDocument, DocTagsDocument  # type: ignore[attr-defined]
 
     document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([doctags], None))
     for item in document.texts:
