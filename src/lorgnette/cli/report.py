@@ -64,7 +64,7 @@ class Report:
     def summarize(self, compute_path: str) -> None:
         self.say(
             f"Converted {self.clean_pages} of {self.total} page{'s' * (self.total != 1)} in {self.seconds:.1f} s"
-            f" ({self.seconds / self.total:.1f} s a page). Compute path: {compute_path}"
+            f" ({self.seconds / self.total:.1f} s a page) on the {compute_path}."
         )
         if self.problems:
             self.say("\n  ".join(["Not converted in full:", *self.problems]))
