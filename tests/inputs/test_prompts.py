@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 from PIL import Image
-from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoProcessor, AutoTokenizer
 
 from lorgnette import EngineArgs
 from lorgnette.core.errors import InputError
@@ -80,10 +80,11 @@ def test_text_ids_and_the_tokenizer_equal_transformers(smollm):
     assert ours.convert_tokens_to_ids(["a", "no such"]) == theirs.convert_tokens_to_ids(["a", "no such"])
 
 
-def test_the_tokenizer_is_the_one_saved_with_the_model(smollm):
-    """transformers' GPT2Tokenizer drops this file's rule that splits at digits, and groups these spaces otherwise."""
+@pytest.mark.parametrize("name", ["docling", "smolvlm", "smollm"])
+def test_whitespace_before_digits_is_grouped_as_transformers_groups_it(name, request):
+    model = request.getfixturevalue(name)
     text = "Total:  1234\n\n5"
-    assert reader_of(smollm).tokenizer.encode(text) == PreTrainedTokenizerFast.from_pretrained(smollm).encode(text)
+    assert reader_of(model).tokenizer.encode(text) == AutoTokenizer.from_pretrained(model).encode(text)
 
 
 @pytest.mark.parametrize("name", ["docling", "smolvlm", "smollm"])

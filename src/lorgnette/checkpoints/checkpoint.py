@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from lorgnette.core.errors import CheckpointError
 
@@ -57,6 +57,11 @@ class Checkpoint:
         # A tokenizer saved after training may remember these, and would cut prompts without a word.
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        # transformers, which vLLM serves with and adapters are trained with, drops SmolLM's splitting at digits.
+        rules = tokenizer.pre_tokenizer
+        smollm = isinstance(rules, pre_tokenizers.Sequence) and isinstance(rules[0], pre_tokenizers.Digits)
+        if smollm and self.tokenizer_config.get("tokenizer_class") == "GPT2Tokenizer":
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         return tokenizer
 
     @cached_property

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -12,11 +13,19 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
 from lorgnette.core.errors import CheckpointError
 
 SETTINGS = ("*.json", "*.jinja")
 WEIGHTS = ("*.safetensors",)
+
+
+class _LateBar(tqdm):
+    """Appears only if there is something to wait for, so a cached model loads silently."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1, "leave": False})
 
 
 def locate(
@@ -37,7 +46,13 @@ def locate(
         raise CheckpointError(f"{name} is not a folder. Name the folder that holds the files, or a hub id.")
     try:
         folder = snapshot_download(
-            name, revision=revision, cache_dir=cache, token=token, allow_patterns=list(files), ignore_patterns="*/*"
+            name,
+            revision=revision,
+            cache_dir=cache,
+            token=token,
+            allow_patterns=list(files),
+            ignore_patterns="*/*",
+            tqdm_class=_LateBar,
         )
     except GatedRepoError as error:
         raise CheckpointError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error

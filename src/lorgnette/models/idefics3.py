@@ -69,7 +69,10 @@ class Idefics3(Family):
         settings = with_options({key: self.processor[key] for key in ("size", "do_image_splitting")}, options)
         tile = self.tower.tile
         width, height = _fit(size, longest_edge(settings, 4096))
-        width, height = (max(1, side + side % 2 * (side != max(width, height))) for side in (width, height))
+        if size[0] >= size[1]:  # the short side is made even, and a square's height counts as short
+            height = max(1, height + height % 2)
+        else:
+            width = max(1, width + width % 2)
         columns = rows = 1
         if flag(settings, "do_image_splitting"):
             whole_tiles = _fit((width, height), -(-max(width, height) // tile) * tile)

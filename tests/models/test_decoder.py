@@ -1,0 +1,57 @@
+"""The shared decoder against transformers, and the hooks that it offers to layers above."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from lorgnette import EngineArgs
+from lorgnette.core.batch import Batch, Pages, Routing
+from lorgnette.core.prompt import Prompt
+from lorgnette.llm import Runtime
+from lorgnette.models.registry import load_model, open_family
+from lorgnette.ops.native import Native
+from lorgnette.ops.reference import Reference
+from tiny import save_lm
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+IDS = [7 * i % 250 for i in range(70)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": True, "head_dim": 72, "attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
+    ],
+)
+def test_logits_match_transformers(tmp_path, kind, changes):
+    save_lm(tmp_path, kind, **changes)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(torch.tensor([IDS]))
+    exact, native = (
+        Runtime(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30)).engine.score(Prompt(IDS[:1]), IDS[1:])
+        for dtype in ("float32", "auto")
+    )
+    torch.testing.assert_close(exact, expected.logits[0, :-1], rtol=1e-4, atol=1e-4)
+    assert (native - exact).norm() / exact.norm() < 0.05
+
+
+@pytest.mark.parametrize("ops", [Reference, Native])
+def test_features_are_added_before_their_layer_and_each_branch_is_reduced(tiny_lm, ops):
+    ops = ops()
+    decoder = load_model(open_family(EngineArgs(tiny_lm)), ops).decoder
+    caches = [ops.kv_cache(1, 2, 24) for _ in decoder.layers]
+    pages = Pages(*(torch.tensor(values, dtype=torch.int32) for values in ([0, 5], [5], [[0]])))
+    batch = Batch(torch.randn(5, 96), torch.ones(5, 12), torch.zeros(5, 12), pages, Routing())
+    rows, added = torch.tensor([1, 3]), torch.randn(2, 96)
+
+    between = decoder.layers[0](batch.embeddings, batch, caches[0], None)
+    between[rows] += added
+    expected = decoder.layers[1](between, batch, caches[1], None)
+    assert torch.equal(decoder(replace(batch, deepstack=((rows, {1: added}),)), caches), expected)
+
+    assert torch.equal(decoder(batch, caches, all_reduce=torch.clone), decoder(batch, caches))
+    assert torch.equal(decoder(batch, caches, all_reduce=torch.zeros_like), batch.embeddings)

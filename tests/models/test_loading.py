@@ -1,0 +1,116 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
+
+from lorgnette import LLM, SamplingParams
+
+NAME = "model.vision_model.encoder.layers.1.mlp.fc1.bias"
+
+
+@pytest.fixture
+def folder(tiny_vlm, tmp_path):
+    return shutil.copytree(tiny_vlm, tmp_path / "model")
+
+
+def answer(model, **options):
+    return LLM(model, **options).generate("the", SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(NAME), f"{NAME} is missing"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight is missing"),
+        (lambda tensors: tensors.update({"model.extra.weight": torch.ones(1)}), "no place for tensor model.extra"),
+        (lambda tensors: tensors.update({NAME: torch.ones(3)}), rf"{NAME} has shape \[3\].*\[150\]"),
+        (lambda tensors: tensors.update({NAME: tensors[NAME].to(torch.int8)}), f"{NAME} is I8"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(folder, change, message):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"architectures": ["WhisperModel"]}, "architecture WhisperModel.*Idefics3"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ({"text_config": {"model_type": "mamba"}}, "Decoder type 'mamba'"),
+        ({"text_config": {"rope_parameters": {"rope_type": "yarn"}}}, "yarn"),
+        ({"vision_config": {"hidden_act": "relu"}}, "Activation 'relu'"),
+    ],
+)
+def test_an_unknown_architecture_is_refused_by_name(tiny_vlm, overrides, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(tiny_vlm, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("model.safetensors", "model.safetensors is missing, cut or damaged"),
+        ("config.json", "config.json is not valid JSON"),
+        ("tokenizer.json", "Cannot read tokenizer.json"),
+    ],
+)
+def test_a_cut_file_is_named(folder, file, message):
+    os.truncate(folder / file, (folder / file).stat().st_size - 20)
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+
+
+def test_pickled_weights_are_never_read(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="save_pretrained"):
+        LLM(folder)
+
+
+def test_shards(tiny_vlm, folder):
+    (folder / "model.safetensors").unlink()
+    AutoModelForImageTextToText.from_pretrained(tiny_vlm).save_pretrained(folder, max_shard_size="300KB")
+    shards = sorted(folder.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    assert answer(folder) == answer(tiny_vlm)
+    shards[1].unlink()
+    with pytest.raises(ValueError, match=shards[1].name):
+        LLM(folder)
+
+
+def test_paths_that_are_not_models(tiny_vlm, tmp_path):
+    for model, options, message in [
+        (tmp_path / "nowhere", {}, "is not a folder"),
+        (tmp_path, {}, "has no config.json"),
+        (tiny_vlm, {"revision": "v2"}, "applies to hub ids"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            LLM(model, **options)
+
+
+def test_a_cached_revision_loads_offline(tiny_lm, tiny_vlm, tmp_path):
+    repository = tmp_path / "models--acme--reader"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, source in ("main", "a" * 40, tiny_lm), ("v2", "b" * 40, tiny_vlm):
+        shutil.copytree(source, repository / "snapshots" / commit)
+        (repository / "refs" / branch).write_text(commit)
+    script = """
+from lorgnette import LLM, SamplingParams
+for revision in None, "v2":
+    llm = LLM("acme/reader", revision=revision)
+    print(llm.generate("the", SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids)
+LLM("acme/other")
+"""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert [json.loads(line) for line in result.stdout.splitlines()] == [answer(tiny_lm), answer(tiny_vlm)]
+    assert "acme/other is not in the cache" in result.stderr

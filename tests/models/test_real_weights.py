@@ -1,0 +1,39 @@
+"""The published models: float32 equals transformers token for token, and the default path stays close to it."""
+
+from pathlib import Path
+
+import pypdfium2
+import pytest
+
+from lorgnette import EngineArgs, SamplingParams
+from lorgnette.llm import Runtime
+from oracle import Oracle, conversation
+
+ONE_TILE = {"do_image_splitting": False}
+CONVERT = "Convert this page to docling."
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "max_tokens"),
+    [
+        ("smollm", "Why is the sky blue?  1 sentence.", None, 32),
+        ("smolvlm", "Describe this image.", ONE_TILE, 24),
+        ("docling", CONVERT, {"size": {"longest_edge": 640}}, 48),
+        pytest.param("docling", CONVERT, {}, 1000, marks=pytest.mark.slow),
+    ],
+)
+def test_against_transformers(request, name, text, options, max_tokens):
+    model = request.getfixturevalue(name)
+    page = pypdfium2.PdfDocument(Path(__file__).parents[2] / "examples/page.pdf")[0].render(scale=2).to_pil()
+    images = [] if options is None else [page.convert("RGB")]
+    oracle = Oracle(model, vision=bool(images))
+    inputs = oracle.inputs(text, images, **options or {})
+    tokens, logits = oracle.answer(inputs, max_tokens)
+
+    exact = Runtime(EngineArgs(model, dtype="float32", mm_processor_kwargs=options))
+    asked = exact.chat_request("a", conversation(text, images), SamplingParams(temperature=0, max_tokens=max_tokens))
+    assert asked.prompt.token_ids == inputs["input_ids"][0].tolist()
+    assert next(exact.engine.run([asked])).outputs[0].token_ids == tokens
+
+    native = Runtime(EngineArgs(model)).engine.score(asked.prompt, tokens)
+    assert (logits.softmax(1) * (logits.log_softmax(1) - native.log_softmax(1))).sum(1).mean() < 0.02

@@ -1,0 +1,26 @@
+"""What users install works away from the checkout. Each case builds the kernels and a new environment."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_an_installed_copy_converts_a_page(tmp_path, form):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    run(sys.executable, "-m", "venv", "env")
+    package = f"git+{ROOT.as_uri()}"
+    if form == "wheel":
+        run("env/bin/pip", "wheel", "--no-deps", ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    run("env/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", package)
+    assert "transformers" not in run("env/bin/pip", "list")
+    markdown = run("env/bin/lorgnette", "convert", ROOT / "examples/page.pdf")
+    assert "A Short Guide to Lenses" in markdown and "| Sewing" in markdown
