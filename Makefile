@@ -23,6 +23,7 @@ test-full: lint
 	$(BIN)/pytest -m ""
 
 .venv/builder: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) scikit-build-core nanobind cmake ninja
 	touch $@

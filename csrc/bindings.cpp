@@ -164,7 +164,7 @@ NB_MODULE(_kernels, m) {
       .def("paged_attention", paged_attention, exact("q"), exact("k"), exact("v"), exact("out"), "cache"_a,
            exact("starts"), exact("lengths"), exact("tables"), "scale"_a, "cap"_a, "window"_a);
   nb::class_<OwnedMatrix>(m, "Matrix")
-      .def(nb::init<const Level&, int, int, bool, bool>())
+      .def(nb::init<const Level&, int, Array1<float>, bool, bool>())
       .def("fill", &OwnedMatrix::fill, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<OwnedProjection>(m, "Projection")
       .def(nb::init<std::shared_ptr<OwnedMatrix>, Factor, Factor, Vector, Vector>(), "matrix"_a, "down"_a.none(),

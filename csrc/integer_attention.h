@@ -65,7 +65,8 @@ struct IntegerAttention {
     Head head = head_at(h);
     copy_centred(op.k, h, means);
     for (int r = 0; r < keys; ++r)
-      head.scalings[r] = quantize<true>(copy + r * op.dim, op.dim, scratch, head.keys + r * kGroup, keys * kGroup);
+      head.scalings[r] =
+          quantize<true>(copy + r * op.dim, nullptr, op.dim, scratch, head.keys + r * kGroup, keys * kGroup);
     copy_centred(op.v, h, head.value_means);
     for (int c = 0; c < op.dim; c += kLanes) {
       F magnitude{};

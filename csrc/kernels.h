@@ -25,9 +25,10 @@ struct Rows {
 struct Matrix {
   int outputs, inputs;
   bool gated;  // outputs are gates, then values; a panel holds a vector of each
-  bool fast;   // one activation scale a row, and 7 bits where that is quicker; otherwise 8 bits, a scale per group
+  bool fast;   // one scale a row, and 7 bits where that is quicker; otherwise 8 bits and a scale per group
   int8_t* codes;
-  float* scales;  // [panel][2][lane]
+  uint16_t* scales;      // [panel][span of groups][lane][2], each the upper half of a float
+  const float* balance;  // inputs are multiplied by this, and the weights were divided by it
 };
 
 // The term up * (down * x). Fused layers give a block-diagonal `up`, so each vector of outputs keeps only the ranks
@@ -141,6 +142,7 @@ static inline int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
 static inline int64_t round_up(int64_t n, int64_t d) { return ceil_div(n, d) * d; }
 
 static inline int result_width(const Matrix& m) { return m.gated ? m.outputs / 2 : m.outputs; }
+static inline int span_count(const Matrix& m) { return m.fast ? 1 : ceil_div(m.inputs, kGroup); }
 static inline int panel_count(const Matrix& m, int lanes) {
   return ceil_div(result_width(m), m.gated ? lanes : 2 * lanes);
 }

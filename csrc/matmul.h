@@ -9,18 +9,23 @@
 namespace lorgnette {
 namespace {
 
+INLINE int span_width(const Matrix& m, int span) { return m.fast ? m.inputs : lesser(kGroup, m.inputs - span * kGroup); }
+
 void pack(const Matrix& m, int first, int count, Rows<const float> weights, Arena& arena) {
   int64_t depth = round_up(m.inputs, kGroup);
   float* scratch = own<float>(arena, 2 * depth);
   if (!arena.base) return;
-  int width = result_width(m);
+  int width = result_width(m), spans = span_count(m);
   share(arena, count, [&](int r) {
     int output = first + r, column = output % width;
     int panel = column / (m.gated ? kLanes : 2 * kLanes);
     int lane = m.gated ? output / width * kLanes + column % kLanes : column % (2 * kLanes);
     auto code = m.fast ? quantize_into_panel<true> : quantize_into_panel<false>;
-    m.scales[panel * 2 * kLanes + lane] =
-        code(row(weights, r), m.inputs, scratch, m.codes + panel * depth * 2 * kLanes, lane);
+    for (int s = 0; s < spans; ++s) {
+      int8_t* codes = m.codes + (panel * depth + s * kGroup) * 2 * kLanes;
+      float scale = code(row(weights, r) + s * kGroup, span_width(m, s), scratch, codes, lane);
+      m.scales[((int64_t(panel) * spans + s) * kLanes + lane % kLanes) * 2 + lane / kLanes] = load<uint32_t>(&scale) >> 16;
+    }
   });
 }
 
@@ -46,7 +51,7 @@ struct Linear {
 
   Linear(const LinearOp& op, Arena& arena) : op(op), shape(*op.projection.choices[0]->matrix) {
     groups = ceil_div(shape.inputs, kGroup);
-    spans = Fast ? 1 : groups;
+    spans = span_count(shape);
     int64_t rows = round_up(op.rows, kTileRows), rank = round_up(op.widest_rank, kLanes), depth = groups * kGroup;
     codes = shared<int8_t>(arena, rows * depth);
     scalings = shared<Scaling>(arena, rows * spans);
@@ -63,10 +68,11 @@ struct Linear {
     if (op.norm.choices) x = {normed.data, normed.stride};
     for (int r = first; r < end; ++r) {
       if (op.norm.choices) normalize(*choose(op.norm, r), row(op.x, r), row(normed, r - first));
+      const float* balance = choose(op.projection, r)->matrix->balance;
       for (int s = 0; s < spans; ++s)
-        scalings_of(r)[s * kTileRows] = quantize<Fast>(
-            row(x, r - first) + s * kGroup, Fast ? shape.inputs : lesser(kGroup, shape.inputs - s * kGroup), turned,
-            codes_of(r) + s * kTileRows * kGroup, kTileRows * kGroup);
+        scalings_of(r)[s * kTileRows] =
+            quantize<Fast>(row(x, r - first) + s * kGroup, balance + s * kGroup, span_width(shape, s), turned,
+                           codes_of(r) + s * kTileRows * kGroup, kTileRows * kGroup);
     }
     for (int r = first, next; r < end; r = next) {
       next = run_end(op, r, end, &Projection::low_rank);
@@ -80,8 +86,10 @@ struct Linear {
     const int8_t* weights = m.codes + int64_t(panel) * groups * kPanelGroupBytes;
     const int8_t* inputs = codes_of(first);
     const Scaling* scaling = scalings_of(first);
+    const uint16_t* scales = m.scales + int64_t(panel) * spans * 2 * kLanes;
     if (!Fast) UNROLL for (int r = 0; r < R; ++r) y[r][0] = y[r][1] = F{};
-    for (int s = 0; s < spans; ++s, scaling += kTileRows) {
+    for (int s = 0; s < spans; ++s, scaling += kTileRows, scales += 2 * kLanes) {
+      prefetch(scales + 8 * kLanes);
       I sum[R][2];
       UNROLL for (int r = 0; r < R; ++r) sum[r][0] = sum[r][1] = I{} + scaling[r].start;
       int g = Fast ? groups : 1;
@@ -89,15 +97,12 @@ struct Linear {
         integer_tile<Fast, kGroup, 4, 4096>(sum, weights, inputs);
         weights += kPanelGroupBytes, inputs += kTileRows * kGroup;
       } while (--g);
+      F steps[2] = {(F)(load<U>(scales) << 16), (F)(load<U>(scales) & 0xFFFF0000)};
       UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < 2; ++v) {
-          F product = to_float(sum[r][v]), scale = splat(scaling[r].scale);
+          F product = to_float(sum[r][v]), scale = steps[v] * scaling[r].scale;
           y[r][v] = Fast ? product * scale : fma(product, scale, y[r][v]);
         }
-    }
-    UNROLL for (int v = 0; v < 2; ++v) {
-      F scale = load(m.scales + (panel * 2 + v) * kLanes);
-      UNROLL for (int r = 0; r < R; ++r) y[r][v] *= scale;
     }
   }
 

@@ -45,25 +45,28 @@ struct Scaling {
   int32_t start;
 };
 
-INLINE float step_for(float magnitude, int limit) { return greater(1e-30f, magnitude / limit); }
-
 // Turns `width` floats, padded with zeros, and codes them with one scale. Group g goes to codes + g * stride.
-template <bool Fast>
-INLINE Scaling quantize(const float* x, int width, float* turned, int8_t* codes, int64_t stride) {
+// The floats are first multiplied by `factors`, if given. A `Short` scale has no bits in its lower half.
+template <bool Fast, bool Short = false>
+INLINE Scaling quantize(const float* x, const float* factors, int width, float* turned, int8_t* codes, int64_t stride) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   int groups = ceil_div(width, kGroup);
   F magnitude{};
   for (int g = 0; g < groups; ++g) {
     F v[kGroupVectors];
-    UNROLL for (int i = 0; i < kGroupVectors; ++i)
-      v[i] = load(x + g * kGroup + i * kLanes, width - g * kGroup - i * kLanes);
+    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+      int at = g * kGroup + i * kLanes;
+      v[i] = load(x + at, width - at);
+      if (factors) v[i] *= load(factors + at);
+    }
     turn_group(v);
     UNROLL for (int i = 0; i < kGroupVectors; ++i) {
       magnitude = larger_magnitude(magnitude, v[i]);
       store(turned + g * kGroup + i * kLanes, v[i]);
     }
   }
-  float scale = step_for(largest_magnitude(magnitude), Dot<Fast>::kLimit);
+  float scale = greater(1e-30f, largest_magnitude(magnitude) / Dot<Fast>::kLimit);
+  if (Short && scale == scale) store(&scale, (load<uint32_t>(&scale) + 0xFFFF) & 0xFFFF0000);
   F inverse = splat(1 / scale);
   U total{};
   for (int g = 0; g < groups; ++g)
@@ -80,7 +83,7 @@ template <bool Fast>
 float quantize_into_panel(const float* x, int width, float* scratch, int8_t* panel, int lane) {
   int depth = round_up(width, kGroup);
   auto codes = reinterpret_cast<int8_t*>(scratch + depth);
-  float scale = quantize<Fast>(x, width, scratch, codes, kGroup).scale;
+  float scale = quantize<Fast, true>(x, nullptr, width, scratch, codes, kGroup).scale;
   for (int i = 0; i < depth; ++i) codes[i] += Dot<Fast>::kOffset;
   for (int step = 0; step < depth / 4; ++step) memcpy(panel + (step * 2 * kLanes + lane) * 4, codes + step * 4, 4);
   return scale;

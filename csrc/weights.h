@@ -32,24 +32,25 @@ Rows<T> rows_of(const Array2<T>& array, size_t rows, size_t columns, const char*
   return {array.data(), array.stride(0)};
 }
 
-// A copy that whole vectors can be loaded from, up to a panel past its end.
+// A copy that whole vectors can be loaded from, up to a group past its end.
 inline const float* padded(Buffer& buffer, const std::optional<Array1<float>>& values, size_t count, float otherwise) {
   require(!values || values->shape(0) == count, "a scale or bias must have one value for each output");
-  float* copy = buffer.allocate<float>(count + 2 * kWidestLanes);
+  float* copy = buffer.allocate<float>(count + kGroup);
   for (size_t i = 0; i < count; ++i) copy[i] = values ? values->data()[i] : otherwise;
   return copy;
 }
 
 struct OwnedMatrix : Matrix {
   const Level& level;
-  Buffer code_buffer, scale_buffer;
+  Buffer code_buffer, scale_buffer, balance_buffer;
 
-  OwnedMatrix(const Level& level, int outputs, int inputs, bool gated, bool fast)
-      : Matrix{outputs, inputs, gated, fast, nullptr, nullptr}, level(level) {
+  OwnedMatrix(const Level& level, int outputs, Array1<float> factors, bool gated, bool fast)
+      : Matrix{outputs, int(factors.shape(0)), gated, fast, nullptr, nullptr, nullptr}, level(level) {
     require(outputs > 0 && inputs > 0 && !(gated && outputs % 2), "a matrix needs a size, and a value for each gate");
     int64_t lanes = int64_t(panel_count(*this, level.lanes)) * 2 * level.lanes;
     codes = code_buffer.allocate<int8_t>(lanes * round_up(inputs, kGroup));
-    scales = scale_buffer.allocate<float>(lanes);
+    scales = scale_buffer.allocate<uint16_t>(lanes * span_count(*this));
+    balance = padded(balance_buffer, factors, inputs, 1);
   }
 
   void fill(int first, Array2<const float> weights) {

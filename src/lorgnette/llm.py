@@ -15,6 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.sampling import SamplingParams
@@ -34,6 +35,7 @@ class Runtime:
     """A loaded model and the checks in front of it, for `LLM` and the commands."""
 
     def __init__(self, args: EngineArgs) -> None:
+        show_notices()
         self.family = open_family(args)
         self.reader = PromptReader(self.family, args)
         self.defaults = default_params(self.family, args)

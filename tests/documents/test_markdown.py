@@ -96,3 +96,17 @@ def test_no_order_of_tags_loses_a_word():
         pieces = [rng.choice(tags) if rng.random() < 0.7 else f" w{n}w " for n in range(30)]
         markdown, _ = to_markdown("".join(pieces))
         assert [piece for piece in pieces if piece[0] == " " and piece.strip() not in markdown] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Put a <form> in the <title> tag", "> 5 mm", "- 5 degrees", "# 7", "1984. A year", "$5 per <unit> or US$ 6"],
+)
+def test_prose_that_looks_like_markup_stays_prose(text):
+    opening, inline, _ = MarkdownIt().parse(convert(f"<text>{BOX}{text}</text>"))
+    assert (opening.tag, [(token.type, token.content) for token in inline.children]) == ("p", [("text", text)])
+
+
+def test_a_listing_may_hold_its_own_tag():
+    listing = "<p>run <code>ls</code> now</p><caption>"
+    assert convert(f"<code>{BOX}{listing}</code><text>{BOX}a</text><text>b</text>") == f"```\n{listing}\n```\n\na\n\nb"

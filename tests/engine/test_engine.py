@@ -112,9 +112,23 @@ def test_nan_logits_fail_their_request_alone(runtime):
     assert (outputs["bad"].finish_reason, outputs["good"].token_ids) == ("error", expected)
 
 
+@pytest.mark.parametrize("target", ["models.idefics3._Vision.assemble", "engine.completion.logprobs_of"])
+def test_a_fault_in_the_encoder_or_sampler_fails_its_request_alone(runtime, monkeypatch, caplog, target):
+    good, bad = ask(runtime, "good"), ask(runtime, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1))
+    expected = tokens(runtime, good)["good"]
+    monkeypatch.setattr(f"lorgnette.{target}", lambda *_: 1 / 0)
+    outputs = {output.request_id: output.outputs for output in runtime.engine.run([bad, good])}
+    assert [choice.finish_reason for choice in outputs["bad"]] == ["error", "error"]
+    assert outputs["good"][0].token_ids == expected
+    assert "ZeroDivisionError" in caplog.text
+    assert_idle(runtime.engine)
+
+
 def test_the_cache_bounds_the_context_and_says_when_it_is_too_small(tiny_lm):
     assert Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512)).engine.max_model_len == 64
     with pytest.raises(ValueError, match=r"holds 64 tokens.*Raise it to 40960, or lower max_model_len"):
         Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512, max_model_len=65))
+    with pytest.raises(ValueError, match="exceeds this machine's memory"):
+        Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=10**15))
     with pytest.raises(ValueError, match="max_model_len=1025 exceeds the 1024 positions"):
         Runtime(EngineArgs(tiny_lm, max_model_len=1025))

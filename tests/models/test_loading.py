@@ -48,6 +48,9 @@ def test_a_wrong_tensor_is_refused_by_name(folder, change, message):
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"text_config": {"model_type": "mamba"}}, "Decoder type 'mamba'"),
         ({"text_config": {"rope_parameters": {"rope_type": "yarn"}}}, "yarn"),
+        ({"text_config": {"rope_parameters": {"rope_type": "llama3"}}}, "lacks 'original_max_position_embeddings'"),
+        ({"max_position_embeddings": 9}, "max_position_embeddings, which this model keeps in text_config"),
+        ({"scale_factor": 2}, "image_seq_len is 4, but the tower needs 16"),
         ({"vision_config": {"hidden_act": "relu"}}, "Activation 'relu'"),
     ],
 )
@@ -74,6 +77,25 @@ def test_pickled_weights_are_never_read(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(ValueError, match="save_pretrained"):
         LLM(folder)
+
+
+def test_overrides_win_over_other_spellings_and_files(tiny_lm):
+    plain = answer(tiny_lm)
+    assert answer(tiny_lm, hf_overrides={"rope_theta": 2.0}) != plain
+    assert answer(tiny_lm, hf_overrides={"eos_token_id": plain[0]}) == plain[:1]
+
+
+def test_a_script_is_told_its_path_whatever_its_default_dtype(tiny_vlm):
+    script = f"""
+import torch, lorgnette, PIL.Image
+torch.set_default_dtype(torch.float64)
+prompt = dict(prompt="<image>", multi_modal_data=dict(image=PIL.Image.new("RGB", (9, 9))))
+for dtype in "auto", "float32":
+    print(lorgnette.LLM({str(tiny_vlm)!r}, dtype=dtype).generate(prompt)[0].outputs[0].finish_reason)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.split() == ["length", "length"]
+    assert "native 8-bit CPU path" in result.stderr and "exact float32 path" in result.stderr
 
 
 def test_shards(tiny_vlm, folder):

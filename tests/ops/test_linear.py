@@ -40,7 +40,7 @@ def test_products_of_the_largest_codes_do_not_saturate(native, fast, size):
     """A lone value in each group turns into a flat vector, so every code is +-L and all products have one sign."""
     x = torch.zeros(3, 8192)
     x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
-    weight = torch.stack([x[0] / size, -x[0] / size])
+    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024  # whose step is exact in 16 bits
     result, expected = on_both(native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))]))
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=0)
 

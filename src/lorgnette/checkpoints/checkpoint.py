@@ -30,7 +30,11 @@ class Checkpoint:
     def config(self) -> Json:
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
-        return _overlay(self.read("config.json"), self.overrides)
+        config = self.read("config.json")
+        if decoder := next((key for key in ("text_config", "llm_config") if key in config), None):
+            for key in self.overrides.keys() & config[decoder].keys() - config.keys() - {"eos_token_id"}:
+                raise CheckpointError(f"hf_overrides names {key}, which this model keeps in {decoder}. Put it there.")
+        return _overlay(config, self.overrides)
 
     @cached_property
     def image_processor(self) -> Json:

@@ -19,8 +19,9 @@ def weight_files(folder: Path) -> list[Path]:
     if shards := read_json(folder / "model.safetensors.index.json").get("weight_map"):
         return [folder / name for name in sorted(set(shards.values()))]
     raise CheckpointError(
-        "The checkpoint has no model.safetensors, nor an index of shards. Pickled .bin and .pt weights can run code "
-        "and are never read: load them with transformers and call save_pretrained."
+        "The checkpoint has no model.safetensors, nor an index of shards. If a download was cut short, run again "
+        "online. Pickled .bin and .pt weights can run code and are never read: load them with transformers and call "
+        "save_pretrained."
     )
 
 

@@ -72,6 +72,8 @@ def _save(target: Path, source: "Source", pages: Sequence["Page"]) -> str:
 
     try:
         existed = target.exists()
+        if not source.path.exists():
+            return f"Wrote nothing for {source.path}, which does not exist."
         if existed and all(page.problems and not page.text for page in pages):
             return f"Kept the existing {target}, since nothing of {source.path} was read."
         write_whole(target, compose(source, pages))

@@ -23,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
         return 141
+    except MemoryError:
+        print("lorgnette: out of memory. Close other programs, or choose a smaller model.", file=sys.stderr)
+        return 2
     except (InputError, CheckpointError, OSError) as error:
         print("lorgnette:", *str(error).split(), file=sys.stderr)
         return 2

@@ -22,6 +22,10 @@ _NAMES = "|".join(
     sorted({*_FLOATS, *_LISTS, *_TEXTS, *_CELLS, *_ALIASES, *_WRAPPERS} - {"key", "value", "link", "rec"})
 )
 _TAG = re.compile(rf"(</?(?:{_NAMES}|(?:loc|key|value|link|rec)_\d+)>)")
+# A text element from its box to the last of its closing tags before the next box. Tags in there are text.
+_WHOLE = re.compile(
+    rf"(<({'|'.join(sorted(_TEXTS))})>(?:<loc_\d+>){{4}})((?:(?!<loc_|</\2>\s*<\2>).)*)(</\2>)", re.DOTALL
+)
 _CUT_TAG = re.compile(r"<(?:l|lo|loc|loc_\d*)?$")  # a box is spelled in several tokens, so the limit can split it
 
 
@@ -33,6 +37,7 @@ def plain_text(doctags: str) -> str:
 def mend(doctags: str) -> str:
     """Well-formed DocTags with the same text, in which a literal "<" is LESS_THAN."""
     writer = _Writer()
+    doctags = _WHOLE.sub(lambda m: m[1] + _TAG.sub(lambda tag: LESS_THAN + tag[0][1:], m[3]) + m[4], doctags)
     for index, piece in enumerate(_TAG.split(_CUT_TAG.sub("", doctags))):
         if index % 2:
             writer.tag(piece)

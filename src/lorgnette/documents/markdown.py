@@ -7,7 +7,10 @@ from lorgnette.documents.doctags import LESS_THAN, mend, plain_text
 _FURNITURE = re.compile(r"<(page_header|page_footer)>.*?</\1>", re.DOTALL)
 _WORD = re.compile(r"[^\W_]+")
 # Inline LaTeX, which is left alone, or else a character that Markdown would take for markup where it stands.
-_SPECIAL = re.compile(r"\$[^$\n]+\$(?!\d)|(<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|(?<=\S)\*|\*(?=\S)|`)")
+_SPECIAL = re.compile(
+    r"\$(?![\d.,]+ )[^$\n]+\$(?!\d)|(<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|(?<=\S)\*|\*(?=\S)|`)"
+)
+_BLOCK_START = re.compile(r"^(\d+(?=[.)] )|(?=>|[-+*] |#+ ))", re.MULTILINE)  # of a list, a quote or a heading
 
 
 def to_markdown(doctags: str) -> tuple[str, str | None]:
@@ -36,6 +39,8 @@ def _export(doctags: str) -> str:
     for item in document.texts:
         text = item.text.replace(LESS_THAN, "<")
         item.text = text if item.label in ("code", "formula") else escape(text)
+        if item.label == "text":
+            item.text = _BLOCK_START.sub(r"\1\\", item.text)
     for table in document.tables:
         for cell in table.data.table_cells:
             cell.text = escape(cell.text.replace(LESS_THAN, "<"))

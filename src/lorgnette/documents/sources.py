@@ -10,6 +10,8 @@ from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
 from lorgnette.inputs.images import count_pages, open_image
 
+_IMAGE_STARTS = (b"\xff\xd8", b"\x89PNG", b"II*", b"MM\0", b"GIF8", b"RIFF")  # their metadata may mention a PDF
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -45,4 +47,4 @@ def _is_pdf(path: Path) -> bool:
         head = file.read(1024)  # viewers accept other bytes before a PDF's header
     if not head:
         raise InputError("is empty. Download or export it again")
-    return b"%PDF-" in head
+    return b"%PDF-" in head and not head.startswith(_IMAGE_STARTS)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.options import EngineArgs
-from lorgnette.core.outputs import RequestOutput
-from lorgnette.core.prompt import Prompt
+from lorgnette.core.outputs import FinishReason, RequestOutput
+from lorgnette.core.prompt import Prompt, PromptImage
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.encoder import Encoder
 from lorgnette.engine.request import Progress, Request
@@ -76,20 +76,30 @@ class Engine:
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Stops a request and returns what it has so far, or None if it has already ended."""
-        if (progress := self._requests.get(request_id)) is None:
-            return None
-        for sequence, completion in progress.choices.items():
-            if completion.finish_reason is None:
-                completion.finish("abort")
-                self._retire(sequence)
-        return self._close(progress)
+        progress = self._requests.get(request_id)
+        return progress and self._end(progress, "abort")
 
     def step(self) -> list[RequestOutput]:
-        """One tower layer or one decoder pass. Returns the requests that it finished."""
+        """One tower layer or one decoder pass. Returns the requests that it finished.
+
+        Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages.
+        """
+        if wanted := self.scheduler.next_image():
+            try:
+                self._encode(*wanted)
+            except Exception:
+                return [self._fail(self._owners[wanted[0]])]
+            return []
         finished = []
-        for sequence, logits in self._compute():
-            progress = self._owners[sequence]
-            if progress.read(sequence, logits):
+        for sequence, logits in self._decode():
+            if (progress := self._owners.get(sequence)) is None:
+                continue  # another of its request's choices has just failed
+            try:
+                ended = progress.read(sequence, logits)
+            except Exception:
+                finished.append(self._fail(progress))
+                continue
+            if ended:
                 self._retire(sequence)
                 if progress.finished:
                     finished.append(self._close(progress))
@@ -103,8 +113,10 @@ class Engine:
         rows = torch.empty(len(continuation), self._family.decoder.vocab_size)
         self.scheduler.add(sequence)
         try:
+            while wanted := self.scheduler.next_image():
+                self._encode(*wanted)
             while sequence.wanted < len(sequence.tokens):
-                for _, logits in self._compute():
+                for _, logits in self._decode():
                     sequence.wanted += 1
                     rows[sequence.wanted - len(prompt.token_ids)] = logits
         finally:
@@ -128,15 +140,14 @@ class Engine:
             **self._counts,
         }
 
-    def _compute(self) -> Iterator[tuple[Sequence, Tensor]]:
-        """Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages."""
+    def _encode(self, sequence: Sequence, image: PromptImage) -> None:
         began = time.perf_counter()
-        if wanted := self.scheduler.next_image():
-            sequence, image = wanted
-            if (features := self._encoder.advance(image, sequence.adapter)) is not None:
-                sequence.features[image] = features
-            self._counts["encode_seconds"] += time.perf_counter() - began
-            return
+        if (features := self._encoder.advance(image, sequence.adapter)) is not None:
+            sequence.features[image] = features
+        self._counts["encode_seconds"] += time.perf_counter() - began
+
+    def _decode(self) -> Iterator[tuple[Sequence, Tensor]]:
+        began = time.perf_counter()
         self._encoder.cancel()
         if not (step := self.scheduler.schedule()):
             return
@@ -154,6 +165,17 @@ class Engine:
         if len(self._owners) >= self.scheduler.limits.sequences:
             return False
         return sum(progress.pixel_bytes for progress in self._requests.values()) < _PIXEL_BYTES
+
+    def _fail(self, progress: Progress) -> RequestOutput:
+        log.exception("Request %s failed.", progress.request.id)
+        return self._end(progress, "error")
+
+    def _end(self, progress: Progress, reason: FinishReason) -> RequestOutput:
+        for sequence, completion in progress.choices.items():
+            if sequence in self._owners:
+                completion.finish(reason)
+                self._retire(sequence)
+        return self._close(progress)
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

@@ -28,7 +28,7 @@ class Runner:
         self._caches = [ops.kv_cache(blocks, config.kv_heads, config.head_dim) for _ in decoder.layers]
         self._table_width = -(-context // BLOCK)
         # A table, because torch's cosine may differ in the last bit with an angle's place in the batch.
-        angles = torch.outer(torch.arange(context).float(), config.frequencies())
+        angles = torch.outer(torch.arange(context).float(), config.frequencies)
         self._cos, self._sin = angles.cos(), angles.sin()
         self._captured = lru_cache(_CAPTURES)(self._capture)
 
@@ -72,10 +72,10 @@ class Runner:
         def indices(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32)
 
-        cos, sin = torch.empty(2, rows, self._cos.shape[1])
+        cos, sin = self._cos.new_empty(2, rows, self._cos.shape[1])
         pages = Pages(indices(sequences + 1), indices(sequences), indices(sequences, self._table_width))
         routing = Routing(adapters, indices(rows))
-        return Batch(torch.empty(rows, self._decoder.config.width), cos, sin, pages, routing, deepstack)
+        return Batch(cos.new_empty(rows, self._decoder.config.width), cos, sin, pages, routing, deepstack)
 
     def _fill(self, batch: Batch, step: Step, starts: list[int]) -> None:
         """Through numpy, whose calls are several times cheaper than torch's on arrays this small."""

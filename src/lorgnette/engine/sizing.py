@@ -1,6 +1,7 @@
 """How large the KV cache is, and how long a request may therefore be."""
 
 import logging
+import os
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
@@ -28,6 +29,11 @@ def size_cache(config: DecoderConfig, ops: Ops, args: EngineArgs) -> tuple[int, 
         raise InputError(
             f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds {blocks * BLOCK} tokens, too few for one "
             f"request. Raise it to {needed * block_bytes}{', or lower max_model_len' if asked else ''}."
+        )
+    if blocks * block_bytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InputError(
+            f"A KV cache of {blocks * block_bytes} bytes exceeds this machine's memory of {memory}. "
+            "Lower kv_cache_memory_bytes or max_model_len."
         )
     context = asked or min(config.context, blocks * BLOCK)
     if asked is None and context < config.context:

@@ -20,7 +20,7 @@ def activation_named(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DecoderConfig:
     vocab_size: int
     width: int
@@ -32,7 +32,7 @@ class DecoderConfig:
     context: int
     eps: float
     activation: Activation
-    rope: Json
+    frequencies: Tensor  # radians a position, for each pair of a head's channels
     tied: bool
     attention_bias: bool
     mlp_bias: bool
@@ -42,8 +42,10 @@ class DecoderConfig:
         if (kind := config.get("model_type", "llama")) != "llama":
             raise CheckpointError(f"Decoder type {kind!r} is not supported. Use a model with a llama decoder.")
         heads = config.get("num_attention_heads", 32)
+        head_dim = config.get("head_dim") or config["hidden_size"] // heads
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        rope = {"rope_theta": config.get("rope_theta", 1e4), "rope_type": rope.get("type", "default")} | rope
+        rope = {"rope_type": rope.get("type", "default"), "rope_theta": 1e4} | rope
+        rope["rope_theta"] = config.get("rope_theta") or rope["rope_theta"]  # the older spelling, or an override
         if rope["rope_type"] not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
             raise CheckpointError(f"Rotary settings {rope} are not supported. Use a model with plain or llama3 ones.")
         return cls(
@@ -53,23 +55,22 @@ class DecoderConfig:
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+            head_dim=head_dim,
             context=config.get("max_position_embeddings", 2048),
             eps=config.get("rms_norm_eps", 1e-6),
             activation=activation_named(config.get("hidden_act", "silu")),
-            rope=rope,
+            frequencies=_frequencies(rope, head_dim),
             tied=config.get("tie_word_embeddings", False),
             attention_bias=config.get("attention_bias", False),
             mlp_bias=config.get("mlp_bias", False),
         )
 
-    def frequencies(self) -> Tensor:
-        """Radians a position, for each pair of a head's channels."""
-        rope = self.rope
-        plain: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, self.head_dim, 2).float() / self.head_dim)
-        if rope["rope_type"] != "llama3":
-            return plain
-        # Slow waves are stretched by `factor`, fast ones are kept, and those between are blended.
-        turns = plain * rope["original_max_position_embeddings"] / math.tau
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
-        return torch.lerp(plain / rope["factor"], plain, kept)
+
+def _frequencies(rope: Json, head_dim: int) -> Tensor:
+    plain: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    if rope["rope_type"] != "llama3":
+        return plain
+    # Slow waves are stretched by `factor`, fast ones are kept, and those between are blended.
+    turns = plain * rope["original_max_position_embeddings"] / math.tau
+    kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+    return torch.lerp(plain / rope["factor"], plain, kept)

@@ -46,12 +46,12 @@ class TowerConfig:
         return self.tile // self.patch
 
 
-def patches(pixels: Pixels, size: int, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def patches(pixels: Pixels, size: int, mean: Sequence[float] | float, std: Sequence[float] | float) -> Tensor:
     """Normalized patches in raster order, each flattened as a convolution's kernel is: (channel, y, x)."""
     rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
     grid = torch.tensor(pixels[: rows * size, : columns * size]).view(rows, size, columns, size, 3)
     x = grid.permute(0, 2, 4, 1, 3).reshape(-1, 3, size * size).float()
-    return x.div_(255).sub_(torch.tensor(mean)[:, None]).div_(torch.tensor(std)[:, None]).flatten(1)
+    return x.div_(255).sub_(x.new_tensor(mean).view(-1, 1)).div_(x.new_tensor(std).view(-1, 1)).flatten(1)
 
 
 def merge_patches(x: Tensor, columns: int, factor: int) -> Tensor:

@@ -60,7 +60,8 @@ class Family:
     def stop_ids(self) -> frozenset[int]:
         """generation_config.json comes first: SmolVLM's text config names another model's end token."""
         config = self.checkpoint.config
-        sources = (self.checkpoint.read("generation_config.json"), config, config.get("text_config", {}))
+        generation = self.checkpoint.read("generation_config.json")
+        sources = (self.checkpoint.overrides, generation, config, config.get("text_config", {}))
         ids: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
         return frozenset(ids if isinstance(ids, list) else [ids])
 

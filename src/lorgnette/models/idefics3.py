@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
+from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
@@ -55,6 +56,12 @@ class Idefics3(Family):
         self.shuffle = config.get("scale_factor", 2)
         self.processor = _PROCESSOR_DEFAULTS | checkpoint.image_processor
         require_standard_pixels(self.processor)
+        rows = (self.tower.side // self.shuffle) ** 2
+        stated = self.processor | checkpoint.read("processor_config.json")
+        for key, value in ("max_image_size", {"longest_edge": self.tower.tile}), ("image_seq_len", rows):
+            if stated.get(key, value) != value:
+                raise CheckpointError(f"The processor's {key} is {stated[key]}, but the tower needs {value}. Set that.")
+        self._one_tile = "<image>" * rows
         self._image_id = checkpoint.token_id("<image>")
         added = {token.content: i for i, token in checkpoint.tokenizer.get_added_tokens_decoder().items()}
         if "<doctag>" in added:
@@ -78,7 +85,7 @@ class Idefics3(Family):
             whole_tiles = _fit((width, height), -(-max(width, height) // tile) * tile)
             columns, rows = (max(1, -(-side // tile)) for side in whole_tiles)
 
-        one_tile = "<image>" * (self.tower.side // self.shuffle) ** 2
+        one_tile = self._one_tile
         text = f"{_FAKE}{_GLOBAL}{one_tile}{_FAKE}"
         if columns * rows > 1:
             lines = (

@@ -33,6 +33,8 @@ def open_family(args: EngineArgs) -> Family:
         )
     if checkpoint.config.get("quantization_config"):
         raise CheckpointError(f"{args.model} is already quantized. Load the original; lorgnette quantizes it itself.")
+    if checkpoint.read("adapter_config.json"):
+        raise CheckpointError(f"{args.model} holds an adapter. Merge it with PEFT's merge_and_unload and load that.")
     try:
         return family(checkpoint)
     except KeyError as error:

@@ -29,6 +29,17 @@ def _array(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.numpy()
 
 
+def _balance(parts: Sequence[Tensor]) -> Tensor:
+    """A factor for each input that moves half of its column's size from the weights to the activations.
+
+    Trained layers tend to meet their largest activations with their smallest weights, so this evens out both.
+    A sample of rows is enough, and numpy sums them in one order on any number of threads.
+    """
+    stride = -(-sum(map(len, parts)) // 256)
+    sizes = np.square(torch.cat([part[::stride] for part in parts]).double().numpy()).mean(0) ** 0.25
+    return torch.from_numpy(np.clip((sizes + 1e-30) / (np.median(sizes) + 1e-30), 0.25, 4)).float()
+
+
 class _Recording:
     """Kernel calls to repeat, and the memory that they write."""
 
@@ -39,7 +50,7 @@ class _Recording:
     def empty(self, rows: int, width: int) -> Tensor:
         """Reuses memory whose last tensor has gone, so that all layers work in the same few, cached, buffers."""
         spare = self._spare[rows, width]
-        memory = spare.pop() if spare else torch.empty(rows, width).numpy()
+        memory = spare.pop() if spare else torch.empty(rows, width, dtype=torch.float32).numpy()
         lease = np.ndarray(memory.shape, memory.dtype, memory)
         weakref.finalize(lease, spare.append, memory)
         return torch.from_numpy(lease)
@@ -57,12 +68,12 @@ class Native(Ops):
         self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
 
     def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
-        inputs, filled = parts[0].shape[1], 0
-        matrix = kernels.Matrix(self._level, sum(map(len, parts)), inputs, gated, fast)
-        for part in parts:
-            for piece in part.split(-(-_VALUES_AT_ONCE // inputs)):
-                matrix.fill(filled, piece.float().contiguous().numpy())
-                filled += len(piece)
+        pieces = [piece for part in parts for piece in part.split(-(-_VALUES_AT_ONCE // part.shape[1]))]
+        balance, filled = _balance(parts), 0
+        matrix = kernels.Matrix(self._level, sum(map(len, parts)), balance.numpy(), gated, fast)
+        for piece in pieces:
+            matrix.fill(filled, (piece / balance).contiguous().numpy())
+            filled += len(piece)
         return matrix
 
     def projection(
@@ -142,7 +153,7 @@ class Native(Ops):
         return replay
 
     def _empty(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width) if self._recording is None else self._recording.empty(rows, width)
+        return self._recording.empty(rows, width) if self._recording else torch.empty(rows, width, dtype=torch.float32)
 
     def _run(self, call: Any) -> None:
         if self._recording is None:

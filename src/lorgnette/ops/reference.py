@@ -76,7 +76,7 @@ class Reference(Ops):
         return lambda x: functional.rms_norm(x, weight.shape, weight, eps) + (0 if bias is None else bias)
 
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
-        return torch.empty(2, blocks, BLOCK, kv_heads, dim)
+        return torch.empty(2, blocks, BLOCK, kv_heads, dim, dtype=torch.float32)
 
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
         return 2 * kv_heads * dim * 4
