@@ -73,7 +73,9 @@ def test_a_file_reads_the_same_alone_printed_or_among_bad_files(convert, folder,
     assert status == 1
     for name in names:
         assert name in err.partition("Not converted in full")[2]
+    for name in names[:-1]:
         assert (folder / "out" / name).with_suffix(".md").read_text().startswith("<!-- lorgnette: ")
+    assert not (folder / "out/missing.md").exists()
     written = [(folder / "out" / name).read_bytes().decode() for name in ("three.md", "red.md")]
     assert written[0] != written[1]
     assert convert("three.pdf", "red.png", *options)[1] == "\n".join(written)

@@ -25,7 +25,7 @@ class _LateBar(tqdm):
     """Appears only if there is something to wait for, so a cached model loads silently."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 1, "leave": False})
+        super().__init__(*args, **options | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
 
 
 def locate(

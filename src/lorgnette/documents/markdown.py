@@ -39,7 +39,7 @@ def _export(doctags: str) -> str:
     for item in document.texts:
         text = item.text.replace(LESS_THAN, "<")
         item.text = text if item.label in ("code", "formula") else escape(text)
-        if item.label == "text":
+        if item.label.value == "text":
             item.text = _BLOCK_START.sub(r"\1\\", item.text)
     for table in document.tables:
         for cell in table.data.table_cells:

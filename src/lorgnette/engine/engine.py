@@ -77,7 +77,7 @@ class Engine:
     def abort(self, request_id: str) -> RequestOutput | None:
         """Stops a request and returns what it has so far, or None if it has already ended."""
         progress = self._requests.get(request_id)
-        return progress and self._end(progress, "abort")
+        return self._end(progress, "abort") if progress else None
 
     def step(self) -> list[RequestOutput]:
         """One tower layer or one decoder pass. Returns the requests that it finished.
