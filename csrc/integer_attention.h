@@ -66,12 +66,12 @@ struct IntegerAttention {
     copy_centred(op.k, h, means);
     for (int r = 0; r < keys; ++r)
       head.scalings[r] =
-          quantize<true>(copy + r * op.dim, nullptr, op.dim, scratch, head.keys + r * kGroup, keys * kGroup);
+          quantize<false>(copy + r * op.dim, nullptr, op.dim, scratch, head.keys + r * kGroup, keys * kGroup);
     copy_centred(op.v, h, head.value_means);
     for (int c = 0; c < op.dim; c += kLanes) {
       F magnitude{};
       for (int r = 0; r < op.keys; ++r) magnitude = larger_magnitude(magnitude, load(copy + r * op.dim + c));
-      F scale = max(splat(1e-30f), magnitude / Dot<true>::kLimit), inverse = 1 / scale;
+      F scale = max(splat(1e-30f), magnitude / kBroadcastLimit), inverse = 1 / scale;
       store(head.value_scales + c, scale);
       for (int r = 0; r < keys; r += 4) {
         U word{};
@@ -95,7 +95,7 @@ struct IntegerAttention {
       UNROLL for (int r = 0; r < kRows; ++r) sum[r][0] = sum[r][1] = I{} + scaling[r].start;
       int g = 0;
       do {
-        integer_tile<true, kGroup, 4>(sum, queries + g * kPanelGroupBytes,
+        integer_tile<false, kGroup, 4>(sum, queries + g * kPanelGroupBytes,
                                       head.keys + (g * keys + first_key + first) * kGroup);
       } while (++g < op.dim / kGroup);
       UNROLL for (int r = 0; r < kRows; ++r)
@@ -120,19 +120,16 @@ struct IntegerAttention {
   INLINE F weigh(const F (*scores)[2], int v, F top, F scale, I (*weights)[2]) const {
     constexpr float limit = Dot<true>::kUnsignedLimit - 0.5f, whole = 0x1p23f;
     I total{};
-    for (int step = 0; step < kGroupSteps; step += Dot<true>::kSteps) {
-      I words[Dot<true>::kSteps], ones[Dot<true>::kSteps];
-      UNROLL for (int s = 0; s < Dot<true>::kSteps; ++s) {
-        U word{};
-        UNROLL for (int i = 0; i < 4; ++i) {
-          F x = max(splat(-16), (scores[(step + s) * 4 + i][v] - top) * scale), f = fraction(x);
-          F y = fma(fma(splat(0.33718944f * limit), f, splat(0.65763628f * limit)), f, splat(1.00172476f * limit));
-          U code = (U)(times_two_to_floor(y, x) + whole);  // its exponent bits are shifted out or masked
-          word |= i ? code << 8 * i : code & 255;
-        }
-        weights[step + s][v] = words[s] = (I)word, ones[s] = I{} + 0x01010101;
+    for (int step = 0; step < kGroupSteps; ++step) {
+      U word{};
+      UNROLL for (int i = 0; i < 4; ++i) {
+        F x = max(splat(-16), (scores[step * 4 + i][v] - top) * scale), f = fraction(x);
+        F y = fma(fma(splat(0.33718944f * limit), f, splat(0.65763628f * limit)), f, splat(1.00172476f * limit));
+        U code = (U)(times_two_to_floor(y, x) + whole);  // its exponent bits are shifted out or masked
+        word |= i ? code << 8 * i : code & 255;
       }
-      total = Dot<true>::add(total, words, ones);
+      weights[step][v] = (I)word;
+      total = Dot<true>::add(total, (I)word, I{} + 0x01010101);
     }
     return to_float(total);
   }
@@ -154,7 +151,7 @@ struct IntegerAttention {
     float scales[kQueries];
     for (int r = 0; r < kQueries; ++r) {
       const float* q = row(op.q, first_query + lesser(r, count - 1)) + h * op.dim;
-      scales[r] = quantize_into_panel<true>(q, op.dim, scratch, queries, r) * op.scale * kLog2e;
+      scales[r] = quantize_into_panel<false>(q, op.dim, scratch, queries, r) * op.scale * kLog2e;
       for (int c = 0; c < op.dim; c += 16) {
         prefetch(q + kQueries * op.q.stride + c);
         prefetch(row(op.out, first_query + r) + h * op.dim + c);

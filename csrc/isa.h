@@ -40,7 +40,8 @@ constexpr float kRound = 12582912.f;
 constexpr int32_t kRoundBits = 0x4B400000;
 
 // Integer products take four bytes from each lane of one operand and four broadcast bytes of the other.
-// Codes lie within +-kLimit, and those in lanes are stored plus kOffset, because x86 wants that side unsigned.
+// Codes in lanes lie within +-kLaneLimit and are stored plus kOffset, because x86 wants that side unsigned.
+constexpr int kBroadcastLimit = 127;
 template <bool Fast>
 struct Dot;
 
@@ -56,9 +57,9 @@ INLINE F times_two_to_floor(F y, F x) { return (F)_mm512_scalef_ps((__m512)y, (_
 
 template <bool Fast>
 struct Dot {
-  static constexpr int kLimit = 127, kOffset = 128, kUnsignedLimit = 255, kSteps = 1;
-  static INLINE I add(I sum, const I* lanes, const I* broadcast) {
-    return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)lanes[0], (__m512i)broadcast[0]);
+  static constexpr int kLaneLimit = 127, kOffset = 128, kUnsignedLimit = 255;
+  static INLINE I add(I sum, I lanes, I broadcast) {
+    return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)lanes, (__m512i)broadcast);
   }
 };
 
@@ -72,24 +73,22 @@ INLINE Halves narrow(F x) { return (Halves)_mm256_cvtps_ph(x, 0); }
 INLINE F fraction(F x) { return x - _mm256_floor_ps(x); }
 INLINE F times_two_to_floor(F y, F x) { return y * (F)(((I)_mm256_cvtps_epi32(_mm256_floor_ps(x)) + 127) << 23); }
 
-// vpmaddubsw saturates at 16 bits. With 7 bits on both sides, two of them can be added before widening.
+// vpmaddubsw saturates at 16 bits unless one side has 7. Giving both 7 would be quicker, but fails the quality gate.
 template <>
 struct Dot<true> {
-  static constexpr int kLimit = 63, kOffset = 64, kUnsignedLimit = 127, kSteps = 2;
-  static INLINE I add(I sum, const I* lanes, const I* broadcast) {
-    __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)lanes[0], (__m256i)broadcast[0]),
-                                     _mm256_maddubs_epi16((__m256i)lanes[1], (__m256i)broadcast[1]));
-    return sum + (I)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  static constexpr int kLaneLimit = 63, kOffset = 64, kUnsignedLimit = 127;
+  static INLINE I add(I sum, I lanes, I broadcast) {
+    return sum + (I)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)lanes, (__m256i)broadcast), _mm256_set1_epi16(1));
   }
 };
 
 // With 8 bits, moving the sign across keeps a pair of products within 2 * 127 * 127.
 template <>
 struct Dot<false> {
-  static constexpr int kLimit = 127, kOffset = 0, kSteps = 1;
-  static INLINE I add(I sum, const I* lanes, const I* broadcast) {
-    __m256i w = (__m256i)lanes[0];
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)broadcast[0], w));
+  static constexpr int kLaneLimit = 127, kOffset = 0;
+  static INLINE I add(I sum, I lanes, I broadcast) {
+    __m256i w = (__m256i)lanes;
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)broadcast, w));
     return sum + (I)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   }
 };
@@ -121,10 +120,10 @@ INLINE F times_two_to_floor(F y, F x) { return y * (F)(((U)(floor(x) + kRound) +
 
 template <bool Fast>
 struct Dot {
-  static constexpr int kLimit = 127, kOffset = 0, kUnsignedLimit = 127, kSteps = 1;
-  static INLINE I add(I sum, const I* lanes, const I* broadcast) {
+  static constexpr int kLaneLimit = 127, kOffset = 0, kUnsignedLimit = 127;
+  static INLINE I add(I sum, I lanes, I broadcast) {
     using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-    Shorts a = (Shorts)lanes[0], b = (Shorts)broadcast[0];
+    Shorts a = (Shorts)lanes, b = (Shorts)broadcast;
     I pairs = (I)((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
     return sum + (pairs << 16 >> 16) + (pairs >> 16);
   }

@@ -25,7 +25,7 @@ struct Rows {
 struct Matrix {
   int outputs, inputs;
   bool gated;  // outputs are gates, then values; a panel holds a vector of each
-  bool fast;   // one scale a row, and 7 bits where that is quicker; otherwise 8 bits and a scale per group
+  bool fast;   // one scale a row, and 7-bit weights where that is quicker; otherwise 8 bits and a scale per group
   int8_t* codes;
   uint16_t* scales;      // [panel][span of groups][lane][2], each the upper half of a float
   const float* balance;  // inputs are multiplied by this, and the weights were divided by it

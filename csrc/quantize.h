@@ -46,8 +46,8 @@ struct Scaling {
 };
 
 // Turns `width` floats, padded with zeros, and codes them with one scale. Group g goes to codes + g * stride.
-// The floats are first multiplied by `factors`, if given. A `Short` scale has no bits in its lower half.
-template <bool Fast, bool Short = false>
+// The floats are first multiplied by `factors`, if given. A scale for `Lanes` fits the upper half of a float.
+template <bool Fast, bool Lanes = false>
 INLINE Scaling quantize(const float* x, const float* factors, int width, float* turned, int8_t* codes, int64_t stride) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   int groups = ceil_div(width, kGroup);
@@ -65,8 +65,8 @@ INLINE Scaling quantize(const float* x, const float* factors, int width, float* 
       store(turned + g * kGroup + i * kLanes, v[i]);
     }
   }
-  float scale = greater(1e-30f, largest_magnitude(magnitude) / Dot<Fast>::kLimit);
-  if (Short && scale == scale) store(&scale, (load<uint32_t>(&scale) + 0xFFFF) & 0xFFFF0000);
+  float scale = greater(1e-30f, largest_magnitude(magnitude) / (Lanes ? Dot<Fast>::kLaneLimit : kBroadcastLimit));
+  if (Lanes && scale == scale) store(&scale, (load<uint32_t>(&scale) + 0xFFFF) & 0xFFFF0000);
   F inverse = splat(1 / scale);
   U total{};
   for (int g = 0; g < groups; ++g)
@@ -92,20 +92,12 @@ float quantize_into_panel(const float* x, int width, float* scratch, int8_t* pan
 // Adds the products of one group: a panel's two vectors with R rows of codes. `Ahead` of the panel is fetched meanwhile.
 template <bool Fast, int RowBytes, int StepBytes, int Ahead = 0, int R>
 INLINE void integer_tile(I (&sum)[R][2], const int8_t* panel, const int8_t* codes) {
-  constexpr int steps = Dot<Fast>::kSteps;
 #pragma GCC unroll 1
-  for (int step = 0; step < kGroupSteps; step += steps) {
-    I lanes[2][steps];
-    UNROLL for (int s = 0; s < steps; ++s)
-      UNROLL for (int v = 0; v < 2; ++v) {
-        const int8_t* at = panel + ((step + s) * 2 + v) * sizeof(I);
-        lanes[v][s] = load<I>(at);
-        if (Ahead && (s * 2 + v) * sizeof(I) % 64 == 0) prefetch(at + Ahead);
-      }
+  for (int step = 0; step < kGroupSteps; ++step, panel += 2 * sizeof(I)) {
+    I lanes[2] = {load<I>(panel), load<I>(panel + sizeof(I))};
+    if (Ahead) UNROLL for (size_t at = 0; at < 2 * sizeof(I); at += 64) prefetch(panel + at + Ahead);
     UNROLL for (int r = 0; r < R; ++r) {
-      I broadcast[steps];
-      UNROLL for (int s = 0; s < steps; ++s)
-        broadcast[s] = I{} + load<int32_t>(codes + r * RowBytes + (step + s) * StepBytes);
+      I broadcast = I{} + load<int32_t>(codes + r * RowBytes + step * StepBytes);
       UNROLL for (int v = 0; v < 2; ++v) sum[r][v] = Dot<Fast>::add(sum[r][v], lanes[v], broadcast);
     }
   }

@@ -35,7 +35,7 @@ def test_fast_attention_ignores_what_keys_or_values_share(native, dim, queries, 
     shared = torch.randn(2 * dim) * 10
     result = native.attention(q, k + shared, v + shared, dim, dim**-0.5, fast=True) - shared
     expected = Reference().attention(q, k, v, dim, dim**-0.5)
-    assert (result - expected).norm() / expected.norm() < (0.035 if "AVX2" in native.description else 0.018)
+    assert (result - expected).norm() / expected.norm() < (0.02 if "AVX2" in native.description else 0.018)
 
 
 def test_one_dominant_key_does_not_erase_the_diffuse_ones(native):
