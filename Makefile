@@ -17,10 +17,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 test-full: lint
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest -n 2 --dist worksteal -m ""
 
 .venv/builder: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
