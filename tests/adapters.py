@@ -1,4 +1,4 @@
-"""Adapters made and saved by PEFT itself, for any transformers model."""
+"""Adapters made and saved by PEFT itself, for any transformers model, and a probe that holds us to their logits."""
 
 import copy
 import json
@@ -7,6 +7,10 @@ import warnings
 import peft
 import torch
 from safetensors.torch import load_file, save_file
+
+from lorgnette import EngineArgs, SamplingParams
+from lorgnette.llm import Runtime
+from oracle import Oracle, conversation
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -50,3 +54,38 @@ def write_tensors(folder, tensors, name=WEIGHTS):
 
 def edit_config(folder, **changes):
     (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | changes))
+
+
+class Probe:
+    """One prompt and a fixed continuation, scored by transformers or PEFT and by us."""
+
+    def __init__(self, checkpoint, images=(), text="what is in the picture?", **options):
+        self.checkpoint = checkpoint
+        oracle = Oracle(checkpoint, vision=bool(images))
+        self.model, self._inputs = oracle.model, dict(oracle.inputs(text, images, **options))
+        self._options = {"mm_processor_kwargs": options} if options else {}
+        self.messages = conversation(text, images)
+        self.tokens = [70, 71, 72, 73]
+        self.runtime = self.start(dtype="float32")
+        self.base = self.theirs(self.model)
+
+    def start(self, **args):
+        return Runtime(EngineArgs(self.checkpoint, **self._options, **args))
+
+    @torch.no_grad()
+    def theirs(self, model):
+        ids = torch.cat([self._inputs["input_ids"], torch.tensor([self.tokens[:-1]])], dim=1)
+        inputs = self._inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return model(**inputs, use_cache=False).logits[0, -len(self.tokens) :]
+
+    def ours(self, *folders, runtime=None):
+        runtime = runtime or self.runtime
+        adapter = runtime.engine.adapters.load(list(folders)) if folders else None
+        request = runtime.chat_request("probe", self.messages, SamplingParams(max_tokens=len(self.tokens)))
+        return runtime.engine.score(request.prompt, self.tokens, adapter)
+
+    def check(self, reference, *folders, tolerance=2e-4):
+        """`reference` differs clearly from the base model, and the adapters in `folders` give its logits."""
+        expected = self.theirs(reference)
+        assert (expected - self.base).abs().max() > 50 * tolerance, "the adapter changes too little to prove anything"
+        torch.testing.assert_close(self.ours(*folders), expected, rtol=0, atol=tolerance)
