@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
@@ -11,7 +12,16 @@ if TYPE_CHECKING:
     from lorgnette.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "EngineArgs", "RequestOutput", "SamplingParams", "TextPrompt", "TokensPrompt"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "LoRARequest",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
 
 
 def __getattr__(name: str) -> Any:

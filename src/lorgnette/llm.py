@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +16,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.engine import Engine, Request
 from lorgnette.inputs import PromptType
+from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions, read_template
 from lorgnette.inputs.params import check_params, default_params, fit_context
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
@@ -38,20 +41,31 @@ class Runtime:
         show_notices()
         self.family = open_family(args)
         self.reader = PromptReader(self.family, args)
+        self.chooser = AdapterChooser(self.family, args)
         self.defaults = default_params(self.family, args)
         self.engine = Engine(self.family, args)  # last, so that a bad option is refused before the weights load
         self._max_logprobs = args.max_logprobs
+        self.load_adapters(None, has_images=True)
+
+    def load_adapters(self, request: LoRARequest | None, *, has_images: bool) -> tuple[Path, ...]:
+        """The folders for such a request. They are loaded now, so that a bad one is refused before any work starts."""
+        folders = self.chooser.choose(request, has_images=has_images)
+        self.engine.adapters.load(folders)
+        return folders
 
     def settle(self, params: SamplingParams | None, prompt: PlannedPrompt) -> SamplingParams:
         """The parameters that the engine, which trusts them, gets for this prompt."""
         checked = self.defaults if params is None else check_params(params, self.family, self._max_logprobs)
         return fit_context(checked, len(prompt.token_ids), self.engine.max_model_len, shrink=params is None)
 
-    def chat_request(self, request_id: str, messages: Sequence[Message], params: SamplingParams) -> Request:
+    def chat_request(
+        self, request_id: str, messages: Sequence[Message], params: SamplingParams, lora: LoRARequest | None = None
+    ) -> Request:
         with _spool() as spool:
             planned = self.reader.chat(messages, ChatOptions(), {}, spool)
             params = self.settle(params, planned)
-            return Request(request_id, self.reader.cut(planned), params)
+            folders = self.chooser.choose(lora, has_images=bool(planned.images))
+            return Request(request_id, self.reader.cut(planned), params, folders, lora)
 
 
 @dataclass(frozen=True)
@@ -78,25 +92,27 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continues raw prompts. Returns one output for each, in their order."""
-        _refuse_unsupported(lora_request, priority)
+        _refuse_priority(priority)
         batch = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
         if batch and hasattr(batch[0], "__index__") and not getattr(batch[0], "shape", ()):
             batch = [batch]  # one prompt, as ids
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         reader = self._runtime.reader
-        return self._run(batch, lambda prompt, spool: reader.raw(prompt, options, spool), sampling_params, use_tqdm)
+        return self._run(
+            batch, lambda prompt, spool: reader.raw(prompt, options, spool), sampling_params, lora_request, use_tqdm
+        )
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -107,7 +123,7 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them. Returns one output for each, in their order."""
-        _refuse_unsupported(lora_request, priority)
+        _refuse_priority(priority)
         batch = checks.items("messages", messages)
         if not batch or not isinstance(batch[0], list | tuple):
             batch = [batch]
@@ -122,7 +138,9 @@ class LLM:
         )
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         reader = self._runtime.reader
-        return self._run(batch, lambda each, spool: reader.chat(each, chat, options, spool), sampling_params, use_tqdm)
+        return self._run(
+            batch, lambda each, spool: reader.chat(each, chat, options, spool), sampling_params, lora_request, use_tqdm
+        )
 
     def get_tokenizer(self) -> Tokenizer:
         return self._runtime.reader.tokenizer
@@ -143,29 +161,29 @@ class LLM:
         return [Metric(f"vllm:{name}", value) for name, value in self._runtime.engine.metrics().items()]
 
     def _run(
-        self, batch: list[Any], plan: Callable[[Any, Path], PlannedPrompt], params: Any, show_progress: bool
+        self, batch: list[Any], plan: Callable[[Any, Path], PlannedPrompt], params: Any, loras: Any, show_progress: bool
     ) -> list[RequestOutput]:
         runtime = self._runtime
-        params = params if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(params) != len(batch):
-            raise InputError(
-                f"sampling_params has {len(params)} items for {len(batch)} prompts. Give one, or one each."
-            )
-        with _spool() as spool:
-            jobs = []
-            for index, (prompt, asked) in enumerate(zip(batch, params, strict=True)):
+        params, loras = _one_each("sampling_params", params, len(batch)), _one_each("lora_request", loras, len(batch))
+        with self._lock, _spool() as spool:
+            for lora in {lora for lora in loras if isinstance(lora, LoRARequest) and lora.load_inplace}:
+                runtime.engine.adapters.forget(runtime.chooser.folder(lora.path, afresh=True))
+            jobs, load = [], cache(runtime.load_adapters)
+            for index, (prompt, asked, lora) in enumerate(zip(batch, params, loras, strict=True)):
                 try:
+                    if not isinstance(lora, LoRARequest | None):
+                        raise InputError(f"lora_request must be a LoRARequest or None, got {checks.show(lora)}.")
                     planned = plan(prompt, spool)
-                    jobs.append((planned, runtime.settle(asked, planned)))
+                    jobs.append((planned, runtime.settle(asked, planned), load(lora, has_images=bool(planned.images))))
                 except InputError as error:
                     raise InputError(f"Prompt {index + 1}: {error}" if len(batch) > 1 else str(error)) from None
 
             finished = {}
-            with self._lock, _progress_bar(len(jobs), show_progress) as advance:
+            with _progress_bar(len(jobs), show_progress) as advance:
                 ids = list(itertools.islice(self._request_ids, len(jobs)))
                 requests = (
-                    Request(request_id, runtime.reader.cut(planned), settled)
-                    for request_id, (planned, settled) in zip(ids, jobs, strict=True)
+                    Request(request_id, runtime.reader.cut(planned), settled, folders, lora)
+                    for request_id, (planned, settled, folders), lora in zip(ids, jobs, loras, strict=True)
                 )
                 outputs = runtime.engine.run(requests)
                 with closing(outputs):  # so that Ctrl-C frees the engine at once
@@ -175,9 +193,15 @@ class LLM:
         return [finished[request_id] for request_id in ids]
 
 
-def _refuse_unsupported(lora_request: Any, priority: Any) -> None:
-    if any(each is not None for each in (lora_request if isinstance(lora_request, list | tuple) else [lora_request])):
-        raise InputError("lora_request is not supported. Merge the adapter with PEFT's merge_and_unload and load that.")
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"{name} has {len(value)} items for {count} prompts. Give one, or one each.")
+    return value
+
+
+def _refuse_priority(priority: Any) -> None:
     if any(priority if isinstance(priority, list | tuple) else [priority]):
         raise InputError("priority is not supported. Requests start in the order given, so put urgent ones first.")
 

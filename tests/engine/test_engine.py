@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 
 from lorgnette import EngineArgs, SamplingParams
-from lorgnette.core.adapter import Adapter
 from lorgnette.llm import Runtime
 from tiny import picture
 
@@ -104,10 +103,9 @@ def test_a_placeholder_that_the_model_writes_survives_preemption(tiny_vlm):
 
 
 def test_nan_logits_fail_their_request_alone(runtime):
-    embedding = runtime.engine.model.decoder.embedding
-    poisoned = Adapter({embedding: torch.full_like(embedding.base, torch.nan)}, b"", b"nan")
-    good, bad = ask(runtime, "good"), replace(ask(runtime, "bad"), adapter=poisoned)
+    good, bad = ask(runtime, "good"), ask(runtime, "bad", text="~")
     expected = tokens(runtime, good)["good"]
+    runtime.engine.model.decoder.embedding.base.weight[runtime.family.checkpoint.token_id("~")] = torch.nan
     outputs = {output.request_id: output.outputs[0] for output in runtime.engine.run([bad, good])}
     assert (outputs["bad"].finish_reason, outputs["good"].token_ids) == ("error", expected)
 

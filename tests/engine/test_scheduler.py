@@ -47,7 +47,9 @@ def content(sequence, position):
 def simulate(seed):
     rng = random.Random(seed)
     pool = BlockPool(rng.randint(2, 14))
-    limits = Limits(rng.randint(1, 6), rng.choice([1, 5, 16, 50, 500]), rng.random() < 0.8, rng.choice([0, 10]))
+    limits = Limits(
+        rng.randint(1, 6), rng.choice([1, 5, 16, 50, 500]), rng.random() < 0.8, rng.choice([0, 10]), rng.randint(1, 2)
+    )
     scheduler, context = Scheduler(pool, limits), pool.size * BLOCK
     slots, lengths, arrivals = {}, {}, 25
     while arrivals or lengths:
@@ -71,6 +73,7 @@ def simulate(seed):
         assert [*scheduler.running, *scheduler.waiting] == list(lengths)
         assert not lengths or (step[0].sequence is next(iter(lengths)) if step else wanted)
         assert sum(chunk.end - chunk.start for chunk in step) <= limits.tokens
+        assert len({chunk.sequence.adapter for chunk in step} - {NO_ADAPTER}) <= limits.adapters
         assert len(scheduler.running) <= limits.sequences
         for chunk in step:
             sequence = chunk.sequence

@@ -43,13 +43,13 @@ class Tensors:
     def names(self) -> Iterable[str]:
         return self._files.keys()
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._files:
             raise CheckpointError(f"Tensor {name} is missing. Check that the weights belong to this config.json.")
         header = self._files[name].get_slice(name)
         if header.get_dtype() not in _FLOATS:
             raise CheckpointError(f"Tensor {name} is {header.get_dtype()}. Use the model's unquantized checkpoint.")
-        if tuple(header.get_shape()) != shape:
+        if shape is not None and tuple(header.get_shape()) != shape:
             raise CheckpointError(
                 f"Tensor {name} has shape {header.get_shape()}, but config.json implies {list(shape)}. "
                 "Check that the weights belong to this config.json."

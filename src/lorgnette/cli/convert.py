@@ -25,6 +25,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--pages", default="1-", help="pages of each file, like 1-3,7,10- (default: all)")
     add("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     add("--revision", help="the model's branch, tag or commit on the hub")
+    add("--lora", metavar="PATH", help="a LoRA adapter's folder or hub id")
     add("--dtype", default="auto", choices=["auto", "float32"], help="auto is fast, float32 exact (default: auto)")
     add("--format", default="md", choices=["md", "doctags"], help="doctags is the model's own markup (default: md)")
     parser.set_defaults(run=run)
@@ -39,7 +40,10 @@ def run(args: argparse.Namespace) -> int:
     from lorgnette.documents.sources import inspect
 
     selection = Selection.parse(args.pages)
-    options = EngineArgs(model=args.model, revision=args.revision, dtype=args.dtype, max_num_seqs=BATCH_PAGES)
+    loras = None if args.lora is None else {"image": args.lora}
+    options = EngineArgs(
+        model=args.model, default_mm_loras=loras, revision=args.revision, dtype=args.dtype, max_num_seqs=BATCH_PAGES
+    )
     if args.output:
         prepare_folder(args.output)
     with PdfReader() as pdfs:

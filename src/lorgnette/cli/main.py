@@ -6,14 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from lorgnette import __version__
-from lorgnette.cli import convert
+from lorgnette.cli import convert, inspect
 from lorgnette.core.errors import CheckpointError, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lorgnette", description="Run vision-language and OCR models.")
     parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
-    convert.register(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in convert, inspect:
+        command.register(commands)
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))

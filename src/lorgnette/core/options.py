@@ -15,14 +15,13 @@ HARMLESS = frozenset({
     "async_scheduling", "attention_backend", "block_size", "compilation_config", "cpu_offload_gb",
     "disable_custom_all_reduce", "disable_log_requests", "disable_log_stats", "distributed_executor_backend",
     "enable_chunked_prefill", "enable_log_requests", "enable_lora", "enable_lora_embedding_modules",
-    "enable_tower_connector_lora", "fully_sharded_loras", "gpu_memory_utilization", "lora_dtype", "max_cpu_loras",
-    "max_lora_rank", "max_loras", "mm_encoder_tp_mode", "mm_processor_cache_type", "optimization_level",
+    "enable_tower_connector_lora", "fully_sharded_loras", "gpu_memory_utilization", "lora_dtype",
+    "mm_encoder_tp_mode", "mm_processor_cache_type", "optimization_level",
     "served_model_name", "skip_mm_profiling", "swap_space", "trust_remote_code", "trust_request_mm_kwargs",
     "use_tqdm_on_load",
 })  # fmt: skip
 
 _ONE_DEVICE = "A model runs on one device; start one process per replica."
-_NO_ADAPTERS = "Merge the adapter into the model with PEFT's merge_and_unload and load the result."
 _PARSE_IT = "Parse the answer's text yourself."
 
 # Keyword: the values beside None that ask for nothing, and the remedy for any other.
@@ -35,9 +34,8 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "kv_cache_dtype": (("auto",), "The cache's type follows dtype."),
     "speculative_config": (({},), "Leave it out; answers are the same without it."),
     "scheduling_policy": (("fcfs",), "Requests start in the order given."),
-    "lora_modules": (([],), _NO_ADAPTERS),
-    "default_mm_loras": (({},), _NO_ADAPTERS),
-    "lora_target_modules": (([],), _NO_ADAPTERS),
+    "lora_modules": (([],), "Pass lora_request with each call."),
+    "lora_target_modules": (([],), "An adapter is applied whole; save a copy without the modules to leave out."),
     "logits_processors": (([],), "Use logit_bias, allowed_token_ids, bad_words or repetition_detection."),
     "logprobs_mode": (("raw_logprobs",), "Logprobs are the model's own, before temperature and penalties."),
     "tool_call_parser": (("",), _PARSE_IT),
@@ -76,6 +74,11 @@ class EngineArgs:
     enforce_eager: bool = False
     max_logprobs: int = 20  # -1 lifts the limit
 
+    max_loras: int = 8  # in one step
+    max_cpu_loras: int = 32  # kept loaded; max_loras if that is more
+    max_lora_rank: int = 512
+    default_mm_loras: dict[str, str]
+
     generation_config: str = "auto"  # or "vllm" for none, or a folder
     override_generation_config: dict[str, Any]
     chat_template: str | None = None
@@ -98,6 +101,11 @@ class EngineArgs:
         ):
             honoured[name] = checks.mapping(name, honoured.get(name))
         honoured["limit_mm_per_prompt"] = _media_limits(honoured.get("limit_mm_per_prompt"))
+        defaults = checks.mapping("default_mm_loras", honoured.get("default_mm_loras"), ["image"])
+        honoured["default_mm_loras"] = {
+            kind: checks.text("default_mm_loras['image']", os.fspath(path) if isinstance(path, os.PathLike) else path)
+            for kind, path in defaults.items()
+        }
         domains = checks.items("allowed_media_domains", honoured.get("allowed_media_domains", []))
         honoured["allowed_media_domains"] = [checks.text("each of allowed_media_domains", each) for each in domains]
         honoured["model"] = checks.text("model", honoured.get("model"))
@@ -129,6 +137,10 @@ class EngineArgs:
             self.kv_cache_memory_bytes = int(checks.number("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1))
         self.mm_processor_cache_gb = checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
         self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
+        self.max_loras = checks.integer("max_loras", self.max_loras, 1)
+        held = vars(self).get("max_cpu_loras", max(self.max_cpu_loras, self.max_loras))
+        self.max_cpu_loras = checks.integer("max_cpu_loras", held, self.max_loras)
+        self.max_lora_rank = checks.integer("max_lora_rank", self.max_lora_rank, 1)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
         checks.flag("enforce_eager", self.enforce_eager)
 

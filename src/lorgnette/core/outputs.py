@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lorgnette.core.lora_request import LoRARequest
+
 FinishReason = Literal["stop", "length", "abort", "error", "repetition"]
 
 
@@ -50,5 +52,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestMetrics | None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0

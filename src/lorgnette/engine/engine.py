@@ -20,6 +20,7 @@ from lorgnette.engine.runner import Runner
 from lorgnette.engine.scheduler import Limits, Scheduler
 from lorgnette.engine.sequence import Sequence
 from lorgnette.engine.sizing import size_cache
+from lorgnette.lora.store import AdapterStore
 from lorgnette.models.family import Family
 from lorgnette.models.registry import load_model
 from lorgnette.ops.native import Native
@@ -40,13 +41,17 @@ class Engine:
         self.description = ops.description
         log.info("Loading %s on the %s.", args.model, self.description)
         self.model = load_model(family, ops)
-        limits = Limits(args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching)
+        limits = Limits(
+            args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching, adapters=args.max_loras
+        )
+        self.adapters = AdapterStore(self.model.sites, args.max_cpu_loras, args.max_lora_rank)
         self.scheduler = Scheduler(BlockPool(blocks), limits)
         self._family = family
         self._encoder = Encoder(self.model.vision, int(args.mm_processor_cache_gb * 2**30))
         self._runner = Runner(self.model.decoder, ops, blocks, self.max_model_len, eager=args.enforce_eager)
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
+        self._loading: list[Progress] = []  # kept from the scheduler until their adapters are ready
         self._owners: dict[Sequence, Progress] = {}
         self._counts = defaultdict(float, dict.fromkeys(_COUNTERS, 0.0))
 
@@ -68,11 +73,11 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.id in self._requests:
             raise ValueError(f"Request {request.id!r} is already running. Give each request its own id.")
-        progress = Progress(request, self._family, self._seeds.getrandbits(63), self.max_model_len)
+        ticket = self.adapters.claim(request.adapters)
+        progress = Progress(request, ticket, self._family, self._seeds.getrandbits(63), self.max_model_len)
         self._requests[request.id] = progress
-        for sequence in progress.choices:
-            self._owners[sequence] = progress
-            self.scheduler.add(sequence)
+        self._owners.update(dict.fromkeys(progress.choices, progress))
+        self._loading.append(progress)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Stops a request and returns what it has so far, or None if it has already ended."""
@@ -84,11 +89,13 @@ class Engine:
 
         Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages.
         """
+        if failed := self._start_loaded():
+            return failed
         if wanted := self.scheduler.next_image():
             try:
                 self._encode(*wanted)
-            except Exception:
-                return [self._fail(self._owners[wanted[0]])]
+            except Exception as error:
+                return [self._fail(self._owners[wanted[0]], error)]
             return []
         finished = []
         for sequence, logits in self._decode():
@@ -96,8 +103,8 @@ class Engine:
                 continue  # another of its request's choices has just failed
             try:
                 ended = progress.read(sequence, logits)
-            except Exception:
-                finished.append(self._fail(progress))
+            except Exception as error:
+                finished.append(self._fail(progress, error))
                 continue
             if ended:
                 self._retire(sequence)
@@ -133,12 +140,26 @@ class Engine:
         scheduler = self.scheduler
         return {
             "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(scheduler.waiting),
+            "num_requests_waiting": len(self._owners) - len(scheduler.running),
             "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.size,
             **scheduler.counts,
             **self._encoder.counts,
             **self._counts,
         }
+
+    def _start_loaded(self) -> list[RequestOutput]:
+        """Hands the scheduler the requests whose adapters are ready, and returns those whose adapters failed."""
+        self.adapters.work()
+        failed = []
+        for progress in list(self._loading):
+            if progress.ticket.error:
+                failed.append(self._fail(progress, progress.ticket.error))
+            elif progress.ticket.adapter:
+                self._loading.remove(progress)
+                for sequence in progress.choices:
+                    sequence.adapter = progress.ticket.adapter
+                    self.scheduler.add(sequence)
+        return failed
 
     def _encode(self, sequence: Sequence, image: PromptImage) -> None:
         began = time.perf_counter()
@@ -162,12 +183,14 @@ class Engine:
         self._counts["prefill_seconds" if prefill else "decode_seconds"] += time.perf_counter() - began
 
     def _has_room(self) -> bool:
-        if len(self._owners) >= self.scheduler.limits.sequences:
+        limits = self.scheduler.limits
+        adapters = {progress.ticket for progress in self._requests.values() if progress.request.adapters}
+        if len(self._owners) >= limits.sequences or len(adapters) > limits.adapters:
             return False
         return sum(progress.pixel_bytes for progress in self._requests.values()) < _PIXEL_BYTES
 
-    def _fail(self, progress: Progress) -> RequestOutput:
-        log.exception("Request %s failed.", progress.request.id)
+    def _fail(self, progress: Progress, error: Exception) -> RequestOutput:
+        log.error("Request %s failed.", progress.request.id, exc_info=error)
         return self._end(progress, "error")
 
     def _end(self, progress: Progress, reason: FinishReason) -> RequestOutput:
@@ -178,12 +201,17 @@ class Engine:
         return self._close(progress)
 
     def _retire(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        if self._owners[sequence] not in self._loading:
+            self.scheduler.remove(sequence)
         self._counts["generation_tokens"] += len(sequence.tokens) - len(sequence.prompt.token_ids)
         del self._owners[sequence]
 
     def _close(self, progress: Progress) -> RequestOutput:
         del self._requests[progress.request.id]
+        if progress in self._loading:
+            self._loading.remove(progress)
+        if not self._requests:
+            self._runner.release()
         self._counts["prompt_tokens"] += len(progress.request.prompt.token_ids)
         progress.metrics.finished_time = time.time()
         return progress.output()
@@ -193,5 +221,7 @@ class Engine:
         self.scheduler = Scheduler(BlockPool(old.pool.size), old.limits)
         self.scheduler.counts = old.counts
         self._requests.clear()
+        self._loading.clear()
         self._owners.clear()
+        self._runner.release()
         self._encoder.cancel()

@@ -2,16 +2,18 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
-from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import Logprob, RequestMetrics, RequestOutput
 from lorgnette.core.prompt import Prompt
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.completion import Completion
 from lorgnette.engine.sampler import logprobs_of
 from lorgnette.engine.sequence import Sequence
+from lorgnette.lora.store import Ticket
 from lorgnette.models.family import Family
 
 
@@ -22,19 +24,20 @@ class Request:
     id: str
     prompt: Prompt
     params: SamplingParams
-    adapter: Adapter = NO_ADAPTER
+    adapters: tuple[Path, ...] = ()  # folders, each on top of the one before
+    lora_request: LoRARequest | None = None  # only echoed
 
 
 class Progress:
-    def __init__(self, request: Request, family: Family, seed: int, context: int) -> None:
-        self.request = request
+    def __init__(self, request: Request, ticket: Ticket, family: Family, seed: int, context: int) -> None:
+        self.request, self.ticket = request, ticket
         self.metrics = RequestMetrics(time.time())
         prompt, params = request.prompt, request.params
         ids = prompt.token_ids
         self._tokenizer = family.checkpoint.tokenizer
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.choices = {
-            Sequence(prompt, list(ids), len(ids) - 1, request.adapter): Completion(
+            Sequence(prompt, list(ids), len(ids) - 1): Completion(
                 params,
                 index,
                 ids,
@@ -78,5 +81,6 @@ class Progress:
             outputs=[completion.output() for completion in self.choices.values()],
             finished=self.finished,
             metrics=self.metrics,
+            lora_request=request.lora_request,
             num_cached_tokens=self._first.cached_tokens or 0,
         )

@@ -54,6 +54,10 @@ class Runner:
             batch.embeddings[rows] = features.embeddings
         return self._logits(self._decoder(batch, self._caches), batch.routing, wanted)
 
+    def release(self) -> None:
+        """Drops the captured steps, which keep their adapters alive."""
+        self._captured.cache_clear()
+
     def _logits(
         self, hidden: Tensor, routing: Routing, wanted: list[tuple[Sequence, int]]
     ) -> Iterator[tuple[Sequence, Tensor]]:

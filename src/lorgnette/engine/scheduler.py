@@ -8,6 +8,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import islice
 
+from lorgnette.core.adapter import NO_ADAPTER
 from lorgnette.core.prompt import BLOCK, PromptImage
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.sequence import Sequence
@@ -29,6 +30,7 @@ class Limits:
     tokens: int  # in one step
     prefix_caching: bool = True
     feature_bytes: int = 256 << 20  # of images encoded ahead of admission
+    adapters: int = 8  # in one step
 
 
 class Scheduler:
@@ -93,6 +95,8 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.limits.sequences:
             return False
         sequence = self.waiting[0]
+        if len({each.adapter for each in (sequence, *self.running)} - {NO_ADAPTER}) > self.limits.adapters:
+            return False
         found = self._find(sequence)
         cached = len(found) * BLOCK
         if sequence.unencoded(cached):

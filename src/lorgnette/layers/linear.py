@@ -1,21 +1,33 @@
 """The modules that own weights. Each keeps its own in `base`; an adapter may hold a variant of that for its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
-from lorgnette.ops.interface import Activation
+from lorgnette.lora.sites import Change
+from lorgnette.ops.interface import Activation, Handle
+
+
+def _either(changed: Tensor | None, base: Tensor) -> Tensor:
+    return base if changed is None else changed
 
 
 class Norm:
     def __init__(self, loader: Loader, name: str, width: int, eps: float, *, centred: bool = False) -> None:
         """A LayerNorm, with a bias, if `centred`; else an RMSNorm."""
-        self._ops = loader.ops
-        bias = loader.take(f"{name}.bias", width).float() if centred else None
-        self.base = loader.ops.norm_weights(loader.take(f"{name}.weight", width).float(), bias, eps, centred=centred)
+        self._ops, self._eps, self._centred = loader.ops, eps, centred
+        self._site = loader.site(self, "plain", name, (width,), bias=centred)
+        self.base = self.variant({name: Change()})
+
+    def variant(self, changes: Mapping[str, Change]) -> Handle:
+        change = changes[self._site.name]
+        bias = self._site.bias if change.bias is None else change.bias
+        weight = _either(change.weight, self._site.read()).float()
+        return self._ops.norm_weights(weight, bias, self._eps, centred=self._centred)
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
         return self._ops.norm(x, routing.choices(self), routing.slots, residual)
@@ -39,18 +51,34 @@ class Linear:
     ) -> None:
         """`outputs` names the checkpoint's modules that share this input, with their widths; they run as one.
 
-        A patch convolution gives its kernel's shape as `inputs`. `tied_to` names the module to take the weight from
-        when the checkpoint does not store it again.
+        A patch convolution gives its kernel's shape as `inputs`.
         """
         self._ops, self._norm, self._activation = loader.ops, norm, activation
         shape = (inputs,) if isinstance(inputs, int) else inputs
-        weights = [
-            loader.take(f"{name if loader.has(f'{name}.weight') else tied_to or name}.weight", width, *shape).flatten(1)
+        self._sites = [
+            loader.site(self, "linear", name, (width, *shape), bias=bias, tied_to=tied_to)
             for name, width in outputs.items()
         ]
-        biases = [loader.take(f"{name}.bias", width).float() for name, width in outputs.items() if bias]
-        self.matrix = loader.ops.matrix(weights, gated=gated, fast=fast)
-        self.base = loader.ops.projection(self.matrix, bias=torch.cat(biases) if bias else None)
+        self._pack = partial(loader.ops.matrix, gated=gated, fast=fast)
+        self._matrix = self._pack([site.read().flatten(1) for site in self._sites])
+        self.base = self.variant({})
+
+    def variant(self, changes: Mapping[str, Change]) -> Handle:
+        """Shares the base's matrix unless a weight is replaced outright: low-rank terms are never merged into it."""
+        slices = [(site, changes.get(site.name, Change())) for site in self._sites]
+        matrix = self._matrix
+        if any(change.weight is not None for _, change in slices):
+            matrix = self._pack([_either(change.weight, site.read()).flatten(1) for site, change in slices])
+        scales, biases = [], []
+        for site, change in slices:
+            ones = torch.ones(site.shape[0], dtype=torch.float32)
+            scales.append(_either(change.scale, ones))
+            biases.append(_either(change.bias, _either(site.bias, 0 * ones)))
+        scale, bias = torch.cat(scales), torch.cat(biases)
+        low_rank = _stack([(site.shape[0], change.terms) for site, change in slices])
+        return self._ops.projection(
+            matrix, low_rank, scale if (scale != 1).any() else None, bias if bias.any() else None
+        )
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
         projections, norms = routing.choices(self), routing.choices(self._norm)
@@ -59,14 +87,36 @@ class Linear:
         )
 
 
+def _stack(slices: Sequence[tuple[int, Sequence[tuple[Tensor, Tensor]]]]) -> tuple[Tensor, Tensor] | None:
+    """One low-rank term for all slices, given each one's width and terms: its `up` is block-diagonal."""
+    if not (downs := [down for _, terms in slices for down, _ in terms]):
+        return None
+    ups = [torch.cat([downs[0].new_zeros(width, 0), *(up for _, up in terms)], dim=1) for width, terms in slices]
+    return torch.cat(downs), torch.block_diag(*ups)
+
+
 class Embedding:
     def __init__(self, loader: Loader, name: str, rows: int, width: int) -> None:
-        self.base = loader.take(f"{name}.weight", rows, width)  # in the checkpoint's own type, which loses nothing
+        self._name = name
+        # In the checkpoint's own type, which loses nothing.
+        self.base = Change(loader.site(self, "table", name, (rows, width)).read())
+
+    def variant(self, changes: Mapping[str, Change]) -> Change:
+        change = changes[self._name]
+        return Change(self.base.weight if change.weight is None else change.weight, change.terms, change.scale)
 
     def __call__(self, ids: Tensor, routing: Routing) -> Tensor:
         first, *others = routing.choices(self)
-        rows: Tensor = first[ids].float()
+        rows = _look_up(first, ids)
         for slot, table in enumerate(others, 1):
             mine = routing.slots == slot
-            rows[mine] = table[ids[mine]].float()
+            rows[mine] = _look_up(table, ids[mine])
         return rows
+
+
+def _look_up(table: Handle, ids: Tensor) -> Tensor:
+    rows: Tensor = table.weight[ids].float()
+    for down, up in table.terms:
+        for amounts, direction in zip(down[:, ids], up.T, strict=True):  # a matmul's sums would vary with the batch
+            rows += torch.outer(amounts, direction)
+    return rows if table.scale is None else rows * table.scale

@@ -1,28 +1,53 @@
-"""Hands a checkpoint's tensors to the layers, and notices any that no layer took."""
+"""Hands a checkpoint's tensors to the layers, notices any that no layer took, and lists where adapters can attach."""
 
-from torch import Tensor
+import copy
+from functools import partial
+from typing import Literal, Self
 
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.errors import CheckpointError
+from lorgnette.lora.sites import Owner, Part, Site, Sites
 from lorgnette.ops.interface import Ops
 
 
 class Loader:
-    def __init__(self, tensors: Tensors, ops: Ops) -> None:
+    def __init__(self, tensors: Tensors, ops: Ops, sites: Sites) -> None:
         self.ops = ops
-        self._tensors = tensors
+        self._tensors, self._sites = tensors, sites
+        self._part: Part = "language model"
         # Older transformers saved the rotary frequencies, which follow from the config.
         self._left = {name for name in tensors.names if not name.endswith("rotary_emb.inv_freq")}
 
-    def has(self, name: str) -> bool:
-        return name in self._tensors.names
+    def of(self, part: Part) -> Self:
+        """The same loader, for the modules of another part."""
+        view = copy.copy(self)
+        view._part = part
+        return view
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        self._left.discard(name)
-        return self._tensors.read(name, shape)
+    def site(
+        self,
+        owner: Owner,
+        kind: Literal["linear", "table", "plain"],
+        name: str,
+        shape: tuple[int, ...],
+        *,
+        bias: bool = False,
+        tied_to: str | None = None,
+    ) -> Site:
+        """`tied_to` names the module to take the weight from when the checkpoint does not store it again."""
+        stored = f"{name}.weight" if tied_to is None or f"{name}.weight" in self._tensors.names else f"{tied_to}.weight"
+        self._left -= {stored, f"{name}.bias"} if bias else {stored}
+        biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
+        read = partial(self._tensors.read, stored, shape)
+        site = self._sites.by_name[name] = Site(name, self._part, kind, shape, owner, read, biases, tied_to)
+        return site
+
+    def skip(self, *modules: str) -> None:
+        """These are in the checkpoint, and maybe in adapters, but never run."""
+        self._sites.unused += modules
 
     def finish(self) -> None:
-        if left := sorted(self._left):
+        if left := sorted(name for name in self._left if not self._sites.is_unused(name)):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise CheckpointError(
                 f"The model has no place for tensor {', '.join(left[:5])}{more}. "

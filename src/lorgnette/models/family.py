@@ -1,7 +1,7 @@
 """What the rest of lorgnette knows of a model family."""
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
@@ -9,12 +9,14 @@ from PIL.Image import Image
 from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.names import Respelling
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import InputError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
+from lorgnette.lora.sites import Sites
 
 
 class Vision(Protocol):
@@ -30,6 +32,7 @@ class Vision(Protocol):
 class Model:
     decoder: Decoder
     vision: Vision | None = None
+    sites: Sites = field(default_factory=Sites)  # where adapters attach
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Family:
     task_tags: frozenset[str] = frozenset()  # special tokens that users may type in a chat message
     markup_ids: frozenset[int] = frozenset()  # special tokens that are part of the answer's text
     page: PageStyle | None = None
+    spellings: Sequence[Respelling] = ()  # from other names of its modules to ours
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -46,6 +46,10 @@ _CONTROL = ("<|", "<row_", "<image>", _FAKE, _GLOBAL)  # granite-docling's other
 
 class Idefics3(Family):
     placeholder = "<image>"
+    spellings = (
+        (r"^(?:model\.)?(?=(?:layers|embed_tokens|norm)\b)", "model.text_model."),  # the decoder, trained alone
+        (r"^(?=vision_model|connector|text_model)", "model."),
+    )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -116,10 +120,11 @@ def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
 class _Vision:
     def __init__(self, loader: Loader, family: Idefics3) -> None:
         self._family, config = family, family.tower
+        loader = loader.of("tower")
         self.tower = Siglip(loader, config, "model.vision_model", fast=(config.width, config.layers) == _GATED_TOWER)
         self.norm = Norm(loader, "model.vision_model.post_layernorm", config.width, config.eps, centred=True)
         outputs = {"model.connector.modality_projection.proj": family.decoder.width}
-        self.connector = Linear(loader, outputs, config.width * family.shuffle**2)
+        self.connector = Linear(loader.of("connector"), outputs, config.width * family.shuffle**2)
 
     def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
         config, processor = self._family.tower, self._family.processor

@@ -1,5 +1,6 @@
 """From a model's name to its family, and on to its weights."""
 
+from dataclasses import replace
 from functools import partial
 
 from lorgnette.checkpoints import hub
@@ -8,6 +9,7 @@ from lorgnette.checkpoints.tensors import Tensors, weight_files
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.options import EngineArgs
 from lorgnette.layers.loader import Loader
+from lorgnette.lora.sites import Sites
 from lorgnette.models.family import Family, Model
 from lorgnette.models.idefics3 import Idefics3
 from lorgnette.models.text import Text
@@ -34,7 +36,7 @@ def open_family(args: EngineArgs) -> Family:
     if checkpoint.config.get("quantization_config"):
         raise CheckpointError(f"{args.model} is already quantized. Load the original; lorgnette quantizes it itself.")
     if checkpoint.read("adapter_config.json"):
-        raise CheckpointError(f"{args.model} holds an adapter. Merge it with PEFT's merge_and_unload and load that.")
+        raise CheckpointError(f"{args.model} holds an adapter. Name its base model, and pass it as lora_request.")
     try:
         return family(checkpoint)
     except KeyError as error:
@@ -42,7 +44,8 @@ def open_family(args: EngineArgs) -> Family:
 
 
 def load_model(family: Family, ops: Ops) -> Model:
-    loader = Loader(Tensors(weight_files(family.checkpoint.fetch_weights())), ops)
+    sites = Sites(spellings=family.spellings)
+    loader = Loader(Tensors(weight_files(family.checkpoint.fetch_weights())), ops, sites)
     model = family.load(loader)
     loader.finish()
-    return model
+    return replace(model, sites=sites)

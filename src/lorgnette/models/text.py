@@ -8,6 +8,8 @@ from lorgnette.models.family import Family, Model
 
 
 class Text(Family):
+    spellings = ((r"^(?=(?:layers|embed_tokens|norm)\b)", "model."),)  # trained without its head
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.decoder = DecoderConfig.parse(checkpoint.config)

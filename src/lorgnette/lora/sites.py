@@ -1,0 +1,54 @@
+"""What the layers and the adapters know of each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from lorgnette.checkpoints.names import Respelling
+
+Part = Literal["tower", "connector", "language model"]
+PARTS: tuple[Part, ...] = ("tower", "connector", "language model")
+
+
+@dataclass
+class Change:
+    """What a list of adapters makes of one site: `scale * (weight @ x + up @ down @ x) + bias`. None is unchanged.
+
+    A table counts as the map from a row's number to that row, so its `down` has a column for each of its rows.
+    """
+
+    weight: Tensor | None = None  # in the site's own shape
+    terms: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (down, up)
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Owner(Protocol):
+    def variant(self, changes: Mapping[str, Change]) -> Any:
+        """What to use in place of its base weights, given the changes to some of its sites."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A module of the checkpoint. One layer may own several, as a fused q, k and v does."""
+
+    name: str
+    part: Part
+    kind: Literal["linear", "table", "plain"]  # a plain one can only be replaced
+    shape: tuple[int, ...]
+    owner: Owner
+    read: Callable[[], Tensor]  # the base weight as it is in the checkpoint, unquantized
+    bias: Tensor | None = None
+    tied_to: str | None = None
+
+
+@dataclass
+class Sites:
+    by_name: dict[str, Site] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)  # modules that the checkpoint has but that never run
+    spellings: Sequence[Respelling] = ()
+
+    def is_unused(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{module}.") for module in self.unused)
