@@ -1,0 +1,145 @@
+"""Requests with different adapters in one batch, on the native path."""
+
+import gc
+import shutil
+import weakref
+
+import pytest
+
+from adapters import make_adapter
+from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
+from lorgnette.cli.main import main
+from lorgnette.llm import Runtime
+from oracle import Oracle, conversation
+from tiny import picture
+
+PARAMS = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=1)
+NO_CACHES = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+CONFIGS = {
+    "tower": {"target_modules": r".*vision_model.*(_proj|fc\d|patch_embedding)"},
+    "connector": {"target_modules": ["modality_projection.proj"], "r": 20},
+    "decoder": {"target_modules": r".*text_model.*[qv]_proj"},
+    "all": {"target_modules": "all-linear", "use_dora": True},
+    "odd": {"target_modules": ["embed_tokens", "up_proj"], "modules_to_save": ["lm_head", "input_layernorm"]},
+}
+IMAGES = [[], [picture(90, 90, 1)], [picture(200, 30, 2), picture(90, 90, 1), picture(50, 120, 3)]]
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_vlm, tmp_path_factory):
+    root, model = tmp_path_factory.mktemp("adapters"), Oracle(tiny_vlm).model
+    for seed, (name, config) in enumerate(CONFIGS.items()):
+        make_adapter(model, root / name, seed, **config)
+    return {name: root / name for name in CONFIGS}
+
+
+def answers(llm, folders, cases):
+    loras = [name and LoRARequest("one name for all", 1, folders[name]) for name, _ in cases]
+    chats = [conversation("what is in the picture?", IMAGES[images]) for _, images in cases]
+    outputs = llm.chat(chats, PARAMS, use_tqdm=False, lora_request=loras)
+    assert [output.lora_request for output in outputs] == loras
+    return {case: output.outputs[0].logprobs for case, output in zip(cases, outputs, strict=True)}
+
+
+@pytest.fixture(scope="module")
+def solo(tiny_vlm, folders):
+    llm = LLM(tiny_vlm, enforce_eager=True, **NO_CACHES)
+    cases = [(name, images) for images in (1, 0, 2) for name in (None, *CONFIGS)]
+    found = {case: answers(llm, folders, [case])[case] for case in cases}
+    assert len({str(found[name, 1]) for name in (None, *CONFIGS)}) == 6
+    assert found["tower", 0] == found[None, 0] != found["decoder", 0]
+    return found
+
+
+def count(llm, name):
+    return next(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_lora": True, "enable_tower_connector_lora": True},
+        {"max_loras": 2, "max_cpu_loras": 2},
+        {"mm_processor_cache_gb": 0, "max_num_batched_tokens": 23},
+        {"kv_cache_memory_bytes": 256 * 512},
+    ],
+)
+def test_each_request_gets_its_solo_answer(tiny_vlm, folders, solo, options):
+    llm = LLM(tiny_vlm, **options)
+    assert answers(llm, folders, list(solo)) == solo
+    assert (count(llm, "num_preemptions") > 0) == ("kv_cache_memory_bytes" in options)
+
+
+def test_new_weights_behind_a_name_never_meet_old_cache_entries(tiny_vlm, folders, solo, tmp_path):
+    llm = LLM(tiny_vlm)
+    for name in "tower", "connector", "decoder", "tower":
+        shutil.copytree(folders[name], tmp_path, dirs_exist_ok=True)
+        assert answers(llm, {"x": tmp_path}, [("x", 1)])["x", 1] == solo[name, 1]
+
+
+def test_decoder_adapters_share_encoded_images(tiny_vlm, folders):
+    llm = LLM(tiny_vlm)
+    for name, encoded in (None, 5), ("decoder", 5), ("odd", 5), ("tower", 10):
+        answers(llm, folders, [(name, 1)])
+        assert count(llm, "mm_cache_queries") - count(llm, "mm_cache_hits") == encoded
+
+
+def test_the_default_applies_to_images_unless_an_adapter_is_named(tiny_vlm, folders, solo, caplog):
+    llm = LLM(tiny_vlm, default_mm_loras={"image": folders["all"]})
+    assert "12 in the tower, 1 in the connector, 14 in the language model" in caplog.text
+    found = answers(llm, folders, [(None, 1), (None, 0), ("tower", 1)])
+    assert list(found.values()) == [solo["all", 1], solo[None, 0], solo["tower", 1]]
+
+
+def test_requests_run_on_while_an_adapter_loads_and_keep_the_weights_they_came_with(
+    tiny_vlm, folders, solo, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("lorgnette.lora.store._SLICE_SECONDS", 0)  # a module a step
+    runtime = Runtime(EngineArgs(tiny_vlm))
+    chat = conversation("what is in the picture?")
+    lora = LoRARequest("x", 1, shutil.copytree(folders["all"], tmp_path / "x"))
+    for name, adapter in ("adapted", lora), ("leaves", lora), ("base", None):
+        runtime.engine.add(runtime.chat_request(name, chat, PARAMS, adapter))
+    shutil.rmtree(lora.path)
+    assert runtime.engine.abort("leaves").outputs[0].finish_reason == "abort"
+    outputs = runtime.engine.run([])
+    assert next(outputs).outputs[0].logprobs == solo[None, 0]
+    assert len(runtime.engine.adapters) == 0
+    assert next(outputs).outputs[0].logprobs == solo["all", 0]
+
+
+def test_an_adapter_that_fails_to_load_fails_its_request_alone(tiny_vlm, tmp_path):
+    runtime = Runtime(EngineArgs(tiny_vlm))
+    loras = {"bad": LoRARequest("x", 1, tmp_path), "good": None}
+    outputs = runtime.engine.run(runtime.chat_request(i, conversation("a"), PARAMS, loras[i]) for i in loras)
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+
+
+def test_the_least_recently_used_adapter_is_freed(tiny_vlm, folders):
+    llm = LLM(tiny_vlm, max_loras=1, max_cpu_loras=2)
+    held = {}
+    for name in "tower", "decoder", "tower", "all":
+        answers(llm, folders, [(name, 0)])
+        held.setdefault(name, weakref.ref(llm._runtime.engine.adapters.load([folders[name]])))
+    gc.collect()
+    assert [name for name, adapter in held.items() if adapter()] == ["tower", "all"]
+
+
+def test_convert_takes_an_adapter(tiny_vlm, folders, tmp_path, capfdbinary):
+    picture(90, 90).save(tmp_path / "page.png")
+    printed = []
+    for flags in [], ["--lora", str(folders["tower"])]:
+        main(["convert", str(tmp_path / "page.png"), "--model", str(tiny_vlm), *flags])
+        printed.append(capfdbinary.readouterr().out)
+    assert all(printed) and printed[0] != printed[1]
+
+
+def test_inspect(tiny_vlm, tiny_lm, folders, capsys):
+    assert main(["inspect", str(tiny_vlm)]) == 0
+    assert "Connector\n  model.connector.modality_projection.proj\n" in capsys.readouterr().out
+    assert main(["inspect", str(tiny_vlm), "--lora", str(folders["all"])]) == 0
+    out = capsys.readouterr().out
+    assert "Tower: 12 modules, 0.06 MB" in out
+    assert "model.text_model.layers.N.mlp.up_proj: rank 4, DoRA (x2)" in out
+    assert main(["inspect", str(tiny_lm), "--lora", str(folders["connector"])]) == 1
+    assert "no place for tensor base_model.model.model.connector" in capsys.readouterr().out
