@@ -80,7 +80,7 @@ class Probe:
 
     def ours(self, *folders, runtime=None):
         runtime = runtime or self.runtime
-        adapter = runtime.engine.adapters.load(list(folders)) if folders else None
+        adapter = runtime.engine.adapters.load(list(folders))
         request = runtime.chat_request("probe", self.messages, SamplingParams(max_tokens=len(self.tokens)))
         return runtime.engine.score(request.prompt, self.tokens, adapter)
 

@@ -43,8 +43,8 @@ class Binding:
             for name, (role, key) in ((name, item) for name in names for item in module.keys.items()):
                 if (other := seen.setdefault((name, role), key)) != key:
                     self.findings.problems.append(f"Tensors {other} and {key} name the same weight. Remove one.")
-        # Whole weights first: an adapter's low-rank terms lie on top of those that it replaces, under any name.
-        for module, names in sorted(saved, key=lambda each: "weight" not in each[0].keys):
+        # Whole weights first, then rows: low-rank terms lie on top of what their adapter replaces, under any name.
+        for module, names in sorted(saved, key=lambda each: [role not in each[0].keys for role in ("weight", "rows")]):
             try:
                 if all(map(self._sites.is_unused, names)):
                     self.findings.unused.append(module.path)
@@ -108,14 +108,19 @@ class Binding:
             change.weight, change.terms, change.scale = tensors["weight"].view(site.shape), [], None
         if "bias" in tensors:
             change.bias = tensors["bias"].float()
-        if ("down" in tensors and change.scale is not None) or ("rows" in tensors and change.terms):
+        if change.scale is not None and ("down" in tensors or "rows" in tensors):
             raise InputError(
-                f"Tensor {module.keys.get('down') or module.keys['rows']} cannot be stacked on what an earlier adapter "
-                "does to that module (DoRA, or a term under replaced rows). Merge the earlier one into the model."
+                f"Tensor {module.keys.get('down') or module.keys['rows']} cannot be stacked on an earlier adapter's "
+                "DoRA in that module. Merge the earlier one into the model."
             )
         if "rows" in tensors:
             rows = (site.read() if change.weight is None else change.weight).float()
-            change.weight = rows.index_copy(0, torch.tensor(module.row_ids), tensors["rows"].float())
+            ids = torch.tensor(module.row_ids)
+            change.weight = rows.index_copy(0, ids, tensors["rows"].float())
+            change.terms = [  # earlier terms no longer reach those rows
+                (down.index_fill(1, ids, 0), up) if site.kind == "table" else (down, up.index_fill(0, ids, 0))
+                for down, up in change.terms
+            ]
         if "down" in tensors:
             change.terms.append((tensors["down"].float().flatten(1), tensors["up"].float().flatten(1) * module.scaling))
         if "up_bias" in tensors:

@@ -31,6 +31,10 @@ _SUFFIXES: dict[str, Role] = {
     r"(?:\.base_layer)?\.bias": "bias",
     "": "weight",  # a bare parameter
 }
+_EXTRAS: dict[str, tuple[Role, str]] = {
+    "use_dora": ("magnitude", "lora_magnitude_vector"),
+    "lora_bias": ("up_bias", "lora_B.bias"),
+}
 
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _UNDERSTOOD = frozenset({
@@ -97,16 +101,18 @@ class PeftFolder:
                 raise InputError(f"Tensor {key} is empty or flat. Gather a sharded model's weights before saving it.")
             if len(down) != rank:
                 raise InputError(f"Tensor {key} has rank {len(down)}, but {CONFIG} says {rank:g}. Save both together.")
-            for option, role in ("use_dora", "magnitude"), ("lora_bias", "up_bias"):
+            for option, (role, suffix) in _EXTRAS.items():
                 if bool(self.config.get(option)) != (role in module.keys):
                     raise InputError(
-                        f"The tensors beside {key} disagree with {option} in {CONFIG}. Save both together."
+                        f"Tensor {key} has {'a' if role in module.keys else 'no'} {suffix} beside it, which disagrees "
+                        f"with {option} in {CONFIG}. Save both together."
                     )
             module.scaling = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         if "rows" in module.keys:
             ids = self.config.get("trainable_token_indices")
             if isinstance(ids, dict):  # a tied head is saved under its own name, with the embedding's rows
-                only = next(iter(ids.values())) if len(ids) == 1 else None
+                saved = [each for end, each in ids.items() if any(f"{end}.token_" in k for k in self._tensors.names)]
+                only = saved[0] if len(saved) == 1 else None
                 ids = next((each for end, each in ids.items() if module.path.endswith(end)), only)
             name = f"trainable_token_indices for {module.keys['rows']}"
             module.row_ids = [checks.integer(name, each, 0) for each in checks.items(name, ids)]
@@ -147,7 +153,7 @@ def _check_config(config: Json) -> None:
 def _weight_files(folder: Path) -> list[Path]:
     if not (folder / _WEIGHTS[0]).is_file():
         raise CheckpointError(
-            f"It has no {_WEIGHTS[0]}. Pickled .bin and .pt weights can run code and are never read: "
+            f"It has no {_WEIGHTS[0]}. Pickles, such as adapter_model.bin, can run code and are never read: "
             "load the adapter with PEFT and call save_pretrained(safe_serialization=True)."
         )
     beside_model = (folder / "config.json").is_file()
