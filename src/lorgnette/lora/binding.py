@@ -86,7 +86,7 @@ class Binding:
 
     def _through_tie(self, site: Site, module: SavedModule) -> Iterator[tuple[Site, SavedModule]]:
         """PEFT changes both ends of a tie for new rows and for a weight loaded in place, and for nothing else."""
-        keys = {
+        keys: dict[Role, str] = {
             role: key for role, key in module.keys.items() if role == "rows" or (role == "weight" and module.in_place)
         }
         for other in self._sites.by_name.values() if keys else ():
