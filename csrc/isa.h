@@ -8,6 +8,10 @@
 #if defined(EMULATE_AVX512)
 #include "emulate.h"
 #elif defined(__AVX2__)
+#ifndef __clang__  // GCC 12 mistakes its own intrinsics' undefined operands for bugs
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #endif
 

@@ -26,19 +26,29 @@ void low_rank_down(const LowRank& term, int inputs, int rows, Rows<const float> 
     });
 }
 
-// Up to kTileRows rows.
-void low_rank_up(const LowRank& term, int panel, int rows, Rows<const float> x, F (*y)[2]) {
+// Up to kTileRows rows, and V vectors that share their ranks, from vector `first` of the panel.
+template <int V>
+INLINE void low_rank_up(const LowRank& term, const LowRank::Span* spans, int first, int rows, Rows<const float> x,
+                        F (*y)[2]) {
   with_constant<kTileRows>(rows, [&](auto r_count) {
     constexpr int R = VALUE(r_count);
-    for (int v = 0; v < 2; ++v) {
-      LowRank::Span span = term.spans[panel * 2 + v];
-      const Half* up = term.up + span.offset;
-      F sum[R][1];
-      UNROLL for (int r = 0; r < R; ++r) sum[r][0] = y[r][v];
-      float_tile(sum, x.data + span.first, x.stride, &up, kLanes, span.count, kHalvesAhead);
-      UNROLL for (int r = 0; r < R; ++r) y[r][v] = sum[r][0];
+    const Half* up[V];
+    F sum[R][V];
+    UNROLL for (int v = 0; v < V; ++v) {
+      up[v] = term.up + spans[first + v].offset;
+      UNROLL for (int r = 0; r < R; ++r) sum[r][v] = y[r][first + v];
     }
+    float_tile(sum, x.data + spans[first].first, x.stride, up, kLanes, spans[first].count, kHalvesAhead);
+    UNROLL for (int v = 0; v < V; ++v)
+      UNROLL for (int r = 0; r < R; ++r) y[r][first + v] = sum[r][v];
   });
+}
+
+void low_rank_up(const LowRank& term, int panel, int rows, Rows<const float> x, F (*y)[2]) {
+  const LowRank::Span* spans = term.spans + panel * 2;
+  if (spans[0].first == spans[1].first && spans[0].count == spans[1].count)
+    return low_rank_up<2>(term, spans, 0, rows, x, y);
+  for (int v = 0; v < 2; ++v) low_rank_up<1>(term, spans, v, rows, x, y);
 }
 
 }  // namespace

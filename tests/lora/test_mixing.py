@@ -115,6 +115,16 @@ def test_an_adapter_that_fails_to_load_fails_its_request_alone(tiny_vlm, tmp_pat
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
 
+def test_tokens_that_only_the_adapter_knows_are_refused_until_its_tokenizer_is_used(tiny_vlm, folders, tmp_path):
+    lora = LoRARequest("x", 1, shutil.copytree(folders["tower"], tmp_path / "x"))
+    tokenizer = Oracle(tiny_vlm).processor.tokenizer
+    tokenizer.add_tokens(["<total>"])
+    tokenizer.save_pretrained(lora.path)
+    with pytest.raises(ValueError, match=r"'<total>'.*tokenizer="):
+        LLM(tiny_vlm).generate("a", lora_request=lora)
+    assert LLM(tiny_vlm, tokenizer=lora.path).generate("a", lora_request=lora)[0].finished
+
+
 def test_the_least_recently_used_adapter_is_freed(tiny_vlm, folders):
     llm = LLM(tiny_vlm, max_loras=1, max_cpu_loras=2)
     held = {}

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = EngineArgs(args.model, revision=args.revision)
     family = open_family(options)
-    folder = args.lora and AdapterChooser(family, options).folder(args.lora)
+    folder = None if args.lora is None else AdapterChooser(family, options).folder(args.lora)
     sites = load_model(family, Native()).sites
     if not folder:
         print("Give PEFT's target_modules the last words of these names, or a regular expression over whole ones.")

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
-from lorgnette.lora.sites import Change
+from lorgnette.lora.sites import Change, Site
 from lorgnette.ops.interface import Activation, Handle
 
 
 def _either(changed: Tensor | None, base: Tensor) -> Tensor:
     return base if changed is None else changed
+
+
+def _weight(site: Site, change: Change) -> Tensor:
+    return site.read() if change.weight is None else change.weight
 
 
 class Norm:
@@ -26,7 +30,7 @@ class Norm:
     def variant(self, changes: Mapping[str, Change]) -> Handle:
         change = changes[self._site.name]
         bias = self._site.bias if change.bias is None else change.bias
-        weight = _either(change.weight, self._site.read()).float()
+        weight = _weight(self._site, change).float()
         return self._ops.norm_weights(weight, bias, self._eps, centred=self._centred)
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
@@ -68,7 +72,7 @@ class Linear:
         slices = [(site, changes.get(site.name, Change())) for site in self._sites]
         matrix = self._matrix
         if any(change.weight is not None for _, change in slices):
-            matrix = self._pack([_either(change.weight, site.read()).flatten(1) for site, change in slices])
+            matrix = self._pack([_weight(site, change).flatten(1) for site, change in slices])
         scales, biases = [], []
         for site, change in slices:
             ones = torch.ones(site.shape[0], dtype=torch.float32)

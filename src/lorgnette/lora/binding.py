@@ -37,6 +37,10 @@ class Binding:
         self._changes: dict[Site, Change] = defaultdict(Change)
 
     def add(self, folder: PeftFolder) -> Iterator[None]:
+        if new := [text for text, number in folder.added_tokens.items() if self._sites.token_id(text) != number]:
+            self.findings.problems.append(
+                f"Its tokenizer has {new[0]!r}, which the model's lacks. Pass tokenizer= its folder, or merge it."
+            )
         saved = [(module, respell(module.path, self._sites.spellings)) for module in folder.modules()]
         seen: dict[tuple[str, Role], str] = {}
         for module, names in saved:

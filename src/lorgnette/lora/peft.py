@@ -1,5 +1,6 @@
 """Reads a folder that PEFT saved. The tensors decide what is adapted; `target_modules` is never consulted."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from lorgnette.core.errors import CheckpointError, InputError
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "vit.safetensors")  # ms-swift saves a fully trained tower in the second
 _PICKLES = ("vit.bin", "non_lora_trainables.bin")
-HUB_FILES = ("adapter_*", *_WEIGHTS, *_PICKLES)
+HUB_FILES = (CONFIG, "tokenizer.json", "[!m]*.safetensors", *_PICKLES)  # all but a model's own weights
 
 Role = Literal["down", "up", "up_bias", "magnitude", "rows", "weight", "bias"]
 _NAME = r"(?:\.(?!weight$|bias$)\w+)?"  # the adapter's own, which a raw state dict keeps
@@ -72,12 +73,13 @@ class PeftFolder:
             raise InputError(f"It has no {CONFIG}. Name the folder that PEFT's save_pretrained wrote.")
         _check_config(self.config)
         self._tensors = Tensors(_weight_files(folder))
+        self.added_tokens = _added_tokens(folder / "tokenizer.json")
 
     def modules(self) -> Iterator[SavedModule]:
         """Without their tensors, which `read` adds."""
         found: dict[str, SavedModule] = {}
         for key in sorted(self._tensors.names):
-            name = re.sub(r"\.modules_to_save\.\w+(?=\.)", "", key.removeprefix("base_model.model."))
+            name = re.sub(r"\.modules_to_save(?:\.\w+)?(?=\.)", "", key.removeprefix("base_model.model."))
             path, role = next(
                 (match[1], role)
                 for end, role in _SUFFIXES.items()
@@ -148,6 +150,17 @@ def _check_config(config: Json) -> None:
                 f"Its option {checks.show(key)} is not supported. Merge the adapter into the model, or, if the option "
                 f"mattered only in training, remove it from {CONFIG}."
             )
+
+
+def _added_tokens(path: Path) -> dict[str, int]:
+    """Parses only that list, since the whole file would keep running requests waiting."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    try:
+        start = re.search(r'"added_tokens":\s*', text)
+        tokens = json.JSONDecoder().raw_decode(text, start.end())[0] if start else []
+        return {token["content"]: token["id"] for token in tokens}
+    except (ValueError, TypeError, KeyError):
+        raise InputError("Its tokenizer.json is damaged. Save it again, or remove it.") from None
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -49,6 +49,7 @@ class Sites:
     by_name: dict[str, Site] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # modules that the checkpoint has but that never run
     spellings: Sequence[Respelling] = ()
+    token_id: Callable[[str], int | None] = lambda _: None
 
     def is_unused(self, name: str) -> bool:
         return any(f"{name}.".startswith(f"{module}.") for module in self.unused)

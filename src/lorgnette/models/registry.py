@@ -44,7 +44,7 @@ def open_family(args: EngineArgs) -> Family:
 
 
 def load_model(family: Family, ops: Ops) -> Model:
-    sites = Sites(spellings=family.spellings)
+    sites = Sites(spellings=family.spellings, token_id=family.checkpoint.tokenizer.token_to_id)
     loader = Loader(Tensors(weight_files(family.checkpoint.fetch_weights())), ops, sites)
     model = family.load(loader)
     loader.finish()
