@@ -25,6 +25,7 @@ from lorgnette.engine.engine import Engine, Request
 from lorgnette.inputs import PromptType
 from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions, read_template
+from lorgnette.inputs.embeddings import ImageEmbeddings, check_adapter
 from lorgnette.inputs.params import check_params, default_params, fit_context
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.templates import Message
@@ -47,11 +48,10 @@ class Runtime:
         self._max_logprobs = args.max_logprobs
         self.load_adapters(None, has_images=True)
 
-    def load_adapters(self, request: LoRARequest | None, *, has_images: bool) -> tuple[Path, ...]:
-        """The folders for such a request. They are loaded now, so that a bad one is refused before any work starts."""
+    def load_adapters(self, request: LoRARequest | None, *, has_images: bool) -> tuple[tuple[Path, ...], bytes]:
+        """Such a request's folders and vision digest. A bad adapter is refused now, before any work starts."""
         folders = self.chooser.choose(request, has_images=has_images)
-        self.engine.adapters.load(folders)
-        return folders
+        return folders, self.engine.adapters.load(folders).vision_digest
 
     def settle(self, params: SamplingParams | None, prompt: PlannedPrompt) -> SamplingParams:
         """The parameters that the engine, which trusts them, gets for this prompt."""
@@ -142,6 +142,29 @@ class LLM:
             batch, lambda each, spool: reader.chat(each, chat, options, spool), sampling_params, lora_request, use_tqdm
         )
 
+    def encode_images(
+        self,
+        images: Any,
+        *,
+        lora_request: LoRARequest | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ImageEmbeddings]:
+        """Runs the tower and connector on one prompt's images. Each result can stand in for its image later."""
+        runtime, options = self._runtime, checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
+        with self._lock, _spool() as spool:
+            planned = runtime.reader.images(
+                list(images) if isinstance(images, list | tuple) else [images], options, spool
+            )
+            if _checked_lora(lora_request) and lora_request and lora_request.load_inplace:
+                runtime.engine.adapters.forget(runtime.chooser.folder(lora_request.path, afresh=True))
+            adapter = runtime.engine.adapters.load(runtime.chooser.choose(lora_request, has_images=True))
+            for *_, source in planned.images:
+                check_adapter(source, adapter.vision_digest)
+            return [
+                ImageEmbeddings(runtime.engine.encode(image, adapter), image.plan, adapter.vision_digest)
+                for image in runtime.reader.cut(planned).images
+            ]
+
     def get_tokenizer(self) -> Tokenizer:
         return self._runtime.reader.tokenizer
 
@@ -171,10 +194,11 @@ class LLM:
             jobs, load = [], cache(runtime.load_adapters)
             for index, (prompt, asked, lora) in enumerate(zip(batch, params, loras, strict=True)):
                 try:
-                    if not isinstance(lora, LoRARequest | None):
-                        raise InputError(f"lora_request must be a LoRARequest or None, got {checks.show(lora)}.")
                     planned = plan(prompt, spool)
-                    jobs.append((planned, runtime.settle(asked, planned), load(lora, has_images=bool(planned.images))))
+                    folders, vision_digest = load(_checked_lora(lora), has_images=bool(planned.images))
+                    for *_, source in planned.images:
+                        check_adapter(source, vision_digest)
+                    jobs.append((planned, runtime.settle(asked, planned), folders))
                 except InputError as error:
                     raise InputError(f"Prompt {index + 1}: {error}" if len(batch) > 1 else str(error)) from None
 
@@ -191,6 +215,12 @@ class LLM:
                         finished[output.request_id] = output
                         advance()
         return [finished[request_id] for request_id in ids]
+
+
+def _checked_lora(lora: object) -> LoRARequest | None:
+    if lora is not None and not isinstance(lora, LoRARequest):
+        raise InputError(f"lora_request must be a LoRARequest or None, got {checks.show(lora)}.")
+    return lora
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -1,9 +1,10 @@
 """The tensors of one pass. Everything about a request travels in these; models hold only weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
@@ -39,6 +40,18 @@ class Features:
 
     embeddings: Tensor  # replace the tokens' own
     deepstack: Mapping[int, Tensor] = field(default_factory=dict)  # added before the decoder layer of that number
+
+    @classmethod
+    def of(cls, rows: Tensor, layers: Sequence[int]) -> "Features":
+        """From one matrix: the embeddings, or else, side by side, what is added at each of `layers` to zeros."""
+        if not layers:
+            return cls(rows)
+        streams = rows.chunk(len(layers), dim=1)
+        return cls(torch.zeros_like(streams[0]), dict(zip(layers, streams, strict=True)))
+
+    def matrix(self) -> Tensor:
+        """The inverse of `of`."""
+        return torch.cat(list(self.deepstack.values()) or [self.embeddings], dim=1)
 
     def __len__(self) -> int:
         return len(self.embeddings)

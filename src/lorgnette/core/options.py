@@ -43,7 +43,6 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "enable_mm_embeds": ((False,), "Pass the images themselves."),
     "enable_prompt_embeds": ((False,), "Pass text or token ids."),
     "runner": (("auto", "generate"), "lorgnette only generates text."),
-    "load_format": (("auto", "safetensors"), "Weights are read from safetensors files."),
     "tokenizer_mode": (("auto", "hf"), "The tokenizer is read from tokenizer.json."),
     "skip_tokenizer_init": ((False,), "Leave it out, and pass detokenize=False in SamplingParams."),
 }
@@ -63,6 +62,7 @@ class EngineArgs:
     hf_token: str | bool | None = field(default=None, repr=False)
     hf_overrides: dict[str, Any]
     dtype: str = "auto"  # or "float32"
+    load_format: str = "auto"  # or "dummy" for random weights
     seed: int = 0
 
     max_model_len: int | None = None  # None is the most that the model and the cache allow
@@ -78,6 +78,7 @@ class EngineArgs:
     max_cpu_loras: int = 32  # kept loaded; max_loras if that is more
     max_lora_rank: int = 512
     default_mm_loras: dict[str, str]
+    use_shipped_lora: bool = True
 
     generation_config: str = "auto"  # or "vllm" for none, or a folder
     override_generation_config: dict[str, Any]
@@ -142,6 +143,11 @@ class EngineArgs:
         self.max_cpu_loras = checks.integer("max_cpu_loras", held, self.max_loras)
         self.max_lora_rank = checks.integer("max_lora_rank", self.max_lora_rank, 1)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
+        if self.load_format not in ("auto", "safetensors", "dummy"):
+            raise InputError(
+                f'load_format must be "auto", "safetensors" or "dummy", got {checks.show(self.load_format)}.'
+            )
+        checks.flag("use_shipped_lora", self.use_shipped_lora)
         checks.flag("enforce_eager", self.enforce_eager)
 
 

@@ -35,12 +35,17 @@ class ImagePlan:
     tokens: tuple[int, ...]  # what replaces the placeholder
     embedded: tuple[int, ...]  # ascending indices into `tokens` that take a row of the image's features
 
+    @classmethod
+    def of_rows(cls, token: int, count: int) -> Self:
+        return cls((), (token,) * count, tuple(range(count)))
+
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
     offset: int  # of the plan's first token in the prompt
     plan: ImagePlan
     tiles: tuple[Tile, ...]
+    encoded: NDArray[np.float32] | None = None  # the caller's own rows, in place of tiles
 
     @property
     def end(self) -> int:
@@ -49,6 +54,8 @@ class PromptImage:
 
     @cached_property
     def key(self) -> bytes:
+        if self.encoded is not None:
+            return digest(b"rows", self.encoded.data)
         return digest(integers(self.plan.layout), *(tile.key for tile in self.tiles))
 
 

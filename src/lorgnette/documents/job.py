@@ -39,7 +39,9 @@ def page_style(runtime: "Runtime") -> "PageStyle":
 
 
 def page_request(runtime: "Runtime", request_id: str, image: Image, max_tokens: int | None = None) -> "Request":
-    content = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": page_style(runtime).prompt}]
+    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": image}]
+    if prompt := page_style(runtime).prompt:
+        content.append({"type": "text", "text": prompt})
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     return runtime.chat_request(request_id, [{"role": "user", "content": content}], params)
 
@@ -57,7 +59,9 @@ def read_pages(runtime: "Runtime", sources: Sequence[Source], pdfs: PdfReader, f
             for number in source.pages:
                 request_id = f"{index}:{number}"
                 try:
-                    request = page_request(runtime, request_id, source.image(number, pdfs))
+                    request = page_request(
+                        runtime, request_id, source.image(number, pdfs, page_style(runtime).long_side)
+                    )
                 except InputError as error:
                     failed.append(Page(source, number, problems=(str(error),)))
                 else:

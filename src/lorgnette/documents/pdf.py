@@ -1,6 +1,7 @@
 """PDFs, read through a worker process: pdfium is not thread-safe, and a bad page can crash or hang it."""
 
 import json
+import math
 import subprocess
 import sys
 import threading
@@ -36,8 +37,9 @@ class PdfReader:
         """The page's text layer; empty for a scan."""
         return str(self._ask(path, want="text", index=index)[0]["text"])
 
-    def render(self, path: Path, index: int) -> Image.Image:
-        reply, pixels = self._ask(path, want="pixels", index=index, dpi=DPI, max_side=MAX_SIDE)
+    def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
+        dpi = math.inf if long_side else DPI
+        reply, pixels = self._ask(path, want="pixels", index=index, dpi=dpi, max_side=long_side or MAX_SIDE)
         return Image.frombytes("RGB", tuple(reply["size"]), pixels, "raw", "RGB", reply["stride"])
 
     def close(self) -> None:

@@ -20,8 +20,8 @@ class Source:
     pages: tuple[int, ...] = ()  # the numbers to convert, from 1
     problem: str | None = None  # why the file, or some of the pages asked for, cannot be converted
 
-    def image(self, number: int, pdfs: PdfReader) -> Image:
-        return pdfs.render(self.path, number - 1) if self.is_pdf else open_image(self.path, page=number - 1)
+    def image(self, number: int, pdfs: PdfReader, long_side: int | None = None) -> Image:
+        return pdfs.render(self.path, number - 1, long_side) if self.is_pdf else open_image(self.path, page=number - 1)
 
 
 def inspect(path: Path, selection: Selection, pdfs: PdfReader) -> Source:

@@ -1,9 +1,10 @@
 """Images to features, a tower layer at a time, through a cache of encoded tiles."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
@@ -15,9 +16,9 @@ Key = tuple[bytes, bytes]  # the pixels' content, and that of the adapter's towe
 
 
 class Encoder:
-    def __init__(self, vision: Vision | None, cache_bytes: int) -> None:
+    def __init__(self, vision: Vision | None, deepstack_layers: Sequence[int], cache_bytes: int) -> None:
         self.counts = Counter(mm_cache_queries=0, mm_cache_hits=0)
-        self._vision = vision
+        self._vision, self._deepstack_layers = vision, deepstack_layers
         self._capacity, self._used = cache_bytes, 0
         self._tiles: OrderedDict[Key, Tensor] = OrderedDict()
         self._in_use: WeakValueDictionary[Key, Features] = WeakValueDictionary()  # for the other choices of a request
@@ -25,6 +26,8 @@ class Encoder:
 
     def advance(self, image: PromptImage, adapter: Adapter) -> Features | None:
         """Runs one more layer, and returns the features once there are none left. Another image cancels this one."""
+        if image.encoded is not None:
+            return Features.of(torch.from_numpy(image.encoded), self._deepstack_layers)
         key = (image.key, adapter.vision_digest)
         if (features := self._in_use.get(key)) is not None:
             return features

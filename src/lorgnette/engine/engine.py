@@ -40,14 +40,16 @@ class Engine:
         blocks, self.max_model_len = size_cache(family.decoder, ops, args)
         self.description = ops.description
         log.info("Loading %s on the %s.", args.model, self.description)
-        self.model = load_model(family, ops)
+        if args.load_format == "dummy":
+            log.warning("Its weights are random, so its answers mean nothing.")
+        self.model = load_model(family, ops, dummy=args.load_format == "dummy")
         limits = Limits(
             args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching, adapters=args.max_loras
         )
         self.adapters = AdapterStore(self.model.sites, args.max_cpu_loras, args.max_lora_rank)
         self.scheduler = Scheduler(BlockPool(blocks), limits)
         self._family = family
-        self._encoder = Encoder(self.model.vision, int(args.mm_processor_cache_gb * 2**30))
+        self._encoder = Encoder(self.model.vision, family.deepstack_layers, int(args.mm_processor_cache_gb * 2**30))
         self._runner = Runner(self.model.decoder, ops, blocks, self.max_model_len, eager=args.enforce_eager)
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
@@ -129,6 +131,12 @@ class Engine:
         finally:
             self.scheduler.remove(sequence)
         return rows
+
+    def encode(self, image: PromptImage, adapter: Adapter) -> Tensor:
+        """An image's features as one matrix, of the kind that a prompt may bring in place of tiles."""
+        while (features := self._encoder.advance(image, adapter)) is None:
+            pass
+        return features.matrix()
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.pool.forget()

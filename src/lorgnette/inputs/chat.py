@@ -17,7 +17,13 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 CONTENT_FORMATS = ("auto", "string", "openai")
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_IMAGE_KEYS = {"image_url": "image_url", "input_image": "image_url", "image_pil": "image_pil", "image": "image"}
+_IMAGE_KEYS = {
+    "image_url": "image_url",
+    "input_image": "image_url",
+    "image_pil": "image_pil",
+    "image": "image",
+    "image_embeds": "image_embeds",
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class ChatWriter:
     def __init__(self, family: Family, tokenizer: Tokenizer, default_variables: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._placeholder = family.placeholder
+        self._own_template, self._own_format = family.checkpoint.chat_template, family.content_format
         self._default_variables = default_variables
         special = special_tokens(family.checkpoint.tokenizer)
         markers = {*special.values(), *filter(None, [family.placeholder])} - family.task_tags
@@ -70,8 +77,11 @@ class ChatWriter:
             **self._default_variables,
             **self._protected("chat_template_kwargs", options.variables),
         }
-        auto = options.content_format == "auto"
-        takes_parts = understands(template, variables, parts=True) if auto else options.content_format == "openai"
+        content_format = options.content_format
+        if content_format == "auto" and template == self._own_template:
+            content_format = self._own_format
+        auto = content_format == "auto"
+        takes_parts = understands(template, variables, parts=True) if auto else content_format == "openai"
         takes_strings = not takes_parts or (auto and understands(template, variables, parts=False))
 
         conversation: list[Message] = []

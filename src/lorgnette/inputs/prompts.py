@@ -11,6 +11,7 @@ from lorgnette.core.options import EngineArgs
 from lorgnette.core.prompt import ImagePlan, Prompt, PromptImage, Tile
 from lorgnette.engine.detokenizer import special_tokens
 from lorgnette.inputs.chat import ChatOptions, ChatWriter, read_template
+from lorgnette.inputs.embeddings import ImageEmbeddings, as_embeddings, checked
 from lorgnette.inputs.images import ImageSource, open_image
 from lorgnette.inputs.literal import MARK, Encoder
 from lorgnette.inputs.media import Fetcher, MediaRules
@@ -29,7 +30,7 @@ class PlannedPrompt:
     """A checked prompt that holds no decoded pixels of its own, so that thousands can wait their turn."""
 
     token_ids: list[int]
-    images: tuple[tuple[int, ImagePlan, ImageSource], ...]  # offset, plan, source
+    images: tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]  # offset, plan, source
     text: str | None
     cache_salt: str
 
@@ -46,7 +47,8 @@ class PromptReader:
         self._writer = ChatWriter(family, self.tokenizer, args.default_chat_template_kwargs)
         self._encoder = Encoder(family.checkpoint.tokenizer)
         special = special_tokens(family.checkpoint.tokenizer)
-        self._placeholder_id = next((token for token, text in special.items() if text == family.placeholder), None)
+        self._marker = family.placeholder_token or family.placeholder
+        self._placeholder_id = next((token for token, text in special.items() if text == self._marker), None)
         if self._options:  # better refused now than at the first image
             family.plan((512, 512), 1, self._options)
 
@@ -73,9 +75,15 @@ class PromptReader:
         runs = self._split_text(text, add_special_tokens=False)  # a template writes its own BOS
         return PlannedPrompt(*self._lay_out(runs, sources, options, spool), text.replace(MARK, ""), "")
 
+    def images(self, sources: list[Any], options: Mapping[str, Any], spool: Path) -> PlannedPrompt:
+        """As they would be in one prompt, since some families tile an image differently when it is alone."""
+        return PlannedPrompt(*self._lay_out([[] for _ in range(len(sources) + 1)], sources, options, spool), None, "")
+
     def cut(self, planned: PlannedPrompt) -> Prompt:
         images = tuple(
-            PromptImage(offset, plan, tuple(map(Tile.of, self._family.cut(open_image(source), plan))))
+            PromptImage(offset, plan, (), source.tensor.numpy())
+            if isinstance(source, ImageEmbeddings)
+            else PromptImage(offset, plan, tuple(map(Tile.of, self._family.cut(open_image(source), plan))))
             for offset, plan, source in planned.images
         )
         return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
@@ -88,6 +96,8 @@ class PromptReader:
     def _split_text(self, text: str, *, add_special_tokens: bool) -> list[list[int]]:
         """The runs of tokens before, between and after the placeholders."""
         if self._placeholder_id is not None or self._family.placeholder is None:
+            if self._family.placeholder and self._marker:
+                text = text.replace(self._family.placeholder, self._marker)
             runs = self._split_ids(self._encoder.encode(text, add_special_tokens=add_special_tokens))
         else:  # the placeholder is plain text, which the tokenizer would merge with its neighbours
             runs = [
@@ -110,15 +120,20 @@ class PromptReader:
 
     def _lay_out(
         self, runs: list[list[int]], sources: list[Any], options: Mapping[str, Any], spool: Path
-    ) -> tuple[list[int], tuple[tuple[int, ImagePlan, ImageSource], ...]]:
+    ) -> tuple[list[int], tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]]:
+        sources = [each for source in sources for each in as_embeddings(source, self._family)]
         self._check_counts(len(runs) - 1, len(sources))
         fetcher = Fetcher(self._rules, spool)
         ids, images = runs[0], []
         for index, (given, run) in enumerate(zip(sources, runs[1:], strict=True)):
             try:
-                source = fetcher.locate(given)
-                # Decoded whole, though only the size is kept: nothing less finds a truncated file.
-                plan = self._family.plan(open_image(source).size, len(sources), {**self._options, **options})
+                source: ImageSource | ImageEmbeddings
+                if isinstance(given, ImageEmbeddings):
+                    plan, source = checked(given, self._family)
+                else:
+                    source = fetcher.locate(given)
+                    # Decoded whole, though only the size is kept: nothing less finds a truncated file.
+                    plan = self._family.plan(open_image(source).size, len(sources), {**self._options, **options})
             except InputError as error:
                 raise InputError(f"Image {index + 1}: {error}") from None
             images.append((len(ids), plan, source))

@@ -6,68 +6,91 @@ from torch import Tensor
 
 from lorgnette.core.batch import Batch, Routing
 from lorgnette.layers.decoder_config import DecoderConfig
-from lorgnette.layers.linear import Embedding, Linear, Norm
+from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.tables import Embedding
 from lorgnette.ops.interface import Handle
 
 AllReduce = Callable[[Tensor], Tensor]  # sums a branch's output over the shards of a layer
 
 
+def _norm(loader: Loader, config: DecoderConfig, name: str, width: int | None = None) -> Norm:
+    return Norm(loader, name, width or config.width, config.eps, plus_one=config.gemma_norms)
+
+
 class DecoderLayer:
-    def __init__(self, loader: Loader, config: DecoderConfig, name: str) -> None:
-        self._ops, self._config = loader.ops, config
+    def __init__(self, loader: Loader, config: DecoderConfig, name: str, window: int) -> None:
+        self._ops, self._attention = loader.ops, (config.attention_scale, config.attention_cap, window)
         width, q, kv = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
         self._widths = [q, kv, kv]
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        before_mlp = _norm(loader, config, f"{name}.post_attention_layernorm")
+        self.after_attention = self.after_mlp = None
+        if config.gemma_norms:  # here that name means what it says
+            self.after_attention, before_mlp = before_mlp, _norm(loader, config, f"{name}.pre_feedforward_layernorm")
+            self.after_mlp = _norm(loader, config, f"{name}.post_feedforward_layernorm")
+        self.head_norms = [
+            _norm(loader, config, f"{attention}.{part}_norm", config.head_dim) for part in "qk" if config.qk_norm
+        ]
         self.qkv = Linear(
             loader,
             {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv},
             width,
-            bias=config.attention_bias,
-            norm=Norm(loader, f"{name}.input_layernorm", width, config.eps),
+            bias=config.qkv_bias,
+            norm=_norm(loader, config, f"{name}.input_layernorm"),
         )
-        self.out = Linear(loader, {f"{attention}.o_proj": width}, q, bias=config.attention_bias)
+        self.out = Linear(loader, {f"{attention}.o_proj": width}, q, bias=config.out_bias, gain=config.branch_gain)
         self.up = Linear(
             loader,
             {f"{mlp}.gate_proj": config.mlp_width, f"{mlp}.up_proj": config.mlp_width},
             width,
             bias=config.mlp_bias,
-            norm=Norm(loader, f"{name}.post_attention_layernorm", width, config.eps),
+            norm=before_mlp,
             activation=config.activation,
             gated=True,
         )
-        self.down = Linear(loader, {f"{mlp}.down_proj": width}, config.mlp_width, bias=config.mlp_bias)
+        self.down = Linear(
+            loader, {f"{mlp}.down_proj": width}, config.mlp_width, bias=config.mlp_bias, gain=config.branch_gain
+        )
 
     def __call__(self, x: Tensor, batch: Batch, cache: Handle, all_reduce: AllReduce | None) -> Tensor:
         routing = batch.routing
 
-        def join(branch: Linear, inner: Tensor, residual: Tensor) -> Tensor:
-            if all_reduce is None:
+        def join(branch: Linear, inner: Tensor, norm: Norm | None, residual: Tensor) -> Tensor:
+            if all_reduce is None and norm is None:
                 return branch(inner, routing, residual)
-            return residual + all_reduce(branch(inner, routing))
+            y = all_reduce(branch(inner, routing)) if all_reduce else branch(inner, routing)
+            return norm(y, routing, residual) if norm else residual + y
 
         qkv = self.qkv(x, routing)
-        self._ops.rotate(qkv[:, : -self._widths[2]], batch.cos, batch.sin)
         q, k, v = qkv.split(self._widths, dim=1)
-        x = join(self.out, self._ops.paged_attention(q, k, v, cache, batch.pages, self._config.head_dim**-0.5, 0, 0), x)
-        return join(self.down, self.up(x, routing), x)
+        for heads, norm in zip((q, k), self.head_norms, strict=False):
+            self._ops.rotate(heads, batch.cos, batch.sin, routing.choices(norm), routing.slots)
+        if not self.head_norms:
+            self._ops.rotate(qkv[:, : -v.shape[1]], batch.cos, batch.sin)
+        attended = self._ops.paged_attention(q, k, v, cache, batch.pages, *self._attention)
+        x = join(self.out, attended, self.after_attention, x)
+        return join(self.down, self.up(x, routing), self.after_mlp, x)
 
 
 class Decoder:
-    def __init__(self, loader: Loader, config: DecoderConfig, name: str, head: str = "lm_head") -> None:
+    def __init__(self, loader: Loader, config: DecoderConfig, name: str) -> None:
         self.config = config
-        self.embedding = Embedding(loader, f"{name}.embed_tokens", config.vocab_size, config.width)
-        self.layers = [DecoderLayer(loader, config, f"{name}.layers.{i}") for i in range(config.layers)]
+        # The head first: its unpacked copy is the largest, so it should come and go while little else is loaded.
         self.head = Linear(
             loader,
-            {head: config.vocab_size},
+            {"lm_head": config.vocab_size},
             config.width,
-            norm=Norm(loader, f"{name}.norm", config.width, config.eps),
+            norm=_norm(loader, config, f"{name}.norm"),
+            gain=config.logit_gain,
+            cap=config.logit_cap,
             tied_to=f"{name}.embed_tokens" if config.tied else None,
         )
+        self.embedding = Embedding(loader, f"{name}.embed_tokens", config.vocab_size, config.width)
+        self.layers = [DecoderLayer(loader, config, f"{name}.layers.{i}", w) for i, w in enumerate(config.windows)]
 
     def embed(self, tokens: Tensor, routing: Routing) -> Tensor:
-        return self.embedding(tokens, routing)
+        return self.embedding(tokens, routing) * self.config.embedding_gain
 
     def __call__(self, batch: Batch, caches: Sequence[Handle], all_reduce: AllReduce | None = None) -> Tensor:
         """The last layer's output for every row; `head` turns those that are wanted into logits."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
-from lorgnette.lora.sites import Change, Site
+from lorgnette.lora.sites import Change
 from lorgnette.ops.interface import Activation, Handle
 
 
@@ -16,21 +16,20 @@ def _either(changed: Tensor | None, base: Tensor) -> Tensor:
     return base if changed is None else changed
 
 
-def _weight(site: Site, change: Change) -> Tensor:
-    return site.read() if change.weight is None else change.weight
-
-
 class Norm:
-    def __init__(self, loader: Loader, name: str, width: int, eps: float, *, centred: bool = False) -> None:
+    def __init__(
+        self, loader: Loader, name: str, width: int, eps: float, *, centred: bool = False, plus_one: bool = False
+    ) -> None:
         """A LayerNorm, with a bias, if `centred`; else an RMSNorm."""
         self._ops, self._eps, self._centred = loader.ops, eps, centred
+        self._offset = int(plus_one)
         self._site = loader.site(self, "plain", name, (width,), bias=centred)
         self.base = self.variant({name: Change()})
 
     def variant(self, changes: Mapping[str, Change]) -> Handle:
         change = changes[self._site.name]
         bias = self._site.bias if change.bias is None else change.bias
-        weight = _weight(self._site, change).float()
+        weight = self._site.weight(change).float() + self._offset
         return self._ops.norm_weights(weight, bias, self._eps, centred=self._centred)
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
@@ -51,13 +50,17 @@ class Linear:
         activation: Activation = "none",
         gated: bool = False,
         fast: bool = False,
+        gain: float = 1.0,
+        cap: float = 0.0,
         tied_to: str | None = None,
     ) -> None:
         """`outputs` names the checkpoint's modules that share this input, with their widths; they run as one.
 
-        A patch convolution gives its kernel's shape as `inputs`.
+        A patch convolution gives its kernel's shape as `inputs`. The result is multiplied by `gain`, and
+        soft-capped at `cap` unless that is 0.
         """
-        self._ops, self._norm, self._activation = loader.ops, norm, activation
+        self._ops, self._norm, self._gain, self._cap = loader.ops, norm, gain, cap
+        self._activation: Activation = "soft_cap" if cap else activation
         shape = (inputs,) if isinstance(inputs, int) else inputs
         self._sites = [
             loader.site(self, "linear", name, (width, *shape), bias=bias, tied_to=tied_to)
@@ -72,13 +75,13 @@ class Linear:
         slices = [(site, changes.get(site.name, Change())) for site in self._sites]
         matrix = self._matrix
         if any(change.weight is not None for _, change in slices):
-            matrix = self._pack([_weight(site, change).flatten(1) for site, change in slices])
+            matrix = self._pack([site.weight(change).flatten(1) for site, change in slices])
         scales, biases = [], []
         for site, change in slices:
             ones = torch.ones(site.shape[0], dtype=torch.float32)
             scales.append(_either(change.scale, ones))
             biases.append(_either(change.bias, _either(site.bias, 0 * ones)))
-        scale, bias = torch.cat(scales), torch.cat(biases)
+        scale, bias = torch.cat(scales) * self._gain, torch.cat(biases) * self._gain
         low_rank = _stack([(site.shape[0], change.terms) for site, change in slices])
         return self._ops.projection(
             matrix, low_rank, scale if (scale != 1).any() else None, bias if bias.any() else None
@@ -87,7 +90,7 @@ class Linear:
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
         projections, norms = routing.choices(self), routing.choices(self._norm)
         return self._ops.linear(
-            x, projections, routing.slots, norms=norms, activation=self._activation, residual=residual
+            x, projections, routing.slots, norms=norms, activation=self._activation, cap=self._cap, residual=residual
         )
 
 
@@ -97,30 +100,3 @@ def _stack(slices: Sequence[tuple[int, Sequence[tuple[Tensor, Tensor]]]]) -> tup
         return None
     ups = [torch.cat([downs[0].new_zeros(width, 0), *(up for _, up in terms)], dim=1) for width, terms in slices]
     return torch.cat(downs), torch.block_diag(*ups)
-
-
-class Embedding:
-    def __init__(self, loader: Loader, name: str, rows: int, width: int) -> None:
-        self._name = name
-        # In the checkpoint's own type, which loses nothing.
-        self.base = Change(loader.site(self, "table", name, (rows, width)).read())
-
-    def variant(self, changes: Mapping[str, Change]) -> Change:
-        change = changes[self._name]
-        return Change(self.base.weight if change.weight is None else change.weight, change.terms, change.scale)
-
-    def __call__(self, ids: Tensor, routing: Routing) -> Tensor:
-        first, *others = routing.choices(self)
-        rows = _look_up(first, ids)
-        for slot, table in enumerate(others, 1):
-            mine = routing.slots == slot
-            rows[mine] = _look_up(table, ids[mine])
-        return rows
-
-
-def _look_up(table: Handle, ids: Tensor) -> Tensor:
-    rows: Tensor = table.weight[ids].float()
-    for down, up in table.terms:
-        for amounts, direction in zip(down[:, ids], up.T, strict=True):  # a matmul's sums would vary with the batch
-            rows += torch.outer(amounts, direction)
-    return rows if table.scale is None else rows * table.scale

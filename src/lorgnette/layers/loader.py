@@ -2,16 +2,17 @@
 
 import copy
 from functools import partial
-from typing import Literal, Self
+from typing import Self
 
+from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.errors import CheckpointError
-from lorgnette.lora.sites import Owner, Part, Site, Sites
+from lorgnette.lora.sites import Kind, Owner, Part, Site, Sites
 from lorgnette.ops.interface import Ops
 
 
 class Loader:
-    def __init__(self, tensors: Tensors, ops: Ops, sites: Sites) -> None:
+    def __init__(self, tensors: Tensors | DummyTensors, ops: Ops, sites: Sites) -> None:
         self.ops = ops
         self._tensors, self._sites = tensors, sites
         self._part: Part = "language model"
@@ -27,7 +28,7 @@ class Loader:
     def site(
         self,
         owner: Owner,
-        kind: Literal["linear", "table", "plain"],
+        kind: Kind,
         name: str,
         shape: tuple[int, ...],
         *,
@@ -35,11 +36,14 @@ class Loader:
         tied_to: str | None = None,
     ) -> Site:
         """`tied_to` names the module to take the weight from when the checkpoint does not store it again."""
-        stored = f"{name}.weight" if tied_to is None or f"{name}.weight" in self._tensors.names else f"{tied_to}.weight"
+        stored = name if kind == "bare" else f"{name}.weight"
+        spelled = self._tensors.stored_name(stored).removesuffix(".weight")
+        if tied_to is not None and stored not in self._tensors.names:
+            stored = f"{tied_to}.weight"
         self._left -= {stored, f"{name}.bias"} if bias else {stored}
         biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
         read = partial(self._tensors.read, stored, shape)
-        site = self._sites.by_name[name] = Site(name, self._part, kind, shape, owner, read, biases, tied_to)
+        site = self._sites.by_name[name] = Site(name, self._part, kind, shape, owner, read, biases, tied_to, spelled)
         return site
 
     def skip(self, *modules: str) -> None:
@@ -47,7 +51,7 @@ class Loader:
         self._sites.unused += modules
 
     def finish(self) -> None:
-        if left := sorted(name for name in self._left if not self._sites.is_unused(name)):
+        if left := sorted({self._tensors.stored_name(name) for name in self._left if not self._sites.is_unused(name)}):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise CheckpointError(
                 f"The model has no place for tensor {', '.join(left[:5])}{more}. "

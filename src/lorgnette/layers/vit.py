@@ -6,14 +6,22 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.batch import Routing
+from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import Pixels
 from lorgnette.layers.decoder_config import activation_named
-from lorgnette.layers.linear import Embedding, Linear, Norm
+from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.tables import Embedding, Parameter
 from lorgnette.ops.interface import Activation
+
+SIGLIP_DEFAULTS = {
+    "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
+    "image_size": 224, "patch_size": 16, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,14 +37,15 @@ class TowerConfig:
 
     @classmethod
     def parse(cls, config: Json) -> Self:
+        tile, patch = (min(n) if isinstance(n, list) else n for n in (config["image_size"], config["patch_size"]))
         return cls(
             width=config["hidden_size"],
             mlp_width=config["intermediate_size"],
             layers=config["num_hidden_layers"],
             heads=config["num_attention_heads"],
-            tile=config["image_size"],
-            patch=config["patch_size"],
-            eps=config["layer_norm_eps"],
+            tile=tile,
+            patch=patch,
+            eps=config.get("rms_norm_eps") or config["layer_norm_eps"],
             activation=activation_named(config["hidden_act"]),
         )
 
@@ -45,13 +54,44 @@ class TowerConfig:
         """Patches along a tile's edge."""
         return self.tile // self.patch
 
+    def depth(self, state: object) -> int:
+        """The layers that lead to a state, numbered as a list of the embeddings and then each layer's output."""
+        if not isinstance(state, int) or not -self.layers - 1 <= state <= self.layers:
+            raise CheckpointError(f"A tower of {self.layers} layers has no single state {state}. Correct config.json.")
+        return state % (self.layers + 1)
 
-def patches(pixels: Pixels, size: int, mean: Sequence[float] | float, std: Sequence[float] | float) -> Tensor:
-    """Normalized patches in raster order, each flattened as a convolution's kernel is: (channel, y, x)."""
-    rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
-    grid = torch.tensor(pixels[: rows * size, : columns * size]).view(rows, size, columns, size, 3)
-    x = grid.permute(0, 2, 4, 1, 3).reshape(-1, 3, size * size).float()
-    return x.div_(255).sub_(x.new_tensor(mean).view(-1, 1)).div_(x.new_tensor(std).view(-1, 1)).flatten(1)
+
+@dataclass(frozen=True)
+class Block:
+    """The names of a block's modules, and its variations. The defaults are SigLIP's."""
+
+    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
+    attention: str = "self_attn"  # holds q_proj, k_proj and v_proj
+    out: str = "self_attn.out_proj"
+    up: tuple[str, ...] = ("mlp.fc1",)  # two are a gate and a value
+    down: str = "mlp.fc2"
+    centred: bool = True  # LayerNorm rather than RMSNorm
+    qkv_bias: bool = True
+    out_bias: bool = True
+    mlp_bias: bool = True
+    qk_norm: bool = False  # an RMSNorm over all heads together
+    gains: tuple[str, ...] = ()  # a vector for each branch
+    fast: bool = False  # only for real weights that have passed the quality gate in that number format
+
+
+def patches(pixels: Pixels, size: int, processor: Json, canvas: int | None = None) -> Tensor:
+    """Normalized patches in raster order, each flattened as a convolution's kernel is: (channel, y, x).
+
+    With `canvas`, the normalized pixels are first centred on a square of zeros.
+    """
+    x = torch.tensor(pixels).permute(2, 0, 1).contiguous().float().div_(255)
+    x.sub_(x.new_tensor(processor["image_mean"]).view(-1, 1, 1)).div_(
+        x.new_tensor(processor["image_std"]).view(-1, 1, 1)
+    )
+    if canvas is not None:
+        tall, wide = canvas - x.shape[1], canvas - x.shape[2]
+        x = functional.pad(x, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
+    return x.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4).reshape(-1, 3 * size * size)
 
 
 def merge_patches(x: Tensor, columns: int, factor: int) -> Tensor:
@@ -63,37 +103,77 @@ def merge_patches(x: Tensor, columns: int, factor: int) -> Tensor:
 class TowerLayer:
     """A pre-norm block that attends over a whole tile."""
 
-    def __init__(self, loader: Loader, config: TowerConfig, name: str, *, fast: bool) -> None:
-        self._ops, self._head_dim, self._fast = loader.ops, config.width // config.heads, fast
-        width = config.width
-        first, second = (Norm(loader, f"{name}.layer_norm{i}", width, config.eps, centred=True) for i in (1, 2))
-        qkv = {f"{name}.self_attn.{part}_proj": width for part in "qkv"}
-        self.qkv = Linear(loader, qkv, width, bias=True, norm=first, fast=fast)
-        self.out = Linear(loader, {f"{name}.self_attn.out_proj": width}, width, bias=True, fast=fast)
-        up = {f"{name}.mlp.fc1": config.mlp_width}
-        self.up = Linear(loader, up, width, bias=True, norm=second, activation=config.activation, fast=fast)
-        self.down = Linear(loader, {f"{name}.mlp.fc2": width}, config.mlp_width, bias=True, fast=fast)
+    def __init__(self, loader: Loader, config: TowerConfig, name: str, block: Block) -> None:
+        self._ops, self._head_dim, self._fast = loader.ops, config.width // config.heads, block.fast
+        width, attention, fast = config.width, f"{name}.{block.attention}", block.fast
+        first, second = (Norm(loader, f"{name}.{n}", width, config.eps, centred=block.centred) for n in block.norms)
+        qkv = {f"{attention}.{part}_proj": width for part in "qkv"}
+        self.qkv = Linear(loader, qkv, width, bias=block.qkv_bias, norm=first, fast=fast)
+        self.qk_norms = [Norm(loader, f"{attention}.{part}_norm", width, config.eps) for part in "qk" if block.qk_norm]
+        self.out = Linear(loader, {f"{name}.{block.out}": width}, width, bias=block.out_bias, fast=fast)
+        self.up = Linear(
+            loader,
+            {f"{name}.{part}": config.mlp_width for part in block.up},
+            width,
+            bias=block.mlp_bias,
+            norm=second,
+            activation=config.activation,
+            gated=len(block.up) == 2,
+            fast=fast,
+        )
+        self.down = Linear(loader, {f"{name}.{block.down}": width}, config.mlp_width, bias=block.mlp_bias, fast=fast)
+        self.gains = [Parameter(loader, f"{name}.{gain}", width) for gain in block.gains]
 
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
-        q, k, v = self.qkv(x, routing).chunk(3, dim=1)
-        x = self.out(self._ops.attention(q, k, v, self._head_dim, self._head_dim**-0.5, fast=self._fast), routing, x)
-        return self.down(self.up(x, routing), routing, x)
+    def __call__(self, x: Tensor, routing: Routing, turn: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`turn` is the cosines and sines of rotary positions."""
+
+        def join(index: int, branch: Linear, inner: Tensor, residual: Tensor) -> Tensor:
+            if not self.gains:
+                return branch(inner, routing, residual)
+            return branch(inner, routing).mul_(self.gains[index](routing)).add_(residual)
+
+        qkv = self.qkv(x, routing)
+        if turn:
+            self._ops.rotate(qkv[:, : 2 * x.shape[1]], *turn)
+        q, k, v = qkv.chunk(3, dim=1)
+        if self.qk_norms:
+            q, k = self.qk_norms[0](q, routing), self.qk_norms[1](k, routing)
+        x = join(0, self.out, self._ops.attention(q, k, v, self._head_dim, self._head_dim**-0.5, fast=self._fast), x)
+        return join(1, self.down, self.up(x, routing), x)
+
+
+class Tower:
+    """A stack of blocks, as far as the deepest of the states that are wanted from it."""
+
+    def __init__(
+        self, loader: Loader, config: TowerConfig, name: str, block: Block, depths: Sequence[int] = ()
+    ) -> None:
+        self._depths = depths or [config.layers]
+        self.layers = [TowerLayer(loader, config, f"{name}.{i}", block) for i in range(max(self._depths))]
+        loader.skip(*(f"{name}.{i}" for i in range(len(self.layers), config.layers)))
+
+    def __call__(
+        self, x: Tensor, routing: Routing, turn: tuple[Tensor, Tensor] | None = None
+    ) -> Generator[None, None, list[Tensor]]:
+        states = {0: x}
+        for depth, layer in enumerate(self.layers, 1):
+            x = layer(x, routing, turn)
+            if depth in self._depths:
+                states[depth] = x
+            yield
+        return [states[depth] for depth in self._depths]
 
 
 class Siglip:
     """Up to its last block."""
 
-    def __init__(self, loader: Loader, config: TowerConfig, name: str, *, fast: bool = False) -> None:
+    def __init__(
+        self, loader: Loader, config: TowerConfig, name: str, depths: Sequence[int] = (), *, fast: bool = False
+    ) -> None:
         kernel = (3, config.patch, config.patch)
         self.patch = Linear(loader, {f"{name}.embeddings.patch_embedding": config.width}, kernel, bias=True)
         self.positions = Embedding(loader, f"{name}.embeddings.position_embedding", config.side**2, config.width)
-        self.layers = [
-            TowerLayer(loader, config, f"{name}.encoder.layers.{i}", fast=fast) for i in range(config.layers)
-        ]
+        self.blocks = Tower(loader, config, f"{name}.encoder.layers", Block(fast=fast), depths)
 
-    def __call__(self, x: Tensor, routing: Routing) -> Generator[None, None, Tensor]:
-        x = self.patch(x, routing, self.positions(torch.arange(len(x)), routing))
-        for layer in self.layers:
-            x = layer(x, routing)
-            yield
-        return x
+    def __call__(self, x: Tensor, routing: Routing) -> Generator[None, None, list[Tensor]]:
+        return self.blocks(self.patch(x, routing, self.positions(torch.arange(len(x)), routing)), routing)

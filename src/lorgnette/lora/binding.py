@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lorgnette.checkpoints.names import respell
+from lorgnette.checkpoints.tensors import same_shape
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.hashing import digest, integers
@@ -80,8 +81,8 @@ class Binding:
         return Adapter(variants, vision, decoder)
 
     def _site(self, name: str, module: SavedModule) -> Site:
-        if name in self._sites.by_name:
-            return self._sites.by_name[name]
+        if site := self._sites.by_name.get(name.removesuffix(".weight")):  # a bare tensor in another layout
+            return site
         # The search is slow, and an adapter for another model would need it hundreds of times.
         nearest = len(self.findings.problems) < 5 and difflib.get_close_matches(name, self._sites.by_name, 1, 0)
         hint = f"; the nearest module is {nearest[0]}" if nearest else ""
@@ -118,7 +119,7 @@ class Binding:
                 "DoRA in that module. Merge the earlier one into the model."
             )
         if "rows" in tensors:
-            rows = (site.read() if change.weight is None else change.weight).float()
+            rows = site.weight(change).float()
             ids = torch.tensor(module.row_ids)
             change.weight = rows.index_copy(0, ids, tensors["rows"].float())
             change.terms = [  # earlier terms no longer reach those rows
@@ -131,7 +132,7 @@ class Binding:
             before = site.bias if change.bias is None else change.bias
             change.bias = tensors["up_bias"].float() * module.scaling + (0 if before is None else before)
         if "magnitude" in tensors:
-            weight = (site.read() if change.weight is None else change.weight).float().flatten(1)
+            weight = site.weight(change).float().flatten(1)
             whole = (weight.T if site.kind == "table" else weight) + sum(up @ down for down, up in change.terms)
             change.scale = tensors["magnitude"].float().flatten() / whole.norm(dim=1).clamp(min=1e-30)
         self.findings.modules[site.part][site.name] = module
@@ -149,7 +150,7 @@ def _check_shapes(site: Site, module: SavedModule, max_rank: int) -> None:
     expected: dict[Role, Sequence[int]] = {"weight": site.shape}
     if site.bias is not None:
         expected["bias"] = site.bias.shape
-    if site.kind != "plain":
+    if site.kind in ("linear", "table"):
         outputs, *inputs = reversed(site.shape) if site.kind == "table" else site.shape
         if module.row_ids and max(module.row_ids) < site.shape[0]:
             expected["rows"] = (len(module.row_ids), *site.shape[1:])
@@ -166,7 +167,7 @@ def _check_shapes(site: Site, module: SavedModule, max_rank: int) -> None:
             raise InputError(
                 f"Tensor {key} does not fit {site.name}, or lacks its other factor. Save the whole adapter again."
             )
-        if tuple(tensor.shape) != tuple(expected[role]):
+        if not same_shape(tensor.shape, expected[role]):
             grown = role == "weight" and tensor.ndim == 2 and tensor.shape[1:] == site.shape[1:]
             raise InputError(
                 f"Tensor {key} has shape {list(tensor.shape)}, but {site.name} needs {list(expected[role])}. "

@@ -9,6 +9,7 @@ from torch import Tensor
 from lorgnette.checkpoints.names import Respelling
 
 Part = Literal["tower", "connector", "language model"]
+Kind = Literal["linear", "table", "plain", "bare"]  # the last two can only be replaced; a bare one is no module
 PARTS: tuple[Part, ...] = ("tower", "connector", "language model")
 
 
@@ -36,12 +37,16 @@ class Site:
 
     name: str
     part: Part
-    kind: Literal["linear", "table", "plain"]  # a plain one can only be replaced
+    kind: Kind
     shape: tuple[int, ...]
     owner: Owner
     read: Callable[[], Tensor]  # the base weight as it is in the checkpoint, unquantized
     bias: Tensor | None = None
     tied_to: str | None = None
+    stored_name: str = ""  # as the checkpoint's files spell it
+
+    def weight(self, change: Change) -> Tensor:
+        return self.read() if change.weight is None else change.weight
 
 
 @dataclass

@@ -41,6 +41,7 @@ class PageStyle:
 
     prompt: str
     markup: Literal["doctags", "markdown"]
+    long_side: int | None = None  # pixels to render a PDF's page at, for a model that does not resize to its own size
 
 
 class Family:
@@ -48,10 +49,16 @@ class Family:
 
     decoder: DecoderConfig
     placeholder: str | None = None  # stands for one image in a raw prompt
+    placeholder_token: str | None = None  # a special token that does too, where the placeholder is plain text
+    stop_tokens: Sequence[str] = ()  # end a turn, whatever the configs say
+    content_format = "auto"  # what the chat template is given: strings, lists of parts ("openai"), or what it takes
     task_tags: frozenset[str] = frozenset()  # special tokens that users may type in a chat message
     markup_ids: frozenset[int] = frozenset()  # special tokens that are part of the answer's text
     page: PageStyle | None = None
     spellings: Sequence[Respelling] = ()  # from other names of its modules to ours
+    trained_as_stored = False  # whether PEFT sees the names in its files, rather than ours
+    ships_adapter = False  # whether an adapter beside its weights belongs to requests with images
+    deepstack_layers: tuple[int, ...] = ()  # where features are added, if they do not replace the embeddings
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -65,13 +72,27 @@ class Family:
         """generation_config.json comes first: SmolVLM's text config names another model's end token."""
         config = self.checkpoint.config
         generation = self.checkpoint.read("generation_config.json")
-        sources = (self.checkpoint.overrides, generation, config, config.get("text_config", {}))
+        sources = (
+            self.checkpoint.overrides,
+            generation,
+            config,
+            config.get("text_config") or config.get("llm_config", {}),
+        )
         ids: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
-        return frozenset(ids if isinstance(ids, list) else [ids])
+        named = map(self.checkpoint.tokenizer.token_to_id, self.stop_tokens)
+        return frozenset([*(ids if isinstance(ids, list) else [ids]), *(each for each in named if each is not None)])
+
+    @property
+    def feature_width(self) -> int:
+        return self.decoder.width * max(1, len(self.deepstack_layers))
 
     def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
         """Lays out an image of (width, height). `options` are `mm_processor_kwargs`; unknown ones are refused."""
         raise InputError(f"{self.checkpoint.name} reads text only. Remove the image, or load a vision model.")
+
+    def plan_rows(self, count: int) -> ImagePlan:
+        """Lays out an image of which only the number of encoded rows is known."""
+        raise InputError("This model's prompt depends on an image's shape. Pass what encode_images returns, whole.")
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
         """The tiles of an RGB image, in the order that `Vision.assemble` expects."""

@@ -20,6 +20,7 @@ from lorgnette.layers.loader import Loader
 from lorgnette.layers.vit import Siglip, TowerConfig, merge_patches, patches
 from lorgnette.models.family import Family, Model, PageStyle
 from lorgnette.models.options import flag, longest_edge, require_standard_pixels, with_options
+from lorgnette.models.shared import grid_tiles
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1152,
@@ -104,7 +105,7 @@ class Idefics3(Family):
         width, height, columns, rows = plan.layout
         tile, resample = self.tower.tile, self.processor["resample"]
         image = image.resize((width, height), resample).resize((columns * tile, rows * tile), resample)
-        tiles = [cell for line in np.vsplit(np.asarray(image), rows) for cell in np.hsplit(line, columns)]
+        tiles = grid_tiles(image, columns, rows)
         return tiles if len(tiles) == 1 else [*tiles, np.asarray(image.resize((tile, tile), resample))]
 
     def load(self, loader: Loader) -> Model:
@@ -128,8 +129,7 @@ class _Vision:
 
     def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
         config, processor = self._family.tower, self._family.processor
-        x = patches(tile.pixels, config.patch, processor["image_mean"], processor["image_std"])
-        x = yield from self.tower(x, routing)
+        (x,) = yield from self.tower(patches(tile.pixels, config.patch, processor), routing)
         return self.connector(merge_patches(self.norm(x, routing), config.side, self._family.shuffle), routing)
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lorgnette.core import checks
 from lorgnette.core.errors import CheckpointError, InputError
 
 
@@ -18,6 +19,10 @@ def flag(settings: Mapping[str, Any], name: str) -> bool:
     return value
 
 
+def tile_count(settings: Mapping[str, Any], name: str) -> int:
+    return checks.integer(f"mm_processor_kwargs {name}", settings[name], 1, 128)
+
+
 def longest_edge(settings: Mapping[str, Any], limit: int) -> int:
     size = settings["size"]
     edge = size.get("longest_edge") if isinstance(size, Mapping) and len(size) == 1 else None
@@ -26,8 +31,14 @@ def longest_edge(settings: Mapping[str, Any], limit: int) -> int:
     return edge
 
 
-def require_standard_pixels(processor: Mapping[str, Any]) -> None:
+def require_standard_pixels(processor: Mapping[str, Any], tile: int | None = None) -> None:
     """Families resize, divide by 255 and normalize; a checkpoint that switches a step off would be misread."""
+    for key in "image_mean", "image_std":
+        if processor.get(key) is None:
+            raise CheckpointError(f"The image processor lacks {key}. Save the model's own beside it.")
+    size = processor.get("size")
+    if tile and size and set(size.values() if isinstance(size, Mapping) else [size]) - {tile, None}:
+        raise CheckpointError(f"The image processor's size is {size}, but the tower needs {tile}. Set that.")
     for key in ("do_resize", "do_rescale", "do_normalize"):
         if processor.get(key) is False:
             raise CheckpointError(f"The image processor sets {key} to false, which is not supported. Restore it.")

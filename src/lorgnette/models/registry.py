@@ -5,17 +5,33 @@ from functools import partial
 
 from lorgnette.checkpoints import hub
 from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors, weight_files
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.options import EngineArgs
 from lorgnette.layers.loader import Loader
 from lorgnette.lora.sites import Sites
 from lorgnette.models.family import Family, Model
+from lorgnette.models.granite import Granite
 from lorgnette.models.idefics3 import Idefics3
+from lorgnette.models.internvl import InternVL
+from lorgnette.models.lightonocr import LightOnOcr
+from lorgnette.models.ovis import Ovis
 from lorgnette.models.text import Text
 from lorgnette.ops.interface import Ops
 
-FAMILIES: dict[str, type[Family]] = {"Idefics3ForConditionalGeneration": Idefics3, "LlamaForCausalLM": Text}
+FAMILIES: dict[str, type[Family]] = {
+    "Idefics3ForConditionalGeneration": Idefics3,
+    **dict.fromkeys(["H2OVLChatModel", "InternVLChatModel", "InternVLForConditionalGeneration"], InternVL),
+    **dict.fromkeys(["Ovis", "Ovis2ForConditionalGeneration"], Ovis),
+    **dict.fromkeys(
+        [f"{name}ForConditionalGeneration" for name in ("LightOnOCR", "LightOnOcr", "Mistral3")], LightOnOcr
+    ),
+    "Granite4VisionForConditionalGeneration": Granite,
+    **dict.fromkeys(
+        [f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Granite")], Text
+    ),
+}
 
 
 def open_family(args: EngineArgs) -> Family:
@@ -31,11 +47,13 @@ def open_family(args: EngineArgs) -> Family:
     if family is None:
         raise CheckpointError(
             f"{args.model} has architecture {', '.join(architectures) or 'none'}, which is not supported. "
-            f"Choose a model of {', '.join(FAMILIES)}."
+            "Choose Idefics3, InternVL, H2OVL, Ovis1.6 or Ovis2 (not Ovis2.5), LightOnOCR 1 or 2 (not 3), "
+            "Granite Vision 4, or one of their decoders."
         )
-    if checkpoint.config.get("quantization_config"):
+    config = checkpoint.config
+    if any(part.get("quantization_config") for part in (config, *config.values()) if isinstance(part, dict)):
         raise CheckpointError(f"{args.model} is already quantized. Load the original; lorgnette quantizes it itself.")
-    if checkpoint.read("adapter_config.json"):
+    if checkpoint.read("adapter_config.json") and not family.ships_adapter:
         raise CheckpointError(f"{args.model} holds an adapter. Name its base model, and pass it as lora_request.")
     try:
         return family(checkpoint)
@@ -43,9 +61,10 @@ def open_family(args: EngineArgs) -> Family:
         raise CheckpointError(f"The configuration of {args.model} lacks {error}. Add it with hf_overrides.") from error
 
 
-def load_model(family: Family, ops: Ops) -> Model:
+def load_model(family: Family, ops: Ops, *, dummy: bool = False) -> Model:
     sites = Sites(spellings=family.spellings, token_id=family.checkpoint.tokenizer.token_to_id)
-    loader = Loader(Tensors(weight_files(family.checkpoint.fetch_weights())), ops, sites)
+    tensors = DummyTensors() if dummy else Tensors(weight_files(family.checkpoint.fetch_weights()), family.spellings)
+    loader = Loader(tensors, ops, sites)
     model = family.load(loader)
     loader.finish()
     return replace(model, sites=sites)
