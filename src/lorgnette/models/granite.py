@@ -1,4 +1,4 @@
-"""Granite Vision 4: window Q-Formers read a SigLIP2 tower at several depths, and are added to several decoder layers."""
+"""Granite Vision 4: window Q-Formers read a SigLIP2 tower at several depths and feed several decoder layers."""
 
 import math
 from collections.abc import Generator, Mapping, Sequence

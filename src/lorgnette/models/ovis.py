@@ -140,7 +140,7 @@ class Ovis(Family):
         return ImagePlan.of_rows(self._ids[_TILE], count)
 
     def _covering(self, size: tuple[int, int], most: int) -> tuple[int, int]:
-        """The rows and columns of the fewest cells that keep over 90% of the pixels, or else of those that keep most."""
+        """The rows and columns of the fewest cells that keep over 90% of the pixels, or else that keep most."""
 
         def kept(grid: tuple[int, int]) -> float:
             sides = (
