@@ -23,9 +23,9 @@ class DummyTensors:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The same for the same name, and of a size that keeps activations near 1."""
         rows, width = (shape[0], math.prod(shape[1:])) if shape[0] > 1 < len(shape) else (1, math.prod(shape))
-        noise = self._pool.as_strided(
+        noise: Tensor = self._pool.as_strided(
             (rows, width), (min(_ROW_STEP, _POOL // rows), 1), zlib.crc32(name.encode()) % 4096
         )
         if len(shape) > 1:
-            return (noise * width**-0.5).contiguous().view(shape)
+            return (noise / math.sqrt(width)).contiguous().view(shape)
         return (noise / 10 + (0 if name.endswith("bias") else 1)).view(shape)

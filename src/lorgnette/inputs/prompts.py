@@ -30,7 +30,7 @@ class PlannedPrompt:
     """A checked prompt that holds no decoded pixels of its own, so that thousands can wait their turn."""
 
     token_ids: list[int]
-    images: tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]  # offset, plan, source
+    images: "tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]"  # offset, plan, source
     text: str | None
     cache_salt: str
 
@@ -120,7 +120,7 @@ class PromptReader:
 
     def _lay_out(
         self, runs: list[list[int]], sources: list[Any], options: Mapping[str, Any], spool: Path
-    ) -> tuple[list[int], tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]]:
+    ) -> "tuple[list[int], tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]]":
         sources = [each for source in sources for each in as_embeddings(source, self._family)]
         self._check_counts(len(runs) - 1, len(sources))
         fetcher = Fetcher(self._rules, spool)

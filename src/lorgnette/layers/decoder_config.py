@@ -14,7 +14,7 @@ from lorgnette.ops.interface import Activation
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 # transformers may leave out a value that is its class's default.
-_COMMON = {"num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+_COMMON: Json = {"num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, Json] = {
     "llama": {},
