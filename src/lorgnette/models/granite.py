@@ -1,6 +1,7 @@
 """Granite Vision 4: window Q-Formers read a SigLIP2 tower at several depths and feed several decoder layers."""
 
 import math
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ from lorgnette.models.options import require_standard_pixels, tile_count, with_o
 
 _TOWER = "model.vision_tower"
 _OLDER_KEYS = {
+    "image_token_id": "image_token_index",
     "vision_layer_to_llm_layer": "deepstack_layer_map",
     "use_checkerboard_sampling": "use_spatial_sampling",
     "checkerboard_stride": "spatial_stride",
@@ -61,13 +63,14 @@ class Granite(Family):
         self.processor: dict[str, Any] = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
         require_standard_pixels(self.processor, self.tower.tile)
         # Queries and patches along a window's side. The fraction must not be reduced.
-        self.queries, self.window = map(int, config["downsample_rate"].split("/"))
+        rate = re.fullmatch(r"([1-9]\d*)/([1-9]\d*)", str(config["downsample_rate"]))
+        if not rate or int(rate[2]) != 2 * int(rate[1]) or self.tower.side % int(rate[2]):
+            raise CheckpointError(f"downsample_rate {config['downsample_rate']} must halve whole windows. Correct it.")
+        self.queries, self.window = map(int, rate.groups())
         self.side = self.tower.side // self.window * self.queries  # rows along a tile's side
         for key, value in ("vision_feature_select_strategy", "full"), ("spatial_stride", 2):
             if config.get(key, value) != value:
                 raise CheckpointError(f"{key} must be {value!r}, not {config[key]!r}. Correct config.json.")
-        if self.window != 2 * self.queries or self.tower.side % self.window:
-            raise CheckpointError(f"downsample_rate {config['downsample_rate']} must halve whole windows. Correct it.")
         # For each stream: its projector, the tower's depth, the corner that it samples if any, and the decoder's layer.
         self.streams: list[tuple[str, int, int | None, int]] = [
             (f"model.layerwise_projectors.{i}", self.tower.depth(state), None, layer)
@@ -80,13 +83,13 @@ class Granite(Family):
         if len(set(layers).intersection(range(decoder.layers))) != len(layers):
             raise CheckpointError(f"Image features need distinct decoder layers, not {layers}. Correct config.json.")
         self.newlines = config.get("use_image_newline_parameter", True)
-        self._image_id = config.get("image_token_index", config.get("image_token_id"))
+        self._canvases = [(width, height) for height, width in config["image_grid_pinpoints"]]
+        self._image_id = config["image_token_index"]
         self.stop_tokens = ("<|end_of_text|>",)
 
     def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
         """The layout is the columns and rows of tiles, then the columns and rows of padding trimmed from each edge."""
-        (width, height), tile = size, self.tower.tile
-        canvases = [(w, h) for h, w in self.config["image_grid_pinpoints"]]
+        (width, height), tile, canvases = size, self.tower.tile, self._canvases
         most = tile_count(with_options({"max_tiles": max(w * h for w, h in canvases) // tile**2}, options), "max_tiles")
         if not (canvases := [(w, h) for w, h in canvases if w * h <= most * tile**2]):
             raise InputError(f"mm_processor_kwargs max_tiles={most} is below this model's smallest grid. Raise it.")

@@ -88,7 +88,10 @@ class _Vision:
     def __init__(self, loader: Loader, family: LightOnOcr) -> None:
         self._family, config, settings = family, family.tower, family.checkpoint.config
         width, out, loader = config.width, family.decoder.width, loader.of("tower")
-        self.frequencies = frequencies(settings["vision_config"], width // config.heads)
+        vision = settings["vision_config"]
+        if (rope := vision.get("rope_parameters") or {}).get("rope_type") == "axial":  # transformers' name for these
+            vision = vision | {"rope_parameters": rope | {"rope_type": "default"}}
+        self.frequencies = frequencies(vision, width // config.heads)
         self.patch = Linear(loader, {f"{_TOWER}.patch_conv": width}, (3, config.patch, config.patch))
         self.first_norm = Norm(loader, f"{_TOWER}.ln_pre", width, config.eps)
         depth = config.depth(settings.get("vision_feature_layer", -1))

@@ -1,0 +1,100 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from examples.make_page import pdf, text
+from families import lightonocr
+from lorgnette import EngineArgs, SamplingParams
+from lorgnette.cli.main import main
+from lorgnette.core.errors import CheckpointError, InputError
+from lorgnette.documents import job
+from lorgnette.llm import Runtime
+from lorgnette.models.registry import open_family
+from oracle import conversation
+from tiny import picture
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return lightonocr.save(tmp_path_factory.mktemp("lightonocr"))
+
+
+@pytest.fixture(scope="module")
+def published(reference, tmp_path_factory):
+    folder = shutil.copytree(reference.folder, tmp_path_factory.mktemp("published") / "model")
+    path = folder / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"patch_size": 14, "size": {"longest_edge": 1540}}))
+    return open_family(EngineArgs(folder, hf_overrides={"vision_config": {"image_size": 1540, "patch_size": 14}}))
+
+
+def prompt_for(reference, images, **options):
+    runtime = Runtime(EngineArgs(reference.folder, dtype="float32", mm_processor_kwargs=options))
+    return runtime.chat_request("0", conversation("read", images), SamplingParams(max_tokens=1)).prompt
+
+
+@pytest.mark.parametrize(
+    ("size", "resized", "placeholders"),
+    [
+        ((100, 100), (112, 112), 16),
+        ((640, 480), (644, 504), 414),
+        ((800, 200), (812, 224), 232),
+        ((1240, 1754), (1092, 1540), 2145),
+        ((1275, 1650), (1204, 1540), 2365),
+        ((1920, 1080), (1540, 868), 1705),
+        ((4000, 100), (1540, 56), 110),
+        ((4000, 1), (1540, 28), 55),
+    ],
+)
+def test_worked_examples(published, size, resized, placeholders):
+    plan = published.plan(size, 1, {})
+    assert len(plan.tokens) == len(plan.embedded) == placeholders
+    assert [tile.shape for tile in published.cut(picture(*size), plan)] == [(*resized[::-1], 3)]
+
+
+def test_no_break_or_end_tokens_are_inserted(reference):
+    prompt = prompt_for(reference, [picture(36, 24)])
+    assert reference.processor.tokenizer.decode(prompt.token_ids) == (
+        f"<|im_start|>system<|im_end|>\n<|im_start|>user\n{'<|image_pad|>' * 6}read\n<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+
+
+@pytest.mark.parametrize("edge", [48, 50])
+def test_the_size_option(reference, edge):
+    images, size = [picture(200, 130)], {"longest_edge": edge}
+    prompt, inputs = prompt_for(reference, images, size=size), reference.inputs("read", images, size=size)
+    assert prompt.token_ids == inputs["input_ids"][0].tolist()
+    assert len(prompt.token_ids) < reference.inputs("read", images)["input_ids"].shape[1]
+    np.testing.assert_array_equal(prompt.images[0].tiles[0].pixels, reference.tiles(inputs)[0])
+
+
+@pytest.mark.parametrize("size", [700, {"longest_edge": 0}, {"longest_edge": 1541}, {"shortest_edge": 700}])
+def test_a_bad_size_is_refused(published, size):
+    with pytest.raises(InputError, match="1 to 1540"):
+        published.plan((100, 100), 1, {"size": size})
+
+
+def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(reference, published, tmp_path, monkeypatch):
+    assert published.page.long_side == 1540
+    seen, page_request = [], job.page_request
+
+    def record(runtime, request_id, image):
+        request = page_request(runtime, request_id, image, max_tokens=2)
+        seen.append((image.size, request.prompt.text))
+        return request
+
+    monkeypatch.setattr(job, "page_request", record)
+    (tmp_path / "page.pdf").write_bytes(pdf(text(5, 10, "one", size=30), size=(200, 400)))
+    main(["convert", str(tmp_path / "page.pdf"), "--model", str(reference.folder)])
+    prompt = "<|im_start|>system<|im_end|>\n<|im_start|>user\n<|image_pad|><|im_end|>\n<|im_start|>assistant\n"
+    assert seen == [((lightonocr.EDGE // 2, lightonocr.EDGE), prompt)]
+
+
+@pytest.mark.parametrize(
+    "change", [{"text_config": {"model_type": "qwen3_5_text"}}, {"architectures": ["Qwen3_5ForConditionalGeneration"]}]
+)
+def test_the_third_generation_is_refused_by_name(reference, change):
+    with pytest.raises(CheckpointError, match=r"LightOnOCR (3|1 or 2 \(not 3\))"):
+        open_family(EngineArgs(reference.folder, hf_overrides=change))
