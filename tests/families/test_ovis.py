@@ -129,10 +129,12 @@ def test_the_end_of_a_turn_stops_though_no_config_names_it(start, case):
     assert open_family(EngineArgs(reference.folder)).stop_ids == set(ends)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_an_adapter_may_replace_the_visual_table(start, case, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "table"),
+    [*((case, "vte") for case in ORIGINALS), ("ovis2-hf", "visual_embeddings_table"), ("ovis2", "preprocessor")],
+)
+def test_an_adapter_may_replace_the_visual_words_or_the_positions(start, case, table, tmp_path):
     reference, runtime = start(case)
-    table = "vte" if case in ORIGINALS else "visual_embeddings_table"
     adapted = make_adapter(
         reference.model, tmp_path, target_modules=reference.targets["connector"], modules_to_save=[table]
     )

@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
         print("Give PEFT's target_modules the last words of these names, or a regular expression over whole ones.")
         for part in PARTS:
             found = [site for site in sites.by_name.values() if site.part == part and site.kind in ("linear", "table")]
-            targets = dict.fromkeys(site.stored_name if family.trained_as_stored else site.name for site in found)
-            _section(part, _grouped(targets))
+            targets = dict.fromkeys(map(family.target_name, found))
+            _section(part, _grouped(filter(None, targets)))
         return 0
     binding = Binding(sites, options.max_lora_rank)
     try:

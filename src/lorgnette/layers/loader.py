@@ -37,9 +37,12 @@ class Loader:
     ) -> Site:
         """`tied_to` names the module to take the weight from when the checkpoint does not store it again."""
         stored = name if kind == "bare" else f"{name}.weight"
-        spelled = self._tensors.stored_name(stored).removesuffix(".weight")
+        spelled = self._tensors.stored_name(stored)
+        spelled = spelled.removesuffix(".weight") if spelled.endswith(".weight") else ""
         if tied_to is not None and stored not in self._tensors.names:
             stored = f"{tied_to}.weight"
+            wrapper, nested, _ = self._tensors.stored_name(stored).partition(".model.")
+            spelled = f"{wrapper}.{name}" if nested else name
         self._left -= {stored, f"{name}.bias"} if bias else {stored}
         biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
         read = partial(self._tensors.read, stored, shape)

@@ -43,7 +43,7 @@ class Site:
     read: Callable[[], Tensor]  # the base weight as it is in the checkpoint, unquantized
     bias: Tensor | None = None
     tied_to: str | None = None
-    stored_name: str = ""  # as the checkpoint's files spell it
+    stored_name: str = ""  # as the checkpoint's files spell it; empty if it is no module there
 
     def weight(self, change: Change) -> Tensor:
         return self.read() if change.weight is None else change.weight
