@@ -187,7 +187,7 @@ def test_placeholders_equal_encoded_rows_at_any_size(native):
     family, blank = native._runtime.family, picture(1, 1).convert("L")
     sides = st.integers(1, 100) | st.integers(1, 10_000)
 
-    # Few pixels are made, and cheaply: every size is planned, and the first of each layout is encoded.
+    # Every size is planned, and the first of each layout is encoded.
     rows = {}
 
     @settings(max_examples=15, deadline=None, database=None, derandomize=True)
@@ -251,7 +251,7 @@ def test_special_tokens_typed_in_a_message_stay_text(exact, images):
     for text in typed:  # twice, since one placeholder for one image marks its place
         ids, found = controls(f"a{text}b{text}c")
         assert found == expected
-        assert f"a{text}b{text}c" in exact.reader.tokenizer.decode([token for token in ids if token >= 0])
+        assert f"a{text}b{text}c" in exact.reader.tokenizer.decode(ids)
 
 
 def test_limit_mm_per_prompt(reference):
@@ -264,7 +264,7 @@ def test_limit_mm_per_prompt(reference):
 def test_convert(reference, pytestconfig, capfdbinary):
     main(["convert", str(pytestconfig.rootpath / "examples/page.pdf"), "--model", str(reference.folder)])
     out, err = capfdbinary.readouterr()
-    assert out and re.search(rb"Converted \d of 1 page", err), err
+    assert out and b"Converted 1 of 1 page" in err, err
 
 
 def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):
