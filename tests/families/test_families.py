@@ -265,7 +265,7 @@ def test_convert(reference, pytestconfig, capfdbinary):
     main(["convert", str(pytestconfig.rootpath / "examples/page.pdf"), "--model", str(reference.folder)])
     out, err = capfdbinary.readouterr()
     # Random weights may never end their answer, but no other fault is allowed.
-    assert out and re.search(rb"Converted 1 of 1 page|page 1: .*(cut off at the model's limit|repeat)", err), err
+    assert out and re.search(rb"Converted 1 of 1 page|page 1: cut off at the model's limit", err), err
 
 
 def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):
