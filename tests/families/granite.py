@@ -156,6 +156,7 @@ def save(folder, hybrid=False):
         architectures=["Granite4VisionForConditionalGeneration"],
     )
     model = tiny.randomize(transformers.Granite4VisionForConditionalGeneration(config))
+    model.model.language_model.norm.weight.data[::2] *= -1  # or the tied head would only repeat the last token
     images = transformers.LlavaNextImageProcessorPil(
         size={"height": TILE, "width": TILE},
         crop_size={"height": TILE, "width": TILE},

@@ -88,7 +88,9 @@ def save(folder, mistral=False):
     else:
         config = transformers.LightOnOcrConfig(**parts, image_token_id=tokenizer.image_token_id)
         model = transformers.LightOnOcrForConditionalGeneration(config)
-    tiny.randomize(model).save_pretrained(folder)
+    tiny.randomize(model)
+    model.model.language_model.norm.weight.data[::2] *= -1  # or the tied head would only repeat the last token
+    model.save_pretrained(folder)
     published = {"architectures": ["LightOnOCRForConditionalGeneration"], "model_type": "mistral3"}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | published))
     images = transformers.PixtralImageProcessorPil(patch_size=PATCH, size={"longest_edge": EDGE})

@@ -16,7 +16,7 @@ from lorgnette.core.prompt import ImagePlan, Pixels, Tile
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
-from lorgnette.lora.sites import Sites
+from lorgnette.lora.sites import Site, Sites
 
 
 class Vision(Protocol):
@@ -85,6 +85,10 @@ class Family:
     @property
     def feature_width(self) -> int:
         return self.decoder.width * max(1, len(self.deepstack_layers))
+
+    def target_name(self, site: Site) -> str:
+        """What PEFT calls a module when it trains on this checkpoint."""
+        return site.stored_name if self.trained_as_stored else site.name
 
     def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
         """Lays out an image of (width, height). `options` are `mm_processor_kwargs`; unknown ones are refused."""

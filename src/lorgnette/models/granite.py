@@ -22,6 +22,7 @@ from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.tables import Parameter
 from lorgnette.layers.vit import SIGLIP_DEFAULTS, Siglip, TowerConfig, merge_patches, patches
+from lorgnette.lora.sites import Site
 from lorgnette.models import shared
 from lorgnette.models.family import Family, Model, PageStyle
 from lorgnette.models.options import require_standard_pixels, tile_count, with_options
@@ -58,7 +59,6 @@ class Granite(Family):
         self.config = config = {_OLDER_KEYS[key]: given[key] for key in _OLDER_KEYS if key in given} | given
         decoder = DecoderConfig.parse({"model_type": "granite"} | config["text_config"])
         self.decoder = replace(decoder, tied=decoder.tied or config.get("tie_word_embeddings", False))
-        self.trained_as_stored = config["text_config"].get("model_type") == "granitemoehybrid"
         self.tower = TowerConfig.parse(SIGLIP_DEFAULTS | config["vision_config"])
         self.processor: dict[str, Any] = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
         require_standard_pixels(self.processor, self.tower.tile)
@@ -86,6 +86,10 @@ class Granite(Family):
         self._canvases = [(width, height) for height, width in config["image_grid_pinpoints"]]
         self._image_id = config["image_token_index"]
         self.stop_tokens = ("<|end_of_text|>",)
+
+    def target_name(self, site: Site) -> str:
+        """4.0 trains its MLP fused. transformers renames the tower as it loads it."""
+        return site.stored_name if ".shared_mlp." in site.stored_name else site.name
 
     def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
         """The layout is the columns and rows of tiles, then the columns and rows of padding trimmed from each edge."""
@@ -167,7 +171,8 @@ class _Projector:
         across = family.tower.side // family.window
 
         def windows(x: Tensor, side: int, added: Parameter) -> Tensor:
-            return (merge_patches(x, across * side, side).unflatten(1, (-1, width)) + added(routing)).flatten(0, 1)
+            grouped: Tensor = merge_patches(x, across * side, side).unflatten(1, (-1, width))
+            return (grouped + added(routing)).flatten(0, 1)
 
         state = self.norm(state, routing)
         squares = merge_patches(state, family.tower.side, 2).unflatten(1, (4, width))

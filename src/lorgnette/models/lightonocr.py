@@ -19,6 +19,7 @@ from lorgnette.layers.decoder_config import DecoderConfig, activation_named, fre
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.vit import Block, Tower, TowerConfig, merge_patches, patches
+from lorgnette.lora.sites import Site
 from lorgnette.models import shared
 from lorgnette.models.family import Family, Model, PageStyle
 from lorgnette.models.options import longest_edge, require_standard_pixels, with_options
@@ -58,13 +59,17 @@ class LightOnOcr(Family):
         self.merge = config.get("spatial_merge_size", 2)
         self.processor: dict[str, Any] = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
         require_standard_pixels(self.processor)
-        self._image_id = config.get("image_token_index", config.get("image_token_id", 151655))
+        self._image_id: int = config.get("image_token_index") or config.get("image_token_id", 151655)
         self.placeholder = checkpoint.tokenizer.id_to_token(self._image_id)
         if self.placeholder is None:
             raise CheckpointError(f"The tokenizer lacks the image token {self._image_id}. Use the model's own.")
         self.stop_tokens = ("<|im_end|>", "<|endoftext|>")
         # No words: the model tends to echo an instruction.
         self.page = PageStyle("", "markdown", long_side=self.processor["size"]["longest_edge"])
+
+    def target_name(self, site: Site) -> str:
+        """Mistral3's spelling stays in memory, under `model`."""
+        return site.name if site.part == "language model" else f"model.{site.stored_name.removeprefix('model.')}"
 
     def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
         """The layout is the size in pixels: whole merged patches, so that the merger drops no row or column."""
