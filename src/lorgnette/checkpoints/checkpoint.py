@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
+from lorgnette.checkpoints.tokenizer_files import load_tokenizer
 from lorgnette.core.errors import CheckpointError
 
 Json = dict[str, Any]
@@ -51,22 +52,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        try:
-            tokenizer = Tokenizer.from_file(str(self.tokenizer_folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(
-                f"Cannot read tokenizer.json of {self.name}: {error}. "
-                "Save the tokenizer there with transformers' save_pretrained, or pass tokenizer=."
-            ) from error
-        # A tokenizer saved after training may remember these, and would cut prompts without a word.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        # transformers, which vLLM serves with and adapters are trained with, drops SmolLM's splitting at digits.
-        rules = tokenizer.pre_tokenizer
-        smollm = isinstance(rules, pre_tokenizers.Sequence) and isinstance(rules[0], pre_tokenizers.Digits)
-        if smollm and self.tokenizer_config.get("tokenizer_class") == "GPT2Tokenizer":
-            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        return tokenizer
+        return load_tokenizer(self.name, self.tokenizer_folder, self.tokenizer_config)
 
     @cached_property
     def chat_template(self) -> str | None:

@@ -17,7 +17,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from lorgnette.core.errors import CheckpointError
 
-SETTINGS = ("*.json", "*.jinja")
+SETTINGS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHTS = ("*.safetensors",)
 
 
