@@ -43,7 +43,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "enable_mm_embeds": ((False,), "Pass the images themselves."),
     "enable_prompt_embeds": ((False,), "Pass text or token ids."),
     "runner": (("auto", "generate"), "lorgnette only generates text."),
-    "tokenizer_mode": (("auto", "hf"), "The tokenizer is read from tokenizer.json."),
+    "tokenizer_mode": (("auto", "hf"), "The tokenizer is read from the checkpoint's own files."),
     "skip_tokenizer_init": ((False,), "Leave it out, and pass detokenize=False in SamplingParams."),
 }
 
