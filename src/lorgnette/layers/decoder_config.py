@@ -93,7 +93,8 @@ class DecoderConfig:
             mlp_bias=config.get("mlp_bias", False),
             qk_norm=kind == "qwen3",
             gemma_norms=gemma,
-            attention_scale=config.get("attention_multiplier") or config.get("query_pre_attn_scalar", head_dim) ** -0.5,
+            attention_scale=config.get("attention_multiplier")
+            or (config.get("query_pre_attn_scalar") or head_dim) ** -0.5,
             attention_cap=config.get("attn_logit_softcapping") or 0.0,
             logit_cap=config.get("final_logit_softcapping") or 0.0,
             embedding_gain=width**0.5 if gemma else config.get("embedding_multiplier", 1.0),

@@ -72,7 +72,12 @@ class InternVL(Family):
         self.decoder = DecoderConfig.parse(config["llm_config" if original else "text_config"])
         self.tower = TowerConfig.parse(_TOWER_DEFAULTS | vision)
         self.shuffle = round(1 / config.get("downsample_ratio", 0.5))
-        self.tiling = {"min_dynamic_patch": 1, "dynamic_image_size": True, "use_thumbnail": True, "use_msac": False}
+        self.tiling: dict[str, Any] = {
+            "min_dynamic_patch": 1,
+            "dynamic_image_size": True,
+            "use_thumbnail": True,
+            "use_msac": False,
+        }
         if original:
             h2ovl = config.get("model_type") == "h2ovl_chat"
             if config.get("use_backbone_lora") or config.get("use_llm_lora"):
