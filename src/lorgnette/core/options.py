@@ -7,6 +7,7 @@ from typing import Any
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class EngineArgs:
     limit_mm_per_prompt: dict[str, int]
     allowed_local_media_path: str = ""
     allowed_media_domains: list[str]
+    limits: dict[str, float]  # changes to `Limits`
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         honoured = _honoured({"model": model, **options})
@@ -99,6 +101,7 @@ class EngineArgs:
             "override_generation_config",
             "default_chat_template_kwargs",
             "mm_processor_kwargs",
+            "limits",
         ):
             honoured[name] = checks.mapping(name, honoured.get(name))
         honoured["limit_mm_per_prompt"] = _media_limits(honoured.get("limit_mm_per_prompt"))
@@ -149,6 +152,7 @@ class EngineArgs:
             )
         checks.flag("use_shipped_lora", self.use_shipped_lora)
         checks.flag("enforce_eager", self.enforce_eager)
+        Limits.of(self.limits)
 
 
 def _honoured(options: dict[str, Any]) -> dict[str, Any]:
