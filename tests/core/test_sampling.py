@@ -8,7 +8,7 @@ from lorgnette.core.errors import InputError
 from lorgnette.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
 
 BAD = {
-    "n": [0, 129, 1.5, True],
+    "n": [0, 1.5, True],
     "temperature": [-0.1, 2.01, math.nan, "1", None],
     "top_p": [0, 1.1],
     "top_k": [-2, 0.5],
@@ -19,8 +19,8 @@ BAD = {
     "seed": ["1", 2**64],
     "max_tokens": [0],
     "min_tokens": [-1, 17],
-    "stop": ["", [1], 5, ["a"] * 65, "a" * 1025, "\ud800"],
-    "stop_token_ids": [3, [-1], [1] * 129],
+    "stop": ["", [1], 5, "\ud800"],
+    "stop_token_ids": [3, [-1]],
     "ignore_eos": ["no"],
     "skip_special_tokens": [0],
     "logprobs": [-2, 1.5],
@@ -28,7 +28,7 @@ BAD = {
     "logit_bias": [[1], {"a": 1}, {1: math.nan}, {1: 101}],
     "allowed_token_ids": [[], ["a"]],
     "bad_words": ["word", [" "]],
-    "structured_outputs": [StructuredOutputsParams(regex="a")],
+    "structured_outputs": [{"regex": "a"}],
     "repetition_detection": [{"min_count": 2}],
     "output_kind": ["delta"],
     "extra_args": [{"a": 1}],
@@ -47,8 +47,8 @@ def test_the_message_holds_the_value_and_the_limit():
         SamplingParams(temperature=3)
 
 
-def test_limits_themselves_pass_and_values_are_normalized():
-    SamplingParams(n=128, temperature=2, stop=["a" * 1024] * 64, stop_token_ids=[1] * 128, min_tokens=16)
+def test_the_ends_of_ranges_pass_and_values_are_normalized():
+    SamplingParams(temperature=2, min_tokens=16)
     params = SamplingParams(seed=-1, stop="end", logit_bias={"7": 1}, top_k=np.int64(3), top_p=np.float32(0.5))
     assert (params.seed, params.stop, params.logit_bias, params.top_k) == (None, ["end"], {7: 1.0}, 3)
 
@@ -74,3 +74,41 @@ def test_a_clone_is_independent_and_checked_again():
     params.top_p = 7
     with pytest.raises(InputError, match="top_p"):
         params.clone()
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        ({}, "exactly one.*got none"),
+        ({"json_object": False}, "got none"),
+        ({"json": {}, "regex": "a"}, "got json and regex"),
+        ({"structural_tag": "{}"}, "structural_tag"),
+        ({"json": 5}, "dict or a string"),
+        ({"json": {"const": math.nan}}, "not valid JSON"),
+        ({"json": {"enum": {1}}}, "not valid JSON"),
+        ({"json": {"const": "\ud800"}}, "not valid JSON"),
+        ({"regex": "\ud800"}, "surrogate"),
+        ({"choice": []}, "empty"),
+        ({"choice": "ab"}, "must be a list"),
+        ({"json_object": True, "whitespace_pattern": "[ ?]"}, "only spaces"),
+        ({"json_object": True, "whitespace_pattern": " ", "disable_any_whitespace": True}, "Leave it out"),
+        ({"regex": "a", "whitespace_pattern": " "}, "Leave it out"),
+    ],
+)
+def test_a_bad_form_is_refused(form, words):
+    with pytest.raises(InputError, match=words):
+        StructuredOutputsParams(**form)
+
+
+def test_what_could_break_a_form_is_refused():
+    breaking = {"stop": "}", "stop_token_ids": [0], "ignore_eos": True, "min_tokens": 1, "bad_words": ["a"]}
+    for name, value in (breaking | {"include_stop_str_in_output": True, "allowed_token_ids": [1]}).items():
+        with pytest.raises(InputError, match=f"^{name} could break"):
+            SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"), **{name: value})
+
+
+def test_a_clone_has_its_own_schema():
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(json={"enum": [1]}))
+    clone = params.clone()
+    params.structured_outputs.json["enum"].append(2)
+    assert clone.structured_outputs.json == {"enum": [1]}

@@ -59,6 +59,17 @@ def test_nan_is_an_error_that_keeps_the_text():
     assert (output.text, output.token_ids, output.finish_reason) == ("ab", [0, 1], "error")
 
 
+def test_each_output_holds_only_what_is_new():
+    completion = run("ab", logprobs=0)
+    assert completion.output().text == "ab"
+    assert not completion.has_news
+    for letter in "c.":
+        completion.advance(logits_for(letter))
+    output = completion.output()
+    assert (output.text, output.token_ids, len(output.logprobs), output.finish_reason) == ("c", [2, 3], 2, "stop")
+    assert not completion.has_news
+
+
 def test_logprobs_come_before_the_bias():
     assert run("a").output().logprobs is None
     output = run("aa", logit_bias={1: 50}, logprobs=1).output()

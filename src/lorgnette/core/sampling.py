@@ -1,5 +1,7 @@
 """How a request's tokens are chosen, and when it ends."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -8,10 +10,14 @@ from typing import Any, Self
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 
-MAX_CHOICES = 128
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-MAX_STOP_IDS = 128
+_FORMS = ("json", "json_object", "regex", "choice", "grammar")
+_SPACE = r"(?:[ \t\n\r]|\\[ tnr]|\\x(?:20|0[9aAdD]))"
+_MATCHES_ONLY_SPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|\(\?:|[()|?*+]|\{{\d+(?:,\d*)?\}})*")
+# These could end an answer before its form is complete, add to it, or leave it no token to go on with.
+_BREAK_A_FORM = (
+    "stop", "stop_token_ids", "ignore_eos", "min_tokens", "include_stop_str_in_output", "allowed_token_ids",
+    "bad_words",
+)  # fmt: skip
 
 
 class RequestOutputKind(Enum):
@@ -24,7 +30,7 @@ class RequestOutputKind(Enum):
 
 @dataclass
 class StructuredOutputsParams:
-    """A constraint on the answer's form. `SamplingParams` refuses it."""
+    """A constraint on the answer's form: exactly one of json, json_object, regex, choice and grammar."""
 
     json: str | dict[str, Any] | None = None
     regex: str | None = None
@@ -34,6 +40,43 @@ class StructuredOutputsParams:
     structural_tag: str | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            raise InputError("structured_outputs.structural_tag is not supported. Write the form as a grammar.")
+        if self.json_object is not None:
+            self.json_object = checks.flag("structured_outputs.json_object", self.json_object) or None
+        if len(given := [name for name in _FORMS if getattr(self, name) is not None]) != 1:
+            got = " and ".join(given) or "none"
+            raise InputError(f"structured_outputs takes exactly one of {', '.join(_FORMS)}, got {got}.")
+        name, value = f"structured_outputs.{self.kind}", getattr(self, self.kind)
+        if self.kind == "choice":
+            self.choice = [checks.text(f"each of {name}", each) for each in checks.items(name, value)]
+            if not self.choice:
+                raise InputError(f"{name} is empty. Name at least one answer.")
+        elif self.kind == "json" and not isinstance(value, str):
+            self.json = _copied_schema(name, value)
+        elif self.kind != "json_object":
+            checks.text(name, value)
+        self._check_whitespace()
+
+    @property
+    def kind(self) -> str:
+        """The name of the field that holds the form."""
+        return next(name for name in _FORMS if getattr(self, name) is not None)
+
+    def _check_whitespace(self) -> None:
+        checks.flag("structured_outputs.disable_any_whitespace", self.disable_any_whitespace)
+        if self.whitespace_pattern is None:
+            return
+        name = "structured_outputs.whitespace_pattern"
+        if self.disable_any_whitespace or not self.kind.startswith("json"):
+            raise InputError(f"{name} is for json and json_object without disable_any_whitespace. Leave it out.")
+        if not _MATCHES_ONLY_SPACE.fullmatch(checks.text(name, self.whitespace_pattern, 1024)):
+            raise InputError(
+                rf"{name} may match only spaces, \t, \n and \r, got {checks.show(self.whitespace_pattern)}. "
+                r"Spell them out, as in [ \n]{0,8}."
+            )
 
 
 @dataclass(frozen=True)
@@ -52,7 +95,7 @@ class RepetitionDetectionParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """vLLM's class of the same name. Limits that depend on the model are checked when a request is submitted."""
+    """vLLM's class of the same name. The model's limits, and `limits`, are checked when a request is submitted."""
 
     n: int = 1
     temperature: float = 1.0
@@ -87,8 +130,7 @@ class SamplingParams:
         self._check_bans()
         self._check_end()
         self._check_output()
-        if self.structured_outputs is not None:
-            raise InputError("structured_outputs is not supported. Leave it out and describe the form in the prompt.")
+        self._check_form()
         if self.extra_args:
             raise InputError("extra_args is for vLLM's plug-ins, which lorgnette does not run. Leave it out.")
 
@@ -101,7 +143,7 @@ class SamplingParams:
         return replace(self)
 
     def _check_draw(self) -> None:
-        self.n = checks.integer("n", self.n, 1, MAX_CHOICES)
+        self.n = checks.integer("n", self.n, 1)
         self.temperature = checks.number("temperature", self.temperature, 0, 2)
         self.top_p = checks.number("top_p", self.top_p, 0, 1)
         self.top_k = checks.integer("top_k", self.top_k, -1)
@@ -141,13 +183,13 @@ class SamplingParams:
             if self.min_tokens > self.max_tokens:
                 raise InputError(f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}.")
         stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
-        stop = checks.items("stop", stop, MAX_STOP_STRINGS)
-        self.stop = [checks.text("each of stop", string, MAX_STOP_LENGTH) for string in stop]
+        stop = checks.items("stop", stop)
+        self.stop = [checks.text("each of stop", string) for string in stop]
         if "" in self.stop:
             raise InputError("stop holds an empty string, which would match at once. Remove it.")
         if self.stop and not self.detokenize:
             raise InputError("stop needs the text, but detokenize is False. Use stop_token_ids instead.")
-        ids = [] if self.stop_token_ids is None else checks.items("stop_token_ids", self.stop_token_ids, MAX_STOP_IDS)
+        ids = [] if self.stop_token_ids is None else checks.items("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [checks.integer("each of stop_token_ids", token, 0) for token in ids]
         checks.flag("ignore_eos", self.ignore_eos)
         if not isinstance(self.repetition_detection, RepetitionDetectionParams | None):
@@ -164,6 +206,27 @@ class SamplingParams:
                 setattr(self, name, 1 if count is True else checks.integer(name, count, -1))
         if not isinstance(self.output_kind, RequestOutputKind):
             raise InputError(f"output_kind must be a RequestOutputKind, got {checks.show(self.output_kind)}.")
+
+    def _check_form(self) -> None:
+        if (form := self.structured_outputs) is None:
+            return
+        if not isinstance(form, StructuredOutputsParams):
+            raise InputError(f"structured_outputs must be a StructuredOutputsParams, got {checks.show(form)}.")
+        self.structured_outputs = replace(form)
+        for name in _BREAK_A_FORM:
+            if getattr(self, name):
+                raise InputError(f"{name} could break the form that structured_outputs asks for. Leave one out.")
+
+
+def _copied_schema(name: str, schema: object) -> dict[str, Any]:
+    if not isinstance(schema, dict):
+        raise InputError(f"{name} must be a JSON Schema as a dict or a string, got {checks.show(schema)}.")
+    try:
+        return dict(json.loads(json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()))
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply for any limits.schema_depth. Flatten it with $ref.") from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}.") from None
 
 
 def _biased_token(key: object) -> int:

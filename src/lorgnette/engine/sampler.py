@@ -11,12 +11,13 @@ from torch import Tensor
 from lorgnette.core.hashing import digest
 from lorgnette.core.outputs import Logprob
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.engine.grammar import Constraint
 
 Row = NDArray[np.float32]
 
 
 class Sampler:
-    """Chooses the tokens of one answer. Its only state is a tally of them, so nothing else can sway a draw."""
+    """Chooses the tokens of one answer. Its state follows from them alone, so nothing else can sway a draw."""
 
     def __init__(
         self,
@@ -27,8 +28,10 @@ class Sampler:
         index: int,
         stop_ids: Iterable[int],
         tokenizer: Tokenizer,
+        constraint: Constraint | None = None,
     ) -> None:
         self._params = params
+        self._constraint = constraint
         self._stream = f"{seed} {index}".encode()
         self._stop_ids = _ids(stop_ids)
         self._allowed = None if params.allowed_token_ids is None else _ids(params.allowed_token_ids)
@@ -41,10 +44,16 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._tallied = 0
         self._penalized = params.repetition_penalty != 1 or bool(params.presence_penalty or params.frequency_penalty)
-        self._plain = not (self._penalized or bias or self._bad_words) and self._allowed is None
+        self._plain = not (self._penalized or bias or self._bad_words or constraint) and self._allowed is None
 
     def sample(self, logits: Row, answer: list[int]) -> int | None:
-        """The token to follow `answer`, or None if the logits are broken or every token is banned."""
+        """The token to follow `answer`, or None if the logits are broken, all are banned or the grammar fails."""
+        token = self._choose(logits, answer)
+        if self._constraint and token is not None and not self._constraint.consume(token):
+            return None
+        return token
+
+    def _choose(self, logits: Row, answer: list[int]) -> int | None:
         params = self._params
         best = int(logits.argmax())  # a NaN counts as the greatest, so this pass also finds one
         if np.isfinite(logits[best]) and not (self._plain and len(answer) >= params.min_tokens):
@@ -65,6 +74,8 @@ class Sampler:
         else:
             logits = np.full_like(original, -np.inf)
             logits[self._allowed] = original[self._allowed]
+        if self._constraint:
+            np.putmask(logits, ~self._constraint.allowed(), -np.inf)
         for *start, last in self._bad_words:
             if not start or answer[-len(start) :] == start:
                 logits[last] = -np.inf

@@ -7,6 +7,7 @@ from typing import Any
 from lorgnette.checkpoints.checkpoint import read_json
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.models.family import Family
@@ -35,11 +36,19 @@ def default_params(family: Family, args: EngineArgs) -> SamplingParams:
         raise InputError(f"In the generation config, {error} Change it with override_generation_config.") from None
 
 
-def check_params(params: object, family: Family, max_logprobs: int) -> SamplingParams:
+def check_params(params: object, family: Family, max_logprobs: int, limits: Limits) -> SamplingParams:
     """A copy of `params` that the model can honour, and that the caller's later changes cannot reach."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"sampling_params must be a SamplingParams, got {checks.show(params)}.")
     params = params.clone()
+    for subject, size, key in (
+        ("n", params.n, "choices"),
+        ("The number of strings in stop", len(params.stop or ()), "stop_strings"),
+        ("The length of a string in stop", max(map(len, params.stop or ()), default=0), "stop_string_length"),
+        ("The number of stop_token_ids", len(params.stop_token_ids or ()), "stop_token_ids"),
+    ):
+        if size > (most := getattr(limits, key)):
+            raise InputError(f"{subject} is {checks.show(size)}, but limits.{key} allows {most}.")
     vocab_size = family.decoder.vocab_size
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
         checks.integer(f"each token id in {name}", max(getattr(params, name) or [0]), 0, vocab_size - 1)

@@ -1,0 +1,250 @@
+"""Every answer that ends with "stop" has the form that was asked for."""
+
+import json
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+from adapters import make_adapter
+from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
+from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
+from lorgnette.engine.grammar import Grammars
+from lorgnette.engine.sampler import Sampler
+from lorgnette.inputs.params import check_params
+from lorgnette.inputs.structured import GrammarCompiler
+from lorgnette.models.registry import open_family
+from lorgnette.sampling_params import StructuredOutputsParams
+from oracle import Oracle, conversation
+from tiny import END, picture
+
+INVOICE = {
+    "type": "object",
+    "properties": {
+        "number": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+        "seller": {"type": "string", "maxLength": 12},
+        "paid": {"type": "boolean"},
+        "amounts": {"type": "array", "items": {"$ref": "#/$defs/amount"}, "minItems": 1, "maxItems": 3},
+    },
+    "required": ["number", "seller", "paid", "amounts"],
+    "additionalProperties": False,
+    "$defs": {"amount": {"type": "integer", "minimum": 1, "maximum": 999}},
+}
+CHOICES = ["yes", "yes, 发票", f'"{END}<image>\n\x7f']
+SLOW = {"choice": [f"item {index * 7919}" for index in range(60_000)]}  # about a second
+
+
+def is_invoice(text):
+    return jsonschema.Draft202012Validator(INVOICE).is_valid(json.loads(text))
+
+
+FORMS = [
+    ({"json": INVOICE}, is_invoice),
+    ({"json": json.dumps(INVOICE), "disable_any_whitespace": True}, lambda text: is_invoice(text) and "\n" not in text),
+    ({"json": INVOICE["$defs"]["amount"]}, lambda text: 1 <= json.loads(text) <= 999),
+    ({"regex": r"\d{2}/[a-c]{1,4}é"}, re.compile(r"\d{2}/[a-c]{1,4}é").fullmatch),
+    ({"choice": CHOICES}, CHOICES.__contains__),
+    ({"grammar": 'start: "<b>" /[0-9<>]/ ("+" /[0-9]/)?'}, re.compile(r"<b>[0-9<>](\+\d)?").fullmatch),
+    ({"grammar": 'root ::= "a" digit digit\ndigit ::= [0-9]'}, re.compile(r"a\d\d").fullmatch),
+]
+
+
+def asking(form, **options):
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**form), **{"max_tokens": 600} | options)
+
+
+@pytest.fixture(scope="module")
+def family(tiny_lm):
+    return open_family(EngineArgs(tiny_lm))
+
+
+@pytest.fixture
+def compiler(family):
+    made = []
+
+    def make(**limits):
+        made.append(GrammarCompiler(family, Limits(**limits)))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_vlm):
+    return LLM(tiny_vlm)
+
+
+def test_forms_hold_beside_adapters_and_leave_their_batch_mates_alone(llm, tiny_vlm, tmp_path):
+    make_adapter(Oracle(tiny_vlm).model, tmp_path, target_modules="all-linear")
+    loras = [None, LoRARequest("a", 1, tmp_path)]
+    chat = conversation("what is in the picture?", [picture(90, 90)])
+    free = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
+    alone = [llm.chat(chat, free, use_tqdm=False, lora_request=lora)[0].outputs[0].token_ids for lora in loras]
+    assert alone[0] != alone[1]
+
+    formed = [asking(form, n=4, seed=2, skip_special_tokens=False) for form, _ in FORMS]
+    params = [each for each in (free, *formed) for _ in loras]
+    outputs = llm.chat([chat] * len(params), params, use_tqdm=False, lora_request=loras * (len(FORMS) + 1))
+    assert [output.outputs[0].token_ids for output in outputs[:2]] == alone
+    for index, output in enumerate(outputs[2:]):
+        for answer in output.outputs:
+            assert answer.finish_reason == "stop"
+            assert FORMS[index // 2][1](answer.text), answer.text
+    assert len({answer.text for answer in outputs[2].outputs}) == 4
+
+
+def answer(llm, form, favoured, **options):
+    bias = {llm.get_tokenizer().convert_tokens_to_ids(token): 100 for token in favoured}
+    return llm.generate("a", asking(form, seed=0, logit_bias=bias, **options), use_tqdm=False)[0].outputs[0]
+
+
+def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
+    output = answer(llm, {"json": INVOICE}, ["Ġ", "Ċ", "ĊĊ", END, "<|turn|>"])
+    assert output.finish_reason == "stop"
+    assert is_invoice(output.text)
+    assert json.loads(answer(llm, {"json_object": True}, ["}", END]).text) == {}
+    assert answer(llm, {"json": {"const": [1]}, "whitespace_pattern": r"\t{1,2}"}, ["ĉ"]).text.strip() == "[\t\t1\t\t]"
+
+
+def test_an_answer_cut_short_says_so(llm):
+    assert answer(llm, {"json": INVOICE}, [], max_tokens=5).finish_reason == "length"
+
+
+def test_a_grammar_without_an_end_never_stops(llm):
+    assert answer(llm, {"grammar": 'start: "a" never\nnever: "b" never'}, [], max_tokens=5).finish_reason != "stop"
+
+
+def test_a_failed_matcher_or_a_banned_row_gives_no_token(family, compiler):
+    prepared = Grammars(family).prepare(compiler().compile(asking({"regex": "a*"}))).result()
+    tokenizer, logits = family.checkpoint.tokenizer, np.zeros(family.decoder.vocab_size, np.float32)
+
+    def sample(constraint, logits):
+        options = {"seed": 0, "index": 0, "stop_ids": family.stop_ids, "tokenizer": tokenizer}
+        return Sampler(SamplingParams(), [], constraint=constraint, **options).sample(logits, [])
+
+    failed = prepared.copy()
+    assert not failed.consume(tokenizer.token_to_id("b"))
+    assert sample(failed, logits) is None
+    assert sample(prepared.copy(), np.where(prepared.allowed(), -np.inf, logits)) is None
+    assert sample(prepared.copy(), logits) in {tokenizer.token_to_id("a"), *family.stop_ids}
+
+
+def test_constraints_are_shared_bounded_and_leave_no_thread(family):
+    grammars = Grammars(family)
+    first = grammars.prepare('start: "a"')
+    assert grammars.prepare('start: "a"') is first
+    assert grammars.prepare("start: (").exception()
+    for index in range(20):
+        grammars.prepare(f'start: "{index}"').result()
+    assert grammars.prepare('start: "a"').result() is not first.result()
+    for thread in threading.enumerate():
+        if thread.name == "lorgnette-grammars":
+            thread.join(10)
+            assert not thread.is_alive()
+
+
+def test_what_cannot_be_enforced_is_refused_with_the_reason(llm):
+    lenient = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
+    for form, words in [
+        ({"json": "{"}, "not valid JSON"),
+        ({"json": "[]"}, "Schema object"),
+        ({"json": "[" * 100_000}, "limits.schema_depth"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "Unsatisfiable"),
+        ({"json": {"$ref": "#/absent"}}, "absent"),
+        ({"json": {"enum": [2**53 + 1]}}, "as a string"),
+        ({"json": lenient}, "x-guidance"),
+        ({"grammar": f"start: %json {json.dumps(lenient)}"}, "uniqueItems"),
+        ({"grammar": f'start: "a" {END} "b"'}, "special tokens"),
+        ({"grammar": "start: x\nx[max_tokens=2]: /a+/"}, "max_tokens"),
+        ({"regex": "a" * 1000 + "("}, "unclosed group"),
+        ({"regex": r"[^\s\S]"}, "no text matches"),
+    ]:
+        with pytest.raises(InputError, match=words) as caught:
+            llm.generate("a", asking(form), use_tqdm=False)
+        assert len(str(caught.value)) < 300
+    assert answer(llm, {"choice": ["fine"]}, []).text == "fine"
+
+
+@pytest.mark.parametrize(
+    ("key", "make"),
+    [
+        ("choices", lambda size: {"n": size}),
+        ("stop_strings", lambda size: {"stop": ["a"] * size}),
+        ("stop_string_length", lambda size: {"stop": "a" * size}),
+        ("stop_token_ids", lambda size: {"stop_token_ids": [1] * size}),
+    ],
+)
+def test_limits_on_parameters(family, key, make):
+    for limits in (Limits(), Limits(**{key: 2000})):
+        most = getattr(limits, key)
+        check_params(SamplingParams(**make(most)), family, 20, limits)
+        with pytest.raises(InputError, match=f"is {most + 1}, but limits.{key} allows {most}"):
+            check_params(SamplingParams(**make(most + 1)), family, 20, limits)
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth > 1 else {"type": "null"}
+
+
+def padded(size):
+    return '{"title":"é"}'.ljust(size - 1)
+
+
+@pytest.mark.parametrize(("key", "make"), [("schema_depth", nested), ("schema_bytes", padded)])
+def test_limits_on_schemas(compiler, key, make):
+    grammars, most = compiler(), getattr(Limits(), key)
+    assert grammars.compile(asking({"json": make(most)}))
+    with pytest.raises(InputError, match=f"limits.{key}"):
+        grammars.compile(asking({"json": make(most + 1)}))
+
+
+def test_a_slow_compilation_is_killed_and_the_next_one_works(compiler):
+    grammars = compiler(compile_seconds=0.15)
+    assert grammars.compile(SamplingParams()) is None
+    assert grammars.worker is None
+    assert grammars.compile(asking({"regex": "a"}))
+    worker = grammars.worker
+    with pytest.raises(InputError, match=r"limits\.compile_seconds of 0\.15"):
+        grammars.compile(asking(SLOW))
+    assert worker.poll() is not None
+    assert grammars.compile(asking({"regex": "b"}))
+
+
+def test_threads_get_their_own_grammars_from_a_bounded_cache(compiler):
+    grammars, asked = compiler(), [asking({"regex": f"x{index}y"}) for index in range(100)]
+    with ThreadPoolExecutor(8) as pool:
+        assert all(f"x{index}y" in each for index, each in enumerate(pool.map(grammars.compile, asked)))
+    grammars.close()
+    grammars.compile(asked[-1])
+    assert grammars.worker is None
+    grammars.compile(asked[0])
+    assert grammars.worker is not None
+
+
+def test_the_worker_has_no_torch_and_ends_with_its_parent(compiler):
+    grammars = compiler()
+    grammars.compile(asking({"regex": "a"}))
+    worker = grammars.worker
+    if sys.platform == "linux":
+        assert "libtorch" not in Path(f"/proc/{worker.pid}/maps").read_text()
+    worker.stdin.write(json.dumps(["choice", json.dumps(SLOW["choice"]), None, 60]).encode() + b"\n")
+    worker.stdin.close()  # which is all that it sees of a parent's death
+    assert worker.wait(10) == 0
+
+
+@pytest.mark.slow
+def test_a_real_model_fills_in_an_invoice(smollm):
+    chat = conversation("Invoice AB-123 from Acme, for 40 and 12 dollars, is paid. Write it as JSON.", [])
+    params = [asking(form, n=3, seed=0, temperature=0.7) for form, _ in FORMS]
+    outputs = LLM(smollm, max_model_len=1024).chat([chat] * len(FORMS), params, use_tqdm=False)
+    for output, (_, valid) in zip(outputs, FORMS, strict=True):
+        assert all(each.finish_reason == "stop" and valid(each.text) for each in output.outputs), output.outputs
