@@ -9,7 +9,6 @@ import torch
 from PIL import Image, ImageOps
 
 from lorgnette.core.errors import InputError
-from lorgnette.inputs import images
 from lorgnette.inputs.images import count_pages, open_image
 
 GREY = np.kron(np.array([[0, 60, 120], [180, 220, 250]], np.uint8), np.ones((16, 16), np.uint8))
@@ -154,9 +153,13 @@ def test_paths_that_are_not_files(tmp_path):
         open_image(tmp_path)
 
 
-def test_the_pixel_limit_itself_passes(monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", GREY.size)
-    assert_shows(saved(PICTURE, "PNG"), RGB)
-    monkeypatch.setattr(images, "MAX_PIXELS", GREY.size - 1)
-    with pytest.raises(InputError, match="48x32"):
-        open_image(PICTURE)
+def test_the_pixel_limit_itself_passes():
+    assert np.array_equal(open_image(saved(PICTURE, "PNG"), max_pixels=GREY.size), RGB)
+    with pytest.raises(InputError, match=r"48x32.*limits\.image_pixels"):
+        open_image(PICTURE, max_pixels=GREY.size - 1)
+
+
+def test_strips_leave_no_seam(monkeypatch):
+    clear = Image.fromarray(np.dstack([RGB, GREY]))
+    monkeypatch.setattr("lorgnette.inputs.images._STRIP", 5 * clear.width)
+    assert_shows(saved(clear, "PNG"), Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear))

@@ -59,9 +59,8 @@ def read_pages(runtime: "Runtime", sources: Sequence[Source], pdfs: PdfReader, f
             for number in source.pages:
                 request_id = f"{index}:{number}"
                 try:
-                    request = page_request(
-                        runtime, request_id, source.image(number, pdfs, page_style(runtime).long_side)
-                    )
+                    long_side, most = page_style(runtime).long_side, runtime.limits.image_pixels
+                    request = page_request(runtime, request_id, source.image(number, pdfs, long_side, most))
                 except InputError as error:
                     failed.append(Page(source, number, problems=(str(error),)))
                 else:

@@ -6,6 +6,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
 from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
 from lorgnette.inputs.images import count_pages, open_image
@@ -20,8 +21,12 @@ class Source:
     pages: tuple[int, ...] = ()  # the numbers to convert, from 1
     problem: str | None = None  # why the file, or some of the pages asked for, cannot be converted
 
-    def image(self, number: int, pdfs: PdfReader, long_side: int | None = None) -> Image:
-        return pdfs.render(self.path, number - 1, long_side) if self.is_pdf else open_image(self.path, page=number - 1)
+    def image(
+        self, number: int, pdfs: PdfReader, long_side: int | None = None, max_pixels: int = Limits.image_pixels
+    ) -> Image:
+        if self.is_pdf:
+            return pdfs.render(self.path, number - 1, long_side)
+        return open_image(self.path, page=number - 1, max_pixels=max_pixels)
 
 
 def inspect(path: Path, selection: Selection, pdfs: PdfReader) -> Source:

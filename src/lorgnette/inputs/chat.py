@@ -1,7 +1,9 @@
 """From chat messages to the text of a prompt and its images, with the users' words kept as text."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.engine.detokenizer import special_tokens
 from lorgnette.inputs.literal import Protector
-from lorgnette.inputs.templates import Message, render, understands
+from lorgnette.inputs.templates import Allowance, Message, render, understands
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.models.family import Family
 
@@ -24,6 +26,8 @@ _IMAGE_KEYS = {
     "image": "image",
     "image_embeds": "image_embeds",
 }
+_OBJECT_TYPES = ("image_pil", "image_embeds")
+_ITEM_COST = 4  # in characters, so that millions of empty items are refused too
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,16 @@ def read_template(template: Any) -> str | None:
 
 
 class ChatWriter:
-    def __init__(self, family: Family, tokenizer: Tokenizer, default_variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        family: Family,
+        tokenizer: Tokenizer,
+        default_variables: Mapping[str, Any],
+        *,
+        longest: float = math.inf,
+        remote: bool = False,
+    ) -> None:
+        self._longest, self._remote = longest, remote
         self._tokenizer = tokenizer
         self._placeholder = family.placeholder
         self._own_template, self._own_format = family.checkpoint.chat_template, family.content_format
@@ -71,18 +84,25 @@ class ChatWriter:
 
     def write(self, messages: Any, options: ChatOptions) -> tuple[str, list[Any]]:
         """The text, with `literal.MARK` inside each typed marker, and the sources of its images in order."""
+        try:
+            return self._write(messages, options, Allowance(self._longest))
+        except RecursionError:
+            raise InputError("messages, tools or chat_template_kwargs are nested too deeply. Flatten them.") from None
+
+    def _write(self, messages: Any, options: ChatOptions, allowance: Allowance) -> tuple[str, list[Any]]:
         template = self._tokenizer.template(options.template)
         variables = {
             **self._tokenizer.special_tokens_map,
             **self._default_variables,
-            **self._protected("chat_template_kwargs", options.variables),
+            **self._protected("chat_template_kwargs", options.variables, allowance),
         }
         content_format = options.content_format
         if content_format == "auto" and template == self._own_template:
             content_format = self._own_format
         auto = content_format == "auto"
-        takes_parts = understands(template, variables, parts=True) if auto else content_format == "openai"
-        takes_strings = not takes_parts or (auto and understands(template, variables, parts=False))
+        takes = partial(understands, template, variables, longest=self._longest)
+        takes_parts = takes(parts=True) if auto else content_format == "openai"
+        takes_strings = not takes_parts or (auto and takes(parts=False))
 
         conversation: list[Message] = []
         images: list[Any] = []
@@ -94,17 +114,18 @@ class ChatWriter:
             given = message.pop("content", None)
             if given is None and role != "assistant":  # which may hold only tool calls
                 raise InputError(f"{name} has no content. Give a string or a list of parts.")
-            parts, sources = _parts(f"{name}.content", "" if given is None else given)
+            parts, sources = _parts(f"{name}.content", "" if given is None else given, allowance, self._remote)
             if sources and self._placeholder is None:
                 raise InputError(f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}.")
             as_string = not takes_parts or (takes_strings and isinstance(given, str))
             content = self._content(parts, self._answered if role == "assistant" else self._typed, as_string)
-            conversation.append(self._protected(name, message) | {"content": content})
+            conversation.append(self._protected(name, message, allowance) | {"content": content})
             images += sources
         if not conversation:
             raise InputError("messages is empty. Give at least one message.")
         variables["add_generation_prompt"] = options.add_generation_prompt
-        return render(template, conversation, variables, open_end=options.continue_final_message), images
+        text = render(template, conversation, variables, open_end=options.continue_final_message, longest=self._longest)
+        return text, images
 
     def _content(self, parts: list[str | None], protector: Protector, as_string: bool) -> str | list[dict[str, str]]:
         """`parts` are texts, and None for each image."""
@@ -124,16 +145,24 @@ class ChatWriter:
             {"type": "image"} if part is None else {"type": "text", "text": protector.protect(part)} for part in parts
         ]
 
-    def _protected(self, name: str, value: Any) -> Any:
+    def _protected(self, name: str, value: Any, allowance: Allowance) -> Any:
         """Templates may print any field, such as a speaker's name or a tool's description."""
+        allowance.spend(_cost(value))
         if isinstance(value, str):
             return self._typed.protect(checks.text(name, value))
         if isinstance(value, Mapping):
-            return {self._protected(name, key): self._protected(name, item) for key, item in value.items()}
-        return [self._protected(name, item) for item in value] if isinstance(value, list | tuple) else value
+            return {
+                self._protected(name, key, allowance): self._protected(name, item, allowance)
+                for key, item in value.items()
+            }
+        return [self._protected(name, item, allowance) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _parts(name: str, content: Any) -> tuple[list[str | None], list[Any]]:
+def _cost(value: Any) -> int:
+    return max(_ITEM_COST, len(value) if isinstance(value, str) else 0)
+
+
+def _parts(name: str, content: Any, allowance: Allowance, remote: bool) -> tuple[list[str | None], list[Any]]:
     """A message's texts with None in the place of each image, and the images' sources."""
     parts: list[str | None] = []
     sources = []
@@ -141,15 +170,22 @@ def _parts(name: str, content: Any) -> tuple[list[str | None], list[Any]]:
         where = name if isinstance(content, str) else f"{name}[{index}]"
         part = {"text": part} if isinstance(part, str) else checks.mapping(where, part)
         kind = part.get("type") or next((key for key in ("text", *_IMAGE_KEYS) if key in part), None)
+        allowance.spend(_cost(part.get("text")))
+        if remote and kind in _OBJECT_TYPES:
+            raise InputError(f"{where} has type {kind}, which a server does not take. Send an image_url.")
         if kind in _TEXT_TYPES:
             parts.append(checks.text(f"The text of {where}", part.get("text")))
         elif isinstance(kind, str) and kind in _IMAGE_KEYS:
             source = part.get(_IMAGE_KEYS[kind])
             if (source := source.get("url") if isinstance(source, Mapping) else source) is None:
                 raise InputError(f"{where} holds no image. Put it under {_IMAGE_KEYS[kind]!r}.")
+            if remote and not isinstance(source, str):
+                raise InputError(f"The image of {where} must be a URL, got {checks.show(source)}.")
             parts.append(None)
             sources.append(source)
         else:
-            supported = ", ".join((*_TEXT_TYPES, *_IMAGE_KEYS))
+            supported = ", ".join(
+                each for each in (*_TEXT_TYPES, *_IMAGE_KEYS) if not (remote and each in _OBJECT_TYPES)
+            )
             raise InputError(f"{where} has type {checks.show(kind)}, which is not supported. Use one of {supported}.")
     return parts, sources

@@ -13,19 +13,16 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 ImageSource: TypeAlias = "Image.Image | NDArray[Any] | Tensor | bytes | Path"
 
-MAX_PIXELS = 256_000_000
+_STRIP = 1 << 22  # pixels in one call of a function that keeps other threads waiting
 # Pillow has many more decoders, some little tested and one that runs Ghostscript.
 FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "AVIF", "GIF", "BMP", "PPM")
-
-# Pillow's own limit is process-wide and lower than ours, which we check ourselves.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 _NOT_IMAGES = {
@@ -46,12 +43,16 @@ _UPRIGHT = {
 }
 
 
-def open_image(source: ImageSource, page: int | None = None) -> Image.Image:
+class UnreadableFileError(InputError):
+    """Its message names a path, which a remote caller must not see."""
+
+
+def open_image(source: ImageSource, page: int | None = None, *, max_pixels: int = Limits.image_pixels) -> Image.Image:
     """Decodes `source` whole. A TIFF of several pages needs `page`, counted from 0; animations give their first frame.
 
     The caller's own PIL image keeps its pixels and metadata, and is returned itself if it needs no change.
     """
-    with _opened(source) as image:
+    with _opened(source, max_pixels) as image:
         pages = _pages(image)
         if page is None and pages > 1:
             raise InputError(
@@ -62,8 +63,8 @@ def open_image(source: ImageSource, page: int | None = None) -> Image.Image:
             checks.integer("page", page, 0, pages - 1)
             if pages > 1:
                 image.seek(page)
-        _check_size(image.size)
-        picture = _as_viewed(image)
+        _check_size(image.size, max_pixels)
+        picture = _as_viewed(image, max_pixels)
         if picture is image and (image is not source or pages > 1):
             picture = image.copy()  # a plain picture, tied to no file and no other pages
         if picture is not source:
@@ -72,13 +73,23 @@ def open_image(source: ImageSource, page: int | None = None) -> Image.Image:
 
 
 def count_pages(source: ImageSource) -> int:
-    with _opened(source) as image:
+    with _opened(source, Limits.image_pixels) as image:
         return _pages(image)
 
 
+def decoding_bytes(source: ImageSource, *, max_pixels: int = Limits.image_pixels) -> int:
+    """The most memory that `open_image` takes, judged by the header: Pillow's 4 bytes a pixel, for each copy."""
+    with _opened(source, max_pixels) as image:
+        _check_size(image.size, max_pixels)
+        copies = 6 if image.mode.startswith(("I", "F")) or image.format in ("WEBP", "AVIF", "HEIF") else 3
+        aspect = _pixel_aspect(image)
+        return round(image.width * image.height * 4 * (copies - 1 + max(aspect, 1 / aspect)))
+
+
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
+def _opened(source: ImageSource, max_pixels: int) -> Iterator[Image.Image]:
     """Yields the undecoded image, and words whatever goes wrong while it is in use."""
+    _raise_pillows_limit(max_pixels)
     try:
         if isinstance(source, Image.Image):
             yield source
@@ -86,13 +97,24 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
             with _file(source) as file:
                 yield _identify(file)
         else:
-            yield _from_array(source)
+            yield _from_array(source, max_pixels)
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise InputError(f"The image is far above the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
+        raise InputError(
+            f"The image is far above the limit of {max_pixels:,} pixels (limits.image_pixels). Scale it down."
+        ) from None
     except Exception as error:  # decoders raise all sorts, and their words may hold addresses
         raise InputError("The image is truncated, damaged or already closed. Save or open it again.") from error
+
+
+def _raise_pillows_limit(pixels: int) -> None:
+    """It is process-wide and may be lower than ours, which we check ourselves."""
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, pixels)
+
+
+_raise_pillows_limit(Limits.image_pixels)  # for the images that callers open themselves
 
 
 def _file(source: bytes | Path) -> BinaryIO:
@@ -100,10 +122,10 @@ def _file(source: bytes | Path) -> BinaryIO:
         return io.BytesIO(source)
     try:
         if source.exists() and not source.is_file():
-            raise InputError(f"{checks.show(str(source))} is not a regular file. Name an image file.")
+            raise UnreadableFileError(f"{checks.show(str(source))} is not a regular file. Name an image file.")
         return source.open("rb")
     except OSError as error:
-        raise InputError(f"Cannot read {checks.show(str(source))}: {error.strerror}.") from None
+        raise UnreadableFileError(f"Cannot read {checks.show(str(source))}: {error.strerror}.") from None
 
 
 def _identify(file: BinaryIO) -> Image.Image:
@@ -125,7 +147,7 @@ def _identify(file: BinaryIO) -> Image.Image:
     raise InputError(f"The image is damaged or in an unsupported format. Save it as one of {', '.join(FORMATS)}.")
 
 
-def _from_array(source: Any) -> Image.Image:
+def _from_array(source: Any, max_pixels: int) -> Image.Image:
     """Each library's own convention holds, since a shape such as (3, 500, 3) cannot tell the two apart."""
     if isinstance(source, np.ndarray):
         array, form = source, "A numpy image must be (height, width, channels)"
@@ -137,7 +159,7 @@ def _from_array(source: Any) -> Image.Image:
         raise InputError(f"An image must be a PIL image, an array, bytes, a path or a URL, got {checks.show(source)}.")
     if array.ndim not in (2, 3) or (array.ndim == 3 and not 1 <= array.shape[2] <= 4):
         raise InputError(f"{form} with 1 to 4 channels, or (height, width); got shape {tuple(source.shape)}.")
-    _check_size((array.shape[1], array.shape[0]))
+    _check_size((array.shape[1], array.shape[0]), max_pixels)
     if array.dtype != np.uint8:
         white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "fb" else 255
         if array.dtype.kind not in "fbiu" or not (array.min() >= 0 and array.max() <= white):
@@ -150,12 +172,15 @@ def _pages(image: Image.Image) -> int:
     return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
 
 
-def _check_size(size: tuple[int, int]) -> None:
-    if not 0 < size[0] * size[1] <= MAX_PIXELS:
-        raise InputError(f"The image is {size[0]}x{size[1]}; it must have from 1 to {MAX_PIXELS:,} pixels. Resize it.")
+def _check_size(size: tuple[int, int], max_pixels: int) -> None:
+    if not 0 < size[0] * size[1] <= max_pixels:
+        raise InputError(
+            f"The image is {size[0]}x{size[1]}; it must have from 1 to {max_pixels:,} pixels (limits.image_pixels). "
+            "Resize it."
+        )
 
 
-def _as_viewed(image: Image.Image) -> Image.Image:
+def _as_viewed(image: Image.Image, max_pixels: int) -> Image.Image:
     # Pillow turns a TIFF upright as it loads, and drops the tag; it leaves other formats as they are stored.
     turned_on_load = _orientation(image) if image.format == "TIFF" else 1
     image.load()
@@ -169,7 +194,7 @@ def _as_viewed(image: Image.Image) -> Image.Image:
     if aspect == 1:
         return picture
     size = (round(picture.width * max(1, 1 / aspect)), round(picture.height * max(1, aspect)))
-    _check_size(size)
+    _check_size(size, max_pixels)
     return picture.resize(size, Image.Resampling.BICUBIC)
 
 
@@ -200,9 +225,17 @@ def _to_rgb(image: Image.Image) -> Image.Image:
             rgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), rgb, outputMode="RGB") or image
     if image.has_transparency_data:
-        rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba)
+        return _on_white(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    picture, rows = Image.new("RGB", image.size, None), max(1, _STRIP // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
+        picture.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba).convert("RGB"), (0, top))
+    return picture
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -10,23 +10,30 @@ from collections.abc import Collection
 from functools import cached_property
 from itertools import pairwise
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from lorgnette.engine.detokenizer import special_tokens
 
 MARK = "\ud800"  # a lone surrogate, which checked input never holds
 _STAND_IN = "\ue000"  # for MARK, which the tokenizer would refuse
+_WINDOW = 4096  # characters in one search, during which no other thread runs
 
 
 class Protector:
     def __init__(self, markers: Collection[str]) -> None:
         # The empty lookahead matches nowhere, and finding starts alone lets markers overlap.
-        self._starts = re.compile("(?=" + "|".join(["(?!)", *map(re.escape, markers)]) + ")")
+        firsts = {marker[:1] for marker in markers}  # tried first, which spares most places the long list
+        either = ("|".join(["(?!)", *map(re.escape, each)]) for each in (firsts, markers))
+        self._starts = re.compile("(?={})(?={})".format(*either))
         self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
         self._longest = max(map(len, markers), default=0)
 
     def protect(self, text: str) -> str:
-        starts = {match.start() for match in self._starts.finditer(text)}
+        starts = {
+            match.start()
+            for at in range(0, len(text), _WINDOW)
+            for match in self._starts.finditer(text, at, at + _WINDOW + self._longest)
+        }
         # What follows this text, perhaps once a template has trimmed it, could complete a marker that it begins.
         for end in {len(text), len(text.rstrip())}:
             starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings)
@@ -35,15 +42,18 @@ class Protector:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, eager: bool = False) -> None:
+        """`eager` copies the tokenizer now, since that stops all other threads for a while."""
         self._tokenizer = tokenizer
         self._special = special_tokens(tokenizer)
+        if eager:
+            _ = self._ordinary
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text.replace(MARK, ""), add_special_tokens=add_special_tokens).ids
+        ids: list[int] = _encode(self._tokenizer, text.replace(MARK, ""), add_special_tokens).ids
         if MARK not in text:
             return ids
-        marked = self._tokenizer.encode(text.replace(MARK, _STAND_IN), add_special_tokens=add_special_tokens)
+        marked = _encode(self._tokenizer, text.replace(MARK, _STAND_IN), add_special_tokens)
         tokens = list(zip(marked.ids, marked.offsets, strict=True))
         if [token for token, _ in tokens if token in self._special] == [each for each in ids if each in self._special]:
             return ids  # the marks were a needless precaution
@@ -59,7 +69,7 @@ class Encoder:
         return ids + self._respelled(text[start:], stretch)
 
     def _respelled(self, text: str, ids: list[int]) -> list[int]:
-        return self._ordinary.encode(text.replace(MARK, ""), add_special_tokens=False).ids if MARK in text else ids
+        return _encode(self._ordinary, text.replace(MARK, ""), False).ids if MARK in text else ids
 
     @cached_property
     def _ordinary(self) -> Tokenizer:
@@ -67,3 +77,8 @@ class Encoder:
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
+    """Only the batch form lets other threads run."""
+    return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]

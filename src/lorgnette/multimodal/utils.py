@@ -2,21 +2,19 @@
 
 import base64
 import io
-import tempfile
-from pathlib import Path
 
 from PIL.Image import Image
 
 from lorgnette.inputs.images import open_image
-from lorgnette.inputs.media import Fetcher, MediaRules
+from lorgnette.inputs.media import Fetcher, MediaRules, Spool
 
 __all__ = ["encode_image_base64", "fetch_image"]
 
 
 def fetch_image(image_url: str) -> Image:
     """The RGB picture at a data:, http(s): or file: URL, or a path."""
-    with tempfile.TemporaryDirectory(prefix="lorgnette-") as spool:
-        return open_image(Fetcher(MediaRules(), Path(spool)).locate(image_url))
+    with Spool() as spool:
+        return open_image(Fetcher(MediaRules(), spool).locate(image_url))
 
 
 def encode_image_base64(image: Image, *, format: str = "PNG") -> str:
