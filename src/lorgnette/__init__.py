@@ -1,5 +1,6 @@
 """A small, fast inference engine for vision-language and OCR models, with vLLM's Python API."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lorgnette.core.lora_request import LoRARequest
@@ -9,11 +10,16 @@ from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs import TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
+    from lorgnette.async_llm import AsyncLLMEngine
     from lorgnette.llm import LLM
+
+AsyncEngineArgs = EngineArgs
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
     "LoRARequest",
@@ -25,9 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`LLM` brings torch, which takes seconds to import, so it waits until it is asked for."""
-    if name == "LLM":
-        from lorgnette.llm import LLM
-
-        return LLM
+    """These bring torch, which takes seconds to import, so they wait until they are asked for."""
+    if module := {"LLM": "llm", "AsyncLLMEngine": "async_llm"}.get(name):
+        return getattr(import_module(f"lorgnette.{module}"), name)
     raise AttributeError(f"module 'lorgnette' has no attribute {name!r}")

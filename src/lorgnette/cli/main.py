@@ -6,18 +6,21 @@ import sys
 from collections.abc import Sequence
 
 from lorgnette import __version__
-from lorgnette.cli import convert, inspect
-from lorgnette.core.errors import CheckpointError, InputError
+from lorgnette.cli import convert, flags, inspect, serve
+from lorgnette.core.errors import CheckpointError, EngineError, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lorgnette", description="Run vision-language and OCR models.")
     parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in convert, inspect:
+    for command in convert, serve, inspect:
         command.register(commands)
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if words[:1] == ["run-batch"]:
+            raise InputError("run-batch is not supported. Send the requests to `lorgnette serve`, or use LLM.chat.")
+        args = parser.parse_args(flags.normalize(words) if words[:1] == ["serve"] else words)
         return int(args.run(args))
     except KeyboardInterrupt:
         print("lorgnette: interrupted.", file=sys.stderr)
@@ -28,6 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         print("lorgnette: out of memory. Close other programs, or choose a smaller model.", file=sys.stderr)
         return 2
-    except (InputError, CheckpointError, OSError) as error:
+    except (InputError, CheckpointError, EngineError, OSError) as error:
         print("lorgnette:", *str(error).split(), file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-"""Errors that are the caller's to fix. Each message names the cause and the remedy."""
+"""The errors that callers meet. Each message names the cause and the remedy."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class CheckpointError(ValueError):
     """A model that cannot be found or loaded whole."""
+
+
+class EngineError(RuntimeError):
+    """The engine's process is dead, stuck or shut down."""

@@ -1,6 +1,6 @@
 """What a request gives back, under vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lorgnette.core.lora_request import LoRARequest
@@ -32,6 +32,15 @@ class CompletionOutput:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
+    def _joined(self, later: "CompletionOutput") -> "CompletionOutput":
+        return replace(
+            later,
+            text=self.text + later.text,
+            token_ids=self.token_ids + later.token_ids,
+            logprobs=None if self.logprobs is None else self.logprobs + (later.logprobs or []),
+            cumulative_logprob=self.cumulative_logprob if later.logprobs is None else later.cumulative_logprob,
+        )
+
 
 @dataclass
 class RequestMetrics:
@@ -54,3 +63,11 @@ class RequestOutput:
     metrics: RequestMetrics | None = None
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+
+    def joined(self, later: "RequestOutput") -> "RequestOutput":
+        """Two deltas as one."""
+        choices = {each.index: each for each in self.outputs}
+        for each in later.outputs:
+            choices[each.index] = choices[each.index]._joined(each) if each.index in choices else each
+        outputs = [choices[index] for index in sorted(choices)]
+        return replace(later, outputs=outputs, prompt_logprobs=self.prompt_logprobs or later.prompt_logprobs)

@@ -1,7 +1,7 @@
 """Reads the pages of many files in one batch."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -15,8 +15,10 @@ from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.sources import Source
 
 if TYPE_CHECKING:
+    from lorgnette.core.lora_request import LoRARequest
     from lorgnette.core.outputs import RequestOutput
     from lorgnette.engine.engine import Request
+    from lorgnette.inputs.frontend import Frontend, Job
     from lorgnette.llm import Runtime
     from lorgnette.models.family import PageStyle
 
@@ -32,49 +34,81 @@ class Page:
     problems: tuple[str, ...] = ()
 
 
-def page_style(runtime: "Runtime") -> "PageStyle":
-    if runtime.family.page is None:
+Reading = Generator["Job", "RequestOutput", Page]
+
+
+def page_style(front: "Frontend") -> "PageStyle":
+    if front.family.page is None:
         raise InputError(f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}.")
-    return runtime.family.page
+    return front.family.page
+
+
+def page_job(
+    front: "Frontend", image: Image, lora: "LoRARequest | None" = None, prompt: str = "", max_tokens: int | None = None
+) -> "Job":
+    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": image}]
+    if prompt := prompt or page_style(front).prompt:
+        content.append({"type": "text", "text": prompt})
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    return front.chat_job([{"role": "user", "content": content}], params, lora)
 
 
 def page_request(runtime: "Runtime", request_id: str, image: Image, max_tokens: int | None = None) -> "Request":
-    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": image}]
-    if prompt := page_style(runtime).prompt:
-        content.append({"type": "text", "text": prompt})
-    params = SamplingParams(temperature=0, max_tokens=max_tokens)
-    return runtime.chat_request(request_id, [{"role": "user", "content": content}], params)
+    return page_job(runtime, image, max_tokens=max_tokens).request(request_id)
+
+
+def read_page(
+    front: "Frontend",
+    source: Source,
+    number: int,
+    pdfs: PdfReader,
+    format: Format = "md",
+    lora: "LoRARequest | None" = None,
+    prompt: str = "",
+) -> Reading:
+    """Yields each job that the page needs and is sent its output, so that the command and the server can drive it."""
+    style = page_style(front)
+    try:
+        job = page_job(front, source.image(number, pdfs, style.long_side, front.limits.image_pixels), lora, prompt)
+    except InputError as error:
+        return Page(source, number, problems=(str(error),))
+    output = yield job
+    text, problem = output.outputs[0].text, None
+    if style.markup == "doctags" and format == "md":
+        text, problem = to_markdown(text)
+    return Page(source, number, text.strip(), tuple(filter(None, [_early_end(output), problem])))
+
+
+def advance(reading: Reading, output: "RequestOutput | None" = None) -> "Job | Page":
+    try:
+        return next(reading) if output is None else reading.send(output)
+    except StopIteration as end:
+        page: Page = end.value
+        return page
 
 
 def read_pages(runtime: "Runtime", sources: Sequence[Source], pdfs: PdfReader, format: Format) -> Iterator[Page]:
     """Yields every page once, as it finishes. A page is rendered only when the engine has room for it."""
-    markup = page_style(runtime).markup
-    if format == "doctags" and markup != "doctags":
+    if format == "doctags" and page_style(runtime).markup != "doctags":
         raise InputError(f"This model does not write DocTags. Use --format md, or --model {DEFAULT_MODEL}.")
-    running: dict[str, tuple[Source, int]] = {}
+    running: dict[str, Reading] = {}
     failed: deque[Page] = deque()
 
     def requests() -> Iterator["Request"]:
         for index, source in enumerate(sources):
             for number in source.pages:
-                request_id = f"{index}:{number}"
-                try:
-                    long_side, most = page_style(runtime).long_side, runtime.limits.image_pixels
-                    request = page_request(runtime, request_id, source.image(number, pdfs, long_side, most))
-                except InputError as error:
-                    failed.append(Page(source, number, problems=(str(error),)))
+                reading = read_page(runtime, source, number, pdfs, format)
+                if isinstance(step := advance(reading), Page):
+                    failed.append(step)
                 else:
-                    running[request_id] = source, number
-                    yield request
+                    running[f"{index}:{number}"] = reading
+                    yield step.request(f"{index}:{number}")
 
     for output in runtime.engine.run(requests()):
         while failed:
             yield failed.popleft()
-        text, problem = output.outputs[0].text, None
-        if markup == "doctags" and format == "md":
-            text, problem = to_markdown(text)
-        problems = tuple(filter(None, [_early_end(output), problem]))
-        yield Page(*running.pop(output.request_id), text.strip(), problems)
+        if isinstance(page := advance(running.pop(output.request_id), output), Page):
+            yield page
     yield from failed
 
 

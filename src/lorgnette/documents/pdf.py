@@ -23,12 +23,18 @@ class PdfReader:
     def __init__(self, time_limit: float = 120) -> None:
         self.time_limit = time_limit
         self.worker: subprocess.Popen[bytes] | None = None
+        self._turn, self._left = threading.Lock(), False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        """Also fails the calls of other threads, which take turns."""
+        self._left = True
+        if worker := self.worker:
+            worker.kill()
+        with self._turn:
+            self.close()
 
     def count(self, path: Path) -> int:
         return int(self._ask(path, want="count")[0]["count"])
@@ -60,7 +66,14 @@ class PdfReader:
         return self.worker
 
     def _ask(self, path: Path, **request: Any) -> tuple[dict[str, Any], bytes]:
-        worker = self._start()
+        with self._turn:
+            if self._left:
+                raise InputError("the conversion was stopped")
+            return self._exchange(self._start(), path, request)
+
+    def _exchange(
+        self, worker: subprocess.Popen[bytes], path: Path, request: dict[str, Any]
+    ) -> tuple[dict[str, Any], bytes]:
         requests, replies = cast(IO[bytes], worker.stdin), cast(IO[bytes], worker.stdout)
         expired = threading.Event()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lorgnette.core.outputs import CompletionOutput, FinishReason, Logprob
 from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
 from lorgnette.engine.detokenizer import Detokenizer
+from lorgnette.engine.grammar import Constraint
 from lorgnette.engine.sampler import Sampler, logprobs_of
 
 
@@ -24,6 +25,7 @@ class Completion:
         tokenizer: Tokenizer,
         stop_ids: frozenset[int],
         markup_ids: frozenset[int],
+        constraint: Constraint | None = None,
     ) -> None:
         self.index = index
         self.token_ids: list[int] = []
@@ -36,8 +38,10 @@ class Completion:
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
+        self._told: tuple[int, int, FinishReason | None] = 0, 0, None  # the tokens, characters and end given out
+        stops = stop_ids | self._stop_ids
         self._sampler = Sampler(
-            params, prompt_ids, seed=seed, index=index, stop_ids=stop_ids | self._stop_ids, tokenizer=tokenizer
+            params, prompt_ids, seed=seed, index=index, stop_ids=stops, tokenizer=tokenizer, constraint=constraint
         )
         self._detokenizer = Detokenizer(tokenizer, params, prompt_ids, markup_ids) if params.detokenize else None
         detection = params.repetition_detection
@@ -79,14 +83,21 @@ class Completion:
             if self._detokenizer:
                 self._detokenizer.close()
 
+    @property
+    def has_news(self) -> bool:
+        return len(self.token_ids) > self._told[0] or self.finish_reason != self._told[2]
+
     def output(self) -> CompletionOutput:
+        """What is new since the last call."""
         scored = self._params.logprobs is not None
+        text = self._detokenizer.text if self._detokenizer else ""
+        (tokens, characters, _), self._told = self._told, (len(self.token_ids), len(text), self.finish_reason)
         return CompletionOutput(
             index=self.index,
-            text=self._detokenizer.text if self._detokenizer else "",
-            token_ids=list(self.token_ids),
+            text=text[characters:],
+            token_ids=self.token_ids[tokens:],
             cumulative_logprob=self._cumulative_logprob if scored else None,
-            logprobs=list(self._logprobs) if scored else None,
+            logprobs=self._logprobs[tokens:] if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )

@@ -41,6 +41,10 @@ class Encoder:
             self._job = (key, job)
         return features
 
+    @property
+    def images_in_use(self) -> int:
+        return len(self._in_use) + bool(self._job)
+
     def cancel(self) -> None:
         self._job = None
 

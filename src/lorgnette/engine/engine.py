@@ -15,12 +15,13 @@ from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.encoder import Encoder
+from lorgnette.engine.grammar import Grammars
 from lorgnette.engine.request import Progress, Request
 from lorgnette.engine.runner import Runner
-from lorgnette.engine.scheduler import Limits, Scheduler
+from lorgnette.engine.scheduler import Limits, Scheduler, Step
 from lorgnette.engine.sequence import Sequence
 from lorgnette.engine.sizing import size_cache
-from lorgnette.lora.store import AdapterStore
+from lorgnette.lora.store import AdapterStore, Ticket
 from lorgnette.models.family import Family
 from lorgnette.models.registry import load_model
 from lorgnette.ops.native import Native
@@ -31,11 +32,16 @@ __all__ = ["Engine", "Request"]
 log = logging.getLogger(__name__)
 
 _PIXEL_BYTES = 512 << 20  # `run` takes no more requests while those in flight hold this much
-_COUNTERS = ("prompt_tokens", "generation_tokens", "encode_seconds", "prefill_seconds", "decode_seconds")
+_LONGEST_PAUSE = 0.125  # seconds of encoding between an interactive engine's decoder passes
+_PREFILL_BESIDE_STREAMS = 128  # tokens in a pass: a page's whole prompt would stall them for a second
+_COUNTERS = (
+    "prompt_tokens", "generation_tokens", "requests_started", "requests_ended",
+    "encode_seconds", "prefill_seconds", "decode_seconds",
+)  # fmt: skip
 
 
 class Engine:
-    def __init__(self, family: Family, args: EngineArgs) -> None:
+    def __init__(self, family: Family, args: EngineArgs, *, interactive: bool = False) -> None:
         ops = Reference() if args.dtype == "float32" else Native()
         blocks, self.max_model_len = size_cache(family.decoder, ops, args)
         self.description = ops.description
@@ -51,9 +57,11 @@ class Engine:
         self._family = family
         self._encoder = Encoder(self.model.vision, family.deepstack_layers, int(args.mm_processor_cache_gb * 2**30))
         self._runner = Runner(self.model.decoder, ops, blocks, self.max_model_len, eager=args.enforce_eager)
+        self._grammars = Grammars(family)
+        self._interactive, self._decoded_at = interactive, 0.0
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
-        self._loading: list[Progress] = []  # kept from the scheduler until their adapters are ready
+        self._loading: list[Progress] = []  # kept from the scheduler until their adapters and grammars are ready
         self._owners: dict[Sequence, Progress] = {}
         self._counts = defaultdict(float, dict.fromkeys(_COUNTERS, 0.0))
 
@@ -72,47 +80,54 @@ class Engine:
             if self._requests:
                 self._start_afresh()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
     def add(self, request: Request) -> None:
         if request.id in self._requests:
             raise ValueError(f"Request {request.id!r} is already running. Give each request its own id.")
         ticket = self.adapters.claim(request.adapters)
-        progress = Progress(request, ticket, self._family, self._seeds.getrandbits(63), self.max_model_len)
+        grammar = None if request.grammar is None else self._grammars.prepare(request.grammar)
+        progress = Progress(request, ticket, grammar, self._family, self._seeds.getrandbits(63))
         self._requests[request.id] = progress
-        self._owners.update(dict.fromkeys(progress.choices, progress))
         self._loading.append(progress)
+        self._counts["requests_started"] += 1
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Stops a request and returns what it has so far, or None if it has already ended."""
         progress = self._requests.get(request_id)
-        return self._end(progress, "abort") if progress else None
+        return self._close(progress, "abort") if progress else None
 
     def step(self) -> list[RequestOutput]:
         """One tower layer or one decoder pass. Returns the requests that it finished.
 
-        Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages.
+        Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages. Where
+        people are waiting, it gives way several times a second.
         """
         if failed := self._start_loaded():
             return failed
-        if wanted := self.scheduler.next_image():
+        if (wanted := self.scheduler.next_image()) is None:
+            self._encoder.cancel()
+        elif not self._interactive or time.perf_counter() < self._decoded_at + _LONGEST_PAUSE:
             try:
                 self._encode(*wanted)
             except Exception as error:
                 return [self._fail(self._owners[wanted[0]], error)]
             return []
-        finished = []
-        for sequence, logits in self._decode():
-            if (progress := self._owners.get(sequence)) is None:
-                continue  # another of its request's choices has just failed
-            try:
-                ended = progress.read(sequence, logits)
-            except Exception as error:
-                finished.append(self._fail(progress, error))
-                continue
-            if ended:
-                self._retire(sequence)
-                if progress.finished:
-                    finished.append(self._close(progress))
+        running = self.scheduler.running
+        streams = any(self._owners[each].request.streaming and each.answering for each in running)
+        step = self.scheduler.schedule(len(running) + _PREFILL_BESIDE_STREAMS if streams else None)
+        if not step and not wanted and self._loading:
+            time.sleep(0.001)  # a grammar's thread needs the GIL
+        finished = self._decode(step) if step else []
+        self._decoded_at = time.perf_counter()
         return finished
+
+    def news(self) -> list[RequestOutput]:
+        """What the streaming requests have written since the last call."""
+        writing = dict.fromkeys(self._owners.values())
+        return [progress.output() for progress in writing if progress.has_news]
 
     def score(self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER) -> Tensor:
         """The logits that predict each token of a given continuation, for comparing models. The engine must be idle."""
@@ -125,7 +140,7 @@ class Engine:
             while wanted := self.scheduler.next_image():
                 self._encode(*wanted)
             while sequence.wanted < len(sequence.tokens):
-                for _, logits in self._decode():
+                for _, logits in self._forward(self.scheduler.schedule()):
                     sequence.wanted += 1
                     rows[sequence.wanted - len(prompt.token_ids)] = logits
         finally:
@@ -146,27 +161,43 @@ class Engine:
 
     def metrics(self) -> dict[str, float]:
         scheduler = self.scheduler
+        running = len({self._owners.get(sequence) for sequence in scheduler.running})
         return {
-            "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(self._owners) - len(scheduler.running),
+            "num_requests_running": running,
+            "num_requests_waiting": len(self._requests) - running,
             "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.size,
+            "images_in_use": self._encoder.images_in_use,
+            "adapters_in_use": len(self._tickets()) + self.adapters.pinned,
             **scheduler.counts,
             **self._encoder.counts,
             **self._counts,
         }
 
+    def adapter_names(self) -> tuple[set[str], set[str]]:
+        """Those of running requests, and those of waiting ones."""
+        running = {self._owners[sequence] for sequence in self.scheduler.running}
+        names: tuple[set[str], set[str]] = set(), set()
+        for progress in self._requests.values():
+            if lora := progress.request.lora_request:
+                names[progress not in running].add(lora.name)
+        return names
+
     def _start_loaded(self) -> list[RequestOutput]:
-        """Hands the scheduler the requests whose adapters are ready, and returns those whose adapters failed."""
+        """Hands the scheduler the requests whose adapters and grammars are ready, and returns those that failed."""
         self.adapters.work()
         failed = []
         for progress in list(self._loading):
-            if progress.ticket.error:
-                failed.append(self._fail(progress, progress.ticket.error))
-            elif progress.ticket.adapter:
-                self._loading.remove(progress)
-                for sequence in progress.choices:
-                    sequence.adapter = progress.ticket.adapter
-                    self.scheduler.add(sequence)
+            try:
+                if not progress.start(self.max_model_len):
+                    continue
+            except Exception as error:
+                failed.append(self._fail(progress, error))
+                continue
+            self._loading.remove(progress)
+            self._counts["prompt_tokens"] += len(progress.request.prompt.token_ids)
+            for sequence in progress.choices:
+                self._owners[sequence] = progress
+                self.scheduler.add(sequence)
         return failed
 
     def _encode(self, sequence: Sequence, image: PromptImage) -> None:
@@ -175,54 +206,75 @@ class Engine:
             sequence.features[image] = features
         self._counts["encode_seconds"] += time.perf_counter() - began
 
-    def _decode(self) -> Iterator[tuple[Sequence, Tensor]]:
+    def _forward(self, step: Step) -> Iterator[tuple[Sequence, Tensor]]:
         began = time.perf_counter()
-        self._encoder.cancel()
-        if not (step := self.scheduler.schedule()):
-            return
-        prefill = any(chunk.end - chunk.start > 1 for chunk in step)
-        for chunk in step:
-            if (owner := self._owners.get(chunk.sequence)) and owner.metrics.first_scheduled_time is None:
-                owner.metrics.first_scheduled_time = time.time()
+        prefill = any(not chunk.sequence.answering for chunk in step)
         logits = self._runner.run(step)
         for chunk in step:
             self.scheduler.commit(chunk)
         yield from logits
         self._counts["prefill_seconds" if prefill else "decode_seconds"] += time.perf_counter() - began
 
+    def _decode(self, step: Step) -> list[RequestOutput]:
+        for chunk in step:
+            metrics = self._owners[chunk.sequence].metrics
+            metrics.first_scheduled_time = metrics.first_scheduled_time or time.time()
+        finished: list[RequestOutput] = []
+        try:
+            for sequence, logits in self._forward(step):
+                if progress := self._owners.get(sequence):  # unless another of its request's choices has just failed
+                    finished += self._read(progress, sequence, logits)
+        except Exception as error:
+            # Each sequence whose logits are still unread runs again alone, which finds the one at fault.
+            for chunk in step:
+                sequence = chunk.sequence
+                if sequence in self._owners and (sequence.computed < chunk.end or sequence.wanted < chunk.end):
+                    alone = len(step) == 1
+                    finished += [self._fail(self._owners[sequence], error)] if alone else self._decode([chunk])
+        return finished
+
+    def _read(self, progress: Progress, sequence: Sequence, logits: Tensor) -> list[RequestOutput]:
+        known = len(sequence.tokens)
+        try:
+            ended = progress.read(sequence, logits)
+        except Exception as error:
+            return [self._fail(progress, error)]
+        self._counts["generation_tokens"] += len(sequence.tokens) - known
+        if ended:
+            self._retire(sequence)
+        return [self._close(progress)] if ended and progress.finished else []
+
+    def _tickets(self) -> set[Ticket]:
+        return {progress.ticket for progress in self._requests.values() if progress.request.adapters}
+
     def _has_room(self) -> bool:
         limits = self.scheduler.limits
-        adapters = {progress.ticket for progress in self._requests.values() if progress.request.adapters}
-        if len(self._owners) >= limits.sequences or len(adapters) > limits.adapters:
+        seats = len(self._owners) + sum(progress.request.params.n for progress in self._loading)
+        if seats >= limits.sequences or len(self._tickets()) > limits.adapters:
             return False
         return sum(progress.pixel_bytes for progress in self._requests.values()) < _PIXEL_BYTES
 
     def _fail(self, progress: Progress, error: Exception) -> RequestOutput:
         log.error("Request %s failed.", progress.request.id, exc_info=error)
-        return self._end(progress, "error")
-
-    def _end(self, progress: Progress, reason: FinishReason) -> RequestOutput:
-        for sequence, completion in progress.choices.items():
-            if sequence in self._owners:
-                completion.finish(reason)
-                self._retire(sequence)
-        return self._close(progress)
+        return self._close(progress, "error")
 
     def _retire(self, sequence: Sequence) -> None:
-        if self._owners[sequence] not in self._loading:
-            self.scheduler.remove(sequence)
-        self._counts["generation_tokens"] += len(sequence.tokens) - len(sequence.prompt.token_ids)
+        self.scheduler.remove(sequence)
         del self._owners[sequence]
 
-    def _close(self, progress: Progress) -> RequestOutput:
+    def _close(self, progress: Progress, reason: FinishReason | None = None) -> RequestOutput:
+        for sequence in progress.choices:
+            if sequence in self._owners:
+                self._retire(sequence)
         del self._requests[progress.request.id]
         if progress in self._loading:
             self._loading.remove(progress)
         if not self._requests:
             self._runner.release()
-        self._counts["prompt_tokens"] += len(progress.request.prompt.token_ids)
+            self._encoder.cancel()
+        self._counts["requests_ended"] += 1
         progress.metrics.finished_time = time.time()
-        return progress.output()
+        return progress.output(reason)
 
     def _start_afresh(self) -> None:
         old = self.scheduler

@@ -1,16 +1,18 @@
 """A request on its way through the engine: a sequence and a completion for each of its choices."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.outputs import Logprob, RequestMetrics, RequestOutput
+from lorgnette.core.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from lorgnette.core.prompt import Prompt
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.completion import Completion
+from lorgnette.engine.grammar import Constraint
 from lorgnette.engine.sampler import logprobs_of
 from lorgnette.engine.sequence import Sequence
 from lorgnette.lora.store import Ticket
@@ -26,33 +28,48 @@ class Request:
     params: SamplingParams
     adapters: tuple[Path, ...] = ()  # folders, each on top of the one before
     lora_request: LoRARequest | None = None  # only echoed
+    grammar: str | None = None
+    streaming: bool = False  # whether it is reported on before it ends
 
 
 class Progress:
-    def __init__(self, request: Request, ticket: Ticket, family: Family, seed: int, context: int) -> None:
+    def __init__(
+        self, request: Request, ticket: Ticket, grammar: "Future[Constraint] | None", family: Family, seed: int
+    ) -> None:
         self.request, self.ticket = request, ticket
         self.metrics = RequestMetrics(time.time())
-        prompt, params = request.prompt, request.params
-        ids = prompt.token_ids
+        self.choices: dict[Sequence, Completion] = {}
+        self.pixel_bytes = sum(tile.pixels.nbytes for image in request.prompt.images for tile in image.tiles)
+        self._grammar, self._family, self._seed = grammar, family, seed
         self._tokenizer = family.checkpoint.tokenizer
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self._told = False
+
+    def start(self, context: int) -> bool:
+        """Makes the choices, unless the adapter or the grammar is still on its way. Raises what either met."""
+        if self.ticket.error:
+            raise self.ticket.error
+        if self.ticket.adapter is None or (self._grammar and not self._grammar.done()):
+            return False
+        prompt, params, family = self.request.prompt, self.request.params, self._family
+        ids = prompt.token_ids
         self.choices = {
-            Sequence(prompt, list(ids), len(ids) - 1): Completion(
+            Sequence(prompt, list(ids), len(ids) - 1, self.ticket.adapter): Completion(
                 params,
                 index,
                 ids,
-                seed=seed if params.seed is None else params.seed,
+                seed=self._seed if params.seed is None else params.seed,
                 max_tokens=params.max_tokens or context - len(ids),
                 tokenizer=self._tokenizer,
                 stop_ids=family.stop_ids,
                 markup_ids=family.markup_ids,
+                constraint=self._grammar.result().copy() if self._grammar else None,
             )
             for index in range(params.n)
         }
-        self._first = next(iter(self.choices))
         if params.prompt_logprobs is not None:
-            self._first.wanted = 0
-        self.pixel_bytes = sum(tile.pixels.nbytes for image in prompt.images for tile in image.tiles)
+            next(iter(self.choices)).wanted = 0
+        return True
 
     @property
     def finished(self) -> bool:
@@ -71,16 +88,28 @@ class Progress:
         self.metrics.first_token_time = self.metrics.first_token_time or time.time()
         return completion.finish_reason is not None
 
-    def output(self) -> RequestOutput:
+    @property
+    def has_news(self) -> bool:
+        return self.request.streaming and any(each.has_news for each in self.choices.values())
+
+    def output(self, end: FinishReason | None = None) -> RequestOutput:
+        """What is new since the last call. `end` is the reason why it stops early."""
         request = self.request
+        first, self._told = not self._told, True
+        if end:
+            for completion in self.choices.values():
+                completion.finish(end)
+        outputs = [each.output() for each in self.choices.values() if each.has_news]
+        if not self.choices:
+            outputs = [CompletionOutput(index, "", [], finish_reason=end) for index in range(request.params.n)]
         return RequestOutput(
             request_id=request.id,
-            prompt=request.prompt.text,
-            prompt_token_ids=request.prompt.token_ids,
-            prompt_logprobs=None if request.params.prompt_logprobs is None else self._prompt_logprobs,
-            outputs=[completion.output() for completion in self.choices.values()],
+            prompt=request.prompt.text if first else None,
+            prompt_token_ids=request.prompt.token_ids if first else [],
+            prompt_logprobs=self._prompt_logprobs if first and request.params.prompt_logprobs is not None else None,
+            outputs=outputs,
             finished=self.finished,
             metrics=self.metrics,
             lora_request=request.lora_request,
-            num_cached_tokens=self._first.cached_tokens or 0,
+            num_cached_tokens=next((sequence.cached_tokens or 0 for sequence in self.choices), 0),
         )

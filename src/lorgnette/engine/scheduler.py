@@ -58,9 +58,10 @@ class Scheduler:
             held += sum(features.nbytes for features in sequence.features.values())
         return None
 
-    def schedule(self) -> Step:
+    def schedule(self, most: int | None = None) -> Step:
+        """`most` lowers the budget for this step."""
         step: Step = []
-        budget = self.limits.tokens
+        budget = min(self.limits.tokens, most or self.limits.tokens)
         while budget and (self._grow(len(step)) if len(step) < len(self.running) else self._admit()):
             sequence = self.running[len(step)]
             step.append(Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget)))

@@ -20,6 +20,11 @@ class Sequence:
     cached_tokens: int | None = None  # found in the prefix cache at its first admission
     _keys: list[bytes] = field(default_factory=list)
 
+    @property
+    def answering(self) -> bool:
+        """Whether it is past its prompt."""
+        return self.computed >= len(self.prompt.token_ids)
+
     def block_key(self, index: int) -> bytes:
         """Names everything that decides the content of a full block."""
         while (start := len(self._keys) * BLOCK) <= index * BLOCK:

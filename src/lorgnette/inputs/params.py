@@ -18,7 +18,7 @@ _DEFAULTABLE = (
 )  # fmt: skip
 
 
-def default_params(family: Family, args: EngineArgs) -> SamplingParams:
+def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16) -> SamplingParams:
     """What a request without parameters gets."""
     config: dict[str, Any] = {}
     if args.generation_config == "auto":
@@ -30,6 +30,7 @@ def default_params(family: Family, args: EngineArgs) -> SamplingParams:
         config = read_json(path)
     config |= checks.mapping("override_generation_config", args.override_generation_config, _DEFAULTABLE)
     values = {name.replace("_new", ""): config[name] for name in _DEFAULTABLE if config.get(name) is not None}
+    values.setdefault("max_tokens", max_tokens)
     try:
         return SamplingParams(**values)
     except InputError as error:

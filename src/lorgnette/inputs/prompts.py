@@ -117,6 +117,12 @@ class PromptReader:
         runs: list[list[int]] = [[] for _ in range(len(sources) + 1)]
         return PlannedPrompt(*self._lay_out(runs, sources, options, spool), None, "", spool)
 
+    def count(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A text's own tokens, with no placeholder expanded."""
+        Allowance(self._longest).spend(len(text))
+        with Spool() as spool, self._tokenizing.hold(len(text), spool):
+            return self._encoder.encode(checks.text("prompt", text), add_special_tokens=add_special_tokens)
+
     def cut(self, planned: PlannedPrompt) -> Prompt:
         images = tuple(
             PromptImage(offset, plan, (), source.tensor.numpy())

@@ -1,5 +1,6 @@
 """What `LLM.get_tokenizer()` returns: the part of a transformers tokenizer that scripts call."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ from lorgnette.core.errors import InputError
 from lorgnette.inputs.templates import Message, render
 
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+# A byte-level vocabulary spells printable bytes as themselves, and the others, in order, from U+0100.
+_HIDDEN = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
 
 
 class Tokenizer:
@@ -37,6 +41,15 @@ class Tokenizer:
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Exact also for a token that holds part of a character."""
+        text, piece = self.decode(token_id), self._backend.id_to_token(token_id) or ""
+        if "\ufffd" in text and (byte := re.fullmatch(r"<0x(..)>", piece)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and _BYTES.keys() >= set(piece):
+            return bytes(map(_BYTES.__getitem__, piece))
+        return (" " + text if piece.startswith("\u2581") and not text.startswith(" ") else text).encode()
 
     def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]

@@ -40,6 +40,11 @@ class AdapterStore:
     def __len__(self) -> int:
         return len(self._held)
 
+    @property
+    def pinned(self) -> int:
+        """Adapters that only requests keep alive."""
+        return len(self._alive.keys() - self._held.keys())
+
     def claim(self, folders: Sequence[Path]) -> Ticket:
         """The adapter that stacks these, in order. If it is not ready, `work` will fill in the ticket."""
         if not folders:

@@ -1,0 +1,96 @@
+"""The engine process: `python -m lorgnette.process.worker DESCRIPTOR`. It lives as long as its channel."""
+
+import os
+import queue
+import shutil
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorgnette.core.errors import CheckpointError, InputError
+from lorgnette.core.limits import Limits
+from lorgnette.core.notices import show_notices
+from lorgnette.process.channel import Abort, Channel, Load, Ready, Report
+
+if TYPE_CHECKING:
+    from lorgnette.engine.engine import Engine
+    from lorgnette.lora.store import Ticket
+
+# Each report wakes the parent, which takes a core from the kernels. No reader notices a wait this short.
+_REPORT_SECONDS = 0.025
+
+
+def serve(engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", heartbeat: float) -> None:
+    report, reported = Report(), 0.0
+    loading: dict[str, Ticket] = {}
+    while True:
+        idle = not (engine.busy or loading)
+        with suppress(queue.Empty):
+            while True:
+                message, idle = inbox.get(idle, heartbeat), False
+                if isinstance(message, Abort):
+                    report.outputs += filter(None, [engine.abort(message.request_id)])
+                elif isinstance(message, Load):
+                    if message.afresh:
+                        engine.adapters.forget(message.folders[-1])
+                    loading[message.token] = engine.adapters.claim(message.folders)
+                else:
+                    engine.add(message)
+        report.outputs += engine.step()
+        report.loaded = _settled(loading)
+        waited = time.monotonic() - reported
+        if waited >= _REPORT_SECONDS:
+            report.outputs += engine.news()
+        if report.outputs or report.loaded or not engine.busy or waited >= heartbeat:
+            report.metrics, report.adapters, report.time = engine.metrics(), engine.adapter_names(), time.time()
+            channel.send(report)
+            report, reported = Report(), time.monotonic()
+
+
+def _settled(loading: dict[str, "Ticket"]) -> dict[str, bytes | Exception]:
+    """Removes the tickets that have an answer, and returns the answers."""
+    answers: dict[str, bytes | Exception] = {}
+    for token, ticket in list(loading.items()):
+        if ticket.adapter or ticket.error:
+            answers[token] = ticket.adapter.vision_digest if ticket.adapter else InputError(str(ticket.error))
+            del loading[token]
+    return answers
+
+
+def _listen(channel: Channel, inbox: "queue.SimpleQueue[Any]", scratch: Path) -> None:
+    try:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                inbox.put(channel.receive())
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)  # the parent may have been killed
+        os._exit(0)
+
+
+def main() -> None:
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    args, scratch = channel.receive()
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    listener = threading.Thread(target=_listen, args=(channel, inbox, scratch), daemon=True)
+    listener.start()  # before the slow imports, so that a parent's death is noticed at once
+    from lorgnette.engine.engine import Engine
+    from lorgnette.models.registry import open_family
+
+    show_notices()
+    with suppress(ConnectionError):
+        try:
+            engine = Engine(open_family(args), args, interactive=True)
+        except (InputError, CheckpointError, OSError, MemoryError) as error:
+            channel.send(error)
+        else:
+            channel.send(Ready(engine.max_model_len, engine.description))
+            serve(engine, channel, inbox, heartbeat=min(0.5, Limits.of(args.limits).step_seconds / 4))
+    listener.join()
+
+
+if __name__ == "__main__":
+    main()
