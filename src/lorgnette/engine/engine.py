@@ -237,7 +237,9 @@ class Engine:
         known = len(sequence.tokens)
         try:
             ended = progress.read(sequence, logits)
-        except Exception as error:
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in the tokenizer's or the grammar's Rust is no Exception
             return [self._fail(progress, error)]
         self._counts["generation_tokens"] += len(sequence.tokens) - known
         if ended:
@@ -254,7 +256,7 @@ class Engine:
             return False
         return sum(progress.pixel_bytes for progress in self._requests.values()) < _PIXEL_BYTES
 
-    def _fail(self, progress: Progress, error: Exception) -> RequestOutput:
+    def _fail(self, progress: Progress, error: BaseException) -> RequestOutput:
         log.error("Request %s failed.", progress.request.id, exc_info=error)
         return self._close(progress, "error")
 

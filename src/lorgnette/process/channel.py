@@ -8,9 +8,12 @@ import pickle
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.outputs import CompletionOutput, RequestOutput
+
+if TYPE_CHECKING:
+    from lorgnette.engine.request import Request
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class Report:
     metrics: dict[str, float] = field(default_factory=dict)
     adapters: tuple[set[str], set[str]] = (set(), set())  # names, of running and of waiting requests
     time: float = 0.0
+
+
+def failed(request: "Request") -> RequestOutput:
+    """The end of a request that never got into the engine."""
+    ends = [CompletionOutput(index, "", [], finish_reason="error") for index in range(request.params.n)]
+    return RequestOutput(request.id, None, [], None, ends, True, lora_request=request.lora_request)
 
 
 class Channel:

@@ -22,7 +22,7 @@ from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.engine.request import Request
-from lorgnette.process.channel import Abort, Channel, Load, Ready, Report
+from lorgnette.process.channel import Abort, Channel, Load, Ready, Report, failed
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,11 @@ class _Inbox:
         self._filled = asyncio.Event()
 
     def put(self, item: RequestOutput | Exception) -> None:
-        if isinstance(self._held, RequestOutput) and isinstance(item, RequestOutput):
-            item = self._held.joined(item)
+        if isinstance(self._held, RequestOutput):
+            if self._held.finished:  # a whole answer stands, whatever becomes of the engine
+                return
+            if isinstance(item, RequestOutput):
+                item = self._held.joined(item)
         self._held = item
         self._filled.set()
 
@@ -135,7 +138,16 @@ class EngineClient:
     def _send(self) -> None:
         with suppress(OSError):  # the receiving thread meets the same fault, and names it
             while (message := self._outbox.get()) is not None:
-                self._channel.send(message)
+                try:
+                    self._channel.send(message)
+                except OSError:
+                    raise
+                except Exception:  # in pickling, so the channel is still sound
+                    log.exception("A request could not be sent to the engine.")
+                    if isinstance(message, Request):
+                        self._hand_out(failed(message))
+                    else:
+                        self._fail("cannot be reached. See the log, then restart it.")
                 del message
 
     def _receive(self) -> None:
@@ -150,11 +162,14 @@ class EngineClient:
     def _deliver(self, report: Report) -> None:
         self.report = replace(report, outputs=[], loaded={})
         for output in report.outputs:
-            if inbox := self._inboxes.get(output.request_id):
-                _post(inbox, output)
+            self._hand_out(output)
         for token, answer in report.loaded.items():
             if future := self._loads.pop(token, None):
                 future.set_exception(answer) if isinstance(answer, Exception) else future.set_result(answer)
+
+    def _hand_out(self, output: RequestOutput) -> None:
+        if inbox := self._inboxes.get(output.request_id):
+            _post(inbox, output)
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):

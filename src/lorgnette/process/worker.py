@@ -1,5 +1,6 @@
 """The engine process: `python -m lorgnette.process.worker DESCRIPTOR`. It lives as long as its channel."""
 
+import logging
 import os
 import queue
 import shutil
@@ -14,11 +15,13 @@ from typing import TYPE_CHECKING, Any
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.notices import show_notices
-from lorgnette.process.channel import Abort, Channel, Load, Ready, Report
+from lorgnette.process.channel import Abort, Channel, Load, Ready, Report, failed
 
 if TYPE_CHECKING:
     from lorgnette.engine.engine import Engine
     from lorgnette.lora.store import Ticket
+
+log = logging.getLogger("lorgnette.process.worker")  # __name__ is "__main__"
 
 # Each report wakes the parent, which takes a core from the kernels. No reader notices a wait this short.
 _REPORT_SECONDS = 0.025
@@ -35,13 +38,20 @@ def serve(engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", h
                 if isinstance(message, Abort):
                     report.outputs += filter(None, [engine.abort(message.request_id)])
                 elif isinstance(message, Load):
-                    if message.afresh:
-                        engine.adapters.forget(message.folders[-1])
-                    loading[message.token] = engine.adapters.claim(message.folders)
+                    try:
+                        if message.afresh:
+                            engine.adapters.forget(message.folders[-1])
+                        loading[message.token] = engine.adapters.claim(message.folders)
+                    except OSError as error:
+                        report.loaded[message.token] = InputError(f"Cannot read the adapter ({error.strerror}).")
                 else:
-                    engine.add(message)
+                    try:
+                        engine.add(message)
+                    except Exception:  # its adapter's files may be vanishing
+                        log.exception("Request %s failed.", message.id)
+                        report.outputs.append(failed(message))
         report.outputs += engine.step()
-        report.loaded = _settled(loading)
+        report.loaded |= _settled(loading)
         waited = time.monotonic() - reported
         if waited >= _REPORT_SECONDS:
             report.outputs += engine.news()

@@ -99,7 +99,8 @@ class _Server(uvicorn.Server):
             if self._deadline == math.inf:
                 log.info("Finishing %d requests. A second signal exits at once.", service.metrics.open["http"])
             self._deadline = min(self._deadline, now + service.front.limits.drain_seconds)
-            if now > self._deadline or not service.metrics.open["http"]:
+            unsent = any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+            if now > self._deadline or not (service.metrics.open["http"] or unsent):
                 service.shutdown()  # which gives those that remain an error
                 return True
         return await super().on_tick(counter) or now > self._deadline
@@ -125,6 +126,7 @@ def _bound(settings: Settings) -> Iterator[socket.socket]:
                     Path(settings.uds).unlink()
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(settings.uds)
+            listener.listen()  # or, while the model loads, another server would take it for one left behind
         else:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, settings.port), family=family)
