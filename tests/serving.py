@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -136,3 +136,19 @@ class Server:
             return {name: value for name, value in [*((n, values[n]) for n in _IDLE), ("unended", unended)] if value}
 
         until(lambda: not held(), explain=held)
+
+
+def head(path, *fields, method="POST"):
+    """The start of a request, for clients that do what httpx will not."""
+    lines = [f"{method} {path} HTTP/1.1", "Host: test", "Content-Type: application/json", *fields]
+    return "".join(f"{line}\r\n" for line in [*lines, ""]).encode()
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
