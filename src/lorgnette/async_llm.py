@@ -41,7 +41,7 @@ class AsyncLLMEngine:
         self._close = weakref.finalize(self, _close, self._client, self._front)
         self._planners, self._tiles = Gate(_PLANNERS), Gate(_IMAGE_TOKENS)
         self._cutters = Gate(max(1, len(os.sched_getaffinity(0)) // 2))
-        self._aborts: dict[asyncio.Event, str] = {}
+        self._reading: dict[asyncio.Task[None], str] = {}
         try:
             self._ready = self._client.wait()
             self._front.max_model_len = self._ready.max_model_len
@@ -88,9 +88,9 @@ class AsyncLLMEngine:
     async def abort(self, request_id: str | Sequence[str]) -> None:
         """Each such request's iteration ends with an output whose finish_reason is "abort"."""
         names = [request_id] if isinstance(request_id, str) else request_id
-        for aborted, name in self._aborts.items():
+        for reading, name in self._reading.items():
             if name in names:
-                aborted.set()
+                reading.cancel()
 
     def get_tokenizer(self) -> Tokenizer:
         return self._front.reader.tokenizer
@@ -148,25 +148,32 @@ class AsyncLLMEngine:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"sampling_params must be a SamplingParams, got {checks.show(params)}.")
         kind, choices = (asked := params or self._front.defaults).output_kind, asked.n
-        aborted = asyncio.Event()
-        self._aborts[aborted] = checks.text("request_id", name)
-        outputs = self._checked_run(plan, params, name, lora)
+        checks.text("request_id", name)
+        arrived = asyncio.Queue[RequestOutput | None]()
+
+        async def read() -> None:
+            async with aclosing(self._checked_run(plan, params, name, lora)) as outputs:
+                async for output in outputs:
+                    arrived.put_nowait(output)
+
+        # A task of its own, so that an abort stops the work even while the caller is not reading.
+        reading = asyncio.create_task(read())
+        reading.add_done_callback(lambda _: arrived.put_nowait(None))
+        self._reading[reading] = name
         whole = RequestOutput(name, None, [], None, [], False, lora_request=lora)
-        waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(aborted.wait())]
         try:
             while not whole.finished:
-                waits[1:] = [asyncio.ensure_future(anext(outputs))]
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-                new = waits[1].result() if waits[1].done() else _aborted(whole, choices)
+                if (new := await arrived.get()) is None:
+                    if not reading.cancelled():
+                        reading.result()
+                    new = _aborted(whole, choices)
                 whole = whole.joined(new)
                 if kind is not RequestOutputKind.FINAL_ONLY or whole.finished:
                     yield new if kind is RequestOutputKind.DELTA else whole
         finally:
-            del self._aborts[aborted]
-            for each in waits:
-                each.cancel()
-            await asyncio.wait(waits)
-            await outputs.aclose()
+            del self._reading[reading]
+            reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
 
 
 def _aborted(so_far: RequestOutput, choices: int) -> RequestOutput:

@@ -75,10 +75,13 @@ def count(text: str) -> int:
     """8k is 8,000 and 8K is 8,192. "auto" is -1."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text)):
         return -1 if text == "auto" else int(text)
-    return round(float(match[1]) * (1000 if match[2].islower() else 1024) ** ("kmgt".index(match[2].lower()) + 1))
+    unit: int = (1000 if match[2].islower() else 1024) ** ("kmgt".index(match[2].lower()) + 1)
+    return round(float(match[1]) * unit)
 
 
 def anything(text: str) -> Any:
+    if text == "None":  # how vLLM's launch lines leave a flag at its default
+        return None
     for parse in json.loads, count:
         try:
             return text if text == "auto" else parse(text)

@@ -13,6 +13,7 @@ from lorgnette.server.settings import Settings
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _SEVERAL: dict[str, Any] = {"nargs": "+"}
+_SWITCH_STARTS = ("enable_", "disable_", "trust_", "skip_", "use_", "async_", "fully_")
 _SERVER: dict[str, tuple[dict[str, Any], str]] = {
     "host": ({}, "the address to listen at (default: 127.0.0.1)"),
     "port": ({"type": int}, "0 picks a free one (default: 8000)"),
@@ -51,9 +52,11 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add = parser.add_argument_group("engine", "The keywords of the Python API; see docs/python-api.md.").add_argument
     for field in fields(EngineArgs):
         add(_flag(field.name), **_kind(str(field.type)))
+    # Each takes as many words as in vLLM, or it would swallow a MODEL that follows it.
     for name in sorted({*HARMLESS, *REFUSED, *_SERVER_REFUSED} - set(_SERVER)):
-        add(_flag(name), nargs="*", type=anything, help=argparse.SUPPRESS)
-        add(_flag(f"no_{name}"), dest=name, action="store_const", const=[False], help=argparse.SUPPRESS)
+        words = _SEVERAL if name in ("logits_processors", "lora_target_modules") else {}
+        kind = _SWITCH if name.startswith(_SWITCH_STARTS) else words | {"type": anything}
+        add(_flag(name), help=argparse.SUPPRESS, **kind)
     parser.set_defaults(run=run)
 
 
@@ -75,8 +78,6 @@ def _kind(annotation: str) -> dict[str, Any]:
 
 def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings]:
     given = {name: value for name, value in vars(namespace).items() if name != "run"}
-    for name in given.keys() & {*HARMLESS, *REFUSED, *_SERVER_REFUSED} - set(_SERVER):
-        given[name] = given[name][0] if len(given[name]) == 1 else given[name] or True
     for name, remedy in _SERVER_REFUSED.items():
         if given.pop(name, None):
             raise InputError(f"{_flag(name)} is not supported. {remedy}")

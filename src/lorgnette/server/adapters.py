@@ -72,7 +72,7 @@ class Registry:
 
     def _copy(self, name: str, folder: Path) -> LoRARequest:
         try:
-            if not (folder / CONFIG).is_file() or (folder / "config.json").is_file():
+            if not (folder / CONFIG).is_file() or any(folder.glob("model*.safetensors")):
                 return LoRARequest(name, 1, str(folder))  # to be refused, or else a model's own
             parent = Path(tempfile.mkdtemp(dir=self._client.scratch))
             # The engine's messages call an adapter by its folder.

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +63,7 @@ async def convert(form: Annotated[Upload, Form(media_type="multipart/form-data")
         return inspect(path, selection, pdfs)
 
     if (source := await call.plan(save)).problem:
-        raise HttpError(400, f"file: {source.problem.replace(str(source.path), 'it').rstrip('.')}.", "file")
+        raise HttpError(400, f"file: {_reworded(source.problem, source).rstrip('.')}.", "file")
     conversion = _Conversion(call, form, source, pdfs, lora)
     return Events(conversion.events(), service.explain) if form.stream else await conversion.whole()
 
@@ -111,7 +112,7 @@ class _Conversion:
                     if not output.finished and time.monotonic() > shown + _PARTIAL_SECONDS:
                         yield {"type": "partial", "page": number, "markdown": await self._draft(output)}
                         shown = time.monotonic()
-        yield step
+        yield replace(step, problems=tuple(_reworded(each, self._source) for each in step.problems))
 
     async def _draft(self, output: RequestOutput) -> str:
         text = output.outputs[0].text
@@ -126,6 +127,11 @@ class _Conversion:
         image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
         image.save(file := io.BytesIO(), "JPEG", quality=85)
         return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _reworded(problem: str, source: Source) -> str:
+    """The command's words, for a client that knows neither our copy of its file nor the command's flags."""
+    return problem.replace(str(source.path), "it").replace("--pages", "pages")
 
 
 def _described(page: Page) -> Json:

@@ -173,7 +173,9 @@ class ChatBody(Generation, Conversation):
     def params(self, defaults: SamplingParams) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        most = self.max_tokens
+        if self.max_completion_tokens is not None:
+            most = checks.integer("max_completion_tokens", self.max_completion_tokens, 1)
         top = checks.integer("top_logprobs", self.top_logprobs or 0, -1) if self.logprobs else None
         return self._params(defaults, max_tokens=most, logprobs=top)
 

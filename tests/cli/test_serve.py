@@ -1,0 +1,147 @@
+import argparse
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from lorgnette.cli import flags, serve
+from lorgnette.cli.main import main
+from lorgnette.core.errors import InputError
+
+HARMLESS = [
+    "--enable-lora", "--enable-tower-connector-lora", "--enable-lora-embedding-modules", "--trust-remote-code",
+    "--trust-request-mm-kwargs", "--lora-dtype bfloat16", "--fully-sharded-loras", "--enable-chunked-prefill",
+    "--no-enable-chunked-prefill", "--async-scheduling", "--block-size 16", "--mm-processor-cache-type shm",
+    "--mm-encoder-tp-mode data", "--skip-mm-profiling", "--attention-backend FLASH_ATTN",
+    """--compilation-config '{"mode": 3}'""", "-cc.mode=3", "-O3", "-O 2", "--disable-custom-all-reduce",
+    "--disable-log-stats", "--enable-log-requests", "--swap-space 4", "--disable-log-requests",
+    "--gpu-memory-utilization 0.9",
+]  # fmt: skip
+REFUSED = [
+    "--data-parallel-size 2", "--kv-cache-dtype fp8", "--scheduling-policy priority", "--logits-processors a.B c.D",
+    "--lora-target-modules q_proj v_proj", "--tool-call-parser hermes", "--reasoning-parser qwen3",
+    "--enable-mm-embeds", """--kv-transfer-config '{"kv_role": "kv_both"}'""", "--middleware a.b", "--runner pooling",
+    "--enable-auto-tool-choice", "--trust-request-chat-template",
+]  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in "API_KEY", "ALLOW_RUNTIME_LORA_UPDATING", "CPU_KVCACHE_SPACE", "LORA_RESOLVER_CACHE_DIR":
+        monkeypatch.delenv(f"VLLM_{name}", raising=False)
+
+
+def read(line):
+    parser = argparse.ArgumentParser()
+    serve.register(parser.add_subparsers())
+    args, settings = serve.read_options(parser.parse_args(flags.normalize(["serve", *shlex.split(line)])))
+    return {name: getattr(each, name) for each in (args, settings) for name in each.__dataclass_fields__}
+
+
+@pytest.mark.parametrize(
+    ("line", "changes"),
+    [
+        ("--model m", {}),
+        ("m -tp 1 -pp 1 -dp 1 -q None --kv-cache-dtype auto --scheduling-policy fcfs --runner generate", {}),
+        ("m --no-enable-mm-embeds --no-enable-auto-tool-choice", {}),
+        ("m --max-model-len auto", {}),
+        ("m --max-model-len -1", {}),
+        ("--max_model_len=8k m", {"max_model_len": 8000}),
+        ("m --kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 << 29}),
+        ("m --no-enable_prefix_caching --enforce-eager", {"enable_prefix_caching": False, "enforce_eager": True}),
+        ("m --limit-mm-per-prompt.image 2", {"limit_mm_per_prompt": {"image": 2}}),
+        ("m --limits.prompts=3 --limits.stop-strings 4", {"limits": {"prompts": 3, "stop_strings": 4}}),
+        (
+            """m --mm-processor-kwargs '{"size": {"a": 1}}' --mm-processor-kwargs.size.longest_edge 1K""",
+            {"mm_processor_kwargs": {"size": {"a": 1, "longest_edge": 1024}}},
+        ),
+        ("m --served-model-name a_b c --api-key k_1 k2", {"served_model_name": ["a_b", "c"], "api_key": ["k_1", "k2"]}),
+        (
+            """m --lora-modules a=/x=1 '{"name": "b", "path": "/y", "base_model_name": "m"}'""",
+            {"lora_modules": {"a": "/x=1", "b": "/y"}},
+        ),
+        ("""m --allowed-origins '["http://a", "http://b"]'""", {"allowed_origins": ["http://a", "http://b"]}),
+        ("m --hf-token --mm-processor-cache-gb 0.5", {"hf_token": True, "mm_processor_cache_gb": 0.5}),
+        ("m --host :: --port 1 --root-path /a_b", {"host": "::", "port": 1, "root_path": "/a_b"}),
+    ],
+)  # fmt: skip
+def test_syntax(line, changes):
+    assert read(line) == read("m") | changes
+
+
+@pytest.mark.parametrize("flag", HARMLESS)
+def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
+    assert read(f"m {flag}") == read("m")
+    assert caplog.text.count("no effect") == 1
+    assert read(f"{flag} m") == read("m")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        *((f"m {flag}", flag.split()[0][2:].replace("-", ".") + " is not supported") for flag in REFUSED),
+        ("m -tp 2", "tensor_parallel_size"),
+        ("m -pp 2", "pipeline_parallel_size"),
+        ("m -dp 2", "data_parallel_size"),
+        ("m -q awq", "quantization"),
+        ("", "Name the model"),
+        ("m --port 70000", "--port"),
+        ("m --api-key ''", "empty"),
+        ("m --lora-modules a", "name=path"),
+        ("m --lora-modules a=b a=c", "each name once"),
+        ("m --limits.prompts", "needs a value"),
+        ("m --limits.promts 1", "promts"),
+        ("m --config missing.yaml", "missing.yaml"),
+    ],
+)
+def test_refusals_name_the_flag(line, message):
+    with pytest.raises(InputError, match=message):
+        read(line)
+
+
+def test_run_batch_is_refused_in_one_line(capsys):
+    assert main(["run-batch", "-i", "in.jsonl"]) == 2
+    assert re.fullmatch("lorgnette: run-batch is not supported.*\n", capsys.readouterr().err)
+
+
+def test_environment_variables_give_way_to_flags(monkeypatch):
+    plain = read("m")
+    assert (plain["api_key"], plain["allow_runtime_lora_updating"]) == ([], False)
+    values = {
+        "API_KEY": "k",
+        "ALLOW_RUNTIME_LORA_UPDATING": "True",
+        "CPU_KVCACHE_SPACE": "2",
+        "LORA_RESOLVER_CACHE_DIR": "a",
+    }
+    for name, value in values.items():
+        monkeypatch.setenv(f"VLLM_{name}", value)
+    names = "api_key", "allow_runtime_lora_updating", "kv_cache_memory_bytes", "lora_resolver_cache_dir"
+    assert read("m") == plain | dict(zip(names, [["k"], True, 2 << 30, "a"], strict=True))
+    line = "m --api-key j --no-allow-runtime-lora-updating --kv-cache-memory-bytes 1m --lora-resolver-cache-dir b"
+    assert read(line) == plain | dict(zip(names, [["j"], False, 10**6, "b"], strict=True))
+
+
+def test_a_config_file_gives_way_to_flags(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text(
+        "model: m\nport: 1\nmax_model_len: 8K\nenable-prefix-caching: false\ntrust-remote-code: true\nrevision:\n"
+        "limit-mm-per-prompt: {image: 2}\nlora-modules: [a=/x, {name: b, path: /y}]\nserved-model-name: [c, d]\n"
+    )
+    same = "--port 1 --max-model-len 8K --no-enable-prefix-caching --lora-modules a=/x b=/y --served-model-name c d"
+    expected = read(f"m {same} --limit-mm-per-prompt '{json.dumps({'image': 2})}'")
+    assert read(f"--config {path}") == expected
+    assert read(f"--port 2 other --config={path}") == expected | {"port": 2, "model": "other"}
+    for content in "[1]", "a: [", "config: other.yaml":
+        path.write_text(content)
+        with pytest.raises(InputError, match=r"serve\.yaml"):
+            read(f"m --config {path}")
+
+
+def test_help_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "lorgnette", "serve", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--lora-modules" in done.stdout
+    assert "lorgnette.cli.serve" in done.stderr
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

@@ -1,0 +1,131 @@
+import asyncio
+from contextlib import aclosing
+
+import psutil
+import pytest
+
+from lorgnette import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from lorgnette.core.errors import EngineError
+from lorgnette.lora.request import LoRARequest
+from lorgnette.sampling_params import RequestOutputKind
+from serving import DEADLINE, alive, ask, make_adapters, until
+from tiny import picture
+
+PROMPT = {"prompt": "<image>Read it.", "multi_modal_data": {"image": picture(90, 70)}}
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+LONG = SamplingParams(n=2, max_tokens=1000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_vlm):
+    engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model=tiny_vlm))
+    yield engine
+    engine.shutdown()
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_vlm):
+    return LLM(tiny_vlm)
+
+
+def run(*coroutines):
+    async def together():
+        return await asyncio.wait_for(asyncio.gather(*coroutines), DEADLINE)
+
+    return asyncio.run(together())
+
+
+async def collect(outputs):
+    return [each async for each in outputs]
+
+
+def written_once_idle(engine):
+    until(lambda: (values := engine._client.report.metrics)["requests_started"] == values["requests_ended"])
+    return engine._client.report.metrics["generation_tokens"]
+
+
+def test_generate_and_chat_equal_the_python_api_for_base_and_adapters(engine, llm, tiny_vlm, tmp_path):
+    loras = [None, *(LoRARequest(each.name, 1, str(each)) for each in make_adapters(tiny_vlm, tmp_path, 2))]
+    messages = ask("Hello", picture(70, 90))
+    expected = llm.generate([PROMPT] * 3, GREEDY, lora_request=loras) + llm.chat(
+        [messages] * 3, GREEDY, lora_request=loras
+    )
+    assert len({each.outputs[0].text for each in expected}) == 6
+    calls = (engine.generate, PROMPT), (engine.chat, messages)
+    got = run(*(collect(call(prompt, GREEDY, "same", lora_request=lora)) for call, prompt in calls for lora in loras))
+    for (*_, last), wanted in zip(got, expected, strict=True):
+        assert (last.request_id, last.finished) == ("same", True)
+        for name in "outputs", "prompt", "prompt_token_ids", "lora_request":
+            assert getattr(last, name) == getattr(wanted, name)
+
+
+def test_output_kinds(engine, llm):
+    options = {"n": 2, "seed": 1, "max_tokens": 100, "ignore_eos": True, "logprobs": 1}
+    expected = llm.generate("Hi", SamplingParams(**options))[0].outputs
+    streams = (engine.generate("Hi", SamplingParams(**options, output_kind=kind), "a") for kind in RequestOutputKind)
+    cumulative, deltas, (final,) = run(*map(collect, streams))
+    assert cumulative[-1].outputs == final.outputs == expected
+    for outputs in cumulative, deltas:
+        assert outputs[1:]
+        assert [each.finished for each in outputs] == [False] * (len(outputs) - 1) + [True]
+    assert all(expected[each.index].text.startswith(each.text) for output in cumulative for each in output.outputs)
+    for wanted in expected:
+        assert "".join(e.text for output in deltas for e in output.outputs if e.index == wanted.index) == wanted.text
+
+
+def test_abort_stops_the_work_of_a_caller_who_is_not_reading_and_spares_others(engine):
+    async def aborted():
+        outputs = engine.generate("Hi", LONG, "long")
+        await anext(outputs)
+        await engine.abort("long")
+        await asyncio.to_thread(written_once_idle, engine)
+        return (await collect(outputs))[-1]
+
+    last, other = run(aborted(), collect(engine.generate("Hi", GREEDY, "lon")))
+    assert last.finished
+    assert [each.finish_reason for each in last.outputs + other[-1].outputs] == ["abort", "abort", "length"]
+
+
+def test_leaving_early_aborts(engine):
+    async def leave():
+        await collect(engine.generate("Hi", GREEDY, "first"))
+        before = written_once_idle(engine)
+        async with aclosing(engine.generate("Hi", LONG, "long")) as outputs:
+            await anext(outputs)
+        return written_once_idle(engine) - before
+
+    assert 0 < run(leave())[0] < LONG.n * LONG.max_tokens
+
+
+def test_a_bad_request_fails_alone(engine, tmp_path):
+    async def refused(message, *arguments, **options):
+        with pytest.raises(ValueError, match=message):
+            await collect(engine.generate(*arguments, "bad", **options))
+
+    *_, good = run(
+        refused("prompt_token_ids", [10**6], GREEDY),
+        refused("SamplingParams", "Hi", {}),
+        refused("priority", "Hi", GREEDY, priority=1),
+        refused("adapter_config", "Hi", GREEDY, lora_request=LoRARequest("a", 1, str(tmp_path))),
+        collect(engine.generate("Hi", GREEDY, "good")),
+    )
+    assert good[-1].outputs[0].finish_reason == "length"
+
+
+def test_shutdown_fails_waiters_and_leaves_no_child(tiny_lm):
+    before = set(psutil.Process().children(recursive=True))
+    engine = AsyncLLMEngine(AsyncEngineArgs(tiny_lm))
+    children = set(psutil.Process().children(recursive=True)) - before
+
+    async def interrupted():
+        outputs = engine.generate("Hi", LONG, "long")
+        await anext(outputs)
+        engine.shutdown()
+        for waiting in collect(outputs), engine.check_health():
+            with pytest.raises(EngineError, match="shut down"):
+                await waiting
+
+    run(interrupted())
+    assert children
+    assert engine.errored
+    assert not alive(children)
