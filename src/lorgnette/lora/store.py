@@ -91,6 +91,8 @@ class AdapterStore:
             ticket.error = error if isinstance(error, Exception) else InputError("Loading the adapter was interrupted.")
             if not isinstance(error, Exception):
                 raise
+            if isinstance(error, InputError):  # its frames hold the ticket and the tensors, in a cycle
+                ticket.error = InputError(str(error))
 
     def _load(self, folders: Sequence[Path], key: Key, ticket: Ticket) -> Generator[None, None, None]:
         opened = []
