@@ -258,6 +258,7 @@ class Engine:
 
     def _fail(self, progress: Progress, error: BaseException) -> RequestOutput:
         log.error("Request %s failed.", progress.request.id, exc_info=error)
+        error.__traceback__ = None  # a ticket may hold the error, whose frames hold the ticket
         return self._close(progress, "error")
 
     def _retire(self, sequence: Sequence) -> None:

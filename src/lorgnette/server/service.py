@@ -46,6 +46,7 @@ class Service(AsyncLLMEngine):
     def explain(self, error: Exception) -> HttpError:
         """An error as a client may see it, without this machine's paths."""
         known = HttpError.of(error)
+        error.__traceback__ = None  # a cycle, in which the body and a refused adapter's copy would await the collector
         places = {str(self.client.scratch): "", self.settings.lora_resolver_cache_dir or "": ""}
         places |= {
             name or "": self.names[0] for name in (self.args.model, self.args.tokenizer) if name not in self.names
