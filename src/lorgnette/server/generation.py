@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -79,7 +79,8 @@ async def _answer(
                 raise InputError(f"Prompt {index + 1}: {error}" if plans[1:] else str(error)) from None
         return jobs
 
-    jobs = await call.plan(check_all)
+    async with service.constrained.hold() if params.structured_outputs else nullcontext():
+        jobs = await call.plan(check_all)
     head = {
         "id": f"{writer.id_prefix}-{body.request_id or uuid.uuid4().hex}",
         "object": writer.chunk_kind if body.stream else writer.whole_kind,

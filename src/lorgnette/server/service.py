@@ -21,6 +21,7 @@ from lorgnette.server.wire import HttpError
 
 T = TypeVar("T")
 _DOCUMENTS = 8  # converted at once, each with a PDF renderer of its own
+_CONSTRAINED = 32  # requests that may wait for the grammar compiler, so that slow schemas leave threads for the others
 
 
 class Service(AsyncLLMEngine):
@@ -33,7 +34,7 @@ class Service(AsyncLLMEngine):
         self.names = settings.served_model_name or [args.model]
         self.started = int(time.time())
         self.draining = False
-        self.documents = Gate(_DOCUMENTS)
+        self.documents, self.constrained = Gate(_DOCUMENTS), Gate(_CONSTRAINED)
         self.metrics = Metrics(self.client, self.names[0], args.max_loras)
         try:
             self.adapters = Registry(self.front, self.client, self.names, settings.lora_resolver_cache_dir)
