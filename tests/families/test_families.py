@@ -109,7 +109,7 @@ def request_for(runtime, images, lora=None):
 
 
 def ours(runtime, images, lora=None, tokens=TOKENS):
-    folders, _ = runtime.load_adapters(lora, has_images=bool(IMAGES[images]))
+    folders = runtime.chooser.choose(lora, has_images=bool(IMAGES[images]))
     return runtime.engine.score(request_for(runtime, images).prompt, tokens, runtime.engine.adapters.load(folders))
 
 
