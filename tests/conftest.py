@@ -6,10 +6,24 @@ import pytest
 # Read when torch loads. On a machine that is also doing something else, OpenMP's long spin makes tests crawl.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
+import torch
+
 import tiny
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def share_the_cores(request, monkeypatch):
+    """Beside another worker, a heavy test's threads mostly wait for each other."""
+    threads = torch.get_num_threads()
+    heavy = request.node.get_closest_marker("slow") or {"docling", "smolvlm", "smollm"} & set(request.fixturenames)
+    if heavy and "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(max(1, threads // 2))
+        monkeypatch.setenv("OMP_NUM_THREADS", str(max(1, threads // 2)))
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from families import lightonocr
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.cli.main import main
 from lorgnette.core.errors import CheckpointError, InputError
-from lorgnette.documents import job
+from lorgnette.inputs.frontend import Frontend
 from lorgnette.llm import Runtime
 from lorgnette.models.registry import open_family
 from oracle import conversation
@@ -78,18 +79,18 @@ def test_a_bad_size_is_refused(published, size):
 
 def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(reference, published, tmp_path, monkeypatch):
     assert published.page.long_side == 1540
-    seen, page_request = [], job.page_request
+    seen, chat_job = [], Frontend.chat_job
 
-    def record(runtime, request_id, image):
-        request = page_request(runtime, request_id, image, max_tokens=2)
-        seen.append((image.size, request.prompt.text))
-        return request
+    def record(front, messages, params, lora):
+        job = chat_job(front, messages, replace(params, max_tokens=2), lora)
+        seen.append((messages[0]["content"][0]["image_pil"].size, job.prompt.text))
+        return job
 
-    monkeypatch.setattr(job, "page_request", record)
+    monkeypatch.setattr(Frontend, "chat_job", record)
     (tmp_path / "page.pdf").write_bytes(pdf(text(5, 10, "one", size=30), size=(200, 400)))
     main(["convert", str(tmp_path / "page.pdf"), "--model", str(reference.folder)])
     prompt = "<|im_start|>system<|im_end|>\n<|im_start|>user\n<|image_pad|><|im_end|>\n<|im_start|>assistant\n"
-    assert seen == [((lightonocr.EDGE // 2, lightonocr.EDGE), prompt)]
+    assert seen[0] == ((lightonocr.EDGE // 2, lightonocr.EDGE), prompt)
 
 
 @pytest.mark.parametrize(

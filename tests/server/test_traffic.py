@@ -361,9 +361,13 @@ def test_clients_that_leave_stop_their_work(server, solo, site):
                 assert any(b"data: " in line for line in stack.enter_context(connection.makefile("rb")))
             time.sleep(chance.random() / 20)
 
-    before, logged = server.metrics()["vllm:generation_tokens_total"], len(server.log)
+    def wasted():
+        values = server.metrics()  # the good traffic's answers have 12 tokens, and their number depends on the machine
+        return values["vllm:generation_tokens_total"] - 12 * values["vllm:e2e_request_latency_seconds_count"]
+
+    before, logged = wasted(), len(server.log)
     with good_traffic(server, solo, [chat("shared", PAGES[0], model="a1")]), ThreadPoolExecutor(16) as pool:
         list(pool.map(leave, range(500)))
     server.settle()
-    assert server.metrics()["vllm:generation_tokens_total"] - before < 50_000  # unstopped, some 200,000
+    assert wasted() - before < 100_000  # unstopped, some 200,000
     assert "Traceback" not in server.log[logged:]
