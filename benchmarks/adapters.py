@@ -12,12 +12,12 @@ from time import perf_counter
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.engines.lorgnette import page_request
 from benchmarks.machine import cpu_name
 from benchmarks.pages import load_pages
 from benchmarks.tables import table
 from lorgnette import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.job import page_request
 from lorgnette.llm import Runtime
 
 STAGES = ("encode", "prefill", "decode")

@@ -11,14 +11,13 @@ from statistics import fmean
 import torch
 
 from benchmarks import reference
-from benchmarks.engines.lorgnette import answers, load
+from benchmarks.engines.lorgnette import answers, load, page_request
 from benchmarks.job import Answer
 from benchmarks.machine import cpu_name
 from benchmarks.pages import Page, load_pages
 from benchmarks.scoring import forced_failures, free_failures, word_f1
 from benchmarks.tables import number, table
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.job import page_request
 from lorgnette.engine.engine import Request
 from lorgnette.llm import Runtime
 

@@ -5,11 +5,14 @@ from pathlib import Path
 from time import perf_counter
 
 import torch
+from PIL.Image import Image
 
 from benchmarks.job import PROMPT, Answer, Job, Run
 from benchmarks.machine import peak_bytes
 from lorgnette.core.options import EngineArgs
-from lorgnette.documents.job import BATCH_PAGES, page_request, page_style
+from lorgnette.core.sampling import SamplingParams
+from lorgnette.documents.batch import BATCH_PAGES
+from lorgnette.documents.reading import page_job, page_style
 from lorgnette.engine.engine import Request
 from lorgnette.inputs.images import open_image
 from lorgnette.llm import Runtime
@@ -17,6 +20,10 @@ from lorgnette.llm import Runtime
 
 def load(model: str, exact: bool) -> Runtime:
     return Runtime(EngineArgs(model=model, dtype="float32" if exact else "auto", max_num_seqs=BATCH_PAGES))
+
+
+def page_request(runtime: Runtime, request_id: str, image: Image, max_tokens: int | None = None) -> Request:
+    return page_job(runtime, image, SamplingParams(temperature=0, max_tokens=max_tokens)).request(request_id)
 
 
 def answers(runtime: Runtime, requests: Iterable[Request]) -> list[Answer]:

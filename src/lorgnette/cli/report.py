@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from lorgnette.documents.job import Page
+from lorgnette.documents.page import Page
 from lorgnette.documents.sources import Source
 
 
@@ -48,23 +49,24 @@ class Report:
     def say(self, line: str) -> None:
         self.console.print(line)
 
-    def track(self, pages: Iterable[Page]) -> Iterator[Page]:
+    def track(self, pages: Iterable[Page]) -> None:
         start = time.perf_counter()
         task = self.bar.add_task("", total=self.total)
-        for done, page in enumerate(pages, 1):
-            self.problems += [f"{page.source.path}, page {page.number}: {problem}" for problem in page.problems]
+        for done, page in enumerate((page for page in pages if page.number), 1):
+            self.problems += [f"{page.source}, page {page.number}: {problem}" for problem in page.problems]
             self.clean_pages += not page.problems
             self.seconds = time.perf_counter() - start
             self.bar.advance(task)
             if self.bar.disable or page.problems:
                 note = "".join(f": {problem}" for problem in page.problems)
-                self.say(f"[{done}/{self.total}] {page.source.path}, page {page.number}{note}")
-            yield page
+                self.say(f"[{done}/{self.total}] {page.source}, page {page.number}{note}")
 
-    def summarize(self, compute_path: str) -> None:
-        self.say(
-            f"Converted {self.clean_pages} of {self.total} page{'s' * (self.total != 1)} in {self.seconds:.1f} s"
-            f" ({self.seconds / self.total:.1f} s a page) on the {compute_path}."
-        )
+    def summarize(self, compute_path: str, resumed: int, folder: Path | None) -> None:
+        if self.total:
+            self.say(
+                f"Converted {self.clean_pages} of {self.total} page{'s' * (self.total != 1)}"
+                f"{f' into {folder}' if folder else ''} in {self.seconds:.1f} s on the {compute_path}."
+                + (f" An earlier run had finished {resumed}." if resumed else "")
+            )
         if self.problems:
-            self.say("\n  ".join(["Not converted in full:", *self.problems]))
+            self.say("\n  ".join(["Failed or doubtful:", *self.problems]))

@@ -1,129 +1,223 @@
-"""Reads the pages of many files in one batch."""
+"""A conversion from start to end, for the command and for Python."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
 
 from PIL.Image import Image
 
+from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.core.sampling import SamplingParams
+from lorgnette.core.limits import Limits
+from lorgnette.core.notices import show_notices
+from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.markdown import to_markdown
+from lorgnette.documents.batch import BATCH_PAGES, Task, transcribe
+from lorgnette.documents.fingerprint import fingerprint
+from lorgnette.documents.formats import FORMATS
+from lorgnette.documents.output import Folder
+from lorgnette.documents.page import FURNITURE, Block, Page, joined
 from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.sources import Source
+from lorgnette.documents.reading import page_style
+from lorgnette.documents.record import open_record
+from lorgnette.documents.selection import Selection
+from lorgnette.documents.sources import Source, find, inspect, upright
+from lorgnette.documents.transcript import Transcript
 
 if TYPE_CHECKING:
-    from lorgnette.core.lora_request import LoRARequest
-    from lorgnette.core.outputs import RequestOutput
-    from lorgnette.engine.engine import Request
-    from lorgnette.inputs.frontend import Frontend, Job
-    from lorgnette.llm import Runtime
-    from lorgnette.models.family import PageStyle
+    from lorgnette.inputs.frontend import Frontend
 
-Format = Literal["md", "doctags"]
-BATCH_PAGES = 12  # enough rows to share each read of the weights, while their KV stays a few hundred MB
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+def convert(
+    inputs: PathLike | Sequence[PathLike],
+    *,
+    output: PathLike | None = None,
+    format: str = "md",
+    pages: str = "1-",
+    password: str | None = None,
+    prompt: str | None = None,
+    headers: bool = False,
+    page_markers: bool = False,
+    pictures: bool = False,
+    model: PathLike = DEFAULT_MODEL,
+    lora: PathLike | None = None,
+    **engine_options: Any,
+) -> Iterator[Page]:
+    """Yields each page of some files and folders, in order. With `output` it also writes files, and can resume."""
+    if output is None and (format != "md" or page_markers):
+        raise InputError("format and page_markers shape the files that are written. Pass output too.")
+    options = Options(output, format, pages, password or "", prompt or "", headers, page_markers, pictures)
+    conversion = Conversion(inputs, options, engine_args(model, lora, **engine_options))
+
+    def run() -> Iterator[Page]:
+        with conversion:
+            yield from conversion.pages()
+
+    return run()
+
+
+def engine_args(model: PathLike, lora: PathLike | None, **options: Any) -> EngineArgs:
+    own = {"max_num_seqs": BATCH_PAGES} | ({} if lora is None else {"default_mm_loras": {"image": lora}})
+    return EngineArgs(model, **own | options)
 
 
 @dataclass(frozen=True)
-class Page:
-    source: Source
-    number: int
-    text: str = ""
-    problems: tuple[str, ...] = ()
+class Options:
+    output: PathLike | None = None
+    format: str = "md"
+    pages: str = "1-"
+    password: str = ""
+    prompt: str = ""
+    headers: bool = False
+    page_markers: bool = False
+    pictures: bool = False
+
+    def __post_init__(self) -> None:
+        for name in "pages", "password", "prompt", "format":
+            checks.text(name, getattr(self, name))
+        if self.format not in FORMATS:
+            raise InputError(f"format must be one of {', '.join(FORMATS)}, got {checks.show(self.format)}.")
+        if self.pictures and (self.output is None or self.format not in ("md", "json")):
+            raise InputError("Pictures are saved beside md or json files. Name an output folder, and one of those.")
 
 
-Reading = Generator["Job", "RequestOutput", Page]
+class Conversion:
+    def __init__(self, inputs: PathLike | Sequence[PathLike], options: Options, args: EngineArgs) -> None:
+        given = [inputs] if isinstance(inputs, str | os.PathLike) else checks.items("inputs", inputs)
+        self._inputs = [
+            Path(each if isinstance(each, os.PathLike) else checks.text("An input", each)) for each in given
+        ]
+        self._options, self._args, self._selection = options, args, Selection.parse(options.pages)
+        self.description = ""  # of what computed
+        self.resumed = 0  # pages that an earlier run had finished
 
+    def __enter__(self) -> Self:
+        """Checks the output folder and the inputs, before any model loads."""
+        show_notices()
+        options, root = self._options, None if self._options.output is None else Path(self._options.output)
+        with ExitStack() as stack:
+            self._record = stack.enter_context(open_record(root))
+            self._pdfs = stack.enter_context(PdfReader(Limits.of(self._args.limits).render_seconds, options.password))
+            places, skipped = find(self._inputs)
+            if skipped:
+                names = ", ".join(map(str, skipped[:5])) + (", ..." if skipped[5:] else "")
+                log.info("Left out, as neither PDFs nor images (%d): %s", len(skipped), names)
+            self.sources = [inspect(path, self._selection, self._pdfs) for path in places]
+            self._folder = root and Folder(root, self._record, places, FORMATS[options.format].suffix)
+            self._stack = stack.pop_all()
+        return self
 
-def page_style(front: "Frontend") -> "PageStyle":
-    if front.family.page is None:
-        raise InputError(f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}.")
-    return front.family.page
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
 
+    def pages(self, show: Callable[[bytes], None] | None = None) -> Iterator[Page]:
+        """Without an output folder, `show` is given the text."""
+        front, results = self._start() if any(source.pages for source in self.sources) else (None, iter(()))
+        for source in self.sources:
+            yield from self._write(source, self._transcripts(source, results), front, show)
 
-def page_job(
-    front: "Frontend", image: Image, lora: "LoRARequest | None" = None, prompt: str = "", max_tokens: int | None = None
-) -> "Job":
-    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": image}]
-    if prompt := prompt or page_style(front).prompt:
-        content.append({"type": "text", "text": prompt})
-    params = SamplingParams(temperature=0, max_tokens=max_tokens)
-    return front.chat_job([{"role": "user", "content": content}], params, lora)
+    def _start(self) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
+        from lorgnette.llm import Runtime  # only now, since torch takes seconds to import
 
+        began = time.perf_counter()
+        runtime = Runtime(self._args)
+        self.description = runtime.engine.description
+        if page_style(runtime).markup != "doctags" and (self._options.format == "doctags" or self._options.pictures):
+            remedy = f"Leave out that format and pictures, or use {DEFAULT_MODEL}."
+            raise InputError(f"This model does not write DocTags, nor boxes. {remedy}")
+        log.info("Loaded %s in %.1f s.", self._args.model, time.perf_counter() - began)
+        self._settings = fingerprint(runtime, self._args, self._options.prompt) if self._folder else ""
+        results = transcribe(runtime, self._tasks(), self._pdfs, self._options.prompt)
+        return runtime, self._stack.enter_context(closing(results))  # type: ignore[type-var]
 
-def page_request(runtime: "Runtime", request_id: str, image: Image, max_tokens: int | None = None) -> "Request":
-    return page_job(runtime, image, max_tokens=max_tokens).request(request_id)
+    def _key(self, source: Source) -> str:
+        return f"{self._settings}:{source.digest}"
 
+    def _tasks(self) -> list[Task]:
+        """Files with the same content are read once."""
+        distinct = {source.digest: source for source in reversed(self.sources)}
+        tasks = [
+            (source, number) for source in self.sources if distinct[source.digest] is source for number in source.pages
+        ]
+        unread = [(source, number) for source, number in tasks if not self._record.has(self._key(source), number)]
+        self.resumed = len(tasks) - len(unread)
+        return unread
 
-def read_page(
-    front: "Frontend",
-    source: Source,
-    number: int,
-    pdfs: PdfReader,
-    format: Format = "md",
-    lora: "LoRARequest | None" = None,
-    prompt: str = "",
-) -> Reading:
-    """Yields each job that the page needs and is sent its output, so that the command and the server can drive it."""
-    style = page_style(front)
-    try:
-        job = page_job(front, source.image(number, pdfs, style.long_side, front.limits.image_pixels), lora, prompt)
-    except InputError as error:
-        return Page(source, number, problems=(str(error),))
-    output = yield job
-    text, problem = output.outputs[0].text, None
-    if style.markup == "doctags" and format == "md":
-        text, problem = to_markdown(text)
-    return Page(source, number, text.strip(), tuple(filter(None, [_early_end(output), problem])))
+    def _transcripts(self, source: Source, results: Iterator[tuple[Task, Transcript]]) -> Iterator[Transcript]:
+        for number in source.pages:
+            while not self._record.has(self._key(source), number):
+                (other, its_number), transcript = next(results)
+                self._record.put(self._key(other), its_number, transcript)
+            yield self._record.get(self._key(source), number)
 
+    def _write(
+        self,
+        source: Source,
+        transcripts: Iterable[Transcript],
+        front: "Frontend | None",
+        show: Callable[[bytes], None] | None,
+    ) -> Iterator[Page]:
+        options, target = self._options, self._folder and self._folder.claim(source)
+        document, read = FORMATS[options.format](source.path, options.page_markers), False
+        last: list[Page] = []  # given only once the file is in place, since a caller may stop there
+        with ExitStack() as stack:
+            if self._folder and target:
 
-def advance(reading: Reading, output: "RequestOutput | None" = None) -> "Job | Page":
-    try:
-        return next(reading) if output is None else reading.send(output)
-    except StopIteration as end:
-        page: Page = end.value
-        return page
+                def keep() -> bool:  # a failure never replaces a result, and a typo leaves nothing behind
+                    return read or (not target.exists() and os.path.isfile(source.path))  # noqa: PTH113
 
+                show = stack.enter_context(self._folder.writing(target, source, keep))
 
-def read_pages(runtime: "Runtime", sources: Sequence[Source], pdfs: PdfReader, format: Format) -> Iterator[Page]:
-    """Yields every page once, as it finishes. A page is rendered only when the engine has room for it."""
-    if format == "doctags" and page_style(runtime).markup != "doctags":
-        raise InputError(f"This model does not write DocTags. Use --format md, or --model {DEFAULT_MODEL}.")
-    running: dict[str, Reading] = {}
-    failed: deque[Page] = deque()
+            def add(text: str) -> None:
+                if show and text:
+                    show(text.encode("utf-8", "replace"))  # a file's name may hold bytes that are not text
 
-    def requests() -> Iterator["Request"]:
-        for index, source in enumerate(sources):
-            for number in source.pages:
-                reading = read_page(runtime, source, number, pdfs, format)
-                if isinstance(step := advance(reading), Page):
-                    failed.append(step)
-                else:
-                    running[f"{index}:{number}"] = reading
-                    yield step.request(f"{index}:{number}")
+            for number, transcript in zip(source.pages, transcripts, strict=True):
+                yield from last
+                page, read = (
+                    transcript.page(source.path, number, headers=options.headers),
+                    read or not transcript.failed,
+                )
+                image = cache(partial(self._image, source, page, front))
+                if options.pictures and target:
+                    page = self._with_pictures(page, image, target)
+                add(document.add(page, image) if show else "")
+                last = [page]
+            if source.problem:
+                last.append(Page(source.path, None, problems=(source.problem,)))
+                add(document.add(last[-1], lambda: None))
+            add(document.end())
+        yield from last
 
-    for output in runtime.engine.run(requests()):
-        while failed:
-            yield failed.popleft()
-        if isinstance(page := advance(running.pop(output.request_id), output), Page):
-            yield page
-    yield from failed
+    def _image(self, source: Source, page: Page, front: "Frontend | None") -> Image | None:
+        with suppress(InputError):  # which the page's own problems name
+            if front and page.number:
+                return upright(source.image(page.number, self._pdfs, decode=front.reader.decode_page), page.rotation)
+        return None
 
+    def _with_pictures(self, page: Page, image: Callable[[], Image | None], target: Path) -> Page:
+        def linked(block: Block) -> Block:
+            if block.kind != "picture" or not (block.box and self._folder and (whole := image())):
+                return block
+            left, top, right, bottom = (
+                round(edge * side) for edge, side in zip(block.box, whole.size * 2, strict=True)
+            )
+            if left >= right or top >= bottom:
+                return block
+            name = self._folder.save_picture(target, page.number or 0, whole.crop((left, top, right, bottom)))
+            return replace(block, markdown=f"![]({quote(os.fsencode(name))})")
 
-def _early_end(output: "RequestOutput") -> str | None:
-    answer = output.outputs[0]
-    if answer.finish_reason == "length":
-        return f"cut off at the model's limit, after {len(answer.token_ids)} tokens. Compare it with the original"
-    return None if answer.finish_reason == "stop" else f"the model failed on it ({answer.finish_reason})"
-
-
-def gather(sources: Sequence[Source], pages: Iterable[Page]) -> Iterator[tuple[Source, list[Page]]]:
-    """Yields each file as soon as it is whole, with its pages in order."""
-    yield from ((source, []) for source in sources if not source.pages)
-    waiting: dict[Source, list[Page]] = {}
-    for page in pages:
-        waiting.setdefault(page.source, []).append(page)
-        if len(waiting[page.source]) == len(page.source.pages):
-            yield page.source, sorted(waiting.pop(page.source), key=lambda page: page.number)
+        blocks = tuple(map(linked, page.blocks))
+        shown = (block for block in blocks if self._options.headers or block.kind not in FURNITURE)
+        return replace(page, blocks=blocks, markdown=joined(shown, "markdown"))

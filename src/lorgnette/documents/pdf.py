@@ -12,6 +12,7 @@ from typing import IO, Any, Self, cast
 from PIL import Image
 
 from lorgnette.core.errors import InputError
+from lorgnette.documents.witness import Layer
 
 DPI = 144
 MAX_SIDE = 2048  # pixels; the model scales a larger page down to this anyway, and a poster would take gigabytes
@@ -20,8 +21,8 @@ MAX_SIDE = 2048  # pixels; the model scales a larger page down to this anyway, a
 class PdfReader:
     """Pages count from 0. A failure raises InputError, and the next call gets a fresh worker if it needs one."""
 
-    def __init__(self, time_limit: float = 120) -> None:
-        self.time_limit = time_limit
+    def __init__(self, time_limit: float = 120, password: str = "") -> None:
+        self.time_limit, self._password = time_limit, password
         self.worker: subprocess.Popen[bytes] | None = None
         self._turn, self._left = threading.Lock(), False
 
@@ -42,6 +43,10 @@ class PdfReader:
     def text(self, path: Path, index: int) -> str:
         """The page's text layer; empty for a scan."""
         return str(self._ask(path, want="text", index=index)[0]["text"])
+
+    def layer(self, path: Path, index: int) -> Layer:
+        reply = self._ask(path, want="layer", index=index)[0]
+        return Layer(reply["pieces"], reply["turn"], [(name, value) for name, value in reply["fields"]])
 
     def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
         dpi = math.inf if long_side else DPI
@@ -84,7 +89,8 @@ class PdfReader:
         timer = threading.Timer(self.time_limit, expire)
         timer.start()
         try:
-            requests.write(json.dumps(request | {"path": str(path.absolute())}).encode() + b"\n")
+            request |= {"path": str(path.absolute()), "password": self._password}
+            requests.write(json.dumps(request).encode() + b"\n")
             requests.flush()
             reply = json.loads(replies.readline())
             pixels = replies.read(reply["bytes"])

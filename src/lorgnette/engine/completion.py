@@ -1,6 +1,6 @@
 """One answer in the making: its tokens, its text, and the reason it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -11,6 +11,9 @@ from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
 from lorgnette.engine.detokenizer import Detokenizer
 from lorgnette.engine.grammar import Constraint
 from lorgnette.engine.sampler import Sampler, logprobs_of
+
+Watch = Callable[[str], bool]  # whether the answer so far is a loop
+_WATCH_EVERY = 32  # tokens
 
 
 class Completion:
@@ -26,8 +29,9 @@ class Completion:
         stop_ids: frozenset[int],
         markup_ids: frozenset[int],
         constraint: Constraint | None = None,
+        watch: Watch | None = None,
     ) -> None:
-        self.index = index
+        self.index, self._watch = index, watch
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._stop_reason: int | str | None = None
@@ -65,6 +69,8 @@ class Completion:
         if self._detokenizer and (not is_stop or params.include_stop_str_in_output):
             stop_string = self._detokenizer.push(token, may_stop=may_stop)
         looping = self._loops is not None and self._loops.push(token)
+        if self._watch and self._detokenizer and not len(self.token_ids) % _WATCH_EVERY:
+            looping |= self._watch(self._detokenizer.text)
 
         if stop_string is not None:
             self.finish("stop", stop_string)

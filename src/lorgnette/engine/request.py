@@ -11,7 +11,7 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from lorgnette.core.prompt import Prompt
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.engine.completion import Completion
+from lorgnette.engine.completion import Completion, Watch
 from lorgnette.engine.grammar import Constraint
 from lorgnette.engine.sampler import logprobs_of
 from lorgnette.engine.sequence import Sequence
@@ -30,6 +30,7 @@ class Request:
     lora_request: LoRARequest | None = None  # only echoed
     grammar: str | None = None
     streaming: bool = False  # whether it is reported on before it ends
+    watch: Watch | None = None
 
 
 class Progress:
@@ -64,6 +65,7 @@ class Progress:
                 stop_ids=family.stop_ids,
                 markup_ids=family.markup_ids,
                 constraint=self._grammar.result().copy() if self._grammar else None,
+                watch=self.request.watch,
             )
             for index in range(params.n)
         }

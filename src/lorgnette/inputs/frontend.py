@@ -11,6 +11,7 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.engine.completion import Watch
 from lorgnette.engine.request import Request
 from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions
@@ -40,9 +41,11 @@ class Job:
         self.grammar = front.grammars.compile(self.params)
         self.adapters: tuple[Path, ...] = front.chooser.choose(checked_lora(lora), has_images=bool(prompt.images))
         self.prompt, self.lora, self._reader = prompt, lora, front.reader
+        self.watch: Watch | None = None
 
     def request(self, request_id: str) -> Request:
-        return Request(request_id, self._reader.cut(self.prompt), self.params, self.adapters, self.lora, self.grammar)
+        prompt = self._reader.cut(self.prompt)
+        return Request(request_id, prompt, self.params, self.adapters, self.lora, self.grammar, watch=self.watch)
 
 
 class Frontend:

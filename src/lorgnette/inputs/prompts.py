@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from PIL.Image import Image
@@ -132,16 +133,19 @@ class PromptReader:
         )
         return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
 
+    def decode_page(self, path: Path, page: int, use: Callable[[Image], T]) -> T:
+        return self._decoded(path, Spool(), use, page)
+
     def _tiles(self, plan: ImagePlan, image: Image) -> tuple[Tile, ...]:
         return tuple(map(Tile.of, self._family.cut(image, plan)))
 
-    def _decoded(self, source: ImageSource, spool: Spool, use: Callable[[Image], T]) -> T:
+    def _decoded(self, source: ImageSource, spool: Spool, use: Callable[[Image], T], page: int | None = None) -> T:
         """The picture lives only during `use`, which is how long it counts against the budget."""
         most = self._limits.image_pixels
         try:
             spool.check()
             with self._decoding.hold(decoding_bytes(source, max_pixels=most), spool):
-                return use(open_image(source, max_pixels=most))
+                return use(open_image(source, page, max_pixels=most))
         except UnreadableFileError:
             spool.check()
             if self._remote:

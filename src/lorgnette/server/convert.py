@@ -1,13 +1,13 @@
 """/v1/convert: an uploaded PDF or image to Markdown, page by page."""
 
-import base64
-import io
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,19 +17,20 @@ from pydantic import BaseModel, ConfigDict
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import RequestOutput
-from lorgnette.documents.job import BATCH_PAGES, Page, advance, page_style, read_page
-from lorgnette.documents.markdown import to_markdown
-from lorgnette.documents.output import compose
+from lorgnette.documents.batch import BATCH_PAGES
+from lorgnette.documents.formats import Format, described, preview
+from lorgnette.documents.page import Page
 from lorgnette.documents.pdf import PdfReader
+from lorgnette.documents.reading import advance, page_style, read_page
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import Source, inspect
+from lorgnette.documents.transcript import Transcript
 from lorgnette.process.waiting import merge
 from lorgnette.server.service import Call, ThisCall
 from lorgnette.server.wire import Events, HttpError, Json, Reply
 
 router = APIRouter()
 
-_PREVIEW_SIDE = 1200
 _PARTIAL_SECONDS = 0.4  # between drafts of a page, each of which is parsed from its start
 
 
@@ -40,6 +41,8 @@ class Upload(BaseModel):
     model: str = ""
     pages: str = "1-"
     prompt: str = ""  # in place of the model's own
+    password: str = ""
+    headers: bool = False
     stream: bool = False
     preview: bool = False  # a stream also carries each page's picture, and its Markdown as it grows
 
@@ -55,7 +58,7 @@ async def convert(form: Annotated[Upload, Form(media_type="multipart/form-data")
     folder = call.stack.enter_context(
         tempfile.TemporaryDirectory(dir=service.client.scratch, ignore_cleanup_errors=True)
     )
-    pdfs = call.stack.enter_context(PdfReader(service.front.limits.render_seconds))
+    pdfs = call.stack.enter_context(PdfReader(service.front.limits.render_seconds, form.password))
 
     def save() -> Source:
         with (path := Path(folder, "upload")).open("wb") as file:
@@ -76,14 +79,15 @@ class _Conversion:
     async def whole(self) -> Response:
         async with aclosing(self._in_order()) as items:
             pages = [item async for item in items if isinstance(item, Page)]
-        markdown = compose(self._source, pages).decode()
-        return Reply({"model": self._model, "markdown": markdown, "pages": list(map(_described, pages))})
+        document = Format(self._source.path)
+        markdown = "".join(document.add(page, lambda: None) for page in pages) + document.end()
+        return Reply({"model": self._model, "markdown": markdown, "pages": list(map(described, pages))})
 
     async def events(self) -> AsyncGenerator[Json, None]:
         yield {"type": "document", "model": self._model, "pages": self._source.pages}
         async with aclosing(self._in_order()) as items:
             async for item in items:
-                yield {"type": "page"} | _described(item) if isinstance(item, Page) else item
+                yield {"type": "page"} | described(item) if isinstance(item, Page) else item
 
     async def _in_order(self) -> AsyncGenerator[Page | Json, None]:
         ready: dict[int, Page] = {}
@@ -102,37 +106,36 @@ class _Conversion:
         call, form = self._call, self._form
         if form.preview and (url := await call.plan(lambda: self._picture(number))):
             yield {"type": "image", "page": number, "url": url}
-        reading = read_page(call.service.front, self._source, number, self._pdfs, "md", self._lora, form.prompt)
+        reading = read_page(call.service.front, self._source, number, self._pdfs, self._lora, form.prompt)
         output: RequestOutput | None = None
-        while not isinstance(step := await call.plan(lambda: advance(reading, output)), Page):  # noqa: B023
+        while not isinstance(step := await call.plan(lambda: advance(reading, output)), Transcript):  # noqa: B023
             output, shown = None, 0.0
             async with aclosing(call.run(step, f"page {number}", streaming=form.preview)) as outputs:
                 async for new in outputs:
                     output = output.joined(new) if output else new
                     if not output.finished and time.monotonic() > shown + _PARTIAL_SECONDS:
-                        yield {"type": "partial", "page": number, "markdown": await self._draft(output)}
+                        yield {
+                            "type": "partial",
+                            "page": number,
+                            "markdown": await call.plan(partial(self._draft, output)),
+                        }
                         shown = time.monotonic()
-        yield replace(step, problems=tuple(_reworded(each, self._source) for each in step.problems))
+        step = replace(step, problems=tuple(_reworded(each, self._source) for each in step.problems))
+        yield await call.plan(partial(step.page, self._source.path, number, headers=form.headers))
 
-    async def _draft(self, output: RequestOutput) -> str:
-        text = output.outputs[0].text
-        doctags = page_style(self._call.service.front).markup == "doctags"
-        return await self._call.plan(lambda: to_markdown(text)[0]) if doctags else text
+    def _draft(self, output: RequestOutput) -> str:
+        markup = page_style(self._call.service.front).markup
+        return (
+            Transcript(markup, output.outputs[0].text).page(self._source.path, 0, headers=self._form.headers).markdown
+        )
 
     def _picture(self, number: int) -> str | None:
         try:
-            image = self._source.image(number, self._pdfs, _PREVIEW_SIDE)
+            return preview(self._source.image(number, self._pdfs, decode=self._call.service.front.reader.decode_page))
         except InputError:
             return None  # the page's own result names the problem
-        image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-        image.save(file := io.BytesIO(), "JPEG", quality=85)
-        return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _reworded(problem: str, source: Source) -> str:
     """The command's words, for a client that knows neither our copy of its file nor the command's flags."""
-    return problem.replace(str(source.path), "it").replace("--pages", "pages")
-
-
-def _described(page: Page) -> Json:
-    return {"page": page.number, "markdown": page.text, "problems": page.problems}
+    return re.sub("--(?=pages|password)", "the field ", problem.replace(str(source.path), "it"))
