@@ -4,7 +4,9 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from lorgnette.documents.markdown import to_markdown
+from lorgnette.documents import blocks
+from lorgnette.documents.page import Cell
+from lorgnette.documents.transcript import Transcript
 
 BOX = "<loc_1><loc_2><loc_30><loc_40>"
 PAGE = (
@@ -20,13 +22,15 @@ PAGE = (
 
 
 def convert(doctags):
-    markdown, problem = to_markdown(doctags)
-    assert problem is None
-    return markdown
+    return Transcript("doctags", doctags).page(None, 1).markdown
 
 
 def cells(markdown):
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines() if "| " in line]
+    return [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in markdown.splitlines()
+        if "| " in line and "---" not in line
+    ]
 
 
 def test_each_element_takes_its_markdown_form():
@@ -43,7 +47,16 @@ def test_each_element_takes_its_markdown_form():
 
 @pytest.mark.parametrize("template", ["<text>{}</text>", "<otsl><ched>Head<nl><fcel>{}<nl></otsl>"])
 @pytest.mark.parametrize(
-    "text", ["p < 0.05 and q > 1", "List<String> of <me@x.org>", "R&D &amp; &#38;", "__init__ a_b", "2*3*4 `x`", "a|b"]
+    "text",
+    [
+        "p < 0.05 and q > 1",
+        "List<String> of <me@x.org>",
+        "R&D &amp; &#38;",
+        "__init__ a_b",
+        "2*3*4 `x`",
+        "a|b",
+        "[a](b) ~~c~~ \\#",
+    ],
 )
 def test_a_viewer_shows_special_characters_as_written(template, text):
     tokens = MarkdownIt().enable("table").parse(convert(template.format(text)))
@@ -83,10 +96,25 @@ def test_an_empty_filled_cell_does_not_swallow_the_next_tag():
     assert cells(convert("<otsl><ched><ched>B<nl><fcel>1<fcel><nl></otsl>")) == [["", "B"], ["1", ""]]
 
 
-def test_a_table_that_cannot_be_parsed_is_kept_as_text_and_reported():
-    markdown, problem = to_markdown("<otsl><fcel>a<fcel>b<nl><fcel>c<ucel><nl><fcel>d<nl></otsl>")
-    assert markdown.split() == ["a", "b", "c", "d"]
-    assert "malformed" in problem
+def test_a_ragged_table_stays_a_table():
+    ragged = "<otsl><fcel>a<fcel>b<nl><fcel>c<ucel><nl><fcel>d<nl></otsl>"
+    assert cells(convert(ragged)) == [["a", "b"], ["c", "b"], ["d", ""]]
+
+
+def test_spans_and_boxes_are_kept():
+    (table,) = blocks.parse(f"<otsl>{BOX}<ched>a<lcel><nl><ucel><xcel><nl><fcel>b<ecel><nl></otsl>", "doctags")
+    assert table.box == (0.002, 0.004, 0.06, 0.08)
+    assert table.cells == (Cell("a", 0, 0, 2, 2, True), Cell("b", 2, 0), Cell("", 2, 1))
+
+
+def test_a_models_own_markdown_is_split_but_not_changed():
+    html = "<table><tr><td rowspan=2>a</td><td>b &amp; c</td></tr><tr><td>d</td></tr></table>"
+    raw = f"# Title\n\nSome *prose*.\n\n[1]: note\n\n{html}\n\n| x |\n|---|\n| y |\n\n$$a_1 * b_1$$\n\n- one\n- two"
+    page = Transcript("markdown", raw).page(None, 1)
+    assert page.markdown == raw
+    assert [block.kind for block in page.blocks] == ["heading", "text", "text", "table", "table", "formula", "list"]
+    assert page.blocks[3].cells == (Cell("a", 0, 0, 2), Cell("b & c", 0, 1), Cell("d", 1, 1))
+    assert page.text.startswith("Title\n\nSome prose.\n\n[1]: note\n\na\tb & c\nd")
 
 
 def test_no_order_of_tags_loses_a_word():
@@ -94,7 +122,7 @@ def test_no_order_of_tags_loses_a_word():
     for seed in range(300):
         rng = random.Random(seed)
         pieces = [rng.choice(tags) if rng.random() < 0.7 else f" w{n}w " for n in range(30)]
-        markdown, _ = to_markdown("".join(pieces))
+        markdown = convert("".join(pieces))
         assert [piece for piece in pieces if piece[0] == " " and piece.strip() not in markdown] == []
 
 

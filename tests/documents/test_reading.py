@@ -1,0 +1,171 @@
+"""One page against a scripted model."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from examples.make_page import pdf, rule, text
+from lorgnette import CompletionOutput, EngineArgs, RequestOutput, SamplingParams, convert
+from lorgnette.documents import reading
+from lorgnette.documents.pdf import PdfReader
+from lorgnette.documents.selection import Selection
+from lorgnette.documents.sources import inspect
+from lorgnette.documents.transcript import Transcript
+from lorgnette.inputs.frontend import Frontend
+from lorgnette.llm import Runtime
+
+
+def sentences(seed, count):
+    chance = random.Random(seed)
+    syllables = [a + b + c for a in "bdfhklt" for b in "aeiou" for c in "lmnrst"]
+    return [" ".join("".join(chance.sample(syllables, 2)) for _ in range(11)) for _ in range(count)]
+
+
+LINES, OTHERS = sentences(0, 30), sentences(1, 3)
+PROSE = "".join(text(60, 780 - 22 * n, line) for n, line in enumerate(LINES))
+ROW = ("Standard lens", "each", "12.50")
+TABLE = "".join(text(60 + 150 * c, 800 - 12 * r, cell, size=9) for r in range(60) for c, cell in enumerate(ROW))
+TABLE += "".join(rule(55, 797 - 12 * r, 500, 797 - 12 * r) for r in range(60))
+
+
+def tagged(lines):
+    return "".join(
+        f"<text><loc_50><loc_{n % 490}><loc_450><loc_{n % 490 + 9}>{line}</text>\n" for n, line in enumerate(lines)
+    )
+
+
+def rows(count):
+    return "<otsl>" + ("".join(f"<fcel>{cell}" for cell in ROW) + "<nl>") * count + "</otsl>"
+
+
+GOOD = tagged(LINES)
+
+
+@pytest.fixture(scope="module")
+def front(tiny_vlm):
+    front = Frontend(EngineArgs(tiny_vlm))
+    front.max_model_len, front.family.page = 1024, replace(front.family.page, markup="doctags")
+    return front
+
+
+@pytest.fixture
+def read(front, tmp_path):
+    """Gives the transcript and the jobs. The last answer repeats."""
+
+    def read(content, *answers, scan=None, end="stop", logprob=-0.05):
+        (path := tmp_path / "page").write_bytes(pdf(content))
+        with PdfReader() as pdfs:
+            if scan is not None:
+                pdfs.render(path, 0).rotate(scan, expand=True).save(path := tmp_path / "scan", "PNG")
+            steps, jobs, output = reading.read_page(front, inspect(path, Selection(), pdfs), 1, pdfs), [], None
+            while not isinstance(job := reading.advance(steps, output), Transcript):
+                whole = answers[min(len(jobs), len(answers) - 1)]
+                cut = next((n for n in range(100, len(whole), 100) if job.watch(whole[:n])), None)
+                score = None if job.params.logprobs is None else 10 * logprob
+                answer = CompletionOutput(0, whole[:cut], [0] * 10, score, finish_reason="repetition" if cut else end)
+                output = RequestOutput("", None, [], None, [answer], True)
+                jobs.append((job.prompt.images[0][2], len(answer.text)))
+        return job, jobs
+
+    return read
+
+
+@pytest.mark.parametrize("scan", [None, 0])
+@pytest.mark.parametrize(("content", "answer"), [(PROSE, GOOD), (TABLE, rows(60))], ids=["prose", "equal rows"])
+def test_a_good_page_takes_one_pass(read, content, answer, scan):
+    transcript, jobs = read(content, answer, scan=scan)
+    assert (transcript.raw, transcript.problems, len(jobs)) == (answer.strip(), (), 1)
+
+
+BAD = {
+    "loop": (tagged(LINES[:3] + LINES[3:4] * 900), "repeated itself"),
+    "loop in one box": (tagged(LINES[:3]) + tagged(LINES[3:4]) * 900, "repeated itself"),
+    "loop in a line": (tagged(LINES[:3]) + "<text>" + "and so on " * 9000, "repeated itself"),
+    "counting": (tagged(LINES[:3] + [f"Item number {n}" for n in range(9000)]), "repeated itself"),
+    "empty": ("<doctag></doctag>", "wrote nothing"),
+    "early end": (tagged(LINES[:3]), "text"),
+    "one picture": ("<picture><loc_0><loc_0><loc_500><loc_500></picture>", "text"),
+}
+
+
+@pytest.mark.parametrize("scan", [None, 0])
+@pytest.mark.parametrize("fault", BAD)
+def test_a_bad_answer_is_retried_another_way_and_then_flagged(read, fault, scan):
+    answer, message = BAD[fault]
+    transcript, jobs = read(PROSE, answer, scan=scan)
+    assert message in " ".join(transcript.problems)
+    assert len({image.tobytes() for image, _ in jobs}) == len(jobs) == 4
+    assert not transcript.failed
+    if "loop" in fault:
+        assert jobs[0][1] < (1500 if scan is None or fault != "loop" else 10_000)
+        assert all(line in transcript.raw for line in LINES[:3])
+        assert transcript.raw.count(LINES[3]) <= 4
+
+    transcript, jobs = read(PROSE, answer, tagged(LINES[:15]), tagged(LINES[15:]), scan=scan)
+    assert (transcript.page(None, 1).text.split("\n\n"), transcript.problems, len(jobs)) == (LINES, (), 3)
+
+
+def test_the_boxes_of_halves_are_placed_on_the_whole_page(read):
+    transcript, jobs = read(PROSE, "", tagged(LINES[:15]), tagged(LINES[15:]))
+    cut = jobs[1][0].height / jobs[0][0].height
+    assert transcript.page(None, 1).blocks[15].box[:2] == pytest.approx((0.1, cut), abs=0.002)
+
+
+def test_a_cut_off_answer_keeps_its_text(read):
+    transcript, jobs = read(PROSE, GOOD[:-20], end="length")
+    assert "cut off" in transcript.problems[0] and LINES[-2] in transcript.raw and len(jobs) > 1
+
+
+@pytest.mark.parametrize("extra", [OTHERS, LINES[5:8]], ids=["invented", "written twice"])
+def test_a_passage_that_the_text_layer_lacks_is_flagged(read, extra):
+    transcript, jobs = read(PROSE, tagged(LINES + extra))
+    assert "passage" in transcript.problems[0] and len(jobs) > 1
+
+
+def test_text_invented_for_a_nearly_empty_scan_is_flagged(read):
+    assert "invented" in read(text(300, 400, "17"), tagged(OTHERS), scan=0)[0].problems[0]
+
+
+def test_more_rows_than_the_page_has_are_a_loop(read):
+    assert "repeated itself" in read(TABLE, rows(900))[0].problems[0]
+
+
+def test_the_labels_of_a_picture_may_be_left_out(read):
+    picture = "<picture><loc_40><loc_25><loc_480><loc_160></picture>"
+    assert read(PROSE, picture + tagged(LINES[10:]))[0].problems == ()
+    assert "lacks 33%" in read(PROSE, tagged(LINES[10:]), "", "", "")[0].problems[0]
+
+
+def test_a_blank_page_never_reaches_the_model(read):
+    assert read("0.95 0.9 0.7 rg 0 0 595 842 re f", GOOD) == (Transcript("doctags"), [])
+
+
+@pytest.mark.parametrize("turn", [90, 180, 270])
+def test_a_turned_scan_is_shown_upright(read, turn):
+    transcript, ((image, _),) = read(PROSE, GOOD, scan=turn)
+    assert transcript.rotation == turn
+    assert image.tobytes() == read(PROSE, GOOD, scan=0)[1][0][0].tobytes()
+
+
+def test_without_evidence_a_page_that_the_model_is_unsure_of_is_tried_upside_down(read):
+    transcript, jobs = read(text(200, 400, "4711 0815", size=30), "<text>SI80</text>", scan=180, logprob=-1)
+    assert "upside down" in transcript.problems[0]
+    assert jobs[1][0].tobytes() == jobs[0][0].rotate(180).tobytes()
+
+
+def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
+    runtime = Runtime(EngineArgs(tiny_vlm))
+    job = reading.page_job(runtime, Image.new("RGB", (9, 9)), SamplingParams(max_tokens=500, ignore_eos=True))
+    job.watch = lambda answer: len(answer) > 40
+    (answer,) = next(runtime.engine.run([job.request("a")])).outputs
+    assert answer.finish_reason == "repetition" and len(answer.token_ids) <= 96
+
+
+@pytest.mark.slow
+def test_real_weights_read_an_upside_down_scan(docling, pytestconfig, tmp_path):
+    with PdfReader() as pdfs:
+        pdfs.render(pytestconfig.rootpath / "examples/page.pdf", 0).rotate(180).save(tmp_path / "scan.png")
+    (page,) = convert(tmp_path / "scan.png", model=docling)
+    assert (page.rotation, page.problems) == (180, ()) and "A Short Guide to Lenses" in page.text
