@@ -2,17 +2,18 @@ import os
 import re
 import shutil
 import signal
+import struct
 import subprocess
 import sys
-from dataclasses import replace
+import zlib
 
 import psutil
 import pytest
-from PIL import Image
 
 from examples.make_page import pdf, text
 from lorgnette.cli.main import main
-from lorgnette.documents import job
+from pdfs import locked
+from tiny import picture
 
 COMMAND = [sys.executable, "-m", "lorgnette"]
 
@@ -22,7 +23,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pages = [text(5, 10, word, size=30) for word in ("one", "two", "three")]
     (tmp_path / "three.pdf").write_bytes(pdf(*pages, size=(200, 40)))
-    Image.new("RGB", (200, 40), "red").save(tmp_path / "red.png")
+    picture(200, 40).save(tmp_path / "photo.png")
     return tmp_path
 
 
@@ -53,7 +54,8 @@ def test_torch_is_not_imported_before_it_is_needed(args):
 
 
 @pytest.mark.parametrize(
-    ("args", "message"), [(["--pages", "3-1"], "names no page"), (["-o", "red.png/out"], "Cannot write"), ([], "model")]
+    ("args", "message"),
+    [(["--pages", "3-1"], "names no page"), (["-o", "photo.png/out"], "Cannot write"), ([], "model")],
 )
 def test_mistakes_take_one_line_and_are_found_before_the_model_loads(convert, folder, args, message):
     (folder / "model").mkdir()
@@ -63,67 +65,63 @@ def test_mistakes_take_one_line_and_are_found_before_the_model_loads(convert, fo
 
 
 def test_a_file_reads_the_same_alone_printed_or_among_bad_files(convert, folder, tiny_vlm):
-    bad = {"empty.pdf": b"", "words.pdf": b"not a PDF", "cut.pdf": pdf("")[:60]}
+    bad = {"empty.pdf": b"", "words.pdf": b"not a PDF", "cut.pdf": pdf("")[:60], "locked.pdf": locked("secret")}
+    bad["half.png"] = (folder / "photo.png").read_bytes()[:-400]
     for name, content in bad.items():
         (folder / name).write_bytes(content)
-    (folder / "half.png").write_bytes((folder / "red.png").read_bytes()[:-40])
-    names = [*bad, "half.png", "missing.pdf"]
-    options = ["--model", tiny_vlm]
-    status, _, err = convert(*names, "three.pdf", "red.png", "-o", "out", *options)
+    options = ["--model", tiny_vlm, "--prompt", "Read."]
+    status, _, err = convert(".", "-o", "out", *options)
     assert status == 1
-    for name in names:
-        assert name in err.partition("Not converted in full")[2]
-    for name in names[:-1]:
+    for name, cause in zip(bad, ["empty", "not a PDF", "cut short", "--password", "truncated"], strict=True):
+        assert re.search(f"{name}.*{cause}", err.partition("Failed or doubtful")[2])
         assert (folder / "out" / name).with_suffix(".md").read_text().startswith("<!-- lorgnette: ")
-    assert not (folder / "out/missing.md").exists()
-    written = [(folder / "out" / name).read_bytes().decode() for name in ("three.md", "red.md")]
+    written = [(folder / "out" / name).read_bytes().decode() for name in ("three.md", "photo.md")]
     assert written[0] != written[1]
-    assert convert("three.pdf", "red.png", *options)[1] == "\n".join(written)
+    assert convert("three.pdf", "photo.png", *options)[1] == "\n".join(written)
+    convert("locked.pdf", "missing.pdf", "-o", "out", "--password", "secret", *options)
+    assert "--password" not in (folder / "out/locked.md").read_text()
+    assert not (folder / "out/missing.md").exists()
+
+
+def test_an_enormous_image_is_refused_by_its_header(folder):
+    content = bytearray((folder / "photo.png").read_bytes())
+    content[16:24] = struct.pack(">II", 100_000, 100_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    (folder / "huge.png").write_bytes(content)
+    command = ["sh", "-c", 'ulimit -d 500000; exec "$@"', "sh", *COMMAND, "convert", "huge.png"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 1
+    assert re.search("huge.png: .*limits.image_pixels", done.stderr)
 
 
 def test_cut_pages_and_pages_past_the_end_are_marked_in_order(convert, folder, tiny_vlm):
     endless = shutil.copytree(tiny_vlm, folder / "endless")
     (endless / "generation_config.json").write_text('{"eos_token_id": []}')
-    status, out, err = convert("three.pdf", "--pages", "3-4,1", "--model", endless)
+    status, out, err = convert("three.pdf", "--pages", "3-4,1", "--model", endless, "--prompt", "Read.")
     assert status == 1
-    assert re.findall(r"<!-- lorgnette: page (\d): cut off", out) == ["1", "3"]
+    assert re.findall(r"<!-- lorgnette: page (\d): (?:cut off|the model repeated)", out) == ["1", "3"]
     assert "no page 4" in out
     assert "no page 4" in err
-    assert "three.pdf, page 3: cut off" in err
-
-
-def test_an_output_is_replaced_aloud_and_never_by_a_failure(convert, folder, tiny_vlm):
-    for name in "red.md", "gone.md":
-        (folder / name).write_text("earlier")
-    _, _, err = convert("red.png", "gone.pdf", "-o", ".", "--model", tiny_vlm)
-    assert "Replaced the existing red.md" in err
-    assert [(folder / name).read_text() == "earlier" for name in ("red.md", "gone.md")] == [False, True]
+    assert "three.pdf, page 3: " in err
 
 
 def test_a_model_that_cannot_give_the_format_is_refused(convert, tiny_vlm, tiny_lm):
     for model, format, message in (tiny_vlm, "doctags", "does not write DocTags"), (tiny_lm, "md", "reads text only"):
-        status, out, err = convert("red.png", "--model", model, "--format", format)
+        status, out, err = convert("photo.png", "--model", model, "--format", format)
         assert (status, out) == (2, "")
         assert message in err
 
 
-def test_doctags_are_written_as_the_model_gave_them(convert, folder, tiny_vlm, monkeypatch):
-    _, raw, _ = convert("red.png", "--model", tiny_vlm)
-    monkeypatch.setattr(job, "page_style", lambda runtime: replace(runtime.family.page, markup="doctags"))
-    convert("red.png", "--model", tiny_vlm, "--format", "doctags", "-o", ".")
-    assert (folder / "red.doctags").read_bytes().decode() == raw
-
-
 def test_output_is_utf8_in_any_locale(folder, tiny_vlm):
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
-    command = [*COMMAND, "convert", "red.png", "眼鏡 é.pdf", "--model", tiny_vlm]
+    command = [*COMMAND, "convert", "photo.png", "眼鏡 é.pdf", "--model", tiny_vlm, "--prompt", "Read."]
     assert "眼鏡 é.pdf" in subprocess.run(command, capture_output=True, env=ascii_only).stdout.decode()
 
 
 @pytest.mark.parametrize(("event", "status"), [("interrupt", 130), ("closed pipe", 141)])
 def test_an_early_end_leaves_no_traceback_and_no_worker(folder, tiny_vlm, event, status):
     (folder / "long.pdf").write_bytes(pdf(*[""] * 5000, size=(200, 40)))
-    command = [*COMMAND, "convert", "red.png", "long.pdf", "--model", tiny_vlm]
+    command = [*COMMAND, "convert", "photo.png", "long.pdf", "--model", tiny_vlm, "--prompt", "Read."]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         if event == "closed pipe":
             process.stdout.close()

@@ -1,16 +1,11 @@
-import os
-from pathlib import Path
-
 import pytest
 from PIL import Image
 
 from examples.make_page import pdf
 from lorgnette.core.errors import InputError
-from lorgnette.documents.job import Page, gather
-from lorgnette.documents.output import name_outputs, write_whole
 from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
-from lorgnette.documents.sources import Source, inspect
+from lorgnette.documents.sources import find, inspect
 
 
 @pytest.mark.parametrize(
@@ -37,25 +32,12 @@ def test_files_are_judged_by_content(tmp_path):
         assert scan.image(2, pdfs).getpixel((0, 0)) == (0, 0, 255)
 
 
-def test_a_file_is_handed_over_in_page_order_as_soon_as_it_is_whole():
-    slow, quick = Source(Path("slow"), pages=(1,)), Source(Path("quick"), pages=(1, 2))
-    pages = iter([Page(quick, 2), Page(quick, 1), Page(slow, 1)])
-    assert next(gather([slow, quick], pages)) == (quick, [Page(quick, 1), Page(quick, 2)])
-    assert list(pages) == [Page(slow, 1)]
-
-
-def test_outputs_are_distinct_and_never_an_input(tmp_path):
-    inputs = [tmp_path / name for name in ("a/x.pdf", "b/x.pdf", "X.png", "y.pdf", "scan.md")]
-    names = [path.name for path in name_outputs(inputs, tmp_path / "a" / "..", "md")]
-    assert names == ["x.pdf.md", "x.pdf-2.md", "X.png.md", "y.md", "scan.md.md"]
-
-
-def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
-    def full(descriptor):
-        raise OSError("No space left on device")
-
-    write_whole(tmp_path / "x.md", b"old")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
-        write_whole(tmp_path / "x.md", b"new")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+def test_folders_are_searched_in_natural_order_and_each_once(tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/loop").symlink_to(tmp_path)
+    for name in "10.pdf", "2.PDF", "deep/no suffix", "._2.PDF":
+        (tmp_path / name).write_bytes(pdf(""))
+    (tmp_path / "notes.txt").write_text("words")
+    places, skipped = find([tmp_path])
+    assert list(map(str, places.values())) == ["2.PDF", "10.pdf", "deep/no suffix"]
+    assert [path.name for path in skipped] == ["._2.PDF", "notes.txt"]

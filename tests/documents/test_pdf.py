@@ -5,10 +5,13 @@ import threading
 
 import numpy as np
 import pytest
+from PIL import ImageOps
 
 from examples.make_page import page, pdf, text
 from lorgnette.core.errors import InputError
 from lorgnette.documents.pdf import PdfReader
+from lorgnette.documents.sources import upright
+from pdfs import locked
 
 RED_SQUARE = "1 0 0 rg 0 0 10 10 re f"
 
@@ -43,18 +46,40 @@ def test_a_poster_is_rendered_at_the_models_size(pdfs, write):
     assert pdfs.render(write(pdf("", size=(14000, 7000))), 0).size == (2048, 1024)
 
 
-def test_form_values_are_drawn(pdfs, write):
+def test_form_values_are_drawn_and_listed(pdfs, write):
     field = b"<< /Type /Annot /Subtype /Widget /FT /Tx /T (name) /V (Alice) /Rect [5 5 95 45] /DA (/Helv 20 Tf 0 g) >>"
     form = pdf("", size=(100, 50)).replace(b"/Contents", b"/Annots [9 0 R] /Contents")
     form = form.replace(b"/Catalog", b"/Catalog /AcroForm << /Fields [9 0 R] /NeedAppearances true >>")
     form = form.replace(b"xref\n0", b"9 0 obj\n" + field + b"\nendobj\nxref\n0")
     assert np.asarray(pdfs.render(write(form), 0)).min() < 50
+    assert pdfs.layer(write(form), 0).fields == [("name", "Alice")]
 
 
-def test_a_locked_pdf_says_so(pdfs, write):
-    lock = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O (%b) /U (%b) >> /Root" % (b"o" * 32, b"u" * 32)
-    with pytest.raises(InputError, match="locked with a password"):
-        pdfs.count(write(pdf("").replace(b"/Root", lock)))
+@pytest.mark.parametrize(("given", "message"), [("", "locked with a password"), ("wrong", "does not open")])
+def test_missing_and_wrong_passwords_are_told_apart(write, given, message):
+    with PdfReader(password=given) as pdfs, pytest.raises(InputError, match=message):
+        pdfs.count(write(locked("secret")))
+
+
+@pytest.mark.parametrize(
+    ("needed", "given"), [("secret", "secret"), ("sécret", "sécret"), ("secret", "owner"), ("", ""), ("", "another's")]
+)
+def test_an_encrypted_pdf_opens(write, needed, given):
+    with PdfReader(password=given) as pdfs:
+        assert pdfs.text(write(locked(needed)), 0) == "Hidden"
+
+
+@pytest.mark.parametrize("rotate", [0, 90, 180, 270])
+@pytest.mark.parametrize("matrix", ["1 0 0 1", "0 1 -1 0", "-1 0 0 -1", "0 -1 1 0"])
+def test_the_layers_turn_makes_the_rendered_text_upright(pdfs, write, rotate, matrix):
+    content = f"{matrix} 100 100 cm " + text(20, 40, "Upright")
+    path = write(pdf(content, size=(200, 200)).replace(b"/Contents", b"/Rotate %d /Contents" % rotate))
+    layer, image = pdfs.layer(path, 0), pdfs.render(path, 0)
+    left, top, right, bottom = ImageOps.invert(upright(image, layer.turn)).getbbox()
+    assert 235 < left < right < 330 and 95 < top < bottom < 130
+    ((word, x, y),) = layer.pieces
+    left, top, right, bottom = ImageOps.invert(image).getbbox()
+    assert word == "Upright" and left <= 400 * x <= right and top <= 400 * y <= bottom
 
 
 @pytest.mark.parametrize(("fault", "message"), [("hang", "took more than"), ("crash", "crashed")])

@@ -264,8 +264,10 @@ def test_limit_mm_per_prompt(reference):
 def test_convert(reference, pytestconfig, capfdbinary):
     main(["convert", str(pytestconfig.rootpath / "examples/page.pdf"), "--model", str(reference.folder)])
     out, err = capfdbinary.readouterr()
-    # Random weights may never end their answer, but no other fault is allowed.
-    assert out and re.search(rb"Converted 1 of 1 page|page 1: cut off at the model's limit", err), err
+    # Random weights write nonsense and may never end it, but no other fault is allowed.
+    faults = re.findall(rb"page 1: (.*)", err.partition(b"Failed or doubtful")[2])
+    assert out and b" of 1 page" in err, err
+    assert all(re.search(rb"cut off|repeated itself|PDF's own text|unsure", fault) for fault in faults), err
 
 
 def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):

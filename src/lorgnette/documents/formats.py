@@ -61,7 +61,7 @@ class Format:
         return page.markdown
 
     def _mark(self, note: str) -> str:
-        return f"<!-- {note.replace('-->', '-- >')} -->"
+        return "<!-- " + re.sub("(--!?)>", r"\1 >", note) + " -->"
 
 
 class DocTags(Format):

@@ -125,6 +125,8 @@ class Conversion:
         """Without an output folder, `show` is given the text."""
         front, results = self._start() if any(source.pages for source in self.sources) else (None, iter(()))
         for source in self.sources:
+            if show and not self._folder and source is not self.sources[0]:
+                show(b"\n")  # or one file's last paragraph would run into the next one's first
             yield from self._write(source, self._transcripts(source, results), front, show)
 
     def _start(self) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
@@ -184,16 +186,16 @@ class Conversion:
                     show(text.encode("utf-8", "replace"))  # a file's name may hold bytes that are not text
 
             for number, transcript in zip(source.pages, transcripts, strict=True):
-                yield from last
-                page, read = (
-                    transcript.page(source.path, number, headers=options.headers),
-                    read or not transcript.failed,
-                )
+                page = transcript.page(source.path, number, headers=options.headers)
+                read = read or not transcript.failed
                 image = cache(partial(self._image, source, page, front))
                 if options.pictures and target:
                     page = self._with_pictures(page, image, target)
                 add(document.add(page, image) if show else "")
-                last = [page]
+                if number == source.pages[-1]:
+                    last.append(page)
+                else:
+                    yield page
             if source.problem:
                 last.append(Page(source.path, None, problems=(source.problem,)))
                 add(document.add(last[-1], lambda: None))

@@ -39,9 +39,7 @@ class Folder:
             with _explained(target):
                 if _identity(target) in self._taken:
                     continue
-                if not os.path.lexists(target) or (
-                    target.is_file() and self._record.wrote(*self._row(target, target, source))
-                ):
+                if self._is_free(target, source):
                     break
             foreign = foreign or target
         if foreign and not target.exists():
@@ -62,9 +60,13 @@ class Folder:
 
         with file:
             yield write
-        if keep():
-            with _explained(target):
-                self._record.will_write(*self._row(target, temporary, source))
+        if not keep():
+            return
+        with _explained(target):
+            if not self._is_free(target, source):  # it was edited, or appeared, while the pages were read
+                target = self.claim(source)
+            self._record.will_write(*self._row(target, temporary, source))
+            if not (target.exists() and _digest(target) == _digest(temporary)):
                 _settle(temporary, target)
 
     def save_picture(self, target: Path, number: int, picture: Image) -> str:
@@ -77,13 +79,25 @@ class Folder:
                 _settle(temporary, target.parent / name)
         return name
 
+    def _is_free(self, target: Path, source: Source) -> bool:
+        if not os.path.lexists(target):
+            return True
+        try:
+            return target.is_file() and self._record.wrote(*self._row(target, target, source))
+        except PermissionError:  # someone else's
+            return False
+
     def _row(self, target: Path, content: Path, source: Source) -> tuple[bytes, str, bytes, str]:
-        with content.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return os.fsencode(target.relative_to(self._root)), digest, self._relative(source.path), source.digest
+        path = os.fsencode(target.relative_to(self._root))
+        return path, _digest(content), self._relative(source.path), source.digest
 
     def _relative(self, path: Path) -> bytes:
         return os.fsencode(os.path.relpath(os.path.realpath(path), os.path.realpath(self._root)))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _identity(path: Path) -> str:
