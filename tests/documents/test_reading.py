@@ -31,9 +31,7 @@ TABLE += "".join(rule(55, 797 - 12 * r, 500, 797 - 12 * r) for r in range(60))
 
 
 def tagged(lines):
-    return "".join(
-        f"<text><loc_50><loc_{n % 490}><loc_450><loc_{n % 490 + 9}>{line}</text>\n" for n, line in enumerate(lines)
-    )
+    return "".join(f"<text><loc_50><loc_{n % 490}><loc_500><loc_500>{line}</text>\n" for n, line in enumerate(lines))
 
 
 def rows(count):
@@ -126,6 +124,11 @@ def test_a_passage_that_the_text_layer_lacks_is_flagged(read, extra):
 
 def test_text_invented_for_a_nearly_empty_scan_is_flagged(read):
     assert "invented" in read(text(300, 400, "17"), tagged(OTHERS), scan=0)[0].problems[0]
+
+
+def test_a_scans_ink_outside_the_answers_boxes_is_flagged(read):
+    upper_half = tagged(LINES[:20]).replace("<loc_500><loc_500>", "<loc_500><loc_280>")
+    assert "outside all that the model read" in read(PROSE, upper_half, "", scan=0)[0].problems[0]
 
 
 def test_more_rows_than_the_page_has_are_a_loop(read):

@@ -1,6 +1,7 @@
 """What a page's pixels alone say: whether it is blank, how much text it holds, which way is up, where to cut it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,8 +39,18 @@ def measure(image: Image.Image) -> Ink:
     return Ink(blank=False, glyphs=glyphs, turn=90 * sideways + 180 * (under > up), sure=sure, sideways=sideways)
 
 
+def outside(image: Image.Image, boxes: Iterable[tuple[float, float, float, float]]) -> int:
+    """The glyphs that lie in none of the boxes, whose edges are shares of the upright page."""
+    ink = _threshold(image)[0]
+    height, width = ink.shape
+    for left, top, right, bottom in boxes:
+        rows = slice(max(0, int((top - 0.01) * height)), int((bottom + 0.01) * height))
+        ink[rows, max(0, int((left - 0.01) * width)) : int((right + 0.01) * width)] = False
+    return _lines(ink)[1]
+
+
 def halves(image: Image.Image) -> tuple[Box, Box] | None:
-    """Two crops in reading order that tile an upright page and cut through no line of text."""
+    """Two crops in reading order that tile an upright page and cut through no line of its body."""
     ink, _, scale = _threshold(image)
     width, height = image.size
     starts = ink[:, 1:] & ~ink[:, :-1]
@@ -132,6 +143,10 @@ def _lines(ink: Mask) -> tuple[float, int, NDArray[np.float64]]:
 
 def _gutter(starts: Mask) -> int:
     """Where an empty lane parts two columns of prose, or 0."""
+    inked = np.flatnonzero(starts.any(1))
+    rim = (inked[-1] - inked[0]) // 25  # a page number or a running head may lie across it
+    if not (starts := starts[inked[0] + rim : inked[-1] + 1 - rim]).any():
+        return 0
     counts = starts.sum(0)
     used = np.flatnonzero(counts)
     span, middle = used[-1] - used[0], (used[-1] + used[0]) / 2

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Reading = Generator["Job", RequestOutput, Transcript]
 _WHOLE: Box = (0, 0, 1, 1)
+_UNREAD = 0.05  # of a page's glyphs; a good answer's boxes leave out under 0.01
 _UNSURE = -0.35  # a mean logprob; on pages that it can read, granite-docling's is above -0.15
 
 
@@ -138,6 +139,8 @@ class _Reader:
                 "has far less text than its ink suggests. Compare it with the original",
                 1 - letters(written) / self._ink.glyphs,
             )
+        elif not self._covered and self._ink.sideways is not None and (unread := self._unread(found, turn)) > _UNREAD:
+            yield f"has about {unread:.0%} of its text outside all that the model read", unread
         if self._covered and (new := witness.added(self._known + drawn, prose)):
             yield f"has a passage that the PDF's own text lacks, starting {new[1]!r}", new[0]
         elif not self._covered and letters(prose) > 2.5 * self._ink.glyphs + 30:
@@ -145,6 +148,11 @@ class _Reader:
         tokens = sum(len(answer.token_ids) for answer in answers)
         if (confidence := sum(answer.cumulative_logprob or 0 for answer in answers) / max(1, tokens)) < _UNSURE:
             yield "the model was unsure of it, so it may be upside down or illegible", min(1, -confidence)
+
+    def _unread(self, found: list[Block], turn: int) -> float:
+        if not all(boxes := [block.box for block in found]):
+            return 0
+        return ink.outside(upright(self._image, turn), filter(None, boxes)) / max(self._ink.glyphs, 500)
 
 
 def _bad_ends(answers: list[CompletionOutput]) -> Iterator[tuple[str, float]]:
