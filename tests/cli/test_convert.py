@@ -125,7 +125,7 @@ def test_an_early_end_leaves_no_traceback_and_no_worker(folder, tiny_vlm, event,
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         if event == "closed pipe":
             process.stdout.close()
-        next(line for line in process.stderr if line.startswith("Loaded"))
+        next(line for line in process.stderr if line.startswith("lorgnette: Loaded"))
         workers = psutil.Process(process.pid).children()
         if event == "interrupt":
             process.send_signal(signal.SIGINT)

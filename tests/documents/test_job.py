@@ -265,7 +265,7 @@ def test_a_full_disk_takes_one_line_and_leaves_results_whole(run, script, monkey
     with monkeypatch.context() as patch:
         patch.setattr(*((os, "fsync", no_space) if full == "result" else (sqlite3, "connect", cramped)))
         assert run("x.pdf") == 2
-    (line,) = (line for line in capsys.readouterr().err.splitlines() if not line.startswith("Loaded"))
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "Load" not in line)
     assert "Make room" in line
     assert files() == {"x.md": "old\n"}
     assert {path.name for path in Path("out/.lorgnette").iterdir()} == STATE_FILES

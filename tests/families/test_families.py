@@ -267,7 +267,9 @@ def test_convert(reference, pytestconfig, capfdbinary):
     # Random weights write nonsense and may never end it, but no other fault is allowed.
     faults = re.findall(rb"page 1: (.*)", err.partition(b"Failed or doubtful")[2])
     assert out and b" of 1 page" in err, err
-    assert all(re.search(rb"cut off|repeated itself|PDF's own text|unsure", fault) for fault in faults), err
+    assert all(re.search(rb"cut off|repeated itself|PDF's own text|unsure|wrote nothing", fault) for fault in faults), (
+        err
+    )
 
 
 def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):
