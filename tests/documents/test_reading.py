@@ -1,5 +1,6 @@
 """One page against a scripted model."""
 
+import pkgutil
 import random
 from dataclasses import replace
 
@@ -164,6 +165,21 @@ def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
     job.watch = lambda answer: len(answer) > 40
     (answer,) = next(runtime.engine.run([job.request("a")])).outputs
     assert answer.finish_reason == "repetition" and len(answer.token_ids) <= 96
+
+
+@pytest.mark.parametrize("step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.Job.request"])
+def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, step):
+    original, faults = pkgutil.resolve_name(step), [MemoryError()]
+
+    def faulty(*arguments):
+        if faults:
+            raise faults.pop()
+        return original(*arguments)
+
+    monkeypatch.setattr(step, faulty)
+    (tmp_path / "two.pdf").write_bytes(pdf(PROSE, TABLE))
+    first, second = convert(tmp_path / "two.pdf", model=tiny_vlm, prompt="Read.", max_model_len=128)
+    assert "MemoryError" in first.problems[0] and second.raw
 
 
 @pytest.mark.slow

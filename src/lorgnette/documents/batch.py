@@ -5,7 +5,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.reading import Reading, advance, read_page
+from lorgnette.documents.reading import Reading, advance, failure, read_page
 from lorgnette.documents.sources import Source
 from lorgnette.documents.transcript import Transcript
 
@@ -34,6 +34,10 @@ def transcribe(
         for task, reading, output in ready:
             if isinstance(step := advance(reading, output), Transcript):
                 yield task, step
+                continue
+            try:
+                engine.add(step.request(name := next(ids)))
+            except Exception as error:
+                yield task, failure(runtime, error)
             else:
-                running[name := next(ids)] = task, reading
-                engine.add(step.request(name))
+                running[name] = task, reading

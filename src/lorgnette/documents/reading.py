@@ -1,5 +1,6 @@
 """Reading one page: turn it upright, ask the model, check the answer, and try another way if it is doubtful."""
 
+import logging
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from lorgnette.documents.witness import Layer, letters, words
 if TYPE_CHECKING:
     from lorgnette.inputs.frontend import Frontend, Job
     from lorgnette.models.family import PageStyle
+
+log = logging.getLogger(__name__)
 
 Reading = Generator["Job", RequestOutput, Transcript]
 _WHOLE: Box = (0, 0, 1, 1)
@@ -62,8 +65,15 @@ def read_page(
         image = source.image(number, pdfs, style.long_side, front.reader.decode_page)
         layer = source.layer(number, pdfs)
         return (yield from _Reader(front, image, layer, lora, prompt).read())
-    except InputError as error:
-        return Transcript(style.markup, problems=(str(error),), failed=True)
+    except Exception as error:  # whatever it is, it costs only this page
+        return failure(front, error)
+
+
+def failure(front: "Frontend", error: Exception) -> Transcript:
+    if not isinstance(error, InputError):
+        log.error("A page failed.", exc_info=error)
+    cause = str(error) if isinstance(error, InputError) else f"failed with {type(error).__name__}. The log has more"
+    return Transcript(page_style(front).markup, problems=(cause,), failed=True)
 
 
 @dataclass(frozen=True)
