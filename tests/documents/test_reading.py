@@ -127,6 +127,12 @@ def test_text_invented_for_a_nearly_empty_scan_is_flagged(read):
     assert "invented" in read(text(300, 400, "17"), tagged(OTHERS), scan=0)[0].problems[0]
 
 
+def test_a_retry_cannot_clear_a_page_that_shows_no_lines_of_text(read):
+    drawing = "100 100 m 300 700 l 500 100 l S"
+    assert read(drawing, tagged(OTHERS * 9), tagged(["Fig"]), scan=0)[0].problems
+    assert not read(drawing, tagged(OTHERS * 9), "<picture></picture>", scan=0)[0].problems
+
+
 def test_a_scans_ink_outside_the_answers_boxes_is_flagged(read):
     upper_half = tagged(LINES[:20]).replace("<loc_500><loc_500>", "<loc_500><loc_280>")
     assert "outside all that the model read" in read(PROSE, upper_half, "", scan=0)[0].problems[0]

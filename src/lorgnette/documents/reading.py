@@ -101,6 +101,7 @@ class _Reader:
             return Transcript(self._markup, fields=tuple(self._layer.fields))
         best = yield from self._attempt(self._turn, [_WHOLE])
         if best.cost and not self._prompt:
+            first = best
             other_turn = self._ink.turn if self._ink.sure else self._turn if self._sure else (self._turn + 180) % 360
             if other_turn != self._turn:
                 best = min(best, (yield from self._attempt(other_turn, [_WHOLE])), key=lambda each: each.cost)
@@ -108,6 +109,10 @@ class _Reader:
                 if best.cost:
                     attempt = yield from self._attempt(best.transcript.rotation, parts)
                     best = min(best, attempt, key=lambda each: each.cost)
+            # Asked often enough, a model invents something that passes; without lines of text, nothing vouches for it.
+            unchecked = not (best.cost or self._covered) and self._ink.sideways is None
+            if unchecked and any(block.text for block in blocks.parse(best.transcript.raw, self._markup)):
+                return replace(best.transcript, problems=first.transcript.problems)
         return best.transcript
 
     def _other_views(self, turn: int) -> Iterator[list[Box]]:
@@ -142,6 +147,8 @@ class _Reader:
         drawn = words(" ".join(f"{name} {value}" for name, value in self._layer.fields))
         if not found:
             yield "has ink, but the model wrote nothing. Compare it with the original", 2
+        elif not written and not self._known and self._ink.sideways is not None:
+            yield "has lines of text, but the model saw only a picture. Compare it with the original", 1
         elif lost := witness.missed(self._layer.outside_pictures(found, turn), written):
             yield f"lacks {lost[0]:.0%} of the PDF's own text, such as {lost[1]!r}", lost[0]
         elif not self._covered and self._ink.sure and letters(written) < 0.3 * self._ink.glyphs - 30:
@@ -153,10 +160,13 @@ class _Reader:
             yield f"has about {unread:.0%} of its text outside all that the model read", unread
         if self._covered and (new := witness.added(self._known + drawn, prose)):
             yield f"has a passage that the PDF's own text lacks, starting {new[1]!r}", new[0]
-        elif not self._covered and letters(prose) > 2.5 * self._ink.glyphs + 30:
+        elif not self._covered and letters(prose) > 2.5 * self._ink.glyphs + 8:
             yield "has far more text than its ink suggests, so some may be invented", 1
         tokens = sum(len(answer.token_ids) for answer in answers)
-        if (confidence := sum(answer.cumulative_logprob or 0 for answer in answers) / max(1, tokens)) < _UNSURE:
+        if (
+            written
+            and (confidence := sum(answer.cumulative_logprob or 0 for answer in answers) / max(1, tokens)) < _UNSURE
+        ):
             yield "the model was unsure of it, so it may be upside down or illegible", min(1, -confidence)
 
     def _unread(self, found: list[Block], turn: int) -> float:
