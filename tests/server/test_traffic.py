@@ -200,6 +200,7 @@ def good_traffic(server, solo, bodies=None):
 
 def test_load_with_preemption_changes_no_answer(server, solo):
     bodies, before = list(map(mixed, range(256))), server.metrics()["vllm:num_preemptions_total"]
+    bodies[9] = chat("wide", n=12, temperature=1, seed=1, max_tokens=100)  # overfills the cache at any pace of arrival
     with ThreadPoolExecutor(96) as pool:
         assert list(pool.map(functools.partial(answer, server), bodies)) == list(map(solo, bodies))
     assert server.metrics()["vllm:num_preemptions_total"] > before
