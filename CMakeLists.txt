@@ -8,7 +8,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_kernels csrc/bindings.cpp)
+nanobind_add_module(_kernels NOSTRIP csrc/bindings.cpp)  # so that a profiler can name the kernels
 install(TARGETS _kernels LIBRARY DESTINATION lorgnette/ops)
 
 # On Linux, torch has already loaded libgomp under the same name, so both share one team of threads.

@@ -53,6 +53,15 @@ Rows<const float> residual_of(const std::optional<Input>& residual, size_t rows,
   return residual ? rows_of(*residual, rows, width, "residual") : Rows<const float>{};
 }
 
+template <class Op>
+auto on_first_rows(const Op& op, void (*kernel)(const Op&, Arena&)) {
+  return [op, kernel](Arena& arena, int rows) {
+    Op part = op;
+    part.rows = std::clamp(rows, 1, op.rows);
+    kernel(part, arena);
+  };
+}
+
 Call linear(Input x, std::optional<Input> residual, Output out, Slots slots, Projections projections, Norms norms,
             Activation activation, float cap) {
   int rows = x.shape(0), rank = 0;
@@ -70,8 +79,7 @@ Call linear(Input x, std::optional<Input> residual, Output out, Slots slots, Pro
   int width = result_width(m);
   LinearOp op{rows, rows_of(x, rows, m.inputs, "x"), residual_of(residual, rows, width),
               rows_of(out, rows, width, "out"), norm->view(), weights->view(), rank, activation, cap};
-  return {[op, kernel = m.level.linear](Arena& arena) { kernel(op, arena); },
-          [weights, norm] { weights->check(), norm->check(); }};
+  return {on_first_rows(op, m.level.linear), [weights, norm](int) { weights->check(), norm->check(); }};
 }
 
 Call norm(const Level& level, Input x, std::optional<Input> residual, Output out, Slots slots, Norms norms) {
@@ -80,7 +88,7 @@ Call norm(const Level& level, Input x, std::optional<Input> residual, Output out
   auto weights = norms_of(norms, slots, rows, width);
   NormOp op{rows, rows_of(x, rows, width, "x"), residual_of(residual, rows, width), rows_of(out, rows, width, "out"),
             weights->view()};
-  return {[op, &level](Arena& arena) { level.norm(op, arena); }, [weights] { weights->check(); }};
+  return {on_first_rows(op, level.norm), [weights](int) { weights->check(); }};
 }
 
 Call rotate(const Level& level, Output x, Input cos, Input sin, Slots slots, Norms norms) {
@@ -89,7 +97,7 @@ Call rotate(const Level& level, Output x, Input cos, Input sin, Slots slots, Nor
   auto weights = norms_of(norms, slots, rows, dim);
   RotateOp op{rows, width / dim, dim, rows_of(x, rows, width, "x"), rows_of(cos, rows, dim / 2, "cos"),
               rows_of(sin, rows, dim / 2, "sin"), weights->view()};
-  return {[op, &level](Arena& arena) { level.rotate(op, arena); }, [weights] { weights->check(); }};
+  return {on_first_rows(op, level.rotate), [weights](int) { weights->check(); }};
 }
 
 AttentionOp attention_over(const Input& q, const Input& k, const Input& v, const Output& out, int dim, float scale) {
@@ -109,7 +117,7 @@ Call attention(const Level& level, Input q, Input k, Input v, Output out, int di
           "queries and keys must divide into the segments");
   op.sequences = segments, op.queries = q.shape(0) / segments, op.keys = k.shape(0) / segments;
   bool integer = fast && segments == 1 && dim % kGroup == 0 && op.heads == op.kv_heads;
-  return {[op, kernel = integer ? level.integer_attention : level.attention](Arena& arena) { kernel(op, arena); }};
+  return {[op, kernel = integer ? level.integer_attention : level.attention](Arena& arena, int) { kernel(op, arena); }};
 }
 
 Call paged_attention(const Level& level, Input q, Input k, Input v, Output out, std::shared_ptr<Cache> cache,
@@ -122,8 +130,8 @@ Call paged_attention(const Level& level, Input q, Input k, Input v, Output out, 
   require(starts.shape(0) == lengths.shape(0) + 1 && window >= 0, "starts must bound each sequence");
   op.cache = cache->data, op.starts = starts.data(), op.lengths = lengths.data(), op.cap = cap, op.window = window;
   op.tables = rows_of(tables, op.sequences, width, "tables");
-  auto check = [op, cache, rows, width] {
-    require(op.starts[0] == 0 && op.starts[op.sequences] == rows, "starts must cover all rows");
+  auto check = [op, cache, rows, width](int most) {
+    require(op.starts[0] == 0 && op.starts[op.sequences] == std::min(rows, most), "starts must cover all rows");
     for (int s = 0; s < op.sequences; ++s) {
       int64_t count = int64_t(op.starts[s + 1]) - op.starts[s], blocks = ceil_div(op.lengths[s], kBlock);
       require(count >= 0 && count <= op.lengths[s] && blocks <= width, "a sequence's length does not fit its table");
@@ -131,7 +139,7 @@ Call paged_attention(const Level& level, Input q, Input k, Input v, Output out, 
       for (int b = 0; b < blocks; ++b) require(size_t(table[b]) < size_t(cache->blocks), "a block is not in the cache");
     }
   };
-  return {[op, &level](Arena& arena) { level.attention(op, arena); }, check};
+  return {[op, &level](Arena& arena, int) { level.attention(op, arena); }, check};
 }
 
 // A converted array would be a temporary copy, gone before its Call runs.
@@ -144,7 +152,7 @@ NB_MODULE(_kernels, m) {
   using Vector = std::optional<Array1<float>>;
   m.attr("BLOCK") = kBlock;
   m.def("levels", usable_levels, nb::rv_policy::reference);
-  m.def("run", run, nb::call_guard<nb::gil_scoped_release>());
+  m.def("run", run, "calls"_a, "rows"_a = INT_MAX, nb::call_guard<nb::gil_scoped_release>());
   m.def("linear", linear, exact("x"), exact("residual").none(), exact("out"), exact("slots").none(), "projections"_a,
         "norms"_a, "activation"_a, "cap"_a);
 

@@ -4,11 +4,14 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <new>
+#include <utility>
 #include <vector>
 
 #ifdef _OPENMP
@@ -44,6 +47,20 @@ class Buffer {
     return static_cast<T*>(memory);
   }
 
+  // A small model's matrices are each under a huge page, so they share slabs. A slab goes with its last matrix.
+  template <class T>
+  T* allocate_together(int64_t count) {
+    constexpr int64_t kSlab = 32 << 20;
+    static std::mutex mutex;
+    static std::weak_ptr<void> slab;
+    static int64_t used;
+    int64_t bytes = round_up(count * sizeof(T), 64);
+    if (bytes < (16 << 10) || bytes > kSlab / 4) return allocate<T>(count);
+    std::lock_guard lock(mutex);
+    if (!(owner_ = slab.lock()) || used + bytes > kSlab) allocate<char>(kSlab), slab = owner_, used = 0;
+    return reinterpret_cast<T*>(static_cast<char*>(owner_.get()) + std::exchange(used, used + bytes));
+  }
+
  private:
   std::shared_ptr<void> owner_;
 };
@@ -65,23 +82,23 @@ inline std::vector<const Level*> usable_levels() {
 }
 
 // A kernel with its arguments. It can run again on whatever its arrays hold by then, so `check` looks at their
-// indices each time. It keeps its weights alive, but not its arrays.
+// indices each time. It keeps its weights alive, but not its arrays. Both take a bound on the rows to compute.
 struct Call {
-  std::function<void(Arena&)> kernel;
-  std::function<void()> check = [] {};
+  std::function<void(Arena&, int)> kernel;
+  std::function<void(int)> check = [](int) {};
 };
 
 // One parallel region for all calls: every kernel ends with a barrier.
-inline void run(const std::vector<const Call*>& calls) {
+inline void run(const std::vector<const Call*>& calls, int rows = INT_MAX) {
   thread_local Buffer buffer;
   thread_local Arena held{};
   Team team{};
   int threads = omp_get_max_threads();
   size_t needed = 1;
   for (const Call* call : calls) {
-    call->check();
+    call->check(rows);
     Arena counting{nullptr, 0, threads, 0, nullptr};
-    call->kernel(counting);
+    call->kernel(counting, rows);
     needed = std::max(needed, counting.used);
   }
   if (needed > held.used) held = {buffer.allocate<char>(needed), 0, 0, needed, nullptr};
@@ -89,7 +106,7 @@ inline void run(const std::vector<const Call*>& calls) {
 #pragma omp parallel num_threads(threads)
   for (const Call* call : calls) {
     Arena arena{base, omp_get_thread_num(), omp_get_num_threads(), 0, &team};
-    call->kernel(arena);
+    call->kernel(arena, rows);
   }
 }
 

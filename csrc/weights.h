@@ -48,8 +48,8 @@ struct OwnedMatrix : Matrix {
       : Matrix{outputs, int(factors.shape(0)), gated, fast, nullptr, nullptr, nullptr}, level(level) {
     require(outputs > 0 && inputs > 0 && !(gated && outputs % 2), "a matrix needs a size, and a value for each gate");
     int64_t lanes = int64_t(panel_count(*this, level.lanes)) * 2 * level.lanes;
-    codes = code_buffer.allocate<int8_t>(lanes * round_up(inputs, kGroup));
-    scales = scale_buffer.allocate<uint16_t>(lanes * span_count(*this));
+    codes = code_buffer.allocate_together<int8_t>(lanes * round_up(inputs, kGroup));
+    scales = scale_buffer.allocate_together<uint16_t>(lanes * span_count(*this));
     balance = padded(balance_buffer, factors, inputs, 1);
   }
 
@@ -57,7 +57,7 @@ struct OwnedMatrix : Matrix {
     int count = weights.shape(0);
     require(first >= 0 && first + count <= outputs, "these rows lie outside the matrix");
     Rows<const float> rows = rows_of(weights, count, inputs, "weights");
-    Call call{[&](Arena& arena) { level.pack(*this, first, count, rows, arena); }};
+    Call call{[&](Arena& arena, int) { level.pack(*this, first, count, rows, arena); }};
     run({&call});
   }
 };

@@ -26,6 +26,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--lora", metavar="PATH", help="a LoRA adapter's folder or hub id")
     add("--prompt", default="", help="what to ask of each page, in place of the model's own request")
     add("--dtype", default="auto", choices=["auto", "float32"], help="auto is fast, float32 exact (default: auto)")
+    add("--no-speculation", dest="speculation", action="store_false", help="draft nothing; the result is the same")
     parser.set_defaults(run=run)
 
 
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from lorgnette.documents.job import Conversion, Options, engine_args
 
     options = Options(**{each.name: getattr(args, each.name) for each in fields(Options)})
-    engine = engine_args(args.model, args.lora, revision=args.revision, dtype=args.dtype)
+    engine = engine_args(args.model, args.lora, revision=args.revision, dtype=args.dtype, speculation=args.speculation)
     with Conversion(args.inputs, options, engine) as conversion, Report(conversion.sources) as report:
 
         def show(content: bytes) -> None:

@@ -33,7 +33,6 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "kv_transfer_config": ((), _ONE_DEVICE),
     "quantization": ((), 'Load the unquantized checkpoint: dtype="auto" quantizes it on a CPU.'),
     "kv_cache_dtype": (("auto",), "The cache's type follows dtype."),
-    "speculative_config": (({},), "Leave it out; answers are the same without it."),
     "scheduling_policy": (("fcfs",), "Requests start in the order given."),
     "lora_modules": (([],), "Pass lora_request with each call."),
     "lora_target_modules": (([],), "An adapter is applied whole; save a copy without the modules to leave out."),
@@ -73,6 +72,8 @@ class EngineArgs:
     enable_prefix_caching: bool = True
     mm_processor_cache_gb: float = 0.25
     enforce_eager: bool = False
+    speculation: bool = True
+    speculative_config: dict[str, Any]
     max_logprobs: int = 20  # -1 lifts the limit
 
     max_loras: int = 8  # in one step
@@ -105,6 +106,7 @@ class EngineArgs:
         ):
             honoured[name] = checks.mapping(name, honoured.get(name))
         honoured["limit_mm_per_prompt"] = _media_limits(honoured.get("limit_mm_per_prompt"))
+        honoured["speculative_config"] = _speculative_config(honoured.get("speculative_config"))
         defaults = checks.mapping("default_mm_loras", honoured.get("default_mm_loras"), ["image"])
         honoured["default_mm_loras"] = {
             kind: checks.text("default_mm_loras['image']", os.fspath(path) if isinstance(path, os.PathLike) else path)
@@ -151,6 +153,8 @@ class EngineArgs:
                 f'load_format must be "auto", "safetensors" or "dummy", got {checks.show(self.load_format)}.'
             )
         checks.flag("use_shipped_lora", self.use_shipped_lora)
+        if not checks.flag("speculation", self.speculation) and self.speculative_config:
+            raise InputError("speculative_config has no use with speculation off. Leave one of them out.")
         checks.flag("enforce_eager", self.enforce_eager)
         Limits.of(self.limits)
 
@@ -170,6 +174,17 @@ def _honoured(options: dict[str, Any]) -> dict[str, Any]:
     if harmless := sorted(HARMLESS.intersection(given)):
         log.warning("These options have no effect in lorgnette and change no answer: %s.", ", ".join(harmless))
     return {name: value for name, value in given.items() if name in names}
+
+
+def _speculative_config(given: Any) -> dict[str, Any]:
+    counts = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    config = checks.mapping("speculative_config", given, ("method", *counts))
+    if config.get("method", "ngram") != "ngram":
+        raise InputError(f'speculative_config supports only the method "ngram", got {checks.show(config["method"])}.')
+    for key in config.keys() & counts:
+        least = config.get("prompt_lookup_min", 1) if key == "prompt_lookup_max" else 1
+        checks.integer(f"speculative_config[{key!r}]", config[key], least if isinstance(least, int) else 1, 64)
+    return config
 
 
 def _media_limits(limits: Any) -> dict[str, int]:

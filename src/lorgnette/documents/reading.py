@@ -1,6 +1,7 @@
 """Reading one page: turn it upright, ask the model, check the answer, and try another way if it is doubtful."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -86,6 +87,7 @@ class _Reader:
     def __init__(self, front: "Frontend", image: Image, layer: Layer, lora: LoRARequest | None, prompt: str) -> None:
         self._front, self._image, self._layer, self._lora, self._prompt = front, image, layer, lora, prompt
         self._markup, self._ink = page_style(front).markup, ink.measure(image)
+        self._draft = re.sub("[\x02\ufffe\xad]", "", layer.text)
         self._known = words(layer.text)
         # A scan may carry a stamp as text, and that says nothing of what else is on it.
         self._covered = bool(self._known) and letters(self._known) >= 0.3 * self._ink.glyphs
@@ -128,6 +130,7 @@ class _Reader:
         params = SamplingParams(temperature=0, max_tokens=None, logprobs=None if self._sure or self._prompt else 0)
         for part in parts:
             job = page_job(self._front, _view(page, part), params, self._lora, self._prompt)
+            job.draft = self._draft
             job.watch = (
                 replace(self._watch, room=max(self._watch.room, 2000), known=None) if self._prompt else self._watch
             )

@@ -5,6 +5,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,10 +18,11 @@ from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.encoder import Encoder
 from lorgnette.engine.grammar import Grammars
 from lorgnette.engine.request import Progress, Request
-from lorgnette.engine.runner import Runner
-from lorgnette.engine.scheduler import Limits, Scheduler, Step
+from lorgnette.engine.runner import LOGIT_ROWS, Runner
+from lorgnette.engine.scheduler import Chunk, Limits, Scheduler, Step
 from lorgnette.engine.sequence import Sequence
 from lorgnette.engine.sizing import size_cache
+from lorgnette.engine.speculation import Speculation
 from lorgnette.lora.store import AdapterStore, Ticket
 from lorgnette.models.family import Family
 from lorgnette.models.registry import load_model
@@ -36,7 +38,8 @@ _LONGEST_PAUSE = 0.125  # seconds of encoding between an interactive engine's de
 _PREFILL_BESIDE_STREAMS = 128  # tokens in a pass: a page's whole prompt would stall them for a second
 _COUNTERS = (
     "prompt_tokens", "generation_tokens", "requests_started", "requests_ended",
-    "encode_seconds", "prefill_seconds", "decode_seconds",
+    "encode_seconds", "prefill_seconds", "decode_seconds", "decode_steps",
+    "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens",
 )  # fmt: skip
 
 
@@ -57,7 +60,7 @@ class Engine:
         self._family = family
         self._encoder = Encoder(self.model.vision, family.deepstack_layers, int(args.mm_processor_cache_gb * 2**30))
         self._runner = Runner(self.model.decoder, ops, blocks, self.max_model_len, eager=args.enforce_eager)
-        self._grammars = Grammars(family)
+        self._grammars, self._speculation = Grammars(family), Speculation(family, args)
         self._interactive, self._decoded_at = interactive, 0.0
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
@@ -120,7 +123,7 @@ class Engine:
         step = self.scheduler.schedule(len(running) + _PREFILL_BESIDE_STREAMS if streams else None)
         if not step and not wanted and self._loading:
             time.sleep(0.001)  # a grammar's thread needs the GIL
-        finished = self._decode(step) if step else []
+        finished = self._decode(self._with_drafts(step)) if step else []
         self._decoded_at = time.perf_counter()
         return finished
 
@@ -200,6 +203,15 @@ class Engine:
                 self.scheduler.add(sequence)
         return failed
 
+    def _with_drafts(self, step: Step) -> Step:
+        requests = [self._owners[chunk.sequence].request for chunk in step]
+        drafts = self._speculation.draft(
+            step, requests, min(self.scheduler.limits.tokens, LOGIT_ROWS), self.max_model_len
+        )
+        return [
+            self.scheduler.with_drafts(chunk, each) if each else chunk for chunk, each in zip(step, drafts, strict=True)
+        ]
+
     def _encode(self, sequence: Sequence, image: PromptImage) -> None:
         began = time.perf_counter()
         if (features := self._encoder.advance(image, sequence.adapter)) is not None:
@@ -209,10 +221,20 @@ class Engine:
     def _forward(self, step: Step) -> Iterator[tuple[Sequence, Tensor]]:
         began = time.perf_counter()
         prefill = any(not chunk.sequence.answering for chunk in step)
-        logits = self._runner.run(step)
+        rows = self._runner.run(step)
         for chunk in step:
             self.scheduler.commit(chunk)
-        yield from logits
+        drafts = {chunk.sequence: iter(chunk.drafts) for chunk in step if chunk.drafts}
+        for sequence, logits in rows:
+            if sequence.wanted == sequence.computed:  # a draft's row, which stands only if the model has just chosen it
+                if sequence not in drafts or next(drafts[sequence]) != sequence.tokens[-1]:
+                    drafts.pop(sequence, None)
+                    continue
+                self.scheduler.commit(Chunk(sequence, sequence.computed, sequence.computed + 1))
+                self._counts["spec_decode_num_accepted_tokens"] += 1
+            yield sequence, logits
+        self._counts["spec_decode_num_draft_tokens"] += sum(len(chunk.drafts) for chunk in step)
+        self._counts["decode_steps"] += not prefill
         self._counts["prefill_seconds" if prefill else "decode_seconds"] += time.perf_counter() - began
 
     def _decode(self, step: Step) -> list[RequestOutput]:
@@ -229,8 +251,12 @@ class Engine:
             for chunk in step:
                 sequence = chunk.sequence
                 if sequence in self._owners and (sequence.computed < chunk.end or sequence.wanted < chunk.end):
-                    alone = len(step) == 1
-                    finished += [self._fail(self._owners[sequence], error)] if alone else self._decode([chunk])
+                    alone = len(step) == 1 and not chunk.drafts
+                    finished += (
+                        [self._fail(self._owners[sequence], error)]
+                        if alone
+                        else self._decode([replace(chunk, drafts=())])
+                    )
         return finished
 
     def _read(self, progress: Progress, sequence: Sequence, logits: Tensor) -> list[RequestOutput]:
@@ -263,6 +289,7 @@ class Engine:
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        self._speculation.forget(sequence)
         del self._owners[sequence]
 
     def _close(self, progress: Progress, reason: FinishReason | None = None) -> RequestOutput:
@@ -286,5 +313,6 @@ class Engine:
         self._requests.clear()
         self._loading.clear()
         self._owners.clear()
+        self._speculation.clear()
         self._runner.release()
         self._encoder.cancel()

@@ -31,6 +31,7 @@ class Request:
     grammar: str | None = None
     streaming: bool = False  # whether it is reported on before it ends
     watch: Watch | None = None
+    draft: str = ""  # a text that the answer is expected to follow, which changes only its speed
 
 
 class Progress:

@@ -17,7 +17,7 @@ from lorgnette.engine.sequence import Sequence
 from lorgnette.layers.decoder import Decoder
 from lorgnette.ops.interface import Ops
 
-_LOGIT_ROWS = 64  # at a time: a row of logits is far larger than a row of anything else
+LOGIT_ROWS = 128  # at a time: a row of logits is far larger than a row of anything else
 _CAPTURES = 4
 
 
@@ -34,18 +34,18 @@ class Runner:
 
     def run(self, step: Step) -> Iterator[tuple[Sequence, Tensor]]:
         """Computes the step, then gives the logits of each wanted position in order, valid until the next run."""
-        starts = [0, *accumulate(chunk.end - chunk.start for chunk in step)]
+        starts = [0, *accumulate(chunk.rows for chunk in step)]
         wanted = [
             (chunk.sequence, first + position - chunk.start)
             for chunk, first in zip(step, starts, strict=False)
-            for position in range(max(chunk.start, chunk.sequence.wanted), chunk.end)
+            for position in range(max(chunk.start, chunk.sequence.wanted), chunk.start + chunk.rows)
         ]
         images = list(_image_rows(step, starts))
         adapters = tuple(dict.fromkeys(chunk.sequence.adapter for chunk in step))
-        if len(wanted) == starts[-1] <= _LOGIT_ROWS and not images and not self._eager:
-            batch, replay = self._captured(starts[-1], len(step), adapters)
+        if len(wanted) == starts[-1] <= LOGIT_ROWS and not images and not self._eager:
+            batch, replay = self._captured(self._ops.captured_rows(starts[-1]), adapters)
             self._fill(batch, step, starts)
-            return zip((sequence for sequence, _ in wanted), replay(), strict=True)
+            return zip((sequence for sequence, _ in wanted), replay(starts[-1])[: starts[-1]], strict=True)
 
         deepstack = tuple((rows, features.deepstack) for rows, features in images)
         batch = self._empty_batch(starts[-1], len(step), adapters, deepstack)
@@ -61,13 +61,13 @@ class Runner:
     def _logits(
         self, hidden: Tensor, routing: Routing, wanted: list[tuple[Sequence, int]]
     ) -> Iterator[tuple[Sequence, Tensor]]:
-        for first in range(0, len(wanted), _LOGIT_ROWS):
-            sequences, numbers = zip(*wanted[first : first + _LOGIT_ROWS], strict=True)
+        for first in range(0, len(wanted), LOGIT_ROWS):
+            sequences, numbers = zip(*wanted[first : first + LOGIT_ROWS], strict=True)
             rows = torch.tensor(numbers)
             yield from zip(sequences, self._decoder.head(hidden[rows], routing.select(rows)), strict=True)
 
-    def _capture(self, rows: int, sequences: int, adapters: tuple[Adapter, ...]) -> tuple[Batch, Callable[[], Tensor]]:
-        batch, decoder, caches = self._empty_batch(rows, sequences, adapters), self._decoder, self._caches
+    def _capture(self, rows: int, adapters: tuple[Adapter, ...]) -> tuple[Batch, Callable[[int], Tensor]]:
+        batch, decoder, caches = self._empty_batch(rows, rows, adapters), self._decoder, self._caches
         return batch, self._ops.capture(lambda: decoder.head(decoder(batch, caches), batch.routing))
 
     def _empty_batch(
@@ -83,19 +83,21 @@ class Runner:
 
     def _fill(self, batch: Batch, step: Step, starts: list[int]) -> None:
         """Through numpy, whose calls are several times cheaper than torch's on arrays this small."""
-        tokens = [token for chunk in step for token in chunk.sequence.tokens[chunk.start : chunk.end]]
-        positions = [position for chunk in step for position in range(chunk.start, chunk.end)]
-        pages, routing = batch.pages, batch.routing
-        pages.starts.numpy()[:] = starts
-        pages.lengths.numpy()[:] = [chunk.end for chunk in step]
-        for table, chunk in zip(pages.tables.numpy(), step, strict=True):
+        tokens = [token for chunk in step for token in (*chunk.sequence.tokens[chunk.start : chunk.end], *chunk.drafts)]
+        positions = [position for chunk in step for position in range(chunk.start, chunk.start + chunk.rows)]
+        pages, routing, rows = batch.pages, batch.routing, len(tokens)
+        unused = len(pages.lengths) - len(step)  # a captured batch has room to spare, as empty sequences
+        pages.starts.numpy()[:] = starts + [rows] * unused
+        pages.lengths.numpy()[:] = [chunk.start + chunk.rows for chunk in step] + [0] * unused
+        for table, chunk in zip(pages.tables.numpy(), step, strict=False):
             table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
         if routing.slots is not None and len(routing.adapters) > 1:
             slots = [routing.adapters.index(chunk.sequence.adapter) for chunk in step]
-            routing.slots.numpy()[:] = np.repeat(slots, np.diff(starts))
-        batch.cos.numpy()[:] = self._cos.numpy()[positions]
-        batch.sin.numpy()[:] = self._sin.numpy()[positions]
-        batch.embeddings.copy_(self._decoder.embed(torch.tensor(tokens), routing))
+            routing.slots.numpy()[:rows] = np.repeat(slots, np.diff(starts))
+            routing = Routing(routing.adapters, routing.slots[:rows])
+        batch.cos.numpy()[:rows] = self._cos.numpy()[positions]
+        batch.sin.numpy()[:rows] = self._sin.numpy()[positions]
+        batch.embeddings.numpy()[:rows] = self._decoder.embed(torch.tensor(tokens), routing).numpy()
 
 
 def _image_rows(step: Step, starts: list[int]) -> Iterator[tuple[Tensor, Features]]:

@@ -19,6 +19,11 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    drafts: tuple[int, ...] = ()  # guesses at the tokens that follow, computed too but not committed
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start + len(self.drafts)
 
 
 Step = list[Chunk]
@@ -68,6 +73,14 @@ class Scheduler:
             budget -= step[-1].end - step[-1].start
         return step
 
+    def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
+        """Drafts take only spare blocks, and never preempt."""
+        sequence = chunk.sequence
+        needed = -(-(chunk.end + len(drafts)) // BLOCK) - len(sequence.blocks)
+        if needed > 0 and self.pool.available >= needed + len(self.running):
+            sequence.blocks += self.pool.acquire(needed) or []
+        return Chunk(sequence, chunk.start, chunk.end, tuple(drafts[: len(sequence.blocks) * BLOCK - chunk.end]))
+
     def commit(self, chunk: Chunk) -> None:
         """Records that a chunk has been computed."""
         sequence = chunk.sequence
@@ -81,7 +94,7 @@ class Scheduler:
     def _grow(self, index: int) -> bool:
         """Finds blocks for a running sequence's newest tokens. False if it had to give way itself."""
         sequence = self.running[index]
-        needed = _blocks_for(sequence) - len(sequence.blocks)
+        needed = max(0, _blocks_for(sequence) - len(sequence.blocks))
         while (blocks := self.pool.acquire(needed)) is None:
             youngest = self.running.pop()
             self._release(youngest)

@@ -42,10 +42,13 @@ class Job:
         self.adapters: tuple[Path, ...] = front.chooser.choose(checked_lora(lora), has_images=bool(prompt.images))
         self.prompt, self.lora, self._reader = prompt, lora, front.reader
         self.watch: Watch | None = None
+        self.draft = ""
 
     def request(self, request_id: str) -> Request:
         prompt = self._reader.cut(self.prompt)
-        return Request(request_id, prompt, self.params, self.adapters, self.lora, self.grammar, watch=self.watch)
+        return Request(
+            request_id, prompt, self.params, self.adapters, self.lora, self.grammar, watch=self.watch, draft=self.draft
+        )
 
 
 class Frontend:

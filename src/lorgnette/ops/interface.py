@@ -86,9 +86,13 @@ class Ops(ABC):
     ) -> Tensor:
         """Stores k and v, then attends causally. Scores are soft-capped, and keys limited to a window, unless 0."""
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def captured_rows(self, rows: int) -> int:
+        """The size of the capture that serves a step of this many rows."""
+        return rows
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
         """`compute`, cheaper to repeat. It may use only these ops and views, on tensors that stay where they are.
 
-        Its result is valid until the next call.
+        Each call says how many of the rows matter. Its result is valid until the next.
         """
-        return compute
+        return lambda _: compute()

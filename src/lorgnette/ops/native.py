@@ -17,6 +17,8 @@ from lorgnette.ops.interface import Activation, Handle, Ops
 
 LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
 _LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
+_CAPTURED_ROWS = 128
+_POOLED_VALUES = 1 << 19
 _VALUES_AT_ONCE = 1 << 20  # weights are widened to float32 for packing in pieces of this size
 
 
@@ -40,19 +42,17 @@ def _balance(parts: Sequence[Tensor]) -> Tensor:
     return torch.from_numpy(np.clip((sizes + 1e-30) / (np.median(sizes) + 1e-30), 0.25, 4)).float()
 
 
-class _Recording:
-    """Kernel calls to repeat, and the memory that they write."""
+class _Pool:
+    """Reuses memory whose last tensor has gone, so that all layers work in the same few buffers, warm and mapped."""
 
     def __init__(self) -> None:
-        self.calls: list[Any] = []
-        self._spare: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
+        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
 
     def empty(self, rows: int, width: int) -> Tensor:
-        """Reuses memory whose last tensor has gone, so that all layers work in the same few, cached, buffers."""
-        spare = self._spare[rows, width]
-        memory = spare.pop() if spare else torch.empty(rows, width, dtype=torch.float32).numpy()
-        lease = np.ndarray(memory.shape, memory.dtype, memory)
-        weakref.finalize(lease, spare.append, memory)
+        size = 1 << (4 * rows * width).bit_length()  # numpy asks for huge pages from 4 MiB
+        memory = self._spare[size].pop() if self._spare[size] else np.empty(size + 64, np.uint8)
+        lease = np.ndarray((rows, width), np.float32, memory, -memory.ctypes.data % 64)
+        weakref.finalize(lease, self._spare[size].append, memory)
         return torch.from_numpy(lease)
 
 
@@ -63,7 +63,8 @@ class Native(Ops):
         if level not in usable:
             raise InputError(f"{LEVEL_VARIABLE}={level} cannot run here. Unset it, or choose from {', '.join(usable)}.")
         self._level = kernels.levels()[usable.index(level)]
-        self._recording: _Recording | None = None
+        self._pool = _Pool()
+        self._recorded: list[Any] | None = None
         name = _LEVEL_NAMES.get(level, level)
         self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
 
@@ -138,25 +139,32 @@ class Native(Ops):
         self._run(self._level.paged_attention(*map(_array, (q, k, v, out)), cache, *layout, scale, cap, window))
         return out
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def captured_rows(self, rows: int) -> int:
+        return max(rows, _CAPTURED_ROWS)  # a replay computes only the rows that matter
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
         """A decoding step is some 200 small ops. Recorded, they cost one call from Python and one parallel region."""
-        self._recording = recording = _Recording()
+        calls: list[Any] = []
+        shared, pool = self._pool, _Pool()
+        self._recorded, self._pool = calls, pool
         try:
             result = compute()
         finally:
-            self._recording = None
+            self._recorded, self._pool = None, shared
 
-        def replay(_owners: object = (compute, recording)) -> Tensor:  # the calls hold bare pointers into these
-            kernels.run(recording.calls)
+        def replay(rows: int, _owners: object = (compute, pool)) -> Tensor:  # the calls hold bare pointers into these
+            kernels.run(calls, rows)
             return result
 
         return replay
 
     def _empty(self, rows: int, width: int) -> Tensor:
-        return self._recording.empty(rows, width) if self._recording else torch.empty(rows, width, dtype=torch.float32)
+        if self._recorded is None and rows * width < _POOLED_VALUES:  # a small result may be kept for long
+            return torch.empty(rows, width, dtype=torch.float32)
+        return self._pool.empty(rows, width)
 
     def _run(self, call: Any) -> None:
-        if self._recording is None:
+        if self._recorded is None:
             kernels.run([call])
         else:
-            self._recording.calls.append(call)
+            self._recorded.append(call)

@@ -128,6 +128,8 @@ class Reference(Ops):
         for (first, end), length, table in zip(
             pairwise(pages.starts.tolist()), pages.lengths.tolist(), pages.tables, strict=True
         ):
+            if first == end:
+                continue
             positions = torch.arange(length - (end - first), length)
             for stored, fresh in zip(cache, (k, v), strict=True):
                 stored[table[positions // BLOCK], positions % BLOCK] = fresh[first:end].unflatten(1, (kv_heads, dim))

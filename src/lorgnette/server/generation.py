@@ -71,10 +71,11 @@ async def _answer(
         params = replace(params, max_tokens=default_max_tokens and max(default_max_tokens, params.min_tokens))
 
     def check_all() -> list[Job]:
-        jobs = []
+        jobs, draft = [], body.prediction.text if body.prediction else ""
         for index, plan in enumerate(plans):
             try:
                 jobs.append(Job(service.front, plan(), params, lora, shrink=shrink))
+                jobs[-1].draft = draft
             except InputError as error:
                 raise InputError(f"Prompt {index + 1}: {error}" if plans[1:] else str(error)) from None
         return jobs

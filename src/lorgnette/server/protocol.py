@@ -42,6 +42,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
         (({},), "Leave it out."),
     ),
 }
+_LONGEST_PREDICTION = 1 << 18  # characters, which the engine indexes between two steps
 _HARMLESS = frozenset({"user", "metadata", "parallel_tool_calls", "service_tier", "safety_identifier"})
 _SAMPLING = frozenset(each.name for each in fields(SamplingParams))
 
@@ -83,6 +84,23 @@ class ResponseFormat(BaseModel):
     json_schema: Json | None = None
 
 
+class TextPart(BaseModel):
+    model_config = ConfigDict(strict=True)
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(BaseModel):
+    model_config = ConfigDict(strict=True)
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        whole = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        return checks.text("prediction", whole, _LONGEST_PREDICTION)
+
+
 class Generation(ModelBody):
     n: int | None = None
     temperature: float | None = None
@@ -116,6 +134,7 @@ class Generation(ModelBody):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
+    prediction: Prediction | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
