@@ -12,11 +12,12 @@ from time import perf_counter, sleep
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
-from benchmarks.job import PROMPT, Answer, Job, Run
+from benchmarks.job import PROMPT, TEXT, TEXT_CONTEXT, TEXT_TOKENS, TRIALS, Answer, Job, Run
 from benchmarks.machine import peak_bytes
 
 CONTEXT = 8192  # granite-docling's, for each slot
 LOAD_SECONDS = 300
+_GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "return_tokens": True}
 
 
 def run(job: Job) -> Run:
@@ -31,7 +32,7 @@ def run(job: Job) -> Run:
         try:
             _wait_until_ready(server, port)
             loaded = perf_counter()
-            replies = _convert(job, port)
+            replies = [_decode_text(job, port)] if job.engine == "llama-text" else _convert(job, port)
             seconds = perf_counter() - loaded
         except OSError as error:
             log.seek(0)
@@ -44,7 +45,13 @@ def run(job: Job) -> Run:
         for stage, key in ("encode + prefill", "prompt_ms"), ("decode", "predicted_ms"):
             stages[stage] = sum(reply["timings"][key] for reply in replies) / 1000
     answers = [
-        Answer(reply["timings"]["prompt_n"], None, reply["tokens"], reply["content"].removesuffix("<|end_of_text|>"))
+        Answer(
+            reply["timings"]["prompt_n"],
+            None,
+            reply["tokens"],
+            reply["content"].removesuffix("<|end_of_text|>"),
+            reply["seconds"],
+        )
         for reply in replies
     ]
     description = " ".join([*(Path(word).name for word in job.llama_command), settings])
@@ -54,14 +61,22 @@ def run(job: Job) -> Run:
 def _convert(job: Job, port: int) -> list[Any]:
     message = {"role": "user", "content": _call(port, "props")["media_marker"] + PROMPT}
     text = _call(port, "apply-template", {"messages": [message]})["prompt"]
-    options = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "n_predict": job.max_tokens or -1}
+    options = _GREEDY | {"cache_prompt": False, "n_predict": job.max_tokens or -1}
 
     def convert(path: str) -> Any:
+        start = perf_counter()
         prompt = {"prompt_string": text, "multimodal_data": [base64.b64encode(Path(path).read_bytes()).decode()]}
-        return _call(port, "completion", {"prompt": prompt, "cache_prompt": False, "return_tokens": True, **options})
+        return _call(port, "completion", {"prompt": prompt, **options}) | {"seconds": perf_counter() - start}
 
     with ThreadPoolExecutor(job.llama_slots) as pool:
         return list(pool.map(convert, job.images))
+
+
+def _decode_text(job: Job, port: int) -> Any:
+    ids = _call(port, "tokenize", {"content": TEXT})["tokens"][:TEXT_CONTEXT]
+    body = _GREEDY | {"prompt": ids, "ignore_eos": True, "n_predict": job.max_tokens or TEXT_TOKENS}
+    best = min((_call(port, "completion", body) for _ in range(TRIALS)), key=lambda r: r["timings"]["predicted_ms"])
+    return best | {"seconds": best["timings"]["predicted_ms"] / 1000}
 
 
 def _wait_until_ready(server: "subprocess.Popen[bytes]", port: int) -> None:
