@@ -173,7 +173,8 @@ NB_MODULE(_kernels, m) {
            exact("starts"), exact("lengths"), exact("tables"), "scale"_a, "cap"_a, "window"_a);
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def(nb::init<const Level&, int, Array1<float>, bool, bool>())
-      .def("fill", &OwnedMatrix::fill, nb::call_guard<nb::gil_scoped_release>());
+      .def("fill_bfloat16", &OwnedMatrix::fill<uint16_t>, nb::call_guard<nb::gil_scoped_release>())
+      .def("fill", &OwnedMatrix::fill<float>, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<OwnedProjection>(m, "Projection")
       .def(nb::init<std::shared_ptr<OwnedMatrix>, Factor, Factor, Vector, Vector>(), "matrix"_a, "down"_a.none(),
            "up"_a.none(), "scale"_a.none(), "bias"_a.none(), nb::call_guard<nb::gil_scoped_release>())

@@ -128,6 +128,7 @@ struct Level {
   const char* name;
   int lanes;
   void (*pack)(const Matrix&, int first, int count, Rows<const float> weights, Arena&);
+  void (*pack_bfloat16)(const Matrix&, int first, int count, Rows<const uint16_t> weights, Arena&);
   void (*to_half)(const float*, Half*, int64_t count);
   void (*linear)(const LinearOp&, Arena&);
   void (*norm)(const NormOp&, Arena&);

@@ -8,5 +8,6 @@
 #define NAME(name) QUOTE(name)
 
 namespace lorgnette {
-const Level LEVEL = {NAME(LEVEL), kLanes, pack, to_half, linear, norm, rotate, attention, integer_attention};
+const Level LEVEL = {NAME(LEVEL), kLanes, pack<float>, pack<uint16_t>, to_half, linear, norm, rotate, attention,
+                     integer_attention};
 }

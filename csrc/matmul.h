@@ -11,19 +11,28 @@ namespace {
 
 INLINE int span_width(const Matrix& m, int span) { return m.fast ? m.inputs : lesser(kGroup, m.inputs - span * kGroup); }
 
-void pack(const Matrix& m, int first, int count, Rows<const float> weights, Arena& arena) {
+INLINE float as_float(float x) { return x; }
+INLINE float as_float(uint16_t bfloat16) {
+  uint32_t bits = uint32_t(bfloat16) << 16;
+  return load<float>(&bits);
+}
+
+template <class T>
+void pack(const Matrix& m, int first, int count, Rows<const T> weights, Arena& arena) {
   int64_t depth = round_up(m.inputs, kGroup);
   float* scratch = own<float>(arena, 2 * depth);
+  float* balanced = own<float>(arena, depth);
   if (!arena.base) return;
   int width = result_width(m), spans = span_count(m);
   share(arena, count, [&](int r) {
     int output = first + r, column = output % width;
     int panel = column / (m.gated ? kLanes : 2 * kLanes);
     int lane = m.gated ? output / width * kLanes + column % kLanes : column % (2 * kLanes);
+    for (int i = 0, end = m.inputs; i < end; ++i) balanced[i] = as_float(row(weights, r)[i]) / m.balance[i];
     auto code = m.fast ? quantize_into_panel<true> : quantize_into_panel<false>;
     for (int s = 0; s < spans; ++s) {
       int8_t* codes = m.codes + (panel * depth + s * kGroup) * 2 * kLanes;
-      float scale = code(row(weights, r) + s * kGroup, span_width(m, s), scratch, codes, lane);
+      float scale = code(balanced + s * kGroup, span_width(m, s), scratch, codes, lane);
       m.scales[((int64_t(panel) * spans + s) * kLanes + lane % kLanes) * 2 + lane / kLanes] = load<uint32_t>(&scale) >> 16;
     }
   });
@@ -37,6 +46,9 @@ INLINE int run_end(const LinearOp& op, int first, int end, Field field) {
   while (r < end && choose(op.projection, r)->*field == choose(op.projection, first)->*field) ++r;
   return r;
 }
+
+constexpr int kWeightsAhead = 4096;
+constexpr int kManyTiles = 16;
 
 template <bool Fast>
 struct Linear {
@@ -94,7 +106,7 @@ struct Linear {
       UNROLL for (int r = 0; r < R; ++r) sum[r][0] = sum[r][1] = I{} + scaling[r].start;
       int g = Fast ? groups : 1;
       do {
-        integer_tile<Fast, kGroup, 4, 4096>(sum, weights, inputs);
+        integer_tile<Fast, kGroup, 4, kWeightsAhead>(sum, weights, inputs);
         weights += kPanelGroupBytes, inputs += kTileRows * kGroup;
       } while (--g);
       F steps[2] = {(F)(load<U>(scales) << 16), (F)(load<U>(scales) & 0xFFFF0000)};
@@ -149,19 +161,27 @@ struct Linear {
   }
 
   void run(const Arena& arena) const {
+    int tiles = ceil_div(op.rows, kTileRows), panels = panel_count(shape, kLanes);
     int batch = lesser(kFloatRows, greater(1, op.rows / (2 * arena.threads)));
-    share(arena, ceil_div(op.rows, batch), [&](int i) { read_rows(i * batch, lesser(op.rows, (i + 1) * batch)); });
+    auto read = [&](int i) { read_rows(i * batch, lesser(op.rows, (i + 1) * batch)); };
+    if (tiles <= 2) {  // memory is the limit, so it should not idle while the rows are coded
+      const int8_t* mine = shape.codes + int64_t(panels * arena.thread / arena.threads) * groups * kPanelGroupBytes;
+      for (int at = 0; at < kWeightsAhead; at += 64) prefetch(mine + at);
+    }
+    if (tiles < kManyTiles) share(arena, ceil_div(op.rows, batch), read);
+    else deal(arena, ceil_div(op.rows, batch), 8, read);
 
     // A block of rows stays in L2 while the panels stream past it once.
     constexpr int kBlockBytes = 256 << 10;
-    int tiles = ceil_div(op.rows, kTileRows), panels = panel_count(shape, kLanes);
     int blocks = ceil_div(tiles, greater(4, kBlockBytes / (groups * kGroup * kTileRows)));
     int block_rows = ceil_div(tiles, blocks) * kTileRows;
-    share(arena, blocks * panels, [&](int task) {
+    auto work = [&](int task) {
       int begin = task / panels * block_rows, end = lesser(op.rows, begin + block_rows);
       for (int first = begin; first < end; first += kTileRows)
         tile(task % panels, first, lesser(end, first + kTileRows));
-    });
+    };
+    if (tiles < kManyTiles) share(arena, blocks * panels, work);
+    else deal(arena, blocks * panels, 6, work);  // cores differ in pace when a machine is shared
   }
 };
 

@@ -53,11 +53,15 @@ struct OwnedMatrix : Matrix {
     balance = padded(balance_buffer, factors, inputs, 1);
   }
 
-  void fill(int first, Array2<const float> weights) {
+  template <class T>  // float, or the bits of a bfloat16
+  void fill(int first, Array2<const T> weights) {
     int count = weights.shape(0);
     require(first >= 0 && first + count <= outputs, "these rows lie outside the matrix");
-    Rows<const float> rows = rows_of(weights, count, inputs, "weights");
-    Call call{[&](Arena& arena, int) { level.pack(*this, first, count, rows, arena); }};
+    Rows<const T> rows = rows_of(weights, count, inputs, "weights");
+    Call call{[&](Arena& arena, int) {
+      if constexpr (std::is_same_v<T, float>) level.pack(*this, first, count, rows, arena);
+      else level.pack_bfloat16(*this, first, count, rows, arena);
+    }};
     run({&call});
   }
 };

@@ -1,4 +1,4 @@
-from lorgnette.cli.main import main
+from lorgnette.cli.main import launch
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(launch())

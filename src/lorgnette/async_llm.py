@@ -1,7 +1,6 @@
 """The engine for asyncio programs, under vLLM's name."""
 
 import asyncio
-import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
@@ -9,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from lorgnette.core import checks
+from lorgnette.core.cores import usable_cores
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
@@ -40,7 +40,7 @@ class AsyncLLMEngine:
         self._client = EngineClient(engine_args)
         self._close = weakref.finalize(self, _close, self._client, self._front)
         self._planners, self._tiles = Gate(_PLANNERS), Gate(_IMAGE_TOKENS)
-        self._cutters = Gate(max(1, len(os.sched_getaffinity(0)) // 2))
+        self._cutters = Gate(max(1, usable_cores() // 2))
         self._reading: dict[asyncio.Task[None], str] = {}
         try:
             self._ready = self._client.wait()

@@ -1,6 +1,7 @@
 """Chooses the subcommand, and turns its failures into one line and an exit status."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,12 @@ from collections.abc import Sequence
 from lorgnette import __version__
 from lorgnette.cli import convert, flags, inspect, serve
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
+
+
+def launch() -> int:
+    """As a program. Importing torch makes a million objects, and searching them for garbage is a fifth of its time."""
+    gc.set_threshold(200_000, 5, 5)
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

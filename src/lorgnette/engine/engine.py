@@ -1,6 +1,7 @@
 """The loop: encode an image or run the decoder, whichever the scheduler needs, on the caller's thread."""
 
 import logging
+import os
 import random
 import time
 from collections import defaultdict
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.cores import usable_cores
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
@@ -45,6 +47,8 @@ _COUNTERS = (
 
 class Engine:
     def __init__(self, family: Family, args: EngineArgs, *, interactive: bool = False) -> None:
+        if not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:  # torch ignores a container's quota
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         ops = Reference() if args.dtype == "float32" else Native()
         blocks, self.max_model_len = size_cache(family.decoder, ops, args)
         self.description = ops.description

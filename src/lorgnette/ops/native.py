@@ -19,7 +19,7 @@ LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
 _LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
 _CAPTURED_ROWS = 128
 _POOLED_VALUES = 1 << 19
-_VALUES_AT_ONCE = 1 << 20  # weights are widened to float32 for packing in pieces of this size
+_VALUES_AT_ONCE = 1 << 20  # weights of other types are widened to float32 in pieces of this size
 
 
 def usable_levels() -> list[str]:
@@ -38,7 +38,8 @@ def _balance(parts: Sequence[Tensor]) -> Tensor:
     A sample of rows is enough, and numpy sums them in one order on any number of threads.
     """
     stride = -(-sum(map(len, parts)) // 256)
-    sizes = np.square(torch.cat([part[::stride] for part in parts]).double().numpy()).mean(0) ** 0.25
+    sample = np.concatenate([part[::stride].float().numpy() for part in parts])
+    sizes = (np.einsum("ij,ij->j", sample, sample, dtype=np.float64) / len(sample)) ** 0.25
     return torch.from_numpy(np.clip((sizes + 1e-30) / (np.median(sizes) + 1e-30), 0.25, 4)).float()
 
 
@@ -69,12 +70,15 @@ class Native(Ops):
         self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
 
     def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
-        pieces = [piece for part in parts for piece in part.split(-(-_VALUES_AT_ONCE // part.shape[1]))]
         balance, filled = _balance(parts), 0
         matrix = kernels.Matrix(self._level, sum(map(len, parts)), balance.numpy(), gated, fast)
-        for piece in pieces:
-            matrix.fill(filled, (piece / balance).contiguous().numpy())
-            filled += len(piece)
+        for part in parts:
+            if part.dtype == torch.bfloat16:
+                matrix.fill_bfloat16(filled, part.contiguous().view(torch.uint16).numpy())
+            else:
+                for first in range(0, len(part), rows := -(-_VALUES_AT_ONCE // part.shape[1])):
+                    matrix.fill(filled + first, part[first : first + rows].float().contiguous().numpy())
+            filled += len(part)
         return matrix
 
     def projection(
