@@ -143,6 +143,10 @@ struct Linear {
         __builtin_prefetch(row(op.out, r) + at, 1);
         if (op.residual.data) __builtin_prefetch(row(op.residual, r) + at);
       }
+    for (int v = 0; v < 2; ++v) {
+      __builtin_prefetch(choose(op.projection, first)->scale + first_output(shape, panel, v, kLanes));
+      __builtin_prefetch(choose(op.projection, first)->bias + first_output(shape, panel, v, kLanes));
+    }
     F y[kTileRows][2];
     for (int r = first, next; r < end; r = next) {
       next = run_end(op, r, end, &Projection::matrix);
@@ -166,7 +170,8 @@ struct Linear {
     auto read = [&](int i) { read_rows(i * batch, lesser(op.rows, (i + 1) * batch)); };
     if (tiles <= 2) {  // memory is the limit, so it should not idle while the rows are coded
       const int8_t* mine = shape.codes + int64_t(panels * arena.thread / arena.threads) * groups * kPanelGroupBytes;
-      for (int at = 0; at < kWeightsAhead; at += 64) prefetch(mine + at);
+      bool waits = op.rows == 1 && arena.thread < arena.threads - 1;
+      for (int at = 0; at < (waits ? 16 : 1) * kWeightsAhead; at += 64) prefetch(mine + at);
     }
     if (tiles < kManyTiles) share(arena, ceil_div(op.rows, batch), read);
     else deal(arena, ceil_div(op.rows, batch), 8, read);

@@ -50,14 +50,19 @@ class Buffer {
   // A small model's matrices are each under a huge page, so they share slabs. A slab goes with its last matrix.
   template <class T>
   T* allocate_together(int64_t count) {
-    constexpr int64_t kSlab = 32 << 20;
+    constexpr int64_t kSlab = 16 << 20, kHugePage = 2 << 20;
     static std::mutex mutex;
     static std::weak_ptr<void> slab;
     static int64_t used;
     int64_t bytes = round_up(count * sizeof(T), 64);
     if (bytes < (16 << 10) || bytes > kSlab / 4) return allocate<T>(count);
     std::lock_guard lock(mutex);
-    if (!(owner_ = slab.lock()) || used + bytes > kSlab) allocate<char>(kSlab), slab = owner_, used = 0;
+    if (!(owner_ = slab.lock()) || used + bytes > kSlab) {
+      char* memory = allocate<char>(kSlab);
+      slab = owner_, used = 0;
+#pragma omp parallel for  // threads that pack one matrix would all wait for the same page to be cleared
+      for (int64_t at = 0; at < kSlab; at += kHugePage) memory[at] = 0;
+    }
     return reinterpret_cast<T*>(static_cast<char*>(owner_.get()) + std::exchange(used, used + bytes));
   }
 

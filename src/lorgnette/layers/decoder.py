@@ -76,7 +76,8 @@ class DecoderLayer:
 class Decoder:
     def __init__(self, loader: Loader, config: DecoderConfig, name: str) -> None:
         self.config = config
-        # The head first: its unpacked copy is the largest, so it should come and go while little else is loaded.
+        # The head before the layers: its unpacked copy is the largest, so it should come and go while little is loaded.
+        self.embedding = Embedding(loader, f"{name}.embed_tokens", config.vocab_size, config.width)
         self.head = Linear(
             loader,
             {"lm_head": config.vocab_size},
@@ -86,7 +87,6 @@ class Decoder:
             cap=config.logit_cap,
             tied_to=f"{name}.embed_tokens" if config.tied else None,
         )
-        self.embedding = Embedding(loader, f"{name}.embed_tokens", config.vocab_size, config.width)
         self.layers = [DecoderLayer(loader, config, f"{name}.layers.{i}", w) for i, w in enumerate(config.windows)]
 
     def embed(self, tokens: Tensor, routing: Routing) -> Tensor:

@@ -3,6 +3,9 @@
 import copy
 from functools import partial
 from typing import Self
+from weakref import WeakValueDictionary
+
+from torch import Tensor
 
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
@@ -11,11 +14,21 @@ from lorgnette.lora.sites import Kind, Owner, Part, Site, Sites
 from lorgnette.ops.interface import Ops
 
 
+def _read(
+    tensors: Tensors | DummyTensors, alive: "WeakValueDictionary[str, Tensor]", name: str, shape: tuple[int, ...]
+) -> Tensor:
+    """A tied head takes the table that the embedding holds already."""
+    if (tensor := alive.get(name)) is None or tensor.shape != shape:
+        tensor = alive[name] = tensors.read(name, shape)
+    return tensor
+
+
 class Loader:
     def __init__(self, tensors: Tensors | DummyTensors, ops: Ops, sites: Sites) -> None:
         self.ops = ops
         self._tensors, self._sites = tensors, sites
         self._part: Part = "language model"
+        self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         # Older transformers saved the rotary frequencies, which follow from the config.
         self._left = {name for name in tensors.names if not name.endswith("rotary_emb.inv_freq")}
 
@@ -45,7 +58,7 @@ class Loader:
             spelled = f"{wrapper}.{name}" if nested else name
         self._left -= {stored, f"{name}.bias"} if bias else {stored}
         biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
-        read = partial(self._tensors.read, stored, shape)
+        read = partial(_read, self._tensors, self._alive, stored, shape)
         site = self._sites.by_name[name] = Site(name, self._part, kind, shape, owner, read, biases, tied_to, spelled)
         return site
 
