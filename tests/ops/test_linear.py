@@ -169,6 +169,20 @@ def test_a_capture_repeats_on_the_new_content_of_its_inputs(native):
         return y
 
     replay = native.capture(compute)
-    for _ in range(2):
-        assert torch.equal(replay(), compute())
+    for rows in 3, 2, 3:
+        assert torch.equal(replay(rows)[:rows], compute()[:rows])
         x.normal_()
+
+
+def test_bfloat16_weights_are_packed_as_their_floats_are(native):
+    weight, x = torch.randn(70, 150).bfloat16(), torch.randn(3, 150)
+    narrow, wide = (native.projection(native.matrix([each[:30], each[30:]])) for each in (weight, weight.float()))
+    assert torch.equal(native.linear(x, [narrow]), native.linear(x, [wide]))
+
+
+def test_a_large_result_keeps_its_memory_while_a_view_of_it_lives(native):
+    layer, x = native.projection(native.matrix([torch.randn(1024, 8)])), torch.randn(600, 8)
+    view = native.linear(x, [layer]).chunk(2, dim=1)[1]
+    expected = view.clone()
+    native.linear(-x, [layer])
+    assert torch.equal(view, expected)

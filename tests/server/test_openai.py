@@ -124,6 +124,18 @@ def test_chat_equals_the_python_api(server, llm, loras, model, options):
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (read, written, read + written)
 
 
+def test_a_prediction_saves_steps_and_changes_nothing(server):
+    options = {"seed": 1, "max_tokens": 100, "guided_regex": "[a-z]{200}"}
+    text = chat(server, **options).choices[0].message.content
+    for content in text, [{"type": "text", "text": text[:30]}, {"type": "text", "text": text[30:]}]:
+        before = server.metrics()["vllm:spec_decode_num_accepted_tokens_total"]
+        reply = chat(server, prediction={"type": "content", "content": content}, **options)
+        assert reply.choices[0].message.content == text
+        assert server.metrics()["vllm:spec_decode_num_accepted_tokens_total"] > before + 50
+    with pytest.raises(openai.BadRequestError, match="prediction has"):
+        chat(server, prediction={"type": "content", "content": "x" * (2**18 + 1)})
+
+
 @pytest.mark.parametrize("options", [GREEDY, SEEDED])
 @pytest.mark.parametrize("prompt", [["One", "Two", "Three"], [[5, 6], [7]]])
 def test_several_prompts_equal_the_python_api(server, llm, loras, prompt, options):

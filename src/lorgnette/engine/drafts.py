@@ -5,6 +5,7 @@ learns whether it would have been right. That costs the model nothing, so a usel
 """
 
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ _INDEXED = 2048  # of a prompt's last tokens
 _MEMORY = 16  # guesses over which a success rate is averaged
 _TAG = re.compile(r"<[^<>\s]*>")
 _OPEN_TAG = re.compile(r"<[^<>\s]{0,12}$")
-_WORD = re.compile(r"\s*\S{1,40}")
+_WORD = re.compile(r"\s{0,80}\S{1,40}")
 _MATCHES = (20, 10, 5, 3)  # characters that place the answer in the expected text
 
 
@@ -50,6 +51,12 @@ class Vocabulary:
         return self.kind(token) if re.fullmatch(r"\d+|loc|_|[<>].*", self.decode([token]), re.DOTALL) else None
 
 
+@lru_cache(4)  # for the other choices and prompts of a request
+def _without_spaces(text: str) -> tuple[str, "array[int]"]:
+    """Also the offset in `text` past each character that remains."""
+    return "".join(text.split()), array("I", (match.end() for match in re.finditer(r"\S", text)))
+
+
 class Drafter:
     def __init__(
         self, vocabulary: Vocabulary, prompt: Sequence[int], expected: str, shortest: int, longest: int
@@ -57,8 +64,7 @@ class Drafter:
         """`shortest` and `longest` bound the contexts that are looked up among the tokens so far."""
         self._vocabulary, self._expected = vocabulary, expected
         self._orders = sorted({min(longest, max(shortest, order)) for order in _ORDERS}, reverse=True)
-        self._letters = "".join(expected.split())
-        self._offsets = [match.end() for match in re.finditer(r"\S", expected)]  # past each of those letters
+        self._letters, self._offsets = _without_spaces(expected)
         self._follower: dict[tuple[int, ...], int] = {}
         self._rates: dict[Hashable, tuple[float, int]] = {}
         self._answer: list[int] = []

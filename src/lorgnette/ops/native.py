@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,8 +46,9 @@ def _balance(parts: Sequence[Tensor]) -> Tensor:
 class _Pool:
     """Reuses memory whose last tensor has gone, so that all layers work in the same few buffers, warm and mapped."""
 
-    def __init__(self) -> None:
-        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
+    def __init__(self, kept: int | None = None) -> None:
+        """`kept` bounds the spare buffers of each size."""
+        self._spare: defaultdict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=kept))
 
     def empty(self, rows: int, width: int) -> Tensor:
         size = 1 << (4 * rows * width).bit_length()  # numpy asks for huge pages from 4 MiB
@@ -64,7 +65,7 @@ class Native(Ops):
         if level not in usable:
             raise InputError(f"{LEVEL_VARIABLE}={level} cannot run here. Unset it, or choose from {', '.join(usable)}.")
         self._level = kernels.levels()[usable.index(level)]
-        self._pool = _Pool()
+        self._pool = _Pool(kept=6)
         self._recorded: list[Any] | None = None
         name = _LEVEL_NAMES.get(level, level)
         self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
