@@ -72,6 +72,8 @@ def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str
                 replace(job, engine=engine, images=list(map(str, paths))), Path(scratch, "run.json")
             )
             print(f"{engine}, {len(paths)} files: {found.seconds:.2f} s.", file=sys.stderr)
+            # On a shared machine the peaks come and go, and too low a one would flatter every share.
+            peaks.update({name: max(rate, peaks.get(name, 0)) for name, rate in limits.peaks(args.threads).items()})
             return found
 
         pngs = [Path(scratch, f"{index + 1}.png") for index in range(len(pages))]

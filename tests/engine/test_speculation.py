@@ -95,7 +95,7 @@ def test_the_drafter_finds_its_place_again_after_markup_and_a_skipped_passage():
     drafter = Drafter(Vocabulary(tokenizer, 1000), [], f"{first} {skipped} {last}", 1, 20)
     for token in tokenizer.encode(f"<text>{first}</text><text><loc_12>{last[:14]}").ids:
         drafter.accept(token)
-    assert tokenizer.decode(drafter.draft(12, 0.01)) == last[14:26]
+    assert drafter.draft(12, 0.01) == tokenizer.encode(last[14:]).ids[:12]
 
 
 def test_vllms_speculative_config_bounds_the_drafts(tiny_vlm, plain):

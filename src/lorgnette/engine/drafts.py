@@ -7,9 +7,9 @@ learns whether it would have been right. That costs the model nothing, so a usel
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tokenizers import Tokenizer
 
@@ -37,7 +37,7 @@ class Vocabulary:
     """What the drafters of all requests share."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.decode = lambda tokens: tokenizer.decode(tokens, skip_special_tokens=False)
+        self.decode: Callable[[list[int]], str] = partial(tokenizer.decode, skip_special_tokens=False)
         self.kind = lru_cache(None)(
             lambda token: _NUMBER if (tokenizer.id_to_token(token) or "").isdecimal() else token
         )
