@@ -108,7 +108,7 @@ def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str
         "rows": [
             row(f"{count} as images", images, llama, every),
             row(f"{count} as PDFs with their text layer", pdfs, llama, every),
-            row(f"{args.alone.name} alone", alone, llama, own),
+            row("One PDF alone", alone, llama, own),
             row(f"Decoding text at {TEXT_CONTEXT:,} tokens, no drafts", text, llama_text, []),
         ],
     }
