@@ -68,7 +68,9 @@ def convert(
 
 
 def engine_args(model: PathLike, lora: PathLike | None, **options: Any) -> EngineArgs:
-    own = {"max_num_seqs": BATCH_PAGES} | ({} if lora is None else {"default_mm_loras": {"image": lora}})
+    # Pages share no prefix, and only the tiles of margins and letterheads, so large caches would only fill memory.
+    own: dict[str, Any] = {"max_num_seqs": BATCH_PAGES, "enable_prefix_caching": False, "mm_processor_cache_gb": 0.03}
+    own |= {} if lora is None else {"default_mm_loras": {"image": lora}}
     return EngineArgs(model, **own | options)
 
 

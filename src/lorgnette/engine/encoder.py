@@ -74,5 +74,6 @@ class Encoder:
         if self._tiles.pop(key, None) is None:
             self._used += rows.nbytes
         self._tiles[key] = rows
-        while self._used > self._capacity:
+        # Small entries cost more than their bytes: each pins a piece of the heap between large, short-lived buffers.
+        while self._used > self._capacity or len(self._tiles) > max(256, self._capacity >> 16):
             self._used -= self._tiles.popitem(last=False)[1].nbytes
