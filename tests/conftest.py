@@ -5,8 +5,13 @@ import pytest
 
 # Read when torch loads. On a machine that is also doing something else, OpenMP's long spin makes tests crawl.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+# Most tests hold the CPU paths to promises that only they make. Those of tests/cuda ask for their device by name.
+os.environ["LORGNETTE_DEVICE"] = "cpu"
 
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton loads
 
 import tiny
 

@@ -30,7 +30,10 @@ def test_a_refused_option_passes_only_at_its_default(name):
     ("options", "words"),
     [
         ({"max_num_seq": 4}, "Did you mean max_num_seqs"),
-        ({"dtype": "bfloat16"}, "bfloat16.*float32"),
+        ({"dtype": "int4"}, "int4.*float32"),
+        ({"device": "tpu"}, "tpu.*cuda:1"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size.*at least 1"),
         ({"max_num_seqs": 0}, "max_num_seqs.*at least 1"),
         ({"max_model_len": "long"}, "max_model_len"),
         ({"hf_overrides": len}, "hf_overrides must be a dict"),

@@ -49,16 +49,17 @@ def test_logits_match_transformers(tmp_path, kind, changes):
 @pytest.mark.parametrize("ops", [Reference, Native])
 def test_features_are_added_before_their_layer_and_each_branch_is_reduced(tiny_lm, ops):
     ops = ops()
-    decoder = load_model(open_family(EngineArgs(tiny_lm)), ops).decoder
-    caches = [ops.kv_cache(1, 2, 24) for _ in decoder.layers]
+    layers = load_model(open_family(EngineArgs(tiny_lm)), ops).decoder.layers
+    caches = [ops.kv_cache(1, 2, 24) for _ in layers.by_number]
     pages = Pages(*(torch.tensor(values, dtype=torch.int32) for values in ([0, 5], [5], [[0]])))
     batch = Batch(torch.randn(5, 96), torch.ones(5, 12), torch.zeros(5, 12), pages, Routing())
     rows, added = torch.tensor([1, 3]), torch.randn(2, 96)
 
-    between = decoder.layers[0](batch.embeddings, batch, caches[0], None)
+    first, second = layers.by_number.values()
+    between = first(batch.embeddings, batch, caches[0], None)
     between[rows] += added
-    expected = decoder.layers[1](between, batch, caches[1], None)
-    assert torch.equal(decoder(replace(batch, deepstack=((rows, {1: added}),)), caches), expected)
+    expected = second(between, batch, caches[1], None)
+    assert torch.equal(layers(replace(batch, deepstack=((rows, {1: added}),)), caches), expected)
 
-    assert torch.equal(decoder(batch, caches, all_reduce=torch.clone), decoder(batch, caches))
-    assert torch.equal(decoder(batch, caches, all_reduce=torch.zeros_like), batch.embeddings)
+    assert torch.equal(layers(batch, caches, all_reduce=torch.clone), layers(batch, caches))
+    assert torch.equal(layers(batch, caches, all_reduce=torch.zeros_like), batch.embeddings)

@@ -40,7 +40,7 @@ def fail(condition, kind=RuntimeError):
 
 if "serve" in sys.orig_argv:
     from lorgnette.inputs import images, prompts
-    from lorgnette.process.channel import Channel
+    from lorgnette.core.channel import Channel
 
     before(images, "_as_viewed", lambda image, _: fail(image.size == (13, 13), MemoryError))
     before(prompts.PromptReader, "cut", lambda _, prompt: fail(prompt.cache_salt == "cut"))
@@ -58,7 +58,7 @@ elif "lorgnette.process.worker" in sys.orig_argv:
             logits.numpy()[0] = float("nan")
 
     before(engine.Engine, "add", lambda _, request: fail(request.prompt.cache_salt == "add", FileNotFoundError))
-    before(encoder.Encoder, "advance", lambda _, image, __: fail(len({each.key for each in image.tiles}) == 1))
+    before(encoder.Encoder, "advance", lambda _, image, *__: fail(len({each.key for each in image.tiles}) == 1))
     before(runner.Runner, "run", lambda _, step: fail(any(due(each.sequence, "forward") for each in step)))
     before(request.Progress, "read", read)
 """

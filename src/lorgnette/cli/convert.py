@@ -6,7 +6,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from lorgnette.core.options import DTYPES
 from lorgnette.documents import DEFAULT_MODEL
+
+_ENGINE = (
+    "revision", "dtype", "device", "gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size",
+    "speculation",
+)  # fmt: skip
 
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -25,8 +31,12 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--revision", help="the model's branch, tag or commit on the hub")
     add("--lora", metavar="PATH", help="a LoRA adapter's folder or hub id")
     add("--prompt", default="", help="what to ask of each page, in place of the model's own request")
-    add("--dtype", default="auto", choices=["auto", "float32"], help="auto is fast, float32 exact (default: auto)")
-    add("--no-speculation", dest="speculation", action="store_false", help="draft nothing; the result is the same")
+    add("--dtype", default="auto", choices=DTYPES, help="auto is fast, float32 exact; the others need a GPU")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--gpu-memory-utilization", type=float, metavar="X", help="the share of a GPU's memory to fill (default: 0.9)")
+    add("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="split each layer between N devices")
+    add("--pipeline-parallel-size", "-pp", type=int, default=1, metavar="N", help="split the layers into N stages")
+    add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
     parser.set_defaults(run=run)
 
 
@@ -35,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from lorgnette.documents.job import Conversion, Options, engine_args
 
     options = Options(**{each.name: getattr(args, each.name) for each in fields(Options)})
-    engine = engine_args(args.model, args.lora, revision=args.revision, dtype=args.dtype, speculation=args.speculation)
+    engine = engine_args(args.model, args.lora, **{name: getattr(args, name) for name in _ENGINE})
     with Conversion(args.inputs, options, engine) as conversion, Report(conversion.sources) as report:
 
         def show(content: bytes) -> None:

@@ -30,7 +30,7 @@ class Routing:
         chosen = [adapter.variants.get(module, module.base) for adapter in self.adapters]
         return chosen[:1] if all(weights is chosen[0] for weights in chosen) else chosen
 
-    def select(self, rows: Tensor) -> "Routing":
+    def select(self, rows: Tensor | slice) -> "Routing":
         return self if self.slots is None else Routing(self.adapters, self.slots[rows])
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -16,21 +17,19 @@ HARMLESS = frozenset({
     "async_scheduling", "attention_backend", "block_size", "compilation_config", "cpu_offload_gb",
     "disable_custom_all_reduce", "disable_log_requests", "disable_log_stats", "distributed_executor_backend",
     "enable_chunked_prefill", "enable_log_requests", "enable_lora", "enable_lora_embedding_modules",
-    "enable_tower_connector_lora", "fully_sharded_loras", "gpu_memory_utilization", "lora_dtype",
+    "enable_tower_connector_lora", "fully_sharded_loras", "lora_dtype",
     "mm_encoder_tp_mode", "mm_processor_cache_type", "optimization_level",
     "served_model_name", "skip_mm_profiling", "swap_space", "trust_remote_code", "trust_request_mm_kwargs",
     "use_tqdm_on_load",
 })  # fmt: skip
 
-_ONE_DEVICE = "A model runs on one device; start one process per replica."
+_REPLICAS = "Start a server for each replica, or use `lorgnette serve --ray`."
 _PARSE_IT = "Parse the answer's text yourself."
 
 # Keyword: the values beside None that ask for nothing, and the remedy for any other.
 REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "tensor_parallel_size": ((1,), _ONE_DEVICE),
-    "pipeline_parallel_size": ((1,), _ONE_DEVICE),
-    "data_parallel_size": ((1,), _ONE_DEVICE),
-    "kv_transfer_config": ((), _ONE_DEVICE),
+    "data_parallel_size": ((1,), _REPLICAS),
+    "kv_transfer_config": ((), _REPLICAS),
     "quantization": ((), 'Load the unquantized checkpoint: dtype="auto" quantizes it on a CPU.'),
     "kv_cache_dtype": (("auto",), "The cache's type follows dtype."),
     "scheduling_policy": (("fcfs",), "Requests start in the order given."),
@@ -47,7 +46,8 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "skip_tokenizer_init": ((False,), "Leave it out, and pass detokenize=False in SamplingParams."),
 }
 
-_DTYPES = {"auto": "auto", "float32": "float32", "float": "float32"}
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
 @dataclass(init=False, kw_only=True)
@@ -61,9 +61,14 @@ class EngineArgs:
     download_dir: str | None = None
     hf_token: str | bool | None = field(default=None, repr=False)
     hf_overrides: dict[str, Any]
-    dtype: str = "auto"  # or "float32"
+    dtype: str = "auto"  # one of DTYPES
     load_format: str = "auto"  # or "dummy" for random weights
     seed: int = 0
+
+    device: str = "auto"  # or "cpu", "cuda" or "cuda:N"
+    gpu_memory_utilization: float | None = None  # None is 0.9
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
 
     max_model_len: int | None = None  # None is the most that the model and the cache allow
     max_num_seqs: int = 64
@@ -125,11 +130,15 @@ class EngineArgs:
                 checks.text(name, getattr(self, name))
         if not isinstance(self.hf_token, str | bool | None):
             raise InputError("hf_token must be a string, or True for the token that `hf auth login` saved.")
-        if (dtype := str(self.dtype).removeprefix("torch.")) not in _DTYPES:
-            raise InputError(
-                f'dtype={checks.show(dtype)} is not supported. Use "auto" for speed or "float32" for exact results.'
-            )
-        self.dtype = _DTYPES[dtype]
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
+        if self.dtype not in DTYPES:
+            raise InputError(f"dtype={checks.show(dtype)} is not supported. Use one of {', '.join(DTYPES)}.")
+        self.device = _device(str(self.device))
+        if (share := self.gpu_memory_utilization) is not None:
+            self.gpu_memory_utilization = checks.number("gpu_memory_utilization", share, 0.001, 1)
+        self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
+        self.pipeline_parallel_size = checks.integer("pipeline_parallel_size", self.pipeline_parallel_size, 1)
         self.seed = checks.integer("seed", self.seed, 0, 2**64 - 1)
         if self.max_model_len in (None, -1, "auto"):
             self.max_model_len = None
@@ -174,6 +183,14 @@ def _honoured(options: dict[str, Any]) -> dict[str, Any]:
     if harmless := sorted(HARMLESS.intersection(given)):
         log.warning("These options have no effect in lorgnette and change no answer: %s.", ", ".join(harmless))
     return {name: value for name, value in given.items() if name in names}
+
+
+def _device(given: str) -> str:
+    name = "LORGNETTE_DEVICE" if given == "auto" else "device"
+    device = (os.environ.get(name) or given) if given == "auto" else given
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
+        raise InputError(f"{name}={checks.show(device)} is not supported. Use auto, cpu, cuda, or a GPU like cuda:1.")
+    return device
 
 
 def _speculative_config(given: Any) -> dict[str, Any]:

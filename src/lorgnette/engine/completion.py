@@ -1,6 +1,7 @@
 """One answer in the making: its tokens, its text, and the reason it ends."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -10,7 +11,7 @@ from lorgnette.core.outputs import CompletionOutput, FinishReason, Logprob
 from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
 from lorgnette.engine.detokenizer import Detokenizer
 from lorgnette.engine.grammar import Constraint
-from lorgnette.engine.sampler import Sampler, logprobs_of
+from lorgnette.engine.sampler import Draw, Drawn, Sampler, logprobs_of
 
 Watch = Callable[[str], bool]  # whether the answer so far is a loop
 _WATCH_EVERY = 32  # tokens
@@ -51,16 +52,21 @@ class Completion:
         detection = params.repetition_detection
         self._loops = _LoopWatch(detection, max_tokens) if detection and detection.max_pattern_size else None
 
-    def advance(self, logits: Tensor) -> int | None:
-        """Chooses the next token from a float32 row, which it neither keeps nor changes. None means it failed."""
-        params = self._params
-        token = self._sampler.sample(logits.numpy(), self.token_ids)
+    def plan(self, size: int, drafts: Sequence[int]) -> Draw:
+        """For a GPU to draw the token that would follow these drafts."""
+        draw = self._sampler.plan(size, self.token_ids, drafts)
+        return replace(draw, top=self._params.logprobs, tokenizer=self._tokenizer)
+
+    def advance(self, row: Tensor | Drawn) -> int | None:
+        """Takes the next token, or chooses it from logits, which it neither keeps nor changes. None means it failed."""
+        params, sampler = self._params, self._sampler
+        token = sampler.accept(row.token) if isinstance(row, Drawn) else sampler.sample(row.numpy(), self.token_ids)
         if token is None:
             self.finish("error")
             return None
         self.token_ids.append(token)
         if params.logprobs is not None:
-            self._logprobs.append(logprobs_of(logits, token, params.logprobs, self._tokenizer))
+            self._logprobs.append(logprobs_of(row, token, params.logprobs, self._tokenizer))
             self._cumulative_logprob += self._logprobs[-1][token].logprob
 
         may_stop = len(self.token_ids) > params.min_tokens

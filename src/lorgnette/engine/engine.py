@@ -1,40 +1,42 @@
 """The loop: encode an image or run the decoder, whichever the scheduler needs, on the caller's thread."""
 
 import logging
-import os
 import random
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
-from lorgnette.core.cores import usable_cores
+from lorgnette.core.errors import EngineError
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
+from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.blocks import BlockPool
+from lorgnette.engine.device_sampler import draw_rows
 from lorgnette.engine.encoder import Encoder
 from lorgnette.engine.grammar import Grammars
+from lorgnette.engine.loading import load
 from lorgnette.engine.request import Progress, Request
-from lorgnette.engine.runner import LOGIT_ROWS, Runner
+from lorgnette.engine.runner import LOGIT_ROWS, Logits, Runner
+from lorgnette.engine.sampler import Draw, Drawn
 from lorgnette.engine.scheduler import Chunk, Limits, Scheduler, Step
 from lorgnette.engine.sequence import Sequence
-from lorgnette.engine.sizing import size_cache
 from lorgnette.engine.speculation import Speculation
 from lorgnette.lora.store import AdapterStore, Ticket
 from lorgnette.models.family import Family
-from lorgnette.models.registry import load_model
-from lorgnette.ops.native import Native
-from lorgnette.ops.reference import Reference
 
 __all__ = ["Engine", "Request"]
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+_UNREAD = Draw(SamplingParams(), given=0)  # for a row whose request has just failed
 _PIXEL_BYTES = 512 << 20  # `run` takes no more requests while those in flight hold this much
 _LONGEST_PAUSE = 0.125  # seconds of encoding between an interactive engine's decoder passes
 _PREFILL_BESIDE_STREAMS = 128  # tokens in a pass: a page's whole prompt would stall them for a second
@@ -47,24 +49,21 @@ _COUNTERS = (
 
 class Engine:
     def __init__(self, family: Family, args: EngineArgs, *, interactive: bool = False) -> None:
-        if not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:  # torch ignores a container's quota
-            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-        ops = Reference() if args.dtype == "float32" else Native()
-        blocks, self.max_model_len = size_cache(family.decoder, ops, args)
-        self.description = ops.description
-        log.info("Loading %s on the %s.", args.model, self.description)
-        if args.load_format == "dummy":
-            log.warning("Its weights are random, so its answers mean nothing.")
-        self.model = load_model(family, ops, dummy=args.load_format == "dummy")
+        loaded = load(family, args)
+        ops, self.model, self._layers, self._gpu = loaded.ops, loaded.model, loaded.layers, loaded.ops.gpu
+        self.max_model_len, self.description = loaded.context, loaded.description
         limits = Limits(
             args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching, adapters=args.max_loras
         )
         self.adapters = AdapterStore(self.model.sites, args.max_cpu_loras, args.max_lora_rank)
-        self.scheduler = Scheduler(BlockPool(blocks), limits)
+        self.scheduler = Scheduler(BlockPool(loaded.blocks), limits)
         self._family = family
-        self._encoder = Encoder(self.model.vision, family.deepstack_layers, int(args.mm_processor_cache_gb * 2**30))
-        self._runner = Runner(self.model.decoder, ops, blocks, self.max_model_len, eager=args.enforce_eager)
-        self._grammars, self._speculation = Grammars(family), Speculation(family, args)
+        cache_bytes = int(args.mm_processor_cache_gb * 2**30)
+        self._encoder = Encoder(self.model.vision, ops, family.deepstack_layers, cache_bytes)
+        self._runner = Runner(
+            self.model.decoder, self._layers, ops.device, args.max_loras + 1, eager=args.enforce_eager
+        )
+        self._grammars, self._speculation = Grammars(family), Speculation(family, args, gpu=ops.gpu)
         self._interactive, self._decoded_at = interactive, 0.0
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
@@ -107,11 +106,12 @@ class Engine:
         return self._close(progress, "abort") if progress else None
 
     def step(self) -> list[RequestOutput]:
-        """One tower layer or one decoder pass. Returns the requests that it finished.
+        """One tower layer or one decoder pass. Returns the requests that it finished, or raises EngineError for all.
 
         Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages. Where
         people are waiting, it gives way several times a second.
         """
+        self._layers.check()
         if failed := self._start_loaded():
             return failed
         if (wanted := self.scheduler.next_image()) is None:
@@ -147,7 +147,7 @@ class Engine:
             while wanted := self.scheduler.next_image():
                 self._encode(*wanted)
             while sequence.wanted < len(sequence.tokens):
-                for _, logits in self._forward(self.scheduler.schedule()):
+                for _, logits in self._forward(self.scheduler.schedule(), lambda block: block[1].cpu()):
                     sequence.wanted += 1
                     rows[sequence.wanted - len(prompt.token_ids)] = logits
         finally:
@@ -158,7 +158,7 @@ class Engine:
         """An image's features as one matrix, of the kind that a prompt may bring in place of tiles."""
         while (features := self._encoder.advance(image, adapter)) is None:
             pass
-        return features.matrix()
+        return features.matrix().cpu()
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.pool.forget()
@@ -218,17 +218,20 @@ class Engine:
 
     def _encode(self, sequence: Sequence, image: PromptImage) -> None:
         began = time.perf_counter()
-        if (features := self._encoder.advance(image, sequence.adapter)) is not None:
+        adapter = sequence.adapter
+        alike = (each for its, each in self.scheduler.images() if its.adapter.vision_digest == adapter.vision_digest)
+        if (features := self._encoder.advance(image, adapter, (t for each in alike for t in each.tiles))) is not None:
             sequence.features[image] = features
         self._counts["encode_seconds"] += time.perf_counter() - began
 
-    def _forward(self, step: Step) -> Iterator[tuple[Sequence, Tensor]]:
+    def _forward(self, step: Step, rows_of: Callable[[Logits], Iterable[T]]) -> Iterator[tuple[Sequence, T]]:
         began = time.perf_counter()
         prefill = any(not chunk.sequence.answering for chunk in step)
-        rows = self._runner.run(step)
+        blocks = self._runner.run(step)
         for chunk in step:
             self.scheduler.commit(chunk)
         drafts = {chunk.sequence: iter(chunk.drafts) for chunk in step if chunk.drafts}
+        rows = ((at[0].sequence, row) for block in blocks for at, row in zip(block[0], rows_of(block), strict=True))
         for sequence, logits in rows:
             if sequence.wanted == sequence.computed:  # a draft's row, which stands only if the model has just chosen it
                 if sequence not in drafts or next(drafts[sequence]) != sequence.tokens[-1]:
@@ -247,9 +250,11 @@ class Engine:
             metrics.first_scheduled_time = metrics.first_scheduled_time or time.time()
         finished: list[RequestOutput] = []
         try:
-            for sequence, logits in self._forward(step):
+            for sequence, logits in self._forward(step, self._readable):
                 if progress := self._owners.get(sequence):  # unless another of its request's choices has just failed
                     finished += self._read(progress, sequence, logits)
+        except EngineError:
+            raise
         except Exception as error:
             # Each sequence whose logits are still unread runs again alone, which finds the one at fault.
             for chunk in step:
@@ -263,7 +268,24 @@ class Engine:
                     )
         return finished
 
-    def _read(self, progress: Progress, sequence: Sequence, logits: Tensor) -> list[RequestOutput]:
+    def _readable(self, block: Logits) -> Iterable[Tensor | Drawn]:
+        places, logits = block
+        if not self._gpu:
+            return logits
+        try:
+            draws = [
+                progress.plan(chunk.sequence, position, chunk.drafts)
+                if (progress := self._owners.get(chunk.sequence))
+                else _UNREAD
+                for chunk, position in places
+            ]
+        except (Exception, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in the grammar's Rust is no Exception
+            raise RuntimeError("A draw could not be planned.") from error
+        return draw_rows(logits, draws)
+
+    def _read(self, progress: Progress, sequence: Sequence, logits: Tensor | Drawn) -> list[RequestOutput]:
         known = len(sequence.tokens)
         try:
             ended = progress.read(sequence, logits)
@@ -278,6 +300,9 @@ class Engine:
 
     def _tickets(self) -> set[Ticket]:
         return {progress.ticket for progress in self._requests.values() if progress.request.adapters}
+
+    def _release_adapters(self) -> None:
+        self._runner.keep_only(self.adapters.held | {ticket.adapter for ticket in self._tickets()})
 
     def _has_room(self) -> bool:
         limits = self.scheduler.limits
@@ -303,8 +328,8 @@ class Engine:
         del self._requests[progress.request.id]
         if progress in self._loading:
             self._loading.remove(progress)
+        self._release_adapters()
         if not self._requests:
-            self._runner.release()
             self._encoder.cancel()
         self._counts["requests_ended"] += 1
         progress.metrics.finished_time = time.time()
@@ -318,5 +343,5 @@ class Engine:
         self._loading.clear()
         self._owners.clear()
         self._speculation.clear()
-        self._runner.release()
+        self._release_adapters()
         self._encoder.cancel()

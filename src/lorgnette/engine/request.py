@@ -13,7 +13,7 @@ from lorgnette.core.prompt import Prompt
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.completion import Completion, Watch
 from lorgnette.engine.grammar import Constraint
-from lorgnette.engine.sampler import logprobs_of
+from lorgnette.engine.sampler import Draw, Drawn, logprobs_of
 from lorgnette.engine.sequence import Sequence
 from lorgnette.lora.store import Ticket
 from lorgnette.models.family import Family
@@ -78,7 +78,14 @@ class Progress:
     def finished(self) -> bool:
         return all(completion.finish_reason for completion in self.choices.values())
 
-    def read(self, sequence: Sequence, logits: Tensor) -> bool:
+    def plan(self, sequence: Sequence, position: int, drafts: tuple[int, ...]) -> Draw:
+        """What `read` will want of a position's logits."""
+        if (ahead := position + 1 - len(sequence.tokens)) >= 0:
+            return self.choices[sequence].plan(self._family.decoder.vocab_size, drafts[:ahead])
+        params = self.request.params
+        return Draw(params, given=sequence.tokens[ahead], top=params.prompt_logprobs or 0, tokenizer=self._tokenizer)
+
+    def read(self, sequence: Sequence, logits: Tensor | Drawn) -> bool:
         """Takes the logits of the sequence's wanted position. True if that ends the sequence."""
         sequence.wanted += 1
         if sequence.wanted < len(sequence.tokens):

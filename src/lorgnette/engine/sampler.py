@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,35 @@ from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.grammar import Constraint
 
 Row = NDArray[np.float32]
+Sparse = tuple[NDArray[np.intp], Row]  # tokens, and a value for each
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What is done to a row of logits before a draw, in this order."""
+
+    allowed: NDArray[np.bool_] | None
+    bias: Sparse  # added; minus infinity bans a token
+    repeated: Sparse  # the factor by which a token's logit is made worse
+    counted: Sparse  # added
+
+
+@dataclass(frozen=True)
+class Draw:
+    """All that is wanted of a row of logits, so that a GPU can serve many at once."""
+
+    params: SamplingParams
+    uniform: float = 0.0
+    edits: Edits | None = None
+    given: int | None = None  # a prompt's token, which is scored in place of a drawn one
+    top: int | None = None  # likeliest tokens to report beside it; None asks for no logprobs
+    tokenizer: Tokenizer | None = None  # to name them
+
+
+@dataclass(frozen=True)
+class Drawn:
+    token: int | None  # None if the logits are broken or all are banned
+    logprobs: dict[int, Logprob] = field(default_factory=dict)
 
 
 class Sampler:
@@ -33,10 +63,9 @@ class Sampler:
         self._params = params
         self._constraint = constraint
         self._stream = f"{seed} {index}".encode()
-        self._stop_ids = _ids(stop_ids)
+        self._stop_ids = list(stop_ids)
         self._allowed = None if params.allowed_token_ids is None else _ids(params.allowed_token_ids)
-        bias = params.logit_bias or {}
-        self._bias = _ids(bias), np.array(list(bias.values()), np.float32)
+        self._bias = bias = params.logit_bias or {}
         # A word is spelled in other tokens after a space.
         spellings = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
         self._bad_words = [ids for word in spellings if (ids := tokenizer.encode(word, add_special_tokens=False).ids)]
@@ -48,55 +77,69 @@ class Sampler:
 
     def sample(self, logits: Row, answer: list[int]) -> int | None:
         """The token to follow `answer`, or None if the logits are broken, all are banned or the grammar fails."""
-        token = self._choose(logits, answer)
-        if self._constraint and token is not None and not self._constraint.consume(token):
-            return None
-        return token
+        return self.accept(self._choose(logits, answer))
+
+    def plan(self, size: int, answer: list[int], drafts: Sequence[int] = ()) -> Draw:
+        """The draw that follows `answer` and then some drafts, which a grammar's answer cannot have."""
+        return Draw(self._params, self._uniform(len(answer) + len(drafts)), self._edits(size, answer, drafts))
+
+    def accept(self, token: int | None) -> int | None:
+        return None if self._constraint and token is not None and not self._constraint.consume(token) else token
 
     def _choose(self, logits: Row, answer: list[int]) -> int | None:
-        params = self._params
         best = int(logits.argmax())  # a NaN counts as the greatest, so this pass also finds one
-        if np.isfinite(logits[best]) and not (self._plain and len(answer) >= params.min_tokens):
-            logits = self._adjusted(logits, answer)
+        if np.isfinite(logits[best]) and (edits := self._edits(len(logits), answer)):
+            logits = _edited(logits, edits)
             best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             return None
-        if params.greedy:
+        if self._params.greedy:
             return best
-        tokens, weights = candidates(logits, params)
+        tokens, weights = candidates(logits, self._params)
         bounds = weights.cumsum(dtype=np.float64)
-        uniform = (int.from_bytes(digest(self._stream, b"%d" % len(answer))[:8]) >> 11) / 2**53
-        return int(tokens[bounds.searchsorted(uniform * bounds[-1], side="right")])
+        return int(tokens[bounds.searchsorted(self._uniform(len(answer)) * bounds[-1], side="right")])
 
-    def _adjusted(self, original: Row, answer: list[int]) -> Row:
-        if self._allowed is None:
-            logits = original.copy()
-        else:
-            logits = np.full_like(original, -np.inf)
-            logits[self._allowed] = original[self._allowed]
-        if self._constraint:
-            np.putmask(logits, ~self._constraint.allowed(), -np.inf)
-        for *start, last in self._bad_words:
-            if not start or answer[-len(start) :] == start:
-                logits[last] = -np.inf
-        if len(answer) < self._params.min_tokens:
-            logits[self._stop_ids[self._stop_ids < len(logits)]] = -np.inf
-        logits[self._bias[0]] += self._bias[1]
-        if self._penalized:
-            self._penalize(logits, answer)
-        return logits
+    def _uniform(self, position: int) -> float:
+        return (int.from_bytes(digest(self._stream, b"%d" % position)[:8]) >> 11) / 2**53
 
-    def _penalize(self, logits: Row, answer: list[int]) -> None:
+    def _edits(self, size: int, answer: list[int], drafts: Sequence[int] = ()) -> Edits | None:
         params = self._params
-        self._counts.update(answer[self._tallied :])
-        self._tallied = len(answer)
-        written = _ids(self._counts)
-        if (penalty := params.repetition_penalty) != 1:
-            seen = np.concatenate([self._prompt_ids, written])
-            values = logits[seen]
-            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        counts = np.fromiter(self._counts.values(), np.float32)
-        logits[written] -= params.frequency_penalty * counts + params.presence_penalty
+        early = len(answer) + len(drafts) < params.min_tokens
+        if self._plain and not early:
+            return None
+        allowed = self._constraint.allowed() if self._constraint else None
+        if self._allowed is not None:
+            listed = np.zeros(size, np.bool_)
+            listed[self._allowed] = True
+            allowed = listed if allowed is None else listed & allowed
+        written = [*answer, *drafts] if drafts else answer
+        banned = [last for *start, last in self._bad_words if not start or written[-len(start) :] == start]
+        banned += [token for token in self._stop_ids if token < size] if early else []
+        bias = self._bias | dict.fromkeys(banned, -np.inf)
+
+        if self._penalized:
+            self._counts.update(answer[self._tallied :])
+            self._tallied = len(answer)
+        counts = self._counts + Counter(drafts) if drafts and self._penalized else self._counts
+        counted, times = _ids(counts), np.fromiter(counts.values(), np.float32)
+        seen = np.concatenate([self._prompt_ids, counted]) if params.repetition_penalty != 1 else self._prompt_ids
+        return Edits(
+            allowed,
+            (_ids(bias), np.fromiter(bias.values(), np.float32)),
+            (seen, np.full(len(seen), params.repetition_penalty, np.float32)),
+            (counted, -(params.frequency_penalty * times + params.presence_penalty)),
+        )
+
+
+def _edited(original: Row, edits: Edits) -> Row:
+    logits = original.copy()
+    if edits.allowed is not None:
+        np.putmask(logits, ~edits.allowed, -np.inf)
+    logits[edits.bias[0]] += edits.bias[1]
+    seen, penalty = edits.repeated
+    logits[seen] = np.where((values := logits[seen]) > 0, values / penalty, values * penalty)
+    logits[edits.counted[0]] += edits.counted[1]
+    return logits
 
 
 def candidates(logits: Row, params: SamplingParams) -> tuple[NDArray[np.intp], Row]:
@@ -120,8 +163,10 @@ def candidates(logits: Row, params: SamplingParams) -> tuple[NDArray[np.intp], R
     return tokens, weights
 
 
-def logprobs_of(logits: Tensor, token: int, top: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+def logprobs_of(logits: Tensor | Drawn, token: int, top: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     """The standing of `token`, then of the `top` likeliest tokens (-1 for all). Without a tokenizer, no text."""
+    if isinstance(logits, Drawn):
+        return logits.logprobs
     row: Row = logits.numpy()
     peak = row.max()
     normalizer = float(peak) + float(np.log(np.exp(row - peak).sum(dtype=np.float64)))
@@ -131,13 +176,13 @@ def logprobs_of(logits: Tensor, token: int, top: int, tokenizer: Tokenizer | Non
         best = np.flatnonzero(row >= np.partition(row, -top)[-top])
         best = best[np.argsort(-row[best], kind="stable")[:top]]
         ranks |= {int(each): rank for rank, each in enumerate(best, 1)}
+    return described({each: (float(row[each]) - normalizer, rank) for each, rank in ranks.items()}, tokenizer)
+
+
+def described(standings: dict[int, tuple[float, int]], tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     return {
-        each: Logprob(
-            float(row[each]) - normalizer,
-            rank,
-            None if tokenizer is None else tokenizer.decode([each], skip_special_tokens=False),
-        )
-        for each, rank in ranks.items()
+        token: Logprob(*standing, None if tokenizer is None else tokenizer.decode([token], skip_special_tokens=False))
+        for token, standing in standings.items()
     }
 
 

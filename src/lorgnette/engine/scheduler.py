@@ -5,6 +5,7 @@ within a budget. Order is strict, and only the youngest is ever preempted, so no
 """
 
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -53,15 +54,17 @@ class Scheduler:
         self._release(sequence)
 
     def next_image(self) -> tuple[Sequence, PromptImage] | None:
-        """The first image that keeps a sequence from a free seat. Encoding comes before admission, holding no KV."""
+        return next(self.images(), None)
+
+    def images(self) -> Iterator[tuple[Sequence, PromptImage]]:
+        """Those that keep sequences from free seats, in order. Encoding comes before admission, holding no KV."""
         held = 0
         for sequence in islice(self.waiting, self.limits.sequences - len(self.running)):
             if held > self.limits.feature_bytes:
                 break
-            if sequence.unencoded(0) and (images := sequence.unencoded(len(self._find(sequence)) * BLOCK)):
-                return sequence, images[0]
+            if sequence.unencoded(0):
+                yield from ((sequence, image) for image in sequence.unencoded(len(self._find(sequence)) * BLOCK))
             held += sum(features.nbytes for features in sequence.features.values())
-        return None
 
     def schedule(self, most: int | None = None) -> Step:
         """`most` lowers the budget for this step."""

@@ -1,41 +1,64 @@
 """How large the KV cache is, and how long a request may therefore be."""
 
-import logging
 import os
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.prompt import BLOCK
-from lorgnette.layers.decoder_config import DecoderConfig
+from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import Ops
 
-log = logging.getLogger(__name__)
-
-# Unless told otherwise the cache holds a dozen pages in flight, within a bound that suits a laptop.
+# Unless told otherwise a CPU's cache holds a dozen pages in flight, within a bound that suits a laptop.
 _DEFAULT_TOKENS = 32768
 _DEFAULT_BYTES = 4 << 30
+_MOST_BLOCKS = 1 << 20  # unless asked for: a tiny model would fill a GPU with more than the scheduler can list
+_GPU_SHARE = 0.9
+_TOWER_BYTES = 2 << 30  # a pass of the tower, the features of waiting images, and logits being sampled
 
 
-def size_cache(config: DecoderConfig, ops: Ops, args: EngineArgs) -> tuple[int, int]:
-    """The number of blocks and the context length. One request of that length always fits, so none waits for ever."""
-    asked = args.max_model_len
+def gpu_blocks(shard: Shard, ops: Ops, args: EngineArgs) -> int | None:
+    """The blocks that fit on a GPU beside a shard's loaded weights and an estimate of the memory that it works in."""
+    share = 1 if args.kv_cache_memory_bytes else args.gpu_memory_utilization or _GPU_SHARE
+    if (spare := ops.spare_bytes(share)) is None:
+        return None
+    config = shard.config
+    spare -= 16 * args.max_num_batched_tokens * (config.mlp_width // shard.tensor + 2 * config.width) + (256 << 20)
+    spare -= 0 if shard.rank else _TOWER_BYTES + int(args.mm_processor_cache_gb * 2**30)
+    return max(0, spare // _block_bytes(shard, ops))
+
+
+def size_cache(shard: Shard, ops: Ops, args: EngineArgs, fitting: int | None = None) -> tuple[int, int]:
+    """The number of blocks and the context length. One request of that length always fits, so none waits for ever.
+
+    `fitting` is what the fullest GPU has room for.
+    """
+    config, asked = shard.config, args.max_model_len
     if asked is not None and asked > config.context:
         raise InputError(f"max_model_len={asked} exceeds the {config.context} positions of this model. Lower it.")
-    block_bytes = BLOCK * config.layers * ops.kv_bytes(config.kv_heads, config.head_dim)
-    needed = -(-(asked or 1) // BLOCK)
+    sizes = [_block_bytes(each, ops) for each in shard.all]
+    block_bytes, needed = max(sizes), -(-(asked or 1) // BLOCK)
     if args.kv_cache_memory_bytes is None:
-        blocks = max(needed, min(_DEFAULT_TOKENS // BLOCK, _DEFAULT_BYTES // block_bytes))
+        usual = min(_DEFAULT_TOKENS // BLOCK, _DEFAULT_BYTES // sum(sizes)) if fitting is None else fitting
+        blocks = max(needed, min(usual, _MOST_BLOCKS))
     elif (blocks := args.kv_cache_memory_bytes // block_bytes) < needed:
         raise InputError(
             f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds {blocks * BLOCK} tokens, too few for one "
             f"request. Raise it to {needed * block_bytes}{', or lower max_model_len' if asked else ''}."
         )
-    if blocks * block_bytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if fitting is not None and blocks > fitting:
+        remedy = "Lower kv_cache_memory_bytes" if args.kv_cache_memory_bytes else "Raise gpu_memory_utilization"
         raise InputError(
-            f"A KV cache of {blocks * block_bytes} bytes exceeds this machine's memory of {memory}. "
+            f"Beside the weights, the GPU has room for the keys and values of {fitting * BLOCK} tokens, not "
+            f"{blocks * BLOCK}. {remedy}, {'lower max_model_len, ' if asked else ''}free the GPU of other programs, "
+            "or split the model with tensor_parallel_size."
+        )
+    if not ops.gpu and blocks * sum(sizes) > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InputError(
+            f"A KV cache of {blocks * sum(sizes)} bytes exceeds this machine's memory of {memory}. "
             "Lower kv_cache_memory_bytes or max_model_len."
         )
-    context = asked or min(config.context, blocks * BLOCK)
-    if asked is None and context < config.context:
-        log.info("Requests are limited to the %d tokens that the KV cache holds; max_model_len raises that.", context)
-    return blocks, context
+    return blocks, asked or min(config.context, blocks * BLOCK)
+
+
+def _block_bytes(shard: Shard, ops: Ops) -> int:
+    return BLOCK * len(shard.layers) * ops.kv_bytes(shard.kv_heads, shard.config.head_dim)

@@ -18,8 +18,8 @@ _LONGEST = 24
 
 
 class Speculation:
-    def __init__(self, family: Family, args: EngineArgs) -> None:
-        config = args.speculative_config
+    def __init__(self, family: Family, args: EngineArgs, *, gpu: bool = False) -> None:
+        config, self._gpu = args.speculative_config, gpu
         # torch's rounding depends on the number of rows, so on the exact path drafts could tip a near tie.
         wanted = args.speculation and (args.dtype != "float32" or config)
         self._most = config.get("num_speculative_tokens", _LONGEST) if wanted else 0
@@ -38,6 +38,8 @@ class Speculation:
             sequence, prompt = chunk.sequence, len(chunk.sequence.prompt.token_ids)
             room = min(context, prompt + (request.params.max_tokens or context)) - chunk.end - 1
             drafts.append([])
+            if self._gpu and request.grammar:  # all of a step's masks are needed before any of its tokens is known
+                continue
             if min(share, room) > 0 and prompt < chunk.end == len(sequence.tokens) and sequence not in self._broken:
                 try:
                     drafts[-1] = self._caught_up(sequence, request).draft(min(share, room), threshold)

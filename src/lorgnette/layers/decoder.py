@@ -8,6 +8,7 @@ from lorgnette.core.batch import Batch, Routing
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.shard import Shard
 from lorgnette.layers.tables import Embedding
 from lorgnette.ops.interface import Handle
 
@@ -19,11 +20,12 @@ def _norm(loader: Loader, config: DecoderConfig, name: str, width: int | None = 
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, config: DecoderConfig, name: str, window: int) -> None:
-        self._ops, self._attention = loader.ops, (config.attention_scale, config.attention_cap, window)
+    def __init__(self, loader: Loader, decoder: str, number: int, shard: Shard) -> None:
+        config, name = shard.config, f"{decoder}.layers.{number}"
+        self._ops, self._attention = loader.ops, (config.attention_scale, config.attention_cap, config.windows[number])
         width, q, kv = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self._widths = [q, kv, kv]
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self._widths = [part.stop - part.start for part in (shard.queries, shard.keys, shard.keys)]
+        attention, mlp, gain = f"{name}.self_attn", f"{name}.mlp", config.branch_gain
         before_mlp = _norm(loader, config, f"{name}.post_attention_layernorm")
         self.after_attention = self.after_mlp = None
         if config.gemma_norms:  # here that name means what it says
@@ -38,8 +40,11 @@ class DecoderLayer:
             width,
             bias=config.qkv_bias,
             norm=_norm(loader, config, f"{name}.input_layernorm"),
+            rows=(shard.queries, shard.keys, shard.keys),
         )
-        self.out = Linear(loader, {f"{attention}.o_proj": width}, q, bias=config.out_bias, gain=config.branch_gain)
+        self.out = Linear(
+            loader, {f"{attention}.o_proj": width}, q, bias=config.out_bias, gain=gain, columns=shard.queries
+        )
         self.up = Linear(
             loader,
             {f"{mlp}.gate_proj": config.mlp_width, f"{mlp}.up_proj": config.mlp_width},
@@ -48,9 +53,10 @@ class DecoderLayer:
             norm=before_mlp,
             activation=config.activation,
             gated=True,
+            rows=(shard.mlp, shard.mlp),
         )
         self.down = Linear(
-            loader, {f"{mlp}.down_proj": width}, config.mlp_width, bias=config.mlp_bias, gain=config.branch_gain
+            loader, {f"{mlp}.down_proj": width}, config.mlp_width, bias=config.mlp_bias, gain=gain, columns=shard.mlp
         )
 
     def __call__(self, x: Tensor, batch: Batch, cache: Handle, all_reduce: AllReduce | None) -> Tensor:
@@ -73,9 +79,28 @@ class DecoderLayer:
         return join(self.down, self.up(x, routing), self.after_mlp, x)
 
 
+class Layers:
+    """A shard's part of the decoder's layers."""
+
+    def __init__(self, loader: Loader, name: str, shard: Shard) -> None:
+        self.shard = shard
+        self.by_number = {number: DecoderLayer(loader, name, number, shard) for number in shard.layers}
+
+    def __call__(self, batch: Batch, caches: Sequence[Handle], all_reduce: AllReduce | None = None) -> Tensor:
+        x = batch.embeddings
+        for (number, layer), cache in zip(self.by_number.items(), caches, strict=True):
+            for rows, added in batch.deepstack:
+                if number in added:
+                    x = x.index_add(0, rows, added[number])
+            x = layer(x, batch, cache, all_reduce)
+        return x
+
+
 class Decoder:
-    def __init__(self, loader: Loader, config: DecoderConfig, name: str) -> None:
-        self.config = config
+    """What the first process of a model holds: both ends whole, and its shard of the layers between them."""
+
+    def __init__(self, loader: Loader, name: str, shard: Shard) -> None:
+        self.config = config = shard.config
         # The head before the layers: its unpacked copy is the largest, so it should come and go while little is loaded.
         self.embedding = Embedding(loader, f"{name}.embed_tokens", config.vocab_size, config.width)
         self.head = Linear(
@@ -87,17 +112,9 @@ class Decoder:
             cap=config.logit_cap,
             tied_to=f"{name}.embed_tokens" if config.tied else None,
         )
-        self.layers = [DecoderLayer(loader, config, f"{name}.layers.{i}", w) for i, w in enumerate(config.windows)]
+        self.layers = Layers(loader, name, shard)
+        for number in range(shard.layers.stop, config.layers):
+            DecoderLayer(loader.elsewhere(), name, number, shard)
 
     def embed(self, tokens: Tensor, routing: Routing) -> Tensor:
         return self.embedding(tokens, routing) * self.config.embedding_gain
-
-    def __call__(self, batch: Batch, caches: Sequence[Handle], all_reduce: AllReduce | None = None) -> Tensor:
-        """The last layer's output for every row; `head` turns those that are wanted into logits."""
-        x = batch.embeddings
-        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            for rows, added in batch.deepstack:
-                if number in added:
-                    x = x.index_add(0, rows, added[number])
-            x = layer(x, batch, cache, all_reduce)
-        return x

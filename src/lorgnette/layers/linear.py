@@ -1,7 +1,6 @@
 """The modules that own weights. Each keeps its own in `base`; an adapter may hold a variant of that for its rows."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +9,8 @@ from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
 from lorgnette.lora.sites import Change
 from lorgnette.ops.interface import Activation, Handle
+
+_ALL = slice(0, None)
 
 
 def _either(changed: Tensor | None, base: Tensor) -> Tensor:
@@ -53,11 +54,14 @@ class Linear:
         gain: float = 1.0,
         cap: float = 0.0,
         tied_to: str | None = None,
+        rows: Sequence[slice] = (),
+        columns: slice = _ALL,
     ) -> None:
         """`outputs` names the checkpoint's modules that share this input, with their widths; they run as one.
 
         A patch convolution gives its kernel's shape as `inputs`. The result is multiplied by `gain`, and
-        soft-capped at `cap` unless that is 0.
+        soft-capped at `cap` unless that is 0. A shard keeps some `rows` of each module's weight, or else some
+        `columns`, and then gives a part of a sum.
         """
         self._ops, self._norm, self._gain, self._cap = loader.ops, norm, gain, cap
         self._activation: Activation = "soft_cap" if cap else activation
@@ -66,25 +70,27 @@ class Linear:
             loader.site(self, "linear", name, (width, *shape), bias=bias, tied_to=tied_to)
             for name, width in outputs.items()
         ]
-        self._pack = partial(loader.ops.matrix, gated=gated, fast=fast)
-        self._matrix = self._pack([site.read().flatten(1) for site in self._sites])
-        self.base = self.variant({})
+        self._gated, self._fast = gated, fast
+        self._rows, self._columns = rows or [_ALL] * len(outputs), columns
+        if loader.holds:
+            self._matrix = self._packed({})
+            self.base = self.variant({})
 
     def variant(self, changes: Mapping[str, Change]) -> Handle:
         """Shares the base's matrix unless a weight is replaced outright: low-rank terms are never merged into it."""
-        slices = [(site, changes.get(site.name, Change())) for site in self._sites]
-        matrix = self._matrix
-        if any(change.weight is not None for _, change in slices):
-            matrix = self._pack([site.weight(change).flatten(1) for site, change in slices])
-        scales, biases = [], []
-        for site, change in slices:
-            ones = torch.ones(site.shape[0], dtype=torch.float32)
-            scales.append(_either(change.scale, ones))
-            biases.append(_either(change.bias, _either(site.bias, 0 * ones)))
+        replaced = any(change.weight is not None for change in changes.values())
+        scales, biases, terms = [], [], []
+        for site, rows in zip(self._sites, self._rows, strict=True):
+            change, ones = changes.get(site.name, Change()), torch.ones(site.shape[0], dtype=torch.float32)
+            scales.append(_either(change.scale, ones)[rows])
+            biases.append(_either(change.bias, _either(site.bias, 0 * ones))[rows])
+            terms.append((len(scales[-1]), [(down[:, self._columns], up[rows]) for down, up in change.terms]))
         scale, bias = torch.cat(scales) * self._gain, torch.cat(biases) * self._gain
-        low_rank = _stack([(site.shape[0], change.terms) for site, change in slices])
         return self._ops.projection(
-            matrix, low_rank, scale if (scale != 1).any() else None, bias if bias.any() else None
+            self._packed(changes) if replaced else self._matrix,
+            _stack(terms),
+            scale if (scale != 1).any() else None,
+            bias if bias.any() and not self._columns.start else None,  # a sum takes it once
         )
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
@@ -92,6 +98,11 @@ class Linear:
         return self._ops.linear(
             x, projections, routing.slots, norms=norms, activation=self._activation, cap=self._cap, residual=residual
         )
+
+    def _packed(self, changes: Mapping[str, Change]) -> Handle:
+        weights = (site.weight(changes.get(site.name, Change())).flatten(1) for site in self._sites)
+        parts = [weight[rows, self._columns] for weight, rows in zip(weights, self._rows, strict=True)]
+        return self._ops.matrix(parts, gated=self._gated, fast=self._fast)
 
 
 def _stack(slices: Sequence[tuple[int, Sequence[tuple[Tensor, Tensor]]]]) -> tuple[Tensor, Tensor] | None:

@@ -26,6 +26,7 @@ def _read(
 class Loader:
     def __init__(self, tensors: Tensors | DummyTensors, ops: Ops, sites: Sites) -> None:
         self.ops = ops
+        self.holds = True  # whether this process runs the modules
         self._tensors, self._sites = tensors, sites
         self._part: Part = "language model"
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
@@ -36,6 +37,12 @@ class Loader:
         """The same loader, for the modules of another part."""
         view = copy.copy(self)
         view._part = part
+        return view
+
+    def elsewhere(self) -> Self:
+        """For modules that another process runs. Adapters are still fitted to them here."""
+        view = copy.copy(self)
+        view.holds = False
         return view
 
     def site(
@@ -59,7 +66,8 @@ class Loader:
         self._left -= {stored, f"{name}.bias"} if bias else {stored}
         biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
         read = partial(_read, self._tensors, self._alive, stored, shape)
-        site = self._sites.by_name[name] = Site(name, self._part, kind, shape, owner, read, biases, tied_to, spelled)
+        held = owner if self.holds else None
+        site = self._sites.by_name[name] = Site(name, self._part, kind, shape, held, read, biases, tied_to, spelled)
         return site
 
     def skip(self, *modules: str) -> None:

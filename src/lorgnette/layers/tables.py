@@ -15,11 +15,11 @@ class Parameter:
     """A bare tensor of a tower or connector, which runs under one adapter at a time."""
 
     def __init__(self, loader: Loader, name: str, *shape: int) -> None:
-        self._site = loader.site(self, "bare", name, shape)
+        self._site, self._device = loader.site(self, "bare", name, shape), loader.ops.device
         self.base = self.variant({name: Change()})
 
     def variant(self, changes: Mapping[str, Change]) -> Tensor:
-        return self._site.weight(changes[self._site.name]).float()
+        return self._site.weight(changes[self._site.name]).float().to(self._device)
 
     def __call__(self, routing: Routing) -> Tensor:
         value: Tensor = routing.choices(self)[0]
@@ -28,16 +28,20 @@ class Parameter:
 
 class Embedding:
     def __init__(self, loader: Loader, name: str, rows: int, width: int) -> None:
-        self._name = name
+        self._name, self._device = name, loader.ops.device
         # In the checkpoint's own type, which loses nothing.
-        self.base = Change(loader.site(self, "table", name, (rows, width)).read())
+        self.base = Change(loader.site(self, "table", name, (rows, width)).read().to(self._device))
 
     def variant(self, changes: Mapping[str, Change]) -> Change:
-        change = changes[self._name]
-        return Change(self.base.weight if change.weight is None else change.weight, change.terms, change.scale)
+        change, device = changes[self._name], self._device
+        return Change(
+            self.base.weight if change.weight is None else change.weight.to(device),
+            [(down.to(device), up.to(device)) for down, up in change.terms],
+            None if change.scale is None else change.scale.to(device),
+        )
 
     def __call__(self, ids: Tensor, routing: Routing) -> Tensor:
-        first, *others = routing.choices(self)
+        ids, (first, *others) = ids.to(self._device), routing.choices(self)
         rows = _look_up(first, ids)
         for slot, table in enumerate(others, 1):
             mine = routing.slots == slot

@@ -11,7 +11,7 @@ from torch.nn import functional
 from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.batch import Routing
 from lorgnette.core.errors import CheckpointError
-from lorgnette.core.prompt import Pixels
+from lorgnette.core.prompt import Tile
 from lorgnette.layers.decoder_config import activation_named
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
@@ -79,23 +79,27 @@ class Block:
     fast: bool = False  # only for real weights that have passed the quality gate in that number format
 
 
-def patches(pixels: Pixels, size: int, processor: Json, canvas: int | None = None) -> Tensor:
-    """Normalized patches in raster order, each flattened as a convolution's kernel is: (channel, y, x).
+def patches(
+    tiles: Sequence[Tile], size: int, processor: Json, device: torch.device, canvas: int | None = None
+) -> Tensor:
+    """Each tile's normalized patches in raster order, flattened as a convolution's kernel is: (channel, y, x).
 
     With `canvas`, the normalized pixels are first centred on a square of zeros.
     """
-    x = torch.tensor(pixels).permute(2, 0, 1).contiguous().float().div_(255)
-    x.sub_(x.new_tensor(processor["image_mean"]).view(-1, 1, 1)).div_(
-        x.new_tensor(processor["image_std"]).view(-1, 1, 1)
-    )
-    if canvas is not None:
-        tall, wide = canvas - x.shape[1], canvas - x.shape[2]
-        x = functional.pad(x, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
-    return x.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4).reshape(-1, 3 * size * size)
+    mean, spread = (torch.tensor(processor[key]).view(-1, 1, 1).to(device) for key in ("image_mean", "image_std"))
+
+    def of(tile: Tile) -> Tensor:
+        x = torch.tensor(tile.pixels).to(device).permute(2, 0, 1).contiguous().float().div_(255).sub_(mean).div_(spread)
+        if canvas is not None:
+            tall, wide = canvas - x.shape[1], canvas - x.shape[2]
+            x = functional.pad(x, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
+        return x.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
+
+    return torch.stack([of(tile) for tile in tiles]).view(-1, 3 * size * size)
 
 
 def merge_patches(x: Tensor, columns: int, factor: int) -> Tensor:
-    """Joins each `factor` by `factor` square of a grid into one row, ordered (y, x, channel)."""
+    """Joins each `factor` by `factor` square of a grid into one row, ordered (y, x, channel). Grids may be stacked."""
     squares = x.reshape(-1, factor, columns // factor, factor, x.shape[1]).transpose(1, 2)
     return squares.reshape(-1, factor * factor * x.shape[1])
 
@@ -124,8 +128,8 @@ class TowerLayer:
         self.down = Linear(loader, {f"{name}.{block.down}": width}, config.mlp_width, bias=block.mlp_bias, fast=fast)
         self.gains = [Parameter(loader, f"{name}.{gain}", width) for gain in block.gains]
 
-    def __call__(self, x: Tensor, routing: Routing, turn: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """`turn` is the cosines and sines of rotary positions."""
+    def __call__(self, x: Tensor, routing: Routing, tiles: int, turn: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`x` holds that many tiles of one size. `turn` is the cosines and sines of rotary positions."""
 
         def join(index: int, branch: Linear, inner: Tensor, residual: Tensor) -> Tensor:
             if not self.gains:
@@ -138,7 +142,8 @@ class TowerLayer:
         q, k, v = qkv.chunk(3, dim=1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q, routing), self.qk_norms[1](k, routing)
-        x = join(0, self.out, self._ops.attention(q, k, v, self._head_dim, self._head_dim**-0.5, fast=self._fast), x)
+        attended = self._ops.attention(q, k, v, self._head_dim, self._head_dim**-0.5, segments=tiles, fast=self._fast)
+        x = join(0, self.out, attended, x)
         return join(1, self.down, self.up(x, routing), x)
 
 
@@ -153,11 +158,11 @@ class Tower:
         loader.skip(*(f"{name}.{i}" for i in range(len(self.layers), config.layers)))
 
     def __call__(
-        self, x: Tensor, routing: Routing, turn: tuple[Tensor, Tensor] | None = None
+        self, x: Tensor, routing: Routing, tiles: int, turn: tuple[Tensor, Tensor] | None = None
     ) -> Generator[None, None, list[Tensor]]:
         states = {0: x}
         for depth, layer in enumerate(self.layers, 1):
-            x = layer(x, routing, turn)
+            x = layer(x, routing, tiles, turn)
             if depth in self._depths:
                 states[depth] = x
             yield
@@ -175,5 +180,6 @@ class Siglip:
         self.positions = Embedding(loader, f"{name}.embeddings.position_embedding", config.side**2, config.width)
         self.blocks = Tower(loader, config, f"{name}.encoder.layers", Block(fast=fast), depths)
 
-    def __call__(self, x: Tensor, routing: Routing) -> Generator[None, None, list[Tensor]]:
-        return self.blocks(self.patch(x, routing, self.positions(torch.arange(len(x)), routing)), routing)
+    def __call__(self, x: Tensor, routing: Routing, tiles: int) -> Generator[None, None, list[Tensor]]:
+        positions = self.positions(torch.arange(len(x) // tiles).repeat(tiles), routing)
+        return self.blocks(self.patch(x, routing, positions), routing, tiles)

@@ -14,7 +14,7 @@ from lorgnette.core.adapter import Adapter
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.hashing import digest, integers
 from lorgnette.lora.peft import PeftFolder, Role, SavedModule
-from lorgnette.lora.sites import PARTS, Change, Owner, Part, Site, Sites
+from lorgnette.lora.sites import PARTS, Change, Part, Site, Sites, variants
 
 
 @dataclass
@@ -66,19 +66,19 @@ class Binding:
             yield
 
     def finish(self) -> Generator[None, None, Adapter]:
-        by_owner: dict[Owner, dict[str, Change]] = defaultdict(dict)
         contents: dict[bool, list[bytes]] = {False: [], True: []}
         for site in sorted(self._changes, key=lambda site: site.name):
-            by_owner[site.owner][site.name] = change = self._changes[site]
+            change = self._changes[site]
             tensors = [change.weight, change.scale, change.bias, *(factor for term in change.terms for factor in term)]
             contents[site.part == "language model"].append(digest(site.name.encode(), *map(_content, tensors)))
             yield
-        variants: dict[object, object] = {}
-        for owner, changes in by_owner.items():
-            variants[owner] = owner.variant(changes)
+        built: dict[object, object] = {}
+        for owner, variant in variants(self._changes):
+            built[owner] = variant
             yield
         vision, decoder = (digest(*each) if each else b"" for each in contents.values())
-        return Adapter(variants, vision, decoder)
+        shared = {site.name: change for site, change in self._changes.items() if site.name in self._sites.shared}
+        return Adapter(built, vision, decoder, shared)
 
     def _site(self, name: str, module: SavedModule) -> Site:
         if site := self._sites.by_name.get(name.removesuffix(".weight")):  # a bare tensor in another layout

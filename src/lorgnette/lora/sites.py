@@ -1,6 +1,7 @@
 """What the layers and the adapters know of each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -39,7 +40,7 @@ class Site:
     part: Part
     kind: Kind
     shape: tuple[int, ...]
-    owner: Owner
+    owner: Owner | None  # None if only other processes run it
     read: Callable[[], Tensor]  # the base weight as it is in the checkpoint, unquantized
     bias: Tensor | None = None
     tied_to: str | None = None
@@ -49,10 +50,19 @@ class Site:
         return self.read() if change.weight is None else change.weight
 
 
+def variants(changes: Mapping[Site, Change]) -> Iterator[tuple[Owner, Any]]:
+    by_owner: dict[Owner, dict[str, Change]] = defaultdict(dict)
+    for site, change in changes.items():
+        if site.owner is not None:
+            by_owner[site.owner][site.name] = change
+    return ((owner, owner.variant(its_own)) for owner, its_own in by_owner.items())
+
+
 @dataclass
 class Sites:
     by_name: dict[str, Site] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # modules that the checkpoint has but that never run
+    shared: set[str] = field(default_factory=set)  # names of those that other processes run, whole or in part
     spellings: Sequence[Respelling] = ()
     token_id: Callable[[str], int | None] = lambda _: None
 

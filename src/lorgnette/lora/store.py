@@ -41,6 +41,10 @@ class AdapterStore:
         return len(self._held)
 
     @property
+    def held(self) -> set[Adapter | None]:
+        return {ticket.adapter for ticket in self._held.values()}
+
+    @property
     def pinned(self) -> int:
         """Adapters that only requests keep alive."""
         return len(self._alive.keys() - self._held.keys())

@@ -1,7 +1,7 @@
 """What the rest of lorgnette knows of a model family."""
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
@@ -17,13 +17,14 @@ from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
 from lorgnette.lora.sites import Site, Sites
+from lorgnette.models.shared import DECODER
 
 
 class Vision(Protocol):
     """A tower and its connector."""
 
-    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
-        """Yields after each layer, so that the engine can pause or cancel there."""
+    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+        """Each tile's rows. Yields after each layer, so that the engine can pause or cancel there."""
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features: ...
 
@@ -31,8 +32,8 @@ class Vision(Protocol):
 @dataclass(frozen=True)
 class Model:
     decoder: Decoder
-    vision: Vision | None = None
-    sites: Sites = field(default_factory=Sites)  # where adapters attach
+    vision: Vision | None
+    sites: Sites  # where adapters attach
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Family:
     """A checkpoint as far as it is known without its weights. The defaults are those of a text-only model."""
 
     decoder: DecoderConfig
+    decoder_name = DECODER  # the module that holds its layers
     placeholder: str | None = None  # stands for one image in a raw prompt
     placeholder_token: str | None = None  # a special token that does too, where the placeholder is plain text
     stop_tokens: Sequence[str] = ()  # end a turn, whatever the configs say
@@ -102,5 +104,5 @@ class Family:
         """The tiles of an RGB image, in the order that `Vision.assemble` expects."""
         raise NotImplementedError
 
-    def load(self, loader: Loader) -> Model:
-        raise NotImplementedError
+    def load_vision(self, loader: Loader) -> Vision | None:
+        return None

@@ -16,7 +16,6 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig, activation_named
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
@@ -24,7 +23,7 @@ from lorgnette.layers.tables import Parameter
 from lorgnette.layers.vit import SIGLIP_DEFAULTS, Siglip, TowerConfig, merge_patches, patches
 from lorgnette.lora.sites import Site
 from lorgnette.models import shared
-from lorgnette.models.family import Family, Model, PageStyle
+from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import require_standard_pixels, tile_count, with_options
 
 _TOWER = "model.vision_tower"
@@ -126,9 +125,8 @@ class Granite(Family):
         )
         return [np.asarray(image.resize((tile, tile), resample)), *shared.grid_tiles(canvas, columns, rows)]
 
-    def load(self, loader: Loader) -> Model:
-        vision = _Vision(loader, self)
-        return Model(Decoder(loader, self.decoder, shared.DECODER), vision)
+    def load_vision(self, loader: Loader) -> "_Vision":
+        return _Vision(loader, self)
 
 
 class _Projector:
@@ -165,10 +163,11 @@ class _Projector:
         last = norm(f"{layer}.output_query.LayerNorm")
         self.out = Linear(loader, {f"{name}.out_linear": family.decoder.width}, width, bias=True, norm=last)
 
-    def __call__(self, state: Tensor, routing: Routing) -> Tensor:
-        """A grid of (side, side, decoder width)."""
+    def __call__(self, state: Tensor, routing: Routing, tiles: int) -> Tensor:
+        """The tiles' grids of (side, side, decoder width), one above another."""
         family, width = self._family, state.shape[1]
         across = family.tower.side // family.window
+        down, dim = across * tiles, self._head_dim
 
         def windows(x: Tensor, side: int, added: Parameter) -> Tensor:
             grouped: Tensor = merge_patches(x, across * side, side).unflatten(1, (-1, width))
@@ -181,9 +180,9 @@ class _Projector:
         contexts = (x, windows(state, family.window, self.positions))
         for (query, key_value, out, norm), context in zip(self.attentions, contexts, strict=True):
             k, v = key_value(context, routing).chunk(2, dim=1)
-            y = self._ops.attention(query(x, routing), k, v, self._head_dim, self._head_dim**-0.5, segments=across**2)
+            y = self._ops.attention(query(x, routing), k, v, dim, dim**-0.5, segments=across * down)
             x = norm(out(y, routing, x), routing)
-        return _join(self.out(self.down(self.up(x, routing), routing, x), routing), across, across, family.queries)
+        return _join(self.out(self.down(self.up(x, routing), routing, x), routing), across, down, family.queries)
 
 
 def _join(squares: Tensor, columns: int, rows: int, side: int) -> Tensor:
@@ -193,21 +192,22 @@ def _join(squares: Tensor, columns: int, rows: int, side: int) -> Tensor:
 
 class _Vision:
     def __init__(self, loader: Loader, family: Granite) -> None:
-        self._family = family
+        self._family, self._device = family, loader.ops.device
         self.tower = Siglip(loader.of("tower"), family.tower, _TOWER, [stream[1] for stream in family.streams])
         loader.skip(f"{_TOWER}.post_layernorm", f"{_TOWER}.head")
         loader = loader.of("connector")
         self.projectors = [_Projector(loader, family, name, corner) for name, _, corner, _ in family.streams]
         self.newline = Parameter(loader, "model.image_newline", family.decoder.width) if family.newlines else None
 
-    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
+    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
         """The streams lie side by side in each row."""
-        states = yield from self.tower(patches(tile.pixels, self._family.tower.patch, self._family.processor), routing)
+        x = patches(tiles, self._family.tower.patch, self._family.processor, self._device)
+        states = yield from self.tower(x, routing, len(tiles))
         streams = []
         for projector, state in zip(self.projectors, states, strict=True):
-            streams.append(projector(state, routing))
+            streams.append(projector(state, routing, len(tiles)))
             yield
-        return torch.cat(streams, dim=2).flatten(0, 1)
+        return torch.cat(streams, dim=2).flatten(0, 1).chunk(len(tiles))
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         columns, rows, trim_x, trim_y = plan.layout

@@ -13,12 +13,11 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.vit import Siglip, TowerConfig, merge_patches, patches
-from lorgnette.models.family import Family, Model, PageStyle
+from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, longest_edge, require_standard_pixels, with_options
 from lorgnette.models.shared import grid_tiles
 
@@ -47,6 +46,7 @@ _CONTROL = ("<|", "<row_", "<image>", _FAKE, _GLOBAL)  # granite-docling's other
 
 class Idefics3(Family):
     placeholder = "<image>"
+    decoder_name = "model.text_model"
     spellings = (
         (r"^(?:model\.)?(?=(?:layers|embed_tokens|norm)\b)", "model.text_model."),  # the decoder, trained alone
         (r"^(?=vision_model|connector|text_model)", "model."),
@@ -108,8 +108,8 @@ class Idefics3(Family):
         tiles = grid_tiles(image, columns, rows)
         return tiles if len(tiles) == 1 else [*tiles, np.asarray(image.resize((tile, tile), resample))]
 
-    def load(self, loader: Loader) -> Model:
-        return Model(Decoder(loader, self.decoder, "model.text_model"), _Vision(loader, self))
+    def load_vision(self, loader: Loader) -> "_Vision":
+        return _Vision(loader, self)
 
 
 def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
@@ -120,17 +120,18 @@ def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
 
 class _Vision:
     def __init__(self, loader: Loader, family: Idefics3) -> None:
-        self._family, config = family, family.tower
+        self._family, self._device, config = family, loader.ops.device, family.tower
         loader = loader.of("tower")
         self.tower = Siglip(loader, config, "model.vision_model", fast=(config.width, config.layers) == _GATED_TOWER)
         self.norm = Norm(loader, "model.vision_model.post_layernorm", config.width, config.eps, centred=True)
         outputs = {"model.connector.modality_projection.proj": family.decoder.width}
         self.connector = Linear(loader.of("connector"), outputs, config.width * family.shuffle**2)
 
-    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
+    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
         config, processor = self._family.tower, self._family.processor
-        (x,) = yield from self.tower(patches(tile.pixels, config.patch, processor), routing)
-        return self.connector(merge_patches(self.norm(x, routing), config.side, self._family.shuffle), routing)
+        (x,) = yield from self.tower(patches(tiles, config.patch, processor, self._device), routing, len(tiles))
+        x = merge_patches(self.norm(x, routing), config.side, self._family.shuffle)
+        return self.connector(x, routing).chunk(len(tiles))
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         return Features(torch.cat(list(tiles)))

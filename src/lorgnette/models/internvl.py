@@ -18,14 +18,13 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig, activation_named
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.tables import Parameter
 from lorgnette.layers.vit import Block, Tower, TowerConfig, merge_patches, patches
 from lorgnette.models import shared
-from lorgnette.models.family import Family, Model, PageStyle
+from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, require_standard_pixels, tile_count, with_options
 
 log = logging.getLogger(__name__)
@@ -156,9 +155,8 @@ class InternVL(Family):
             tiles += shared.grid_tiles(resized, columns, rows)
         return tiles
 
-    def load(self, loader: Loader) -> Model:
-        vision = _Vision(loader, self)
-        return Model(Decoder(loader, self.decoder, shared.DECODER), vision)
+    def load_vision(self, loader: Loader) -> "_Vision":
+        return _Vision(loader, self)
 
 
 def _grids(fewest: int, most: int) -> list[Grid]:
@@ -178,7 +176,7 @@ class _Vision:
             qk_norm=vision.get("qk_normalization" if original else "use_qk_norm", original),
             gains=("lambda_1", "lambda_2"),
         )
-        loader = loader.of("tower")
+        loader, self._device = loader.of("tower"), loader.ops.device
         kernel = (3, config.patch, config.patch)
         self.patch = Linear(loader, {f"{embeddings}.patch_embeddings.projection": width}, kernel, bias=True)
         self.first_row = Parameter(loader, f"{embeddings}.cls_token", 1, 1, width)
@@ -196,18 +194,20 @@ class _Vision:
         self.up = Linear(loader, {f"{_CONNECTOR}.linear_1": out}, merged, bias=True, norm=norm, activation=activation)
         self.down = Linear(loader, {f"{_CONNECTOR}.linear_2": out}, out, bias=True)
 
-    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
+    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
         family, config = self._family, self._family.tower
         side, positions = family.tile // config.patch, self.positions(routing)[0]
         if side != config.side:
             grid = positions[1:].T.reshape(1, -1, config.side, config.side)
             positions = torch.cat([positions[:1], functional.interpolate(grid, side, mode="bicubic")[0].flatten(1).T])
-        x = self.patch(patches(tile.pixels, config.patch, family.processor), routing)
-        (x,) = yield from self.blocks(torch.cat([self.first_row(routing)[0], x]) + positions, routing)
-        x = merge_patches((self.norm(x, routing) if self.norm else x)[1:], side, family.shuffle)
+        count, x = len(tiles), self.patch(patches(tiles, config.patch, family.processor, self._device), routing)
+        x = torch.cat([self.first_row(routing).expand(count, 1, -1), x.unflatten(0, (count, -1))], dim=1) + positions
+        (x,) = yield from self.blocks(x.flatten(0, 1), routing, count)
+        x = (self.norm(x, routing) if self.norm else x).unflatten(0, (count, -1))[:, 1:]
+        x = merge_patches(x.flatten(0, 1), side, family.shuffle)
         if family.by_columns:
-            x = x.unflatten(0, (side // family.shuffle, -1)).transpose(0, 1).flatten(0, 1)
-        return self.down(self.up(x, routing), routing)
+            x = x.unflatten(0, (count, side // family.shuffle, -1)).transpose(1, 2).flatten(0, 2)
+        return self.down(self.up(x, routing), routing).chunk(count)
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         return Features(torch.cat(list(tiles)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,13 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig, activation_named, frequencies
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.vit import Block, Tower, TowerConfig, merge_patches, patches
 from lorgnette.lora.sites import Site
 from lorgnette.models import shared
-from lorgnette.models.family import Family, Model, PageStyle
+from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import longest_edge, require_standard_pixels, with_options
 
 _TOWER, _CONNECTOR = "model.vision_encoder", "model.vision_projection"
@@ -84,9 +84,8 @@ class LightOnOcr(Family):
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
         return [np.asarray(image.resize(list(plan.layout), self.processor["resample"]))]
 
-    def load(self, loader: Loader) -> Model:
-        vision = _Vision(loader, self)
-        return Model(Decoder(loader, self.decoder, shared.DECODER), vision)
+    def load_vision(self, loader: Loader) -> "_Vision":
+        return _Vision(loader, self)
 
 
 class _Vision:
@@ -96,7 +95,7 @@ class _Vision:
         vision = settings["vision_config"]
         if (rope := vision.get("rope_parameters") or {}).get("rope_type") == "axial":  # transformers' name for these
             vision = vision | {"rope_parameters": rope | {"rope_type": "default"}}
-        self.frequencies = frequencies(vision, width // config.heads)
+        self.frequencies = frequencies(vision, width // config.heads).to(loader.ops.device)
         self.patch = Linear(loader, {f"{_TOWER}.patch_conv": width}, (3, config.patch, config.patch))
         self.first_norm = Norm(loader, f"{_TOWER}.ln_pre", width, config.eps)
         depth = config.depth(settings.get("vision_feature_layer", -1))
@@ -108,16 +107,23 @@ class _Vision:
         self.up = Linear(loader, {f"{_CONNECTOR}.linear_1": out}, width, bias=bias, activation=activation)
         self.down = Linear(loader, {f"{_CONNECTOR}.linear_2": out}, out, bias=bias)
 
-    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
-        family, size = self._family, self._family.tower.patch
-        x = self.first_norm(self.patch(patches(tile.pixels, size, family.processor), routing), routing)
+    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+        encoded: list[Tensor] = []
+        for _, alike in groupby(tiles, lambda tile: tile.pixels.shape):
+            encoded += yield from self._encode_alike(list(alike), routing)
+        return encoded
+
+    def _encode_alike(self, tiles: list[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+        family, size, device = self._family, self._family.tower.patch, self.frequencies.device
+        x = self.first_norm(self.patch(patches(tiles, size, family.processor, device), routing), routing)
         # Even frequencies turn with a patch's row, odd ones with its column.
-        columns, index = tile.pixels.shape[1] // size, torch.arange(len(x))[:, None]
+        columns = tiles[0].pixels.shape[1] // size
+        index = torch.arange(len(x) // len(tiles), device=device).repeat(len(tiles))[:, None]
         angles = torch.cat([index // columns * self.frequencies[::2], index % columns * self.frequencies[1::2]], dim=1)
-        (x,) = yield from self.blocks(x, routing, (angles.cos(), angles.sin()))
+        (x,) = yield from self.blocks(x, routing, len(tiles), (angles.cos(), angles.sin()))
         x = merge_patches(self.norm(x, routing), columns, family.merge)
         x = x.unflatten(1, (family.merge**2, -1)).transpose(1, 2).flatten(1)  # this merger wants the channel first
-        return self.down(self.up(self.merger(x, routing), routing), routing)
+        return self.down(self.up(self.merger(x, routing), routing), routing).chunk(len(tiles))
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         return Features(tiles[0])

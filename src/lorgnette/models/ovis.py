@@ -19,7 +19,6 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
@@ -27,7 +26,7 @@ from lorgnette.layers.tables import Embedding
 from lorgnette.layers.vit import SIGLIP_DEFAULTS, Block, Siglip, Tower, TowerConfig, merge_patches, patches
 from lorgnette.lora.sites import Change
 from lorgnette.models import shared
-from lorgnette.models.family import Family, Model, PageStyle
+from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, require_standard_pixels, tile_count, with_options
 from lorgnette.ops.interface import Handle
 
@@ -163,9 +162,8 @@ class Ovis(Family):
         sizes = ([max(1, int(side / max(crop.size) * tile)) for side in crop.size] for crop in crops)
         return [np.asarray(crop.resize(size, resample)) for crop, size in zip(crops, sizes, strict=True)]
 
-    def load(self, loader: Loader) -> Model:
-        vision = _Vision(loader, self)
-        return Model(Decoder(loader, self.decoder, shared.DECODER), vision)
+    def load_vision(self, loader: Loader) -> "_Vision":
+        return _Vision(loader, self)
 
 
 def _cells(size: tuple[int, int], columns: int, rows: int) -> list[tuple[int, int, int, int]]:
@@ -202,9 +200,9 @@ class _Aim:
         )
         self.blocks = Tower(loader, config, f"{_TOWER}.encoder.layers", block)
 
-    def __call__(self, x: Tensor, routing: Routing) -> Generator[None, None, list[Tensor]]:
-        positions = self.positions(torch.arange(len(x)), routing)
-        return self.blocks(self.norm(self.patch(x, routing), routing, positions), routing)
+    def __call__(self, x: Tensor, routing: Routing, tiles: int) -> Generator[None, None, list[Tensor]]:
+        positions = self.positions(torch.arange(len(x) // tiles).repeat(tiles), routing)
+        return self.blocks(self.norm(self.patch(x, routing), routing, positions), routing, tiles)
 
 
 class _Table:
@@ -219,7 +217,8 @@ class _Table:
         table = self._site.weight(changes[_TABLE])
         indicators = table[-_INDICATORS:].float() * self._gain
         matrix = self._ops.matrix([table[:-_INDICATORS].T])
-        return self._ops.projection(matrix, scale=torch.full_like(indicators[0], self._gain)), indicators
+        projection = self._ops.projection(matrix, scale=torch.full_like(indicators[0], self._gain))
+        return projection, indicators.to(self._ops.device)
 
     def __call__(self, probabilities: Tensor, routing: Routing) -> Tensor:
         return self._ops.linear(probabilities, [routing.choices(self)[0][0]])
@@ -231,7 +230,7 @@ class _Table:
 
 class _Vision:
     def __init__(self, loader: Loader, family: Ovis) -> None:
-        self._family, config = family, family.tower
+        self._family, self._device, config = family, loader.ops.device, family.tower
         loader = loader.of("tower")
         self.tower = Siglip(loader, config, _TOWER) if family.siglip else _Aim(loader, family)
         self.norm = None
@@ -245,17 +244,18 @@ class _Vision:
         # The authors hand these rows to the decoder before it scales its input, so Gemma2 scales them too.
         self.table = _Table(loader, words + _INDICATORS, family.decoder.width, family.decoder.embedding_gain)
 
-    def encode(self, tile: Tile, routing: Routing) -> Generator[None, None, Tensor]:
+    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
         family, config = self._family, self._family.tower
-        (x,) = yield from self.tower(patches(tile.pixels, config.patch, family.processor, config.tile), routing)
-        grid = (self.norm(x, routing) if self.norm else x).unflatten(0, (config.side, config.side))
+        x = patches(tiles, config.patch, family.processor, self._device, config.tile)
+        (x,) = yield from self.tower(x, routing, len(tiles))
+        grids = (self.norm(x, routing) if self.norm else x).unflatten(0, (-1, config.side, config.side))
         extra = -config.side % family.stride
-        x = functional.pad(grid, (0, 0, 0, extra, 0, extra)).flatten(0, 1)
+        x = functional.pad(grids, (0, 0, 0, extra, 0, extra)).flatten(0, 2)
         scores = self.head_norm(self.head(merge_patches(x, config.side + extra, family.stride), routing), routing)
         yield
-        if family.visual.get("tokenize_function") == "st_argmax":
-            return self.table(torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1), routing)
-        return self.table(scores.softmax(1), routing)
+        hard = family.visual.get("tokenize_function") == "st_argmax"
+        odds = torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1) if hard else scores.softmax(1)
+        return self.table(odds, routing).chunk(len(tiles))
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         indicators, encoded = self.table.indicators(routing), iter(tiles)

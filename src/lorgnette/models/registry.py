@@ -1,6 +1,6 @@
 """From a model's name to its family, and on to its weights."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 
 from lorgnette.checkpoints import hub
@@ -9,7 +9,9 @@ from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors, weight_files
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.options import EngineArgs
+from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.shard import Shard
 from lorgnette.lora.sites import Sites
 from lorgnette.models.family import Family, Model
 from lorgnette.models.granite import Granite
@@ -61,10 +63,19 @@ def open_family(args: EngineArgs) -> Family:
         raise CheckpointError(f"The configuration of {args.model} lacks {error}. Add it with hf_overrides.") from error
 
 
-def load_model(family: Family, ops: Ops, *, dummy: bool = False) -> Model:
+def open_tensors(family: Family, *, dummy: bool = False) -> Callable[[], Tensors | DummyTensors]:
+    """Fetches the weights. The result opens them, also in another process."""
+    if dummy:
+        return DummyTensors
+    return partial(Tensors, weight_files(family.checkpoint.fetch_weights()), family.spellings)
+
+
+def load_model(
+    family: Family, ops: Ops, tensors: Tensors | DummyTensors | None = None, shard: Shard | None = None
+) -> Model:
     sites = Sites(spellings=family.spellings, token_id=family.checkpoint.tokenizer.token_to_id)
-    tensors = DummyTensors() if dummy else Tensors(weight_files(family.checkpoint.fetch_weights()), family.spellings)
-    loader = Loader(tensors, ops, sites)
-    model = family.load(loader)
+    loader = Loader(tensors or open_tensors(family)(), ops, sites)
+    decoder = Decoder(loader, family.decoder_name, shard or Shard(family.decoder))
+    vision = family.load_vision(loader)
     loader.finish()
-    return replace(model, sites=sites)
+    return Model(decoder, vision, sites)

@@ -1,16 +1,20 @@
 """What a layer may ask of a backend. `reference.py` defines each result; other backends are tested against it.
 
-Activations are float32 matrices with a row per token. Weights are prepared once into handles that only their backend
-reads. An op takes a list of handles and `slots`, an int32 index into that list for each row; a list of one needs none.
+Activations are float32 matrices on the backend's device, with a row per token. Weights are prepared once, from the
+CPU's memory, into handles that only their backend reads. An op takes a list of handles and `slots`, an int32 index into
+that list for each row; a list of one needs none.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from lorgnette.core.batch import Pages
+from lorgnette.core.errors import InputError
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "soft_cap"]
 Handle = Any
@@ -18,6 +22,9 @@ Handle = Any
 
 class Ops(ABC):
     description: str
+    device = torch.device("cpu")
+    gpu = False  # whether work should come in large pieces, and logits stay where they are
+    captures = 4  # worth keeping at once
 
     @abstractmethod
     def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
@@ -42,7 +49,7 @@ class Ops(ABC):
 
     @abstractmethod
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
-        """One layer's keys and values. Memory is committed as blocks are first written."""
+        """One layer's keys and values. A CPU commits the memory as blocks are first written."""
 
     @abstractmethod
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
@@ -86,13 +93,29 @@ class Ops(ABC):
     ) -> Tensor:
         """Stores k and v, then attends causally. Scores are soft-capped, and keys limited to a window, unless 0."""
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Explains a device that is too small for the weights."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise InputError(
+                "The weights do not fit on the GPU. Free it of other programs, or split the model with "
+                "tensor_parallel_size or pipeline_parallel_size."
+            ) from None
+
+    def spare_bytes(self, share: float) -> int | None:
+        """What this process may still allocate before it fills that share of a GPU. None without one."""
+        return None
+
     def captured_rows(self, rows: int) -> int:
         """The size of the capture that serves a step of this many rows."""
         return rows
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
-        """`compute`, cheaper to repeat. It may use only these ops and views, on tensors that stay where they are.
+        """`compute`, cheaper to repeat. Its tensors must stay where they are, and it may run at once.
 
-        Each call says how many of the rows matter. Its result is valid until the next.
+        It may use only these ops and views, and on a GPU whatever else a graph can hold. Each call says how many of
+        the rows matter. Its result is valid until the next replay of any capture.
         """
         return lambda _: compute()

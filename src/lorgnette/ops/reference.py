@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -22,28 +23,31 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor, float], Tensor]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class _Matrix:
+class Matrix:
     weight: Tensor
     gated: bool
 
 
 @dataclass(frozen=True, eq=False)
-class _Projection:
-    matrix: _Matrix
+class Projection:
+    matrix: Matrix
     low_rank: tuple[Tensor, Tensor] | None
     scale: Tensor | None
     bias: Tensor | None
 
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    centred: bool
+
     def __call__(self, x: Tensor) -> Tensor:
-        y = x @ self.matrix.weight.T
-        if self.low_rank is not None:
-            down, up = self.low_rank
-            y += x @ down.T @ up.T
-        if self.scale is not None:
-            y *= self.scale
-        if self.bias is not None:
-            y += self.bias
-        return y
+        if self.centred:
+            return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        y = functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        return y if self.bias is None else y + self.bias
 
 
 def _per_row(x: Tensor, choices: Sequence[Callable[[Tensor], Tensor]], slots: Tensor | None) -> Tensor:
@@ -59,7 +63,7 @@ class Reference(Ops):
     description = "exact float32 path (torch)"
 
     def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
-        return _Matrix(torch.cat([part.float() for part in parts]), gated)
+        return Matrix(torch.cat([part.float() for part in parts]), gated)
 
     def projection(
         self,
@@ -68,12 +72,10 @@ class Reference(Ops):
         scale: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Handle:
-        return _Projection(matrix, low_rank, scale, bias)
+        return Projection(matrix, low_rank, scale, bias)
 
     def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
-        if centred:
-            return lambda x: functional.layer_norm(x, weight.shape, weight, bias, eps)
-        return lambda x: functional.rms_norm(x, weight.shape, weight, eps) + (0 if bias is None else bias)
+        return Norm(weight, bias, eps, centred)
 
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
         return torch.empty(2, blocks, BLOCK, kv_heads, dim, dtype=torch.float32)
@@ -92,7 +94,7 @@ class Reference(Ops):
         cap: float = 0.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = _per_row(_per_row(x, norms, slots), projections, slots)
+        y = self._projected(self._normed(x, norms, slots), projections, slots)
         if projections[0].matrix.gated:
             gates, values = y.chunk(2, dim=1)
             y = _ACTIVATIONS[activation](gates, cap) * values
@@ -103,22 +105,22 @@ class Reference(Ops):
     def norm(
         self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = _per_row(x, norms, slots)
+        y = self._normed(x, norms, slots)
         return y if residual is None else residual + y
 
     def rotate(
         self, x: Tensor, cos: Tensor, sin: Tensor, norms: Sequence[Handle] = (), slots: Tensor | None = None
     ) -> None:
-        a, b = _per_row(x.unflatten(1, (-1, 2 * cos.shape[1])), norms, slots).chunk(2, dim=2)
+        a, b = self._normed(x.unflatten(1, (-1, 2 * cos.shape[1])), norms, slots).chunk(2, dim=2)
         cos, sin = cos[:, None], sin[:, None]
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).flatten(1))
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
     ) -> Tensor:
-        heads = [x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1)).transpose(1, 2) for x in (q, k, v)]
-        y = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], scale=scale, enable_gqa=True)
-        return y.transpose(1, 2).reshape(q.shape)
+        q, k, v = (x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1)).transpose(1, 2) for x in (q, k, v))
+        y = functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        return y.transpose(1, 2).flatten(2).flatten(0, 1)
 
     def paged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
@@ -142,3 +144,23 @@ class Reference(Ops):
             scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
             results.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1))
         return torch.cat(results)
+
+    def _normed(self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None) -> Tensor:
+        return _per_row(x, norms, slots)
+
+    def _projected(self, x: Tensor, projections: Sequence[Handle], slots: Tensor | None) -> Tensor:
+        return _per_row(x, [partial(self._apply, each) for each in projections], slots)
+
+    def _apply(self, projection: Projection, x: Tensor) -> Tensor:
+        y = self._product(x, projection.matrix.weight)
+        if projection.low_rank is not None:
+            down, up = projection.low_rank
+            y += self._product(self._product(x, down), up)
+        if projection.scale is not None:
+            y *= projection.scale
+        if projection.bias is not None:
+            y += projection.bias
+        return y
+
+    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight.T

@@ -3,12 +3,8 @@
 import asyncio
 import itertools
 import logging
-import os
 import queue
 import shutil
-import socket
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import AsyncGenerator, Sequence
@@ -17,12 +13,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lorgnette.core.channel import cause_of_death, spawn
 from lorgnette.core.errors import EngineError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.engine.request import Request
-from lorgnette.process.channel import Abort, Channel, Load, Ready, Report, failed
+from lorgnette.process.messages import Abort, Load, Ready, Report, failed
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +53,7 @@ class _Inbox:
 class EngineClient:
     def __init__(self, args: EngineArgs) -> None:
         """Returns at once, while the model loads. `wait` must follow."""
-        self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))  # removed by whichever process outlives the other
+        self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))
         self.failure: EngineError | None = None
         self.report = Report()  # the latest
         self._patience = Limits.of(args.limits).step_seconds
@@ -66,25 +63,14 @@ class EngineClient:
         self._lock = threading.Lock()  # so that nobody starts to wait after the failure has been announced
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._receive, self._send)]
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
-        with theirs:
-            # Not multiprocessing, which would run the user's script again. A session of its own leaves Ctrl-C to us.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "lorgnette.process.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                # OpenMP's default spin holds a core for milliseconds, which this process needs too.
-                env={"GOMP_SPINCOUNT": "10000"} | dict(os.environ),
-            )
-        self._channel.send((args, self.scratch))
+        self.process, self._channel = spawn("lorgnette.process.worker", self.scratch)
+        self._channel.send(args)
 
     def wait(self) -> Ready:
         try:
             answer = self._channel.receive()
         except (EOFError, OSError):
-            raise EngineError(f"The engine {self._cause_of_death()}") from None
+            raise EngineError(f"The engine {cause_of_death(self.process)}") from None
         if not isinstance(answer, Ready):
             raise answer
         self._channel.connection.settimeout(self._patience)
@@ -152,12 +138,13 @@ class EngineClient:
 
     def _receive(self) -> None:
         try:
-            while True:
-                self._deliver(self._channel.receive())
+            while isinstance(report := self._channel.receive(), Report):
+                self._deliver(report)
+            self._fail(str(report).removeprefix("The engine "))
         except TimeoutError:
             self._fail(f"made no progress for {self._patience:g} s. Restart it, or raise limits.step_seconds.")
         except Exception:
-            self._fail(self._cause_of_death())
+            self._fail(cause_of_death(self.process))
 
     def _deliver(self, report: Report) -> None:
         self.report = replace(report, outputs=[], loaded={})
@@ -170,13 +157,6 @@ class EngineClient:
     def _hand_out(self, output: RequestOutput) -> None:
         if inbox := self._inboxes.get(output.request_id):
             _post(inbox, output)
-
-    def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(2)
-        if self.process.returncode == -9:
-            return "was killed, perhaps for lack of memory. Restart it with more, or with a smaller model or KV cache."
-        return f"ended with status {self.process.returncode}. See its log, then restart it."
 
     def _fail(self, cause: str) -> None:
         with self._lock:

@@ -1,21 +1,17 @@
-"""The engine process: `python -m lorgnette.process.worker DESCRIPTOR`. It lives as long as its channel."""
+"""The engine process, which `client.py` starts. It lives as long as its channel."""
 
 import logging
-import os
 import queue
-import shutil
-import socket
-import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorgnette.core.errors import CheckpointError, InputError
+from lorgnette.core.channel import Channel, attach
+from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.notices import show_notices
-from lorgnette.process.channel import Abort, Channel, Load, Ready, Report, failed
+from lorgnette.process.messages import Abort, Load, Ready, Report, failed
 
 if TYPE_CHECKING:
     from lorgnette.engine.engine import Engine
@@ -71,22 +67,9 @@ def _settled(loading: dict[str, "Ticket"]) -> dict[str, bytes | Exception]:
     return answers
 
 
-def _listen(channel: Channel, inbox: "queue.SimpleQueue[Any]", scratch: Path) -> None:
-    try:
-        with suppress(EOFError, ConnectionError):
-            while True:
-                inbox.put(channel.receive())
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)  # the parent may have been killed
-        os._exit(0)
-
-
 def main() -> None:
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
-    args, scratch = channel.receive()
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    listener = threading.Thread(target=_listen, args=(channel, inbox, scratch), daemon=True)
-    listener.start()  # before the slow imports, so that a parent's death is noticed at once
+    channel, inbox = attach()
+    args = inbox.get()
     from lorgnette.engine.engine import Engine
     from lorgnette.models.registry import open_family
 
@@ -94,12 +77,15 @@ def main() -> None:
     with suppress(ConnectionError):
         try:
             engine = Engine(open_family(args), args, interactive=True)
-        except (InputError, CheckpointError, OSError, MemoryError) as error:
+        except (InputError, CheckpointError, EngineError, OSError, MemoryError) as error:
             channel.send(error)
         else:
             channel.send(Ready(engine.max_model_len, engine.description))
-            serve(engine, channel, inbox, heartbeat=min(0.5, Limits.of(args.limits).step_seconds / 4))
-    listener.join()
+            try:
+                serve(engine, channel, inbox, heartbeat=min(0.5, Limits.of(args.limits).step_seconds / 4))
+            except EngineError as error:
+                channel.send(error)
+    threading.Event().wait()  # for the channel's end
 
 
 if __name__ == "__main__":

@@ -1,14 +1,8 @@
-"""What passes between an engine process and its parent.
+"""What passes between an engine process and its parent."""
 
-Messages are pickled. The channel is a socket pair that no other process can reach, and it carries only objects that
-we built, never a client's bytes.
-"""
-
-import pickle
-import socket
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 
@@ -51,27 +45,3 @@ def failed(request: "Request") -> RequestOutput:
     """The end of a request that never got into the engine."""
     ends = [CompletionOutput(index, "", [], finish_reason="error") for index in range(request.params.n)]
     return RequestOutput(request.id, None, [], None, ends, True, lora_request=request.lora_request)
-
-
-class Channel:
-    """One thread may send while another receives."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self._file = connection.makefile("rb")
-
-    def send(self, message: object) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.connection.sendall(len(data).to_bytes(8, "little") + data)
-
-    def receive(self) -> Any:
-        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
-
-    def close(self) -> None:
-        self._file.close()
-        self.connection.close()
-
-    def _read(self, count: int) -> bytes:
-        if len(data := self._file.read(count)) < count:
-            raise EOFError
-        return data

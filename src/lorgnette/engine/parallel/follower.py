@@ -1,0 +1,60 @@
+"""A worker's life: it loads its shard, then does as `Team` says."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lorgnette.core.adapter import Adapter
+from lorgnette.core.limits import Limits
+from lorgnette.engine.parallel.links import Links
+from lorgnette.engine.parallel.orders import Forget, Learn, Pass, Setup
+from lorgnette.engine.sizing import gpu_blocks
+from lorgnette.engine.stage import Stage
+from lorgnette.layers.decoder import Layers
+from lorgnette.layers.loader import Loader
+from lorgnette.lora.sites import Sites, variants
+from lorgnette.ops.choice import choose_ops
+
+
+class Follower:
+    def __init__(self, receive: Callable[[], Any], answer: Callable[[object], None]) -> None:
+        setup: Setup = receive()
+        shard, args = setup.shard, setup.args
+        torch.set_num_threads(setup.threads)
+        ops = choose_ops(args.device, args.dtype, shard.rank, shard.ranks)
+        if ops.device.type == "cuda":
+            torch.cuda.set_device(ops.device)
+        self._sites, self._device, self._width = Sites(), ops.device, shard.config.width
+        with ops.loading():
+            layers = Layers(Loader(setup.tensors(), ops, self._sites), setup.decoder_name, shard)
+        answer(set(self._sites.by_name))
+
+        receive()  # once all have loaded
+        self._links = Links(shard, ops.device, setup.scratch, Limits.of(args.limits).step_seconds)
+        self._links.open()
+        answer(gpu_blocks(shard, ops, args))
+
+        blocks, context = receive()
+        self._stage = Stage(layers, ops, blocks, context, self._links.all_reduce)
+        self._adapters: dict[int, Adapter] = {}
+        answer(None)
+
+    def obey(self, order: Learn | Forget | Pass) -> None:
+        if isinstance(order, Learn):
+            changes = {self._sites.by_name[name]: change for name, change in order.changes.items()}
+            self._adapters[order.adapter] = Adapter(dict(variants(changes)), b"", b"")
+        elif isinstance(order, Forget):
+            self._stage.forget(list(map(self._adapters.pop, order.adapters)))
+        else:
+            deepstack = tuple(
+                (
+                    torch.from_numpy(rows).to(self._device),
+                    {number: self._links.receive(len(rows), self._width, source=0) for number in layers},
+                )
+                for rows, layers in order.deepstack
+            )
+            adapters = tuple(self._adapters[number] for number in order.adapters)
+            shaped = torch.empty(len(order.layout.positions), self._width, device="meta")
+            self._links.relay(shaped, partial(self._stage.run, order.layout, adapters, deepstack=deepstack))

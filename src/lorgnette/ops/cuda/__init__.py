@@ -1,0 +1,1 @@
+"""The ops on a GPU. Importing the modules of this package needs Triton."""

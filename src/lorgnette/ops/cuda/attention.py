@@ -1,0 +1,116 @@
+"""Paged attention. A launch depends only on the shapes of its tensors, so a graph can replay it on other sequences.
+
+A cache is (keys or values, block, token, head, channel). Rows past the last sequence's are left as they are.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorgnette.core.batch import Pages
+from lorgnette.core.prompt import BLOCK
+from lorgnette.ops.cuda.dot import dot
+
+_BLOCK = tl.constexpr(BLOCK)
+_SIZES = ["sequences", "table_width", "window"]  # Triton would otherwise compile again for some of their values
+
+
+@triton.jit
+def _first_unit(start, sequence, GROUP: tl.constexpr, LANES: tl.constexpr, SPARE: tl.constexpr):
+    """Work is numbered in units of LANES, a row having GROUP of them. A spare unit for each sequence covers the
+    rounding, so that no unit spans two sequences."""
+    return start * GROUP // LANES + sequence * SPARE
+
+
+@triton.jit
+def _sequence_of(unit, starts, sequences, GROUP: tl.constexpr, LANES: tl.constexpr, SPARE: tl.constexpr):
+    found = -1
+    for first in range(0, sequences, 128):
+        each = first + tl.arange(0, 128)
+        begins = _first_unit(tl.load(starts + each, each < sequences, 0), each, GROUP, LANES, SPARE)
+        found += tl.sum(((each < sequences) & (begins <= unit)).to(tl.int32), 0)
+    return found
+
+
+@triton.jit
+def _place(table, position, mask):
+    """A token's number in the cache, in 64 bits since a large cache has over 2**31 values."""
+    return tl.load(table + position // _BLOCK, mask, 0).to(tl.int64) * _BLOCK + position % _BLOCK
+
+
+@triton.jit(do_not_specialize=_SIZES[:2])
+def store(
+    k, v, k_stride, v_stride, keys, values, starts, lengths, tables, sequences, table_width,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    sequence = _sequence_of(row, starts, sequences, 1, 1, 0)
+    end = tl.load(starts + sequence + 1)
+    if row < end:
+        place = _place(tables + sequence * table_width, tl.load(lengths + sequence) - (end - row), row < end)
+        channels = tl.arange(0, PADDED)
+        mask, target, wide = channels < WIDTH, place * WIDTH + channels, row.to(tl.int64)
+        tl.store(keys + target, tl.load(k + wide * k_stride + channels, mask).to(keys.dtype.element_ty), mask)
+        tl.store(values + target, tl.load(v + wide * v_stride + channels, mask).to(keys.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def attend(
+    q, q_stride, out, keys, values, starts, lengths, tables, sequences, table_width, scale, cap, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, CAPPED: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """A lane is one head of one row. All lanes of a program share a sequence and a head of keys."""
+    unit, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence = _sequence_of(unit, starts, sequences, GROUP, LANES, 1)
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    first_lane = (unit - _first_unit(start, sequence, GROUP, LANES, 1)) * LANES
+    if first_lane < count * GROUP:
+        before = tl.load(lengths + sequence) - count
+        lanes, channels = first_lane + tl.arange(0, LANES), tl.arange(0, PADDED)
+        rows, positions = (start + lanes // GROUP).to(tl.int64), before + lanes // GROUP
+        columns = ((kv_head * GROUP + lanes % GROUP) * DIM)[:, None] + channels[None, :]
+        wanted = (lanes < count * GROUP)[:, None] & (channels < DIM)[None, :]
+        queries = tl.load(q + rows[:, None] * q_stride + columns, wanted, 0.0).to(keys.dtype.element_ty)
+
+        peak = tl.full([LANES], -1e30, tl.float32)  # finite, since a window may hide a whole run of keys from a lane
+        weight, total = tl.zeros([LANES], tl.float32), tl.zeros([LANES, PADDED], tl.float32)
+        end = before + tl.minimum(count, (first_lane + LANES - 1) // GROUP + 1)
+        for first in range(tl.maximum(0, before + first_lane // GROUP - window + 1), end, KEYS):
+            seen = first + tl.arange(0, KEYS)
+            places = _place(tables + sequence * table_width, seen, seen < end) * KV_HEADS + kv_head
+            offsets = places[:, None] * DIM + channels[None, :]
+            held = (seen < end)[:, None] & (channels < DIM)[None, :]  # what lies beyond may be NaN
+            scores = dot(queries, tl.trans(tl.load(keys + offsets, held, 0.0)), tl.zeros([LANES, KEYS], tl.float32))
+            scores *= scale
+            if CAPPED:
+                scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # tanh
+            distance = positions[:, None] - seen[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            odds, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            weight, peak = weight * fade + tl.sum(odds, 1), higher
+            total = dot(odds.to(values.dtype.element_ty), tl.load(values + offsets, held, 0.0), total * fade[:, None])
+        tl.store(out + rows[:, None] * (KV_HEADS * GROUP * DIM) + columns, total / weight[:, None], wanted)
+
+
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, pages: Pages, scale: float, cap: float, window: int
+) -> Tensor:
+    (kv_heads, dim), (rows, width), sequences = cache.shape[-2:], k.shape, len(pages.lengths)
+    layout = (cache[0], cache[1], pages.starts, pages.lengths, pages.tables, sequences, pages.tables.stride(0))
+    store[rows,](k, v, k.stride(0), v.stride(0), *layout, width, triton.next_power_of_2(width))
+
+    group, padded = q.shape[1] // width, max(16, triton.next_power_of_2(dim))
+    # A run of keys is at most 16 KiB, which keeps a program within the 99 KiB of shared memory of smaller GPUs.
+    keys = max(16, min(64, (16 << 10) // (padded * cache.element_size())))
+    lanes = keys if rows >= 16 * sequences else 16  # a prompt's rows share each read of the keys
+    out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    attend[rows * group // lanes + sequences, kv_heads](
+        *(q, q.stride(0), out, *layout, float(scale), float(cap), window or 1 << 30),
+        *(kv_heads, group, dim, padded, bool(cap), lanes, keys),
+        num_stages=2,
+    )
+    return out
