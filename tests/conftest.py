@@ -54,3 +54,27 @@ def smolvlm():
 @pytest.fixture(scope="session")
 def smollm():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def every_form(tiny_vlm, tmp_path_factory):
+    """Adapters for `tiny_vlm` that between them change every kind of weight."""
+    from adapters import make_adapter
+    from lorgnette import LoRARequest
+    from oracle import Oracle
+
+    everywhere = r".*(_proj|fc\d|\.proj|lm_head)"
+    forms = {
+        "plain": {"target_modules": everywhere},
+        "dora": {"target_modules": r".*text_model.*_proj", "use_dora": True, "r": 20},
+        "bias": {"target_modules": r".*text_model.*([qo]|down)_proj", "lora_bias": True},
+        "whole": {
+            "target_modules": ["embed_tokens"],
+            "modules_to_save": ["input_layernorm", "layers.0.self_attn.k_proj", "layers.1.mlp.down_proj", "norm"],
+        },
+    }
+    model, requests = Oracle(tiny_vlm).model, []
+    for number, (name, config) in enumerate(forms.items(), 1):
+        make_adapter(model, folder := tmp_path_factory.mktemp(name), number, **config)
+        requests.append(LoRARequest(name, number, folder))
+    return requests

@@ -17,12 +17,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from adapters import make_adapter
+from forced import assert_near, logprobs, start
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
+from lorgnette.core.batch import Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.engine.detokenizer import special_tokens
 from lorgnette.llm import Runtime
 from oracle import Oracle, conversation
+from stand_in import gpus
 from tiny import picture
 
 
@@ -157,6 +160,57 @@ def test_the_native_path_is_close_to_float32(exact, native, adapters, part):
 
 def test_a_mixed_batch_equals_the_solo_runs(reference, adapters, solo):
     assert answers(LLM(reference.folder), adapters, list(solo)) == solo
+
+
+def only_in_full_runs(request, family=("h2ovl-llama", "ovis1.6-gemma2", "lightonocr", "granite-4.1")):
+    """`make test` takes one layout of each family."""
+    if request.node.callspec.params["reference"] not in family and request.config.getoption("markexpr"):
+        pytest.skip("left to `make test-full`")
+
+
+def mixed_batch(adapters):
+    asked = [("all", "several"), (None, "one"), ("language model", "one"), ("tower", "one"), (None, "text")]
+    return [(adapters[part][0], IMAGES[images]) for part, images in asked]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_processes_match_one(reference, adapters, request, kind, dtype):
+    only_in_full_runs(request)
+    options = {"dtype": dtype, "max_num_batched_tokens": 37}  # which cuts images
+    one, two = (start(reference.folder, **options, **{kind: size}) for size in (1, 2))
+    family = two._runtime.family
+    assert {2 * (layer + 0.5) > family.decoder.layers for layer in family.deepstack_layers} in (set(), {False, True})
+    # Each shard of a layer is quantized by itself.
+    tolerance = 0.06 if (kind, dtype) == ("tensor_parallel_size", "auto") else 1e-4
+    assert_near(*(logprobs(llm, mixed_batch(adapters)) for llm in (two, one)), tolerance)
+
+
+def test_cuda_matches_the_reference(reference, adapters, request):
+    """The same graph serves before and after an image, whose features it must neither miss nor keep."""
+    only_in_full_runs(request)
+    pair = adapters["all"][0], None
+    batches = [[(lora, images) for lora in pair] for images in ([], [picture(70, 30, 1)], [])]
+    exact = start(reference.folder, dtype="float32", **NO_CACHES)
+    expected = [logprobs(exact, batch) for batch in batches]
+    with gpus():
+        llm = start(reference.folder, dtype="float32", device="cuda", **NO_CACHES)
+        for batch, each in zip(batches, expected, strict=True):
+            assert_near(logprobs(llm, batch), each, 1e-4)
+
+
+def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):
+    tiles = [tile for image in request_for(exact, "several").prompt.images for tile in image.tiles for _ in range(2)]
+    routing = Routing((exact.engine.adapters.load(exact.chooser.choose(adapters["all"][0], has_images=True)),))
+
+    def encode(some):
+        steps = exact.engine.model.vision.encode(some, routing)
+        with pytest.raises(StopIteration) as end:
+            while True:
+                next(steps)
+        return list(end.value.value)
+
+    torch.testing.assert_close(encode(tiles), [encode([tile])[0] for tile in tiles], rtol=1e-4, atol=1e-4)
 
 
 def test_a_prefill_cut_inside_an_image(reference, exact, adapters, solo):

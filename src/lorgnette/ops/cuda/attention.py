@@ -12,25 +12,25 @@ from lorgnette.core.batch import Pages
 from lorgnette.core.prompt import BLOCK
 from lorgnette.ops.cuda.dot import dot
 
-_BLOCK = tl.constexpr(BLOCK)
+_BLOCK, _CHANNELS = tl.constexpr(BLOCK), tl.constexpr(256)
 _SIZES = ["sequences", "table_width", "window"]  # Triton would otherwise compile again for some of their values
 
 
 @triton.jit
-def _first_unit(start, sequence, GROUP: tl.constexpr, LANES: tl.constexpr, SPARE: tl.constexpr):
-    """Work is numbered in units of LANES, a row having GROUP of them. A spare unit for each sequence covers the
-    rounding, so that no unit spans two sequences."""
-    return start * GROUP // LANES + sequence * SPARE
+def _work(starts, lengths, sequences, GROUP: tl.constexpr, LANES: tl.constexpr):
+    """This program's sequence, its first row, its rows, its earlier tokens, and the program's first lane in it.
 
-
-@triton.jit
-def _sequence_of(unit, starts, sequences, GROUP: tl.constexpr, LANES: tl.constexpr, SPARE: tl.constexpr):
-    found = -1
+    A row has GROUP lanes, and a program takes LANES of one sequence. A spare program for each covers the rounding.
+    """
+    sequence = -1
     for first in range(0, sequences, 128):
         each = first + tl.arange(0, 128)
-        begins = _first_unit(tl.load(starts + each, each < sequences, 0), each, GROUP, LANES, SPARE)
-        found += tl.sum(((each < sequences) & (begins <= unit)).to(tl.int32), 0)
-    return found
+        begins = tl.load(starts + each, each < sequences, 0) * GROUP // LANES + each
+        sequence += tl.sum(((each < sequences) & (begins <= tl.program_id(0))).to(tl.int32), 0)
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    first_lane = (tl.program_id(0) - sequence - start * GROUP // LANES) * LANES
+    return sequence, start, count, tl.load(lengths + sequence) - count, first_lane
 
 
 @triton.jit
@@ -42,17 +42,15 @@ def _place(table, position, mask):
 @triton.jit(do_not_specialize=_SIZES[:2])
 def store(
     k, v, k_stride, v_stride, keys, values, starts, lengths, tables, sequences, table_width,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0)
-    sequence = _sequence_of(row, starts, sequences, 1, 1, 0)
-    end = tl.load(starts + sequence + 1)
-    if row < end:
-        place = _place(tables + sequence * table_width, tl.load(lengths + sequence) - (end - row), row < end)
-        channels = tl.arange(0, PADDED)
-        mask, target, wide = channels < WIDTH, place * WIDTH + channels, row.to(tl.int64)
-        tl.store(keys + target, tl.load(k + wide * k_stride + channels, mask).to(keys.dtype.element_ty), mask)
-        tl.store(values + target, tl.load(v + wide * v_stride + channels, mask).to(keys.dtype.element_ty), mask)
+    sequence, start, count, before, first = _work(starts, lengths, sequences, 1, ROWS)
+    if first < count:
+        fresh, channels = first + tl.arange(0, ROWS), (tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS))[None, :]
+        target = _place(tables + sequence * table_width, before + fresh, fresh < count)[:, None] * WIDTH + channels
+        rows, mask = (start + fresh).to(tl.int64)[:, None], (fresh < count)[:, None] & (channels < WIDTH)
+        tl.store(keys + target, tl.load(k + rows * k_stride + channels, mask).to(keys.dtype.element_ty), mask)
+        tl.store(values + target, tl.load(v + rows * v_stride + channels, mask).to(keys.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -62,13 +60,9 @@ def attend(
     LANES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A lane is one head of one row. All lanes of a program share a sequence and a head of keys."""
-    unit, kv_head = tl.program_id(0), tl.program_id(1)
-    sequence = _sequence_of(unit, starts, sequences, GROUP, LANES, 1)
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    first_lane = (unit - _first_unit(start, sequence, GROUP, LANES, 1)) * LANES
+    sequence, start, count, before, first_lane = _work(starts, lengths, sequences, GROUP, LANES)
+    kv_head = tl.program_id(1)
     if first_lane < count * GROUP:
-        before = tl.load(lengths + sequence) - count
         lanes, channels = first_lane + tl.arange(0, LANES), tl.arange(0, PADDED)
         rows, positions = (start + lanes // GROUP).to(tl.int64), before + lanes // GROUP
         columns = ((kv_head * GROUP + lanes % GROUP) * DIM)[:, None] + channels[None, :]
@@ -101,7 +95,8 @@ def paged_attention(
 ) -> Tensor:
     (kv_heads, dim), (rows, width), sequences = cache.shape[-2:], k.shape, len(pages.lengths)
     layout = (cache[0], cache[1], pages.starts, pages.lengths, pages.tables, sequences, pages.tables.stride(0))
-    store[rows,](k, v, k.stride(0), v.stride(0), *layout, width, triton.next_power_of_2(width))
+    grid = rows // 16 + sequences, triton.cdiv(width, _CHANNELS.value)
+    store[grid](k, v, k.stride(0), v.stride(0), *layout, width, 16)
 
     group, padded = q.shape[1] // width, max(16, triton.next_power_of_2(dim))
     # A run of keys is at most 16 KiB, which keeps a program within the 99 KiB of shared memory of smaller GPUs.

@@ -1,0 +1,170 @@
+"""The whole engine on CUDA, against the float32 reference."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+from forced import FORCED, assert_near, logprobs, start
+from lorgnette import LLM, SamplingParams
+from lorgnette.models import idefics3
+from lorgnette.sampling_params import StructuredOutputsParams
+from stand_in import MEMORY, gpus
+from tiny import picture
+
+EXACT = {"dtype": "float32", "enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+ON_GPU = EXACT | {"device": "cuda"}
+
+
+@pytest.fixture(scope="module")
+def exact(tiny_vlm):
+    return start(tiny_vlm, **EXACT)
+
+
+@pytest.fixture(scope="module")
+def mixed(every_form):
+    small = [picture(50, 20, 1)]
+    return [(None, small), *((lora, [] if index % 2 else small) for index, lora in enumerate(every_form))]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.01), ("auto", 0.05)])
+def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
+    llm = start(tiny_vlm, device="cuda", dtype=dtype)
+    assert dtype.replace("auto", "bfloat16") in llm._runtime.engine.description
+    assert_near(logprobs(llm, mixed), logprobs(exact, mixed), tolerance)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is for machines without a GPU")
+def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mixed):
+    llm = start(tiny_vlm, **ON_GPU)
+    assert "interpreter" in llm._runtime.engine.description
+    for asked in mixed[:4], mixed[1:4]:  # both in the buffers for four rows
+        assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
+    assert len(llm._runtime.engine._layers._captures) == 1
+
+
+def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, every_form):
+    llm, (a, b, c, d, *_) = start(tiny_vlm, **ON_GPU, max_loras=3), every_form
+    captured = []
+    for loras in [None, a, b, c], [c, None, a], [b, d, a], [a], [None], [d, a, b]:
+        asked = [(lora, []) for lora in loras]
+        assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
+        llm._runtime.engine._layers._ops._table.cache_clear()  # a graph must keep its own
+        captured.append(len(llm._runtime.engine._layers._captures))
+    assert captured == [1, 1, 2, 3, 4, 4]
+    assert gpu is None or (gpu.captures, gpu.replays) == (4, 12)
+
+
+def test_enforce_eager_captures_nothing(gpu, tiny_lm):
+    llm = start(tiny_lm, **ON_GPU, enforce_eager=True)
+    assert_near(logprobs(llm, [(None, [])]), logprobs(start(tiny_lm, **EXACT), [(None, [])]), 1e-4)
+    assert not llm._runtime.engine._layers._captures
+
+
+def test_a_graph_does_not_keep_an_evicted_adapter(gpu, tiny_vlm, every_form):
+    llm, held = start(tiny_vlm, **ON_GPU, max_loras=1, max_cpu_loras=1), []
+    for lora in every_form[:2]:
+        logprobs(llm, [(lora, []), (None, [])])
+        held.append(weakref.ref(next(iter(llm._runtime.engine.adapters.held))))
+    gc.collect()
+    assert [bool(adapter()) for adapter in held] == [False, True]
+
+
+@pytest.mark.parametrize(("room", "passes"), [(100, [6, 3]), (4, [4, 3, 2])])
+def test_tiles_of_one_adapter_are_encoded_together(gpu, tiny_vlm, exact, every_form, monkeypatch, room, passes):
+    asked = [(lora, [picture(50, 20, seed)]) for seed, lora in enumerate([None, every_form[0], None])]
+    expected, seen, encode = logprobs(exact, asked), [], idefics3._Vision.encode
+    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS", room * 64 * 64)
+    monkeypatch.setattr(idefics3._Vision, "encode", lambda *each: seen.append(len(each[1])) or encode(*each))
+    llm = start(tiny_vlm, **ON_GPU)
+    assert_near(logprobs(llm, asked), expected, 1e-4)
+    assert seen == passes
+    assert llm._runtime.engine.metrics()["mm_cache_hits"] == 0
+
+
+def test_embeddings_come_back_to_the_cpu_and_stand_for_their_image(gpu, tiny_vlm, exact):
+    llm, image = start(tiny_vlm, **ON_GPU), picture(50, 20)
+    (embeddings,) = llm.encode_images([image])
+    assert embeddings.tensor.device.type == "cpu"
+    assert_near(logprobs(llm, [(None, [embeddings])]), logprobs(exact, [(None, [image])]), 1e-4)
+
+
+def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
+    few = {"allowed_token_ids": [64, 65], "max_tokens": 12, "seed": 3, "logprobs": 2}
+    params = [
+        SamplingParams(temperature=0, logit_bias={64: 100}, max_tokens=12),
+        SamplingParams(temperature=1, frequency_penalty=0.3, repetition_penalty=1.2, n=2, **few),
+        SamplingParams(seed=1, max_tokens=12, structured_outputs=StructuredOutputsParams(regex="(ab){3}[0-9]{2}")),
+        SamplingParams(top_p=0.8, top_k=20, seed=2, max_tokens=2, prompt_logprobs=1),
+    ]
+    llm = start(tiny_lm, **ON_GPU, speculative_config={"num_speculative_tokens": 4})
+    prompts = ["aaaaaaaa", "abababba", "abababab", "the end"]
+    found, expected = (each.generate(prompts, params, use_tqdm=False) for each in (llm, start(tiny_lm, **EXACT)))
+
+    def told(output):
+        scores = [*(output.prompt_logprobs or [None])[1:], *(s for c in output.outputs for s in c.logprobs or ())]
+        return [c.text for c in output.outputs], [[(t, s.rank) for t, s in each.items()] for each in scores]
+
+    assert list(map(told, found)) == list(map(told, expected))
+    metrics = llm._runtime.engine.metrics()
+    assert 0 < metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
+
+
+def test_logits_stay_on_the_device(stand_in, tiny_lm):
+    llm = start(tiny_lm, **ON_GPU)
+    llm.generate(
+        ["a", "b"], SamplingParams(top_p=0.9, repetition_penalty=1.1, max_tokens=3, logprobs=2), use_tqdm=False
+    )
+    assert 0 < max(stand_in.returned) <= 4
+
+
+def test_nan_fails_its_request_alone(gpu, tiny_lm):
+    llm = start(tiny_lm, **ON_GPU)
+    llm._runtime.engine.model.decoder.embedding.base.weight[llm._runtime.family.checkpoint.token_id("~")] = torch.nan
+    outputs = llm.generate(["~", "a"], replace(FORCED, logprobs=None), use_tqdm=False)
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+
+
+def test_a_gpu_is_chosen_when_there_is_one(gpu, tiny_lm, monkeypatch):
+    monkeypatch.delenv("LORGNETTE_DEVICE")
+    assert "CUDA" in start(tiny_lm)._runtime.engine.description
+    assert "CPU" in start(tiny_lm, device="cpu")._runtime.engine.description
+
+
+def test_a_second_gpu(tiny_vlm, exact, mixed):
+    with gpus(2):
+        assert_near(logprobs(start(tiny_vlm, **EXACT, device="cuda:1"), mixed[1:3]), logprobs(exact, mixed[1:3]), 1e-4)
+        with pytest.raises(ValueError, match=r"GPUs up to cuda:99, but torch sees \d"):
+            start(tiny_vlm, device="cuda:98", tensor_parallel_size=2)
+
+
+def test_the_cache_fills_the_share_of_memory_that_is_asked_for(stand_in, tiny_lm):
+    def cache_bytes(share, **options):
+        gc.collect()
+        engine = LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._runtime.engine
+        assert stand_in.used() < share * MEMORY
+        return engine.scheduler.pool.size * 16 * 2 * 2 * 48 * 2
+
+    assert cache_bytes(0.75) - cache_bytes(0.7) == pytest.approx(0.05 * MEMORY, rel=0.001)
+    with pytest.raises(ValueError, match=r"room for the keys and values of 0 tokens.*Raise gpu_memory_utilization"):
+        cache_bytes(0.1)
+    with pytest.raises(ValueError, match="Lower kv_cache_memory_bytes"):
+        cache_bytes(0.9, kv_cache_memory_bytes=MEMORY)
+
+
+def test_an_older_gpu_never_falls_back_to_float16(stand_in, tiny_lm, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert "float32" in start(tiny_lm, device="cuda")._runtime.engine.description
+    with pytest.raises(ValueError, match="no bfloat16"):
+        start(tiny_lm, device="cuda", dtype="bfloat16")
+
+
+def test_weights_that_do_not_fit(gpu, tiny_lm, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("lorgnette.ops.cuda.backend.Cuda.matrix", full)
+    with pytest.raises(ValueError, match=r"do not fit on the GPU.*tensor_parallel_size"):
+        start(tiny_lm, device="cuda")

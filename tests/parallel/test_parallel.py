@@ -1,0 +1,184 @@
+"""One model in several real processes. tests/families holds each family to the same comparison."""
+
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from adapters import make_adapter
+from families import granite
+from forced import assert_near, logprobs, start
+from lorgnette import LLM, LoRARequest, SamplingParams
+from lorgnette.core.errors import EngineError
+from lorgnette.engine.stage import Stage
+from serving import NAME, Server, alive, until
+from stand_in import gpus
+from tiny import picture, save_lm
+
+ENDLESS = SamplingParams(max_tokens=900, ignore_eos=True)
+
+
+def split(tensor, pipeline):
+    return {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+
+
+def workers(llm):
+    return [psutil.Process(each.pid) for each in llm._runtime.engine._layers.workers.processes]
+
+
+@pytest.fixture(scope="module")
+def mixed(every_form):
+    return [(None, []), *((lora, [picture(50, 20, 1)]) for lora in (None, *every_form))]
+
+
+@pytest.fixture(scope="module")
+def deepstack(tmp_path_factory):
+    """Granite, whose nine layers take features at 0 to 7, and a batch for it."""
+    reference = granite.save(tmp_path_factory.mktemp("granite"))
+    make_adapter(reference.model, folder := tmp_path_factory.mktemp("adapter"), target_modules="all-linear")
+    lora, image = LoRARequest("a", 1, folder), [picture(70, 30, 1)]
+    return reference.folder, [(lora, image), (None, image), (lora, [])]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "dtype", "tolerance"), [(2, "float32", 1e-4), (4, "float32", 1e-4), (2, "auto", 0.06)]
+)
+def test_every_kind_of_change_is_sharded(tiny_vlm, mixed, tensor, dtype, tolerance):
+    """Four processes share the two heads of keys."""
+    found, expected = (logprobs(start(tiny_vlm, dtype=dtype, **split(size, 1)), mixed) for size in (tensor, 1))
+    assert_near(found, expected, tolerance)
+
+
+def test_stages_of_the_native_path_change_no_bit(tiny_vlm, mixed):
+    assert torch.equal(*(logprobs(start(tiny_vlm, **split(1, size)), mixed) for size in (2, 1)))
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 2), pytest.param(1, 4, marks=pytest.mark.slow)])
+def test_four_processes_with_features_for_each_stage(deepstack, tensor, pipeline):
+    folder, asked = deepstack
+    llm = start(folder, dtype="float32", max_num_batched_tokens=29, **split(tensor, pipeline))
+    assert len(alive(workers(llm))) == 3
+    assert_near(logprobs(llm, asked), logprobs(start(folder, dtype="float32"), asked), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "pipeline"), [pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(2, 1), (1, 2), (2, 2)]]
+)
+def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
+    folder, asked = deepstack
+    expected = logprobs(start(folder, dtype="float32"), asked)
+    if not torch.cuda.is_available():
+        (tmp_path / "sitecustomize.py").write_text("import stand_in\n(kept := stand_in.gpus(4)).__enter__()")
+        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[1]}")
+    with gpus(tensor * pipeline):
+        llm = start(folder, dtype="float32", device="cuda", **split(tensor, pipeline))
+        assert_near(logprobs(llm, asked), expected, 1e-4)
+        assert llm._runtime.engine._layers._stage._captures
+
+
+def test_biases_and_an_mlp_of_odd_width(tmp_path):
+    save_lm(tmp_path, attention_bias=True, mlp_bias=True, intermediate_size=201)
+    assert_near(*(logprobs(start(tmp_path, dtype="float32", **split(n, 1)), [(None, [])]) for n in (2, 1)), 1e-4)
+
+
+def test_adapters_that_are_evicted_replaced_or_deleted(tiny_vlm, every_form, tmp_path):
+    one, two = (start(tiny_vlm, max_loras=1, max_cpu_loras=1, **split(1, size)) for size in (1, 2))
+    for lora in *every_form, every_form[0]:
+        shutil.copytree(lora.path, tmp_path, dirs_exist_ok=True)
+        assert torch.equal(logprobs(two, [(LoRARequest("same", 1, tmp_path), [])]), logprobs(one, [(lora, [])]))
+    assert len(two._runtime.engine._layers._numbers) == 1
+
+
+def test_sizes_that_do_not_fit_are_refused_with_those_that_do(tiny_lm, docling):
+    with pytest.raises(ValueError, match=r"tensor_parallel_size=2 does not divide.*9 heads.*Choose from 1, 3, 9,"):
+        LLM(docling, tensor_parallel_size=2)
+    with pytest.raises(ValueError, match=r"pipeline_parallel_size=3 exceeds.*Choose 1 to 2"):
+        LLM(tiny_lm, pipeline_parallel_size=3)
+
+
+def test_a_fault_in_a_workers_weights_is_named_and_leaves_nothing(tiny_lm, tmp_path):
+    shutil.copytree(tiny_lm, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tiny_lm / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    before = set(psutil.Process().children())
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.weight is missing"):
+        LLM(tmp_path, pipeline_parallel_size=2)
+    assert set(psutil.Process().children()) <= before
+
+
+def at_pass(monkeypatch, number, action):
+    run, count = Stage.run, iter(range(10**6))
+    monkeypatch.setattr(Stage, "run", lambda *a, **k: (next(count) == number and action(), run(*a, **k))[1])
+
+
+@pytest.mark.parametrize(("tensor", "pipeline", "victim"), [(2, 1, 0), (2, 2, 2)])
+def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(tiny_lm, monkeypatch, tensor, pipeline, victim):
+    llm = LLM(tiny_lm, **split(tensor, pipeline))  # whose patience of ten minutes would outlast the suite
+    team, scratch = workers(llm), llm._runtime.engine._layers.workers.scratch
+    at_pass(monkeypatch, 3, team[victim].kill)
+    for _ in range(2):
+        with pytest.raises(EngineError, match=f"worker of rank {victim + 1}, which was killed"):
+            llm.generate(["a", "b"], ENDLESS, use_tqdm=False)
+    assert not any(each.is_running() for each in team) and not scratch.exists()
+
+
+def test_a_stuck_worker_is_ended(tiny_lm, monkeypatch):
+    llm = LLM(tiny_lm, tensor_parallel_size=2, limits={"step_seconds": 3})
+    (worker,) = workers(llm)
+    at_pass(monkeypatch, 3, worker.suspend)
+    with pytest.raises(EngineError, match=r"limits\.step_seconds"):
+        llm.generate("a", ENDLESS, use_tqdm=False)
+    assert not worker.is_running()
+
+
+def test_ctrl_c_leaves_the_engine_usable_and_dropping_it_ends_the_workers(tiny_lm, monkeypatch):
+    llm = start(tiny_lm, tensor_parallel_size=2)
+    expected, team = logprobs(llm, [(None, [])]), workers(llm)
+    if threading.current_thread() is threading.main_thread():
+        at_pass(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("a", ENDLESS, use_tqdm=False)
+    assert torch.equal(logprobs(llm, [(None, [])]), expected)
+    del llm
+    gc.collect()
+    assert not alive(team)
+
+
+def test_workers_do_not_outlive_a_killed_script_which_needs_no_main_guard(tiny_lm, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        f"import lorgnette\nllm = lorgnette.LLM({str(tiny_lm)!r}, tensor_parallel_size=2)\nprint(flush=True)\ninput()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, script], env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes) as process:
+        process.stdout.readline()
+        (worker,) = psutil.Process(process.pid).children()
+        assert {each.laddr.ip for each in worker.net_connections()} == {"127.0.0.1"}
+        process.kill()
+    until(lambda: not alive([worker]))
+    assert not list(tmp_path.glob("lorgnette-*"))
+
+
+def test_a_server_ends_its_streams_and_itself_when_a_worker_dies(tiny_lm):
+    with Server(tiny_lm, "-tp", 2) as server:
+        family = server.children
+        (worker,) = [each for each in family if "lorgnette.engine.parallel.worker" in each.cmdline()]
+        stream = server.openai.completions.create(
+            model=NAME, prompt="a", max_tokens=1000, stream=True, extra_body={"ignore_eos": True}, n=16
+        )
+        next(stream)
+        worker.kill()
+        with pytest.raises(openai.APIError, match="worker of rank 1"):
+            list(stream)
+        assert server.process.wait(180) != 0
+        until(lambda: not alive(family))
