@@ -13,9 +13,9 @@ import lorgnette
 from benchmarks import checks
 from benchmarks.convert import measure
 from benchmarks.job import Job, Run
-from benchmarks.machine import usable_cores
 from benchmarks.scoring import words
 from benchmarks.tables import number, table
+from lorgnette.core.cores import usable_cores
 from lorgnette.core.errors import InputError
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.doctags import plain_text

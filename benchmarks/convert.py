@@ -3,45 +3,39 @@
 import argparse
 import json
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import tables
-from benchmarks.job import Job, Run
-from benchmarks.machine import cpu_name, usable_cores
-from benchmarks.pages import load_pages
-from lorgnette.documents import DEFAULT_MODEL
+import torch
 
-ENGINES = ["lorgnette", "lorgnette-float32", "transformers", "llama"]
+from benchmarks import tables
+from benchmarks.flags import parse_with_shared
+from benchmarks.job import Job, Run
+from benchmarks.machine import cpu_name
+from benchmarks.pages import load_pages
+
+ENGINES = ["lorgnette", "lorgnette-float32", "lorgnette-cuda", "transformers", "llama"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convert", description=__doc__)
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="PDFs or images; every page is converted")
-    add("--engines", help=f"some of {','.join(ENGINES)} (default: lorgnette,transformers, and llama if it is given)")
-    add("--model", default=DEFAULT_MODEL)
-    add("--threads", type=int, default=usable_cores())
-    add("--max-tokens", type=int, help="stop each page early, for short trials")
+    add("--engines", help=f"some of {','.join(ENGINES)} (default: all that can run here, but float32)")
     add("--save", type=Path, metavar="DIR", help="keep each engine's tokens, text and timings as DIR/<engine>.json")
-    add("--llama-server", type=Path, metavar="PATH")
-    add("--gguf", type=Path, help="the model for llama-server")
-    add("--mmproj", type=Path, help="its vision tower")
     add("--llama-slots", type=int, default=1, help="pages that llama-server reads at once")
-    add("--llama-flags", default="", help="more flags for llama-server, like --llama-flags='-fa on'")
-    args = parser.parse_args()
-    llama_files = [args.llama_server, args.gguf, args.mmproj]
-    args.engines = (args.engines or "lorgnette,transformers" + ",llama" * any(llama_files)).split(",")
+    args = parse_with_shared(parser)
+    usual = "lorgnette" + ",lorgnette-cuda" * torch.cuda.is_available() + ",transformers" + ",llama" * bool(args.llama)
+    args.engines = (args.engines or usual).split(",")
     if unknown := set(args.engines) - set(ENGINES):
         parser.error(f"unknown engine {unknown.pop()!r}; choose from {', '.join(ENGINES)}")
-    if "llama" in args.engines and not all(path and path.is_file() for path in llama_files):
-        parser.error("llama needs --llama-server, --gguf and --mmproj, each an existing file")
-    if min(args.threads, args.llama_slots, 1 if args.max_tokens is None else args.max_tokens) < 1:
-        parser.error("--threads, --llama-slots and --max-tokens must be at least 1")
+    if "llama" in args.engines and not args.llama:
+        parser.error("llama needs --llama-server, --gguf and --mmproj")
+    if args.llama_slots < 1:
+        parser.error("--llama-slots must be at least 1")
     return args
 
 
@@ -57,8 +51,6 @@ def measure(job: Job, result: Path) -> Run:
 def main() -> int:
     args = parse()
     pages = load_pages(args.files)
-    server = str(args.llama_server and args.llama_server.absolute())
-    llama = [server, "-m", str(args.gguf), "--mmproj", str(args.mmproj), *shlex.split(args.llama_flags)]
     runs = {}
     with tempfile.TemporaryDirectory() as scratch:
         results = args.save or Path(scratch)
@@ -67,7 +59,7 @@ def main() -> int:
         for page, path in zip(pages, images, strict=True):
             page.image.save(path, compress_level=1)
         for engine in args.engines:
-            job = Job(engine, args.model, images, args.threads, args.max_tokens, llama, args.llama_slots)
+            job = Job(engine, args.model, images, args.threads, args.max_tokens, args.llama, args.llama_slots)
             print(f"Running {engine}...", file=sys.stderr)
             runs[engine] = measure(job, results / f"{engine}.json")
             print(f"{engine} took {runs[engine].seconds / len(pages):.2f} s a page.", file=sys.stderr)

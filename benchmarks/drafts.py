@@ -23,7 +23,7 @@ _COUNTS = {
 
 def measure(model: str, page: Page, other: Page, threads: int, max_tokens: int | None) -> dict[str, dict[str, Any]]:
     torch.set_num_threads(threads)
-    off, on = (Runtime(EngineArgs(model=model, speculation=each)) for each in (False, True))
+    off, on = (Runtime(EngineArgs(model=model, device="cpu", speculation=each)) for each in (False, True))
     words = page.text_layer.split()
     cases = {
         "Speculation off": (off, ""),

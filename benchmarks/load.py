@@ -22,9 +22,10 @@ from time import perf_counter, sleep
 from typing import Any
 
 from benchmarks.job import PROMPT
-from benchmarks.machine import cpu_name, usable_cores
+from benchmarks.machine import cpu_name
 from benchmarks.pages import Page, load_pages
 from benchmarks.tables import table
+from lorgnette.core.cores import usable_cores
 from lorgnette.documents import DEFAULT_MODEL
 
 Messages = list[dict[str, Any]]

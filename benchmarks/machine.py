@@ -1,6 +1,5 @@
 """Facts about this machine and this process."""
 
-import os
 import platform
 import re
 import resource
@@ -14,10 +13,6 @@ def cpu_name() -> str:
         return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return match[1] if match else platform.machine()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def peak_bytes(who: int = resource.RUSAGE_SELF) -> int:

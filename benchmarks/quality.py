@@ -29,7 +29,7 @@ def requests(runtime: Runtime, pages: Sequence[Page]) -> list[Request]:
 def record(path: Path, model: str, pages: Sequence[Page]) -> None:
     print("Running float32 for the reference...", file=sys.stderr)
     path.parent.mkdir(parents=True, exist_ok=True)
-    runtime = load(model, exact=True)
+    runtime = load(model, "float32")
     batch = requests(runtime, pages)
     exact = answers(runtime, batch)
     logprobs = [
@@ -74,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="PDFs with a text layer")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--device", default="auto", help="of the path under test; float32 runs on the CPU")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--reference", type=Path, metavar="FILE", help="store the float32 run here, or reuse it")
     parser.add_argument("--forced-only", action="store_true", help="skip the free run")
     args = parser.parse_args(argv)
@@ -86,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             record(path, args.model, pages)
             gc.collect()  # the float32 model, before the next one loads
         exact = reference.read_answers(path, reference.identity(args.model, pages))
-        runtime = load(args.model, exact=False)
+        runtime = load(args.model, args.dtype, args.device)
         print(f"{cpu_name()}. {args.model}. {runtime.engine.description}\n")
         failures = run_forced(runtime, pages, exact, path)
     if not args.forced_only:

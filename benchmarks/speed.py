@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 import sys
 import tempfile
 from dataclasses import replace
@@ -11,11 +10,11 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks import convert, limits, report, startup
+from benchmarks.flags import parse_with_shared
 from benchmarks.job import TEXT_CONTEXT, TRIALS, Answer, Job, Run
-from benchmarks.machine import cpu_name, usable_cores
+from benchmarks.machine import cpu_name
 from benchmarks.pages import Page, load_pages
 from benchmarks.scoring import word_f1
-from lorgnette.documents import DEFAULT_MODEL
 
 
 def parse() -> argparse.Namespace:
@@ -24,26 +23,14 @@ def parse() -> argparse.Namespace:
     add("files", nargs="*", type=Path, metavar="FILE", help="PDFs with a text layer")
     add("--alone", type=Path, metavar="FILE", help="the one of them to time by itself too (default: the first)")
     add("--drafts", action="store_true", help="instead, decode that file's first page with right and wrong drafts")
-    add("--model", default=DEFAULT_MODEL)
-    add("--threads", type=int, default=usable_cores())
-    add("--max-tokens", type=int, help="stop each answer early and retry none, for short trials")
-    add("--llama-server", type=Path, metavar="PATH", help="without it, only lorgnette is timed")
-    add("--gguf", type=Path, help="the model for llama-server")
-    add("--mmproj", type=Path, help="its vision tower")
-    add("--llama-flags", default="", help="more flags for llama-server, like --llama-flags='-fa on'")
     add("--save", type=Path, metavar="JSON", help="keep the results")
     add("--load", type=Path, metavar="JSON", help="report saved results, and time nothing")
     add("--docs", action="store_true", help="rewrite the table in docs/performance.md, and docs/speed.svg")
-    args = parser.parse_args()
+    args = parse_with_shared(parser)
     if bool(args.files) == bool(args.load):
         parser.error("give either PDFs or --load")
-    llama_files = [args.llama_server, args.gguf, args.mmproj]
-    if any(llama_files) and not all(path and path.is_file() for path in llama_files):
-        parser.error("llama needs --llama-server, --gguf and --mmproj, each an existing file")
     if args.docs and (args.drafts or not (args.load or args.llama_server)):
         parser.error("--docs needs llama-server or --load, and cannot go with --drafts")
-    if args.threads < 1 or (args.max_tokens is not None and args.max_tokens < 2):
-        parser.error("--threads must be at least 1, and --max-tokens at least 2")
     args.files = list(dict.fromkeys(path.absolute() for path in args.files))
     args.alone = args.alone.absolute() if args.alone else next(iter(args.files), None)
     if args.files and args.alone not in args.files:
@@ -61,9 +48,7 @@ def _side(seconds: float, answers: list[Answer], texts: list[str], pages: list[P
 def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str, Any]:
     pages = [page for each in files.values() for page in each]
     own = [index for index, page in enumerate(pages) if any(page is each for each in files[args.alone])]
-    peaks, server = limits.peaks(args.threads), str(args.llama_server and args.llama_server.absolute())
-    command = [server, "-m", str(args.gguf), "--mmproj", str(args.mmproj), *shlex.split(args.llama_flags)]
-    job = Job("", args.model, [], args.threads, args.max_tokens, command, 1)
+    peaks, job = limits.peaks(args.threads), Job("", args.model, [], args.threads, args.max_tokens, args.llama, 1)
     launch = startup.measure(str(args.alone), args.model, TRIALS)
     with tempfile.TemporaryDirectory() as scratch:
 

@@ -19,6 +19,13 @@ import tiny
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_itemcollected(item):
+    few = item.get_closest_marker("slow_but_for")
+    interpreted = item.get_closest_marker("slow_without_gpu") and not torch.cuda.is_available()
+    if interpreted or (few and item.callspec.params["reference"] not in few.args):
+        item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def share_the_cores(request, monkeypatch):
     """Beside another worker, a heavy test's threads mostly wait for each other."""

@@ -9,17 +9,18 @@ from PIL.Image import Image
 
 from benchmarks.job import PROMPT, Answer, Job, Run
 from benchmarks.machine import peak_bytes
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.documents.batch import BATCH_PAGES
+from lorgnette.documents.job import engine_args
 from lorgnette.documents.reading import page_job, page_style
 from lorgnette.engine.engine import Request
 from lorgnette.inputs.images import open_image
 from lorgnette.llm import Runtime
 
+_VARIANTS = {"lorgnette": {}, "lorgnette-float32": {"dtype": "float32"}, "lorgnette-cuda": {"device": "cuda"}}
 
-def load(model: str, exact: bool) -> Runtime:
-    return Runtime(EngineArgs(model=model, dtype="float32" if exact else "auto", max_num_seqs=BATCH_PAGES))
+
+def load(model: str, dtype: str = "auto", device: str = "cpu") -> Runtime:
+    return Runtime(engine_args(model, None, dtype=dtype, device=device))
 
 
 def page_request(runtime: Runtime, request_id: str, image: Image, max_tokens: int | None = None) -> Request:
@@ -40,7 +41,7 @@ def answers(runtime: Runtime, requests: Iterable[Request]) -> list[Answer]:
 def run(job: Job) -> Run:
     torch.set_num_threads(job.threads)
     start = perf_counter()
-    runtime = load(job.model, exact=job.engine == "lorgnette-float32")
+    runtime = load(job.model, **_VARIANTS[job.engine])
     loaded = perf_counter()
     if page_style(runtime).prompt != PROMPT:
         raise SystemExit(f"The benchmark asks every engine {PROMPT!r}. Choose a model that writes DocTags.")
@@ -50,4 +51,6 @@ def run(job: Job) -> Run:
     seconds = perf_counter() - loaded
     metrics = runtime.engine.metrics()
     stages = {stage: metrics[f"{stage}_seconds"] for stage in ("encode", "prefill", "decode")}
+    if job.engine == "lorgnette-cuda":  # nothing waits for the tower until its features are used
+        stages["encode + prefill"] = stages.pop("encode") + stages.pop("prefill")
     return Run(runtime.engine.description, loaded - start, seconds, stages, peak_bytes(), found)

@@ -35,7 +35,7 @@ def answer(output: RequestOutput) -> Answer:
 
 def _pages(job: Job) -> Run:
     start = perf_counter()
-    runtime = load(job.model, exact=False)
+    runtime = load(job.model)
     engine, outputs = runtime.engine, []
     step, add = engine.step, engine.add
 
@@ -64,7 +64,7 @@ def _pages(job: Job) -> Run:
 
 def _text(job: Job) -> Run:
     start = perf_counter()
-    llm = LLM(job.model, speculation=False)
+    llm = LLM(job.model, device="cpu", speculation=False)
     loading, runtime = perf_counter() - start, llm._runtime
     ids = runtime.family.checkpoint.tokenizer.encode(TEXT, add_special_tokens=False).ids[:TEXT_CONTEXT]
     params = SamplingParams(temperature=0, max_tokens=job.max_tokens or TEXT_TOKENS, ignore_eos=True)

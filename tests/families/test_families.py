@@ -162,21 +162,15 @@ def test_a_mixed_batch_equals_the_solo_runs(reference, adapters, solo):
     assert answers(LLM(reference.folder), adapters, list(solo)) == solo
 
 
-def only_in_full_runs(request, family=("h2ovl-llama", "ovis1.6-gemma2", "lightonocr", "granite-4.1")):
-    """`make test` takes one layout of each family."""
-    if request.node.callspec.params["reference"] not in family and request.config.getoption("markexpr"):
-        pytest.skip("left to `make test-full`")
-
-
 def mixed_batch(adapters):
     asked = [("all", "several"), (None, "one"), ("language model", "one"), ("tower", "one"), (None, "text")]
     return [(adapters[part][0], IMAGES[images]) for part, images in asked]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.slow_but_for("h2ovl-llama", "ovis1.6-gemma2", "lightonocr", "granite-4.1")
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_processes_match_one(reference, adapters, request, kind, dtype):
-    only_in_full_runs(request)
+def test_two_processes_match_one(reference, adapters, kind, dtype):
     options = {"dtype": dtype, "max_num_batched_tokens": 37}  # which cuts images
     one, two = (start(reference.folder, **options, **{kind: size}) for size in (1, 2))
     family = two._runtime.family
@@ -186,9 +180,9 @@ def test_two_processes_match_one(reference, adapters, request, kind, dtype):
     assert_near(*(logprobs(llm, mixed_batch(adapters)) for llm in (two, one)), tolerance)
 
 
-def test_cuda_matches_the_reference(reference, adapters, request):
+@pytest.mark.slow_without_gpu
+def test_cuda_matches_the_reference(reference, adapters):
     """The same graph serves before and after an image, whose features it must neither miss nor keep."""
-    only_in_full_runs(request)
     pair = adapters["all"][0], None
     batches = [[(lora, images) for lora in pair] for images in ([], [picture(70, 30, 1)], [])]
     exact = start(reference.folder, dtype="float32", **NO_CACHES)

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import openai
@@ -71,9 +70,8 @@ def test_four_processes_with_features_for_each_stage(deepstack, tensor, pipeline
     assert_near(logprobs(llm, asked), logprobs(start(folder, dtype="float32"), asked), 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("tensor", "pipeline"), [pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(2, 1), (1, 2), (2, 2)]]
-)
+@pytest.mark.slow_without_gpu
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
 def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     folder, asked = deepstack
     expected = logprobs(start(folder, dtype="float32"), asked)
@@ -145,10 +143,9 @@ def test_a_stuck_worker_is_ended(tiny_lm, monkeypatch):
 def test_ctrl_c_leaves_the_engine_usable_and_dropping_it_ends_the_workers(tiny_lm, monkeypatch):
     llm = start(tiny_lm, tensor_parallel_size=2)
     expected, team = logprobs(llm, [(None, [])]), workers(llm)
-    if threading.current_thread() is threading.main_thread():
-        at_pass(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate("a", ENDLESS, use_tqdm=False)
+    at_pass(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("a", ENDLESS, use_tqdm=False)
     assert torch.equal(logprobs(llm, [(None, [])]), expected)
     del llm
     gc.collect()
