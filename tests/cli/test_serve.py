@@ -18,7 +18,6 @@ HARMLESS = [
     "--mm-encoder-tp-mode data", "--skip-mm-profiling", "--attention-backend FLASH_ATTN",
     """--compilation-config '{"mode": 3}'""", "-cc.mode=3", "-O3", "-O 2", "--disable-custom-all-reduce",
     "--disable-log-stats", "--enable-log-requests", "--swap-space 4", "--disable-log-requests",
-    "--gpu-memory-utilization 0.9",
 ]  # fmt: skip
 REFUSED = [
     "--data-parallel-size 2", "--kv-cache-dtype fp8", "--scheduling-policy priority", "--logits-processors a.B c.D",
@@ -45,6 +44,7 @@ def read(line):
     ("line", "changes"),
     [
         ("--model m", {}),
+        ("m -tp 2 -pp 3 --device cuda:1", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cuda:1"}),
         ("m -tp 1 -pp 1 -dp 1 -q None --kv-cache-dtype auto --scheduling-policy fcfs --runner generate", {}),
         ("m --no-enable-mm-embeds --no-enable-auto-tool-choice", {}),
         ("m --max-model-len auto", {}),
@@ -83,8 +83,8 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
     ("line", "message"),
     [
         *((f"m {flag}", flag.split()[0][2:].replace("-", ".") + " is not supported") for flag in REFUSED),
-        ("m -tp 2", "tensor_parallel_size"),
-        ("m -pp 2", "pipeline_parallel_size"),
+        ("m -dp 2", "data_parallel_size"),
+        ("m -pp 0", "pipeline_parallel_size"),
         ("m -dp 2", "data_parallel_size"),
         ("m -q awq", "quantization"),
         ("", "Name the model"),

@@ -39,7 +39,7 @@ T = TypeVar("T")
 _UNREAD = Draw(SamplingParams(), given=0)  # for a row whose request has just failed
 _PIXEL_BYTES = 512 << 20  # `run` takes no more requests while those in flight hold this much
 _LONGEST_PAUSE = 0.125  # seconds of encoding between an interactive engine's decoder passes
-_PREFILL_BESIDE_STREAMS = 128  # tokens in a pass: a page's whole prompt would stall them for a second
+_PREFILL_BESIDE_STREAMS = 128  # tokens in a CPU's pass: a page's whole prompt would stall them for a second
 _COUNTERS = (
     "prompt_tokens", "generation_tokens", "requests_started", "requests_ended",
     "encode_seconds", "prefill_seconds", "decode_seconds", "decode_steps",
@@ -123,7 +123,7 @@ class Engine:
                 return [self._fail(self._owners[wanted[0]], error)]
             return []
         running = self.scheduler.running
-        streams = any(self._owners[each].request.streaming and each.answering for each in running)
+        streams = not self._gpu and any(self._owners[each].request.streaming and each.answering for each in running)
         step = self.scheduler.schedule(len(running) + _PREFILL_BESIDE_STREAMS if streams else None)
         if not step and not wanted and self._loading:
             time.sleep(0.001)  # a grammar's thread needs the GIL

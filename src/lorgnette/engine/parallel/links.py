@@ -84,5 +84,5 @@ def _group(store: Any, name: str, rank: int, size: int, device: torch.device, pa
     else:
         options = backend._Options()
         options._devices = [backend.create_device(hostname="127.0.0.1")]
-    options._timeout = timedelta(seconds=patience)
+    options._timeout = timedelta(seconds=patience + 10)  # rank 0 gives up first, and names the cause
     return backend(distributed.PrefixStore(name, store), rank, size, options)

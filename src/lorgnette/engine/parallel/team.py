@@ -48,7 +48,7 @@ class Team:
         """Returns the KV blocks that each worker's GPU has room for."""
         self._sites: list[set[str]] = self.workers.answers()
         sites.shared.update(*self._sites)
-        with self._exchange():
+        with self.workers.exchange():
             self.workers.send_all(None)
             self._links = Links(self._shard, self._ops.device, self.workers.scratch, self._patience)
             self.workers.on_failure = self._links.abort
@@ -62,7 +62,7 @@ class Team:
         return self
 
     def run(self, layout: Layout, adapters: Adapters, x: Tensor, deepstack: Deepstack) -> Tensor:
-        with _uninterrupted(), self._exchange(), _threads(self._threads):
+        with _uninterrupted(), self.workers.exchange(), _threads(self._threads):
             numbers, image_rows = list(map(self._number, adapters)), [rows.cpu().numpy() for rows, _ in deepstack]
             for other in self._others:
                 layers = [[number for number in added if number in other.layers] for _, added in deepstack]
@@ -71,9 +71,8 @@ class Team:
                     for number in its_layers:
                         self._links.send(added[number], other.rank)
             y = self._links.relay(x, partial(self._stage.run, layout, adapters, deepstack=deepstack))
-            if y.is_cuda:  # an aborted collective leaves wrong numbers, not an error
+            if y.is_cuda:
                 torch.cuda.current_stream(y.device).synchronize()
-        self.check()
         return y
 
     def forget(self, adapters: Collection[Adapter]) -> None:
@@ -92,15 +91,6 @@ class Team:
                 changes = {name: change for name, change in adapter.changes.items() if name in names}
                 self.workers.send(other.rank, Learn(number, changes))
         return self._numbers[adapter]
-
-    @contextmanager
-    def _exchange(self) -> Iterator[None]:
-        """After any fault in one, the ranks are out of step for good."""
-        self.check()
-        try:
-            yield
-        except Exception as error:
-            raise self.workers.fail_with(error) from error
 
 
 @contextmanager
