@@ -50,7 +50,7 @@ def main() -> None:
     args = parser.parse_args()
     # No caches: they would let only the batch without adapters share its work.
     caches = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
-    runtime = Runtime(EngineArgs(args.model, max_loras=args.requests, **caches))
+    runtime = Runtime(EngineArgs(args.model, device="cpu", max_loras=args.requests, **caches))
     engine, plain = runtime.engine, []
     for index, page in enumerate(load_pages(args.files)[: args.requests]):
         request = page_request(runtime, str(index), page.image, args.tokens)

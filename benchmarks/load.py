@@ -30,7 +30,7 @@ from lorgnette.documents import DEFAULT_MODEL
 
 Messages = list[dict[str, Any]]
 TEXT_CLIENTS = 16
-COLD = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+COLD = {"device": "cpu", "enable_prefix_caching": False, "mm_processor_cache_gb": 0}
 
 
 @dataclass
@@ -141,7 +141,7 @@ def main() -> None:
     most, threads = max(args.clients), usable_cores()
     pages = [about(page) for page in islice(cycle(load_pages(args.files)), most)]
     texts = [counting(start) for start in range(TEXT_CLIENTS)]
-    cold = ["--no-enable-prefix-caching", "--mm-processor-cache-gb=0"]
+    cold = ["--device=cpu", "--no-enable-prefix-caching", "--mm-processor-cache-gb=0"]
     commands = {"lorgnette": [sys.executable, "-m", "lorgnette", "serve", args.model, *cold]}
     if args.llama:
         slots = max(2, most)

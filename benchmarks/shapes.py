@@ -25,9 +25,8 @@ def measure(name: str, size: tuple[int, int], tokens: int) -> dict[str, Any]:
     content = [{"type": "image_pil", "image_pil": pixels}, {"type": "text", "text": "Read it."}]
     with tempfile.TemporaryDirectory() as folder:
         start = perf_counter()
-        llm = LLM(
-            stand_ins.save(name, Path(folder)), load_format="dummy", speculation=False
-        )  # random weights loop, which drafts would exploit
+        # Random weights loop, which drafts would exploit.
+        llm = LLM(stand_ins.save(name, Path(folder)), device="cpu", load_format="dummy", speculation=False)
         loading = perf_counter() - start
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
         (output,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)

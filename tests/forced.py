@@ -1,5 +1,8 @@
 """Compares engines that may round differently, on answers that are forced to stay the same."""
 
+import logging
+from unittest.mock import patch
+
 import torch
 
 from lorgnette import LLM, SamplingParams
@@ -15,7 +18,9 @@ def start(model, **options):
 def logprobs(llm, asked, text="what?"):
     """For one batch of (adapter, images): (request, step, token)."""
     chats = [conversation(text, images) for _, images in asked]
-    outputs = llm.chat(chats, FORCED, use_tqdm=False, lora_request=[lora for lora, _ in asked])
+    with patch.object(logging.getLogger("lorgnette.engine.engine"), "warning") as batch_failed:
+        outputs = llm.chat(chats, FORCED, use_tqdm=False, lora_request=[lora for lora, _ in asked])
+    batch_failed.assert_not_called()  # each request would have run alone, and been right
     assert {output.outputs[0].finish_reason for output in outputs} == {"length"}
     return torch.tensor([[[s[t].logprob for t in sorted(s)] for s in each.outputs[0].logprobs] for each in outputs])
 

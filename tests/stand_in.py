@@ -5,6 +5,7 @@ and numpy cannot read a GPU's tensor. A graph may not wait for the device, copy 
 runs no Python of ours: it repeats the recorded calls on the same memory, which must still be alive.
 """
 
+import gc
 import weakref
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 
-MEMORY = 4 << 30
+MEMORY = 8 << 30
 _WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 _NO_DATA = {"__get__", "__len__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "is_contiguous"}
 
@@ -46,8 +47,18 @@ class Graph:
     def __init__(self, gpu):
         self.gpu, self.calls = gpu, []
 
+    def capture_begin(self, pool, capture_error_mode):
+        gpu = self.gpu
+        assert gpu.side_stream == gpu.current and not gpu.capturing and not gc.isenabled()
+        assert pool is None or pool in [other.memory for other in gpu.graphs], "its pool has died"
+        self.memory, gpu.capturing, gpu.captures = pool or object(), self, gpu.captures + 1
+
+    def capture_end(self):
+        self.gpu.capturing = None
+        self.gpu.graphs.add(self)
+
     def pool(self):
-        return id(self)
+        return self.memory
 
     def replay(self):
         self.gpu.replays += 1
@@ -64,6 +75,7 @@ class StandIn(TorchFunctionMode):
         super().__init__()
         self.count, self.current, self.capturing = count, 0, None
         self.captures = self.replays = 0
+        self.graphs, self.side_stream = weakref.WeakSet(), None
         self.compiled, self.alive, self.returned = set(), weakref.WeakSet(), []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -122,13 +134,12 @@ class StandIn(TorchFunctionMode):
             self.launch(partial(run, executor), args, kwargs)
 
     @contextmanager
-    def graph(self, graph, pool, stream, capture_error_mode):
-        assert stream.device.index == self.current
-        self.capturing, self.captures = graph, self.captures + 1
+    def stream(self, stream):
+        self.side_stream = stream.device.index
         try:
             yield
         finally:
-            self.capturing = None
+            self.side_stream = None
 
     @contextmanager
     def device(self, index):
@@ -156,7 +167,8 @@ class StandIn(TorchFunctionMode):
             "current_stream": lambda _: SimpleNamespace(synchronize=lambda: None),
             "Stream": lambda device: SimpleNamespace(device=device),
             "CUDAGraph": partial(Graph, self),
-            "graph": self.graph,
+            "stream": self.stream,
+            "synchronize": lambda: None,
             "device": self.device,
         }
         import lorgnette.ops.cuda.backend  # noqa: F401 (its annotations name the real classes)
@@ -184,12 +196,17 @@ class Nccl:
     def abort(self):
         self.group.abort()
 
+    def _group_start(self):
+        pass
+
+    _group_end = _group_start
+
     def __getattr__(self, name):
         def call(tensors, *rest):
             with torch._C.DisableTorchFunction():
                 assert _index(tensors[0]) is not None and tensors[0].is_contiguous(), "NCCL needs a GPU's whole tensor"
-                self.gpu.launch(lambda x: getattr(self.group, name)([x], *rest).wait(), tensors, {})
-            return SimpleNamespace(wait=lambda: None)
+                assert not self.gpu.capturing, "NCCL cannot abort while a graph holds a collective"
+                return getattr(self.group, name)(tensors, *rest)
 
         return call
 

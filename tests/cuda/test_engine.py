@@ -11,7 +11,7 @@ from forced import FORCED, assert_near, logprobs, start
 from lorgnette import LLM, SamplingParams
 from lorgnette.models import idefics3
 from lorgnette.sampling_params import StructuredOutputsParams
-from stand_in import MEMORY, gpus
+from stand_in import gpus
 from tiny import picture
 
 EXACT = {"dtype": "float32", "enable_prefix_caching": False, "mm_processor_cache_gb": 0}
@@ -20,7 +20,7 @@ ON_GPU = EXACT | {"device": "cuda"}
 
 @pytest.fixture(scope="module")
 def exact(tiny_vlm):
-    return start(tiny_vlm, **EXACT)
+    return start(tiny_vlm, **EXACT, enforce_eager=True)  # or a stale buffer would mislead both sides
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def mixed(every_form):
     return [(None, small), *((lora, [] if index % 2 else small) for index, lora in enumerate(every_form))]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.01), ("auto", 0.05)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), pytest.param("float16", 0.01, marks=pytest.mark.slow_without_gpu), ("auto", 0.05)])
 def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
     llm = start(tiny_vlm, device="cuda", dtype=dtype)
     assert dtype.replace("auto", "bfloat16") in llm._runtime.engine.description
@@ -84,6 +84,22 @@ def test_tiles_of_one_adapter_are_encoded_together(gpu, tiny_vlm, exact, every_f
     assert llm._runtime.engine.metrics()["mm_cache_hits"] == 0
 
 
+def test_a_pass_that_runs_out_of_memory_fails_no_request(gpu, tiny_vlm, exact, monkeypatch):
+    asked = [(None, [picture(50, 20, seed)]) for seed in range(4)]
+    expected, seen, encode = logprobs(exact, asked), [], idefics3._Vision.encode
+
+    def small(vision, tiles, routing):
+        seen.append(len(tiles))
+        if len(tiles) > 6:
+            raise torch.OutOfMemoryError
+        return encode(vision, tiles, routing)
+
+    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS", 12 * 64 * 64)
+    monkeypatch.setattr(idefics3._Vision, "encode", small)
+    assert_near(logprobs(start(tiny_vlm, **ON_GPU), asked), expected, 1e-4)
+    assert seen == [12, 1, 1, 1, 6, 3]
+
+
 def test_embeddings_come_back_to_the_cpu_and_stand_for_their_image(gpu, tiny_vlm, exact):
     llm, image = start(tiny_vlm, **ON_GPU), picture(50, 20)
     (embeddings,) = llm.encode_images([image])
@@ -133,6 +149,7 @@ def test_a_gpu_is_chosen_when_there_is_one(gpu, tiny_lm, monkeypatch):
     assert "CPU" in start(tiny_lm, device="cpu")._runtime.engine.description
 
 
+@pytest.mark.slow_without_gpu
 def test_a_second_gpu(tiny_vlm, exact, mixed):
     with gpus(2):
         assert_near(logprobs(start(tiny_vlm, **EXACT, device="cuda:1"), mixed[1:3]), logprobs(exact, mixed[1:3]), 1e-4)
@@ -140,18 +157,20 @@ def test_a_second_gpu(tiny_vlm, exact, mixed):
             start(tiny_vlm, device="cuda:98", tensor_parallel_size=2)
 
 
-def test_the_cache_fills_the_share_of_memory_that_is_asked_for(stand_in, tiny_lm):
-    def cache_bytes(share, **options):
-        gc.collect()
-        engine = LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._runtime.engine
-        assert stand_in.used() < share * MEMORY
-        return engine.scheduler.pool.size * 16 * 2 * 2 * 48 * 2
+def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
+    total, engines = torch.cuda.mem_get_info(0)[1], []  # an earlier engine's memory is no part of a later one's share
 
-    assert cache_bytes(0.75) - cache_bytes(0.7) == pytest.approx(0.05 * MEMORY, rel=0.001)
+    def cache_bytes(gibibytes, **options):
+        share = gibibytes * 2**30 / total
+        engines.append(LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._runtime.engine)
+        return engines[-1].scheduler.pool.size * 16 * 2 * 2 * 48 * 2
+
+    smaller, larger = cache_bytes(2.75), cache_bytes(3)
+    assert smaller == pytest.approx(2**28, rel=0.15) and larger - smaller == pytest.approx(2**28, rel=0.1)
     with pytest.raises(ValueError, match=r"room for the keys and values of 0 tokens.*Raise gpu_memory_utilization"):
-        cache_bytes(0.1)
+        cache_bytes(1)
     with pytest.raises(ValueError, match="Lower kv_cache_memory_bytes"):
-        cache_bytes(0.9, kv_cache_memory_bytes=MEMORY)
+        cache_bytes(3, kv_cache_memory_bytes=total)
 
 
 def test_an_older_gpu_never_falls_back_to_float16(stand_in, tiny_lm, monkeypatch):

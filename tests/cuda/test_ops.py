@@ -28,10 +28,10 @@ def indices(values, ops):
     return torch.as_tensor(values, dtype=torch.int32).to(ops.device)
 
 
-def attend(chunks, heads, kv_heads, dim, cap=0.0, window=0, spare=0):
+def attend(chunks, heads, kv_heads, dim, cap=0.0, window=0, spare=0, blocks=12):
     """Each of `chunks` is a pass's rows for each sequence. The cache starts as NaN, as a failure may leave it."""
     passes = [torch.randn(sum(counts) + spare, (heads + 2 * kv_heads) * dim) for counts in chunks]
-    tables = torch.randperm(len(chunks[0]) * 12).view(-1, 12)
+    tables = torch.randperm(len(chunks[0]) * blocks).view(-1, blocks)
 
     def compute(ops):
         cache, lengths, results = ops.kv_cache(tables.numel(), kv_heads, dim).fill_(torch.nan), 0, []
@@ -56,6 +56,11 @@ def test_paged_attention(gpu, dtype, heads, kv_heads, dim, cap, window):
 
 def test_rows_and_sequences_to_spare_are_left_alone(gpu):
     check(attend([(20, 2, 0, 0, 0), (1, 3, 0, 0, 0), (1, 1, 0, 0, 0)], 4, 2, 24, spare=4), "float32")
+
+
+@pytest.mark.parametrize("window", [0, 100])
+def test_sequences_that_may_be_long_are_split_between_programs(gpu, window):
+    check(attend([(200, 1), (1, 3)], 2, 1, 16, window=window, spare=1, blocks=200), "float32")
 
 
 def test_more_sequences_than_one_search_covers(gpu):

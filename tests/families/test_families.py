@@ -181,16 +181,24 @@ def test_two_processes_match_one(reference, adapters, kind, dtype):
 
 
 @pytest.mark.slow_without_gpu
-def test_cuda_matches_the_reference(reference, adapters):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.06)])
+def test_cuda_matches_the_reference(reference, adapters, dtype, tolerance):
     """The same graph serves before and after an image, whose features it must neither miss nor keep."""
     pair = adapters["all"][0], None
     batches = [[(lora, images) for lora in pair] for images in ([], [picture(70, 30, 1)], [])]
-    exact = start(reference.folder, dtype="float32", **NO_CACHES)
+    exact = start(reference.folder, dtype="float32", enforce_eager=True, **NO_CACHES)
     expected = [logprobs(exact, batch) for batch in batches]
     with gpus():
-        llm = start(reference.folder, dtype="float32", device="cuda", **NO_CACHES)
+        llm = start(reference.folder, dtype=dtype, device="cuda", **NO_CACHES)
         for batch, each in zip(batches, expected, strict=True):
-            assert_near(logprobs(llm, batch), each, 1e-4)
+            assert_near(logprobs(llm, batch), each, tolerance)
+
+
+def test_a_step_that_is_small_enough_to_replay_still_takes_its_features(reference, native):
+    params, chat = SamplingParams(max_tokens=1, prompt_logprobs=0), conversation(TEXT, IMAGES["one"])
+    replaying = LLM(reference.folder, max_num_batched_tokens=16)
+    found, expected = (llm.chat(chat, params, use_tqdm=False)[0].prompt_logprobs for llm in (replaying, native))
+    assert found == expected
 
 
 def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):

@@ -74,7 +74,7 @@ def test_four_processes_with_features_for_each_stage(deepstack, tensor, pipeline
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
 def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     folder, asked = deepstack
-    expected = logprobs(start(folder, dtype="float32"), asked)
+    expected = logprobs(start(folder, dtype="float32", enforce_eager=True), asked)
     if not torch.cuda.is_available():
         (tmp_path / "sitecustomize.py").write_text("import stand_in\n(kept := stand_in.gpus(4)).__enter__()")
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[1]}")

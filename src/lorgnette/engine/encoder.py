@@ -1,6 +1,7 @@
 """Images to features, a tower layer at a time, through a cache of encoded tiles."""
 
-from collections import Counter, OrderedDict
+import logging
+from collections import Counter, OrderedDict, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import chain
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -13,6 +14,8 @@ from lorgnette.core.batch import Features, Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.models.family import Vision
 from lorgnette.ops.interface import Ops
+
+log = logging.getLogger(__name__)
 
 Key = tuple[bytes, bytes]  # the pixels' content, and that of the adapter's tower and connector
 _GPU_PIXELS = 4 << 20  # in one pass of the tower, about a page's worth. One tile already fills a CPU.
@@ -80,8 +83,19 @@ class Encoder:
                 self._keep(key, rows)
         known = encoded.keys() | missing.keys()
         others = (t for t in ahead if not (t.key in known or t in self._early or (t.key, digest) in self._tiles))
-        for tiles in list(self._passes(missing, others)):
-            for tile, rows in zip(tiles, (yield from self._vision.encode(tiles, routing)), strict=True):
+        passes = deque(self._passes(missing, others))
+        while passes:
+            tiles = passes.popleft()
+            try:
+                results = yield from self._vision.encode(tiles, routing)
+            except Exception as error:
+                if len(tiles) == 1:
+                    raise
+                log.warning("A pass of %d tiles failed (%s), so they are encoded one by one.", len(tiles), repr(error))
+                self._pixels //= 2 if isinstance(error, torch.OutOfMemoryError) else 1
+                passes += ([tile] for tile in tiles if tile.key in missing)
+                continue
+            for tile, rows in zip(tiles, results, strict=True):
                 rows = rows.clone() if len(tiles) > 1 else rows  # or one kept tile would hold the whole pass's memory
                 self._keep((tile.key, digest), rows)
                 if tile.key in missing:

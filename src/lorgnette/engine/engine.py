@@ -257,6 +257,8 @@ class Engine:
             raise
         except Exception as error:
             # Each sequence whose logits are still unread runs again alone, which finds the one at fault.
+            if len(step) > 1 or step[0].drafts:
+                log.warning("A step failed (%s), so its sequences run again one by one.", repr(error))
             for chunk in step:
                 sequence = chunk.sequence
                 if sequence in self._owners and (sequence.computed < chunk.end or sequence.wanted < chunk.end):

@@ -38,9 +38,9 @@ class Stage:
     ) -> None:
         shard, config = layers.shard, layers.shard.config
         caches = [ops.kv_cache(blocks, shard.kv_heads, config.head_dim) for _ in shard.layers]
-        self._compute = partial(layers, caches=caches, all_reduce=all_reduce)
+        self._compute, self._all_reduce = partial(layers, caches=caches, all_reduce=all_reduce), all_reduce
         self._ops, self._width, self._table_width = ops, config.width, -(-context // BLOCK)
-        self._captures_steps = ops.gpu or all_reduce is None  # only a GPU can record a collective
+        self._captures_steps = ops.gpu or all_reduce is None  # a CPU's capture has no room for a collective
         # A table, because torch's cosine may differ in the last bit with an angle's place in the batch.
         angles = torch.outer(torch.arange(context).float(), config.frequencies)
         self._cos, self._sin = angles.cos().to(ops.device), angles.sin().to(ops.device)
@@ -82,8 +82,15 @@ class Stage:
             pages = Pages(indices(rows + 1), indices(rows), indices(rows, self._table_width))
             cos, sin = floats(2, rows, self._cos.shape[1])
             batch = Batch(floats(rows, self._width), cos, sin, pages, Routing(adapters, indices(rows)))
-            self._captures[key] = batch, self._ops.capture(partial(self._compute, batch))
+            reduce = self._all_reduce and partial(_reduce_in, self._ops, self._all_reduce, floats(rows, self._width))
+            self._captures[key] = batch, self._ops.capture(partial(self._compute, batch, all_reduce=reduce))
             if len(self._captures) > self._ops.captures:
                 self._captures.popitem(last=False)
         self._captures.move_to_end(key)
         return self._captures[key]
+
+
+def _reduce_in(ops: Ops, all_reduce: AllReduce, buffer: Tensor, x: Tensor) -> Tensor:
+    """Between graphs, because NCCL cannot abort while a graph holds one of its collectives."""
+    ops.uncaptured(partial(all_reduce, buffer.copy_(x)))
+    return buffer

@@ -12,7 +12,7 @@ from lorgnette.layers.shard import Shard
 from lorgnette.layers.tables import Embedding
 from lorgnette.ops.interface import Handle
 
-AllReduce = Callable[[Tensor], Tensor]  # sums a branch's output over the shards of a layer
+AllReduce = Callable[[Tensor], Tensor]  # sums a branch's output over the shards of a layer, in place
 
 
 def _norm(loader: Loader, config: DecoderConfig, name: str, width: int | None = None) -> Norm:

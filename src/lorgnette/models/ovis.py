@@ -251,11 +251,15 @@ class _Vision:
         grids = (self.norm(x, routing) if self.norm else x).unflatten(0, (-1, config.side, config.side))
         extra = -config.side % family.stride
         x = functional.pad(grids, (0, 0, 0, extra, 0, extra)).flatten(0, 2)
-        scores = self.head_norm(self.head(merge_patches(x, config.side + extra, family.stride), routing), routing)
-        yield
-        hard = family.visual.get("tokenize_function") == "st_argmax"
-        odds = torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1) if hard else scores.softmax(1)
-        return self.table(odds, routing).chunk(len(tiles))
+        merged = merge_patches(x, config.side + extra, family.stride)
+        return [self._words(rows, routing) for rows in merged.chunk(len(tiles))]
+
+    def _words(self, x: Tensor, routing: Routing) -> Tensor:
+        """For one tile at a time, since its scores are as wide as the visual vocabulary."""
+        scores = self.head_norm(self.head(x, routing), routing)
+        if self._family.visual.get("tokenize_function") == "st_argmax":
+            return self.table(torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1), routing)
+        return self.table(scores.softmax(1), routing)
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         indicators, encoded = self.table.indicators(routing), iter(tiles)

@@ -105,7 +105,7 @@ class Ops(ABC):
             ) from None
 
     def spare_bytes(self, share: float) -> int | None:
-        """What this process may still allocate before it fills that share of a GPU. None without one."""
+        """What this backend may still allocate before it fills that share of a GPU. None without one."""
         return None
 
     def captured_rows(self, rows: int) -> int:
@@ -119,3 +119,7 @@ class Ops(ABC):
         the rows matter. Its result is valid until the next replay of any capture.
         """
         return lambda _: compute()
+
+    def uncaptured(self, action: Callable[[], object]) -> None:
+        """Runs `action`. Inside a GPU's capture it is instead left for each replay to call at this point."""
+        action()

@@ -68,8 +68,11 @@ class Links:
 
     def abort(self) -> None:
         """From any thread. gloo sees a peer's end by itself, but NCCL would wait on."""
-        for group in self._groups if self._device.type == "cuda" else ():
-            group.abort()
+        if self._device.type == "cuda":
+            self._groups[0]._group_start()  # as one, or an abort could wait for a kernel of the next group
+            for group in self._groups:
+                group.abort()
+            self._groups[0]._group_end()
 
     def _all_reduce(self, x: Tensor) -> Tensor:
         self._groups[1].allreduce([x]).wait()
@@ -80,6 +83,7 @@ def _group(store: Any, name: str, rank: int, size: int, device: torch.device, pa
     backend = distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
     if device.type == "cuda":
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # a fault must not end the caller's program
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = backend.Options()
     else:
         options = backend._Options()

@@ -30,7 +30,7 @@ class Workers:
     def exchange(self) -> Iterator[None]:
         """Work that all ranks do together. After any fault in it they are out of step for good."""
         self.check()
-        self._deadline = time.monotonic() + self._patience  # NCCL's own limit does not see inside a graph
+        self._deadline = time.monotonic() + self._patience  # NCCL's own limit would raise nothing
         try:
             yield
         except Exception as error:

@@ -3,7 +3,6 @@
 A cache is (keys or values, block, token, head, channel). Rows past the last sequence's are left as they are.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +12,12 @@ from lorgnette.core.prompt import BLOCK
 from lorgnette.ops.cuda.dot import dot
 
 _BLOCK, _CHANNELS = tl.constexpr(BLOCK), tl.constexpr(256)
-_SIZES = ["sequences", "table_width", "window"]  # Triton would otherwise compile again for some of their values
+_SIZES = [
+    "sequences",
+    "table_width",
+    "window",
+    "count_of_rows",
+]  # Triton would otherwise compile again for some of their values
 
 
 @triton.jit
@@ -55,24 +59,30 @@ def store(
 
 @triton.jit(do_not_specialize=_SIZES)
 def attend(
-    q, q_stride, out, keys, values, starts, lengths, tables, sequences, table_width, scale, cap, window,
+    q, q_stride, out, sizes, count_of_rows, keys, values, starts, lengths, tables, sequences, table_width,
+    scale, cap, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, CAPPED: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A lane is one head of one row. All lanes of a program share a sequence and a head of keys."""
+    """A lane is one head of one row. All lanes of a program share a sequence and a head of keys.
+
+    Programs along the third axis take runs of keys in turn. Each gives its own result and the log of its weight.
+    """
     sequence, start, count, before, first_lane = _work(starts, lengths, sequences, GROUP, LANES)
-    kv_head = tl.program_id(1)
+    kv_head, part = tl.program_id(1), tl.program_id(2)
     if first_lane < count * GROUP:
         lanes, channels = first_lane + tl.arange(0, LANES), tl.arange(0, PADDED)
         rows, positions = (start + lanes // GROUP).to(tl.int64), before + lanes // GROUP
-        columns = ((kv_head * GROUP + lanes % GROUP) * DIM)[:, None] + channels[None, :]
+        heads = kv_head * GROUP + lanes % GROUP
         wanted = (lanes < count * GROUP)[:, None] & (channels < DIM)[None, :]
-        queries = tl.load(q + rows[:, None] * q_stride + columns, wanted, 0.0).to(keys.dtype.element_ty)
+        queries = tl.load(q + (rows * q_stride + heads * DIM)[:, None] + channels[None, :], wanted, 0.0)
+        queries = queries.to(keys.dtype.element_ty)
 
         peak = tl.full([LANES], -1e30, tl.float32)  # finite, since a window may hide a whole run of keys from a lane
         weight, total = tl.zeros([LANES], tl.float32), tl.zeros([LANES, PADDED], tl.float32)
         end = before + tl.minimum(count, (first_lane + LANES - 1) // GROUP + 1)
-        for first in range(tl.maximum(0, before + first_lane // GROUP - window + 1), end, KEYS):
+        begin = tl.maximum(0, before + first_lane // GROUP - window + 1)
+        for first in range(begin + part * KEYS, end, tl.num_programs(2) * KEYS):
             seen = first + tl.arange(0, KEYS)
             places = _place(tables + sequence * table_width, seen, seen < end) * KV_HEADS + kv_head
             offsets = places[:, None] * DIM + channels[None, :]
@@ -87,7 +97,9 @@ def attend(
             odds, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             weight, peak = weight * fade + tl.sum(odds, 1), higher
             total = dot(odds.to(values.dtype.element_ty), tl.load(values + offsets, held, 0.0), total * fade[:, None])
-        tl.store(out + rows[:, None] * (KV_HEADS * GROUP * DIM) + columns, total / weight[:, None], wanted)
+        results, weight = (part * count_of_rows + rows) * (KV_HEADS * GROUP) + heads, tl.maximum(weight, 1e-30)
+        tl.store(out + results[:, None] * DIM + channels[None, :], total / weight[:, None], wanted)
+        tl.store(sizes + results, peak + tl.log(weight), lanes < count * GROUP)
 
 
 def paged_attention(
@@ -102,10 +114,13 @@ def paged_attention(
     # A run of keys is at most 16 KiB, which keeps a program within the 99 KiB of shared memory of smaller GPUs.
     keys = max(16, min(64, (16 << 10) // (padded * cache.element_size())))
     lanes = keys if rows >= 16 * sequences else 16  # a prompt's rows share each read of the keys
-    out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    attend[rows * group // lanes + sequences, kv_heads](
-        *(q, q.stride(0), out, *layout, float(scale), float(cap), window or 1 << 30),
+    units = rows * group // lanes + sequences
+    # A few long sequences would leave most of a GPU idle, so they are split until there are some hundreds of programs.
+    parts = max(1, min(512 // (units * kv_heads), pages.tables.shape[1] * BLOCK // 1024, 8))
+    out, sizes = q.new_empty(parts, rows, kv_heads * group, dim), q.new_empty(parts, rows, kv_heads * group, 1)
+    attend[units, kv_heads, parts](
+        *(q, q.stride(0), out, sizes, rows, *layout, float(scale), float(cap), window or 1 << 30),
         *(kv_heads, group, dim, padded, bool(cap), lanes, keys),
         num_stages=2,
     )
-    return out
+    return (out[0] if parts == 1 else (out * sizes.softmax(0)).sum(0)).flatten(1)

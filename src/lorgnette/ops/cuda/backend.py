@@ -1,10 +1,10 @@
 """Weights, keys and values in 16 bits, and float32 between ops. No op waits for the GPU, so a graph can hold any."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from weakref import WeakSet
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from lorgnette.core.batch import Pages
 from lorgnette.core.prompt import BLOCK
 from lorgnette.ops.cuda.attention import paged_attention
+from lorgnette.ops.cuda.graphs import Recorder
 from lorgnette.ops.cuda.low_rank import finish_rows
 from lorgnette.ops.interface import Handle
 from lorgnette.ops.reference import Matrix, Norm, Projection, Reference
@@ -30,7 +31,11 @@ class Cuda(Reference):
         self.description = f"CUDA path ({place}, {str(dtype).removeprefix('torch.')})"
         self._table = lru_cache(_TABLES)(partial(_upload, device))
         self._recorded: list[Tensor] | None = None  # the tables that the graph being captured reads
-        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._recorder = Recorder(device) if self._real else None
+        if self._real:
+            gc.collect()  # the weights of a dropped engine
+            torch.cuda.empty_cache()
+            self._of_others = torch.cuda.memory_reserved(device)  # in this process
 
     def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
         return Matrix(torch.cat([part.to(self.device, self._dtype) for part in parts]), gated)
@@ -61,7 +66,7 @@ class Cuda(Reference):
             return None
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        return min(free, int(share * total) - torch.cuda.memory_reserved(self.device))
+        return min(free, int(share * total) - torch.cuda.memory_reserved(self.device) + self._of_others)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
@@ -79,28 +84,27 @@ class Cuda(Reference):
         return 1 << (rows - 1).bit_length()  # a replay computes them all
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
-        if not self._real:
+        if self._recorder is None:
             return super().capture(compute)
-        # Graphs run one at a time, so they share their memory. A pool dies with its last graph.
-        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         tables: list[Tensor] = []
         self._recorded = tables
         try:
             with self._current():
                 compute()  # compiles the kernels and uploads the tables, which a capture cannot do
-                pool = None if other is None else other.pool()
-                with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
-                    result = compute()
+                actions, result = self._recorder.record(compute)
         finally:
             self._recorded = None
-        self._graphs.add(graph)
 
-        def replay(rows: int, _owners: object = (compute, tables)) -> Tensor:  # the graph holds bare pointers
+        def replay(rows: int, _owners: object = (compute, tables)) -> Tensor:  # the graphs hold bare pointers
             with self._current():
-                graph.replay()
+                for action in actions:
+                    action()
             return result
 
         return replay
+
+    def uncaptured(self, action: Callable[[], object]) -> None:
+        (self._recorder.between if self._recorder else super().uncaptured)(action)
 
     def _normed(self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None) -> Tensor:
         if len(norms) < 2 or slots is None:
@@ -140,10 +144,6 @@ class Cuda(Reference):
     def _current(self) -> AbstractContextManager[object]:
         """Triton and graphs launch on the calling thread's GPU, wherever their tensors are."""
         return torch.cuda.device(self.device.index if self._real else -1)
-
-    @cached_property
-    def _capture_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
 
 
 def _line(projection: Projection) -> tuple[int, ...]:
