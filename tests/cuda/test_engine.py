@@ -29,7 +29,10 @@ def mixed(every_form):
     return [(None, small), *((lora, [] if index % 2 else small) for index, lora in enumerate(every_form))]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), pytest.param("float16", 0.01, marks=pytest.mark.slow_without_gpu), ("auto", 0.05)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float32", 1e-4), pytest.param("float16", 0.01, marks=pytest.mark.slow_without_gpu), ("auto", 0.05)],
+)
 def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
     llm = start(tiny_vlm, device="cuda", dtype=dtype)
     assert dtype.replace("auto", "bfloat16") in llm._runtime.engine.description
