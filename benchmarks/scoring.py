@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from lorgnette.documents.doctags import plain_text
+from lorgnette.documents.witness import unbroken
 
 MIN_AGREEMENT = 0.99
 MAX_KL = 0.003
@@ -15,8 +16,8 @@ MAX_PAGE_F1_LOSS = 0.03
 
 
 def words(text: str) -> Counter[str]:
-    """Runs of letters and digits. pdfium writes U+0002 or U+FFFE for a hyphen that breaks a word across lines."""
-    text = unicodedata.normalize("NFKC", re.sub("[\x02\ufffe\xad]", "", text))
+    """Runs of letters and digits."""
+    text = unicodedata.normalize("NFKC", unbroken(text))
     return Counter(re.findall(r"[^\W_]+", text.casefold()))
 
 

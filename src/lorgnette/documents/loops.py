@@ -9,6 +9,7 @@ from lorgnette.documents.witness import letters, words
 
 _BOX = re.compile(r"<loc_\d+>")
 _TAG = re.compile(r"</?\w+>")
+_CUT_TAG = re.compile(r"<[^<>]{0,8}$")
 _LONGEST_UNIT = 4000
 
 
@@ -23,7 +24,7 @@ class LoopWatch:
         unit, count = repeated_end(answer)
         if count >= 3 and count * len(unit) > 150 and _BOX.search(unit):
             return True  # no page has the same thing three times in the same place
-        answer = _BOX.sub("", re.sub(r"<[^<>]{0,8}$", "", answer))
+        answer = _BOX.sub("", _CUT_TAG.sub("", answer))
         written = letters(words(_TAG.sub(" ", answer)))
         if written > 3 * self.room + 1000:
             return True  # a loop that counts, or drifts
@@ -59,7 +60,7 @@ def repeated_end(text: str) -> tuple[str, int]:
 
 def without_loop(answer: str) -> str:
     """Keeps one copy of what was repeated at the end."""
-    unit, count = repeated_end(_BOX.sub("", answer := re.sub(r"<[^<>]{0,8}$", "", answer)))
+    unit, count = repeated_end(_BOX.sub("", answer := _CUT_TAG.sub("", answer)))
     surplus, end = len(unit) * (count - 1) if count >= 3 else 0, len(answer)
     for box in reversed(list(_BOX.finditer(answer))):
         if end - box.end() >= surplus:

@@ -1,7 +1,6 @@
 """Reading one page: turn it upright, ask the model, check the answer, and try another way if it is doubtful."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -87,7 +86,7 @@ class _Reader:
     def __init__(self, front: "Frontend", image: Image, layer: Layer, lora: LoRARequest | None, prompt: str) -> None:
         self._front, self._image, self._layer, self._lora, self._prompt = front, image, layer, lora, prompt
         self._markup, self._ink = page_style(front).markup, ink.measure(image)
-        self._draft = re.sub("[\x02\ufffe\xad]", "", layer.text)
+        self._draft = witness.unbroken(layer.text)
         self._known = words(layer.text)
         # A scan may carry a stamp as text, and that says nothing of what else is on it.
         self._covered = bool(self._known) and letters(self._known) >= 0.3 * self._ink.glyphs
@@ -107,7 +106,7 @@ class _Reader:
             other_turn = self._ink.turn if self._ink.sure else self._turn if self._sure else (self._turn + 180) % 360
             if other_turn != self._turn:
                 best = min(best, (yield from self._attempt(other_turn, [_WHOLE])), key=lambda each: each.cost)
-            for parts in self._other_views(best.transcript.rotation):
+            for parts in self._other_views(best.transcript.rotation) if best.cost else ():
                 if best.cost:
                     attempt = yield from self._attempt(best.transcript.rotation, parts)
                     best = min(best, attempt, key=lambda each: each.cost)

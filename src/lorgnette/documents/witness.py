@@ -14,9 +14,13 @@ _MISSED_SHARE, _MISSED_LETTERS = 0.1, 40
 _PASSAGE_WORDS, _PASSAGE_SHARE = 20, 0.6
 
 
-def words(text: str) -> list[str]:
+def unbroken(text: str) -> str:
     """pdfium writes U+0002 or U+FFFE for a hyphen that breaks a word across lines."""
-    return _WORD.findall(unicodedata.normalize("NFKC", re.sub("[\x02\ufffe\xad]", "", text)).casefold())
+    return re.sub("[\x02\ufffe\xad]", "", text)
+
+
+def words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", unbroken(text)).casefold())
 
 
 def letters(found: Sequence[str]) -> int:
