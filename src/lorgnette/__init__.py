@@ -11,7 +11,7 @@ from lorgnette.inputs import TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
     from lorgnette.async_llm import AsyncLLMEngine
-    from lorgnette.documents.job import convert
+    from lorgnette.conversion import convert
     from lorgnette.llm import LLM
 
 AsyncEngineArgs = EngineArgs
@@ -34,6 +34,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These bring torch, which takes seconds to import, so they wait until they are asked for."""
-    if module := {"LLM": "llm", "AsyncLLMEngine": "async_llm", "convert": "documents.job"}.get(name):
+    if module := {"LLM": "llm", "AsyncLLMEngine": "async_llm", "convert": "conversion"}.get(name):
         return getattr(import_module(f"lorgnette.{module}"), name)
     raise AttributeError(f"module 'lorgnette' has no attribute {name!r}")

@@ -2,10 +2,13 @@
 
 import argparse
 import sys
+from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from lorgnette.cli.flags import add_ray
+from lorgnette.cluster import Cluster
 from lorgnette.core.options import DTYPES
 from lorgnette.documents import DEFAULT_MODEL
 
@@ -37,7 +40,8 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="split each layer between N devices")
     add("--pipeline-parallel-size", "-pp", type=int, default=1, metavar="N", help="split the layers into N stages")
     add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
-    parser.set_defaults(run=run)
+    add_ray(add, "spread the pages over a Ray cluster")
+    parser.set_defaults(run=run, ray=False)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,12 +50,17 @@ def run(args: argparse.Namespace) -> int:
 
     options = Options(**{each.name: getattr(args, each.name) for each in fields(Options)})
     engine = engine_args(args.model, args.lora, **{name: getattr(args, name) for name in _ENGINE})
-    with Conversion(args.inputs, options, engine) as conversion, Report(conversion.sources) as report:
+    cluster, stdout = Cluster.of(args.ray, args.replicas, engine), sys.stdout
+    with (
+        redirect_stdout(sys.stderr),  # Ray prints its news, such as a worker's death
+        Conversion(args.inputs, options, engine, cluster.spread if cluster else None) as conversion,
+        Report(conversion.sources) as report,
+    ):
 
         def show(content: bytes) -> None:
             with report.paused():
-                sys.stdout.buffer.write(content)
-                sys.stdout.buffer.flush()
+                stdout.buffer.write(content)
+                stdout.buffer.flush()
 
         report.track(conversion.pages(show))
     report.summarize(conversion.description, conversion.resumed, args.output)

@@ -3,10 +3,11 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lorgnette.cluster import is_address
 from lorgnette.core.errors import InputError
 
 _SHORT = {
@@ -56,6 +57,10 @@ def _read_config(path: Path) -> list[str]:
         raise InputError(f"Cannot read --config {path}: {error}") from None
     if not isinstance(config, dict) or "config" in config:
         raise InputError(f"{path} must map flags to their values, like `port: 8000`, and name no other config.")
+    return from_config(config)
+
+
+def from_config(config: dict[str, Any]) -> list[str]:
     words = []
     for name, value in config.items():
         if isinstance(value, bool):
@@ -69,6 +74,18 @@ def _read_config(path: Path) -> list[str]:
 
 def _word(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+
+
+def add_ray(add: Callable[..., Any], purpose: str) -> None:
+    text = f"{purpose}: auto, or the head's HOST:PORT (default: start a local Ray)"
+    add("--ray", nargs="?", const=True, type=_address, metavar="ADDRESS", help=text)
+    add("--replicas", type=int, metavar="N", help="copies of the model, with --ray (default: fill the cluster)")
+
+
+def _address(word: str) -> str:
+    if not is_address(word):
+        raise argparse.ArgumentTypeError(f"{word!r} is neither auto nor HOST:PORT. For a local Ray, put --ray last.")
+    return word
 
 
 def count(text: str) -> int:

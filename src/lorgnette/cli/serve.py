@@ -5,7 +5,8 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from lorgnette.cli.flags import Merge, anything, count
+from lorgnette.cli.flags import Merge, add_ray, anything, count
+from lorgnette.cluster import Cluster
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import HARMLESS, REFUSED, EngineArgs
@@ -49,6 +50,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add = parser.add_argument_group("server").add_argument
     for name, (kind, text) in _SERVER.items():
         add(_flag(name), help=text, **kind)
+    add_ray(add, "run replicas with Ray Serve")
     add = parser.add_argument_group("engine", "The keywords of the Python API; see docs/python-api.md.").add_argument
     for field in fields(EngineArgs):
         add(_flag(field.name), **_kind(str(field.type)))
@@ -77,7 +79,7 @@ def _kind(annotation: str) -> dict[str, Any]:
 
 
 def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings]:
-    given = {name: value for name, value in vars(namespace).items() if name != "run"}
+    given = {name: value for name, value in vars(namespace).items() if name not in ("run", "ray", "replicas")}
     for name, remedy in _SERVER_REFUSED.items():
         if given.pop(name, None):
             raise InputError(f"{_flag(name)} is not supported. {remedy}")
@@ -119,7 +121,11 @@ def _adapters(words: list[str]) -> dict[str, str]:
 
 
 def run(namespace: argparse.Namespace) -> int:
-    options = read_options(namespace)
+    args, settings = read_options(namespace)
+    if cluster := Cluster.of(getattr(namespace, "ray", False), getattr(namespace, "replicas", None), args):
+        from lorgnette.cluster import serve as replicated
+
+        return replicated.run(cluster, args, settings)
     from lorgnette.server.run import serve
 
-    return serve(*options)
+    return serve(args, settings)

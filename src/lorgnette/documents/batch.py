@@ -18,9 +18,12 @@ BATCH_PAGES = 12  # enough rows to share each read of the weights, while their K
 
 
 def transcribe(
-    runtime: "Runtime", tasks: Iterable[Task], pdfs: PdfReader, prompt: str = ""
+    runtime: "Runtime", tasks: Iterable[Task | None], pdfs: PdfReader, prompt: str = ""
 ) -> Iterator[tuple[Task, Transcript]]:
-    """Yields every page once, as it finishes. A page is rendered only when the engine has a seat for it."""
+    """Yields every page once, as it finishes. A page is rendered only when the engine has a seat for it.
+
+    Among `tasks`, None says that there is none for now. It ends the batch only if nothing is running.
+    """
     engine, pending, ids = runtime.engine, iter(tasks), map(str, count())
     running: dict[str, tuple[Task, Reading]] = {}
     while True:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -37,34 +37,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-
-
-def convert(
-    inputs: PathLike | Sequence[PathLike],
-    *,
-    output: PathLike | None = None,
-    format: str = "md",
-    pages: str = "1-",
-    password: str | None = None,
-    prompt: str | None = None,
-    headers: bool = False,
-    page_markers: bool = False,
-    pictures: bool = False,
-    model: PathLike = DEFAULT_MODEL,
-    lora: PathLike | None = None,
-    **engine_options: Any,
-) -> Iterator[Page]:
-    """Yields each page of some files and folders, in order. With `output` it also writes files, and can resume."""
-    if output is None and (format != "md" or page_markers):
-        raise InputError("format and page_markers shape the files that are written. Pass output too.")
-    options = Options(output, format, pages, password or "", prompt or "", headers, page_markers, pictures)
-    conversion = Conversion(inputs, options, engine_args(model, lora, **engine_options))
-
-    def run() -> Iterator[Page]:
-        with conversion:
-            yield from conversion.pages()
-
-    return run()
+# Reads pages somewhere else, given the fingerprint that the model there must have.
+Spread = Callable[[list[Task], EngineArgs, "Options", str], Generator[tuple[Task, Transcript], None, None]]
 
 
 def engine_args(model: PathLike, lora: PathLike | None, **options: Any) -> EngineArgs:
@@ -95,12 +69,15 @@ class Options:
 
 
 class Conversion:
-    def __init__(self, inputs: PathLike | Sequence[PathLike], options: Options, args: EngineArgs) -> None:
+    def __init__(
+        self, inputs: PathLike | Sequence[PathLike], options: Options, args: EngineArgs, spread: Spread | None = None
+    ) -> None:
         given = [inputs] if isinstance(inputs, str | os.PathLike) else checks.items("inputs", inputs)
         self._inputs = [
             Path(each if isinstance(each, os.PathLike) else checks.text("An input", each)) for each in given
         ]
         self._options, self._args, self._selection = options, args, Selection.parse(options.pages)
+        self._spread = spread
         self.description = ""  # of what computed
         self.resumed = 0  # pages that an earlier run had finished
 
@@ -132,18 +109,34 @@ class Conversion:
             yield from self._write(source, self._transcripts(source, results), front, show)
 
     def _start(self) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
+        if self._spread:
+            return self._start_elsewhere(self._spread)
         from lorgnette.llm import Runtime  # only now, since torch takes seconds to import
 
         began = time.perf_counter()
         runtime = Runtime(self._args)
         self.description = runtime.engine.description
-        if page_style(runtime).markup != "doctags" and (self._options.format == "doctags" or self._options.pictures):
-            remedy = f"Leave out that format and pictures, or use {DEFAULT_MODEL}."
-            raise InputError(f"This model does not write DocTags, nor boxes. {remedy}")
+        self._check_markup(runtime)
         log.info("Loaded %s in %.1f s.", self._args.model, time.perf_counter() - began)
         self._settings = fingerprint(runtime, self._args, self._options.prompt) if self._folder else ""
         results = transcribe(runtime, self._tasks(), self._pdfs, self._options.prompt)
         return runtime, self._stack.enter_context(closing(results))  # type: ignore[type-var]
+
+    def _start_elsewhere(self, spread: Spread) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
+        from lorgnette.inputs.frontend import Frontend
+
+        front, self.description = Frontend(self._args), "Ray cluster"
+        self._check_markup(front)
+        if self._args.load_format != "dummy":
+            front.family.checkpoint.fetch_weights()  # never loaded here, but the fingerprint names their files
+        self._settings = fingerprint(front, self._args, self._options.prompt)
+        results = spread(self._tasks(), self._args, self._options, self._settings)
+        return front, self._stack.enter_context(closing(results))
+
+    def _check_markup(self, front: "Frontend") -> None:
+        if page_style(front).markup != "doctags" and (self._options.format == "doctags" or self._options.pictures):
+            remedy = f"Leave out that format and pictures, or use {DEFAULT_MODEL}."
+            raise InputError(f"This model does not write DocTags, nor boxes. {remedy}")
 
     def _key(self, source: Source) -> str:
         return f"{self._settings}:{source.digest}"

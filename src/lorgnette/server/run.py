@@ -36,8 +36,8 @@ def serve(args: EngineArgs, settings: Settings) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # while the model loads
     with suppress(ValueError, OSError):  # each waiting client holds a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    _check_certificate(settings)
-    with _bound(settings) as listener:
+    check_certificate(settings)
+    with bound(settings) as listener:
         from lorgnette.server.service import Service  # only now, since torch takes seconds to import
 
         service = Service(args, settings)
@@ -106,7 +106,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or now > self._deadline
 
 
-def _check_certificate(settings: Settings) -> None:
+def check_certificate(settings: Settings) -> None:
     if settings.ssl_certfile or settings.ssl_keyfile:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -116,7 +116,7 @@ def _check_certificate(settings: Settings) -> None:
 
 
 @contextmanager
-def _bound(settings: Settings) -> Iterator[socket.socket]:
+def bound(settings: Settings) -> Iterator[socket.socket]:
     """Before the model loads, so that a taken port costs no wait. Clients that come meanwhile wait in the backlog."""
     host = settings.host or "127.0.0.1"
     try:
