@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 from ray.serve.context import _get_global_client
 
 from lorgnette.cluster import Cluster
 from lorgnette.cluster.placement import anchored, portable, processes
-from lorgnette.cluster.session import connected, reserve, settle
+from lorgnette.cluster.session import confine_replica, connected, reserve, settle
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.notices import show_notices
@@ -25,6 +26,8 @@ from lorgnette.server.settings import Settings
 log = logging.getLogger(__name__)
 
 NAME = "lorgnette"  # of the application and of its deployment
+# Serve's default would fill the replicas on the proxy's node, thousands of requests deep, before it used any other.
+_ROUTER = "ray.serve.experimental.round_robin_router.RoundRobinRouter"
 _SPARE = 64  # requests beyond the guard's limit, so that it is the guard that refuses them
 
 
@@ -32,6 +35,7 @@ class Replica:
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
         from lorgnette.server.service import Service  # only here, since torch takes seconds to import
 
+        confine_replica()
         self._service = Service(settle(args), settings)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -63,6 +67,7 @@ def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.A
     defaults: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": ranks, "num_gpus": ranks * (args.device == "cuda")},
         "max_ongoing_requests": args.max_num_seqs + limits.waiting_requests + _SPARE,
+        "request_router_config": RequestRouterConfig(request_router_class=_ROUTER),
         "graceful_shutdown_timeout_s": limits.drain_seconds,
         "health_check_period_s": 1,  # three must fail before a dead engine's replica gets no more requests
         "logging_config": {
@@ -85,15 +90,14 @@ def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
         log.info("Starting %s.", plan)
         resources = {"num_cpus": plan.cores, "num_gpus": plan.gpus}
         app = application(
-            args, settings, num_replicas=plan.replicas, ray_actor_options=resources, max_constructor_retry_count=3
+            args, settings, num_replicas=plan.replicas, ray_actor_options=resources, max_constructor_retry_count=1
         )
         try:
             _start_proxy(http, stack)
             stack.callback(serve.delete, NAME)
             serve.run(app, name=NAME)
         except RuntimeError as error:
-            cause = re.sub(r"^[\w.]+Error: ", "", str(error).strip().splitlines()[-1])
-            raise EngineError(f"Ray Serve cannot start the server: {cause}") from None
+            raise EngineError(f"Ray Serve cannot start the server: {_cause(error)}") from None
         host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
         url = f"{'https' if settings.ssl_certfile else 'http'}://{host}:{http['port']}"
         with suppress(KeyboardInterrupt):
@@ -105,6 +109,13 @@ def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda number, _: os._exit(128 + number))  # a local Ray ends with its parent
     return 0
+
+
+def _cause(error: RuntimeError) -> str:
+    """The last line of a replica's traceback, which only the deployment's status has."""
+    status = serve.status().applications.get(NAME)
+    text = status.deployments[NAME].message if status and NAME in status.deployments else ""
+    return re.sub(r"^[\w.]+Error: ", "", (text.strip() or str(error).strip()).splitlines()[-1])
 
 
 def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one on loopback. Every use of Ray's private names is here."""
+"""Joining a Ray cluster, or starting one on loopback."""
 
 import logging
 import math
@@ -86,6 +86,15 @@ def confined() -> Iterator[None]:
         # services. Ray has no option against that.
         stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
         yield
+
+
+def confine_replica() -> None:
+    """In a Serve replica, before it opens its gRPC port, which Ray binds to every interface even on such a node."""
+    from ray.serve._private import replica
+
+    if (host := ray.util.get_node_ip_address()) == "127.0.0.1":
+        bind = vars(replica)["add_port_to_grpc_server"]
+        vars(replica)["add_port_to_grpc_server"] = lambda server, address: bind(server, address.replace("[::]", host))
 
 
 def reserve(args: EngineArgs, replicas: int | None, most: float = math.inf) -> Plan:
