@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.context import _get_global_client
 
 from lorgnette.cluster import Cluster
@@ -67,7 +66,7 @@ def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.A
     defaults: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": ranks, "num_gpus": ranks * (args.device == "cuda")},
         "max_ongoing_requests": args.max_num_seqs + limits.waiting_requests + _SPARE,
-        "request_router_config": RequestRouterConfig(request_router_class=_ROUTER),
+        "request_router_config": {"request_router_class": _ROUTER},
         "graceful_shutdown_timeout_s": limits.drain_seconds,
         "health_check_period_s": 1,  # three must fail before a dead engine's replica gets no more requests
         "logging_config": {
