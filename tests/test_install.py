@@ -21,6 +21,10 @@ def test_an_installed_copy_converts_a_page(tmp_path, form):
         run("env/bin/pip", "wheel", "--no-deps", ROOT)
         (package,) = tmp_path.glob("*.whl")
     run("env/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", package)
-    assert "transformers" not in run("env/bin/pip", "list")
+    assert not {"transformers", "ray", "triton"} & set(run("env/bin/pip", "list").split())
+    for flags, extra in (["--ray"], "lorgnette[ray]"), (["--device", "cuda"], "lorgnette[cuda]"):
+        command = ["env/bin/lorgnette", "convert", ROOT / "examples/page.pdf", *flags]
+        refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert refused.returncode == 2 and extra in refused.stderr
     markdown = run("env/bin/lorgnette", "convert", ROOT / "examples/page.pdf")
     assert "A Short Guide to Lenses" in markdown and "| Sewing" in markdown

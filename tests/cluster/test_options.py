@@ -57,7 +57,7 @@ def test_a_replica_keeps_within_what_it_holds():
     args, threads = fitted(EngineArgs("m", gpu_memory_utilization=0.8), {"CPU": 3, "GPU": 0.25})
     assert (args.device, args.gpu_memory_utilization, threads) == ("cuda", 0.2, 3)
     args, threads = fitted(EngineArgs("m", tensor_parallel_size=2), {"CPU": 8})
-    assert (args.device, args.gpu_memory_utilization, threads) == ("cpu", None, 4)
+    assert (args.device, args.gpu_memory_utilization, threads) == ("cpu", None, 8)
 
 
 def test_paths_become_absolute_and_hub_ids_stay(tmp_path, monkeypatch):

@@ -10,11 +10,11 @@ from typing import Any
 from lorgnette.cli.flags import add_ray
 from lorgnette.cluster import Cluster
 from lorgnette.core.options import DTYPES
-from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.documents import BATCH_PAGES, DEFAULT_MODEL
 
 _ENGINE = (
     "revision", "dtype", "device", "gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size",
-    "speculation",
+    "max_num_seqs", "speculation",
 )  # fmt: skip
 
 
@@ -39,6 +39,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--gpu-memory-utilization", type=float, metavar="X", help="the share of a GPU's memory to fill (default: 0.9)")
     add("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="split each layer between N devices")
     add("--pipeline-parallel-size", "-pp", type=int, default=1, metavar="N", help="split the layers into N stages")
+    add("--max-num-seqs", type=int, default=BATCH_PAGES, metavar="N", help="pages read at once (default: %(default)s)")
     add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
     add_ray(add, "spread the pages over a Ray cluster")
     parser.set_defaults(run=run, ray=False)

@@ -53,13 +53,13 @@ def processes(args: EngineArgs) -> int:
 
 
 def fitted(args: EngineArgs, reserved: Resources) -> tuple[EngineArgs, int]:
-    """The options of a replica that holds `reserved`, and the threads for each of its processes."""
+    """The options of a replica that holds `reserved`, and the threads for its engine to share out."""
     args, gpus = copy(args), reserved.get("GPU", 0)
     if args.device == "auto":
         args.device = "cuda" if gpus else "cpu"
     if 0 < gpus < 1:
         args.gpu_memory_utilization = (args.gpu_memory_utilization or 0.9) * gpus
-    return args, max(1, int(reserved.get("CPU", 1)) // processes(args))
+    return args, max(1, int(reserved.get("CPU", 1)))
 
 
 def portable(args: EngineArgs) -> EngineArgs:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from lorgnette.llm import Runtime
 
 Task = tuple[Source, int]  # a page's number
-BATCH_PAGES = 12  # enough rows to share each read of the weights, while their KV stays a few hundred MB
 
 
 def transcribe(

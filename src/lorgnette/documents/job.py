@@ -18,8 +18,8 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
-from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.batch import BATCH_PAGES, Task, transcribe
+from lorgnette.documents import BATCH_PAGES, DEFAULT_MODEL
+from lorgnette.documents.batch import Task, transcribe
 from lorgnette.documents.fingerprint import fingerprint
 from lorgnette.documents.formats import FORMATS
 from lorgnette.documents.output import Folder

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import RequestOutput
-from lorgnette.documents.batch import BATCH_PAGES
+from lorgnette.documents import BATCH_PAGES
 from lorgnette.documents.formats import Format, described, preview
 from lorgnette.documents.page import Page
 from lorgnette.documents.pdf import PdfReader
