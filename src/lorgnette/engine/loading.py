@@ -40,7 +40,7 @@ def load(family: Family, args: EngineArgs) -> Loaded:
     if args.gpu_memory_utilization and (args.kv_cache_memory_bytes or not ops.gpu):
         cause = "beside kv_cache_memory_bytes" if ops.gpu else "on a CPU"
         log.warning("gpu_memory_utilization has no effect %s.", cause)
-    split = f" in {shard.ranks} processes ({shard.pipeline} stages of {shard.tensor})" if shard.ranks > 1 else ""
+    split = f" in {shard.ranks} processes (tp {shard.tensor}, pp {shard.pipeline})" if shard.ranks > 1 else ""
     log.info("Loading %s on the %s.", args.model, description := ops.description + split)
     if args.load_format == "dummy":
         log.warning("Its weights are random, so its answers mean nothing.")
