@@ -6,6 +6,7 @@ runs no Python of ours: it repeats the recorded calls on the same memory, which 
 """
 
 import gc
+import threading
 import weakref
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -154,7 +155,7 @@ class StandIn(TorchFunctionMode):
 
     @contextmanager
     def installed(self):
-        run = interpreter.GridExecutor.__call__
+        run, run_thread = interpreter.GridExecutor.__call__, threading.Thread.run
         cuda = {
             "is_available": lambda: True,
             "device_count": lambda: self.count,
@@ -171,6 +172,11 @@ class StandIn(TorchFunctionMode):
             "synchronize": lambda: None,
             "device": self.device,
         }
+
+        def in_thread(thread):
+            with self:  # torch keeps a mode for one thread
+                run_thread(thread)
+
         import lorgnette.ops.cuda.backend  # noqa: F401 (its annotations name the real classes)
 
         with pytest.MonkeyPatch.context() as patch, self:
@@ -179,6 +185,7 @@ class StandIn(TorchFunctionMode):
             patch.setattr(torch.distributed, "ProcessGroupNCCL", type("Nccl", (Nccl,), {"gpu": self}), raising=False)
             patch.setattr("lorgnette.ops.cuda.dot.INTERPRETED", False)
             patch.setattr(interpreter.GridExecutor, "__call__", lambda *args, **kw: self.kernel(run, *args, **kw))
+            patch.setattr(threading.Thread, "run", in_thread)
             yield self
 
 

@@ -1,13 +1,14 @@
 """The engine for asyncio programs, under vLLM's name."""
 
 import asyncio
-import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from lorgnette.core import checks
+from lorgnette.core.channel import closer
 from lorgnette.core.cores import usable_cores
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
@@ -38,7 +39,7 @@ class AsyncLLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         self._front = Frontend(engine_args, remote=self._remote)
         self._client = EngineClient(engine_args)
-        self._close = weakref.finalize(self, _close, self._client, self._front)
+        self._close = closer(self, partial(_close, self._client, self._front))
         self._planners, self._tiles = Gate(_PLANNERS), Gate(_IMAGE_TOKENS)
         self._cutters = Gate(max(1, usable_cores() // 2))
         self._reading: dict[asyncio.Task[None], str] = {}

@@ -43,3 +43,23 @@ def test_ctrl_c_leaves_no_process(tiny_vlm, tmp_path):
         assert process.stderr.read().endswith("lorgnette: interrupted.\n")
     assert process.returncode == 130
     until(lambda: not alive(family), 30, lambda: alive(family))
+
+
+OVERLAPPING = """
+import sys, lorgnette, ray
+start = ray.init
+ray.init = lambda address, **options: start(address, **options)  # so that Ray cannot start itself, on its defaults
+first, second, third = (
+    lorgnette.convert("a.pdf", pages=pages, model=sys.argv[1], prompt="x", max_model_len=80, ray=True)
+    for pages in ("1", "1-", "1-")
+)
+next(first), next(second), first.close()
+print(len(list(second)), ray.is_initialized(), next(third).number)
+"""
+
+
+def test_conversions_may_overlap_and_be_left_open_at_exit(tiny_vlm, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pdf(*(text(5, 10, f"p{n}", size=30) for n in range(3)), size=(200, 40)))
+    command = [sys.executable, "-c", OVERLAPPING, tiny_vlm]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert done.stdout.endswith("2 False 1\n") and "Traceback" not in done.stderr, done.stderr

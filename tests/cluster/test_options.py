@@ -112,3 +112,11 @@ def test_without_ray_the_extra_is_named(monkeypatch, capsys):
 def test_nothing_imports_ray_unasked():
     code = "import sys, lorgnette.cli.main, lorgnette.conversion, lorgnette.ray_serve; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("command", [["convert", "examples/page.pdf", "--model"], ["serve"]])
+def test_a_size_that_does_not_divide_is_refused_before_ray_starts(tiny_vlm, pytestconfig, monkeypatch, capsys, command):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    monkeypatch.setattr("ray.init", None)
+    assert main([*command, str(tiny_vlm), "-tp", "3", "--ray"]) == 2
+    assert "Choose from 1, 2, 4" in capsys.readouterr().err

@@ -145,6 +145,25 @@ def test_a_conversion_that_cannot_start_says_why(nodes, terse):
         list(convert("a.pdf", model=terse, ray=True, replicas=1))
 
 
+def test_an_engine_that_dies_while_loading_is_tried_three_times(nodes, terse):
+    write("a.pdf", "one")
+    tries = Path("tries").absolute()
+
+    def setup():
+        from lorgnette.cluster import worker
+
+        def dying(_):
+            with tries.open("a") as file:
+                file.write("x")
+            raise EngineError("The engine lost its worker.")
+
+        worker.Runtime = dying
+
+    with joined(nodes, setup), pytest.raises(EngineError, match="died 3 times while loading"):
+        list(convert("a.pdf", model=terse, ray=True))
+    assert tries.read_text() == "xxx"
+
+
 def test_two_replicas_answer_for_each_adapter(nodes, tiny_vlm):
     folders = dict(zip("ab", make_adapters(tiny_vlm, ".", 2), strict=True))
     messages, llm = ask("read", picture(90, 70)), LLM(tiny_vlm)

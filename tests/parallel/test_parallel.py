@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import openai
@@ -19,8 +20,9 @@ from families import granite
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, LoRARequest, SamplingParams
 from lorgnette.core.errors import EngineError
+from lorgnette.engine.parallel.workers import Workers
 from lorgnette.engine.stage import Stage
-from serving import NAME, Server, alive, until
+from serving import DEADLINE, NAME, Server, alive, until
 from stand_in import gpus
 from tiny import picture, save_lm
 
@@ -131,6 +133,16 @@ def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(tiny_lm, monk
     assert not any(each.is_running() for each in team) and not scratch.exists()
 
 
+def test_a_worker_that_dies_before_the_ranks_meet(tiny_lm, monkeypatch):
+    send_all, began = Workers.send_all, time.monotonic()
+    monkeypatch.setattr(
+        Workers, "send_all", lambda workers, order: (workers.processes[0].kill(), send_all(workers, order))
+    )
+    with pytest.raises(EngineError, match="worker of rank 1, which was killed"):
+        LLM(tiny_lm, tensor_parallel_size=2)
+    assert time.monotonic() - began < DEADLINE  # torch would wait five minutes
+
+
 def test_a_stuck_worker_is_ended(tiny_lm, monkeypatch):
     llm = LLM(tiny_lm, tensor_parallel_size=2, limits={"step_seconds": 3})
     (worker,) = workers(llm)
@@ -152,17 +164,26 @@ def test_ctrl_c_leaves_the_engine_usable_and_dropping_it_ends_the_workers(tiny_l
     assert not alive(team)
 
 
-def test_workers_do_not_outlive_a_killed_script_which_needs_no_main_guard(tiny_lm, tmp_path):
-    (script := tmp_path / "script.py").write_text(
-        f"import lorgnette\nllm = lorgnette.LLM({str(tiny_lm)!r}, tensor_parallel_size=2)\nprint(flush=True)\ninput()"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, script], env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes) as process:
-        process.stdout.readline()
-        (worker,) = psutil.Process(process.pid).children()
+SCRIPT = """
+import os, sys, lorgnette
+llm = lorgnette.LLM(sys.argv[1], tensor_parallel_size=2)
+if not os.fork():
+    sys.exit()
+os.wait()
+if os.fork():
+    print(llm.generate("a")[0].outputs[0].finish_reason, flush=True)
+os.read(0, 1)
+"""
+
+
+def test_workers_end_with_a_killed_script_that_has_forked_and_has_no_main_guard(tiny_lm, tmp_path):
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(tmp_path)}}
+    with subprocess.Popen([sys.executable, "-c", SCRIPT, tiny_lm], **options) as process:
+        assert process.stdout.readline() == b"length\n" and list(tmp_path.glob("lorgnette-*"))
+        (worker,) = [each for each in psutil.Process(process.pid).children() if "-m" in each.cmdline()]
         assert {each.laddr.ip for each in worker.net_connections()} == {"127.0.0.1"}
         process.kill()
-    until(lambda: not alive([worker]))
+        until(lambda: not alive([worker]))
     assert not list(tmp_path.glob("lorgnette-*"))
 
 

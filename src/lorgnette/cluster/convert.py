@@ -1,5 +1,6 @@
 """Reads a conversion's pages on a cluster, with Ray Data."""
 
+import atexit
 import logging
 import math
 import pickle
@@ -30,6 +31,17 @@ def spread(
     cluster: Cluster, tasks: list[Task], args: EngineArgs, options: Options, fingerprint: str
 ) -> Generator[tuple[Task, Transcript], None, None]:
     """Yields every page once, as it finishes."""
+    results = _spread(cluster, tasks, args, options, fingerprint)
+    atexit.register(results.close)  # for a caller who stops reading: later, Python is too far gone to end Ray
+    try:
+        yield from results
+    finally:
+        atexit.unregister(results.close)
+
+
+def _spread(
+    cluster: Cluster, tasks: list[Task], args: EngineArgs, options: Options, fingerprint: str
+) -> Generator[tuple[Task, Transcript], None, None]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             quiet = logging.getLogger(ray.data.__name__)
@@ -39,7 +51,7 @@ def spread(
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         actor = ray.remote(Desk).options(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1)
         desk: Any = actor.remote()
-        stack.callback(ray.kill, desk)
+        stack.callback(lambda: ray.is_initialized() and ray.kill(desk))  # any call would start another Ray
         brief = Brief(args, portable(args), fingerprint, options.prompt, options.password)
         rows = _pipeline(cluster, tasks, brief, desk).iter_batches(batch_size=None, prefetch_batches=0)
         try:

@@ -82,6 +82,11 @@ def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
     """Serves until a signal. Returns the exit status."""
     show_notices()
     application(args, settings)  # for its refusals, before Ray starts
+    if processes(args) > 1:
+        from lorgnette.layers.shard import Shard
+        from lorgnette.models.registry import open_family
+
+        Shard(open_family(args).decoder, args.tensor_parallel_size, args.pipeline_parallel_size)  # likewise
     http = _http_options(cluster, settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with connected(cluster.address, relay_logs=True), ExitStack() as stack:

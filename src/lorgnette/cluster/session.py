@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from unittest.mock import patch
 
 import ray
@@ -24,10 +25,22 @@ from lorgnette.core.options import EngineArgs
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Connection:
+    """Overlapping conversions share it: were it closed under one, Ray would start a cluster on its defaults."""
+
+    users: int = 0
+    ending: ExitStack = field(default_factory=ExitStack)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+_connection = _Connection()
+
+
 @contextmanager
 def connected(address: str | None, *, relay_logs: bool = False) -> Iterator[None]:
     """A caller's own connection is used, and left open."""
-    with ExitStack() as stack:
+    with _connection.lock, ExitStack() as stack:
         if ray.is_initialized():
             if address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
                 raise InputError(f"This process has joined the Ray at {joined}, not {address}. Pass ray=True.")
@@ -36,7 +49,15 @@ def connected(address: str | None, *, relay_logs: bool = False) -> Iterator[None
                 stack.enter_context(confined())
             stack.callback(ray.shutdown, wait_for_processes=True)
             _join(address, relay_logs)
+            _connection.ending.push(stack.pop_all())
+        _connection.users += 1
+    try:
         yield
+    finally:
+        with _connection.lock:
+            _connection.users -= 1
+            if not _connection.users:
+                _connection.ending.close()
 
 
 def _join(address: str | None, relay_logs: bool) -> None:
@@ -100,6 +121,8 @@ def confine_replica() -> None:
 def reserve(args: EngineArgs, replicas: int | None, most: float = math.inf) -> Plan:
     """Plans for what is free, or else for what the cluster has once others have finished."""
     whole = plan([node["Resources"] for node in ray.nodes() if node["Alive"]], args, replicas, most)
+    if args.gpu_memory_utilization and not whole.gpus:
+        log.warning("gpu_memory_utilization has no effect on a CPU.")
     try:
         free = plan(list(state.available_resources_per_node().values()), args, replicas, most)
         if bool(free.gpus) == bool(whole.gpus):

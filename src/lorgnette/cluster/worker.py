@@ -15,7 +15,7 @@ import ray
 
 from lorgnette.cluster.desk import Files
 from lorgnette.cluster.session import settle
-from lorgnette.core.errors import CheckpointError, EngineError
+from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.documents.batch import Task, transcribe
@@ -69,6 +69,9 @@ class Worker:
     def _live(self) -> None:
         try:
             runtime = self._load()
+        except EngineError:  # one of its processes died, which counts as its own death
+            log.exception("The engine failed.")
+            os._exit(1)
         except Exception as error:
             problem = EngineError(f"A Ray worker on {socket.gethostname()} cannot load the model: {error}")
             while True:
@@ -86,7 +89,7 @@ class Worker:
     def _load(self) -> Runtime:
         brief, name = self._brief, ray.get_runtime_context().get_actor_id()  # which a restart keeps
         if ray.get(self._desk.deaths.remote([name]))[0] >= _DEATHS:
-            raise EngineError(f"it died {_DEATHS} times while loading. Give it more memory, or lower --replicas.")
+            raise InputError(f"it died {_DEATHS} times while loading. Give it more memory, or lower --replicas.")
         ray.get(self._desk.begin.remote(name))
         runtime = Runtime(settle(brief.portable))
         if fingerprint(runtime, brief.args, brief.prompt) != brief.fingerprint:

@@ -12,6 +12,8 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,9 +43,29 @@ class Channel:
         return data
 
 
+_to_children: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _let_go() -> None:
+    """A fork of the caller's must not keep our children alive."""
+    for connection in _to_children:
+        if (descriptor := connection.detach()) >= 0:
+            os.close(descriptor)
+
+
+os.register_at_fork(after_in_child=_let_go)
+
+
+def closer(owner: object, close: Callable[[], None]) -> Callable[[], object]:
+    """Closes once: when called, when `owner` is dropped, or at exit. Never in a fork, whose children they are not."""
+    pid = os.getpid()
+    return weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)
+
+
 def spawn(module: str, scratch: Path) -> tuple[subprocess.Popen[bytes], Channel]:
     """Runs a module that calls `attach`. Whichever process outlives the other removes `scratch`."""
     ours, theirs = socket.socketpair()
+    _to_children.add(ours)
     with theirs:
         # Not multiprocessing, which would run the user's script again. A session of its own leaves Ctrl-C to us.
         process = subprocess.Popen(

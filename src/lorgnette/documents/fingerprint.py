@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = (".json", ".jinja", ".model", ".safetensors")
 # The engine's options that can change what a page says. The model and the adapter count by their files.
+# The device and the split are left out: they change only rounding, and a job may be resumed on other hardware.
 _DECISIVE = (
     "hf_overrides", "dtype", "load_format", "max_model_len", "chat_template", "default_chat_template_kwargs",
     "mm_processor_kwargs",

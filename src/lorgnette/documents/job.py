@@ -124,10 +124,14 @@ class Conversion:
 
     def _start_elsewhere(self, spread: Spread) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
         from lorgnette.inputs.frontend import Frontend
+        from lorgnette.layers.shard import Shard
 
         front, self.description = Frontend(self._args), "Ray cluster"
         self._check_markup(front)
-        if self._args.load_format != "dummy":
+        Shard(front.family.decoder, self._args.tensor_parallel_size, self._args.pipeline_parallel_size)  # or refuses
+        if self._args.load_format == "dummy":
+            log.warning("The model's weights are random, so its answers mean nothing.")
+        else:
             front.family.checkpoint.fetch_weights()  # never loaded here, but the fingerprint names their files
         self._settings = fingerprint(front, self._args, self._options.prompt)
         results = spread(self._tasks(), self._args, self._options, self._settings)

@@ -33,7 +33,6 @@ class Follower:
 
         receive()  # once all have loaded
         self._links = Links(shard, ops.device, setup.scratch, Limits.of(args.limits).step_seconds)
-        self._links.open()
         answer(gpu_blocks(shard, ops, args))
 
         blocks, context = receive()

@@ -20,7 +20,7 @@ distributed: Any = torch.distributed  # its backends are not in its stubs
 
 class Links:
     def __init__(self, shard: Shard, device: torch.device, scratch: Path, patience: float) -> None:
-        """All ranks call this together, and then `open`."""
+        """All ranks call this together."""
         self._shard, self._device = shard, device
         store = distributed.FileStore(str(scratch / "store"), shard.ranks)
         self._groups = [_group(store, "all", shard.rank, shard.ranks, device, patience)]
@@ -28,8 +28,9 @@ class Links:
             self._groups.append(
                 _group(store, str(shard.stage), shard.rank % shard.tensor, shard.tensor, device, patience)
             )
+        self._open()
 
-    def open(self) -> None:
+    def _open(self) -> None:
         """NCCL connects two ranks when they first talk, which takes memory and cannot happen inside a graph."""
         x = torch.zeros(1, device=self._device)
         if self._shard.rank:

@@ -3,8 +3,8 @@
 import itertools
 import signal
 import threading
-import weakref
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -16,6 +16,7 @@ from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import Deepstack
+from lorgnette.core.channel import closer
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.engine.parallel.links import Links
@@ -40,7 +41,7 @@ class Team:
         self._numbers: dict[Adapter, int] = {}
         self._counter = itertools.count()
         self.workers = Workers(len(self._others), self._patience)
-        self.close = weakref.finalize(self, self.workers.close)
+        self.close = closer(self, self.workers.close)
         for other in self._others:
             self.workers.send(other.rank, Setup(other, args, name, tensors, self._threads, self.workers.scratch))
 
@@ -48,11 +49,21 @@ class Team:
         """Returns the KV blocks that each worker's GPU has room for."""
         self._sites: list[set[str]] = self.workers.answers()
         sites.shared.update(*self._sites)
+        met, place = Future[Links](), (self._shard, self._ops.device, self.workers.scratch, self._patience)
+
+        def meet() -> None:
+            try:
+                met.set_result(Links(*place))
+            except Exception as error:
+                met.set_exception(error)
+
         with self.workers.exchange():
             self.workers.send_all(None)
-            self._links = Links(self._shard, self._ops.device, self.workers.scratch, self._patience)
+            threading.Thread(target=meet, daemon=True).start()  # nothing wakes it if a worker never comes
+            while not wait([met], 0.1).done:
+                self.check()
+            self._links = met.result()
             self.workers.on_failure = self._links.abort
-            self._links.open()
         return self.workers.answers()
 
     def start(self, layers: Layers, blocks: int, context: int) -> Self:
@@ -112,7 +123,9 @@ def _uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    if (before := torch.get_num_threads()) <= count:
+        yield
+        return
     torch.set_num_threads(count)
     try:
         yield
