@@ -66,6 +66,7 @@ def test_enforce_eager_captures_nothing(gpu, tiny_lm):
     assert not llm._runtime.engine._layers._captures
 
 
+@pytest.mark.slow_without_gpu
 def test_a_graph_does_not_keep_an_evicted_adapter(gpu, tiny_vlm, every_form):
     llm, held = start(tiny_vlm, **ON_GPU, max_loras=1, max_cpu_loras=1), []
     for lora in every_form[:2]:

@@ -12,7 +12,7 @@ from lorgnette.ops.reference import Reference
 ROUNDING = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
-@pytest.fixture(params=ROUNDING)
+@pytest.fixture(params=["float32", "bfloat16", pytest.param("float16", marks=pytest.mark.slow_without_gpu)])
 def dtype(request):
     return request.param
 

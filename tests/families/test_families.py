@@ -167,7 +167,7 @@ def mixed_batch(adapters):
     return [(adapters[part][0], IMAGES[images]) for part, images in asked]
 
 
-@pytest.mark.slow_but_for("h2ovl-llama", "ovis1.6-gemma2", "lightonocr", "granite-4.1")
+@pytest.mark.slow_but_for("ovis1.6-gemma2", "granite-4.1")
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_processes_match_one(reference, adapters, kind, dtype):

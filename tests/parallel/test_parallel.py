@@ -52,7 +52,8 @@ def deepstack(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("tensor", "dtype", "tolerance"), [(2, "float32", 1e-4), (4, "float32", 1e-4), (2, "auto", 0.06)]
+    ("tensor", "dtype", "tolerance"),
+    [(2, "float32", 1e-4), pytest.param(4, "float32", 1e-4, marks=pytest.mark.slow), (2, "auto", 0.06)],
 )
 def test_every_kind_of_change_is_sharded(tiny_vlm, mixed, tensor, dtype, tolerance):
     """Four processes share the two heads of keys."""
@@ -91,6 +92,7 @@ def test_biases_and_an_mlp_of_odd_width(tmp_path):
     assert_near(*(logprobs(start(tmp_path, dtype="float32", **split(n, 1)), [(None, [])]) for n in (2, 1)), 1e-4)
 
 
+@pytest.mark.slow
 def test_adapters_that_are_evicted_replaced_or_deleted(tiny_vlm, every_form, tmp_path):
     one, two = (start(tiny_vlm, max_loras=1, max_cpu_loras=1, **split(1, size)) for size in (1, 2))
     for lora in *every_form, every_form[0]:
@@ -122,7 +124,7 @@ def at_pass(monkeypatch, number, action):
     monkeypatch.setattr(Stage, "run", lambda *a, **k: (next(count) == number and action(), run(*a, **k))[1])
 
 
-@pytest.mark.parametrize(("tensor", "pipeline", "victim"), [(2, 1, 0), (2, 2, 2)])
+@pytest.mark.parametrize(("tensor", "pipeline", "victim"), [(2, 1, 0), pytest.param(2, 2, 2, marks=pytest.mark.slow)])
 def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(tiny_lm, monkeypatch, tensor, pipeline, victim):
     llm = LLM(tiny_lm, **split(tensor, pipeline))  # whose patience of ten minutes would outlast the suite
     team, scratch = workers(llm), llm._runtime.engine._layers.workers.scratch
@@ -143,6 +145,7 @@ def test_a_worker_that_dies_before_the_ranks_meet(tiny_lm, monkeypatch):
     assert time.monotonic() - began < DEADLINE  # torch would wait five minutes
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_is_ended(tiny_lm, monkeypatch):
     llm = LLM(tiny_lm, tensor_parallel_size=2, limits={"step_seconds": 3})
     (worker,) = workers(llm)
@@ -187,6 +190,7 @@ def test_workers_end_with_a_killed_script_that_has_forked_and_has_no_main_guard(
     assert not list(tmp_path.glob("lorgnette-*"))
 
 
+@pytest.mark.slow
 def test_a_server_ends_its_streams_and_itself_when_a_worker_dies(tiny_lm):
     with Server(tiny_lm, "-tp", 2) as server:
         family = server.children
