@@ -15,9 +15,9 @@ def start(model, **options):
     return LLM(model, **{"max_logprobs": -1, "kv_cache_memory_bytes": 32 << 20} | options)
 
 
-def logprobs(llm, asked, text="what?"):
+def logprobs(llm, asked):
     """For one batch of (adapter, images): (request, step, token)."""
-    chats = [conversation(text, images) for _, images in asked]
+    chats = [conversation("what?", images) for _, images in asked]
     with patch.object(logging.getLogger("lorgnette.engine.engine"), "warning") as batch_failed:
         outputs = llm.chat(chats, FORCED, use_tqdm=False, lora_request=[lora for lora, _ in asked])
     batch_failed.assert_not_called()  # each request would have run alone, and been right

@@ -177,8 +177,6 @@ class StandIn(TorchFunctionMode):
             with self:  # torch keeps a mode for one thread
                 run_thread(thread)
 
-        import lorgnette.ops.cuda.backend  # noqa: F401 (its annotations name the real classes)
-
         with pytest.MonkeyPatch.context() as patch, self:
             for name, value in cuda.items():
                 patch.setattr(torch.cuda, name, value)

@@ -83,7 +83,7 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
     ("line", "message"),
     [
         *((f"m {flag}", flag.split()[0][2:].replace("-", ".") + " is not supported") for flag in REFUSED),
-        ("m -dp 2", "data_parallel_size"),
+        ("m -tp 0", "tensor_parallel_size"),
         ("m -pp 0", "pipeline_parallel_size"),
         ("m -dp 2", "data_parallel_size"),
         ("m -q awq", "quantization"),

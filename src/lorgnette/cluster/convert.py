@@ -68,7 +68,7 @@ def _spread(
 def _pipeline(cluster: Cluster, tasks: list[Task], brief: Brief, desk: Any) -> "ray.data.Dataset":
     plan = reserve(brief.args, cluster.replicas, len(tasks))
     log.info("Reading with %s.", plan)
-    sources = {source: replace(source, path=source.path.absolute(), pages=()) for source, _ in tasks}
+    sources = {source: replace(source, path=source.path.absolute(), pages=()) for source in dict(tasks)}
     size = math.ceil(len(tasks) / max(_BLOCKS, plan.replicas))
     blocks = [
         {"pages": pickle.dumps([(i, sources[s], n) for i, (s, n) in enumerate(tasks[start : start + size], start)])}

@@ -1,7 +1,5 @@
 """What a conversion's workers need of the driver's node: its files, and a memory that outlasts them."""
 
-import hashlib
-import os
 import subprocess
 import tempfile
 from collections import Counter
@@ -14,6 +12,7 @@ from typing import Any
 import ray
 
 from lorgnette.core.errors import InputError
+from lorgnette.core.hashing import file_digest
 from lorgnette.documents.sources import Source
 
 _PIECE = 16 << 20  # bytes
@@ -80,7 +79,5 @@ class Files:
 
 def _holds(source: Source) -> bool:
     with suppress(OSError):
-        if os.path.isfile(source.path):  # noqa: PTH113
-            with source.path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest() == source.digest
+        return source.path.is_file() and file_digest(source.path) == source.digest
     return False

@@ -83,10 +83,9 @@ def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
     show_notices()
     application(args, settings)  # for its refusals, before Ray starts
     if processes(args) > 1:
-        from lorgnette.layers.shard import Shard
         from lorgnette.models.registry import open_family
 
-        Shard(open_family(args).decoder, args.tensor_parallel_size, args.pipeline_parallel_size)  # likewise
+        open_family(args)  # likewise
     http = _http_options(cluster, settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with connected(cluster.address, relay_logs=True), ExitStack() as stack:

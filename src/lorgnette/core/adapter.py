@@ -10,9 +10,7 @@ class Adapter:
     variants: Mapping[object, Any]  # for each module that it changes, what that module uses in place of its `base`
     vision_digest: bytes  # of its content; empty if it leaves tower and connector alone
     decoder_digest: bytes  # likewise
-    changes: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # by site, for other processes to build their variants from
+    changes: Mapping[str, Any] = field(default_factory=dict)  # by site, for other processes' variants
 
 
 NO_ADAPTER = Adapter({}, b"", b"")

@@ -1,7 +1,8 @@
-"""Cache keys."""
+"""Cache keys, and the digests of files."""
 
 import hashlib
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
@@ -17,3 +18,8 @@ def digest(*fields: bytes | memoryview) -> bytes:
 
 def integers(values: Iterable[int]) -> bytes:
     return np.fromiter(values, dtype="<i8").tobytes()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

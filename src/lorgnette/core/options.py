@@ -46,6 +46,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "skip_tokenizer_init": ((False,), "Leave it out, and pass detokenize=False in SamplingParams."),
 }
 
+GPU_SHARE = 0.9  # the default of gpu_memory_utilization
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
@@ -66,7 +67,7 @@ class EngineArgs:
     seed: int = 0
 
     device: str = "auto"  # or "cpu", "cuda" or "cuda:N"
-    gpu_memory_utilization: float | None = None  # None is 0.9
+    gpu_memory_utilization: float | None = None  # None is GPU_SHARE
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
 

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorgnette.core.hashing import file_digest
 from lorgnette.core.options import EngineArgs
 
 if TYPE_CHECKING:
@@ -33,5 +34,4 @@ def fingerprint(front: "Frontend", args: EngineArgs, prompt: str) -> str:
 def _file_identity(path: Path) -> str:
     if (real := path.resolve()).parent.name == "blobs":
         return real.name  # the hub's cache names a file by its hash
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)

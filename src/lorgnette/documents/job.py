@@ -124,11 +124,9 @@ class Conversion:
 
     def _start_elsewhere(self, spread: Spread) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
         from lorgnette.inputs.frontend import Frontend
-        from lorgnette.layers.shard import Shard
 
         front, self.description = Frontend(self._args), "Ray cluster"
         self._check_markup(front)
-        Shard(front.family.decoder, self._args.tensor_parallel_size, self._args.pipeline_parallel_size)  # or refuses
         if self._args.load_format == "dummy":
             log.warning("The model's weights are random, so its answers mean nothing.")
         else:

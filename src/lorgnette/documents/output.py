@@ -13,6 +13,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from lorgnette.core.errors import InputError
+from lorgnette.core.hashing import file_digest
 from lorgnette.documents.record import Record
 from lorgnette.documents.sources import STATE, Source
 
@@ -66,7 +67,7 @@ class Folder:
             if not self._is_free(target, source):  # it was edited, or appeared, while the pages were read
                 target = self.claim(source)
             self._record.will_write(*self._row(target, temporary, source))
-            if not (target.exists() and _digest(target) == _digest(temporary)):
+            if not (target.exists() and file_digest(target) == file_digest(temporary)):
                 _settle(temporary, target)
 
     def save_picture(self, target: Path, number: int, picture: Image) -> str:
@@ -89,15 +90,10 @@ class Folder:
 
     def _row(self, target: Path, content: Path, source: Source) -> tuple[bytes, str, bytes, str]:
         path = os.fsencode(target.relative_to(self._root))
-        return path, _digest(content), self._relative(source.path), source.digest
+        return path, file_digest(content), self._relative(source.path), source.digest
 
     def _relative(self, path: Path) -> bytes:
         return os.fsencode(os.path.relpath(os.path.realpath(path), os.path.realpath(self._root)))
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _identity(path: Path) -> str:

@@ -1,6 +1,5 @@
 """Input files as numbered pages of pixels."""
 
-import hashlib
 import math
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from PIL.Image import Image, Resampling
 
 from lorgnette.core.errors import InputError
+from lorgnette.core.hashing import file_digest
 from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.witness import Layer
@@ -62,8 +62,7 @@ def inspect(path: Path, selection: Selection, pdfs: PdfReader) -> Source:
         if not is_pdf and not _is_image(head) and path.suffix.lower() == ".pdf":
             raise InputError("is not a PDF, despite its name. Open it to see what it is, and export it as one")
         count = pdfs.count(path) if is_pdf else count_pages(path)
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = file_digest(path)
     except InputError as error:
         return Source(path, problem=str(error))
     except OSError as error:

@@ -52,6 +52,7 @@ def _edited(logits: Tensor, edits: dict[int, Edits]) -> Tensor:
         return _beside(logits, ids), _beside(logits, np.concatenate([field(each)[1] for each in edits.values()]))
 
     flat = logits.view(-1)
+    flat[_beside(logits, np.concatenate([each.banned + row * size for row, each in edits.items()]))] = -torch.inf
     flat.index_add_(0, *joined(lambda each: each.bias))
     seen, penalty = joined(lambda each: each.repeated)
     flat[seen] = torch.where((values := flat[seen]) > 0, values / penalty, values * penalty)

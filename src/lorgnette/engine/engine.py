@@ -257,17 +257,16 @@ class Engine:
             raise
         except Exception as error:
             # Each sequence whose logits are still unread runs again alone, which finds the one at fault.
-            if len(step) > 1 or step[0].drafts:
+            alone = len(step) == 1 and not step[0].drafts
+            if not alone:
                 log.warning("A step failed (%s), so its sequences run again one by one.", repr(error))
             for chunk in step:
                 sequence = chunk.sequence
                 if sequence in self._owners and (sequence.computed < chunk.end or sequence.wanted < chunk.end):
-                    alone = len(step) == 1 and not chunk.drafts
-                    finished += (
-                        [self._fail(self._owners[sequence], error)]
-                        if alone
-                        else self._decode([replace(chunk, drafts=())])
-                    )
+                    if alone:
+                        finished.append(self._fail(self._owners[sequence], error))
+                    else:
+                        finished += self._decode([replace(chunk, drafts=())])
         return finished
 
     def _readable(self, block: Logits) -> Iterable[Tensor | Drawn]:

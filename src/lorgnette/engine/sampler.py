@@ -23,7 +23,8 @@ class Edits:
     """What is done to a row of logits before a draw, in this order."""
 
     allowed: NDArray[np.bool_] | None
-    bias: Sparse  # added; minus infinity bans a token
+    banned: NDArray[np.intp]
+    bias: Sparse  # added
     repeated: Sparse  # the factor by which a token's logit is made worse
     counted: Sparse  # added
 
@@ -65,7 +66,9 @@ class Sampler:
         self._stream = f"{seed} {index}".encode()
         self._stop_ids = list(stop_ids)
         self._allowed = None if params.allowed_token_ids is None else _ids(params.allowed_token_ids)
-        self._bias = bias = params.logit_bias or {}
+        self._listed: NDArray[np.bool_] | None = None  # those as a mask, once a row's size is known
+        bias = params.logit_bias or {}
+        self._bias = _ids(bias), np.array(list(bias.values()), np.float32)
         # A word is spelled in other tokens after a space.
         spellings = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
         self._bad_words = [ids for word in spellings if (ids := tokenizer.encode(word, add_special_tokens=False).ids)]
@@ -109,13 +112,12 @@ class Sampler:
             return None
         allowed = self._constraint.allowed() if self._constraint else None
         if self._allowed is not None:
-            listed = np.zeros(size, np.bool_)
-            listed[self._allowed] = True
-            allowed = listed if allowed is None else listed & allowed
+            if self._listed is None:
+                self._listed = np.isin(np.arange(size), self._allowed)
+            allowed = self._listed if allowed is None else self._listed & allowed
         written = [*answer, *drafts] if drafts else answer
         banned = [last for *start, last in self._bad_words if not start or written[-len(start) :] == start]
         banned += [token for token in self._stop_ids if token < size] if early else []
-        bias = self._bias | dict.fromkeys(banned, -np.inf)
 
         if self._penalized:
             self._counts.update(answer[self._tallied :])
@@ -125,7 +127,8 @@ class Sampler:
         seen = np.concatenate([self._prompt_ids, counted]) if params.repetition_penalty != 1 else self._prompt_ids
         return Edits(
             allowed,
-            (_ids(bias), np.fromiter(bias.values(), np.float32)),
+            _ids(banned),
+            self._bias,
             (seen, np.full(len(seen), params.repetition_penalty, np.float32)),
             (counted, -(params.frequency_penalty * times + params.presence_penalty)),
         )
@@ -135,6 +138,7 @@ def _edited(original: Row, edits: Edits) -> Row:
     logits = original.copy()
     if edits.allowed is not None:
         np.putmask(logits, ~edits.allowed, -np.inf)
+    logits[edits.banned] = -np.inf
     logits[edits.bias[0]] += edits.bias[1]
     seen, penalty = edits.repeated
     logits[seen] = np.where((values := logits[seen]) > 0, values / penalty, values * penalty)

@@ -3,7 +3,7 @@
 import os
 
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.options import GPU_SHARE, EngineArgs
 from lorgnette.core.prompt import BLOCK
 from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import Ops
@@ -12,13 +12,12 @@ from lorgnette.ops.interface import Ops
 _DEFAULT_TOKENS = 32768
 _DEFAULT_BYTES = 4 << 30
 _MOST_BLOCKS = 1 << 20  # unless asked for: a tiny model would fill a GPU with more than the scheduler can list
-_GPU_SHARE = 0.9
 _TOWER_BYTES = 2 << 30  # a pass of the tower, the features of waiting images, and logits being sampled
 
 
 def gpu_blocks(shard: Shard, ops: Ops, args: EngineArgs) -> int | None:
     """The blocks that fit on a GPU beside a shard's loaded weights and an estimate of the memory that it works in."""
-    share = 1 if args.kv_cache_memory_bytes else args.gpu_memory_utilization or _GPU_SHARE
+    share = 1 if args.kv_cache_memory_bytes else args.gpu_memory_utilization or GPU_SHARE
     if (spare := ops.spare_bytes(share)) is None:
         return None
     config = shard.config

@@ -252,11 +252,14 @@ class _Vision:
         extra = -config.side % family.stride
         x = functional.pad(grids, (0, 0, 0, extra, 0, extra)).flatten(0, 2)
         merged = merge_patches(x, config.side + extra, family.stride)
-        return [self._words(rows, routing) for rows in merged.chunk(len(tiles))]
+        encoded = []
+        for rows in merged.chunk(len(tiles)):  # one at a time, since its scores are as wide as the visual vocabulary
+            scores = self.head_norm(self.head(rows, routing), routing)
+            yield
+            encoded.append(self._words(scores, routing))
+        return encoded
 
-    def _words(self, x: Tensor, routing: Routing) -> Tensor:
-        """For one tile at a time, since its scores are as wide as the visual vocabulary."""
-        scores = self.head_norm(self.head(x, routing), routing)
+    def _words(self, scores: Tensor, routing: Routing) -> Tensor:
         if self._family.visual.get("tokenize_function") == "st_argmax":
             return self.table(torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1), routing)
         return self.table(scores.softmax(1), routing)

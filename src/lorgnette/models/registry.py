@@ -58,9 +58,11 @@ def open_family(args: EngineArgs) -> Family:
     if checkpoint.read("adapter_config.json") and not family.ships_adapter:
         raise CheckpointError(f"{args.model} holds an adapter. Name its base model, and pass it as lora_request.")
     try:
-        return family(checkpoint)
+        opened = family(checkpoint)
     except KeyError as error:
         raise CheckpointError(f"The configuration of {args.model} lacks {error}. Add it with hf_overrides.") from error
+    Shard(opened.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)  # refuses sizes that do not fit
+    return opened
 
 
 def open_tensors(family: Family, *, dummy: bool = False) -> Callable[[], Tensors | DummyTensors]:

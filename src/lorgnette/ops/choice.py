@@ -38,9 +38,9 @@ def _cuda(first: int, dtype: str, rank: int, ranks: int) -> Ops:
             f"This needs the GPUs up to cuda:{first + ranks - 1}, but torch sees {count}. Check CUDA_VISIBLE_DEVICES, "
             "or lower device, tensor_parallel_size or pipeline_parallel_size."
         )
-    brain = all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(first, first + ranks))
-    if dtype == "bfloat16" and not brain:
+    ampere = all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(first, first + ranks))
+    if dtype == "bfloat16" and not ampere:
         raise InputError('This GPU is older than Ampere and has no bfloat16. Use dtype="float32" or "float16".')
     if dtype == "auto":  # never float16, in which some models overflow
-        dtype = "bfloat16" if brain else "float32"
+        dtype = "bfloat16" if ampere else "float32"
     return Cuda(torch.device("cuda", first + rank), getattr(torch, dtype))

@@ -40,6 +40,5 @@ class Forget:
 class Pass:
     layout: Layout
     adapters: list[int]
-    deepstack: list[
-        tuple[NDArray[np.int64], list[int]]
-    ]  # each image's rows, and the layers whose features follow as tensors
+    # Each image's rows, and the layers whose features follow as tensors.
+    deepstack: list[tuple[NDArray[np.int64], list[int]]]

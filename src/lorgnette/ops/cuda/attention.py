@@ -12,12 +12,8 @@ from lorgnette.core.prompt import BLOCK
 from lorgnette.ops.cuda.dot import dot
 
 _BLOCK, _CHANNELS = tl.constexpr(BLOCK), tl.constexpr(256)
-_SIZES = [
-    "sequences",
-    "table_width",
-    "window",
-    "count_of_rows",
-]  # Triton would otherwise compile again for some of their values
+# Triton would otherwise compile again for some of their values.
+_SIZES = ["sequences", "table_width", "window", "count_of_rows"]
 
 
 @triton.jit
