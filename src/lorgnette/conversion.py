@@ -1,6 +1,7 @@
 """`lorgnette.convert`, in this process or on a cluster."""
 
-from collections.abc import Iterator, Sequence
+import atexit
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from lorgnette.cluster import Cluster
@@ -35,8 +36,21 @@ def convert(
     cluster = Cluster.of(ray, replicas, args)
     conversion = Conversion(inputs, options, args, cluster.spread if cluster else None)
 
-    def run() -> Iterator[Page]:
+    def run() -> Generator[Page, None, None]:
         with conversion:
             yield from conversion.pages()
 
-    return run()
+    return _closed_before_exit(run())
+
+
+def _closed_before_exit(pages: Generator[Page, None, None]) -> Iterator[Page]:
+    """For a caller who stops reading: by the time Python collects it, the modules that it needs may be gone."""
+    close, unregister = pages.close, atexit.unregister
+    try:
+        for index, page in enumerate(pages):
+            if not index:  # only now, so that it runs before the hook that importing Ray adds
+                atexit.register(close)
+            yield page
+    finally:
+        unregister(close)
+        close()

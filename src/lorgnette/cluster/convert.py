@@ -1,6 +1,5 @@
 """Reads a conversion's pages on a cluster, with Ray Data."""
 
-import atexit
 import logging
 import math
 import pickle
@@ -31,17 +30,6 @@ def spread(
     cluster: Cluster, tasks: list[Task], args: EngineArgs, options: Options, fingerprint: str
 ) -> Generator[tuple[Task, Transcript], None, None]:
     """Yields every page once, as it finishes."""
-    results = _spread(cluster, tasks, args, options, fingerprint)
-    atexit.register(results.close)  # for a caller who stops reading: later, Python is too far gone to end Ray
-    try:
-        yield from results
-    finally:
-        atexit.unregister(results.close)
-
-
-def _spread(
-    cluster: Cluster, tasks: list[Task], args: EngineArgs, options: Options, fingerprint: str
-) -> Generator[tuple[Task, Transcript], None, None]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             quiet = logging.getLogger(ray.data.__name__)
