@@ -37,7 +37,11 @@ Sides = Mapping[str, Mapping[Key, Output]]
 
 
 def text_layers(inputs: Sequence[Path]) -> dict[Key, str]:
-    files = [file for path in inputs for file in (sorted(path.rglob("*.[pP][dD][fF]")) if path.is_dir() else [path])]
+    files = [
+        file
+        for path in inputs
+        for file in (sorted(path.rglob("*.[pP][dD][fF]")) if path.is_dir() else [path])
+    ]
     layers = {}
     with PdfReader() as pdfs:
         for path in dict.fromkeys(file.absolute() for file in files):
@@ -54,7 +58,9 @@ def text_layers(inputs: Sequence[Path]) -> dict[Key, str]:
 
 def ours(keys: Sequence[Key], model: str) -> dict[Key, Output]:
     outputs = dict.fromkeys(keys, Output(problems=("not converted",)))
-    for page in lorgnette.convert(list(dict.fromkeys(path for path, _ in keys)), model=model, headers=False):
+    for page in lorgnette.convert(
+        list(dict.fromkeys(path for path, _ in keys)), model=model, headers=False
+    ):
         if page.number is None:
             print(f"Not read: {page.source}: {'; '.join(page.problems)}")
         else:
@@ -67,14 +73,19 @@ def run_peer(keys: Sequence[Key], model: str) -> Run:
         images = [f"{scratch}/{index}.png" for index in range(len(keys))]
         for (path, page), image in zip(keys, images, strict=True):
             inspect(path, Selection(), pdfs).image(page, pdfs).save(image, compress_level=1)
-        return measure(Job("transformers", model, images, usable_cores(), None, [], 1), Path(scratch, "run.json"))
+        return measure(
+            Job("transformers", model, images, usable_cores(), None, [], 1),
+            Path(scratch, "run.json"),
+        )
 
 
 def through_docling(doctags: str) -> Output:
     from docling_core.types.doc import DoclingDocument, DocTagsDocument
 
     try:
-        document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([doctags], None))
+        document = DoclingDocument.load_from_doctags(
+            DocTagsDocument.from_doctags_and_image_pairs([doctags], None)
+        )
         return Output(doctags, document.export_to_markdown())
     except Exception as error:  # its parser raises all kinds on malformed DocTags
         return Output(doctags, problems=(f"docling-core raised {type(error).__name__}",))
@@ -85,7 +96,11 @@ def word_scores(doctags: str, text_layer: str) -> tuple[float, float, float] | N
     if not wanted:
         return None
     right = (found & wanted).total()
-    return right / max(found.total(), 1), right / wanted.total(), 2 * right / (found.total() + wanted.total())
+    return (
+        right / max(found.total(), 1),
+        right / wanted.total(),
+        2 * right / (found.total() + wanted.total()),
+    )
 
 
 def word_report(layers: Mapping[Key, str], outputs: Mapping[Key, Output], side: str) -> str:
@@ -95,9 +110,17 @@ def word_report(layers: Mapping[Key, str], outputs: Mapping[Key, Output], side: 
         if scores := word_scores(output.doctags, layer):
             known.append(scores)
         flags = "; ".join([*output.problems, *([] if scores else ["no text layer"])])
-        rows.append([f"{path.name}:{page}", *(number(score, 4) for score in scores or [None] * 3), flags])
+        rows.append(
+            [f"{path.name}:{page}", *(number(score, 4) for score in scores or [None] * 3), flags]
+        )
     if known:
-        rows.append([f"Mean of {len(known)}", *(number(fmean(column), 4) for column in zip(*known, strict=True)), ""])
+        rows.append(
+            [
+                f"Mean of {len(known)}",
+                *(number(fmean(column), 4) for column in zip(*known, strict=True)),
+                "",
+            ]
+        )
     return table(rows)
 
 
@@ -119,16 +142,28 @@ def check_report(wanted: Sequence[checks.Check], keys: Sequence[Key], sides: Sid
             if check.get("checked") == "rejected":
                 raise checks.CheckError("rejected by its reviewer")
             key = locate(check, keys)
-            results.append((check, {side: checks.passes(check, pages[key].markdown) for side, pages in sides.items()}))
+            results.append(
+                (
+                    check,
+                    {
+                        side: checks.passes(check, pages[key].markdown)
+                        for side, pages in sides.items()
+                    },
+                )
+            )
         except checks.CheckError as error:
             skipped.append(f"Not run: {check['id']}: {error}")
     rows = [["Checks passed", *sides]]
     for kind in [*sorted({check["type"] for check, _ in results}), "all"]:
         group = [passed for check, passed in results if kind in (check["type"], "all")]
-        rows.append([kind, *(f"{sum(passed[side] for passed in group)} of {len(group)}" for side in sides)])
+        rows.append(
+            [kind, *(f"{sum(passed[side] for passed in group)} of {len(group)}" for side in sides)]
+        )
     if skipped:
         rows.append(["not run", *[str(len(skipped))] * len(sides)])
-    failed = {side: [str(check["id"]) for check, passed in results if not passed[side]] for side in sides}
+    failed = {
+        side: [str(check["id"]) for check, passed in results if not passed[side]] for side in sides
+    }
     lines = [f"{side} fails: {', '.join(ids) or 'none'}" for side, ids in failed.items()]
     return "\n".join([table(rows), "", *lines, *skipped, "", checks.CAVEAT])
 
@@ -136,11 +171,21 @@ def check_report(wanted: Sequence[checks.Check], keys: Sequence[Key], sides: Sid
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="PATH", help="PDFs, or folders that are searched for them")
+    add(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="PDFs, or folders that are searched for them",
+    )
     add("--checks", nargs="+", action="extend", default=[], type=Path, metavar="FILE.jsonl")
     add("--model", default=DEFAULT_MODEL)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--transformers", action="store_true", help="also convert with transformers and docling-core, which is slow")
+    add(
+        "--transformers",
+        action="store_true",
+        help="also convert with transformers and docling-core, which is slow",
+    )
     add(
         "--transformers-run",
         type=Path,
@@ -153,19 +198,25 @@ def main() -> int:
     except (OSError, checks.CheckError) as error:
         parser.error(str(error))
     try:
-        peer = args.transformers_run and Run.from_json(json.loads(args.transformers_run.read_text()))
+        peer = args.transformers_run and Run.from_json(
+            json.loads(args.transformers_run.read_text())
+        )
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{args.transformers_run} is not a saved run ({error})")
     layers = text_layers(args.inputs)
     if not (keys := list(layers)):
         parser.error("found no page to convert")
     if peer and len(peer.answers) != len(keys):
-        parser.error(f"the saved run has {len(peer.answers)} pages and the inputs {len(keys)}; name the same files")
+        parser.error(
+            f"the saved run has {len(peer.answers)} pages and the inputs {len(keys)}; name the same files"
+        )
 
     print(f"Converting {len(keys)} pages...", file=sys.stderr)
     sides = {"lorgnette": ours(keys, args.model)}
     if peer := run_peer(keys, args.model) if args.transformers else peer:
-        sides["transformers"] = {key: through_docling(a.text) for key, a in zip(keys, peer.answers, strict=True)}
+        sides["transformers"] = {
+            key: through_docling(a.text) for key, a in zip(keys, peer.answers, strict=True)
+        }
     for side, outputs in sides.items():
         print(f"\n{word_report(layers, outputs, side)}")
     if args.checks:

@@ -40,12 +40,18 @@ def save_adapter(runtime: Runtime, folder: Path, rank: int) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adapters", description=__doc__)
     parser.add_argument(
-        "files", nargs="+", type=Path, metavar="FILE", help="PDFs or images, with a page for each request"
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="PDFs or images, with a page for each request",
     )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--requests", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--tokens", type=int, default=900, help="written for each request (default: a typical page)")
+    parser.add_argument(
+        "--tokens", type=int, default=900, help="written for each request (default: a typical page)"
+    )
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     # No caches: they would let only the batch without adapters share its work.
@@ -56,11 +62,14 @@ def main() -> None:
         request = page_request(runtime, str(index), page.image, args.tokens)
         plain.append(replace(request, params=replace(request.params, ignore_eos=True)))
     if len({request.prompt.images[0].key for request in plain}) < args.requests:
-        parser.error(f"equal pages would be encoded once without adapters; give {args.requests} different ones")
+        parser.error(
+            f"equal pages would be encoded once without adapters; give {args.requests} different ones"
+        )
     seconds = {"none": Counter[str](), "one each": Counter[str]()}
     with tempfile.TemporaryDirectory() as scratch:
         adapted = [
-            replace(each, adapters=(save_adapter(runtime, Path(scratch, each.id), args.rank),)) for each in plain
+            replace(each, adapters=(save_adapter(runtime, Path(scratch, each.id), args.rank),))
+            for each in plain
         ]
         start = perf_counter()
         for request in adapted:
@@ -71,11 +80,20 @@ def main() -> None:
             if any(len(output.outputs[0].token_ids) != args.tokens for output in engine.run(batch)):
                 raise SystemExit("A request ended early.")
             seconds[name]["all"] += perf_counter() - start
-            seconds[name].update({s: engine.metrics()[f"{s}_seconds"] - before[f"{s}_seconds"] for s in STAGES})
-    print(f"{cpu_name()}. {args.model}. {engine.description}. Loading an adapter: {loading:.2f} s.\n")
+            seconds[name].update(
+                {s: engine.metrics()[f"{s}_seconds"] - before[f"{s}_seconds"] for s in STAGES}
+            )
+    print(
+        f"{cpu_name()}. {args.model}. {engine.description}. Loading an adapter: {loading:.2f} s.\n"
+    )
     none, each = seconds.values()
-    rows = [[s, f"{none[s]:.1f}", f"{each[s]:.1f}", f"{none[s] / each[s]:.1%}"] for s in (*STAGES, "all")]
-    print(table([["Seconds", "No adapter", f"Rank {args.rank}, one each", "Throughput kept"], *rows]))
+    rows = [
+        [s, f"{none[s]:.1f}", f"{each[s]:.1f}", f"{none[s] / each[s]:.1%}"]
+        for s in (*STAGES, "all")
+    ]
+    print(
+        table([["Seconds", "No adapter", f"Rank {args.rank}, one each", "Throughput kept"], *rows])
+    )
 
 
 if __name__ == "__main__":

@@ -18,12 +18,23 @@ CAVEAT = (
     "a table's edge fails; a merged HTML cell fills its span; no baseline checks are added."
 )
 _PLAIN = str.maketrans(
-    "\u2018\u2019\u201a\u201c\u201d\u201e\uff3f\u2013\u2014\u2011\u2012\u2212\xb5", "'''\"\"\"_-----\u03bc"
+    "\u2018\u2019\u201a\u201c\u201d\u201e\uff3f\u2013\u2014\u2011\u2012\u2212\xb5",
+    "'''\"\"\"_-----\u03bc",
 )
-_FOREIGN = re.compile("[\u4e00-\u9fff\u3040-\u30ff\U0001f300-\U0001f64f\U0001f680-\U0001f6ff\U0001f1e0-\U0001f1ff]")
+_FOREIGN = re.compile(
+    "[\u4e00-\u9fff\u3040-\u30ff\U0001f300-\U0001f64f\U0001f680-\U0001f6ff\U0001f1e0-\U0001f1ff]"
+)
 _MATH = re.compile(r"\$\$(.+?)\$\$|\\\((.+?)\\\)|\\\[(.+?)\\\]|(?<!\\)\$([^$]+)\$(?!\$)", re.DOTALL)
-_LAYOUT = re.compile(r"\\(left|right|[bB]igg?[lr]?|q?quad|displaystyle|textstyle|(no)?limits|[,;:!\s])|[~&]")
-_SYNONYMS = {r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\le": r"\leq", r"\ge": r"\geq", r"\ne": r"\neq"}
+_LAYOUT = re.compile(
+    r"\\(left|right|[bB]igg?[lr]?|q?quad|displaystyle|textstyle|(no)?limits|[,;:!\s])|[~&]"
+)
+_SYNONYMS = {
+    r"\dfrac": r"\frac",
+    r"\tfrac": r"\frac",
+    r"\le": r"\leq",
+    r"\ge": r"\geq",
+    r"\ne": r"\neq",
+}
 _STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 
 
@@ -39,7 +50,9 @@ def load(path: Path) -> list[Check]:
                 check = {"id": f"{path.name}:{number}"} | json.loads(line)
                 check["pdf"], check["page"] = Path(check["pdf"]), int(check["page"])
             except (ValueError, TypeError, KeyError):
-                raise CheckError(f"{path}:{number} is not a JSON object with a pdf and a page") from None
+                raise CheckError(
+                    f"{path}:{number} is not a JSON object with a pdf and a page"
+                ) from None
             checks.append({key: value for key, value in check.items() if value is not None})
     return checks
 
@@ -68,7 +81,10 @@ def _required(check: Check, key: str) -> str:
 
 def _likeness(wanted: str) -> Callable[[str], float]:
     """Twice the longest common subsequence over both lengths, found with a bit for each letter of `wanted`."""
-    masks = {letter: sum(1 << i for i, other in enumerate(wanted) if other == letter) for letter in set(wanted)}
+    masks = {
+        letter: sum(1 << i for i, other in enumerate(wanted) if other == letter)
+        for letter in set(wanted)
+    }
     full = (1 << len(wanted)) - 1
 
     def score(found: str) -> float:
@@ -76,7 +92,9 @@ def _likeness(wanted: str) -> Callable[[str], float]:
         for letter in found:
             matched = row & masks.get(letter, 0)
             row = ((row + matched) | (row - matched)) & full
-        return 2 * (len(wanted) - row.bit_count()) / (len(wanted) + len(found)) + 1e-9  # a tie must pass
+        return (
+            2 * (len(wanted) - row.bit_count()) / (len(wanted) + len(found)) + 1e-9
+        )  # a tie must pass
 
     return score
 
@@ -91,7 +109,10 @@ def _present(check: Check, markdown: str) -> bool:
     if wanted in text or not diffs:
         return wanted in text
     score, size = _likeness(wanted), len(wanted)
-    return any(score(text[max(0, end - size) : end]) >= 1 - diffs / size for end in range(1, len(text) + size))
+    return any(
+        score(text[max(0, end - size) : end]) >= 1 - diffs / size
+        for end in range(1, len(text) + size)
+    )
 
 
 def _starts(wanted: str, text: str, diffs: int) -> list[int]:
@@ -102,20 +123,26 @@ def _starts(wanted: str, text: str, diffs: int) -> list[int]:
     for start in reversed(range(len(text))):
         previous, column = column, [0]
         for i, letter in enumerate(reversed(wanted)):
-            column.append(min(previous[i] + (letter != text[start]), previous[i + 1] + 1, column[i] + 1))
+            column.append(
+                min(previous[i] + (letter != text[start]), previous[i + 1] + 1, column[i] + 1)
+            )
         costs.append((column[-1], start))
     return [min(run)[1] for near, run in groupby(costs, lambda cost: cost[0] <= diffs) if near]
 
 
 def _order(check: Check, markdown: str) -> bool:
     text, diffs = normalise(markdown), check.get("max_diffs", 0)
-    before, after = (_starts(normalise(_required(check, key)), text, diffs) for key in ("before", "after"))
+    before, after = (
+        _starts(normalise(_required(check, key)), text, diffs) for key in ("before", "after")
+    )
     return bool(before and after) and min(before) < max(after)
 
 
 @dataclass
 class _Table:
-    cells: dict[Place, list[str]] = field(default_factory=dict)  # a merged cell's places share its pieces of text
+    cells: dict[Place, list[str]] = field(
+        default_factory=dict
+    )  # a merged cell's places share its pieces of text
     headings: set[Place] = field(default_factory=set)
 
     def text(self, place: Place) -> str:
@@ -152,9 +179,15 @@ class _HtmlTables(HTMLParser):
             self.cell.append(" ")
         elif tag in ("td", "th") and self.tables:
             table, self.cell = self.tables[-1], []
-            spans = {key: max(1, int(value)) for key, value in attrs if value and re.fullmatch(r"\d{1,3}", value)}
+            spans = {
+                key: max(1, int(value))
+                for key, value in attrs
+                if value and re.fullmatch(r"\d{1,3}", value)
+            }
             column = next(i for i in count() if (self.row, i) not in table.cells)
-            for down, right in product(range(spans.get("rowspan", 1)), range(spans.get("colspan", 1))):
+            for down, right in product(
+                range(spans.get("rowspan", 1)), range(spans.get("colspan", 1))
+            ):
                 table.cells[place := (self.row + down, column + right)] = self.cell
                 if tag == "th" or self.in_head:
                     table.headings.add(place)
@@ -172,8 +205,16 @@ class _HtmlTables(HTMLParser):
 def _tables(markdown: str) -> Iterator[_Table]:
     for piped, group in groupby(markdown.splitlines(), lambda line: "|" in line):
         if piped and len(lines := list(group)) > 1:
-            rows = [line.strip().removeprefix("|").removesuffix("|") for line in lines if line.strip("-:| ")]
-            cells = {(i, j): [cell] for i, row in enumerate(rows) for j, cell in enumerate(row.split("|"))}
+            rows = [
+                line.strip().removeprefix("|").removesuffix("|")
+                for line in lines
+                if line.strip("-:| ")
+            ]
+            cells = {
+                (i, j): [cell]
+                for i, row in enumerate(rows)
+                for j, cell in enumerate(row.split("|"))
+            }
             yield _Table(cells, {place for place in cells if 0 in place})
     parser = _HtmlTables()
     for html in re.findall(r"<table\b.*?(?:</table>|\Z)", markdown, re.DOTALL | re.IGNORECASE):
@@ -188,9 +229,14 @@ def _table(check: Check, markdown: str) -> bool:
         return lambda found: score(found) >= least
 
     is_cell = matcher("cell")
-    relations = {key: matcher(key) for key in (*_STEPS, "top_heading", "left_heading") if check.get(key)}
+    relations = {
+        key: matcher(key) for key in (*_STEPS, "top_heading", "left_heading") if check.get(key)
+    }
     return any(
-        all(any(fits(table.text(other)) for other in table.related(place, key)) for key, fits in relations.items())
+        all(
+            any(fits(table.text(other)) for other in table.related(place, key))
+            for key, fits in relations.items()
+        )
         for table in _tables(markdown)
         for place in table.cells
         if is_cell(table.text(place))

@@ -21,9 +21,13 @@ _COUNTS = {
 }
 
 
-def measure(model: str, page: Page, other: Page, threads: int, max_tokens: int | None) -> dict[str, dict[str, Any]]:
+def measure(
+    model: str, page: Page, other: Page, threads: int, max_tokens: int | None
+) -> dict[str, dict[str, Any]]:
     torch.set_num_threads(threads)
-    off, on = (Runtime(EngineArgs(model=model, device="cpu", speculation=each)) for each in (False, True))
+    off, on = (
+        Runtime(EngineArgs(model=model, device="cpu", speculation=each)) for each in (False, True)
+    )
     words = page.text_layer.split()
     cases = {
         "Speculation off": (off, ""),
@@ -40,7 +44,9 @@ def measure(model: str, page: Page, other: Page, threads: int, max_tokens: int |
         job = page_job(runtime, page.image, SamplingParams(temperature=0, max_tokens=max_tokens))
         job.draft, before = draft, runtime.engine.metrics()
         trials[name] += map(answer, runtime.engine.run([job.request("timed")]))
-        counts[name] = {label: runtime.engine.metrics()[key] - before[key] for label, key in _COUNTS.items()}
+        counts[name] = {
+            label: runtime.engine.metrics()[key] - before[key] for label, key in _COUNTS.items()
+        }
     wanted = trials["Speculation off"][0].token_ids
     return {
         name: {

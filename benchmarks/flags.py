@@ -17,7 +17,9 @@ def parse_with_shared(parser: argparse.ArgumentParser) -> argparse.Namespace:
     add("--llama-server", type=Path, metavar="PATH", help="without it, llama.cpp is not timed")
     add("--gguf", type=Path, help="the model for llama-server")
     add("--mmproj", type=Path, help="its vision tower")
-    add("--llama-flags", default="", help="more flags for llama-server, like --llama-flags='-fa on'")
+    add(
+        "--llama-flags", default="", help="more flags for llama-server, like --llama-flags='-fa on'"
+    )
     args = parser.parse_args()
     if args.threads < 1 or (args.max_tokens is not None and args.max_tokens < 2):
         parser.error("--threads must be at least 1, and --max-tokens at least 2")

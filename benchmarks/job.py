@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 PROMPT = "Convert this page to docling."
-TEXT = "The committee met on Tuesday to review the budget, and agreed to publish its findings. " * 100
+TEXT = (
+    "The committee met on Tuesday to review the budget, and agreed to publish its findings. " * 100
+)
 TEXT_CONTEXT, TEXT_TOKENS = 1000, 200  # the text request's prompt and answer
 TRIALS = 3  # of a short timing, whose best counts
 
@@ -35,10 +37,14 @@ class Run:
     description: str
     load_seconds: float
     seconds: float  # for all pages, from PNG files to text
-    stages: dict[str, float]  # those of "encode", "prefill", "encode + prefill" and "decode" that the engine reports
+    stages: dict[
+        str, float
+    ]  # those of "encode", "prefill", "encode + prefill" and "decode" that the engine reports
     peak_bytes: int
     answers: list[Answer]  # one for each page; the product has one for each pass
-    counts: dict[str, float] = field(default_factory=dict)  # the product's metrics, and its model's sizes
+    counts: dict[str, float] = field(
+        default_factory=dict
+    )  # the product's metrics, and its model's sizes
     pages: list[str] = field(default_factory=list)  # what the product made of its passes
     flags: list[str] = field(default_factory=list)
 

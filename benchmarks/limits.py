@@ -18,23 +18,41 @@ def peaks(threads: int) -> Numbers:
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("peaks.cpp"), f"{folder}/peaks"
         try:
-            subprocess.run(["c++", "-O2", "-fopenmp", "-march=native", source, "-o", program], check=True)
+            subprocess.run(
+                ["c++", "-O2", "-fopenmp", "-march=native", source, "-o", program], check=True
+            )
             return dict(
-                json.loads(subprocess.check_output(program, env=os.environ | {"OMP_NUM_THREADS": str(threads)}))
+                json.loads(
+                    subprocess.check_output(
+                        program, env=os.environ | {"OMP_NUM_THREADS": str(threads)}
+                    )
+                )
             )
         except (OSError, subprocess.CalledProcessError):
-            print("The machine's peaks are left out: they need AVX2 and a compiler with OpenMP.", file=sys.stderr)
+            print(
+                "The machine's peaks are left out: they need AVX2 and a compiler with OpenMP.",
+                file=sys.stderr,
+            )
             return {}
 
 
 def work(family: Any) -> Numbers:
     """The sizes that set an Idefics3 model's work. A multiply and its add are two operations."""
     tower, decoder = family.tower, family.decoder
-    patches, queries, keys = tower.side**2, decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
+    patches, queries, keys = (
+        tower.side**2,
+        decoder.heads * decoder.head_dim,
+        decoder.kv_heads * decoder.head_dim,
+    )
     block = 4 * tower.width + 2 * tower.mlp_width + 2 * patches
     return {
-        "tile_operations": 2 * patches * tower.width * (tower.layers * block + 3 * tower.patch**2 + decoder.width),
-        "layer_weights": decoder.layers * decoder.width * (2 * queries + 2 * keys + 3 * decoder.mlp_width),
+        "tile_operations": 2
+        * patches
+        * tower.width
+        * (tower.layers * block + 3 * tower.patch**2 + decoder.width),
+        "layer_weights": decoder.layers
+        * decoder.width
+        * (2 * queries + 2 * keys + 3 * decoder.mlp_width),
         "head_weights": decoder.vocab_size * decoder.width,
         "key_operations": 4 * decoder.layers * queries,
         "key_bytes": 4 * decoder.layers * keys,
@@ -58,11 +76,19 @@ def shares(run: Run, peak: Numbers) -> Numbers:
 
 def _least_decoding(run: Run, peak: Numbers) -> float:
     """A step reads the weights once, and each request's keys once for all of its drafted rows."""
-    counts, lengths = run.counts, [(answer.prompt_tokens, len(answer.token_ids) - 1) for answer in run.answers]
+    counts, lengths = (
+        run.counts,
+        [(answer.prompt_tokens, len(answer.token_ids) - 1) for answer in run.answers],
+    )
     tokens = sum(new for _, new in lengths)
     context = sum(new * (prompt + new / 2) for prompt, new in lengths) / max(1, tokens)
     turns = tokens - counts["spec_decode_num_accepted_tokens"]
     rows = turns + counts["spec_decode_num_draft_tokens"]
     weights = counts["layer_weights"] + counts["head_weights"]
-    reading = (counts["decode_steps"] * weights + turns * context * counts["key_bytes"]) / peak["memory"]
-    return max(reading, rows * (2 * weights / peak["int8"] + context * counts["key_operations"] / peak["float32"]))
+    reading = (counts["decode_steps"] * weights + turns * context * counts["key_bytes"]) / peak[
+        "memory"
+    ]
+    return max(
+        reading,
+        rows * (2 * weights / peak["int8"] + context * counts["key_operations"] / peak["float32"]),
+    )

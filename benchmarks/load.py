@@ -41,10 +41,21 @@ class Stream:
     leave: threading.Event = field(default_factory=threading.Event)
 
     def read(self, port: int, messages: Messages, tokens: int) -> "Stream":
-        body = {"messages": messages, "temperature": 0, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        body = {
+            "messages": messages,
+            "temperature": 0,
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "stream": True,
+        }
         body["stream_options"] = {"include_usage": True}
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+            connection.request(
+                "POST",
+                "/v1/chat/completions",
+                json.dumps(body),
+                {"Content-Type": "application/json"},
+            )
             if (response := connection.getresponse()).status != 200:
                 raise SystemExit(response.read().decode())
             for line in response:
@@ -53,7 +64,9 @@ class Stream:
                 event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
                 if event.get("usage"):
                     self.tokens = event["usage"]["completion_tokens"]
-                if any(each["delta"].get("content") is not None for each in event.get("choices", ())):
+                if any(
+                    each["delta"].get("content") is not None for each in event.get("choices", ())
+                ):
                     self.moments.append(perf_counter())
         if self.tokens != tokens:
             raise SystemExit(f"A stream gave {self.tokens} tokens, not {tokens}.")
@@ -76,10 +89,16 @@ def serving(command: Sequence[str]) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as server,
+    ):
         try:
             while server.poll() is None:
-                with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                with (
+                    suppress(OSError),
+                    closing(http.client.HTTPConnection("127.0.0.1", port)) as connection,
+                ):
                     connection.request("GET", "/health")
                     if connection.getresponse().status == 200:
                         break
@@ -93,7 +112,9 @@ def serving(command: Sequence[str]) -> Iterator[int]:
             server.kill()
 
 
-def together(port: int, conversations: Sequence[Messages], tokens: int) -> tuple[list[Stream], float]:
+def together(
+    port: int, conversations: Sequence[Messages], tokens: int
+) -> tuple[list[Stream], float]:
     """The streams, and their tokens a second."""
     began = perf_counter()
     with ThreadPoolExecutor(len(conversations)) as pool:
@@ -111,9 +132,15 @@ def pause(port: int, page: Messages) -> tuple[float, float]:
             sleep(0.01)
         beside = Stream().read(port, page, 1)
         if reading.done():
-            raise SystemExit(f"The running stream ended before the page was read, at {reading.result().tokens} tokens.")
+            raise SystemExit(
+                f"The running stream ended before the page was read, at {reading.result().tokens} tokens."
+            )
         bystander.leave.set()
-    gaps = [end - start for start, end in pairwise([*bystander.moments, perf_counter()]) if end > beside.began]
+    gaps = [
+        end - start
+        for start, end in pairwise([*bystander.moments, perf_counter()])
+        if end > beside.began
+    ]
     return alone.moments[0] - alone.began, max(gaps)
 
 
@@ -124,7 +151,11 @@ def in_python(model: str, workloads: Sequence[Sequence[Messages]], tokens: int) 
     llm.chat(counting(0), SamplingParams(max_tokens=8), use_tqdm=False)
     for conversations in workloads:
         began = perf_counter()
-        llm.chat(conversations, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False)
+        llm.chat(
+            conversations,
+            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True),
+            use_tqdm=False,
+        )
         rates.append(tokens * len(conversations) / (perf_counter() - began))
     return rates
 
@@ -132,11 +163,25 @@ def in_python(model: str, workloads: Sequence[Sequence[Messages]], tokens: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.load", description=__doc__)
     add = parser.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE", help="PDFs or images; each client sends one page")
+    add(
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="PDFs or images; each client sends one page",
+    )
     add("--model", default=DEFAULT_MODEL)
     add("--clients", type=int, nargs="+", default=[1, 2, 6])
-    add("--tokens", type=int, default=400, help="of each answer, so that both servers do the same work")
-    add("--llama", help="llama-server with its files and flags, like 'llama-server -m m.gguf --mmproj p.gguf -fa on'")
+    add(
+        "--tokens",
+        type=int,
+        default=400,
+        help="of each answer, so that both servers do the same work",
+    )
+    add(
+        "--llama",
+        help="llama-server with its files and flags, like 'llama-server -m m.gguf --mmproj p.gguf -fa on'",
+    )
     args = parser.parse_args()
     most, threads = max(args.clients), usable_cores()
     pages = [about(page) for page in islice(cycle(load_pages(args.files)), most)]
@@ -148,25 +193,59 @@ def main() -> None:
         own = f"-t {threads} -tb {threads} -np {slots} -c {8192 * slots} --special --cache-ram 0 --no-cache-prompt"
         commands["llama-server"] = shlex.split(f"{args.llama} {own}")
 
-    rows = [["Server", "Clients", "To first token, s", "Between tokens, ms", "Longest pause, s", "Tokens a second"]]
+    rows = [
+        [
+            "Server",
+            "Clients",
+            "To first token, s",
+            "Between tokens, ms",
+            "Longest pause, s",
+            "Tokens a second",
+        ]
+    ]
     notes, over_http = [], {}
     for name, command in commands.items():
         with serving(command) as port:
             for clients in sorted(args.clients):
                 streams, rate = together(port, pages[:clients], args.tokens)
                 first = median(each.moments[0] - each.began for each in streams)
-                gap = fmean((each.moments[-1] - each.moments[0]) / (each.tokens - 1) for each in streams)
-                longest = max(end - start for each in streams for start, end in pairwise(each.moments))
-                rows.append([name, str(clients), f"{first:.1f}", f"{gap * 1000:.1f}", f"{longest:.2f}", f"{rate:.0f}"])
+                gap = fmean(
+                    (each.moments[-1] - each.moments[0]) / (each.tokens - 1) for each in streams
+                )
+                longest = max(
+                    end - start for each in streams for start, end in pairwise(each.moments)
+                )
+                rows.append(
+                    [
+                        name,
+                        str(clients),
+                        f"{first:.1f}",
+                        f"{gap * 1000:.1f}",
+                        f"{longest:.2f}",
+                        f"{rate:.0f}",
+                    ]
+                )
             if name == "lorgnette":
-                over_http = {f"{most} pages": rate, f"{len(texts)} texts": together(port, texts, args.tokens)[1]}
+                over_http = {
+                    f"{most} pages": rate,
+                    f"{len(texts)} texts": together(port, texts, args.tokens)[1],
+                }
             alone, stall = pause(port, pages[0])
             notes.append(
                 f"{name}: a page that takes {alone:.1f} s stalls a stream for {stall:.2f} s ({stall / alone:.1%})."
             )
-    for (work, rate), own in zip(over_http.items(), in_python(args.model, [pages, texts], args.tokens), strict=True):
-        notes.append(f"{work}: {rate:.0f} tokens a second streamed over HTTP, {own:.0f} in Python ({rate / own:.0%}).")
-    print(f"{cpu_name()}, {threads} cores. {args.model}. {args.tokens} tokens an answer.\n", table(rows), "", sep="\n")
+    for (work, rate), own in zip(
+        over_http.items(), in_python(args.model, [pages, texts], args.tokens), strict=True
+    ):
+        notes.append(
+            f"{work}: {rate:.0f} tokens a second streamed over HTTP, {own:.0f} in Python ({rate / own:.0%})."
+        )
+    print(
+        f"{cpu_name()}, {threads} cores. {args.model}. {args.tokens} tokens an answer.\n",
+        table(rows),
+        "",
+        sep="\n",
+    )
     print(*notes, sep="\n")
 
 

@@ -39,11 +39,15 @@ def record(path: Path, model: str, pages: Sequence[Page]) -> None:
     reference.write(path, reference.identity(model, pages), exact, logprobs)
 
 
-def run_forced(runtime: Runtime, pages: Sequence[Page], exact: Sequence[Answer], path: Path) -> list[str]:
+def run_forced(
+    runtime: Runtime, pages: Sequence[Page], exact: Sequence[Answer], path: Path
+) -> list[str]:
     agreed, kls = [], []
     for index, (request, answer) in enumerate(zip(requests(runtime, pages), exact, strict=True)):
         if request.prompt.token_ids != answer.prompt_ids:
-            raise SystemExit(f"{path} was made with another prompt. Delete it, or name another file.")
+            raise SystemExit(
+                f"{path} was made with another prompt. Delete it, or name another file."
+            )
         logits = runtime.engine.score(request.prompt, answer.token_ids)
         agreed.append((logits.argmax(-1) == torch.tensor(answer.token_ids)).double())
         kls.append(reference.divergence(reference.read_logprobs(path, index), logits))
@@ -53,35 +57,60 @@ def run_forced(runtime: Runtime, pages: Sequence[Page], exact: Sequence[Answer],
         [name, str(len(kl)), f"{same.mean():.2%}", f"{kl.mean():.5f}"]
         for name, same, kl in zip([*(page.name for page in pages), "All"], agreed, kls, strict=True)
     ]
-    print(table([["Fed float32's output", "Tokens", "Top token agrees", "Mean KL"], *rows]), end="\n\n", flush=True)
+    print(
+        table([["Fed float32's output", "Tokens", "Top token agrees", "Mean KL"], *rows]),
+        end="\n\n",
+        flush=True,
+    )
     return forced_failures(float(agreed[-1].mean()), float(kls[-1].mean()))
 
 
 def run_free(runtime: Runtime, pages: Sequence[Page], exact: Sequence[Answer]) -> list[str]:
     rows, losses = [], []
-    for page, theirs, ours in zip(pages, exact, answers(runtime, requests(runtime, pages)), strict=True):
+    for page, theirs, ours in zip(
+        pages, exact, answers(runtime, requests(runtime, pages)), strict=True
+    ):
         wanted, found = word_f1(theirs.text, page.text_layer), word_f1(ours.text, page.text_layer)
         loss = None if wanted is None or found is None else wanted - found
         if loss is not None:
             losses.append((page.name, loss))
-        rows.append([page.name, str(len(ours.token_ids)), number(wanted, 4), number(found, 4), number(loss, 4)])
+        rows.append(
+            [
+                page.name,
+                str(len(ours.token_ids)),
+                number(wanted, 4),
+                number(found, 4),
+                number(loss, 4),
+            ]
+        )
     rows.append(["Mean", "", "", "", number(fmean(loss for _, loss in losses), 4)])
-    print(table([["Running free", "Tokens", "float32's word F1", "Word F1", "Loss"], *rows]), end="\n\n")
+    print(
+        table([["Running free", "Tokens", "float32's word F1", "Word F1", "Loss"], *rows]),
+        end="\n\n",
+    )
     return free_failures(losses)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="PDFs with a text layer")
+    parser.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="PDFs with a text layer"
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--device", default="auto", help="of the path under test; float32 runs on the CPU")
+    parser.add_argument(
+        "--device", default="auto", help="of the path under test; float32 runs on the CPU"
+    )
     parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--reference", type=Path, metavar="FILE", help="store the float32 run here, or reuse it")
+    parser.add_argument(
+        "--reference", type=Path, metavar="FILE", help="store the float32 run here, or reuse it"
+    )
     parser.add_argument("--forced-only", action="store_true", help="skip the free run")
     args = parser.parse_args(argv)
     pages = load_pages(args.files)
     if not args.forced_only and all(word_f1("", page.text_layer) is None for page in pages):
-        parser.error("no page has a text layer to score the free run against; add one, or pass --forced-only")
+        parser.error(
+            "no page has a text layer to score the free run against; add one, or pass --forced-only"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         path = args.reference or Path(scratch, "reference.safetensors")
         if not path.exists():

@@ -27,11 +27,15 @@ def compress(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1).half()
 
 
-def write(path: Path, about: dict[str, str], answers: Sequence[Answer], logprobs: Sequence[Tensor]) -> None:
+def write(
+    path: Path, about: dict[str, str], answers: Sequence[Answer], logprobs: Sequence[Tensor]
+) -> None:
     """The greedy tokens are float32's top tokens, so rounding the log-probabilities cannot blur those."""
     tensors = {f"logprobs.{index}": rows for index, rows in enumerate(logprobs)}
     partial = path.with_name(f"{path.name}.partial")
-    save_file(tensors, partial, about | {"answers": json.dumps([vars(answer) for answer in answers])})
+    save_file(
+        tensors, partial, about | {"answers": json.dumps([vars(answer) for answer in answers])}
+    )
     partial.replace(path)
 
 
@@ -42,7 +46,9 @@ def read_answers(path: Path, about: dict[str, str]) -> list[Answer]:
     except SafetensorError as error:
         raise SystemExit(f"{path} is not a reference ({error}). Name another file.") from None
     if stale := [key for key in about if stored.get(key) != about[key]]:
-        raise SystemExit(f"{path} differs from this run in its {' and '.join(stale)}. Delete it, or name another file.")
+        raise SystemExit(
+            f"{path} differs from this run in its {' and '.join(stale)}. Delete it, or name another file."
+        )
     return [Answer(**fields) for fields in json.loads(stored["answers"])]
 
 

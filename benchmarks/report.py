@@ -16,14 +16,25 @@ def _ratio(row: Json) -> float | None:
 
 
 def summary(results: Json) -> str:
-    rows = [["", "lorgnette, s", "llama.cpp, s", "Times as fast", "Tokens, ours / theirs", "Word F1, ours / theirs"]]
+    rows = [
+        [
+            "",
+            "lorgnette, s",
+            "llama.cpp, s",
+            "Times as fast",
+            "Tokens, ours / theirs",
+            "Word F1, ours / theirs",
+        ]
+    ]
     for row in results["rows"]:
         sides = row["ours"], row["llama"] or {}
         seconds, tokens, scores = (
             [number(side.get(key), digits) for side in sides]
             for key, digits in (("seconds", 2), ("tokens", 0), ("f1", 3))
         )
-        rows.append([row["name"], *seconds, number(_ratio(row), 2), " / ".join(tokens), " / ".join(scores)])
+        rows.append(
+            [row["name"], *seconds, number(_ratio(row), 2), " / ".join(tokens), " / ".join(scores)]
+        )
     notes, launch = [], results["startup"]
     if peak := results["peaks"]:
         pages, text = results["rows"][0]["shares"], results["rows"][-1]["shares"]
@@ -42,19 +53,43 @@ def summary(results: Json) -> str:
 
 def details(results: Json) -> str:
     stages = ["encode", "prefill", "decode"]
-    rows = [["Seconds (share of the limit)", *stages, "other", "Passes", "Flags", "Steps", "Drafted", "Accepted"]]
+    rows = [
+        [
+            "Seconds (share of the limit)",
+            *stages,
+            "other",
+            "Passes",
+            "Flags",
+            "Steps",
+            "Drafted",
+            "Accepted",
+        ]
+    ]
     for row in results["rows"]:
-        seconds, shares = row["stages"], {stage: f" ({share:.0%})" for stage, share in row["shares"].items()}
+        seconds, shares = (
+            row["stages"],
+            {stage: f" ({share:.0%})" for stage, share in row["shares"].items()},
+        )
         cells = [number(seconds.get(stage), 2) + shares.get(stage, "") for stage in stages]
         keys = "decode_steps", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens"
         counts = [row["passes"], len(row["flags"]), *(row["counts"][key] for key in keys)]
         other = row["ours"]["seconds"] - sum(seconds.values())
-        rows.append([row["name"], *cells, number(other, 2), *(number(count, 0) for count in counts)])
+        rows.append(
+            [row["name"], *cells, number(other, 2), *(number(count, 0) for count in counts)]
+        )
     differing = ", ".join(results["differing"])
     lines = [
         f"Images and PDFs gave {f'different output on {differing}' if differing else 'identical output'}.",
-        *(f"- {name}: {description}" for name, description in results["engines"].items() if description),
-        *(f"- Flagged in {row['name']}: {flag}" for row in results["rows"] for flag in row["flags"]),
+        *(
+            f"- {name}: {description}"
+            for name, description in results["engines"].items()
+            if description
+        ),
+        *(
+            f"- Flagged in {row['name']}: {flag}"
+            for row in results["rows"]
+            for flag in row["flags"]
+        ),
     ]
     return "\n".join([table(rows), "", *lines])
 
@@ -65,7 +100,9 @@ def drafts(cases: Json) -> str:
     for name, case in cases.items():
         counts = (number(case[key], 0) for key in ("steps", "drafted", "accepted"))
         verdict = "identical" if case["identical"] else "DIFFERENT"
-        rows.append([name, number(case["seconds"], 2), number(case["seconds"] / off, 3), *counts, verdict])
+        rows.append(
+            [name, number(case["seconds"], 2), number(case["seconds"] / off, 3), *counts, verdict]
+        )
     return table(rows)
 
 
@@ -81,7 +118,10 @@ def chart(rows: list[Json]) -> str:
     for index, row in enumerate(rows):
         top = 60 + 74 * index
         parts.append(f'<text x="20" y="{top}" font-weight="600">{escape(row["name"])}</text>')
-        bars = ("lorgnette", "ours", _ratio(row), "#0969da", top + 8), ("llama.cpp", "llama", 1, "#8c959f", top + 29)
+        bars = (
+            ("lorgnette", "ours", _ratio(row), "#0969da", top + 8),
+            ("llama.cpp", "llama", 1, "#8c959f", top + 29),
+        )
         for name, side, ratio, colour, y in bars:
             label = f"{ratio:.1f}&#215;, " * (side == "ours") + f"{row[side]['seconds']:.1f} s"
             parts += [

@@ -21,19 +21,25 @@ PEERS = ["LightOnOCR-1B", "H2OVL-Mississippi-800M"]  # those that are compared w
 def measure(name: str, size: tuple[int, int], tokens: int) -> dict[str, Any]:
     from lorgnette import LLM, SamplingParams
 
-    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)  # no two tiles alike
+    pixels = np.random.default_rng(0).integers(
+        0, 256, (size[1], size[0], 3), dtype=np.uint8
+    )  # no two tiles alike
     content = [{"type": "image_pil", "image_pil": pixels}, {"type": "text", "text": "Read it."}]
     with tempfile.TemporaryDirectory() as folder:
         start = perf_counter()
         # Random weights loop, which drafts would exploit.
-        llm = LLM(stand_ins.save(name, Path(folder)), device="cpu", load_format="dummy", speculation=False)
+        llm = LLM(
+            stand_ins.save(name, Path(folder)), device="cpu", load_format="dummy", speculation=False
+        )
         loading = perf_counter() - start
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
         (output,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
     if output.outputs[0].finish_reason != "length":
         raise SystemExit(f"{name} ended with {output.outputs[0].finish_reason}.")
     times, counts = output.metrics, llm._runtime.engine.metrics()
-    (image,) = llm._runtime.chat_request("", [{"role": "user", "content": content}], params).prompt.images
+    (image,) = llm._runtime.chat_request(
+        "", [{"role": "user", "content": content}], params
+    ).prompt.images
     return {
         "inputs": [
             [tile.pixels.shape[:2] for tile in image.tiles],
@@ -51,11 +57,16 @@ def measure(name: str, size: tuple[int, int], tokens: int) -> dict[str, Any]:
     }
 
 
-def measure_apart(name: str, *arguments: Any, module: str = "shapes", **named: Any) -> dict[str, Any]:
+def measure_apart(
+    name: str, *arguments: Any, module: str = "shapes", **named: Any
+) -> dict[str, Any]:
     """In a process of its own, so that the peak memory is this model's."""
     script = f"import json, benchmarks.{module} as s; print(json.dumps(s.measure({name!r}, *{arguments}, **{named})))"
     result = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[1],
+        stdout=subprocess.PIPE,
+        check=True,
     )
     return dict(json.loads(result.stdout))
 
@@ -63,9 +74,15 @@ def measure_apart(name: str, *arguments: Any, module: str = "shapes", **named: A
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=stand_ins.CONFIGS)
-    parser.add_argument("--size", nargs=2, type=int, default=(448, 448), metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument(
+        "--size", nargs=2, type=int, default=(448, 448), metavar=("WIDTH", "HEIGHT")
+    )
     parser.add_argument("--tokens", type=int, default=17)
-    parser.add_argument("--transformers", action="store_true", help=f"beside it in float32, for {' and '.join(PEERS)}")
+    parser.add_argument(
+        "--transformers",
+        action="store_true",
+        help=f"beside it in float32, for {' and '.join(PEERS)}",
+    )
     args = parser.parse_args()
     names = args.models or (PEERS if args.transformers else list(stand_ins.CONFIGS))
     if args.transformers and not set(names) <= set(PEERS):

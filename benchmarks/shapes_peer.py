@@ -16,7 +16,11 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 def _build(config: dict[str, Any]) -> Any:
     if "llm_config" in config:
         tower = {key: config["vision_config"][key] for key in _SIZES} | {"attention_bias": True}
-        parts = {"vision_config": tower, "text_config": dict(config["llm_config"]), "tie_word_embeddings": False}
+        parts = {
+            "vision_config": tower,
+            "text_config": dict(config["llm_config"]),
+            "tie_word_embeddings": False,
+        }
         shape = transformers.InternVLConfig(**parts, image_token_id=_IMAGE_ID)
         return transformers.InternVLForConditionalGeneration(shape)
     parts = {key: dict(config[key]) for key in ("vision_config", "text_config")}
@@ -39,7 +43,9 @@ def _random_model(config: dict[str, Any]) -> Any:
     return model.eval()
 
 
-def measure(name: str, tiles: list[list[int]], image_tokens: int, prompt: int, tokens: int) -> dict[str, float]:
+def measure(
+    name: str, tiles: list[list[int]], image_tokens: int, prompt: int, tokens: int
+) -> dict[str, float]:
     """`tiles` has the height and width of each one that lorgnette encoded."""
     model, marks = _random_model(CONFIGS[name]), []
     ids = torch.tensor([[_IMAGE_ID] * image_tokens + [65] * (prompt - image_tokens)])
@@ -49,7 +55,9 @@ def measure(name: str, tiles: list[list[int]], image_tokens: int, prompt: int, t
         inputs["image_sizes"] = torch.tensor(tiles)
     model.register_forward_hook(lambda *_: marks.append(perf_counter()))
     start = perf_counter()
-    model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=tokens, min_new_tokens=tokens)
+    model.generate(
+        **inputs, do_sample=False, use_cache=True, max_new_tokens=tokens, min_new_tokens=tokens
+    )
     return {
         "First token, s": marks[0] - start,
         "Tokens a second": (tokens - 1) / (marks[-1] - marks[0]),

@@ -21,11 +21,24 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("files", nargs="*", type=Path, metavar="FILE", help="PDFs with a text layer")
-    add("--alone", type=Path, metavar="FILE", help="the one of them to time by itself too (default: the first)")
-    add("--drafts", action="store_true", help="instead, decode that file's first page with right and wrong drafts")
+    add(
+        "--alone",
+        type=Path,
+        metavar="FILE",
+        help="the one of them to time by itself too (default: the first)",
+    )
+    add(
+        "--drafts",
+        action="store_true",
+        help="instead, decode that file's first page with right and wrong drafts",
+    )
     add("--save", type=Path, metavar="JSON", help="keep the results")
     add("--load", type=Path, metavar="JSON", help="report saved results, and time nothing")
-    add("--docs", action="store_true", help="rewrite the table in docs/performance.md, and docs/speed.svg")
+    add(
+        "--docs",
+        action="store_true",
+        help="rewrite the table in docs/performance.md, and docs/speed.svg",
+    )
     args = parse_with_shared(parser)
     if bool(args.files) == bool(args.load):
         parser.error("give either PDFs or --load")
@@ -38,7 +51,9 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def _side(seconds: float, answers: list[Answer], texts: list[str], pages: list[Page]) -> dict[str, Any]:
+def _side(
+    seconds: float, answers: list[Answer], texts: list[str], pages: list[Page]
+) -> dict[str, Any]:
     scores = [word_f1(text, page.text_layer) for text, page in zip(texts, pages, strict=True)]
     scores = [score for score in scores if score is not None]
     tokens = sum(len(answer.token_ids) for answer in answers)
@@ -47,8 +62,13 @@ def _side(seconds: float, answers: list[Answer], texts: list[str], pages: list[P
 
 def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str, Any]:
     pages = [page for each in files.values() for page in each]
-    own = [index for index, page in enumerate(pages) if any(page is each for each in files[args.alone])]
-    peaks, job = limits.peaks(args.threads), Job("", args.model, [], args.threads, args.max_tokens, args.llama, 1)
+    own = [
+        index for index, page in enumerate(pages) if any(page is each for each in files[args.alone])
+    ]
+    peaks, job = (
+        limits.peaks(args.threads),
+        Job("", args.model, [], args.threads, args.max_tokens, args.llama, 1),
+    )
     launch = startup.measure(str(args.alone), args.model, TRIALS)
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -58,7 +78,12 @@ def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str
             )
             print(f"{engine}, {len(paths)} files: {found.seconds:.2f} s.", file=sys.stderr)
             # On a shared machine the peaks come and go, and too low a one would flatter every share.
-            peaks.update({name: max(rate, peaks.get(name, 0)) for name, rate in limits.peaks(args.threads).items()})
+            peaks.update(
+                {
+                    name: max(rate, peaks.get(name, 0))
+                    for name, rate in limits.peaks(args.threads).items()
+                }
+            )
             return found
 
         pngs = [Path(scratch, f"{index + 1}.png") for index in range(len(pages))]
@@ -67,7 +92,9 @@ def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str
         images, pdfs = run("product", pngs), run("product", args.files)
         alone = run("product", [args.alone]) if len(files) > 1 else pdfs
         text = run("product-text", [])
-        llama_text, llama = (run("llama-text", []), run("llama", pngs)) if args.llama_server else (None, None)
+        llama_text, llama = (
+            (run("llama-text", []), run("llama", pngs)) if args.llama_server else (None, None)
+        )
 
     def row(name: str, ours: Run, theirs: Run | None, indices: list[int]) -> dict[str, Any]:
         read, peer = [pages[index] for index in indices], None
@@ -89,7 +116,9 @@ def compare(args: argparse.Namespace, files: dict[Path, list[Page]]) -> dict[str
         "engines": {"lorgnette": images.description, "llama.cpp": llama and llama.description},
         "peaks": peaks,
         "startup": launch,
-        "differing": [page.name for page, a, b in zip(pages, images.pages, pdfs.pages, strict=True) if a != b],
+        "differing": [
+            page.name for page, a, b in zip(pages, images.pages, pdfs.pages, strict=True) if a != b
+        ],
         "rows": [
             row(f"{count} as images", images, llama, every),
             row(f"{count} as PDFs with their text layer", pdfs, llama, every),
@@ -108,10 +137,14 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     from benchmarks import drafts
 
     page = files[args.alone][0]
-    others = [other for each in files.values() for other in each if other is not page and other.text_layer]
+    others = [
+        other for each in files.values() for other in each if other is not page and other.text_layer
+    ]
     if not (page.text_layer and others):
         raise SystemExit("--drafts needs a text layer on that page and on one other.")
-    return results | {"drafts": drafts.measure(args.model, page, others[0], args.threads, args.max_tokens)}
+    return results | {
+        "drafts": drafts.measure(args.model, page, others[0], args.threads, args.max_tokens)
+    }
 
 
 def main() -> int:

@@ -12,7 +12,10 @@ _REACHED = b"encoding\n"
 
 def measure(file: str, model: str, trials: int) -> dict[str, float]:
     commands = {
-        "convert": (["-m", "benchmarks.startup", "convert", file, "--model", model, "--device", "cpu"], _REACHED),
+        "convert": (
+            ["-m", "benchmarks.startup", "convert", file, "--model", model, "--device", "cpu"],
+            _REACHED,
+        ),
         "torch": (["-c", "import torch"], b""),
     }
     best: dict[str, float] = {}

@@ -7,7 +7,9 @@ from lorgnette import LLM, LoRARequest, SamplingParams
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a hub id or a folder")
 parser.add_argument("images", nargs="+", metavar="IMAGE", help="a path or a URL")
-parser.add_argument("--question", default="Describe what you see.", help="leave it empty for LightOnOCR")
+parser.add_argument(
+    "--question", default="Describe what you see.", help="leave it empty for LightOnOCR"
+)
 parser.add_argument("--lora", help="an adapter's folder or hub id")
 parser.add_argument("--max-tokens", type=int, default=256)
 args = parser.parse_args()

@@ -38,7 +38,11 @@ def table(top: float) -> str:
 
 
 def reciprocal(x: float, y: float, letter: str) -> str:
-    return text(x + 3.5, y + 8, "1", size=14) + rule(x, y + 4, x + 14, y + 4) + text(x + 4, y - 10, letter, "I", 14)
+    return (
+        text(x + 3.5, y + 8, "1", size=14)
+        + rule(x, y + 4, x + 14, y + 4)
+        + text(x + 4, y - 10, letter, "I", 14)
+    )
 
 
 def formula(x: float, y: float) -> str:
@@ -58,7 +62,9 @@ def page() -> str:
         + paragraph(636, "Halving the focal length doubles the power, as the table shows.")
         + table(616)
         + text(MARGIN, 488, "The thin lens equation", "B", 15)
-        + paragraph(464, "The focal length ties the distance of an object to the distance of its image:")
+        + paragraph(
+            464, "The focal length ties the distance of an object to the distance of its image:"
+        )
         + formula(256, 424)
         + paragraph(384, "An object very far away is therefore seen sharply at the focus itself.")
     )
@@ -66,20 +72,30 @@ def page() -> str:
 
 def pdf(*contents: str, size: tuple[float, float] = (WIDTH, HEIGHT)) -> bytes:
     """A PDF with a page for each content stream."""
-    fonts = " ".join(f"/{key} << /Type /Font /Subtype /Type1 /BaseFont /{name} >>" for key, name in FONTS.items())
+    fonts = " ".join(
+        f"/{key} << /Type /Font /Subtype /Type1 /BaseFont /{name} >>" for key, name in FONTS.items()
+    )
     kids = " ".join(f"{3 + 2 * n} 0 R" for n in range(len(contents)))
-    objects = ["<< /Type /Catalog /Pages 2 0 R >>", f"<< /Type /Pages /Kids [{kids}] /Count {len(contents)} >>"]
+    objects = [
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        f"<< /Type /Pages /Kids [{kids}] /Count {len(contents)} >>",
+    ]
     for content in contents:
         objects += [
             f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 {size[0]} {size[1]}] /Contents {len(objects) + 2} 0 R"
             f" /Resources << /Font << {fonts} >> >> >>",
             f"<< /Length {len(content)} >>\nstream\n{content}\nendstream",
         ]
-    body, index = "%PDF-1.4\n%\xe2\xe3\xcf\xd3\n\0\n", "0000000000 65535 f \n"  # binary, so git leaves line ends alone
+    body, index = (
+        "%PDF-1.4\n%\xe2\xe3\xcf\xd3\n\0\n",
+        "0000000000 65535 f \n",
+    )  # binary, so git leaves line ends alone
     for number, source in enumerate(objects, 1):
         index += f"{len(body):010} 00000 n \n"
         body += f"{number} 0 obj\n{source}\nendobj\n"
-    trailer = f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{len(body)}\n%%EOF\n"
+    trailer = (
+        f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{len(body)}\n%%EOF\n"
+    )
     return f"{body}xref\n0 {len(objects) + 1}\n{index}{trailer}".encode("latin-1")
 
 

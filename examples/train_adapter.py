@@ -30,7 +30,9 @@ BATCH = 2
 Sample = tuple[Image.Image, str]
 
 
-def hatch(pen: ImageDraw.ImageDraw, pattern: str, ink: tuple[int, ...], gap: int, width: int) -> None:
+def hatch(
+    pen: ImageDraw.ImageDraw, pattern: str, ink: tuple[int, ...], gap: int, width: int
+) -> None:
     for at in range(0, 2 * SIZE, gap):
         if pattern == "dots":
             for x in range(0, SIZE, gap):
@@ -39,7 +41,9 @@ def hatch(pen: ImageDraw.ImageDraw, pattern: str, ink: tuple[int, ...], gap: int
             pen.line((0, at, SIZE, at), ink, width)
             pen.line((at, 0, at, SIZE), ink, width)
         elif pattern == "waves":
-            pen.line([(x, at + gap / 3 * math.sin(3 * x / gap)) for x in range(0, SIZE, 2)], ink, width)
+            pen.line(
+                [(x, at + gap / 3 * math.sin(3 * x / gap)) for x in range(0, SIZE, 2)], ink, width
+            )
         else:
             pen.line((at, 0, 0, at), ink, width)
 
@@ -69,7 +73,11 @@ def drawing(pattern: str, rng: random.Random) -> Image.Image:
 def dataset(count: int, seed: int) -> list[Sample]:
     """Every four consecutive samples hold each material once."""
     rng = random.Random(seed)
-    labels = [label for _ in range(count // len(MATERIALS)) for label in rng.sample(list(MATERIALS), len(MATERIALS))]
+    labels = [
+        label
+        for _ in range(count // len(MATERIALS))
+        for label in rng.sample(list(MATERIALS), len(MATERIALS))
+    ]
     return [(drawing(MATERIALS[label], rng), label) for label in labels]
 
 
@@ -78,7 +86,9 @@ def conversation(image_part: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def encode(processor: Any, image: Image.Image, answer: str = "") -> Any:
-    prompt = processor.apply_chat_template(conversation({"type": "image"}), add_generation_prompt=True)
+    prompt = processor.apply_chat_template(
+        conversation({"type": "image"}), add_generation_prompt=True
+    )
     return processor(text=prompt + answer, images=[image], return_tensors="pt", **ONE_TILE)
 
 
@@ -88,14 +98,18 @@ def base_model() -> Any:
 
 def train(processor: Any, samples: list[Sample], folder: Path) -> None:
     if any(len(processor.tokenizer.tokenize(f" {material}")) != 1 for material in MATERIALS):
-        raise ValueError("the loss and the PEFT evaluation need materials whose names are one token long")
+        raise ValueError(
+            "the loss and the PEFT evaluation need materials whose names are one token long"
+        )
     torch.manual_seed(0)
     model = get_peft_model(base_model(), LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS))
     model.print_trainable_parameters()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=5e-4, betas=(0.9, 0.95), fused=True)
     steps = len(samples) // BATCH
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: min((s + 1) / 4, 1, 2 * (1 - s / steps)))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda s: min((s + 1) / 4, 1, 2 * (1 - s / steps))
+    )
     for step in range(steps):
         total = 0.0
         for image, label in samples[step * BATCH : (step + 1) * BATCH]:
@@ -114,15 +128,23 @@ def train(processor: Any, samples: list[Sample], folder: Path) -> None:
 
 def report(name: str, answers: list[str], samples: list[Sample]) -> None:
     """An answer is right when it names the material, in any case and any position, and no other material."""
-    named = ([material for material in MATERIALS if material.lower() in answer.lower()] for answer in answers)
+    named = (
+        [material for material in MATERIALS if material.lower() in answer.lower()]
+        for answer in answers
+    )
     right = sum(found == [label] for found, (_, label) in zip(named, samples, strict=True))
-    print(f"{name}: {right}/{len(samples)} = {right / len(samples):.1%}, first answers {answers[:4]}", flush=True)
+    print(
+        f"{name}: {right}/{len(samples)} = {right / len(samples):.1%}, first answers {answers[:4]}",
+        flush=True,
+    )
 
 
 @torch.no_grad()
 def evaluate_peft(processor: Any, samples: list[Sample], folder: Path) -> None:
     model = PeftModel.from_pretrained(base_model(), folder)
-    tokens = [model(**encode(processor, image), logits_to_keep=1).logits.argmax() for image, _ in samples]
+    tokens = [
+        model(**encode(processor, image), logits_to_keep=1).logits.argmax() for image, _ in samples
+    ]
     report("PEFT, whole adapter", [processor.decode([int(token)]) for token in tokens], samples)
 
 
@@ -141,14 +163,18 @@ def evaluate_lorgnette(samples: list[Sample], folder: Path) -> None:
             "whole adapter": LoRARequest("whole", 1, str(folder)),
             "without tower and connector": LoRARequest("decoder", 2, stripped),
         }.items():
-            outputs = llm.chat(chats, SamplingParams(temperature=0, max_tokens=12), lora_request=adapter)
+            outputs = llm.chat(
+                chats, SamplingParams(temperature=0, max_tokens=12), lora_request=adapter
+            )
             report(f"lorgnette, {name}", [output.outputs[0].text for output in outputs], samples)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the adapter is saved")
-    parser.add_argument("--stages", nargs="+", choices=["train", "peft", "lorgnette"], help="default: all three")
+    parser.add_argument(
+        "--stages", nargs="+", choices=["train", "peft", "lorgnette"], help="default: all three"
+    )
     args = parser.parse_args()
     processor = AutoProcessor.from_pretrained(MODEL)
     unseen = dataset(60, seed=1)

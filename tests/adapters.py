@@ -20,7 +20,9 @@ def make_adapter(model, folder, seed=0, *, strength=0.3, **lora_config):
     """Wraps a copy of `model`, moves every trainable tensor by about `strength` of its size, and saves the adapter."""
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | lora_config)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore", UserWarning)  # PEFT warns of tied weights and saved tables; both are meant
+        warnings.simplefilter(
+            "ignore", UserWarning
+        )  # PEFT warns of tied weights and saved tables; both are meant
         torch.manual_seed(seed)
         adapted = peft.get_peft_model(copy.deepcopy(model), config)
         for name, weight in adapted.named_parameters():
@@ -49,7 +51,10 @@ def read_tensors(folder):
 
 
 def write_tensors(folder, tensors, name=WEIGHTS):
-    save_file({key: tensor.detach().contiguous().clone() for key, tensor in tensors.items()}, folder / name)
+    save_file(
+        {key: tensor.detach().contiguous().clone() for key, tensor in tensors.items()},
+        folder / name,
+    )
 
 
 def edit_config(folder, **changes):
@@ -81,11 +86,15 @@ class Probe:
     def ours(self, *folders, runtime=None):
         runtime = runtime or self.runtime
         adapter = runtime.engine.adapters.load(list(folders))
-        request = runtime.chat_request("probe", self.messages, SamplingParams(max_tokens=len(self.tokens)))
+        request = runtime.chat_request(
+            "probe", self.messages, SamplingParams(max_tokens=len(self.tokens))
+        )
         return runtime.engine.score(request.prompt, self.tokens, adapter)
 
     def check(self, reference, *folders, tolerance=2e-4):
         """`reference` differs clearly from the base model, and the adapters in `folders` give its logits."""
         expected = self.theirs(reference)
-        assert (expected - self.base).abs().max() > 50 * tolerance, "the adapter changes too little to prove anything"
+        assert (expected - self.base).abs().max() > 50 * tolerance, (
+            "the adapter changes too little to prove anything"
+        )
         torch.testing.assert_close(self.ours(*folders), expected, rtol=0, atol=tolerance)

@@ -30,7 +30,9 @@ def pytest_itemcollected(item):
 def share_the_cores(request, monkeypatch):
     """Beside another worker, a heavy test's threads mostly wait for each other."""
     threads = torch.get_num_threads()
-    heavy = request.node.get_closest_marker("slow") or {"docling", "smolvlm", "smollm"} & set(request.fixturenames)
+    heavy = request.node.get_closest_marker("slow") or {"docling", "smolvlm", "smollm"} & set(
+        request.fixturenames
+    )
     if heavy and "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(max(1, threads // 2))
         monkeypatch.setenv("OMP_NUM_THREADS", str(max(1, threads // 2)))
@@ -77,7 +79,12 @@ def every_form(tiny_vlm, tmp_path_factory):
         "bias": {"target_modules": r".*text_model.*([qo]|down)_proj", "lora_bias": True},
         "whole": {
             "target_modules": ["embed_tokens"],
-            "modules_to_save": ["input_layernorm", "layers.0.self_attn.k_proj", "layers.1.mlp.down_proj", "norm"],
+            "modules_to_save": [
+                "input_layernorm",
+                "layers.0.self_attn.k_proj",
+                "layers.1.mlp.down_proj",
+                "norm",
+            ],
         },
     }
     model, requests = Oracle(tiny_vlm).model, []

@@ -22,7 +22,9 @@ def logprobs(llm, asked):
         outputs = llm.chat(chats, FORCED, use_tqdm=False, lora_request=[lora for lora, _ in asked])
     batch_failed.assert_not_called()  # each request would have run alone, and been right
     assert {output.outputs[0].finish_reason for output in outputs} == {"length"}
-    return torch.tensor([[[s[t].logprob for t in sorted(s)] for s in each.outputs[0].logprobs] for each in outputs])
+    return torch.tensor(
+        [[[s[t].logprob for t in sorted(s)] for s in each.outputs[0].logprobs] for each in outputs]
+    )
 
 
 def assert_near(found, expected, tolerance):

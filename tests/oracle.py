@@ -1,7 +1,12 @@
 """transformers' answer to a conversation, to hold ours against."""
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 
 def conversation(text, images=()):
@@ -18,10 +23,18 @@ class Oracle:
         self.processor = (AutoProcessor if vision else AutoTokenizer).from_pretrained(model)
 
     def inputs(self, text, images=(), **options):
-        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}] if images else text
+        content = (
+            [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
+            if images
+            else text
+        )
         messages = [{"role": "user", "content": content}]
-        prompt = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return self.processor(text=prompt, return_tensors="pt", **({"images": [images]} if images else {}), **options)
+        prompt = self.processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+        return self.processor(
+            text=prompt, return_tensors="pt", **({"images": [images]} if images else {}), **options
+        )
 
     def answer(self, inputs, max_tokens):
         """The greedy tokens, and the logits that chose them."""
@@ -33,4 +46,6 @@ class Oracle:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        return result.sequences[0, inputs["input_ids"].shape[1] :].tolist(), torch.cat(result.logits)
+        return result.sequences[0, inputs["input_ids"].shape[1] :].tolist(), torch.cat(
+            result.logits
+        )

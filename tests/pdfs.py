@@ -29,4 +29,6 @@ def locked(password):
     number = int(plain[: plain.index(content)].rpartition(b" 0 obj")[0].split()[-1])
     hidden = rc4(md5(key + number.to_bytes(5, "little")).digest()[:10], content)
     lock = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{owner.hex()}> /U <{rc4(key, PAD).hex()}> >>"
-    return plain.replace(content, hidden).replace(b"/Root", f"{lock} /ID [(id) (id)] /Root".encode())
+    return plain.replace(content, hidden).replace(
+        b"/Root", f"{lock} /ID [(id) (id)] /Root".encode()
+    )

@@ -72,23 +72,40 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log, self.scratch = Path(self._folder.name, "log"), Path(self._folder.name, "tmp")
         self.scratch.mkdir()
-        flags = ["--port", 0, "--served-model-name", NAME, *(["--api-key", key] if key else []), *flags]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.scratch)} | (env or {})
+        flags = [
+            "--port",
+            0,
+            "--served-model-name",
+            NAME,
+            *(["--api-key", key] if key else []),
+            *flags,
+        ]
+        environment = (
+            os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.scratch)} | (env or {})
+        )
         with self._log.open("wb") as log:
             command = [sys.executable, "-m", "lorgnette", "serve", str(model), *map(str, flags)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def __enter__(self):
         try:
-            until(lambda: " at " in self.log.partition("Serving ")[2] or self.process.poll() is not None)
+            until(
+                lambda: (
+                    " at " in self.log.partition("Serving ")[2] or self.process.poll() is not None
+                )
+            )
             assert self.process.poll() is None, self.log
         except BaseException:
             self.process.kill()
             raise
         self.url = re.search(r"Serving .* at (\S+)", self.log)[1]
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=DEADLINE, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=DEADLINE, trust_env=False
+        )
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0
+        )
         return self
 
     def __exit__(self, *_):
@@ -113,16 +130,24 @@ class Server:
 
     @property
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        return (
+            psutil.Process(self.process.pid).children(recursive=True)
+            if self.process.poll() is None
+            else []
+        )
 
     @property
     def engine(self):
-        return next(child for child in self.children if "lorgnette.process.worker" in child.cmdline())
+        return next(
+            child for child in self.children if "lorgnette.process.worker" in child.cmdline()
+        )
 
     def metrics(self):
         """Values by sample name, summed over labels."""
         values = {}
-        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
+        for family in text_string_to_metric_families(
+            self.http.get("/metrics").raise_for_status().text
+        ):
             for sample in family.samples:
                 values[sample.name] = values.get(sample.name, 0) + sample.value
         return values
@@ -132,8 +157,15 @@ class Server:
 
         def held():
             values = self.metrics()
-            unended = values["lorgnette:requests_started_total"] - values["lorgnette:requests_ended_total"]
-            return {name: value for name, value in [*((n, values[n]) for n in _IDLE), ("unended", unended)] if value}
+            unended = (
+                values["lorgnette:requests_started_total"]
+                - values["lorgnette:requests_ended_total"]
+            )
+            return {
+                name: value
+                for name, value in [*((n, values[n]) for n in _IDLE), ("unended", unended)]
+                if value
+            }
 
         until(lambda: not held(), explain=held)
 

@@ -20,7 +20,17 @@ from triton.runtime import interpreter
 
 MEMORY = 8 << 30
 _WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
-_NO_DATA = {"__get__", "__len__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "is_contiguous"}
+_NO_DATA = {
+    "__get__",
+    "__len__",
+    "size",
+    "stride",
+    "dim",
+    "numel",
+    "element_size",
+    "data_ptr",
+    "is_contiguous",
+}
 
 
 def _tensors(tree):
@@ -87,7 +97,9 @@ class StandIn(TorchFunctionMode):
             told = {"device": torch.device("cuda", here), "is_cuda": True}
             return told.get(function.__self__.__name__) or function(*args)
         asked = [kwargs.get("device"), *(each for each in args[1:] if name == "to")]
-        target = next((torch.device(each) for each in asked if isinstance(each, str | torch.device)), None)
+        target = next(
+            (torch.device(each) for each in asked if isinstance(each, str | torch.device)), None
+        )
         target = torch.device("cpu") if name == "cpu" else target
         there = here if target is None else target.index if target.type == "cuda" else None
         if name in _NO_DATA or here is there is None:
@@ -95,19 +107,31 @@ class StandIn(TorchFunctionMode):
 
         assert name not in ("numpy", "__array__"), "numpy cannot read a tensor on a GPU"
         if name in ("to", "cpu"):
-            dtype = next((each for each in args[1:] if isinstance(each, torch.dtype)), args[0].dtype)
-            function, args, kwargs = partial(torch.Tensor.to, dtype=dtype, copy=here != there), args[:1], {}
+            dtype = next(
+                (each for each in args[1:] if isinstance(each, torch.dtype)), args[0].dtype
+            )
+            function, args, kwargs = (
+                partial(torch.Tensor.to, dtype=dtype, copy=here != there),
+                args[:1],
+                {},
+            )
         elif name not in ("copy_", "__getitem__", "__setitem__") or _index(args[0]) is None:
-            assert all(_index(each) == there or not each.ndim for each in inputs), f"{name} mixes devices"
+            assert all(_index(each) == there or not each.ndim for each in inputs), (
+                f"{name} mixes devices"
+            )
         if target and "device" in kwargs:
             kwargs["device"] = "cpu"
         if "out_dtype" in kwargs:
             function(*(each.to("meta") for each in args), **kwargs)  # which checks the call
             function, kwargs = lambda a, b: a.float() @ b.float(), {}
         if self.capturing:
-            masked = name.endswith("etitem__") and any(each.dtype == torch.bool for each in _tensors(args[1]))
+            masked = name.endswith("etitem__") and any(
+                each.dtype == torch.bool for each in _tensors(args[1])
+            )
             assert name not in _WAITS and not masked, f"{name} waits for the GPU inside a graph"
-            assert all(_index(each) == there for each in inputs), f"{name} copies from the host inside a graph"
+            assert all(_index(each) == there for each in inputs), (
+                f"{name} copies from the host inside a graph"
+            )
             assert name not in ("tensor", "as_tensor"), "a graph copies from the host"
         if name in _WAITS:
             self.returned.append(args[0].numel())
@@ -121,15 +145,25 @@ class StandIn(TorchFunctionMode):
         result = function(*args, **kwargs)
         if self.capturing:
             known = [each.untyped_storage() for each in _tensors((args, kwargs))]
-            fresh = [None if any(t.untyped_storage() is s for s in known) else t for t in _tensors(result)]
-            self.capturing.calls.append((function, tree_map_only(torch.Tensor, _Address, (args, kwargs)), fresh))
+            fresh = [
+                None if any(t.untyped_storage() is s for s in known) else t
+                for t in _tensors(result)
+            ]
+            self.capturing.calls.append(
+                (function, tree_map_only(torch.Tensor, _Address, (args, kwargs)), fresh)
+            )
         return result
 
     def kernel(self, run, executor, *args, **kwargs):
         with torch._C.DisableTorchFunction():
-            assert all(_index(each) == self.current for each in _tensors(args)), "a kernel is given another's memory"
+            assert all(_index(each) == self.current for each in _tensors(args)), (
+                "a kernel is given another's memory"
+            )
             named = zip(executor.arg_names, args, strict=True)
-            key = executor.fn.__name__, *(value for name, value in named if name in executor.constexprs)
+            key = (
+                executor.fn.__name__,
+                *(value for name, value in named if name in executor.constexprs),
+            )
             assert key in self.compiled or not self.capturing, "a kernel is compiled inside a graph"
             self.compiled.add(key)
             self.launch(partial(run, executor), args, kwargs)
@@ -180,9 +214,18 @@ class StandIn(TorchFunctionMode):
         with pytest.MonkeyPatch.context() as patch, self:
             for name, value in cuda.items():
                 patch.setattr(torch.cuda, name, value)
-            patch.setattr(torch.distributed, "ProcessGroupNCCL", type("Nccl", (Nccl,), {"gpu": self}), raising=False)
+            patch.setattr(
+                torch.distributed,
+                "ProcessGroupNCCL",
+                type("Nccl", (Nccl,), {"gpu": self}),
+                raising=False,
+            )
             patch.setattr("lorgnette.ops.cuda.dot.INTERPRETED", False)
-            patch.setattr(interpreter.GridExecutor, "__call__", lambda *args, **kw: self.kernel(run, *args, **kw))
+            patch.setattr(
+                interpreter.GridExecutor,
+                "__call__",
+                lambda *args, **kw: self.kernel(run, *args, **kw),
+            )
             patch.setattr(threading.Thread, "run", in_thread)
             yield self
 
@@ -195,7 +238,10 @@ class Nccl:
     def __init__(self, store, rank, size, options):
         gloo = torch.distributed.ProcessGroupGloo
         settings = gloo._Options()
-        settings._devices, settings._timeout = [gloo.create_device(hostname="127.0.0.1")], options._timeout
+        settings._devices, settings._timeout = (
+            [gloo.create_device(hostname="127.0.0.1")],
+            options._timeout,
+        )
         self.group = gloo(store, rank, size, settings)
 
     def abort(self):
@@ -209,7 +255,9 @@ class Nccl:
     def __getattr__(self, name):
         def call(tensors, *rest):
             with torch._C.DisableTorchFunction():
-                assert _index(tensors[0]) is not None and tensors[0].is_contiguous(), "NCCL needs a GPU's whole tensor"
+                assert _index(tensors[0]) is not None and tensors[0].is_contiguous(), (
+                    "NCCL needs a GPU's whole tensor"
+                )
                 assert not self.gpu.capturing, "NCCL cannot abort while a graph holds a collective"
                 return getattr(self.group, name)(tensors, *rest)
 

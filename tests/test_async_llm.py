@@ -40,19 +40,35 @@ async def collect(outputs):
 
 
 def written_once_idle(engine):
-    until(lambda: (values := engine._client.report.metrics)["requests_started"] == values["requests_ended"])
+    until(
+        lambda: (
+            (values := engine._client.report.metrics)["requests_started"]
+            == values["requests_ended"]
+        )
+    )
     return engine._client.report.metrics["generation_tokens"]
 
 
-def test_generate_and_chat_equal_the_python_api_for_base_and_adapters(engine, llm, tiny_vlm, tmp_path):
-    loras = [None, *(LoRARequest(each.name, 1, str(each)) for each in make_adapters(tiny_vlm, tmp_path, 2))]
+def test_generate_and_chat_equal_the_python_api_for_base_and_adapters(
+    engine, llm, tiny_vlm, tmp_path
+):
+    loras = [
+        None,
+        *(LoRARequest(each.name, 1, str(each)) for each in make_adapters(tiny_vlm, tmp_path, 2)),
+    ]
     messages = ask("Hello", picture(70, 90))
     expected = llm.generate([PROMPT] * 3, GREEDY, lora_request=loras) + llm.chat(
         [messages] * 3, GREEDY, lora_request=loras
     )
     assert len({each.outputs[0].text for each in expected}) == 6
     calls = (engine.generate, PROMPT), (engine.chat, messages)
-    got = run(*(collect(call(prompt, GREEDY, "same", lora_request=lora)) for call, prompt in calls for lora in loras))
+    got = run(
+        *(
+            collect(call(prompt, GREEDY, "same", lora_request=lora))
+            for call, prompt in calls
+            for lora in loras
+        )
+    )
     for (*_, last), wanted in zip(got, expected, strict=True):
         assert (last.request_id, last.finished) == ("same", True)
         for name in "outputs", "prompt", "prompt_token_ids", "lora_request":
@@ -62,15 +78,25 @@ def test_generate_and_chat_equal_the_python_api_for_base_and_adapters(engine, ll
 def test_output_kinds(engine, llm):
     options = {"n": 2, "seed": 1, "max_tokens": 100, "ignore_eos": True, "logprobs": 1}
     expected = llm.generate("Hi", SamplingParams(**options))[0].outputs
-    streams = (engine.generate("Hi", SamplingParams(**options, output_kind=kind), "a") for kind in RequestOutputKind)
+    streams = (
+        engine.generate("Hi", SamplingParams(**options, output_kind=kind), "a")
+        for kind in RequestOutputKind
+    )
     cumulative, deltas, (final,) = run(*map(collect, streams))
     assert cumulative[-1].outputs == final.outputs == expected
     for outputs in cumulative, deltas:
         assert outputs[1:]
         assert [each.finished for each in outputs] == [False] * (len(outputs) - 1) + [True]
-    assert all(expected[each.index].text.startswith(each.text) for output in cumulative for each in output.outputs)
+    assert all(
+        expected[each.index].text.startswith(each.text)
+        for output in cumulative
+        for each in output.outputs
+    )
     for wanted in expected:
-        assert "".join(e.text for output in deltas for e in output.outputs if e.index == wanted.index) == wanted.text
+        assert (
+            "".join(e.text for output in deltas for e in output.outputs if e.index == wanted.index)
+            == wanted.text
+        )
 
 
 def test_abort_stops_the_work_of_a_caller_who_is_not_reading_and_spares_others(engine):
@@ -83,7 +109,11 @@ def test_abort_stops_the_work_of_a_caller_who_is_not_reading_and_spares_others(e
 
     last, other = run(aborted(), collect(engine.generate("Hi", GREEDY, "lon")))
     assert last.finished
-    assert [each.finish_reason for each in last.outputs + other[-1].outputs] == ["abort", "abort", "length"]
+    assert [each.finish_reason for each in last.outputs + other[-1].outputs] == [
+        "abort",
+        "abort",
+        "length",
+    ]
 
 
 def test_leaving_early_aborts(engine):

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_installed_copy_converts_a_page(tmp_path, form):
     def run(*command):
-        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
 
     run(sys.executable, "-m", "venv", "env")
     package = f"git+{ROOT.as_uri()}"

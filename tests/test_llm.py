@@ -21,7 +21,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def llm(tiny_vlm):
-    args = EngineArgs(tiny_vlm, max_model_len=CONTEXT, max_num_seqs=2, mm_processor_kwargs=WHOLE, swap_space=4)
+    args = EngineArgs(
+        tiny_vlm, max_model_len=CONTEXT, max_num_seqs=2, mm_processor_kwargs=WHOLE, swap_space=4
+    )
     return LLM.from_engine_args(args)
 
 
@@ -35,7 +37,13 @@ def with_image(image):
 
 def test_every_form_of_a_prompt_gives_the_same_answer(llm):
     ids = llm.get_tokenizer().encode("Hello")
-    forms = ["Hello", ids, np.array(ids), TextPrompt(prompt="Hello"), TokensPrompt(prompt_token_ids=ids)]
+    forms = [
+        "Hello",
+        ids,
+        np.array(ids),
+        TextPrompt(prompt="Hello"),
+        TokensPrompt(prompt_token_ids=ids),
+    ]
     outputs = [*llm.generate(forms, GREEDY), *(llm.generate(form, GREEDY)[0] for form in forms)]
     assert tokens(outputs) == tokens(outputs[:1]) * 10
     assert len({output.request_id for output in outputs}) == 10
@@ -47,12 +55,23 @@ def test_every_form_of_a_prompt_gives_the_same_answer(llm):
 def test_outputs_keep_the_order_of_the_prompts(llm):
     params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (9, 1, 4)]
     outputs = llm.generate(["a", "b", "c"], params, lora_request=[None] * 3, priority=[0] * 3)
-    assert [(output.prompt, len(output.outputs[0].token_ids)) for output in outputs] == [("a", 9), ("b", 1), ("c", 4)]
+    assert [(output.prompt, len(output.outputs[0].token_ids)) for output in outputs] == [
+        ("a", 9),
+        ("b", 1),
+        ("c", 4),
+    ]
 
 
 def test_chat_is_generate_on_the_rendered_template(llm):
-    messages = [{"role": "user", "content": [{"type": "image", "image": PHOTO}, {"type": "text", "text": "What?"}]}]
-    text = llm.get_tokenizer().apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    messages = [
+        {
+            "role": "user",
+            "content": [{"type": "image", "image": PHOTO}, {"type": "text", "text": "What?"}],
+        }
+    ]
+    text = llm.get_tokenizer().apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
     raw = llm.generate({"prompt": text, "multi_modal_data": {"image": np.asarray(PHOTO)}}, GREEDY)
     both = llm.chat([messages, HELLO], GREEDY)
     assert both[0].prompt_token_ids == raw[0].prompt_token_ids
@@ -60,18 +79,24 @@ def test_chat_is_generate_on_the_rendered_template(llm):
 
 
 def test_seeded_choices_differ_and_repeat(llm):
-    params = SamplingParams(n=3, seed=5, max_tokens=8, logprobs=2, prompt_logprobs=1, ignore_eos=True)
+    params = SamplingParams(
+        n=3, seed=5, max_tokens=8, logprobs=2, prompt_logprobs=1, ignore_eos=True
+    )
     first, second = llm.generate(["Hello", "Hello"], params)
     choices = [tuple(choice.token_ids) for choice in first.outputs]
     assert choices == [tuple(choice.token_ids) for choice in second.outputs]
     assert len(set(choices)) == 3
-    assert all(token in step for token, step in zip(choices[2], first.outputs[2].logprobs, strict=True))
+    assert all(
+        token in step for token, step in zip(choices[2], first.outputs[2].logprobs, strict=True)
+    )
     assert len(first.prompt_logprobs) == len(first.prompt_token_ids)
 
 
 def test_the_context_can_be_filled_exactly(llm):
     for max_tokens in (3, None):
-        (output,) = llm.generate([5] * (CONTEXT - 3), SamplingParams(max_tokens=max_tokens, ignore_eos=True))
+        (output,) = llm.generate(
+            [5] * (CONTEXT - 3), SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        )
         assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (3, "length")
     assert len(tokens(llm.generate([5] * (CONTEXT - 1)))[0]) == 1  # a default yields to the context
 
@@ -80,12 +105,20 @@ def test_the_context_can_be_filled_exactly(llm):
     ("prompt", "params", "words"),
     [
         ([5] * CONTEXT, {"max_tokens": None}, "no room"),
-        ([5] * (CONTEXT - 3), {"max_tokens": 4}, f"{CONTEXT - 3} tokens.*max_tokens of 4.*{CONTEXT}"),
+        (
+            [5] * (CONTEXT - 3),
+            {"max_tokens": 4},
+            f"{CONTEXT - 3} tokens.*max_tokens of 4.*{CONTEXT}",
+        ),
         ("a", {"max_tokens": None, "min_tokens": CONTEXT}, "min_tokens"),
         ("a", {"logit_bias": {10**6: 1}}, "logit_bias"),
         ("a", {"stop_token_ids": [10**6]}, "stop_token_ids"),
         ("a", {"allowed_token_ids": [10**6]}, "allowed_token_ids"),
-        ("a", {"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1}, "only stop tokens"),
+        (
+            "a",
+            {"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1},
+            "only stop tokens",
+        ),
         ("a", {"logprobs": 21}, "max_logprobs allows 20"),
         ("a", {"prompt_logprobs": -1}, "max_logprobs allows 20"),
         (with_image(b"junk"), {}, "Image 1"),
@@ -124,7 +157,11 @@ def test_tiles_are_cut_as_the_engine_asks_and_an_interrupt_leaves_it_usable(llm,
     before, cut = llm.get_metrics(), PromptReader.cut
 
     def cut_until_the_engine_has_worked(reader, planned):
-        if [each for each in llm.get_metrics() if "generation_tokens" in each.name and each not in before]:
+        if [
+            each
+            for each in llm.get_metrics()
+            if "generation_tokens" in each.name and each not in before
+        ]:
             raise KeyboardInterrupt
         return cut(reader, planned)
 
@@ -136,7 +173,10 @@ def test_tiles_are_cut_as_the_engine_asks_and_an_interrupt_leaves_it_usable(llm,
 
 def test_the_prefix_cache_heeds_salts_and_resets(llm):
     def cached(**extra):
-        return llm.generate({"prompt_token_ids": [6, 7] * 70, **extra}, GREEDY)[0].num_cached_tokens > 0
+        return (
+            llm.generate({"prompt_token_ids": [6, 7] * 70, **extra}, GREEDY)[0].num_cached_tokens
+            > 0
+        )
 
     assert [cached(), cached(), cached(cache_salt="other")] == [False, True, False]
     llm.reset_mm_cache()
@@ -145,8 +185,12 @@ def test_the_prefix_cache_heeds_salts_and_resets(llm):
 
 
 def test_defaults_and_templates_come_from_the_options(tiny_lm, tmp_path):
-    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "max_new_tokens": 9}))
-    (tmp_path / "chat.jinja").write_text("{{ a }}{{ b }}{{ tools[0].name }}{{ messages[0].content }}")
+    (tmp_path / "generation_config.json").write_text(
+        json.dumps({"temperature": 0.5, "max_new_tokens": 9})
+    )
+    (tmp_path / "chat.jinja").write_text(
+        "{{ a }}{{ b }}{{ tools[0].name }}{{ messages[0].content }}"
+    )
     llm = LLM(
         tiny_lm,
         generation_config=tmp_path,

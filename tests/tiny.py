@@ -32,7 +32,9 @@ def make_tokenizer(special=(), template=TEMPLATE, **named):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|pad|>", END, "<|turn|>", *special])
     named = {"eos_token": END, "pad_token": "<|pad|>"} | named
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **named)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, **named
+    )
 
 
 def randomize(model, seed=0):
@@ -59,7 +61,9 @@ def token_settings(tokenizer):
 
 def save_lm(folder, kind="llama", **changes):
     tokenizer = make_tokenizer()
-    config = transformers.AutoConfig.for_model(kind, **DECODER | token_settings(tokenizer) | changes)
+    config = transformers.AutoConfig.for_model(
+        kind, **DECODER | token_settings(tokenizer) | changes
+    )
     randomize(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -68,7 +72,9 @@ def save_lm(folder, kind="llama", **changes):
 def save_vlm(folder):
     """Idefics3 with tiles of 64 pixels and 4 tokens, at most 2 by 2 of them."""
     cells = [f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)]
-    tokenizer = make_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *cells])
+    tokenizer = make_tokenizer(
+        ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *cells]
+    )
     tokens = token_settings(tokenizer)
     config = transformers.Idefics3Config(
         vision_config={
@@ -87,8 +93,12 @@ def save_vlm(folder):
     model = randomize(transformers.Idefics3ForConditionalGeneration(config))
     model.generation_config.eos_token_id = tokens["eos_token_id"]
     model.save_pretrained(folder)
-    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
-    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(folder)
+    images = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
+    )
+    transformers.Idefics3Processor(
+        images, tokenizer, image_seq_len=4, chat_template=TEMPLATE
+    ).save_pretrained(folder)
     return folder
 
 

@@ -16,15 +16,23 @@ from lorgnette.engine.engine import Request
 from lorgnette.inputs.images import open_image
 from lorgnette.llm import Runtime
 
-_VARIANTS = {"lorgnette": {}, "lorgnette-float32": {"dtype": "float32"}, "lorgnette-cuda": {"device": "cuda"}}
+_VARIANTS = {
+    "lorgnette": {},
+    "lorgnette-float32": {"dtype": "float32"},
+    "lorgnette-cuda": {"device": "cuda"},
+}
 
 
 def load(model: str, dtype: str = "auto", device: str = "cpu") -> Runtime:
     return Runtime(engine_args(model, None, dtype=dtype, device=device))
 
 
-def page_request(runtime: Runtime, request_id: str, image: Image, max_tokens: int | None = None) -> Request:
-    return page_job(runtime, image, SamplingParams(temperature=0, max_tokens=max_tokens)).request(request_id)
+def page_request(
+    runtime: Runtime, request_id: str, image: Image, max_tokens: int | None = None
+) -> Request:
+    return page_job(runtime, image, SamplingParams(temperature=0, max_tokens=max_tokens)).request(
+        request_id
+    )
 
 
 def answers(runtime: Runtime, requests: Iterable[Request]) -> list[Answer]:
@@ -33,7 +41,9 @@ def answers(runtime: Runtime, requests: Iterable[Request]) -> list[Answer]:
     for output in sorted(runtime.engine.run(requests), key=lambda output: int(output.request_id)):
         prompt, answer = list(output.prompt_token_ids), output.outputs[0]
         if answer.finish_reason not in ("stop", "length"):
-            raise SystemExit(f"lorgnette failed on page {int(output.request_id) + 1}: {answer.finish_reason}")
+            raise SystemExit(
+                f"lorgnette failed on page {int(output.request_id) + 1}: {answer.finish_reason}"
+            )
         found.append(Answer(len(prompt), prompt, list(answer.token_ids), answer.text))
     return found
 
@@ -44,9 +54,14 @@ def run(job: Job) -> Run:
     runtime = load(job.model, **_VARIANTS[job.engine])
     loaded = perf_counter()
     if page_style(runtime).prompt != PROMPT:
-        raise SystemExit(f"The benchmark asks every engine {PROMPT!r}. Choose a model that writes DocTags.")
+        raise SystemExit(
+            f"The benchmark asks every engine {PROMPT!r}. Choose a model that writes DocTags."
+        )
     images = (open_image(Path(path)) for path in job.images)
-    requests = (page_request(runtime, str(index), image, job.max_tokens) for index, image in enumerate(images))
+    requests = (
+        page_request(runtime, str(index), image, job.max_tokens)
+        for index, image in enumerate(images)
+    )
     found = answers(runtime, requests)
     seconds = perf_counter() - loaded
     metrics = runtime.engine.metrics()

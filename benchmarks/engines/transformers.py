@@ -13,7 +13,9 @@ from benchmarks.machine import peak_bytes
 
 def run(job: Job) -> Run:
     torch.set_num_threads(job.threads)
-    processor_class: Any = transformers.AutoProcessor  # these imports are lazy, and not part of loading
+    processor_class: Any = (
+        transformers.AutoProcessor
+    )  # these imports are lazy, and not part of loading
     model_class: Any = transformers.Idefics3ForConditionalGeneration
     start = perf_counter()
     processor = processor_class.from_pretrained(job.model)
@@ -43,6 +45,8 @@ def run(job: Job) -> Run:
         stages["decode"] += perf_counter() - marks["prefilled"]
         ids = output[0, len(prompt) :].tolist()
         shown = ids[:-1] if ids[-1] == model.generation_config.eos_token_id else ids
-        answers.append(Answer(len(prompt), prompt, ids, processor.decode(shown, skip_special_tokens=False)))
+        answers.append(
+            Answer(len(prompt), prompt, ids, processor.decode(shown, skip_special_tokens=False))
+        )
     description = f"transformers {transformers.__version__}, float32, a page at a time"
     return Run(description, loaded - start, perf_counter() - loaded, stages, peak_bytes(), answers)

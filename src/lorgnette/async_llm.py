@@ -28,7 +28,9 @@ from lorgnette.process.waiting import Gate, in_thread
 __all__ = ["AsyncLLMEngine"]
 
 _PLANNERS = 256  # threads, which mostly wait for downloads
-_IMAGE_TOKENS = 1 << 16  # of requests whose tiles the engine holds: some sixty pages, and under 1 GB of pixels
+_IMAGE_TOKENS = (
+    1 << 16
+)  # of requests whose tiles the engine holds: some sixty pages, and under 1 GB of pixels
 
 
 class AsyncLLMEngine:
@@ -67,7 +69,9 @@ class AsyncLLMEngine:
         """Continues a raw prompt. `output_kind` says what each output holds. Leaving early aborts the request."""
         refuse_priority(priority)
         reader = self._front.reader
-        return self._answer(lambda spool: reader.raw(prompt, {}, spool), sampling_params, request_id, lora_request)
+        return self._answer(
+            lambda spool: reader.raw(prompt, {}, spool), sampling_params, request_id, lora_request
+        )
 
     def chat(
         self,
@@ -80,10 +84,16 @@ class AsyncLLMEngine:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation, in which the users' words stay text."""
-        chat, reader = self._front.chat_options(None, variables=chat_template_kwargs), self._front.reader
+        chat, reader = (
+            self._front.chat_options(None, variables=chat_template_kwargs),
+            self._front.reader,
+        )
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         return self._answer(
-            lambda spool: reader.chat(messages, chat, options, spool), sampling_params, request_id, lora_request
+            lambda spool: reader.chat(messages, chat, options, spool),
+            sampling_params,
+            request_id,
+            lora_request,
         )
 
     async def abort(self, request_id: str | Sequence[str]) -> None:
@@ -112,7 +122,9 @@ class AsyncLLMEngine:
             self._client.check()
             return await in_thread(function)
 
-    async def _run(self, job: Job, request_id: str, *, streaming: bool) -> AsyncGenerator[RequestOutput, None]:
+    async def _run(
+        self, job: Job, request_id: str, *, streaming: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
         """What is new each time."""
         async with AsyncExitStack() as stack:
             if job.prompt.images:
@@ -130,13 +142,23 @@ class AsyncLLMEngine:
                 yield output
 
     async def _checked_run(
-        self, plan: Callable[[Spool], PlannedPrompt], params: SamplingParams | None, name: str, lora: LoRARequest | None
+        self,
+        plan: Callable[[Spool], PlannedPrompt],
+        params: SamplingParams | None,
+        name: str,
+        lora: LoRARequest | None,
     ) -> AsyncGenerator[RequestOutput, None]:
         with Spool(self._client.scratch) as spool:
             if afresh := isinstance(lora, LoRARequest) and lora.load_inplace:
-                await self._plan(lambda: lora and self._front.chooser.folder(lora.path, afresh=True))
+                await self._plan(
+                    lambda: lora and self._front.chooser.folder(lora.path, afresh=True)
+                )
             job: Job = await self._plan(lambda: Job(self._front, plan(spool), params, lora))
-            digest = await asyncio.wrap_future(self._client.load(job.adapters, afresh=afresh)) if job.adapters else b""
+            digest = (
+                await asyncio.wrap_future(self._client.load(job.adapters, afresh=afresh))
+                if job.adapters
+                else b""
+            )
             for *_, source in job.prompt.images:
                 check_adapter(source, digest)
             async with aclosing(self._run(job, name, streaming=True)) as outputs:
@@ -144,10 +166,16 @@ class AsyncLLMEngine:
                     yield output
 
     async def _answer(
-        self, plan: Callable[[Spool], PlannedPrompt], params: SamplingParams | None, name: str, lora: LoRARequest | None
+        self,
+        plan: Callable[[Spool], PlannedPrompt],
+        params: SamplingParams | None,
+        name: str,
+        lora: LoRARequest | None,
     ) -> AsyncGenerator[RequestOutput, None]:
         if not isinstance(params, SamplingParams | None):
-            raise InputError(f"sampling_params must be a SamplingParams, got {checks.show(params)}.")
+            raise InputError(
+                f"sampling_params must be a SamplingParams, got {checks.show(params)}."
+            )
         kind, choices = (asked := params or self._front.defaults).output_kind, asked.n
         checks.text("request_id", name)
         arrived = asyncio.Queue[RequestOutput | None]()
@@ -179,7 +207,11 @@ class AsyncLLMEngine:
 
 def _aborted(so_far: RequestOutput, choices: int) -> RequestOutput:
     ended = {each.index for each in so_far.outputs if each.finish_reason}
-    rest = [CompletionOutput(index, "", [], finish_reason="abort") for index in range(choices) if index not in ended]
+    rest = [
+        CompletionOutput(index, "", [], finish_reason="abort")
+        for index in range(choices)
+        if index not in ended
+    ]
     return replace(so_far, outputs=rest, finished=True)
 
 

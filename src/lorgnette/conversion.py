@@ -30,8 +30,12 @@ def convert(
 ) -> Iterator[Page]:
     """Yields each page of some files and folders, in order. With `output` it also writes files, and can resume."""
     if output is None and (format != "md" or page_markers):
-        raise InputError("format and page_markers shape the files that are written. Pass output too.")
-    options = Options(output, format, pages, password or "", prompt or "", headers, page_markers, pictures)
+        raise InputError(
+            "format and page_markers shape the files that are written. Pass output too."
+        )
+    options = Options(
+        output, format, pages, password or "", prompt or "", headers, page_markers, pictures
+    )
     args = engine_args(model, lora, **engine_options)
     cluster = Cluster.of(ray, replicas, args)
     conversion = Conversion(inputs, options, args, cluster.spread if cluster else None)

@@ -53,7 +53,9 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._runtime = Runtime(EngineArgs(model, **options))
         self._request_ids = map(str, itertools.count())
-        self._lock = threading.Lock()  # the engine runs on the caller's thread, so callers take turns
+        self._lock = (
+            threading.Lock()
+        )  # the engine runs on the caller's thread, so callers take turns
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -71,13 +73,19 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues raw prompts. Returns one output for each, in their order."""
         refuse_priority(priority)
-        batch = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+        batch = (
+            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+        )
         if batch and hasattr(batch[0], "__index__") and not getattr(batch[0], "shape", ()):
             batch = [batch]  # one prompt, as ids
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         reader = self._runtime.reader
         return self._run(
-            batch, lambda prompt, spool: reader.raw(prompt, options, spool), sampling_params, lora_request, use_tqdm
+            batch,
+            lambda prompt, spool: reader.raw(prompt, options, spool),
+            sampling_params,
+            lora_request,
+            use_tqdm,
         )
 
     def chat(
@@ -109,7 +117,11 @@ class LLM:
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         reader = self._runtime.reader
         return self._run(
-            batch, lambda each, spool: reader.chat(each, chat, options, spool), sampling_params, lora_request, use_tqdm
+            batch,
+            lambda each, spool: reader.chat(each, chat, options, spool),
+            sampling_params,
+            lora_request,
+            use_tqdm,
         )
 
     def encode_images(
@@ -126,12 +138,18 @@ class LLM:
                 list(images) if isinstance(images, list | tuple) else [images], options, spool
             )
             if checked_lora(lora_request) and lora_request and lora_request.load_inplace:
-                runtime.engine.adapters.forget(runtime.chooser.folder(lora_request.path, afresh=True))
-            adapter = runtime.engine.adapters.load(runtime.chooser.choose(lora_request, has_images=True))
+                runtime.engine.adapters.forget(
+                    runtime.chooser.folder(lora_request.path, afresh=True)
+                )
+            adapter = runtime.engine.adapters.load(
+                runtime.chooser.choose(lora_request, has_images=True)
+            )
             for *_, source in planned.images:
                 check_adapter(source, adapter.vision_digest)
             return [
-                ImageEmbeddings(runtime.engine.encode(image, adapter), image.plan, adapter.vision_digest)
+                ImageEmbeddings(
+                    runtime.engine.encode(image, adapter), image.plan, adapter.vision_digest
+                )
                 for image in runtime.reader.cut(planned).images
             ]
 
@@ -151,7 +169,9 @@ class LLM:
             self._runtime.engine.reset_mm_cache()
 
     def get_metrics(self) -> list[Metric]:
-        return [Metric(f"vllm:{name}", value) for name, value in self._runtime.engine.metrics().items()]
+        return [
+            Metric(f"vllm:{name}", value) for name, value in self._runtime.engine.metrics().items()
+        ]
 
     def _run(
         self,
@@ -162,13 +182,20 @@ class LLM:
         show_progress: bool,
     ) -> list[RequestOutput]:
         runtime = self._runtime
-        params, loras = _one_each("sampling_params", params, len(batch)), _one_each("lora_request", loras, len(batch))
+        params, loras = (
+            _one_each("sampling_params", params, len(batch)),
+            _one_each("lora_request", loras, len(batch)),
+        )
         with self._lock, Spool() as spool:
-            for lora in {lora for lora in loras if isinstance(lora, LoRARequest) and lora.load_inplace}:
+            for lora in {
+                lora for lora in loras if isinstance(lora, LoRARequest) and lora.load_inplace
+            }:
                 runtime.engine.adapters.forget(runtime.chooser.folder(lora.path, afresh=True))
             jobs = []
             # A bad adapter is refused now, before any work starts.
-            vision_digest = cache(lambda folders: runtime.engine.adapters.load(folders).vision_digest)
+            vision_digest = cache(
+                lambda folders: runtime.engine.adapters.load(folders).vision_digest
+            )
             for index, (prompt, asked, lora) in enumerate(zip(batch, params, loras, strict=True)):
                 try:
                     jobs.append(job := Job(runtime, plan(prompt, spool), asked, lora))
@@ -176,7 +203,9 @@ class LLM:
                     for *_, source in job.prompt.images:
                         check_adapter(source, digest)
                 except InputError as error:
-                    raise InputError(f"Prompt {index + 1}: {error}" if len(batch) > 1 else str(error)) from None
+                    raise InputError(
+                        f"Prompt {index + 1}: {error}" if len(batch) > 1 else str(error)
+                    ) from None
 
             finished = {}
             with _progress_bar(len(jobs), show_progress) as advance:
@@ -193,7 +222,9 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
-        raise InputError(f"{name} has {len(value)} items for {count} prompts. Give one, or one each.")
+        raise InputError(
+            f"{name} has {len(value)} items for {count} prompts. Give one, or one each."
+        )
     return value
 
 
@@ -202,7 +233,11 @@ def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[], None]]:
     """Redraws as requests finish: a refresh thread would contend with the engine for the GIL."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False, disable=not shown
+        *columns,
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+        disable=not shown,
     ) as bar:
         task = bar.add_task("Prompts", total=total)
         yield lambda: bar.update(task, advance=1, refresh=True)

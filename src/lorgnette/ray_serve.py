@@ -12,7 +12,16 @@ if TYPE_CHECKING:
 
 __all__ = ["build"]
 
-_CONFIGS_OWN = {"host", "port", "uds", "ssl_certfile", "ssl_keyfile", "root_path", "ray", "replicas"}
+_CONFIGS_OWN = {
+    "host",
+    "port",
+    "uds",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "root_path",
+    "ray",
+    "replicas",
+}
 
 
 def build(args: dict[str, Any]) -> "Application":
@@ -22,11 +31,17 @@ def build(args: dict[str, Any]) -> "Application":
     try:
         given, unknown = parser.parse_known_args(["serve", *flags.from_config(args)])
     except SystemExit:
-        raise InputError("A value in args is not valid; stderr names it. See `lorgnette serve --help`.") from None
+        raise InputError(
+            "A value in args is not valid; stderr names it. See `lorgnette serve --help`."
+        ) from None
     if unknown:
-        raise InputError(f"{unknown[0].partition('=')[0]} is not a flag of `lorgnette serve`. Remove it from args.")
+        raise InputError(
+            f"{unknown[0].partition('=')[0]} is not a flag of `lorgnette serve`. Remove it from args."
+        )
     if names := sorted(_CONFIGS_OWN & vars(given).keys()):
-        raise InputError(f"args cannot set {', '.join(names)}. Use the config's http_options and num_replicas.")
+        raise InputError(
+            f"args cannot set {', '.join(names)}. Use the config's http_options and num_replicas."
+        )
     engine, settings = serve.read_options(given)
     Cluster.of(True, None, engine)  # for its refusals
     from lorgnette.cluster.serve import application

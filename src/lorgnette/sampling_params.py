@@ -7,4 +7,9 @@ from lorgnette.core.sampling import (
     StructuredOutputsParams,
 )
 
-__all__ = ["RepetitionDetectionParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "RepetitionDetectionParams",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]

@@ -11,7 +11,14 @@ HTML = (
     '<table><tr><th rowspan="2">Port</th><th colspan="2">Metres</th></tr><tr><th>Low</th><th>High</th></tr>'
     "<tr><td>Brest</td><td>1.2</td><td>6.9</td></tr><tr><td>Cork</td><td>0.4</td><td>4.1</td></tr></table>"
 )
-RELATIONS = {"up": "Low", "down": "0.4", "left": "Brest", "right": "6.9", "top_heading": "Low", "left_heading": "Brest"}
+RELATIONS = {
+    "up": "Low",
+    "down": "0.4",
+    "left": "Brest",
+    "right": "6.9",
+    "top_heading": "Low",
+    "left_heading": "Brest",
+}
 
 
 @pytest.mark.parametrize(
@@ -37,12 +44,24 @@ def test_present_and_absent(fields, found):
     ("check", "good", "bad"),
     [
         ({"type": "order", "before": "ebb", "after": "flood"}, "ebb, flood", "flood, ebb"),
-        ({"type": "order", "before": "spring", "after": "flood", "max_diffs": 1}, "sprng flod", "sprg flood"),
+        (
+            {"type": "order", "before": "spring", "after": "flood", "max_diffs": 1},
+            "sprng flod",
+            "sprg flood",
+        ),
         ({"type": "table", "cell": "Cork"}, PIPES, "Cork"),
-        ({"type": "table", "cell": "Brist", "max_diffs": 1}, PIPES, PIPES.replace("Brest", "Brass")),
+        (
+            {"type": "table", "cell": "Brist", "max_diffs": 1},
+            PIPES,
+            PIPES.replace("Brest", "Brass"),
+        ),
         ({"type": "table", "cell": "4.1", "top_heading": "Metres"}, HTML, PIPES),
         ({"type": "table", "cell": "Low", "up": "Metres"}, HTML, PIPES),
-        ({"type": "math", "math": r"h^{2}=(a+b)"}, r"$$h ^ 2 = \left( a + b \right) \, .$$", "h^{2}=(a+b)"),
+        (
+            {"type": "math", "math": r"h^{2}=(a+b)"},
+            r"$$h ^ 2 = \left( a + b \right) \, .$$",
+            "h^{2}=(a+b)",
+        ),
         ({"type": "math", "math": r"e^{ab}"}, r"\(e ^ { a b }\)", "$e^ab$"),
         ({"type": "baseline"}, PROSE, " - "),
         ({"type": "baseline"}, "la" * 30, "la" * 31),
@@ -65,7 +84,14 @@ def test_table_relations(markdown, relation):
 def test_checks_that_cannot_run_are_named_and_not_passed():
     key = (Path("sea/a.pdf"), 1)
     base = {"pdf": Path("a.pdf"), "page": 1, "type": "absent", "text": "sun"}
-    changes = [{}, {"text": "sea"}, {"type": "smell"}, {"pdf": Path("b.pdf")}, {"page": 2}, {"text": ""}]
+    changes = [
+        {},
+        {"text": "sea"},
+        {"type": "smell"},
+        {"pdf": Path("b.pdf")},
+        {"page": 2},
+        {"text": ""},
+    ]
     wanted = [base | change | {"id": f"c{i}"} for i, change in enumerate(changes)]
     report = check_report(wanted, [key], {"ours": {key: Output(markdown=PROSE)}})
     assert "1 of 2" in report and "ours fails: c1\n" in report
@@ -79,5 +105,7 @@ def test_a_bad_line_is_named(tmp_path):
 
 
 def test_word_scores():
-    assert word_scores("<text>high tide</text>", "high tide at noon") == pytest.approx((1, 0.5, 2 / 3))
+    assert word_scores("<text>high tide</text>", "high tide at noon") == pytest.approx(
+        (1, 0.5, 2 / 3)
+    )
     assert word_scores("<text>tide</text>", "") is None

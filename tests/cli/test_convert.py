@@ -46,18 +46,28 @@ def test_the_example_page_with_real_weights(convert, docling, pytestconfig):
     assert "native" in err
 
 
-@pytest.mark.parametrize("args", [["--help"], ["--version"], ["convert", "--help"], ["convert", "missing.pdf"]])
+@pytest.mark.parametrize(
+    "args", [["--help"], ["--version"], ["convert", "--help"], ["convert", "missing.pdf"]]
+)
 def test_torch_is_not_imported_before_it_is_needed(args):
-    done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], *args], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], *args], capture_output=True, text=True
+    )
     assert "lorgnette.cli" in done.stderr
     assert not re.search(r"\| +torch$|Traceback", done.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
-    [(["--pages", "3-1"], "names no page"), (["-o", "photo.png/out"], "Cannot write"), ([], "model")],
+    [
+        (["--pages", "3-1"], "names no page"),
+        (["-o", "photo.png/out"], "Cannot write"),
+        ([], "model"),
+    ],
 )
-def test_mistakes_take_one_line_and_are_found_before_the_model_loads(convert, folder, args, message):
+def test_mistakes_take_one_line_and_are_found_before_the_model_loads(
+    convert, folder, args, message
+):
     (folder / "model").mkdir()
     status, out, err = convert("three.pdf", "--model", folder / "model", *args)
     assert (status, out, err.count("\n")) == (2, "", 1)
@@ -65,14 +75,21 @@ def test_mistakes_take_one_line_and_are_found_before_the_model_loads(convert, fo
 
 
 def test_a_file_reads_the_same_alone_printed_or_among_bad_files(convert, folder, tiny_vlm):
-    bad = {"empty.pdf": b"", "words.pdf": b"not a PDF", "cut.pdf": pdf("")[:60], "locked.pdf": locked("secret")}
+    bad = {
+        "empty.pdf": b"",
+        "words.pdf": b"not a PDF",
+        "cut.pdf": pdf("")[:60],
+        "locked.pdf": locked("secret"),
+    }
     bad["half.png"] = (folder / "photo.png").read_bytes()[:-400]
     for name, content in bad.items():
         (folder / name).write_bytes(content)
     options = ["--model", tiny_vlm, "--prompt", "Read."]
     status, _, err = convert(".", "-o", "out", *options)
     assert status == 1
-    for name, cause in zip(bad, ["empty", "not a PDF", "cut short", "--password", "truncated"], strict=True):
+    for name, cause in zip(
+        bad, ["empty", "not a PDF", "cut short", "--password", "truncated"], strict=True
+    ):
         assert re.search(f"{name}.*{cause}", err.partition("Failed or doubtful")[2])
         assert (folder / "out" / name).with_suffix(".md").read_text().startswith("<!-- lorgnette: ")
     written = [(folder / "out" / name).read_bytes().decode() for name in ("three.md", "photo.md")]
@@ -89,7 +106,9 @@ def test_an_enormous_image_is_refused_by_its_header(folder):
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     (folder / "huge.png").write_bytes(content)
     command = ["sh", "-c", 'ulimit -d 500000; exec "$@"', "sh", *COMMAND, "convert", "huge.png"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
     assert done.returncode == 1
     assert re.search("huge.png: .*limits.image_pixels", done.stderr)
 
@@ -97,16 +116,24 @@ def test_an_enormous_image_is_refused_by_its_header(folder):
 def test_cut_pages_and_pages_past_the_end_are_marked_in_order(convert, folder, tiny_vlm):
     endless = shutil.copytree(tiny_vlm, folder / "endless")
     (endless / "generation_config.json").write_text('{"eos_token_id": []}')
-    status, out, err = convert("three.pdf", "--pages", "3-4,1", "--model", endless, "--prompt", "Read.")
+    status, out, err = convert(
+        "three.pdf", "--pages", "3-4,1", "--model", endless, "--prompt", "Read."
+    )
     assert status == 1
-    assert re.findall(r"<!-- lorgnette: page (\d): (?:cut off|the model repeated)", out) == ["1", "3"]
+    assert re.findall(r"<!-- lorgnette: page (\d): (?:cut off|the model repeated)", out) == [
+        "1",
+        "3",
+    ]
     assert "no page 4" in out
     assert "no page 4" in err
     assert "three.pdf, page 3: " in err
 
 
 def test_a_model_that_cannot_give_the_format_is_refused(convert, tiny_vlm, tiny_lm):
-    for model, format, message in (tiny_vlm, "doctags", "does not write DocTags"), (tiny_lm, "md", "reads text only"):
+    for model, format, message in (
+        (tiny_vlm, "doctags", "does not write DocTags"),
+        (tiny_lm, "md", "reads text only"),
+    ):
         status, out, err = convert("photo.png", "--model", model, "--format", format)
         assert (status, out) == (2, "")
         assert message in err
@@ -114,15 +141,37 @@ def test_a_model_that_cannot_give_the_format_is_refused(convert, tiny_vlm, tiny_
 
 def test_output_is_utf8_in_any_locale(folder, tiny_vlm):
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
-    command = [*COMMAND, "convert", "photo.png", "眼鏡 é.pdf", "--model", tiny_vlm, "--prompt", "Read."]
-    assert "眼鏡 é.pdf" in subprocess.run(command, capture_output=True, env=ascii_only).stdout.decode()
+    command = [
+        *COMMAND,
+        "convert",
+        "photo.png",
+        "眼鏡 é.pdf",
+        "--model",
+        tiny_vlm,
+        "--prompt",
+        "Read.",
+    ]
+    assert (
+        "眼鏡 é.pdf" in subprocess.run(command, capture_output=True, env=ascii_only).stdout.decode()
+    )
 
 
 @pytest.mark.parametrize(("event", "status"), [("interrupt", 130), ("closed pipe", 141)])
 def test_an_early_end_leaves_no_traceback_and_no_worker(folder, tiny_vlm, event, status):
     (folder / "long.pdf").write_bytes(pdf(*[""] * 5000, size=(200, 40)))
-    command = [*COMMAND, "convert", "photo.png", "long.pdf", "--model", tiny_vlm, "--prompt", "Read."]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    command = [
+        *COMMAND,
+        "convert",
+        "photo.png",
+        "long.pdf",
+        "--model",
+        tiny_vlm,
+        "--prompt",
+        "Read.",
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
         if event == "closed pipe":
             process.stdout.close()
         next(line for line in process.stderr if line.startswith("lorgnette: Loaded"))

@@ -29,15 +29,24 @@ REFUSED = [
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in "API_KEY", "ALLOW_RUNTIME_LORA_UPDATING", "CPU_KVCACHE_SPACE", "LORA_RESOLVER_CACHE_DIR":
+    for name in (
+        "API_KEY",
+        "ALLOW_RUNTIME_LORA_UPDATING",
+        "CPU_KVCACHE_SPACE",
+        "LORA_RESOLVER_CACHE_DIR",
+    ):
         monkeypatch.delenv(f"VLLM_{name}", raising=False)
 
 
 def read(line):
     parser = argparse.ArgumentParser()
     serve.register(parser.add_subparsers())
-    args, settings = serve.read_options(parser.parse_args(flags.normalize(["serve", *shlex.split(line)])))
-    return {name: getattr(each, name) for each in (args, settings) for name in each.__dataclass_fields__}
+    args, settings = serve.read_options(
+        parser.parse_args(flags.normalize(["serve", *shlex.split(line)]))
+    )
+    return {
+        name: getattr(each, name) for each in (args, settings) for name in each.__dataclass_fields__
+    }
 
 
 @pytest.mark.parametrize(
@@ -82,7 +91,10 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        *((f"m {flag}", flag.split()[0][2:].replace("-", ".") + " is not supported") for flag in REFUSED),
+        *(
+            (f"m {flag}", flag.split()[0][2:].replace("-", ".") + " is not supported")
+            for flag in REFUSED
+        ),
         ("m -tp 0", "tensor_parallel_size"),
         ("m -pp 0", "pipeline_parallel_size"),
         ("m -dp 2", "data_parallel_size"),
@@ -118,7 +130,12 @@ def test_environment_variables_give_way_to_flags(monkeypatch):
     }
     for name, value in values.items():
         monkeypatch.setenv(f"VLLM_{name}", value)
-    names = "api_key", "allow_runtime_lora_updating", "kv_cache_memory_bytes", "lora_resolver_cache_dir"
+    names = (
+        "api_key",
+        "allow_runtime_lora_updating",
+        "kv_cache_memory_bytes",
+        "lora_resolver_cache_dir",
+    )
     assert read("m") == plain | dict(zip(names, [["k"], True, 2 << 30, "a"], strict=True))
     line = "m --api-key j --no-allow-runtime-lora-updating --kv-cache-memory-bytes 1m --lora-resolver-cache-dir b"
     assert read(line) == plain | dict(zip(names, [["j"], False, 10**6, "b"], strict=True))

@@ -21,20 +21,45 @@ def check_confined(family):
     for place in [each.laddr for each in sockets] + [each.raddr for each in sockets if each.raddr]:
         assert ipaddress.ip_address(place.ip.removeprefix("::ffff:")).is_loopback
     assert not any("dashboard.py" in " ".join(process.cmdline()) for process in alive(family))
-    assert next(each for each in family if each.name() == "raylet").environ()["RAY_AUTH_MODE"] == "token"
+    assert (
+        next(each for each in family if each.name() == "raylet").environ()["RAY_AUTH_MODE"]
+        == "token"
+    )
 
 
 def test_a_local_server_keeps_to_loopback_and_ends_whole(tiny_vlm):
-    with Server(tiny_vlm, "--ray", env={"TMPDIR": "/tmp"}) as server:  # Ray's sockets need a short path
-        assert server.openai.completions.create(model=NAME, prompt="a", max_tokens=2).usage.prompt_tokens == 1
+    with Server(
+        tiny_vlm, "--ray", env={"TMPDIR": "/tmp"}
+    ) as server:  # Ray's sockets need a short path
+        assert (
+            server.openai.completions.create(
+                model=NAME, prompt="a", max_tokens=2
+            ).usage.prompt_tokens
+            == 1
+        )
         check_confined([psutil.Process(server.process.pid), *server.children])
     assert server.process.returncode == 0
 
 
 def test_ctrl_c_leaves_no_process(tiny_vlm, tmp_path):
-    (tmp_path / "a.pdf").write_bytes(pdf(*(text(5, 10, f"p{n}", size=30) for n in range(500)), size=(200, 40)))
-    command = [sys.executable, "-m", "lorgnette", "convert", "a.pdf", "--model", tiny_vlm, "--prompt", "x", "--ray"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    (tmp_path / "a.pdf").write_bytes(
+        pdf(*(text(5, 10, f"p{n}", size=30) for n in range(500)), size=(200, 40))
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "lorgnette",
+        "convert",
+        "a.pdf",
+        "--model",
+        tiny_vlm,
+        "--prompt",
+        "x",
+        "--ray",
+    ]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
         try:
             assert any(line.startswith("[1/500]") for line in process.stderr)
             check_confined(family := psutil.Process(process.pid).children(recursive=True))
@@ -59,7 +84,9 @@ print(len(list(second)), ray.is_initialized(), next(third).number)
 
 
 def test_conversions_may_overlap_and_be_left_open_at_exit(tiny_vlm, tmp_path):
-    (tmp_path / "a.pdf").write_bytes(pdf(*(text(5, 10, f"p{n}", size=30) for n in range(3)), size=(200, 40)))
+    (tmp_path / "a.pdf").write_bytes(
+        pdf(*(text(5, 10, f"p{n}", size=30) for n in range(3)), size=(200, 40))
+    )
     command = [sys.executable, "-c", OVERLAPPING, tiny_vlm]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert done.stdout.endswith("2 False 1\n") and "Traceback" not in done.stderr, done.stderr

@@ -16,7 +16,12 @@ def any_device(monkeypatch):
 
 
 def planned(sizes, replicas=None, most=1000, **options):
-    return plan([{"CPU": cores, "GPU": gpus} for cores, gpus in sizes], EngineArgs("m", **options), replicas, most)
+    return plan(
+        [{"CPU": cores, "GPU": gpus} for cores, gpus in sizes],
+        EngineArgs("m", **options),
+        replicas,
+        most,
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,7 +35,11 @@ def planned(sizes, replicas=None, most=1000, **options):
         ([(64, 0), (16, 4)], {}, Plan(4, 4, 1)),
         ([(16, 4)], {"device": "cpu"}, Plan(2, 8, 0)),
         ([(16, 1)], {"replicas": 3}, Plan(3, 5, 0.3333)),
-        ([(16, 5), (16, 3)], {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, Plan(1, 16, 4)),
+        (
+            [(16, 5), (16, 3)],
+            {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+            Plan(1, 16, 4),
+        ),
     ],
 )
 def test_replicas_fill_the_cluster(sizes, options, expected):
@@ -64,8 +73,14 @@ def test_paths_become_absolute_and_hub_ids_stay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "lora", "auto":
         Path(name).mkdir()
-    args = portable(EngineArgs("org/model", default_mm_loras={"image": "lora"}, chat_template="{{ x }}" * 999))
-    assert (args.model, args.generation_config, args.chat_template) == ("org/model", "auto", "{{ x }}" * 999)
+    args = portable(
+        EngineArgs("org/model", default_mm_loras={"image": "lora"}, chat_template="{{ x }}" * 999)
+    )
+    assert (args.model, args.generation_config, args.chat_template) == (
+        "org/model",
+        "auto",
+        "{{ x }}" * 999,
+    )
     assert args.default_mm_loras == {"image": str(tmp_path / "lora")}
 
 
@@ -92,7 +107,11 @@ def test_refusals(line, words, capsys):
 
 @pytest.mark.parametrize(
     ("args", "words"),
-    [({"port": 1}, "http_options"), ({"colour": 1}, "--colour"), ({"max_num_seqs": "x"}, "not valid")],
+    [
+        ({"port": 1}, "http_options"),
+        ({"colour": 1}, "--colour"),
+        ({"max_num_seqs": "x"}, "not valid"),
+    ],
 )
 def test_the_builder_refuses(args, words):
     from lorgnette.ray_serve import build
@@ -115,7 +134,9 @@ def test_nothing_imports_ray_unasked():
 
 
 @pytest.mark.parametrize("command", [["convert", "examples/page.pdf", "--model"], ["serve"]])
-def test_a_size_that_does_not_divide_is_refused_before_ray_starts(tiny_vlm, pytestconfig, monkeypatch, capsys, command):
+def test_a_size_that_does_not_divide_is_refused_before_ray_starts(
+    tiny_vlm, pytestconfig, monkeypatch, capsys, command
+):
     monkeypatch.chdir(pytestconfig.rootpath)
     monkeypatch.setattr("ray.init", None)
     assert main([*command, str(tiny_vlm), "-tp", "3", "--ray"]) == 2

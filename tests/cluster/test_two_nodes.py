@@ -34,7 +34,9 @@ def in_a_folder(tmp_path, monkeypatch):
 def terse(tiny_vlm):
     """Ends its answers within a few dozen tokens, and has a relative path."""
     folder = shutil.copytree(tiny_vlm, Path("terse"))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 260, 16))}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": list(range(0, 260, 16))})
+    )
     return folder
 
 
@@ -51,9 +53,13 @@ def parents(nodes, child):
     """For each node, its workers that have such a child."""
 
     def found(node):
-        for process in psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True):
+        for process in psutil.Process(node.all_processes["raylet"][0].process.pid).children(
+            recursive=True
+        ):
             with suppress(psutil.NoSuchProcess):
-                if child in " ".join(process.cmdline()) and (parent := process.parent()).name().startswith("ray::"):
+                if child in " ".join(process.cmdline()) and (
+                    parent := process.parent()
+                ).name().startswith("ray::"):
                     yield parent
 
     return [list(found(node)) for node in nodes.list_all_nodes()]
@@ -79,7 +85,17 @@ def test_a_killed_worker_changes_nothing(nodes, docling):
     write("in/a.pdf", "The first page is about lenses.", "The second page is about frames.")
     Path("in/c.pdf").write_bytes(locked("secret"))
     Path("in/d.pdf").write_bytes(b"%PDF-1.4 cut")
-    command = [sys.executable, "-m", "lorgnette", "convert", "in", "--password", "secret", "--model", docling]
+    command = [
+        sys.executable,
+        "-m",
+        "lorgnette",
+        "convert",
+        "in",
+        "--password",
+        "secret",
+        "--model",
+        docling,
+    ]
     alone = subprocess.run([*command, "-o", "one"], capture_output=True, text=True)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, "-o", "two", "--ray", nodes.address], **pipes) as process:
@@ -94,7 +110,11 @@ def test_a_killed_worker_changes_nothing(nodes, docling):
             process.kill()
     assert files("two") == files("one") and b"about frames" in files("two")["a.md"]
     assert (process.returncode, out) == (alone.returncode, "") == (1, "")
-    assert err.partition("Failed or doubtful:")[2] == alone.stderr.partition("Failed or doubtful:")[2] != ""
+    assert (
+        err.partition("Failed or doubtful:")[2]
+        == alone.stderr.partition("Failed or doubtful:")[2]
+        != ""
+    )
 
 
 def test_a_deadly_page_costs_only_itself_and_inputs_need_not_be_shared(nodes, terse, capsys):
@@ -112,7 +132,9 @@ def test_a_deadly_page_costs_only_itself_and_inputs_need_not_be_shared(nodes, te
             found = layer(source, number, pdfs)
             return os._exit(1) if "deadly" in found.text else found
 
-        desk._holds = lambda source: source.path.suffix == "" and holds(source)  # as if on another machine
+        desk._holds = lambda source: (
+            source.path.suffix == "" and holds(source)
+        )  # as if on another machine
         Source.layer = deadly
 
     write("in/a.pdf", "one", "two", "deadly", "four", "five")
@@ -122,7 +144,9 @@ def test_a_deadly_page_costs_only_itself_and_inputs_need_not_be_shared(nodes, te
     with joined(nodes, setup) as ray:
         pages = list(convert("in", output="two", ray=True, replicas=2, **options))
         assert ray.is_initialized()
-    assert [page.raw for page in pages] == [*expected[:2], "", *expected[3:]] and len(set(expected)) > 2
+    assert [page.raw for page in pages] == [*expected[:2], "", *expected[3:]] and len(
+        set(expected)
+    ) > 2
     assert "died 3 times" in pages[2].problems[0]
     folders = set(map(Path, copies.read_text().splitlines()))
     assert {folder.parent for folder in folders} == {Path(tempfile.gettempdir())}
@@ -141,7 +165,10 @@ def test_a_conversion_that_cannot_start_says_why(nodes, terse):
     with pytest.raises(InputError, match="no room for 3 replicas"):
         list(convert("a.pdf", model=terse, ray=nodes.address, replicas=3))
     extra = terse.absolute() / "extra.json"
-    with joined(nodes, lambda: extra.write_text("{}")), pytest.raises(EngineError, match="differs from the driver's"):
+    with (
+        joined(nodes, lambda: extra.write_text("{}")),
+        pytest.raises(EngineError, match="differs from the driver's"),
+    ):
         list(convert("a.pdf", model=terse, ray=True, replicas=1))
 
 
@@ -168,15 +195,26 @@ def test_two_replicas_answer_for_each_adapter(nodes, tiny_vlm):
     folders = dict(zip("ab", make_adapters(tiny_vlm, ".", 2), strict=True))
     messages, llm = ask("read", picture(90, 70)), LLM(tiny_vlm)
     params = SamplingParams(temperature=0, max_tokens=12)
-    loras = {NAME: None} | {name: LoRARequest(name, 1, str(folder)) for name, folder in folders.items()}
-    expected = {name: llm.chat(messages, params, False, lora)[0].outputs[0].text for name, lora in loras.items()}
+    loras = {NAME: None} | {
+        name: LoRARequest(name, 1, str(folder)) for name, folder in folders.items()
+    }
+    expected = {
+        name: llm.chat(messages, params, False, lora)[0].outputs[0].text
+        for name, lora in loras.items()
+    }
     assert len(set(expected.values())) == 3
     flags = ["--ray", nodes.address, "--replicas", 2, "--port", free_port(), "--lora-modules"]
     flags += [f"{name}={folder}" for name, folder in folders.items()]
     with Server(tiny_vlm, *flags, key="key", env={"TMPDIR": "/tmp"}) as server:
 
         def answer(name, stream):
-            options = {"model": name, "messages": messages, "temperature": 0, "max_tokens": 12, "stream": stream}
+            options = {
+                "model": name,
+                "messages": messages,
+                "temperature": 0,
+                "max_tokens": 12,
+                "stream": stream,
+            }
             reply = server.openai.chat.completions.create(**options)
             if stream:
                 return "".join(chunk.choices[0].delta.content or "" for chunk in reply)
@@ -185,35 +223,66 @@ def test_two_replicas_answer_for_each_adapter(nodes, tiny_vlm):
         def counts(name):
             """Of one replica or the other."""
             families = text_string_to_metric_families(server.http.get("/metrics").text)
-            return sum(each.value for family in families for each in family.samples if each.name == name)
+            return sum(
+                each.value for family in families for each in family.samples if each.name == name
+            )
 
         names = list(expected) * 11
         with ThreadPoolExecutor(8) as pool:
-            assert list(pool.map(answer, names, [False, True] * 17)) == [expected[name] for name in names]
+            assert list(pool.map(answer, names, [False, True] * 17)) == [
+                expected[name] for name in names
+            ]
         seen = set()
-        until(lambda: seen.add(counts("lorgnette:requests_started_total")) or len(seen) == 2, 30, lambda: seen)
+        until(
+            lambda: seen.add(counts("lorgnette:requests_started_total")) or len(seen) == 2,
+            30,
+            lambda: seen,
+        )
         assert min(seen) > 0 and sum(seen) == len(names)  # an odd number, so the two shares differ
 
         with httpx.Client(base_url=server.url, trust_env=False) as stranger:
-            assert [stranger.get(path).status_code for path in ("/health", "/v1/models")] == [200, 401]
-        assert server.http.post("/v1/completions", json={"model": "c", "prompt": "a"}).status_code == 404
+            assert [stranger.get(path).status_code for path in ("/health", "/v1/models")] == [
+                200,
+                401,
+            ]
+        assert (
+            server.http.post("/v1/completions", json={"model": "c", "prompt": "a"}).status_code
+            == 404
+        )
 
-        long = {"model": NAME, "prompt": "a", "max_tokens": 1000, "ignore_eos": True, "n": 128, "stream": True}
+        long = {
+            "model": NAME,
+            "prompt": "a",
+            "max_tokens": 1000,
+            "ignore_eos": True,
+            "n": 128,
+            "stream": True,
+        }
         with server.http.stream("POST", "/v1/completions", json=long) as response:
             next(response.iter_lines())
         until(lambda: aborted(server.http.get("/metrics").text), 30)
 
         (first,), (second,) = parents(nodes, "lorgnette.process.worker")
-        next(child for child in first.children() if "lorgnette.process.worker" in child.cmdline()).kill()
-        (third,) = until(lambda: not alive([first]) and parents(nodes, "lorgnette.process.worker")[0])
+        next(
+            child for child in first.children() if "lorgnette.process.worker" in child.cmdline()
+        ).kill()
+        (third,) = until(
+            lambda: not alive([first]) and parents(nodes, "lorgnette.process.worker")[0]
+        )
         assert answer("a", False) == expected["a"]
     assert server.process.returncode == 0
     until(lambda: not alive([second, third]))
 
 
 def aborted(metrics):
-    samples = (each for family in text_string_to_metric_families(metrics) for each in family.samples)
-    return any(each.value for each in samples if each.name.endswith("_total") and "abort" in each.labels.values())
+    samples = (
+        each for family in text_string_to_metric_families(metrics) for each in family.samples
+    )
+    return any(
+        each.value
+        for each in samples
+        if each.name.endswith("_total") and "abort" in each.labels.values()
+    )
 
 
 def test_the_builder_deploys_and_the_command_respects_its_serve(nodes, tiny_vlm):
@@ -225,15 +294,33 @@ def test_the_builder_deploys_and_the_command_respects_its_serve(nodes, tiny_vlm)
     with joined(nodes):
         serve.start(proxy_location="HeadOnly", http_options={"port": port})
         try:
-            serve.run(build({"model": str(tiny_vlm), "api_key": "key"}), name="theirs", route_prefix="/ocr")
+            serve.run(
+                build({"model": str(tiny_vlm), "api_key": "key"}),
+                name="theirs",
+                route_prefix="/ocr",
+            )
             with httpx.Client(base_url=f"http://127.0.0.1:{port}/ocr", trust_env=False) as client:
-                assert [client.get(path).status_code for path in ("/health", "/v1/models")] == [200, 401]
+                assert [client.get(path).status_code for path in ("/health", "/v1/models")] == [
+                    200,
+                    401,
+                ]
                 models = client.get("/v1/models", headers={"Authorization": "Bearer key"}).json()
                 assert models["data"][0]["id"] == str(tiny_vlm)
-            command = [sys.executable, "-m", "lorgnette", "serve", "./absent", "--ray", nodes.address, "--port"]
+            command = [
+                sys.executable,
+                "-m",
+                "lorgnette",
+                "serve",
+                "./absent",
+                "--ray",
+                nodes.address,
+                "--port",
+            ]
             for given, words in (1, f"its --port is {port}"), (port, "./absent is not a folder"):
                 result = subprocess.run([*command, str(given)], capture_output=True, text=True)
-                assert result.returncode == 2 and words in result.stderr.splitlines()[-1], result.stderr
+                assert result.returncode == 2 and words in result.stderr.splitlines()[-1], (
+                    result.stderr
+                )
             assert list(serve.status().applications) == ["theirs"]
         finally:
             serve.shutdown()

@@ -12,7 +12,9 @@ from lorgnette.core.options import HARMLESS, REFUSED
 
 
 def test_harmless_options_give_one_notice(caplog):
-    args = EngineArgs(model="m", enforce_eager=True, swap_space=4, trust_remote_code=True, tensor_parallel_size=1)
+    args = EngineArgs(
+        model="m", enforce_eager=True, swap_space=4, trust_remote_code=True, tensor_parallel_size=1
+    )
     assert args == EngineArgs("m", enforce_eager=True)
     (record,) = caplog.records
     assert "swap_space, trust_remote_code." in record.message
@@ -49,7 +51,11 @@ def test_bad_options(options, words):
 
 def test_values_are_normalized_and_survive_a_copy():
     args = EngineArgs(
-        Path("m"), dtype=torch.float32, max_model_len=-1, seed=None, limit_mm_per_prompt={"image": {"count": 2}}
+        Path("m"),
+        dtype=torch.float32,
+        max_model_len=-1,
+        seed=None,
+        limit_mm_per_prompt={"image": {"count": 2}},
     )
     assert (args.model, args.dtype, args.max_model_len, args.seed) == ("m", "float32", None, 0)
     assert args.limit_mm_per_prompt == {"image": 2}
@@ -68,10 +74,15 @@ def test_the_cache_size_may_come_from_the_environment(monkeypatch):
 
 def test_the_manual_names_every_option():
     manual = (Path(__file__).parents[2] / "docs/python-api.md").read_text(encoding="utf-8")
-    honoured = [field.name for kind in (EngineArgs, SamplingParams) for field in dataclasses.fields(kind)]
+    honoured = [
+        field.name for kind in (EngineArgs, SamplingParams) for field in dataclasses.fields(kind)
+    ]
     assert [name for name in [*honoured, *HARMLESS, *REFUSED] if f"`{name}" not in manual] == []
 
 
 def test_importing_the_package_leaves_torch_alone():
     modules = "lorgnette.sampling_params, lorgnette.outputs, lorgnette.logprobs, lorgnette.multimodal.utils"
-    subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"],
+        check=True,
+    )

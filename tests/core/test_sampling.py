@@ -49,8 +49,15 @@ def test_the_message_holds_the_value_and_the_limit():
 
 def test_the_ends_of_ranges_pass_and_values_are_normalized():
     SamplingParams(temperature=2, min_tokens=16)
-    params = SamplingParams(seed=-1, stop="end", logit_bias={"7": 1}, top_k=np.int64(3), top_p=np.float32(0.5))
-    assert (params.seed, params.stop, params.logit_bias, params.top_k) == (None, ["end"], {7: 1.0}, 3)
+    params = SamplingParams(
+        seed=-1, stop="end", logit_bias={"7": 1}, top_k=np.int64(3), top_p=np.float32(0.5)
+    )
+    assert (params.seed, params.stop, params.logit_bias, params.top_k) == (
+        None,
+        ["end"],
+        {7: 1.0},
+        3,
+    )
 
 
 def test_fields_that_contradict_each_other_are_refused():
@@ -91,7 +98,10 @@ def test_a_clone_is_independent_and_checked_again():
         ({"choice": []}, "empty"),
         ({"choice": "ab"}, "must be a list"),
         ({"json_object": True, "whitespace_pattern": "[ ?]"}, "only spaces"),
-        ({"json_object": True, "whitespace_pattern": " ", "disable_any_whitespace": True}, "Leave it out"),
+        (
+            {"json_object": True, "whitespace_pattern": " ", "disable_any_whitespace": True},
+            "Leave it out",
+        ),
         ({"regex": "a", "whitespace_pattern": " "}, "Leave it out"),
     ],
 )
@@ -101,8 +111,16 @@ def test_a_bad_form_is_refused(form, words):
 
 
 def test_what_could_break_a_form_is_refused():
-    breaking = {"stop": "}", "stop_token_ids": [0], "ignore_eos": True, "min_tokens": 1, "bad_words": ["a"]}
-    for name, value in (breaking | {"include_stop_str_in_output": True, "allowed_token_ids": [1]}).items():
+    breaking = {
+        "stop": "}",
+        "stop_token_ids": [0],
+        "ignore_eos": True,
+        "min_tokens": 1,
+        "bad_words": ["a"],
+    }
+    for name, value in (
+        breaking | {"include_stop_str_in_output": True, "allowed_token_ids": [1]}
+    ).items():
         with pytest.raises(InputError, match=f"^{name} could break"):
             SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"), **{name: value})
 

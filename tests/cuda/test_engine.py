@@ -20,18 +20,27 @@ ON_GPU = EXACT | {"device": "cuda"}
 
 @pytest.fixture(scope="module")
 def exact(tiny_vlm):
-    return start(tiny_vlm, **EXACT, enforce_eager=True)  # or a stale buffer would mislead both sides
+    return start(
+        tiny_vlm, **EXACT, enforce_eager=True
+    )  # or a stale buffer would mislead both sides
 
 
 @pytest.fixture(scope="module")
 def mixed(every_form):
     small = [picture(50, 20, 1)]
-    return [(None, small), *((lora, [] if index % 2 else small) for index, lora in enumerate(every_form))]
+    return [
+        (None, small),
+        *((lora, [] if index % 2 else small) for index, lora in enumerate(every_form)),
+    ]
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [("float32", 1e-4), pytest.param("float16", 0.01, marks=pytest.mark.slow_without_gpu), ("auto", 0.05)],
+    [
+        ("float32", 1e-4),
+        pytest.param("float16", 0.01, marks=pytest.mark.slow_without_gpu),
+        ("auto", 0.05),
+    ],
 )
 def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
     llm = start(tiny_vlm, device="cuda", dtype=dtype)
@@ -39,7 +48,9 @@ def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
     assert_near(logprobs(llm, mixed), logprobs(exact, mixed), tolerance)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is for machines without a GPU")
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the interpreter is for machines without a GPU"
+)
 def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mixed):
     llm = start(tiny_vlm, **ON_GPU)
     assert "interpreter" in llm._runtime.engine.description
@@ -77,11 +88,17 @@ def test_a_graph_does_not_keep_an_evicted_adapter(gpu, tiny_vlm, every_form):
 
 
 @pytest.mark.parametrize(("room", "passes"), [(100, [6, 3]), (4, [4, 3, 2])])
-def test_tiles_of_one_adapter_are_encoded_together(gpu, tiny_vlm, exact, every_form, monkeypatch, room, passes):
-    asked = [(lora, [picture(50, 20, seed)]) for seed, lora in enumerate([None, every_form[0], None])]
+def test_tiles_of_one_adapter_are_encoded_together(
+    gpu, tiny_vlm, exact, every_form, monkeypatch, room, passes
+):
+    asked = [
+        (lora, [picture(50, 20, seed)]) for seed, lora in enumerate([None, every_form[0], None])
+    ]
     expected, seen, encode = logprobs(exact, asked), [], idefics3._Vision.encode
     monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS", room * 64 * 64)
-    monkeypatch.setattr(idefics3._Vision, "encode", lambda *each: seen.append(len(each[1])) or encode(*each))
+    monkeypatch.setattr(
+        idefics3._Vision, "encode", lambda *each: seen.append(len(each[1])) or encode(*each)
+    )
     llm = start(tiny_vlm, **ON_GPU)
     assert_near(logprobs(llm, asked), expected, 1e-4)
     assert seen == passes
@@ -116,16 +133,27 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
     params = [
         SamplingParams(temperature=0, logit_bias={64: 100}, max_tokens=12),
         SamplingParams(temperature=1, frequency_penalty=0.3, repetition_penalty=1.2, n=2, **few),
-        SamplingParams(seed=1, max_tokens=12, structured_outputs=StructuredOutputsParams(regex="(ab){3}[0-9]{2}")),
+        SamplingParams(
+            seed=1,
+            max_tokens=12,
+            structured_outputs=StructuredOutputsParams(regex="(ab){3}[0-9]{2}"),
+        ),
         SamplingParams(top_p=0.8, top_k=20, seed=2, max_tokens=2, prompt_logprobs=1),
     ]
     llm = start(tiny_lm, **ON_GPU, speculative_config={"num_speculative_tokens": 4})
     prompts = ["aaaaaaaa", "abababba", "abababab", "the end"]
-    found, expected = (each.generate(prompts, params, use_tqdm=False) for each in (llm, start(tiny_lm, **EXACT)))
+    found, expected = (
+        each.generate(prompts, params, use_tqdm=False) for each in (llm, start(tiny_lm, **EXACT))
+    )
 
     def told(output):
-        scores = [*(output.prompt_logprobs or [None])[1:], *(s for c in output.outputs for s in c.logprobs or ())]
-        return [c.text for c in output.outputs], [[(t, s.rank) for t, s in each.items()] for each in scores]
+        scores = [
+            *(output.prompt_logprobs or [None])[1:],
+            *(s for c in output.outputs for s in c.logprobs or ()),
+        ]
+        return [c.text for c in output.outputs], [
+            [(t, s.rank) for t, s in each.items()] for each in scores
+        ]
 
     assert list(map(told, found)) == list(map(told, expected))
     metrics = llm._runtime.engine.metrics()
@@ -135,14 +163,18 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
 def test_logits_stay_on_the_device(stand_in, tiny_lm):
     llm = start(tiny_lm, **ON_GPU)
     llm.generate(
-        ["a", "b"], SamplingParams(top_p=0.9, repetition_penalty=1.1, max_tokens=3, logprobs=2), use_tqdm=False
+        ["a", "b"],
+        SamplingParams(top_p=0.9, repetition_penalty=1.1, max_tokens=3, logprobs=2),
+        use_tqdm=False,
     )
     assert 0 < max(stand_in.returned) <= 4
 
 
 def test_nan_fails_its_request_alone(gpu, tiny_lm):
     llm = start(tiny_lm, **ON_GPU)
-    llm._runtime.engine.model.decoder.embedding.base.weight[llm._runtime.family.checkpoint.token_id("~")] = torch.nan
+    llm._runtime.engine.model.decoder.embedding.base.weight[
+        llm._runtime.family.checkpoint.token_id("~")
+    ] = torch.nan
     outputs = llm.generate(["~", "a"], replace(FORCED, logprobs=None), use_tqdm=False)
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
@@ -156,22 +188,35 @@ def test_a_gpu_is_chosen_when_there_is_one(gpu, tiny_lm, monkeypatch):
 @pytest.mark.slow_without_gpu
 def test_a_second_gpu(tiny_vlm, exact, mixed):
     with gpus(2):
-        assert_near(logprobs(start(tiny_vlm, **EXACT, device="cuda:1"), mixed[1:3]), logprobs(exact, mixed[1:3]), 1e-4)
+        assert_near(
+            logprobs(start(tiny_vlm, **EXACT, device="cuda:1"), mixed[1:3]),
+            logprobs(exact, mixed[1:3]),
+            1e-4,
+        )
         with pytest.raises(ValueError, match=r"GPUs up to cuda:99, but torch sees \d"):
             start(tiny_vlm, device="cuda:98", tensor_parallel_size=2)
 
 
 def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
-    total, engines = torch.cuda.mem_get_info(0)[1], []  # an earlier engine's memory is no part of a later one's share
+    total, engines = (
+        torch.cuda.mem_get_info(0)[1],
+        [],
+    )  # an earlier engine's memory is no part of a later one's share
 
     def cache_bytes(gibibytes, **options):
         share = gibibytes * 2**30 / total
-        engines.append(LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._runtime.engine)
+        engines.append(
+            LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._runtime.engine
+        )
         return engines[-1].scheduler.pool.size * 16 * 2 * 2 * 48 * 2
 
     smaller, larger = cache_bytes(2.75), cache_bytes(3)
-    assert smaller == pytest.approx(2**28, rel=0.15) and larger - smaller == pytest.approx(2**28, rel=0.1)
-    with pytest.raises(ValueError, match=r"room for the keys and values of 0 tokens.*Raise gpu_memory_utilization"):
+    assert smaller == pytest.approx(2**28, rel=0.15) and larger - smaller == pytest.approx(
+        2**28, rel=0.1
+    )
+    with pytest.raises(
+        ValueError, match=r"room for the keys and values of 0 tokens.*Raise gpu_memory_utilization"
+    ):
         cache_bytes(1)
     with pytest.raises(ValueError, match="Lower kv_cache_memory_bytes"):
         cache_bytes(3, kv_cache_memory_bytes=total)

@@ -12,7 +12,9 @@ from lorgnette.ops.reference import Reference
 ROUNDING = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
-@pytest.fixture(params=["float32", "bfloat16", pytest.param("float16", marks=pytest.mark.slow_without_gpu)])
+@pytest.fixture(
+    params=["float32", "bfloat16", pytest.param("float16", marks=pytest.mark.slow_without_gpu)]
+)
 def dtype(request):
     return request.param
 
@@ -34,12 +36,24 @@ def attend(chunks, heads, kv_heads, dim, cap=0.0, window=0, spare=0, blocks=12):
     tables = torch.randperm(len(chunks[0]) * blocks).view(-1, blocks)
 
     def compute(ops):
-        cache, lengths, results = ops.kv_cache(tables.numel(), kv_heads, dim).fill_(torch.nan), 0, []
+        cache, lengths, results = (
+            ops.kv_cache(tables.numel(), kv_heads, dim).fill_(torch.nan),
+            0,
+            [],
+        )
         for counts, rows in zip(chunks, passes, strict=True):
             lengths = lengths + torch.tensor(counts)
-            pages = Pages(*(indices(each, ops) for each in ([0, *accumulate(counts)], lengths, tables)))
-            q, k, v = rows.to(ops.device).split([heads * dim, kv_heads * dim, kv_heads * dim], dim=1)
-            results.append(ops.paged_attention(q, k, v, cache, pages, 1.5 * dim**-0.5, cap, window)[: sum(counts)])
+            pages = Pages(
+                *(indices(each, ops) for each in ([0, *accumulate(counts)], lengths, tables))
+            )
+            q, k, v = rows.to(ops.device).split(
+                [heads * dim, kv_heads * dim, kv_heads * dim], dim=1
+            )
+            results.append(
+                ops.paged_attention(q, k, v, cache, pages, 1.5 * dim**-0.5, cap, window)[
+                    : sum(counts)
+                ]
+            )
         return torch.cat(results)
 
     return compute
@@ -55,7 +69,9 @@ def test_paged_attention(gpu, dtype, heads, kv_heads, dim, cap, window):
 
 
 def test_rows_and_sequences_to_spare_are_left_alone(gpu):
-    check(attend([(20, 2, 0, 0, 0), (1, 3, 0, 0, 0), (1, 1, 0, 0, 0)], 4, 2, 24, spare=4), "float32")
+    check(
+        attend([(20, 2, 0, 0, 0), (1, 3, 0, 0, 0), (1, 1, 0, 0, 0)], 4, 2, 24, spare=4), "float32"
+    )
 
 
 @pytest.mark.parametrize("window", [0, 100])
@@ -68,22 +84,40 @@ def test_more_sequences_than_one_search_covers(gpu):
 
 
 @pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 32), (41, 200, 150), (70, 129, 258)])
-def test_each_row_takes_its_own_norm_matrix_term_scale_and_bias(gpu, dtype, rows, inputs, outputs, centred):
-    x, residual, slots = torch.randn(rows, inputs) * 3 + 1, torch.randn(rows, outputs // 2), torch.randperm(90) % 6
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 16, 32), (41, 200, 150), (70, 129, 258)]
+)
+def test_each_row_takes_its_own_norm_matrix_term_scale_and_bias(
+    gpu, dtype, rows, inputs, outputs, centred
+):
+    x, residual, slots = (
+        torch.randn(rows, inputs) * 3 + 1,
+        torch.randn(rows, outputs // 2),
+        torch.randperm(90) % 6,
+    )
     weights, norms = torch.randn(2, outputs, inputs) / inputs**0.5, torch.rand(6, 2, inputs) + 0.5
-    terms = [(torch.randn(r, inputs) / inputs**0.5, torch.randn(outputs, r) / r**0.5) for r in (1, 16, 37)]
+    terms = [
+        (torch.randn(r, inputs) / inputs**0.5, torch.randn(outputs, r) / r**0.5)
+        for r in (1, 16, 37)
+    ]
     scale, bias = torch.rand(outputs) + 0.5, torch.randn(outputs)
 
     def compute(ops):
         base, other = (ops.matrix(weight.chunk(2), gated=True) for weight in weights)
-        choices = [(base,), (base, terms[0]), (base, terms[1], None, bias), (base, terms[2], scale, bias)]
+        choices = [
+            (base,),
+            (base, terms[0]),
+            (base, terms[1], None, bias),
+            (base, terms[2], scale, bias),
+        ]
         choices += [(base, None, scale), (other, terms[0])]
         return ops.linear(
             x.to(ops.device),
             [ops.projection(*choice) for choice in choices],
             indices(slots[:rows], ops),
-            norms=[ops.norm_weights(w, b if centred else None, 1e-5, centred=centred) for w, b in norms],
+            norms=[
+                ops.norm_weights(w, b if centred else None, 1e-5, centred=centred) for w, b in norms
+            ],
             activation="silu",
             residual=residual.to(ops.device),
         )
@@ -105,7 +139,9 @@ def test_rows_that_differ_without_a_low_rank_term(gpu):
 def test_a_row_that_is_not_finite_harms_no_other(gpu):
     ops, x = choose_ops("cuda", "float16"), torch.randn(4, 40)
     matrix = ops.matrix([torch.randn(20, 40)])
-    projections = [ops.projection(matrix, (torch.randn(4, 40), torch.randn(20, 4))) for _ in range(2)]
+    projections = [
+        ops.projection(matrix, (torch.randn(4, 40), torch.randn(20, 4))) for _ in range(2)
+    ]
     clean = ops.linear(x.to(ops.device), projections, indices([0, 0, 1, 1], ops)).cpu()
     x[1, 7] = torch.nan
     result = ops.linear(x.to(ops.device), projections, indices([0, 0, 1, 1], ops)).cpu()
@@ -126,4 +162,9 @@ def test_rotate_with_a_norm_for_each_row(gpu):
 
 def test_attention_within_segments(gpu, dtype):
     q, kv = torch.randn(3 * 16, 144), torch.randn(3 * 65, 288)
-    check(lambda ops: ops.attention(q.to(ops.device), *kv.to(ops.device).chunk(2, 1), 72, 0.1, segments=3), dtype)
+    check(
+        lambda ops: ops.attention(
+            q.to(ops.device), *kv.to(ops.device).chunk(2, 1), 72, 0.1, segments=3
+        ),
+        dtype,
+    )

@@ -10,7 +10,12 @@ from lorgnette.documents.sources import find, inspect
 
 @pytest.mark.parametrize(
     ("text", "within", "beyond"),
-    [("1-3,7", [1, 2, 3], "7"), ("4-, 2,4", [2, 4, 5], ""), ("5-9999999999", [5], "6-9999999999"), ("8-", [], "8-")],
+    [
+        ("1-3,7", [1, 2, 3], "7"),
+        ("4-, 2,4", [2, 4, 5], ""),
+        ("5-9999999999", [5], "6-9999999999"),
+        ("8-", [], "8-"),
+    ],
 )
 def test_selection_of_five_pages(text, within, beyond):
     assert (Selection.parse(text).within(5), Selection.parse(text).beyond(5)) == (within, beyond)
@@ -27,8 +32,15 @@ def test_files_are_judged_by_content(tmp_path):
     frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
     frames[0].save(tmp_path / "tiff.pdf", "TIFF", save_all=True, append_images=frames[1:])
     with PdfReader() as pdfs:
-        document, scan = (inspect(tmp_path / name, Selection(), pdfs) for name in ("pdf.png", "tiff.pdf"))
-        assert (document.is_pdf, document.pages, scan.is_pdf, scan.pages) == (True, (1, 2), False, (1, 2))
+        document, scan = (
+            inspect(tmp_path / name, Selection(), pdfs) for name in ("pdf.png", "tiff.pdf")
+        )
+        assert (document.is_pdf, document.pages, scan.is_pdf, scan.pages) == (
+            True,
+            (1, 2),
+            False,
+            (1, 2),
+        )
         assert scan.image(2, pdfs).getpixel((0, 0)) == (0, 0, 255)
 
 

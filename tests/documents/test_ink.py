@@ -18,7 +18,9 @@ def page(line="", lefts=(100,), lines=40, fill="black", paper="white"):
 
 @pytest.mark.parametrize("turn", [0, 90, 180, 270])
 def test_finds_the_turn_and_the_amount_of_skewed_prose(turn):
-    ink = measure(page(PROSE).rotate(1, Image.Resampling.BICUBIC, fillcolor="white").rotate(turn, expand=True))
+    ink = measure(
+        page(PROSE).rotate(1, Image.Resampling.BICUBIC, fillcolor="white").rotate(turn, expand=True)
+    )
     assert (ink.blank, ink.turn, ink.sure, ink.sideways) == (False, turn, True, turn in (90, 270))
     assert 0.5 < ink.glyphs / (40 * len(PROSE)) < 2
 
@@ -31,10 +33,14 @@ def test_capitals_and_digits_leave_doubt(line):
 def test_a_dirty_scan_of_nothing_is_blank():
     shade = np.linspace(190, 235, 1224) + np.random.default_rng(0).normal(0, 3, (1584, 1224))
     shade[:, :15] = shade[400:402, 500:502] = 30
-    assert measure(ImageOps.colorize(Image.fromarray(shade.astype(np.uint8)), "black", "#fff8dc")).blank
+    assert measure(
+        ImageOps.colorize(Image.fromarray(shade.astype(np.uint8)), "black", "#fff8dc")
+    ).blank
 
 
-@pytest.mark.parametrize("colours", [("black", "white"), ("#ddd", "white"), ("white", "black"), ("yellow", "white")])
+@pytest.mark.parametrize(
+    "colours", [("black", "white"), ("#ddd", "white"), ("white", "black"), ("yellow", "white")]
+)
 def test_a_page_number_is_not_blank(colours):
     assert not measure(page("1", lines=1, fill=colours[0], paper=colours[1])).blank
 

@@ -36,8 +36,14 @@ def write(name, *words):
 
 
 def files(folder="out"):
-    paths = (path for path in Path(folder).rglob("*") if path.is_file() and ".lorgnette" not in path.parts)
-    return {str(path.relative_to(folder)): path.read_bytes().decode(errors="replace") for path in paths}
+    paths = (
+        path
+        for path in Path(folder).rglob("*")
+        if path.is_file() and ".lorgnette" not in path.parts
+    )
+    return {
+        str(path.relative_to(folder)): path.read_bytes().decode(errors="replace") for path in paths
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +62,9 @@ def script(monkeypatch):
         return script.answers.get(words, Transcript("doctags", f"<text>{words}</text>"))
 
     monkeypatch.setattr(batch, "read_page", read_page)
-    monkeypatch.setattr(job, "page_style", lambda runtime: replace(runtime.family.page, markup="doctags"))
+    monkeypatch.setattr(
+        job, "page_style", lambda runtime: replace(runtime.family.page, markup="doctags")
+    )
     return script
 
 
@@ -73,7 +81,9 @@ def run(script, tiny_vlm):
 def terse(tiny_vlm):
     """Ends its answers within a few tokens."""
     folder = shutil.copytree(tiny_vlm, Path("terse"))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 260, 4))}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": list(range(0, 260, 4))})
+    )
     return folder
 
 
@@ -82,7 +92,11 @@ def test_folders_are_mirrored(run):
     write("in/b/眼 鏡/x.pdf", "b")
     picture(9, 9).save("in/fax.tif", save_all=True, append_images=[picture(9, 9, 1)])
     assert run("in") == 0
-    assert files() == {"a/x.md": "a1\n\na2\n", "b/眼 鏡/x.md": "b\n", "fax.md": "image 1\n\nimage 2\n"}
+    assert files() == {
+        "a/x.md": "a1\n\na2\n",
+        "b/眼 鏡/x.md": "b\n",
+        "fax.md": "image 1\n\nimage 2\n",
+    }
 
 
 def test_names_are_distinct_and_stay_with_their_files(run):
@@ -129,7 +143,11 @@ def test_a_failure_never_replaces_a_result(run):
     [
         ([], "x.md", "Body\n\n<!-- image -->\n\ntwo\n"),
         (["--headers"], "x.md", "Running\n\nBody\n\n<!-- image -->\n\ntwo\n"),
-        (["--page-markers"], "x.md", "<!-- page 1 -->\n\nBody\n\n<!-- image -->\n\n<!-- page 2 -->\n\ntwo\n"),
+        (
+            ["--page-markers"],
+            "x.md",
+            "<!-- page 1 -->\n\nBody\n\n<!-- image -->\n\n<!-- page 2 -->\n\ntwo\n",
+        ),
         (["--format", "text", "--page-markers"], "x.txt", "[page 1]\n\nBody\n\n[page 2]\n\ntwo\n"),
         (["--format", "doctags"], "x.doctags", f"{RICH}\n\n<text>two</text>\n"),
     ],
@@ -159,7 +177,11 @@ def test_html_shows_each_page_and_escapes_all_text(run, script):
     script.answers["one"] = Transcript("markdown", raw, problems=("<b>",))
     run("<b>.pdf", "--format", "html")
     html = files()["<b>.html"]
-    assert (html.count('src="data:image/jpeg'), html.count("&lt;b&gt;"), html.count("<table>")) == (2, 5, 1)
+    assert (html.count('src="data:image/jpeg'), html.count("&lt;b&gt;"), html.count("<table>")) == (
+        2,
+        5,
+        1,
+    )
     assert not re.search("<script|<b>|<a ", html)
 
 
@@ -178,7 +200,10 @@ def test_python_gets_each_page_as_soon_as_it_is_read(script, tiny_vlm):
     write("x.pdf", "one", "two")
     pages = convert(["x.pdf", "missing.pdf"], model=tiny_vlm)
     assert (next(pages).markdown, script.read) == ("one", ["one"])
-    assert [(page.number, page.text, bool(page.problems)) for page in pages] == [(2, "two", False), (None, "", True)]
+    assert [(page.number, page.text, bool(page.problems)) for page in pages] == [
+        (2, "two", False),
+        (None, "", True),
+    ]
     assert list(Path().iterdir()) == [Path("x.pdf")]
 
 
@@ -249,7 +274,9 @@ def test_a_second_run_on_a_folder_is_refused_and_harms_nothing(run, tiny_vlm):
 
 
 @pytest.mark.parametrize("full", ["result", "record"])
-def test_a_full_disk_takes_one_line_and_leaves_results_whole(run, script, monkeypatch, capsys, full):
+def test_a_full_disk_takes_one_line_and_leaves_results_whole(
+    run, script, monkeypatch, capsys, full
+):
     def no_space(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -263,7 +290,9 @@ def test_a_full_disk_takes_one_line_and_leaves_results_whole(run, script, monkey
     script.answers["new"] = Transcript("markdown", "new " * 5000)
     capsys.readouterr()
     with monkeypatch.context() as patch:
-        patch.setattr(*((os, "fsync", no_space) if full == "result" else (sqlite3, "connect", cramped)))
+        patch.setattr(
+            *((os, "fsync", no_space) if full == "result" else (sqlite3, "connect", cramped))
+        )
         assert run("x.pdf") == 2
     (line,) = (line for line in capsys.readouterr().err.splitlines() if "Load" not in line)
     assert "Make room" in line
@@ -323,7 +352,9 @@ for kills in range(21):
 
 def python(code, *args):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True, env=environment)
+    done = subprocess.run(
+        [sys.executable, "-c", code, *args], capture_output=True, text=True, env=environment
+    )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr[-2000:]
     return done.stdout
 
@@ -334,7 +365,9 @@ def test_twenty_kills_change_nothing(terse):
         write(f"in/{n}.pdf", *(f"{n}.{page}" for page in range(5)))
     python(KILLER)
     assert files() == files("unbroken")
-    assert [re.findall(r"<!-- page (\d)", content) for content in files().values()] == [list("12345")] * 100
+    assert [re.findall(r"<!-- page (\d)", content) for content in files().values()] == [
+        list("12345")
+    ] * 100
     assert {path.name for path in Path("out/.lorgnette").iterdir()} == STATE_FILES
 
 

@@ -70,7 +70,19 @@ def test_harmless_characters_and_inline_latex_are_not_escaped():
 
 
 def test_a_page_cut_anywhere_keeps_its_text():
-    words = ["Lenses", "prose", "Price", "1.50", "007", "Prices", "a_1", "vector", "First", "Second", "Figure"]
+    words = [
+        "Lenses",
+        "prose",
+        "Price",
+        "1.50",
+        "007",
+        "Prices",
+        "a_1",
+        "vector",
+        "First",
+        "Second",
+        "Figure",
+    ]
     for end in (match.end() for match in re.finditer(r">|<loc_|\w(?=[ <])", PAGE)):
         markdown = convert(PAGE[:end])
         assert [word for word in words if word in PAGE[:end] and word not in markdown] == []
@@ -83,7 +95,10 @@ def test_a_page_cut_anywhere_keeps_its_text():
         ("no tags at all", "no tags at all"),
         ("<text>one<text>two</text>three", "one\n\ntwo\n\nthree"),
         ("<list_item>alone</list_item>", "- alone"),
-        ("<key_value_region><key_0>Name<link_1></key_0><value_1>Alice</value_1></key_value_region>", "Name\n\nAlice"),
+        (
+            "<key_value_region><key_0>Name<link_1></key_0><value_1>Alice</value_1></key_value_region>",
+            "Name\n\nAlice",
+        ),
         ("<code><title>Hi</title></code>", "```\n<title>Hi</title>\n```"),
         ("<doctag></doctag>", ""),
     ],
@@ -93,7 +108,10 @@ def test_irregular_markup_keeps_its_text(doctags, expected):
 
 
 def test_an_empty_filled_cell_does_not_swallow_the_next_tag():
-    assert cells(convert("<otsl><ched><ched>B<nl><fcel>1<fcel><nl></otsl>")) == [["", "B"], ["1", ""]]
+    assert cells(convert("<otsl><ched><ched>B<nl><fcel>1<fcel><nl></otsl>")) == [
+        ["", "B"],
+        ["1", ""],
+    ]
 
 
 def test_a_ragged_table_stays_a_table():
@@ -102,7 +120,9 @@ def test_a_ragged_table_stays_a_table():
 
 
 def test_spans_and_boxes_are_kept():
-    (table,) = blocks.parse(f"<otsl>{BOX}<ched>a<lcel><nl><ucel><xcel><nl><fcel>b<ecel><nl></otsl>", "doctags")
+    (table,) = blocks.parse(
+        f"<otsl>{BOX}<ched>a<lcel><nl><ucel><xcel><nl><fcel>b<ecel><nl></otsl>", "doctags"
+    )
     assert table.box == (0.002, 0.004, 0.06, 0.08)
     assert table.cells == (Cell("a", 0, 0, 2, 2, True), Cell("b", 2, 0), Cell("", 2, 1))
 
@@ -112,29 +132,54 @@ def test_a_models_own_markdown_is_split_but_not_changed():
     raw = f"# Title\n\nSome *prose*.\n\n[1]: note\n\n{html}\n\n| x |\n|---|\n| y |\n\n$$a_1 * b_1$$\n\n- one\n- two"
     page = Transcript("markdown", raw).page(None, 1)
     assert page.markdown == raw
-    assert [block.kind for block in page.blocks] == ["heading", "text", "text", "table", "table", "formula", "list"]
+    assert [block.kind for block in page.blocks] == [
+        "heading",
+        "text",
+        "text",
+        "table",
+        "table",
+        "formula",
+        "list",
+    ]
     assert page.blocks[3].cells == (Cell("a", 0, 0, 2), Cell("b & c", 0, 1), Cell("d", 1, 1))
     assert page.text.startswith("Title\n\nSome prose.\n\n[1]: note\n\na\tb & c\nd")
 
 
 def test_no_order_of_tags_loses_a_word():
-    tags = re.findall(r"</?[a-z]\w+>", PAGE.replace("page_header", "chart") + "<lcel><ucel><xcel><ecel>")
+    tags = re.findall(
+        r"</?[a-z]\w+>", PAGE.replace("page_header", "chart") + "<lcel><ucel><xcel><ecel>"
+    )
     for seed in range(300):
         rng = random.Random(seed)
         pieces = [rng.choice(tags) if rng.random() < 0.7 else f" w{n}w " for n in range(30)]
         markdown = convert("".join(pieces))
-        assert [piece for piece in pieces if piece[0] == " " and piece.strip() not in markdown] == []
+        assert [
+            piece for piece in pieces if piece[0] == " " and piece.strip() not in markdown
+        ] == []
 
 
 @pytest.mark.parametrize(
     "text",
-    ["Put a <form> in the <title> tag", "> 5 mm", "- 5 degrees", "# 7", "1984. A year", "$5 per <unit> or US$ 6"],
+    [
+        "Put a <form> in the <title> tag",
+        "> 5 mm",
+        "- 5 degrees",
+        "# 7",
+        "1984. A year",
+        "$5 per <unit> or US$ 6",
+    ],
 )
 def test_prose_that_looks_like_markup_stays_prose(text):
     opening, inline, _ = MarkdownIt().parse(convert(f"<text>{BOX}{text}</text>"))
-    assert (opening.tag, [(token.type, token.content) for token in inline.children]) == ("p", [("text", text)])
+    assert (opening.tag, [(token.type, token.content) for token in inline.children]) == (
+        "p",
+        [("text", text)],
+    )
 
 
 def test_a_listing_may_hold_its_own_tag():
     listing = "<p>run <code>ls</code> now</p><caption>"
-    assert convert(f"<code>{BOX}{listing}</code><text>{BOX}a</text><text>b</text>") == f"```\n{listing}\n```\n\na\n\nb"
+    assert (
+        convert(f"<code>{BOX}{listing}</code><text>{BOX}a</text><text>b</text>")
+        == f"```\n{listing}\n```\n\na\n\nb"
+    )

@@ -49,20 +49,25 @@ def test_a_poster_is_rendered_at_the_models_size(pdfs, write):
 def test_form_values_are_drawn_and_listed(pdfs, write):
     field = b"<< /Type /Annot /Subtype /Widget /FT /Tx /T (name) /V (Alice) /Rect [5 5 95 45] /DA (/Helv 20 Tf 0 g) >>"
     form = pdf("", size=(100, 50)).replace(b"/Contents", b"/Annots [9 0 R] /Contents")
-    form = form.replace(b"/Catalog", b"/Catalog /AcroForm << /Fields [9 0 R] /NeedAppearances true >>")
+    form = form.replace(
+        b"/Catalog", b"/Catalog /AcroForm << /Fields [9 0 R] /NeedAppearances true >>"
+    )
     form = form.replace(b"xref\n0", b"9 0 obj\n" + field + b"\nendobj\nxref\n0")
     assert np.asarray(pdfs.render(write(form), 0)).min() < 50
     assert pdfs.layer(write(form), 0).fields == [("name", "Alice")]
 
 
-@pytest.mark.parametrize(("given", "message"), [("", "locked with a password"), ("wrong", "does not open")])
+@pytest.mark.parametrize(
+    ("given", "message"), [("", "locked with a password"), ("wrong", "does not open")]
+)
 def test_missing_and_wrong_passwords_are_told_apart(write, given, message):
     with PdfReader(password=given) as pdfs, pytest.raises(InputError, match=message):
         pdfs.count(write(locked("secret")))
 
 
 @pytest.mark.parametrize(
-    ("needed", "given"), [("secret", "secret"), ("sécret", "sécret"), ("secret", "owner"), ("", ""), ("", "another's")]
+    ("needed", "given"),
+    [("secret", "secret"), ("sécret", "sécret"), ("secret", "owner"), ("", ""), ("", "another's")],
 )
 def test_an_encrypted_pdf_opens(write, needed, given):
     with PdfReader(password=given) as pdfs:
@@ -73,7 +78,9 @@ def test_an_encrypted_pdf_opens(write, needed, given):
 @pytest.mark.parametrize("matrix", ["1 0 0 1", "0 1 -1 0", "-1 0 0 -1", "0 -1 1 0"])
 def test_the_layers_turn_makes_the_rendered_text_upright(pdfs, write, rotate, matrix):
     content = f"{matrix} 100 100 cm " + text(20, 40, "Upright")
-    path = write(pdf(content, size=(200, 200)).replace(b"/Contents", b"/Rotate %d /Contents" % rotate))
+    path = write(
+        pdf(content, size=(200, 200)).replace(b"/Contents", b"/Rotate %d /Contents" % rotate)
+    )
     layer, image = pdfs.layer(path, 0), pdfs.render(path, 0)
     left, top, right, bottom = ImageOps.invert(upright(image, layer.turn)).getbbox()
     assert 235 < left < right < 330 and 95 < top < bottom < 130
@@ -105,4 +112,7 @@ def test_a_script_needs_no_main_guard(write, tmp_path):
         "import pathlib, sys\nfrom lorgnette.documents.pdf import PdfReader\nprint('ran')\n"
         "print(PdfReader().count(pathlib.Path(sys.argv[1])))"
     )
-    assert subprocess.check_output([sys.executable, script, write(pdf("", ""))], text=True) == "ran\n2\n"
+    assert (
+        subprocess.check_output([sys.executable, script, write(pdf("", ""))], text=True)
+        == "ran\n2\n"
+    )

@@ -27,12 +27,17 @@ def sentences(seed, count):
 LINES, OTHERS = sentences(0, 30), sentences(1, 3)
 PROSE = "".join(text(60, 780 - 22 * n, line) for n, line in enumerate(LINES))
 ROW = ("Standard lens", "each", "12.50")
-TABLE = "".join(text(60 + 150 * c, 800 - 12 * r, cell, size=9) for r in range(60) for c, cell in enumerate(ROW))
+TABLE = "".join(
+    text(60 + 150 * c, 800 - 12 * r, cell, size=9) for r in range(60) for c, cell in enumerate(ROW)
+)
 TABLE += "".join(rule(55, 797 - 12 * r, 500, 797 - 12 * r) for r in range(60))
 
 
 def tagged(lines):
-    return "".join(f"<text><loc_50><loc_{n % 490}><loc_500><loc_500>{line}</text>\n" for n, line in enumerate(lines))
+    return "".join(
+        f"<text><loc_50><loc_{n % 490}><loc_500><loc_500>{line}</text>\n"
+        for n, line in enumerate(lines)
+    )
 
 
 def rows(count):
@@ -57,13 +62,21 @@ def read(front, tmp_path):
         (path := tmp_path / "page").write_bytes(pdf(content))
         with PdfReader() as pdfs:
             if scan is not None:
-                pdfs.render(path, 0).rotate(scan, expand=True).save(path := tmp_path / "scan", "PNG")
-            steps, jobs, output = reading.read_page(front, inspect(path, Selection(), pdfs), 1, pdfs), [], None
+                pdfs.render(path, 0).rotate(scan, expand=True).save(
+                    path := tmp_path / "scan", "PNG"
+                )
+            steps, jobs, output = (
+                reading.read_page(front, inspect(path, Selection(), pdfs), 1, pdfs),
+                [],
+                None,
+            )
             while not isinstance(job := reading.advance(steps, output), Transcript):
                 whole = answers[min(len(jobs), len(answers) - 1)]
                 cut = next((n for n in range(100, len(whole), 100) if job.watch(whole[:n])), None)
                 score = None if job.params.logprobs is None else 10 * logprob
-                answer = CompletionOutput(0, whole[:cut], [0] * 10, score, finish_reason="repetition" if cut else end)
+                answer = CompletionOutput(
+                    0, whole[:cut], [0] * 10, score, finish_reason="repetition" if cut else end
+                )
                 output = RequestOutput("", None, [], None, [answer], True)
                 jobs.append((job.prompt.images[0][2], len(answer.text)))
         return job, jobs
@@ -72,7 +85,9 @@ def read(front, tmp_path):
 
 
 @pytest.mark.parametrize("scan", [None, 0])
-@pytest.mark.parametrize(("content", "answer"), [(PROSE, GOOD), (TABLE, rows(60))], ids=["prose", "equal rows"])
+@pytest.mark.parametrize(
+    ("content", "answer"), [(PROSE, GOOD), (TABLE, rows(60))], ids=["prose", "equal rows"]
+)
 def test_a_good_page_takes_one_pass(read, content, answer, scan):
     transcript, jobs = read(content, answer, scan=scan)
     assert (transcript.raw, transcript.problems, len(jobs)) == (answer.strip(), (), 1)
@@ -103,7 +118,11 @@ def test_a_bad_answer_is_retried_another_way_and_then_flagged(read, fault, scan)
         assert transcript.raw.count(LINES[3]) <= 4
 
     transcript, jobs = read(PROSE, answer, tagged(LINES[:15]), tagged(LINES[15:]), scan=scan)
-    assert (transcript.page(None, 1).text.split("\n\n"), transcript.problems, len(jobs)) == (LINES, (), 3)
+    assert (transcript.page(None, 1).text.split("\n\n"), transcript.problems, len(jobs)) == (
+        LINES,
+        (),
+        3,
+    )
 
 
 def test_the_boxes_of_halves_are_placed_on_the_whole_page(read):
@@ -160,20 +179,26 @@ def test_a_turned_scan_is_shown_upright(read, turn):
 
 
 def test_without_evidence_a_page_that_the_model_is_unsure_of_is_tried_upside_down(read):
-    transcript, jobs = read(text(200, 400, "4711 0815", size=30), "<text>SI80</text>", scan=180, logprob=-1)
+    transcript, jobs = read(
+        text(200, 400, "4711 0815", size=30), "<text>SI80</text>", scan=180, logprob=-1
+    )
     assert "upside down" in transcript.problems[0]
     assert jobs[1][0].tobytes() == jobs[0][0].rotate(180).tobytes()
 
 
 def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
     runtime = Runtime(EngineArgs(tiny_vlm))
-    job = reading.page_job(runtime, Image.new("RGB", (9, 9)), SamplingParams(max_tokens=500, ignore_eos=True))
+    job = reading.page_job(
+        runtime, Image.new("RGB", (9, 9)), SamplingParams(max_tokens=500, ignore_eos=True)
+    )
     job.watch = lambda answer: len(answer) > 40
     (answer,) = next(runtime.engine.run([job.request("a")])).outputs
     assert answer.finish_reason == "repetition" and len(answer.token_ids) <= 96
 
 
-@pytest.mark.parametrize("step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.Job.request"])
+@pytest.mark.parametrize(
+    "step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.Job.request"]
+)
 def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, step):
     original, faults = pkgutil.resolve_name(step), [MemoryError()]
 
@@ -191,6 +216,8 @@ def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, ste
 @pytest.mark.slow
 def test_real_weights_read_an_upside_down_scan(docling, pytestconfig, tmp_path):
     with PdfReader() as pdfs:
-        pdfs.render(pytestconfig.rootpath / "examples/page.pdf", 0).rotate(180).save(tmp_path / "scan.png")
+        pdfs.render(pytestconfig.rootpath / "examples/page.pdf", 0).rotate(180).save(
+            tmp_path / "scan.png"
+        )
     (page,) = convert(tmp_path / "scan.png", model=docling)
     assert (page.rotation, page.problems) == (180, ()) and "A Short Guide to Lenses" in page.text

@@ -22,7 +22,14 @@ def run(script, max_tokens=50, **options):
     params = SamplingParams(temperature=0, max_tokens=max_tokens, **options)
     ends, markup = frozenset([3]), frozenset()
     completion = Completion(
-        params, 0, [0], seed=0, max_tokens=max_tokens, tokenizer=TOKENIZER, stop_ids=ends, markup_ids=markup
+        params,
+        0,
+        [0],
+        seed=0,
+        max_tokens=max_tokens,
+        tokenizer=TOKENIZER,
+        stop_ids=ends,
+        markup_ids=markup,
     )
     for letter in script:
         if completion.finish_reason is None:
@@ -48,7 +55,12 @@ def run(script, max_tokens=50, **options):
 )
 def test_endings(options, expected):
     output = run("bcabc.b", **options).output()
-    assert (output.text, len(output.token_ids), output.finish_reason, output.stop_reason) == expected
+    assert (
+        output.text,
+        len(output.token_ids),
+        output.finish_reason,
+        output.stop_reason,
+    ) == expected
 
 
 def test_nan_is_an_error_that_keeps_the_text():
@@ -66,7 +78,12 @@ def test_each_output_holds_only_what_is_new():
     for letter in "c.":
         completion.advance(logits_for(letter))
     output = completion.output()
-    assert (output.text, output.token_ids, len(output.logprobs), output.finish_reason) == ("c", [2, 3], 2, "stop")
+    assert (output.text, output.token_ids, len(output.logprobs), output.finish_reason) == (
+        "c",
+        [2, 3],
+        2,
+        "stop",
+    )
     assert not completion.has_news
 
 
@@ -79,11 +96,15 @@ def test_logprobs_come_before_the_bias():
 
 
 @settings(deadline=None, derandomize=True)
-@given(st.text("ab", min_size=8, max_size=30), st.integers(0, 3), st.integers(3, 5), st.integers(2, 4))
+@given(
+    st.text("ab", min_size=8, max_size=30), st.integers(0, 3), st.integers(3, 5), st.integers(2, 4)
+)
 def test_a_loop_ends_the_answer_as_soon_as_it_is_complete(script, shortest, longest, count):
     sizes = range(max(shortest, 1), longest + 1)
     starts = [script[:end] for end in range(1, len(script) + 1)]
     loops = [text for text in starts if any(text.endswith(text[-size:] * count) for size in sizes)]
-    output = run(script, repetition_detection=RepetitionDetectionParams(longest, shortest, count)).output()
+    output = run(
+        script, repetition_detection=RepetitionDetectionParams(longest, shortest, count)
+    ).output()
     expected = (loops[0], "repetition", "repetition_detected") if loops else (script, None, None)
     assert (output.text, output.finish_reason, output.stop_reason) == expected

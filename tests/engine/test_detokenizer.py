@@ -10,7 +10,14 @@ def byte_level():
     """Single bytes, and tokens that begin and end inside a character."""
     split = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     han = split.pre_tokenize_str("文")[0][0]
-    pieces = [han[0], han[1:], han[1:] + han[0], "ab", "abc", *sorted(set(split.alphabet()) - {han[0]})]
+    pieces = [
+        han[0],
+        han[1:],
+        han[1:] + han[0],
+        "ab",
+        "abc",
+        *sorted(set(split.alphabet()) - {han[0]}),
+    ]
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = split, decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>", "<cell>"])
@@ -35,7 +42,10 @@ def stream(tokens, tokenizer=BYTES, prompt=(), **options):
 
 
 @PROPERTY
-@given(st.lists(st.integers(0, 4) | st.integers(0, CELL + 2) | st.just(END), max_size=60), st.booleans())
+@given(
+    st.lists(st.integers(0, 4) | st.integers(0, CELL + 2) | st.just(END), max_size=60),
+    st.booleans(),
+)
 def test_any_tokens_give_the_one_shot_text(tokens, skip):
     texts, _ = stream(tokens, prompt=[3, 0], skip_special_tokens=skip)
     assert texts[-1] == BYTES.decode(tokens, skip_special_tokens=skip)
@@ -61,7 +71,9 @@ def test_text_flows_through_tokens_that_all_end_inside_a_character():
 )
 def test_the_text_ends_at_the_first_stop_string_and_never_shows_part_of_it(tokens, stops, include):
     whole = BYTES.decode(tokens)
-    hits = [(whole.find(stop) + len(stop), whole.find(stop), stop) for stop in stops if stop in whole]
+    hits = [
+        (whole.find(stop) + len(stop), whole.find(stop), stop) for stop in stops if stop in whole
+    ]
     end, start, expected = min(hits, default=(None, None, None))
     texts, stop = stream(tokens, stop=stops, include_stop_str_in_output=include)
     assert (texts[-1], stop) == (whole[: end if include else start], expected)
@@ -73,14 +85,23 @@ def test_only_what_may_begin_a_stop_string_is_held_back():
 
 
 def test_markup_stays_unless_the_caller_decides():
-    texts = [stream([CELL, 3, END], skip_special_tokens=skip)[0][-1] for skip in (None, True, False)]
+    texts = [
+        stream([CELL, 3, END], skip_special_tokens=skip)[0][-1] for skip in (None, True, False)
+    ]
     assert texts == ["<cell>ab", "ab", "<cell>ab<end>"]
 
 
 def test_sentencepiece_keeps_its_spaces_and_bytes():
     pieces = ["▁a", "▁b", "<0xC3>", "<0xA9>"]
-    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, [], byte_fallback=True))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer = Tokenizer(
+        models.BPE({piece: token for token, piece in enumerate(pieces)}, [], byte_fallback=True)
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     assert stream([1, 2, 3, 2, 3, 0], tokenizer, prompt=[0])[0][-1] == " béé a"
 
@@ -89,5 +110,7 @@ def test_spaces_between_special_tokens():
     tokenizer = Tokenizer(models.WordLevel({"a": 0}))
     tokenizer.add_special_tokens(["<x>"])
     for spaces, expected in [(True, "a <x> <x>"), (False, "a <x><x>")]:
-        texts, _ = stream([0, 1, 1], tokenizer, skip_special_tokens=False, spaces_between_special_tokens=spaces)
+        texts, _ = stream(
+            [0, 1, 1], tokenizer, skip_special_tokens=False, spaces_between_special_tokens=spaces
+        )
         assert texts[-1] == expected

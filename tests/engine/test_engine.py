@@ -13,19 +13,25 @@ GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
 
 
 def ask(runtime, name, *images, text="what is this?", params=GREEDY):
-    parts = [*({"type": "image_pil", "image_pil": image} for image in images), {"type": "text", "text": text}]
+    parts = [
+        *({"type": "image_pil", "image_pil": image} for image in images),
+        {"type": "text", "text": text},
+    ]
     return runtime.chat_request(name, [{"role": "user", "content": parts}], params)
 
 
 def tokens(runtime, *requests):
-    return {output.request_id: output.outputs[0].token_ids for output in runtime.engine.run(requests)}
+    return {
+        output.request_id: output.outputs[0].token_ids for output in runtime.engine.run(requests)
+    }
 
 
 def assert_idle(engine):
     metrics = engine.metrics()
-    assert [metrics[name] for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")] == [
-        0
-    ] * 3
+    assert [
+        metrics[name]
+        for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    ] == [0] * 3
 
 
 @pytest.fixture
@@ -55,7 +61,11 @@ def test_a_failing_step_leaves_the_engine_usable(runtime, monkeypatch):
     request = ask(runtime, "a", picture(90, 90))
     expected = tokens(runtime, request)
     with monkeypatch.context() as patch:
-        patch.setattr(runtime.engine.scheduler.pool, "publish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(
+            runtime.engine.scheduler.pool,
+            "publish",
+            lambda *_: (_ for _ in ()).throw(KeyboardInterrupt),
+        )
         with pytest.raises(KeyboardInterrupt):
             tokens(runtime, ask(runtime, "a", picture(90, 90, 1)))
     assert_idle(runtime.engine)
@@ -73,10 +83,18 @@ def test_requests_are_taken_only_as_seats_come_free(tiny_vlm):
 
 @pytest.mark.parametrize("cache", [0, 1])
 def test_equal_tiles_are_encoded_once(tiny_vlm, cache):
-    runtime = Runtime(EngineArgs(tiny_vlm, mm_processor_cache_gb=cache, enable_prefix_caching=False))
+    runtime = Runtime(
+        EngineArgs(tiny_vlm, mm_processor_cache_gb=cache, enable_prefix_caching=False)
+    )
     for _ in range(2):
         tokens(
-            runtime, ask(runtime, "a", Image.new("RGB", (90, 90), "white"), params=replace(GREEDY, temperature=1, n=3))
+            runtime,
+            ask(
+                runtime,
+                "a",
+                Image.new("RGB", (90, 90), "white"),
+                params=replace(GREEDY, temperature=1, n=3),
+            ),
         )
     metrics = runtime.engine.metrics()
     assert metrics["mm_cache_queries"] - metrics["mm_cache_hits"] == (1 if cache else 2)
@@ -85,7 +103,9 @@ def test_equal_tiles_are_encoded_once(tiny_vlm, cache):
 def test_a_cached_prefix_saves_the_encoding(tiny_vlm):
     runtime, image = Runtime(EngineArgs(tiny_vlm, mm_processor_cache_gb=0)), picture(90, 90)
     tokens(runtime, ask(runtime, "a", image, text="a long enough question?"))
-    (output,) = runtime.engine.run([ask(runtime, "b", image, text="a long enough question, again?")])
+    (output,) = runtime.engine.run(
+        [ask(runtime, "b", image, text="a long enough question, again?")]
+    )
     assert output.num_cached_tokens >= 48
     assert runtime.engine.metrics()["mm_cache_queries"] == 5
 
@@ -96,7 +116,9 @@ def test_a_placeholder_that_the_model_writes_survives_preemption(tiny_vlm):
         runtime = Runtime(EngineArgs(tiny_vlm, enable_prefix_caching=False, **room))
         allowed = [runtime.family.checkpoint.token_id("<image>")]
         params = replace(GREEDY, max_tokens=60, allowed_token_ids=allowed, logprobs=1)
-        outputs = runtime.engine.run([ask(runtime, str(i), picture(90, 90, i), params=params) for i in range(2)])
+        outputs = runtime.engine.run(
+            [ask(runtime, str(i), picture(90, 90, i), params=params) for i in range(2)]
+        )
         results.append({output.request_id: output.outputs[0].logprobs for output in outputs})
     assert runtime.engine.metrics()["num_preemptions"] > 0
     assert results[0] == results[1]
@@ -105,14 +127,23 @@ def test_a_placeholder_that_the_model_writes_survives_preemption(tiny_vlm):
 def test_nan_logits_fail_their_request_alone(runtime):
     good, bad = ask(runtime, "good"), ask(runtime, "bad", text="~")
     expected = tokens(runtime, good)["good"]
-    runtime.engine.model.decoder.embedding.base.weight[runtime.family.checkpoint.token_id("~")] = torch.nan
+    runtime.engine.model.decoder.embedding.base.weight[runtime.family.checkpoint.token_id("~")] = (
+        torch.nan
+    )
     outputs = {output.request_id: output.outputs[0] for output in runtime.engine.run([bad, good])}
     assert (outputs["bad"].finish_reason, outputs["good"].token_ids) == ("error", expected)
 
 
-@pytest.mark.parametrize("target", ["models.idefics3._Vision.assemble", "engine.completion.logprobs_of"])
-def test_a_fault_in_the_encoder_or_sampler_fails_its_request_alone(runtime, monkeypatch, caplog, target):
-    good, bad = ask(runtime, "good"), ask(runtime, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1))
+@pytest.mark.parametrize(
+    "target", ["models.idefics3._Vision.assemble", "engine.completion.logprobs_of"]
+)
+def test_a_fault_in_the_encoder_or_sampler_fails_its_request_alone(
+    runtime, monkeypatch, caplog, target
+):
+    good, bad = (
+        ask(runtime, "good"),
+        ask(runtime, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1)),
+    )
     expected = tokens(runtime, good)["good"]
     monkeypatch.setattr(f"lorgnette.{target}", lambda *_: 1 / 0)
     outputs = {output.request_id: output.outputs for output in runtime.engine.run([bad, good])}
@@ -124,7 +155,9 @@ def test_a_fault_in_the_encoder_or_sampler_fails_its_request_alone(runtime, monk
 
 def test_the_cache_bounds_the_context_and_says_when_it_is_too_small(tiny_lm):
     assert Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512)).engine.max_model_len == 64
-    with pytest.raises(ValueError, match=r"holds 64 tokens.*Raise it to 40960, or lower max_model_len"):
+    with pytest.raises(
+        ValueError, match=r"holds 64 tokens.*Raise it to 40960, or lower max_model_len"
+    ):
         Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512, max_model_len=65))
     with pytest.raises(ValueError, match="exceeds this machine's memory"):
         Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=10**15))

@@ -20,7 +20,11 @@ def jobs():
         ("the start " * 20, []),
         ("x", []),
     ]
-    styles = [{"temperature": 0}, {"seed": 5, "top_p": 0.9, "n": 2}, {"seed": 6, "repetition_penalty": 1.3}]
+    styles = [
+        {"temperature": 0},
+        {"seed": 5, "top_p": 0.9, "n": 2},
+        {"seed": 6, "repetition_penalty": 1.3},
+    ]
     return [
         (
             {"prompt": text, "multi_modal_data": {"image": images}},
@@ -32,20 +36,26 @@ def jobs():
 
 def answers(llm, batch):
     outputs = llm.generate(*map(list, zip(*batch, strict=True)), use_tqdm=False)
-    return [[(choice.token_ids, choice.logprobs) for choice in output.outputs] for output in outputs]
+    return [
+        [(choice.token_ids, choice.logprobs) for choice in output.outputs] for output in outputs
+    ]
 
 
 def count(llm, name):
     return next(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
 
 
-@pytest.fixture(scope="module", params=[level for level in usable_levels() if "emulated" not in level])
+@pytest.fixture(
+    scope="module", params=[level for level in usable_levels() if "emulated" not in level]
+)
 def alone(request, tiny_vlm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LORGNETTE_CPU_LEVEL", request.param)
         llm = LLM(tiny_vlm, enforce_eager=True, **NO_CACHES)
         solo = [answers(llm, [job])[0] for job in jobs()]
-        assert len({tuple(choice[0]) for answer in solo for choice in answer}) == 9  # so that mix-ups would show
+        assert (
+            len({tuple(choice[0]) for answer in solo for choice in answer}) == 9
+        )  # so that mix-ups would show
         yield solo
 
 
@@ -58,7 +68,9 @@ def test_in_chunks(tiny_vlm, alone, budget):
     assert answers(LLM(tiny_vlm, max_num_batched_tokens=budget, **NO_CACHES), jobs()) == alone
 
 
-@pytest.mark.parametrize(("off", "hits"), [("mm_processor_cache_gb", "prefix"), ("enable_prefix_caching", "mm")])
+@pytest.mark.parametrize(
+    ("off", "hits"), [("mm_processor_cache_gb", "prefix"), ("enable_prefix_caching", "mm")]
+)
 def test_from_a_cache(tiny_vlm, alone, off, hits):
     llm = LLM(tiny_vlm, **{off: NO_CACHES[off]})
     answers(llm, jobs())
@@ -79,7 +91,13 @@ def test_with_real_weights(smolvlm):
     options = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_model_len": 160}
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=1)
     batch = [
-        ({"prompt": "User:<image>Describe it.\nAssistant:", "multi_modal_data": {"image": picture(99, 80, i)}}, params)
+        (
+            {
+                "prompt": "User:<image>Describe it.\nAssistant:",
+                "multi_modal_data": {"image": picture(99, 80, i)},
+            },
+            params,
+        )
         for i in range(2)
     ] + [("Once upon a time", params)]
     llm = LLM(smolvlm, **options, **NO_CACHES)

@@ -12,7 +12,9 @@ WORDS.pre_tokenizer = pre_tokenizers.Whitespace()
 
 
 def sampler(prompt=(), seed=0, index=0, **options):
-    return Sampler(SamplingParams(**options), prompt, seed=seed, index=index, stop_ids=[0], tokenizer=WORDS)
+    return Sampler(
+        SamplingParams(**options), prompt, seed=seed, index=index, stop_ids=[0], tokenizer=WORDS
+    )
 
 
 def write(sampler, logits, count):
@@ -46,7 +48,9 @@ def test_filters_leave_the_distribution_that_transformers_leaves(seed):
 
 def test_draws_follow_the_distribution():
     answer = write(sampler(), [np.log(0.6), -np.inf, np.log(0.3), np.log(0.1), -np.inf], 4000)
-    np.testing.assert_allclose(np.bincount(answer, minlength=5) / 4000, [0.6, 0, 0.3, 0.1, 0], atol=0.025)
+    np.testing.assert_allclose(
+        np.bincount(answer, minlength=5) / 4000, [0.6, 0, 0.3, 0.1, 0], atol=0.025
+    )
     assert set(answer) == {0, 2, 3}
 
 
@@ -79,8 +83,12 @@ def test_bans_and_penalties(options, expected):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_broken_logits_give_no_token(temperature):
     assert write(sampler(temperature=temperature), [1, np.inf, 2], 1) == [None]
-    assert write(sampler(temperature=temperature, allowed_token_ids=[0]), [1, np.nan, 2], 1) == [None]
-    assert write(sampler(temperature=temperature, allowed_token_ids=[1], bad_words=["b"]), [1, 2, 3], 1) == [None]
+    assert write(sampler(temperature=temperature, allowed_token_ids=[0]), [1, np.nan, 2], 1) == [
+        None
+    ]
+    assert write(
+        sampler(temperature=temperature, allowed_token_ids=[1], bad_words=["b"]), [1, 2, 3], 1
+    ) == [None]
 
 
 def test_logprobs_hold_the_token_and_the_likeliest():
@@ -91,6 +99,8 @@ def test_logprobs_hold_the_token_and_the_likeliest():
         (1, 1, "b"),
         (3, 2, "d"),
     ]
-    assert [each.logprob for each in found.values()] == pytest.approx(logits.log_softmax(0)[[0, 1, 3]].tolist())
+    assert [each.logprob for each in found.values()] == pytest.approx(
+        logits.log_softmax(0)[[0, 1, 3]].tolist()
+    )
     assert [each.rank for each in logprobs_of(logits, 3, 0, WORDS).values()] == [2]
     assert len(logprobs_of(logits, 0, -1, WORDS)) == len(logprobs_of(logits, 0, 20, WORDS)) == 5

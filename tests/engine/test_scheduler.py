@@ -26,13 +26,19 @@ def random_sequence(rng, context):
     tokens, images = [], []
     for _ in range(rng.randint(1, 4)):
         if rng.random() < 0.3 and len(tokens) + 20 < context:
-            images.append(PromptImage(len(tokens), PLAN, (Tile.of(np.full((1, 1, 3), rng.randrange(2), np.uint8)),)))
+            images.append(
+                PromptImage(
+                    len(tokens), PLAN, (Tile.of(np.full((1, 1, 3), rng.randrange(2), np.uint8)),)
+                )
+            )
             tokens += PLAN.tokens
         else:
             tokens += [rng.randrange(2)] * rng.choice([1, 16, 23])
     tokens = tokens[: context - 1]
     prompt = Prompt(tokens, tuple(images), cache_salt=rng.choice(["", "", "", "salt"]))
-    return Sequence(prompt, list(tokens), rng.choice([0, *[len(tokens) - 1] * 5]), rng.choice(ADAPTERS))
+    return Sequence(
+        prompt, list(tokens), rng.choice([0, *[len(tokens) - 1] * 5]), rng.choice(ADAPTERS)
+    )
 
 
 def content(sequence, position):
@@ -41,14 +47,23 @@ def content(sequence, position):
         for image in sequence.prompt.images
         if image.offset < position
     ]
-    return sequence.prompt.cache_salt, sequence.adapter.decoder_digest, sequence.tokens[: position + 1], images
+    return (
+        sequence.prompt.cache_salt,
+        sequence.adapter.decoder_digest,
+        sequence.tokens[: position + 1],
+        images,
+    )
 
 
 def simulate(seed):
     rng = random.Random(seed)
     pool = BlockPool(rng.randint(2, 14))
     limits = Limits(
-        rng.randint(1, 6), rng.choice([1, 5, 16, 50, 500]), rng.random() < 0.8, rng.choice([0, 10]), rng.randint(1, 2)
+        rng.randint(1, 6),
+        rng.choice([1, 5, 16, 50, 500]),
+        rng.random() < 0.8,
+        rng.choice([0, 10]),
+        rng.randint(1, 2),
     )
     scheduler, context = Scheduler(pool, limits), pool.size * BLOCK
     slots, lengths, arrivals = {}, {}, 25
@@ -81,11 +96,15 @@ def simulate(seed):
             assert not sequence.unencoded(chunk.start)
             for position in range(chunk.start, chunk.end):
                 assert pool.owners[sequence.blocks[position // BLOCK]] == 1
-                slots[sequence.blocks[position // BLOCK], position % BLOCK] = content(sequence, position)
+                slots[sequence.blocks[position // BLOCK], position % BLOCK] = content(
+                    sequence, position
+                )
         for chunk in step:
             sequence = chunk.sequence
             for position in {*range(BLOCK - 1, chunk.end, BLOCK), chunk.end - 1}:
-                assert slots[sequence.blocks[position // BLOCK], position % BLOCK] == content(sequence, position)
+                assert slots[sequence.blocks[position // BLOCK], position % BLOCK] == content(
+                    sequence, position
+                )
             scheduler.commit(chunk)
             sequence.wanted = max(sequence.wanted, chunk.end)
             if chunk.end == len(sequence.tokens):
@@ -102,7 +121,9 @@ def simulate(seed):
     return scheduler.counts
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 2000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(120), pytest.param(range(120, 2000), marks=pytest.mark.slow)]
+)
 def test_nothing_leaks_starves_or_reads_a_wrong_block(seeds):
     counts = sum(map(simulate, seeds), Counter())
     assert counts["num_preemptions"] > 100 and counts["prefix_cache_hits"] > 1000

@@ -14,7 +14,9 @@ from lorgnette.sampling_params import StructuredOutputsParams
 from oracle import conversation
 from tiny import make_tokenizer, picture
 
-LETTERS = StructuredOutputsParams(regex="([a-z]{3,9} ){60}")  # text that survives decoding, unlike random bytes
+LETTERS = StructuredOutputsParams(
+    regex="([a-z]{3,9} ){60}"
+)  # text that survives decoding, unlike random bytes
 STYLES = [
     {"temperature": 0, "logprobs": 2},
     {"seed": 1, "n": 3, "prompt_logprobs": 1},
@@ -28,11 +30,15 @@ def run(model, drafts=None, **options):
     requests = []
     for index, style in enumerate(STYLES):
         params = SamplingParams(**{"max_tokens": 100, "structured_outputs": LETTERS} | style)
-        request = runtime.chat_request(str(index), conversation("Read.", [picture(60, 60, index)]), params)
+        request = runtime.chat_request(
+            str(index), conversation("Read.", [picture(60, 60, index)]), params
+        )
         requests.append(replace(request, draft=drafts[index] if drafts else ""))
     outputs = sorted(runtime.engine.run(requests), key=lambda output: output.request_id)
     assert runtime.engine.metrics()["kv_cache_usage_perc"] == 0
-    return [(output.outputs, output.prompt_logprobs) for output in outputs], runtime.engine.metrics()
+    return [
+        (output.outputs, output.prompt_logprobs) for output in outputs
+    ], runtime.engine.metrics()
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +50,12 @@ def plain(tiny_vlm):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"enforce_eager": True}, {"max_num_batched_tokens": 20}, {"kv_cache_memory_bytes": 256 * 512}],
+    [
+        {},
+        {"enforce_eager": True},
+        {"max_num_batched_tokens": 20},
+        {"kv_cache_memory_bytes": 256 * 512},
+    ],
     ids=["captured", "eager", "small steps", "preempted"],
 )
 def test_right_drafts_change_nothing(tiny_vlm, plain, options):
@@ -91,7 +102,11 @@ def test_a_fault_in_drafting_fails_nobody(tiny_vlm, plain, monkeypatch):
 
 def test_the_drafter_finds_its_place_again_after_markup_and_a_skipped_passage():
     tokenizer = make_tokenizer().backend_tokenizer
-    first, skipped, last = "Lenses bend light toward a focus.", "Page 7 of 12", "Opticians give strength in dioptres."
+    first, skipped, last = (
+        "Lenses bend light toward a focus.",
+        "Page 7 of 12",
+        "Opticians give strength in dioptres.",
+    )
     drafter = Drafter(Vocabulary(tokenizer, 1000), [], f"{first} {skipped} {last}", 1, 20)
     for token in tokenizer.encode(f"<text>{first}</text><text><loc_12>{last[:14]}").ids:
         drafter.accept(token)
@@ -99,18 +114,29 @@ def test_the_drafter_finds_its_place_again_after_markup_and_a_skipped_passage():
 
 
 def test_vllms_speculative_config_bounds_the_drafts(tiny_vlm, plain):
-    config = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+    config = {
+        "method": "ngram",
+        "num_speculative_tokens": 1,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 4,
+    }
     answers, metrics = run(tiny_vlm, plain[1], speculative_config=config)
     assert answers == plain[0]
     assert 0 < metrics["spec_decode_num_accepted_tokens"] <= metrics["generation_tokens"] / 2
-    for bad in {"method": "eagle"}, {"model": "draft"}, {"prompt_lookup_min": 5, "prompt_lookup_max": 2}:
+    for bad in (
+        {"method": "eagle"},
+        {"model": "draft"},
+        {"prompt_lookup_min": 5, "prompt_lookup_max": 2},
+    ):
         with pytest.raises(ValueError, match="speculative_config"):
             EngineArgs(tiny_vlm, speculative_config=bad)
 
 
 def test_a_pdfs_text_layer_is_its_pages_draft(tiny_vlm, tmp_path, monkeypatch):
     drafts, add = [], Engine.add
-    monkeypatch.setattr(Engine, "add", lambda engine, request: (drafts.append(request.draft), add(engine, request)))
+    monkeypatch.setattr(
+        Engine, "add", lambda engine, request: (drafts.append(request.draft), add(engine, request))
+    )
     (tmp_path / "a.pdf").write_bytes(pdf(text(50, 700, "Two lines") + text(50, 680, "of text")))
     list(convert(tmp_path / "a.pdf", model=tiny_vlm, max_model_len=128))
     assert set(drafts) == {"Two lines of text"}

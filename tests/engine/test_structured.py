@@ -30,7 +30,12 @@ INVOICE = {
         "number": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
         "seller": {"type": "string", "maxLength": 12},
         "paid": {"type": "boolean"},
-        "amounts": {"type": "array", "items": {"$ref": "#/$defs/amount"}, "minItems": 1, "maxItems": 3},
+        "amounts": {
+            "type": "array",
+            "items": {"$ref": "#/$defs/amount"},
+            "minItems": 1,
+            "maxItems": 3,
+        },
     },
     "required": ["number", "seller", "paid", "amounts"],
     "additionalProperties": False,
@@ -46,17 +51,25 @@ def is_invoice(text):
 
 FORMS = [
     ({"json": INVOICE}, is_invoice),
-    ({"json": json.dumps(INVOICE), "disable_any_whitespace": True}, lambda text: is_invoice(text) and "\n" not in text),
+    (
+        {"json": json.dumps(INVOICE), "disable_any_whitespace": True},
+        lambda text: is_invoice(text) and "\n" not in text,
+    ),
     ({"json": INVOICE["$defs"]["amount"]}, lambda text: 1 <= json.loads(text) <= 999),
     ({"regex": r"\d{2}/[a-c]{1,4}é"}, re.compile(r"\d{2}/[a-c]{1,4}é").fullmatch),
     ({"choice": CHOICES}, CHOICES.__contains__),
-    ({"grammar": 'start: "<b>" /[0-9<>]/ ("+" /[0-9]/)?'}, re.compile(r"<b>[0-9<>](\+\d)?").fullmatch),
+    (
+        {"grammar": 'start: "<b>" /[0-9<>]/ ("+" /[0-9]/)?'},
+        re.compile(r"<b>[0-9<>](\+\d)?").fullmatch,
+    ),
     ({"grammar": 'root ::= "a" digit digit\ndigit ::= [0-9]'}, re.compile(r"a\d\d").fullmatch),
 ]
 
 
 def asking(form, **options):
-    return SamplingParams(structured_outputs=StructuredOutputsParams(**form), **{"max_tokens": 600} | options)
+    return SamplingParams(
+        structured_outputs=StructuredOutputsParams(**form), **{"max_tokens": 600} | options
+    )
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +100,17 @@ def test_forms_hold_beside_adapters_and_leave_their_batch_mates_alone(llm, tiny_
     loras = [None, LoRARequest("a", 1, tmp_path)]
     chat = conversation("what is in the picture?", [picture(90, 90)])
     free = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
-    alone = [llm.chat(chat, free, use_tqdm=False, lora_request=lora)[0].outputs[0].token_ids for lora in loras]
+    alone = [
+        llm.chat(chat, free, use_tqdm=False, lora_request=lora)[0].outputs[0].token_ids
+        for lora in loras
+    ]
     assert alone[0] != alone[1]
 
     formed = [asking(form, n=4, seed=2, skip_special_tokens=False) for form, _ in FORMS]
     params = [each for each in (free, *formed) for _ in loras]
-    outputs = llm.chat([chat] * len(params), params, use_tqdm=False, lora_request=loras * (len(FORMS) + 1))
+    outputs = llm.chat(
+        [chat] * len(params), params, use_tqdm=False, lora_request=loras * (len(FORMS) + 1)
+    )
     assert [output.outputs[0].token_ids for output in outputs[:2]] == alone
     for index, output in enumerate(outputs[2:]):
         for answer in output.outputs:
@@ -103,7 +121,9 @@ def test_forms_hold_beside_adapters_and_leave_their_batch_mates_alone(llm, tiny_
 
 def answer(llm, form, favoured, **options):
     bias = {llm.get_tokenizer().convert_tokens_to_ids(token): 100 for token in favoured}
-    return llm.generate("a", asking(form, seed=0, logit_bias=bias, **options), use_tqdm=False)[0].outputs[0]
+    return llm.generate("a", asking(form, seed=0, logit_bias=bias, **options), use_tqdm=False)[
+        0
+    ].outputs[0]
 
 
 def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
@@ -111,7 +131,10 @@ def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
     assert output.finish_reason == "stop"
     assert is_invoice(output.text)
     assert json.loads(answer(llm, {"json_object": True}, ["}", END]).text) == {}
-    assert answer(llm, {"json": {"const": [1]}, "whitespace_pattern": r"\t{1,2}"}, ["ĉ"]).text.strip() == "[\t\t1\t\t]"
+    assert (
+        answer(llm, {"json": {"const": [1]}, "whitespace_pattern": r"\t{1,2}"}, ["ĉ"]).text.strip()
+        == "[\t\t1\t\t]"
+    )
 
 
 def test_an_answer_cut_short_says_so(llm):
@@ -119,7 +142,12 @@ def test_an_answer_cut_short_says_so(llm):
 
 
 def test_a_grammar_without_an_end_never_stops(llm):
-    assert answer(llm, {"grammar": 'start: "a" never\nnever: "b" never'}, [], max_tokens=5).finish_reason != "stop"
+    assert (
+        answer(
+            llm, {"grammar": 'start: "a" never\nnever: "b" never'}, [], max_tokens=5
+        ).finish_reason
+        != "stop"
+    )
 
 
 def test_a_failed_matcher_or_a_banned_row_gives_no_token(family, compiler):
@@ -222,7 +250,9 @@ def test_a_slow_compilation_is_killed_and_the_next_one_works(compiler):
 def test_threads_get_their_own_grammars_from_a_bounded_cache(compiler):
     grammars, asked = compiler(), [asking({"regex": f"x{index}y"}) for index in range(100)]
     with ThreadPoolExecutor(8) as pool:
-        assert all(f"x{index}y" in each for index, each in enumerate(pool.map(grammars.compile, asked)))
+        assert all(
+            f"x{index}y" in each for index, each in enumerate(pool.map(grammars.compile, asked))
+        )
     grammars.close()
     grammars.compile(asked[-1])
     assert grammars.worker is None
@@ -236,15 +266,21 @@ def test_the_worker_has_no_torch_and_ends_with_its_parent(compiler):
     worker = grammars.worker
     if sys.platform == "linux":
         assert "libtorch" not in Path(f"/proc/{worker.pid}/maps").read_text()
-    worker.stdin.write(json.dumps(["choice", json.dumps(SLOW["choice"]), None, 60]).encode() + b"\n")
+    worker.stdin.write(
+        json.dumps(["choice", json.dumps(SLOW["choice"]), None, 60]).encode() + b"\n"
+    )
     worker.stdin.close()  # which is all that it sees of a parent's death
     assert worker.wait(10) == 0
 
 
 @pytest.mark.slow
 def test_a_real_model_fills_in_an_invoice(smollm):
-    chat = conversation("Invoice AB-123 from Acme, for 40 and 12 dollars, is paid. Write it as JSON.", [])
+    chat = conversation(
+        "Invoice AB-123 from Acme, for 40 and 12 dollars, is paid. Write it as JSON.", []
+    )
     params = [asking(form, n=3, seed=0, temperature=0.7) for form, _ in FORMS]
     outputs = LLM(smollm, max_model_len=1024).chat([chat] * len(FORMS), params, use_tqdm=False)
     for output, (_, valid) in zip(outputs, FORMS, strict=True):
-        assert all(each.finish_reason == "stop" and valid(each.text) for each in output.outputs), output.outputs
+        assert all(each.finish_reason == "stop" and valid(each.text) for each in output.outputs), (
+            output.outputs
+        )

@@ -8,13 +8,22 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers.models.granite4_vision.modeling_granite4_vision import Granite4VisionTextDecoderLayer
+from transformers.models.granite4_vision.modeling_granite4_vision import (
+    Granite4VisionTextDecoderLayer,
+)
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
 import tiny
 
 TILE = 32
-TAGS = ("<chart2code>", "<chart2csv>", "<chart2summary>", "<tables_json>", "<tables_html>", "<tables_otsl>")
+TAGS = (
+    "<chart2code>",
+    "<chart2csv>",
+    "<chart2summary>",
+    "<tables_json>",
+    "<tables_html>",
+    "<tables_otsl>",
+)
 # It has the published template's habits: a tag replaces its message, and a plain string is indented.
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}"
@@ -51,20 +60,26 @@ class Reference:
 
     def inputs(self, text, images=()):
         content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        prompt = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        prompt = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
         return dict(self.processor(text=prompt, images=list(images) or None, return_tensors="pt"))
 
     def tiles(self, inputs):
         grids = self.model.config.image_grid_pinpoints
         return [
             ((tile * 0.5 + 0.5) * 255).round().byte().permute(1, 2, 0).numpy()
-            for padded, size in zip(inputs.get("pixel_values", ()), inputs.get("image_sizes", ()), strict=True)
+            for padded, size in zip(
+                inputs.get("pixel_values", ()), inputs.get("image_sizes", ()), strict=True
+            )
             for tile in padded[: image_size_to_num_patches(size, grids, TILE)]
         ]
 
     @torch.no_grad()
     def logits(self, model, inputs, continuation):
-        ids = torch.cat([inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1)
+        ids = torch.cat(
+            [inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1
+        )
         inputs = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return model(**inputs, use_cache=False).logits[0, -len(continuation) :]
 
@@ -72,8 +87,12 @@ class Reference:
 class _SharedMlp(torch.nn.Module):
     def __init__(self, mlp):
         super().__init__()
-        self.input_linear = torch.nn.Linear(mlp.up_proj.in_features, 2 * mlp.up_proj.out_features, bias=False)
-        self.input_linear.weight.data = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).detach()
+        self.input_linear = torch.nn.Linear(
+            mlp.up_proj.in_features, 2 * mlp.up_proj.out_features, bias=False
+        )
+        self.input_linear.weight.data = torch.cat(
+            [mlp.gate_proj.weight, mlp.up_proj.weight]
+        ).detach()
         self.output_linear = mlp.down_proj
 
     def forward(self, x):
@@ -156,7 +175,9 @@ def save(folder, hybrid=False):
         architectures=["Granite4VisionForConditionalGeneration"],
     )
     model = tiny.randomize(transformers.Granite4VisionForConditionalGeneration(config))
-    model.model.language_model.norm.weight.data[::2] *= -1  # or the tied head would only repeat the last token
+    model.model.language_model.norm.weight.data[
+        ::2
+    ] *= -1  # or the tied head would only repeat the last token
     images = transformers.LlavaNextImageProcessorPil(
         size={"height": TILE, "width": TILE},
         crop_size={"height": TILE, "width": TILE},

@@ -40,8 +40,14 @@ class Reference:
         }
 
     def inputs(self, text, images=(), **options):
-        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}] if images else text
-        prompt = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        content = (
+            [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
+            if images
+            else text
+        )
+        prompt = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
         # The authors round to whole merged patches; left to itself, transformers rounds to single ones.
         options |= {"images": list(images), "patch_size": 2 * PATCH} if images else {}
         return dict(self.processor(text=prompt, return_tensors="pt", **options))
@@ -50,7 +56,10 @@ class Reference:
         images = self.processor.image_processor
         mean, std = torch.tensor(images.image_mean), torch.tensor(images.image_std)
         return [
-            ((padded[:, :height, :width].permute(1, 2, 0) * std + mean) * 255).round().byte().numpy()
+            ((padded[:, :height, :width].permute(1, 2, 0) * std + mean) * 255)
+            .round()
+            .byte()
+            .numpy()
             for padded, (height, width) in zip(
                 inputs.get("pixel_values", ()), inputs.get("image_sizes", ()), strict=True
             )
@@ -58,14 +67,18 @@ class Reference:
 
     @torch.no_grad()
     def logits(self, model, inputs, continuation):
-        ids = torch.cat([inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1)
+        ids = torch.cat(
+            [inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1
+        )
         inputs = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return model(**inputs, use_cache=False).logits[0, -len(continuation) :]
 
 
 def save(folder, mistral=False):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *IMAGE_TOKENS.values()]
-    tokenizer = tiny.make_tokenizer(special, TEMPLATE, eos_token="<|im_end|>", extra_special_tokens=IMAGE_TOKENS)
+    tokenizer = tiny.make_tokenizer(
+        special, TEMPLATE, eos_token="<|im_end|>", extra_special_tokens=IMAGE_TOKENS
+    )
     parts = {
         "vision_config": {
             "model_type": "pixtral",
@@ -80,7 +93,12 @@ def save(folder, mistral=False):
         },
         "text_config": tiny.DECODER
         | tiny.token_settings(tokenizer)
-        | {"model_type": "qwen3", "head_dim": 32, "max_position_embeddings": 2048, "rope_theta": 1e6},
+        | {
+            "model_type": "qwen3",
+            "head_dim": 32,
+            "max_position_embeddings": 2048,
+            "rope_theta": 1e6,
+        },
     }
     if mistral:
         config = transformers.Mistral3Config(**parts, image_token_index=tokenizer.image_token_id)
@@ -89,12 +107,18 @@ def save(folder, mistral=False):
         config = transformers.LightOnOcrConfig(**parts, image_token_id=tokenizer.image_token_id)
         model = transformers.LightOnOcrForConditionalGeneration(config)
     tiny.randomize(model)
-    model.model.language_model.norm.weight.data[::2] *= -1  # or the tied head would only repeat the last token
+    model.model.language_model.norm.weight.data[
+        ::2
+    ] *= -1  # or the tied head would only repeat the last token
     model.save_pretrained(folder)
     published = {"architectures": ["LightOnOCRForConditionalGeneration"], "model_type": "mistral3"}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | published))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | published)
+    )
     images = transformers.PixtralImageProcessorPil(patch_size=PATCH, size={"longest_edge": EDGE})
-    processor = transformers.LightOnOcrProcessor(images, tokenizer, patch_size=PATCH, chat_template=TEMPLATE)
+    processor = transformers.LightOnOcrProcessor(
+        images, tokenizer, patch_size=PATCH, chat_template=TEMPLATE
+    )
     if mistral:
         processor.save_pretrained(folder)  # nests the image settings in processor_config.json
     else:

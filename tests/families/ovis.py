@@ -16,8 +16,17 @@ from tiny import DECODER, make_tokenizer, randomize, token_settings
 
 WORDS, STRIDE = 72, 2
 TILE, START, GRID, COLUMN, ROW, END = range(-300, -306, -1)  # the authors' ids
-CLIP = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-TOWER = {"hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 14}
+CLIP = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+TOWER = {
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 14,
+}
 DECODER_TARGETS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
 
 
@@ -26,7 +35,9 @@ class Formatter:
     name: str
     prompt: str  # around one user message
     strips: bool
-    special: tuple[str, ...]  # the end of a text, the end of a turn, what stands for an image's row, and others
+    special: tuple[
+        str, ...
+    ]  # the end of a text, the end of a turn, what stands for an image's row, and others
 
 
 FORMATTERS = {
@@ -86,7 +97,9 @@ class Siglip(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.vision_model = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**TOWER, image_size=76))
+        self.vision_model = transformers.SiglipVisionModel(
+            transformers.SiglipVisionConfig(**TOWER, image_size=76)
+        )
 
     def forward(self, pixels):
         return self.vision_model.encoder(self.vision_model.embeddings(pixels)).last_hidden_state
@@ -100,13 +113,17 @@ class Aim(nn.Module):
         width, inner = TOWER["hidden_size"], TOWER["intermediate_size"]
         norm, linear = partial(nn.RMSNorm, width, 1e-5), partial(nn.Linear, bias=False)
         patchifier = holder(proj=nn.Conv2d(3, width, 14, 14), norm=norm())
-        self.preprocessor = holder(patchifier=patchifier, pos_embed=nn.Parameter(torch.zeros(1, 16, width)))
+        self.preprocessor = holder(
+            patchifier=patchifier, pos_embed=nn.Parameter(torch.zeros(1, 16, width))
+        )
         blocks = (
             holder(
                 norm_1=norm(),
                 attn=holder(qkv=linear(width, 3 * width), proj=linear(width, width)),
                 norm_2=norm(),
-                mlp=holder(fc1=linear(width, inner), fc2=linear(inner, width), fc3=linear(width, inner)),
+                mlp=holder(
+                    fc1=linear(width, inner), fc2=linear(inner, width), fc3=linear(width, inner)
+                ),
             )
             for _ in range(TOWER["num_hidden_layers"])
         )
@@ -116,7 +133,9 @@ class Aim(nn.Module):
         patchifier = self.preprocessor.patchifier
         x = patchifier.norm(patchifier.proj(pixels).flatten(2).mT) + self.preprocessor.pos_embed
         for block in self.trunk.blocks:
-            qkv = block.attn.qkv(block.norm_1(x)).unflatten(2, (3, TOWER["num_attention_heads"], -1))
+            qkv = block.attn.qkv(block.norm_1(x)).unflatten(
+                2, (3, TOWER["num_attention_heads"], -1)
+            )
             mixed = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
             x = x + block.attn.proj(mixed.transpose(1, 2).flatten(2))
             normed = block.norm_2(x)
@@ -132,9 +151,13 @@ class Table(nn.Embedding):
 class OriginalModel(nn.Module):
     def __init__(self, config, backbone):
         super().__init__()
-        self.llm = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        self.llm = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager"
+        )
         head = nn.Linear(TOWER["hidden_size"] * STRIDE**2, WORDS - 5, bias=False)
-        self.visual_tokenizer = holder(backbone=backbone, head=nn.Sequential(head, nn.LayerNorm(WORDS - 5)))
+        self.visual_tokenizer = holder(
+            backbone=backbone, head=nn.Sequential(head, nn.LayerNorm(WORDS - 5))
+        )
         self.vte = Table(WORDS, config.hidden_size)
 
     def forward(self, ids, pixels):
@@ -144,10 +167,16 @@ class OriginalModel(nn.Module):
             gain = rows.shape[1] ** 0.5 if self.llm.config.model_type == "gemma2" else 1
             features = self.visual_tokenizer.backbone(pixels)
             side = round(features.shape[1] ** 0.5)
-            grid = features.new_zeros(len(pixels), side + side % 2, side + side % 2, features.shape[2])
+            grid = features.new_zeros(
+                len(pixels), side + side % 2, side + side % 2, features.shape[2]
+            )
             grid[:, :side, :side] = features.unflatten(1, (side, side))
-            blocks = torch.cat([grid[:, y::2, x::2] for y in (0, 1) for x in (0, 1)], dim=3).flatten(0, 2)
-            rows[ids == TILE] = gain * self.vte(functional.pad(self.visual_tokenizer.head(blocks).softmax(1), (0, 5)))
+            blocks = torch.cat(
+                [grid[:, y::2, x::2] for y in (0, 1) for x in (0, 1)], dim=3
+            ).flatten(0, 2)
+            rows[ids == TILE] = gain * self.vte(
+                functional.pad(self.visual_tokenizer.head(blocks).softmax(1), (0, 5))
+            )
             for word, indicator in enumerate((START, GRID, COLUMN, ROW, END), WORDS - 5):
                 rows[ids == indicator] = gain * self.vte(torch.eye(WORDS)[word])
         return self.llm(inputs_embeds=rows[None], use_cache=False).logits[0]
@@ -156,7 +185,12 @@ class OriginalModel(nn.Module):
 def boxes(width, height, rows, columns):
     wide, tall = width // columns, height // rows
     return [
-        (c * wide, r * tall, width if c == columns - 1 else (c + 1) * wide, height if r == rows - 1 else (r + 1) * tall)
+        (
+            c * wide,
+            r * tall,
+            width if c == columns - 1 else (c + 1) * wide,
+            height if r == rows - 1 else (r + 1) * tall,
+        )
         for r in range(rows)
         for c in range(columns)
     ]
@@ -187,17 +221,29 @@ class Original:
         self.folder, self.formatter = folder, FORMATTERS[kind]
         # The tokenizer's own template is not the authors' format, and must not be used.
         self.tokenizer = make_tokenizer(self.formatter.special, eos_token=self.formatter.special[0])
-        settings = DECODER | token_settings(self.tokenizer) | DECODERS[kind] | {"max_position_embeddings": 4096}
+        settings = (
+            DECODER
+            | token_settings(self.tokenizer)
+            | DECODERS[kind]
+            | {"max_position_embeddings": 4096}
+        )
         decoder = transformers.AutoConfig.for_model(kind, **settings)
         backbone = Aim() if kind == "qwen2" else Siglip()
         self.model = model = randomize(OriginalModel(decoder, backbone))
         sharpen(model, model.visual_tokenizer.head[1], model.vte)
         self.side = side = backbone.config["image_size"]
         if kind == "qwen2":
-            self.pixels = CLIP | {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+            self.pixels = CLIP | {
+                "size": {"shortest_edge": side},
+                "crop_size": {"height": side, "width": side},
+            }
             tower = r"trunk\.blocks\.\d+\.(attn\.(qkv|proj)|mlp\.fc\d)"
         else:
-            self.pixels = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"height": side, "width": side}}
+            self.pixels = {
+                "image_mean": [0.5] * 3,
+                "image_std": [0.5] * 3,
+                "size": {"height": side, "width": side},
+            }
             tower = r"vision_model\.encoder\.layers\.\d+\.(self_attn\.\w+_proj|mlp\.fc\d)"
         self.targets = {
             "tower": rf"visual_tokenizer\.backbone\.{tower}",
@@ -225,24 +271,42 @@ class Original:
         self.tokenizer.save_pretrained(folder)
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "preprocessor_config.json").write_text(json.dumps(self.pixels | {"resample": 3}))
-        save_file({name: weight.detach() for name, weight in model.named_parameters()}, folder / "model.safetensors")
+        save_file(
+            {name: weight.detach() for name, weight in model.named_parameters()},
+            folder / "model.safetensors",
+        )
 
     def inputs(self, text, images=()):
         query = "<image>\n" * len(images) + text
         prompt = self.formatter.prompt.format(query.strip() if self.formatter.strips else query)
-        ids, *texts = (self.tokenizer.encode(piece, add_special_tokens=False) for piece in prompt.split("<image>"))
+        ids, *texts = (
+            self.tokenizer.encode(piece, add_special_tokens=False)
+            for piece in prompt.split("<image>")
+        )
         tile, crops = [TILE] * ((self.side // 14 + 1) // 2) ** 2, []
         for image, after in zip(images, texts, strict=True):
             rows, columns = best_grid(*image.size, self.side)
             ids += [START, *tile, GRID]
             crops.append(self._fit(image))
-            for index, box in enumerate(boxes(*image.size, rows, columns) if rows * columns > 1 else [], 1):
-                ids += tile + ([] if index == rows * columns else [COLUMN if index % columns else ROW])
+            for index, box in enumerate(
+                boxes(*image.size, rows, columns) if rows * columns > 1 else [], 1
+            ):
+                ids += tile + (
+                    [] if index == rows * columns else [COLUMN if index % columns else ROW]
+                )
                 crops.append(self._fit(image.crop(box)))
             ids += [END, *after]
-        ids, filler = torch.tensor(ids), self.tokenizer.convert_tokens_to_ids(self.formatter.special[2])
+        ids, filler = (
+            torch.tensor(ids),
+            self.tokenizer.convert_tokens_to_ids(self.formatter.special[2]),
+        )
         pixels = torch.stack([self._canvas(crop) for crop in crops]) if crops else None
-        return {"input_ids": ids.where(ids >= 0, filler)[None], "ids": ids, "crops": crops, "pixels": pixels}
+        return {
+            "input_ids": ids.where(ids >= 0, filler)[None],
+            "ids": ids,
+            "crops": crops,
+            "pixels": pixels,
+        }
 
     def _fit(self, crop):
         short = max(1, int(min(crop.size) / max(crop.size) * self.side))
@@ -284,9 +348,15 @@ class Converted:
             "language model": rf"model\.language_model{DECODER_TARGETS}",
         }
         marks = [f"<IMG_{name}>" for name in ("ATOM", "START", "GRID", "COL", "ROW", "END")]
-        tokenizer = make_tokenizer([*FORMATTERS["qwen2"].special, *marks], self.template, eos_token="<|im_end|>")
+        tokenizer = make_tokenizer(
+            [*FORMATTERS["qwen2"].special, *marks], self.template, eos_token="<|im_end|>"
+        )
         atom, *indicators = tokenizer.convert_tokens_to_ids(marks)
-        decoder = DECODER | token_settings(tokenizer) | {"max_position_embeddings": 2048, "tie_word_embeddings": True}
+        decoder = (
+            DECODER
+            | token_settings(tokenizer)
+            | {"max_position_embeddings": 2048, "tie_word_embeddings": True}
+        )
         config = transformers.Ovis2Config(
             vision_config=TOWER | {"image_size": 56, "hidden_stride": STRIDE, "vocab_size": WORDS},
             text_config={"model_type": "qwen2", **decoder},
@@ -296,19 +366,30 @@ class Converted:
             hidden_size=decoder["hidden_size"],
         )
         self.model = model = randomize(transformers.Ovis2ForConditionalGeneration(config))
-        sharpen(model, model.model.vision_tower.head_norm, model.model.visual_embeddings_table).save_pretrained(folder)
-        images = transformers.Ovis2ImageProcessorPil(size={"height": 56, "width": 56}, crop_to_patches=True, **CLIP)
-        self.processor = transformers.Ovis2Processor(images, tokenizer, self.template, image_seq_length=4)
+        sharpen(
+            model, model.model.vision_tower.head_norm, model.model.visual_embeddings_table
+        ).save_pretrained(folder)
+        images = transformers.Ovis2ImageProcessorPil(
+            size={"height": 56, "width": 56}, crop_to_patches=True, **CLIP
+        )
+        self.processor = transformers.Ovis2Processor(
+            images, tokenizer, self.template, image_seq_length=4
+        )
         self.processor.save_pretrained(folder)
 
     def inputs(self, text, images=()):
         content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        prompt = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        prompt = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
         return dict(self.processor(text=prompt, images=list(images) or None, return_tensors="pt"))
 
     def tiles(self, inputs):
         tiles = (tile.permute(1, 2, 0).numpy() for tile in inputs.get("pixel_values", ()))
-        return [((tile * CLIP["image_std"] + CLIP["image_mean"]) * 255).round().astype(np.uint8) for tile in tiles]
+        return [
+            ((tile * CLIP["image_std"] + CLIP["image_mean"]) * 255).round().astype(np.uint8)
+            for tile in tiles
+        ]
 
     @torch.no_grad()
     def logits(self, model, inputs, continuation):

@@ -44,8 +44,14 @@ class Reference(Protocol):
         """Row i predicts continuation[i]. `model` is `self.model`, or PEFT's wrap of a copy."""
 
 
-MODULES = sorted(path.stem for path in Path(__file__).parent.glob("*.py") if not path.stem.startswith("test_"))
-CASES = {name: save for each in MODULES for name, save in importlib.import_module(f"families.{each}").CASES.items()}
+MODULES = sorted(
+    path.stem for path in Path(__file__).parent.glob("*.py") if not path.stem.startswith("test_")
+)
+CASES = {
+    name: save
+    for each in MODULES
+    for name, save in importlib.import_module(f"families.{each}").CASES.items()
+}
 PARTS = ("tower", "connector", "language model")
 TEXT = "what is in the picture?"
 IMAGES = {
@@ -78,7 +84,9 @@ def native(reference):
 @pytest.fixture(scope="module")
 def adapters(reference, tmp_path_factory):
     """For each part and for all of them, a request and PEFT's own model."""
-    targets = reference.targets | {"all": "|".join(f"(?:{reference.targets[part]})" for part in PARTS)}
+    targets = reference.targets | {
+        "all": "|".join(f"(?:{reference.targets[part]})" for part in PARTS)
+    }
     made = {None: (None, reference.model)}
     for number, (part, pattern) in enumerate(targets.items(), 1):
         folder = tmp_path_factory.mktemp("adapter")
@@ -90,7 +98,14 @@ def adapters(reference, tmp_path_factory):
 @pytest.fixture(scope="module")
 def solo(native, adapters):
     """The answers to (adapter, images), each asked alone and with no cache."""
-    asked = [(None, "text"), (None, "one"), (None, "several"), ("all", "text"), ("all", "several"), ("all", "one")]
+    asked = [
+        (None, "text"),
+        (None, "one"),
+        (None, "several"),
+        ("all", "text"),
+        ("all", "several"),
+        ("all", "one"),
+    ]
     asked += [(part, "one") for part in PARTS]
     found = {case: answers(native, adapters, [case])[case] for case in asked}
     assert len({str(answer) for answer in found.values()}) == len(asked)
@@ -103,7 +118,9 @@ def ask(llm, images, lora=None, text=TEXT):
 
 def answers(llm, adapters, asked):
     chats = [conversation(TEXT, IMAGES[images]) for _, images in asked]
-    outputs = llm.chat(chats, GREEDY, use_tqdm=False, lora_request=[adapters[part][0] for part, _ in asked])
+    outputs = llm.chat(
+        chats, GREEDY, use_tqdm=False, lora_request=[adapters[part][0] for part, _ in asked]
+    )
     return {case: output.outputs[0].logprobs for case, output in zip(asked, outputs, strict=True)}
 
 
@@ -113,12 +130,16 @@ def request_for(runtime, images, lora=None):
 
 def ours(runtime, images, lora=None, tokens=TOKENS):
     folders = runtime.chooser.choose(lora, has_images=bool(IMAGES[images]))
-    return runtime.engine.score(request_for(runtime, images).prompt, tokens, runtime.engine.adapters.load(folders))
+    return runtime.engine.score(
+        request_for(runtime, images).prompt, tokens, runtime.engine.adapters.load(folders)
+    )
 
 
 @torch.no_grad()
 def theirs(reference, images, model=None, tokens=TOKENS):
-    return reference.logits(reference.model if model is None else model, reference.inputs(TEXT, IMAGES[images]), tokens)
+    return reference.logits(
+        reference.model if model is None else model, reference.inputs(TEXT, IMAGES[images]), tokens
+    )
 
 
 @pytest.mark.parametrize("images", ["text", "one", "several"])
@@ -126,7 +147,9 @@ def test_token_ids_and_pixels(reference, exact, images):
     prompt, inputs = request_for(exact, images).prompt, reference.inputs(TEXT, IMAGES[images])
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
     tiles = [tile.pixels for image in prompt.images for tile in image.tiles]
-    for tile, expected in zip(tiles, reference.tiles(inputs) if IMAGES[images] else [], strict=True):
+    for tile, expected in zip(
+        tiles, reference.tiles(inputs) if IMAGES[images] else [], strict=True
+    ):
         np.testing.assert_array_equal(tile, expected, strict=True)
 
 
@@ -148,13 +171,17 @@ def test_adapters_match_peft(reference, exact, adapters, part):
     lora, model = adapters[part]
     images = "several" if part == "all" else "one"
     expected = theirs(reference, images, model)
-    assert (expected - ours(exact, images)).abs().max() > 20 * TOLERANCE, "too small a change to prove anything"
+    assert (expected - ours(exact, images)).abs().max() > 20 * TOLERANCE, (
+        "too small a change to prove anything"
+    )
     torch.testing.assert_close(ours(exact, images, lora), expected, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("part", [None, "all"])
 def test_the_native_path_is_close_to_float32(exact, native, adapters, part):
-    expected, found = (ours(runtime, "several", adapters[part][0]) for runtime in (exact, native._runtime))
+    expected, found = (
+        ours(runtime, "several", adapters[part][0]) for runtime in (exact, native._runtime)
+    )
     assert (found - expected).norm() / expected.norm() < 0.05
 
 
@@ -163,7 +190,13 @@ def test_a_mixed_batch_equals_the_solo_runs(reference, adapters, solo):
 
 
 def mixed_batch(adapters):
-    asked = [("all", "several"), (None, "one"), ("language model", "one"), ("tower", "one"), (None, "text")]
+    asked = [
+        ("all", "several"),
+        (None, "one"),
+        ("language model", "one"),
+        ("tower", "one"),
+        (None, "text"),
+    ]
     return [(adapters[part][0], IMAGES[images]) for part, images in asked]
 
 
@@ -174,7 +207,10 @@ def test_two_processes_match_one(reference, adapters, kind, dtype):
     options = {"dtype": dtype, "max_num_batched_tokens": 37}  # which cuts images
     one, two = (start(reference.folder, **options, **{kind: size}) for size in (1, 2))
     family = two._runtime.family
-    assert {2 * (layer + 0.5) > family.decoder.layers for layer in family.deepstack_layers} in (set(), {False, True})
+    assert {2 * (layer + 0.5) > family.decoder.layers for layer in family.deepstack_layers} in (
+        set(),
+        {False, True},
+    )
     # Each shard of a layer is quantized by itself.
     tolerance = 0.06 if (kind, dtype) == ("tensor_parallel_size", "auto") else 1e-4
     assert_near(*(logprobs(llm, mixed_batch(adapters)) for llm in (two, one)), tolerance)
@@ -195,15 +231,27 @@ def test_cuda_matches_the_reference(reference, adapters, dtype, tolerance):
 
 
 def test_a_step_that_is_small_enough_to_replay_still_takes_its_features(reference, native):
-    params, chat = SamplingParams(max_tokens=1, prompt_logprobs=0), conversation(TEXT, IMAGES["one"])
+    params, chat = (
+        SamplingParams(max_tokens=1, prompt_logprobs=0),
+        conversation(TEXT, IMAGES["one"]),
+    )
     replaying = LLM(reference.folder, max_num_batched_tokens=16)
-    found, expected = (llm.chat(chat, params, use_tqdm=False)[0].prompt_logprobs for llm in (replaying, native))
+    found, expected = (
+        llm.chat(chat, params, use_tqdm=False)[0].prompt_logprobs for llm in (replaying, native)
+    )
     assert found == expected
 
 
 def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):
-    tiles = [tile for image in request_for(exact, "several").prompt.images for tile in image.tiles for _ in range(2)]
-    routing = Routing((exact.engine.adapters.load(exact.chooser.choose(adapters["all"][0], has_images=True)),))
+    tiles = [
+        tile
+        for image in request_for(exact, "several").prompt.images
+        for tile in image.tiles
+        for _ in range(2)
+    ]
+    routing = Routing(
+        (exact.engine.adapters.load(exact.chooser.choose(adapters["all"][0], has_images=True)),)
+    )
 
     def encode(some):
         steps = exact.engine.model.vision.encode(some, routing)
@@ -212,7 +260,9 @@ def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):
                 next(steps)
         return list(end.value.value)
 
-    torch.testing.assert_close(encode(tiles), [encode([tile])[0] for tile in tiles], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        encode(tiles), [encode([tile])[0] for tile in tiles], rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_prefill_cut_inside_an_image(reference, exact, adapters, solo):
@@ -254,11 +304,17 @@ def test_placeholders_equal_encoded_rows_at_any_size(native):
     @example(10_000, 10_000, 1)
     def check(width, height, count):
         plan = family.plan((width, height), count, {})
-        assert list(plan.embedded) == sorted(set(plan.embedded)) and plan.embedded[-1] < len(plan.tokens)
+        assert list(plan.embedded) == sorted(set(plan.embedded)) and plan.embedded[-1] < len(
+            plan.tokens
+        )
         if width * height <= 4_000_000 and plan.layout not in rows:
-            rows[plan.layout] = native.encode_images([blank.resize((width, height))] * count)[0].tensor.shape
+            rows[plan.layout] = native.encode_images([blank.resize((width, height))] * count)[
+                0
+            ].tensor.shape
         elif plan.layout not in rows:
-            rows[plan.layout] = encode_as(native._runtime, blank.resize((500, 500)).convert("RGB"), plan).shape
+            rows[plan.layout] = encode_as(
+                native._runtime, blank.resize((500, 500)).convert("RGB"), plan
+            ).shape
         assert rows[plan.layout] == (len(plan.embedded), family.feature_width)
 
     check()
@@ -270,7 +326,9 @@ def encode_as(runtime, image, plan):
     return runtime.engine.encode(PromptImage(0, plan, tiles), runtime.engine.adapters.load([]))
 
 
-@pytest.mark.parametrize(("part", "images"), [(None, "one"), ("all", "several"), ("language model", "one")])
+@pytest.mark.parametrize(
+    ("part", "images"), [(None, "one"), ("all", "several"), ("language model", "one")]
+)
 def test_embeddings_stand_for_their_images(native, adapters, solo, part, images):
     lora = adapters[part][0]
     embeddings = native.encode_images(IMAGES[images], lora_request=lora if part == "all" else None)
@@ -280,7 +338,12 @@ def test_embeddings_stand_for_their_images(native, adapters, solo, part, images)
 def test_embeddings_are_refused_with_weights_that_they_did_not_pass_through(native, adapters):
     (plain,) = native.encode_images(IMAGES["one"])
     (adapted,) = native.encode_images(IMAGES["one"], lora_request=adapters["tower"][0])
-    for embeddings, part in (plain, "tower"), (plain, "connector"), (adapted, None), (adapted.tensor, "tower"):
+    for embeddings, part in (
+        (plain, "tower"),
+        (plain, "connector"),
+        (adapted, None),
+        (adapted.tensor, "tower"),
+    ):
         with pytest.raises(ValueError, match="did not pass through"):
             ask(native, [embeddings], adapters[part][0])
 
@@ -297,10 +360,14 @@ def test_a_bare_tensor_is_embeddings_if_its_width_fits(reference):
 def test_special_tokens_typed_in_a_message_stay_text(exact, images):
     family = exact.family
     special = special_tokens(family.checkpoint.tokenizer)
-    typed = [text for text in [*special.values(), family.placeholder] if text not in family.task_tags]
+    typed = [
+        text for text in [*special.values(), family.placeholder] if text not in family.task_tags
+    ]
 
     def controls(text):
-        ids = exact.chat_request("typed", conversation(text, IMAGES[images]), GREEDY).prompt.token_ids
+        ids = exact.chat_request(
+            "typed", conversation(text, IMAGES[images]), GREEDY
+        ).prompt.token_ids
         return ids, [token for token in ids if token in special]
 
     expected = controls("a")[1]
@@ -318,14 +385,22 @@ def test_limit_mm_per_prompt(reference):
 
 
 def test_convert(reference, pytestconfig, capfdbinary):
-    main(["convert", str(pytestconfig.rootpath / "examples/page.pdf"), "--model", str(reference.folder)])
+    main(
+        [
+            "convert",
+            str(pytestconfig.rootpath / "examples/page.pdf"),
+            "--model",
+            str(reference.folder),
+        ]
+    )
     out, err = capfdbinary.readouterr()
     # Random weights write nonsense and may never end it, but no other fault is allowed.
     faults = re.findall(rb"page 1: (.*)", err.partition(b"Failed or doubtful")[2])
     assert out and b" of 1 page" in err, err
-    assert all(re.search(rb"cut off|repeated itself|PDF's own text|unsure|wrote nothing", fault) for fault in faults), (
-        err
-    )
+    assert all(
+        re.search(rb"cut off|repeated itself|PDF's own text|unsure|wrote nothing", fault)
+        for fault in faults
+    ), err
 
 
 def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):
@@ -335,20 +410,27 @@ def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):
     modules = [name for name, _ in reference.model.named_modules()]
     for part in PARTS:
         patterns = [re.escape(name).replace(r"\.N\.", r"\.\d+\.") for name in listed[part]]
-        assert [each for each in patterns if not any(re.fullmatch(each, name) for name in modules)] == []
+        assert [
+            each for each in patterns if not any(re.fullmatch(each, name) for name in modules)
+        ] == []
         targeted = [name for name in modules if re.fullmatch(reference.targets[part], name)]
         assert any(re.fullmatch(each, name) for each in patterns for name in targeted)
 
 
 def test_dummy_weights_need_no_weight_files(reference, tmp_path):
     shutil.copytree(
-        reference.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*.safetensors*")
+        reference.folder,
+        tmp_path,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns("model*.safetensors*"),
     )
     answer = ask(LLM(tmp_path, load_format="dummy"), IMAGES["one"]).outputs[0]
     assert answer.finish_reason == "length" and np.isfinite(answer.cumulative_logprob)
 
 
-@pytest.mark.skipif("LORGNETTE_CHECKPOINT" not in os.environ, reason="LORGNETTE_CHECKPOINT names no checkpoint")
+@pytest.mark.skipif(
+    "LORGNETTE_CHECKPOINT" not in os.environ, reason="LORGNETTE_CHECKPOINT names no checkpoint"
+)
 def test_a_real_checkpoint_against_transformers():
     """For a hub id or a folder in a layout that transformers has a class for."""
     model, images = os.environ["LORGNETTE_CHECKPOINT"], [picture(640, 480)]
@@ -362,5 +444,7 @@ def test_a_real_checkpoint_against_transformers():
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
         found = runtime.engine.score(prompt, tokens)
         del runtime
-        assert (logits.softmax(1) * (logits.log_softmax(1) - found.log_softmax(1))).sum(1).mean() < limit
+        assert (logits.softmax(1) * (logits.log_softmax(1) - found.log_softmax(1))).sum(
+            1
+        ).mean() < limit
         assert dtype == "auto" or found.argmax(1).tolist() == tokens

@@ -35,7 +35,9 @@ def runtime(base):
 def shipped(base, tmp_path_factory):
     """The checkpoint with a decoder adapter of the published rank beside its weights, and PEFT's model of the two."""
     folder = shutil.copytree(base.folder, tmp_path_factory.mktemp("shipped") / "model")
-    model = make_adapter(base.model, folder, target_modules=base.targets["language model"], r=256, lora_alpha=256)
+    model = make_adapter(
+        base.model, folder, target_modules=base.targets["language model"], r=256, lora_alpha=256
+    )
     return replace(base, folder=folder, model=model)
 
 
@@ -96,7 +98,9 @@ def test_worked_examples(published, size, rows, columns, placeholders):
     plan = published.plan(size, 1, {})
     assert plan.layout[:2] == (columns, rows)
     assert len(plan.tokens) == len(plan.embedded) == placeholders
-    assert [tile.shape for tile in published.cut(picture(*size), plan)] == [(384, 384, 3)] * (1 + rows * columns)
+    assert [tile.shape for tile in published.cut(picture(*size), plan)] == [(384, 384, 3)] * (
+        1 + rows * columns
+    )
 
 
 def test_an_image_so_thin_that_its_whole_grid_is_trimmed(base, runtime):
@@ -144,7 +148,9 @@ def test_an_own_adapter_lies_on_top_of_the_shipped_one(base, shipped, tmp_path):
     merged = copy.deepcopy(shipped.model).merge_and_unload()
     model = make_adapter(merged, tmp_path, seed=1, target_modules="|".join(base.targets.values()))
     runtime = start(shipped)
-    assert differ(check(runtime, base, model, adapter=tmp_path), check(runtime, base, shipped.model))
+    assert differ(
+        check(runtime, base, model, adapter=tmp_path), check(runtime, base, shipped.model)
+    )
     check(runtime, base, model, images=(), adapter=tmp_path)
     check(start(shipped, default_mm_loras={"image": str(tmp_path)}), base, model)
 
@@ -152,7 +158,12 @@ def test_an_own_adapter_lies_on_top_of_the_shipped_one(base, shipped, tmp_path):
 def test_the_shipped_adapter_can_be_turned_off(base, shipped, tmp_path):
     runtime = start(shipped, use_shipped_lora=False)
     check(runtime, base, base.model)
-    check(runtime, base, make_adapter(base.model, tmp_path, target_modules=["q_proj"]), adapter=tmp_path)
+    check(
+        runtime,
+        base,
+        make_adapter(base.model, tmp_path, target_modules=["q_proj"]),
+        adapter=tmp_path,
+    )
     check(runtime, base, shipped.model, adapter=shipped.folder)
 
 

@@ -42,21 +42,33 @@ def internvl(tmp_path_factory):
 def test_tiling_at_the_published_size(h2ovl, example):
     size, of_12, rows_12, of_6, rows_6, second, rows_msac = example
     vision = h2ovl.config["vision_config"] | {"image_size": 448, "patch_size": 14}
-    family = open_family(EngineArgs(h2ovl.folder, hf_overrides={"force_image_size": 448, "vision_config": vision}))
+    family = open_family(
+        EngineArgs(h2ovl.folder, hf_overrides={"force_image_size": 448, "vision_config": vision})
+    )
 
     def planned(count, **options):
         plan = family.plan(size, count, options)
         assert len(plan.tokens) == len(plan.embedded) + 2
         return plan.layout[:2], len(plan.embedded)
 
-    assert planned(1, use_msac=False, max_dynamic_patch=12) == planned(2, max_patches=12) == (of_12, rows_12)
+    assert (
+        planned(1, use_msac=False, max_dynamic_patch=12)
+        == planned(2, max_patches=12)
+        == (of_12, rows_12)
+    )
     assert planned(1, use_msac=False) == planned(2) == (of_6, rows_6)
     assert planned(1) == (second or of_6, rows_msac)
     assert planned(2, dynamic_image_size=False) == ((1, 1), 256)
 
 
 @pytest.mark.parametrize(
-    "options", [{"min_dynamic_patch": 7}, {"max_dynamic_patch": 0}, {"use_msac": "yes"}, {"longest_edge": 100}]
+    "options",
+    [
+        {"min_dynamic_patch": 7},
+        {"max_dynamic_patch": 0},
+        {"use_msac": "yes"},
+        {"longest_edge": 100},
+    ],
 )
 def test_bad_image_options_are_refused_by_name(h2ovl, options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -67,22 +79,35 @@ def test_caches_tell_an_image_alone_from_the_same_beside_another(h2ovl):
     images, cached = [picture(150, 100), picture(40, 90, 1)], LLM(h2ovl.folder)
     for count in 1, 2, 1:
         chat = conversation("what?", images[:count])
-        assert cached.chat(chat, GREEDY)[0].outputs == LLM(h2ovl.folder).chat(chat, GREEDY)[0].outputs
+        assert (
+            cached.chat(chat, GREEDY)[0].outputs == LLM(h2ovl.folder).chat(chat, GREEDY)[0].outputs
+        )
 
 
 def test_templates(h2ovl, internvl):
-    turns = [{"role": role, "content": text} for role, text in [("user", " a "), ("assistant", "b"), ("user", "c")]]
+    turns = [
+        {"role": role, "content": text}
+        for role, text in [("user", " a "), ("assistant", "b"), ("user", "c")]
+    ]
     system = {"role": "system", "content": "s"}
     llm = LLM(h2ovl.folder)
-    assert llm.chat(turns, GREEDY)[0].prompt == "<|prompt|>a<|end|><|answer|>b<|end|><|prompt|>c<|end|><|answer|>"
+    assert (
+        llm.chat(turns, GREEDY)[0].prompt
+        == "<|prompt|>a<|end|><|answer|>b<|end|><|prompt|>c<|end|><|answer|>"
+    )
     with pytest.raises(ValueError, match="no system message"):
         llm.chat([system, *turns])
     rest = "<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n"
-    prompts = [output.prompt for output in LLM(internvl.folder).chat([turns[2:], [system, turns[2]]], GREEDY)]
+    prompts = [
+        output.prompt
+        for output in LLM(internvl.folder).chat([turns[2:], [system, turns[2]]], GREEDY)
+    ]
     assert prompts == [f"<|im_start|>system\n{text}{rest}" for text in (SYSTEM, "s")]
 
 
-@pytest.mark.parametrize(("case", "end"), [("h2ovl", "<|end|>"), ("h2ovl", "</s>"), ("internvl", "<|im_end|>")])
+@pytest.mark.parametrize(
+    ("case", "end"), [("h2ovl", "<|end|>"), ("h2ovl", "</s>"), ("internvl", "<|im_end|>")]
+)
 def test_stop_tokens(request, case, end):
     reference = request.getfixturevalue(case)
     params = SamplingParams(allowed_token_ids=[reference.tokenizer.convert_tokens_to_ids(end)])
@@ -93,7 +118,10 @@ def test_stop_tokens(request, case, end):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"llm_config": {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"]}}, "(?i)internlm2"),
+        (
+            {"llm_config": {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"]}},
+            "(?i)internlm2",
+        ),
         ({"use_llm_lora": 16}, "use_llm_lora"),
         ({"pad2square": True}, "pad2square"),
     ],
@@ -125,12 +153,18 @@ def test_the_assembled_oracle_agrees_with_transformers(tmp_path_factory, internv
     for name, weight in internvl.model.state_dict().items():
         for old, new in renames:
             name = re.sub(old, new, name)
-        names = [name.replace("attn.qkv", f"attention.{part}_proj") for part in "qkv"] if "qkv" in name else [name]
+        names = (
+            [name.replace("attn.qkv", f"attention.{part}_proj") for part in "qkv"]
+            if "qkv" in name
+            else [name]
+        )
         weights |= dict(zip(names, weight.chunk(len(names)), strict=True))
     converted.load_state_dict(weights)
     inputs = internvl.inputs("what?", [picture(150, 100)])
     with torch.no_grad():
-        ours, theirs = (internvl.logits(model, inputs, [70, 71]) for model in (internvl.model, converted))
+        ours, theirs = (
+            internvl.logits(model, inputs, [70, 71]) for model in (internvl.model, converted)
+        )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
@@ -147,7 +181,10 @@ def test_a_vllm_script(h2ovl, tmp_path):
     image = picture(150, 100)
     prompts = [
         "<|prompt|>Hello<|end|><|answer|>",
-        {"prompt": "<|prompt|><image>\nWhat is this?<|end|><|answer|>", "multi_modal_data": {"image": image}},
+        {
+            "prompt": "<|prompt|><image>\nWhat is this?<|end|><|answer|>",
+            "multi_modal_data": {"image": image},
+        },
     ]
     plain = llm.generate(prompts, GREEDY)
     adapted = llm.generate(prompts, GREEDY, lora_request=LoRARequest("all parts", 1, str(tmp_path)))

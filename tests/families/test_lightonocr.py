@@ -26,13 +26,21 @@ def reference(tmp_path_factory):
 def published(reference, tmp_path_factory):
     folder = shutil.copytree(reference.folder, tmp_path_factory.mktemp("published") / "model")
     path = folder / "preprocessor_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"patch_size": 14, "size": {"longest_edge": 1540}}))
-    return open_family(EngineArgs(folder, hf_overrides={"vision_config": {"image_size": 1540, "patch_size": 14}}))
+    path.write_text(
+        json.dumps(
+            json.loads(path.read_text()) | {"patch_size": 14, "size": {"longest_edge": 1540}}
+        )
+    )
+    return open_family(
+        EngineArgs(folder, hf_overrides={"vision_config": {"image_size": 1540, "patch_size": 14}})
+    )
 
 
 def prompt_for(reference, images, **options):
     runtime = Runtime(EngineArgs(reference.folder, dtype="float32", mm_processor_kwargs=options))
-    return runtime.chat_request("0", conversation("read", images), SamplingParams(max_tokens=1)).prompt
+    return runtime.chat_request(
+        "0", conversation("read", images), SamplingParams(max_tokens=1)
+    ).prompt
 
 
 @pytest.mark.parametrize(
@@ -65,19 +73,26 @@ def test_no_break_or_end_tokens_are_inserted(reference):
 @pytest.mark.parametrize("edge", [48, 50])
 def test_the_size_option(reference, edge):
     images, size = [picture(200, 130)], {"longest_edge": edge}
-    prompt, inputs = prompt_for(reference, images, size=size), reference.inputs("read", images, size=size)
+    prompt, inputs = (
+        prompt_for(reference, images, size=size),
+        reference.inputs("read", images, size=size),
+    )
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
     assert len(prompt.token_ids) < reference.inputs("read", images)["input_ids"].shape[1]
     np.testing.assert_array_equal(prompt.images[0].tiles[0].pixels, reference.tiles(inputs)[0])
 
 
-@pytest.mark.parametrize("size", [700, {"longest_edge": 0}, {"longest_edge": 1541}, {"shortest_edge": 700}])
+@pytest.mark.parametrize(
+    "size", [700, {"longest_edge": 0}, {"longest_edge": 1541}, {"shortest_edge": 700}]
+)
 def test_a_bad_size_is_refused(published, size):
     with pytest.raises(InputError, match="1 to 1540"):
         published.plan((100, 100), 1, {"size": size})
 
 
-def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(reference, published, tmp_path, monkeypatch):
+def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(
+    reference, published, tmp_path, monkeypatch
+):
     assert published.page.long_side == 1540
     seen, chat_job = [], Frontend.chat_job
 
@@ -94,7 +109,11 @@ def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(reference, pu
 
 
 @pytest.mark.parametrize(
-    "change", [{"text_config": {"model_type": "qwen3_5_text"}}, {"architectures": ["Qwen3_5ForConditionalGeneration"]}]
+    "change",
+    [
+        {"text_config": {"model_type": "qwen3_5_text"}},
+        {"architectures": ["Qwen3_5ForConditionalGeneration"]},
+    ],
 )
 def test_the_third_generation_is_refused_by_name(reference, change):
     with pytest.raises(CheckpointError, match=r"LightOnOCR (3|1 or 2 \(not 3\))"):

@@ -48,7 +48,9 @@ def prompt_of(runtime, messages):
 def with_tile(case, folder, side):
     CASES[case](folder)
     config = json.loads((folder / "config.json").read_text())
-    (config.get("vision_config") or config["visual_tokenizer_config"]["backbone_config"])["image_size"] = side
+    (config.get("vision_config") or config["visual_tokenizer_config"]["backbone_config"])[
+        "image_size"
+    ] = side
     (folder / "config.json").write_text(json.dumps(config))
     for path in folder.glob("*processor_config.json"):
         settings = json.loads(path.read_text())
@@ -58,7 +60,8 @@ def with_tile(case, folder, side):
 
 
 @pytest.mark.parametrize(
-    ("column", "case", "side"), [(0, "ovis1.6-gemma2", 384), (1, "ovis2", 448), (2, "ovis2-hf", 448)]
+    ("column", "case", "side"),
+    [(0, "ovis1.6-gemma2", 384), (1, "ovis2", 448), (2, "ovis2-hf", 448)],
 )
 def test_grids_at_the_published_tile_sizes(tmp_path, column, case, side):
     family = with_tile(case, tmp_path, side)
@@ -77,7 +80,9 @@ def test_grids_of_random_sizes_match_the_reference(start, case):
         if case in ORIGINALS:
             grid = list(best_grid(*size, reference.side))
         else:
-            grid = np.asarray(reference.processor.image_processor(picture(*size))["grids"])[0].tolist()
+            grid = np.asarray(reference.processor.image_processor(picture(*size))["grids"])[
+                0
+            ].tolist()
         assert list(family.plan(tuple(size), 1, {}).layout) == grid[::-1], size
 
 
@@ -131,12 +136,19 @@ def test_the_end_of_a_turn_stops_though_no_config_names_it(start, case):
 
 @pytest.mark.parametrize(
     ("case", "table"),
-    [*((case, "vte") for case in ORIGINALS), ("ovis2-hf", "visual_embeddings_table"), ("ovis2", "preprocessor")],
+    [
+        *((case, "vte") for case in ORIGINALS),
+        ("ovis2-hf", "visual_embeddings_table"),
+        ("ovis2", "preprocessor"),
+    ],
 )
 def test_an_adapter_may_replace_the_visual_words_or_the_positions(start, case, table, tmp_path):
     reference, runtime = start(case)
     adapted = make_adapter(
-        reference.model, tmp_path, target_modules=reference.targets["connector"], modules_to_save=[table]
+        reference.model,
+        tmp_path,
+        target_modules=reference.targets["connector"],
+        modules_to_save=[table],
     )
     images = [picture(150, 130)]
     expected = reference.logits(adapted, reference.inputs("what?", images), TOKENS)

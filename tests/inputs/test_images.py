@@ -25,7 +25,11 @@ def saved(image, format, **options):
 def assert_shows(data, expected, tolerance=0):
     """The same picture comes from the bytes, from Pillow's reading of them, and from a second pass."""
     expected = np.asarray(Image.fromarray(np.asarray(expected)).convert("RGB"), int)
-    for picture in (open_image(data), open_image(Image.open(io.BytesIO(data))), open_image(open_image(data))):
+    for picture in (
+        open_image(data),
+        open_image(Image.open(io.BytesIO(data))),
+        open_image(open_image(data)),
+    ):
         assert picture.mode == "RGB"
         assert np.abs(np.asarray(picture) - expected).mean() <= tolerance
 
@@ -60,7 +64,9 @@ def test_ordinary_forms_give_their_first_picture(mode, format, options):
     assert_shows(saved(PICTURE.convert(mode), format, **options), RGB, tolerance=6)
 
 
-@pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")])
+@pytest.mark.parametrize(
+    ("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")]
+)
 def test_alpha_is_laid_on_white(mode, format):
     ink = Image.new(mode, PICTURE.size, "black")
     ink.putalpha(Image.fromarray(255 - GREY))
@@ -85,7 +91,11 @@ def test_deep_grey_is_scaled():
 def test_a_fax_gets_its_true_proportions():
     fax = Image.fromarray(GREY > 100)
     assert_shows(saved(fax, "TIFF", compression="group4", dpi=(200, 200)), fax.convert("L"))
-    assert_shows(saved(fax, "TIFF", compression="group4", dpi=(200, 100)), fax.resize((48, 64)).convert("L"), 6)
+    assert_shows(
+        saved(fax, "TIFF", compression="group4", dpi=(200, 100)),
+        fax.resize((48, 64)).convert("L"),
+        6,
+    )
     assert open_image(saved(fax, "TIFF", dpi=(200, 100), tiffinfo={0x0112: 6})).size == (64, 48)
 
 
@@ -104,7 +114,14 @@ def test_tiff_pages(tmp_path):
 def test_arrays_follow_their_library_and_not_their_shape():
     strip = RGB[15:18, 15:18]  # 3x3x3
     tensor = torch.tensor(strip).permute(2, 0, 1)
-    for source in (strip, strip / 255, strip.astype(np.int64), strip.astype(np.uint16) * 257, tensor, tensor / 255):
+    for source in (
+        strip,
+        strip / 255,
+        strip.astype(np.int64),
+        strip.astype(np.uint16) * 257,
+        tensor,
+        tensor / 255,
+    ):
         assert np.array_equal(open_image(source), strip)
     assert open_image(np.zeros((1, 1, 1), np.uint8)).size == (1, 1)
 
@@ -162,4 +179,6 @@ def test_the_pixel_limit_itself_passes():
 def test_strips_leave_no_seam(monkeypatch):
     clear = Image.fromarray(np.dstack([RGB, GREY]))
     monkeypatch.setattr("lorgnette.inputs.images._STRIP", 5 * clear.width)
-    assert_shows(saved(clear, "PNG"), Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear))
+    assert_shows(
+        saved(clear, "PNG"), Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear)
+    )

@@ -100,14 +100,22 @@ def test_every_kind_of_address_gives_the_picture(site, tmp_path):
         ("{site}/missing/?signature=secret", {}, "missing/': the server answered 404"),
         ("{site}" + "/to/" * 6 + "/a.png", {}, "more than 5 times .limits.redirects"),
         ("{site}/to/{file}", {}, "must be http"),
-        ("{site}/trickle", {"limits": Limits(download_seconds=0.2)}, "took over 0.2 s .limits.download_seconds"),
+        (
+            "{site}/trickle",
+            {"limits": Limits(download_seconds=0.2)},
+            "took over 0.2 s .limits.download_seconds",
+        ),
         ("{site}/headers", {"limits": Limits(download_seconds=0.2)}, "took over 0.2 s"),
         ("{site}/cut", {}, "ended before the image"),
         ("{site}/cut", {"limits": Limits(download_bytes=len(PNG))}, "limits.download_bytes"),
         ("{site}/a.png", {"remote": True}, "not public"),
         ("data:;base64,QQ==QQ==", {}, "not valid base64"),
         ("{site}/a.png", {"domains": ["localhost"]}, "allowed_media_domains"),
-        ("http://localhost:{port}/to/{site}/a.png", {"domains": ["localhost"]}, "'127.0.0.1' is not in"),
+        (
+            "http://localhost:{port}/to/{site}/a.png",
+            {"domains": ["localhost"]},
+            "'127.0.0.1' is not in",
+        ),
         ("http://localhost@127.0.0.1:{port}/a.png", {"domains": ["localhost"]}, "no user name"),
     ],
 )
@@ -118,7 +126,9 @@ def test_refusals_name_the_cause(site, tmp_path, spool, url, rules, words):
 
 
 def test_the_size_limit_covers_a_whole_request(site, spool):
-    fetcher = Fetcher(MediaRules(domains=["127.0.0.1"], limits=Limits(download_bytes=2 * len(PNG))), spool)
+    fetcher = Fetcher(
+        MediaRules(domains=["127.0.0.1"], limits=Limits(download_bytes=2 * len(PNG))), spool
+    )
     assert [fetcher.locate(site).read_bytes() for _ in range(2)] == [PNG, PNG]
     with pytest.raises(InputError, match=f"{2 * len(PNG)} bytes"):
         fetcher.locate(site)
@@ -142,9 +152,21 @@ def test_a_stranger_learns_nothing_of_other_files(tmp_path, spool):
     (inside / "loop").symlink_to(inside / "loop")
     fetcher = Fetcher(MediaRules(folder=str(inside), remote=True), spool)
     assert fetcher.locate((inside / "a.png").as_uri()) == inside / "a.png"
-    names = ("../secret.png", "../absent.png", "link.png", "loop", "loop/../link.png", ".", "absent.png", "\0")
+    names = (
+        "../secret.png",
+        "../absent.png",
+        "link.png",
+        "loop",
+        "loop/../link.png",
+        ".",
+        "absent.png",
+        "\0",
+    )
     messages = set()
-    for asked, name in [*((fetcher, name) for name in names), (Fetcher(MediaRules(remote=True), spool), "a.png")]:
+    for asked, name in [
+        *((fetcher, name) for name in names),
+        (Fetcher(MediaRules(remote=True), spool), "a.png"),
+    ]:
         with pytest.raises(InputError, match="allowed_local_media_path") as caught:
             asked.locate(f"{inside}/{name}")
         messages.add(str(caught.value))
@@ -162,7 +184,10 @@ def test_a_data_url_may_be_split_anywhere(monkeypatch, spool, piece):
 
 def test_the_address_rule():
     hosts = Hosts(remote=True)
-    hosts.check("a.test", [PUBLIC, f"::ffff:{PUBLIC}", f"64:ff9b::{PUBLIC}", "2002:5db8:d822::", "2606:2800::1"])
+    hosts.check(
+        "a.test",
+        [PUBLIC, f"::ffff:{PUBLIC}", f"64:ff9b::{PUBLIC}", "2002:5db8:d822::", "2606:2800::1"],
+    )
     four = "0.0.0.0 127.0.0.1 10.0.0.1 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 192.0.0.192 224.0.0.1 240.0.0.1"
     six = ":: ::1 fe80::1%1 fec0::1 fd00::1 ff0e::1 2001::1 2002:7f00:1:: 64:ff9b:1::1"
     carried = [prefix + each for prefix in ("::ffff:", "64:ff9b::", "::") for each in four.split()]
@@ -205,7 +230,9 @@ def test_only_local_callers_use_a_proxy(site, spool, monkeypatch, remote, expect
 def test_tls_verifies_the_name(tmp_path, spool, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a.test -addext subjectAltName=DNS:a.test"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    subprocess.run(
+        [*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     monkeypatch.setattr(download, "_tls", lambda: ssl.create_default_context(cafile=certificate))
     fetcher = Fetcher(MediaRules(remote=True), spool)
@@ -220,7 +247,9 @@ def test_the_deadline_covers_the_look_up(spool, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(download, "_resolve", lambda _: release.wait(10) and [])
     with pytest.raises(InputError, match="download_seconds"):
-        Fetcher(MediaRules(limits=Limits(download_seconds=0.1), remote=True), spool).locate("http://a.test/")
+        Fetcher(MediaRules(limits=Limits(download_seconds=0.1), remote=True), spool).locate(
+            "http://a.test/"
+        )
     release.set()
 
 

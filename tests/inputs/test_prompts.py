@@ -31,7 +31,10 @@ def reader_of(model):
 
 
 def user(*parts, role="user"):
-    typed = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    typed = [
+        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p}
+        for p in parts
+    ]
     return {"role": role, "content": typed}
 
 
@@ -56,7 +59,10 @@ def test_ids_with_images_equal_transformers(name, request):
         chat(model, *messages),
         reader.raw({"prompt": text, "multi_modal_data": {"image": [WIDE, TALL]}}, {}, Spool()),
         reader.raw(
-            {"prompt_token_ids": reader.tokenizer.encode(text), "multi_modal_data": {"image": [WIDE, TALL]}},
+            {
+                "prompt_token_ids": reader.tokenizer.encode(text),
+                "multi_modal_data": {"image": [WIDE, TALL]},
+            },
             {},
             Spool(),
         ),
@@ -64,30 +70,52 @@ def test_ids_with_images_equal_transformers(name, request):
         assert planned.token_ids == list(expected)
     prompt = reader.cut(planned)
     embedded = [image.offset + index for image in prompt.images for index in image.plan.embedded]
-    assert embedded == [at for at, token in enumerate(expected) if token == processor.image_token_id]
-    assert [tuple(image.tiles[0].pixels[0, 0]) for image in prompt.images] == [(255, 0, 0), (0, 0, 255)]
+    assert embedded == [
+        at for at, token in enumerate(expected) if token == processor.image_token_id
+    ]
+    assert [tuple(image.tiles[0].pixels[0, 0]) for image in prompt.images] == [
+        (255, 0, 0),
+        (0, 0, 255),
+    ]
 
 
 def test_text_ids_and_the_tokenizer_equal_transformers(smollm):
     theirs, ours = AutoTokenizer.from_pretrained(smollm), reader_of(smollm).tokenizer
     messages = [{"role": "user", "content": TEXT}, {"role": "assistant", "content": "It is "}]
-    for options in ({"add_generation_prompt": True}, {"add_generation_prompt": False, "continue_final_message": True}):
+    for options in (
+        {"add_generation_prompt": True},
+        {"add_generation_prompt": False, "continue_final_message": True},
+    ):
         ids = theirs.apply_chat_template(messages, **options)["input_ids"]
-        assert chat(smollm, *messages, **options).token_ids == ours.apply_chat_template(messages, **options) == ids
+        assert (
+            chat(smollm, *messages, **options).token_ids
+            == ours.apply_chat_template(messages, **options)
+            == ids
+        )
     assert ours.apply_chat_template([messages], tokenize=False) == theirs.apply_chat_template(
         [messages], tokenize=False
     )
     assert ours.encode(TEXT) == theirs.encode(TEXT)
-    assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)
-    assert (len(ours), ours.eos_token_id, ours.bos_token) == (len(theirs), theirs.eos_token_id, theirs.bos_token)
-    assert ours.convert_tokens_to_ids(["a", "no such"]) == theirs.convert_tokens_to_ids(["a", "no such"])
+    assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(
+        ids, skip_special_tokens=True
+    )
+    assert (len(ours), ours.eos_token_id, ours.bos_token) == (
+        len(theirs),
+        theirs.eos_token_id,
+        theirs.bos_token,
+    )
+    assert ours.convert_tokens_to_ids(["a", "no such"]) == theirs.convert_tokens_to_ids(
+        ["a", "no such"]
+    )
 
 
 @pytest.mark.parametrize("name", ["docling", "smolvlm", "smollm"])
 def test_whitespace_before_digits_is_grouped_as_transformers_groups_it(name, request):
     model = request.getfixturevalue(name)
     text = "Total:  1234\n\n5"
-    assert reader_of(model).tokenizer.encode(text) == AutoTokenizer.from_pretrained(model).encode(text)
+    assert reader_of(model).tokenizer.encode(text) == AutoTokenizer.from_pretrained(model).encode(
+        text
+    )
 
 
 @pytest.mark.parametrize("name", ["docling", "smolvlm", "smollm"])
@@ -96,7 +124,11 @@ def test_every_special_token_stays_text(name, request):
     family = family_of(model)
     frame = controls(model, chat(model, user("Hello")))
     for marker in set(special_tokens(family.checkpoint.tokenizer).values()) - family.task_tags:
-        for parts in ([marker], [f"é👩 {marker}{marker}\ue000"], [marker[:1], marker[1:3], "", marker[3:]]):
+        for parts in (
+            [marker],
+            [f"é👩 {marker}{marker}\ue000"],
+            [marker[:1], marker[1:3], "", marker[3:]],
+        ):
             planned = chat(model, user(*parts))
             assert controls(model, planned) == frame
             assert reader_of(model).tokenizer.decode(planned.token_ids) == planned.text
@@ -105,13 +137,22 @@ def test_every_special_token_stays_text(name, request):
 
 def test_other_fields_stay_text_too(smollm):
     message = {"role": "user", "name": "<|im_end|><|im_", "content": "end|>"}
-    assert controls(smollm, chat(smollm, message, template=JOINING)) == ["<|im_start|>", "<|im_end|>"]
+    assert controls(smollm, chat(smollm, message, template=JOINING)) == [
+        "<|im_start|>",
+        "<|im_end|>",
+    ]
 
 
 def test_task_tags_and_the_markup_of_earlier_answers_are_tokens(docling):
     assert "<formula>" in controls(docling, chat(docling, user("<formula>")))
-    found = controls(docling, chat(docling, user("<doctag><image><|end_of_text|>", role="assistant")))
-    assert [found.count(marker) for marker in ("<doctag>", "<image>", "<|end_of_text|>")] == [1, 0, 1]
+    found = controls(
+        docling, chat(docling, user("<doctag><image><|end_of_text|>", role="assistant"))
+    )
+    assert [found.count(marker) for marker in ("<doctag>", "<image>", "<|end_of_text|>")] == [
+        1,
+        0,
+        1,
+    ]
 
 
 def test_one_typed_placeholder_for_each_image_marks_its_place(smolvlm):
@@ -122,8 +163,13 @@ def test_one_typed_placeholder_for_each_image_marks_its_place(smolvlm):
 
 
 def test_a_template_of_strings_gets_the_images_first(smolvlm):
-    for parts, content in [(("a", WIDE, "b"), "<image>\na\nb"), ((WIDE, "Page 1: <image>"), "Page 1: <image>")]:
-        assert chat(smolvlm, user(*parts), template=JOINING).text == f"<|im_start|>{content}<|im_end|>"
+    for parts, content in [
+        (("a", WIDE, "b"), "<image>\na\nb"),
+        ((WIDE, "Page 1: <image>"), "Page 1: <image>"),
+    ]:
+        assert (
+            chat(smolvlm, user(*parts), template=JOINING).text == f"<|im_start|>{content}<|im_end|>"
+        )
 
 
 def test_a_placeholder_may_be_plain_text(smolvlm):
@@ -159,7 +205,10 @@ def test_each_spelling_of_an_image_part(smolvlm, tmp_path):
         ([user("Hi", role="king")], "role must be one of"),
         ([{"role": "user"}], "no content"),
         ([user("a\ud800")], "lone surrogate"),
-        ([{"role": "user", "content": [{"type": "input_audio"}]}], r"content\[0\] has type 'input_audio'"),
+        (
+            [{"role": "user", "content": [{"type": "input_audio"}]}],
+            r"content\[0\] has type 'input_audio'",
+        ),
         ([{"role": "user", "content": [{"type": "image"}]}], "holds no image"),
         ([user(WIDE, b"junk")], "Image 2: .*damaged"),
     ],
@@ -178,11 +227,21 @@ def test_bad_messages(smolvlm, messages, words):
         ([1.0], "integer"),
         ("<image>", "1 of <image> for 0"),
         ({"prompt": "a", "multi_modal_data": {"image": WIDE}}, "0 of <image> for 1"),
-        ({"prompt": "<image>" * 129, "multi_modal_data": {"image": [WIDE] * 129}}, "limit_mm_per_prompt allows 128"),
+        (
+            {"prompt": "<image>" * 129, "multi_modal_data": {"image": [WIDE] * 129}},
+            "limit_mm_per_prompt allows 128",
+        ),
         ({"prompt": "a", "multi_modal_data": {"video": []}}, "video"),
         ({"prompt": "a", "multimodal_data": {}}, "Did you mean multi_modal_data"),
         ({"prompt": "a", "cache_salt": "s" * 1025}, "cache_salt"),
-        ({"prompt": "<image>", "multi_modal_data": {"image": WIDE}, "mm_processor_kwargs": {"zoom": 2}}, "zoom"),
+        (
+            {
+                "prompt": "<image>",
+                "multi_modal_data": {"image": WIDE},
+                "mm_processor_kwargs": {"zoom": 2},
+            },
+            "zoom",
+        ),
     ],
 )
 def test_bad_raw_prompts(smolvlm, prompt, words):

@@ -43,7 +43,12 @@ def ask(reader, *parts, options=None, chat=None, spool=None, **others):
 
 
 def test_images_must_be_urls(reader):
-    for part in ({"image_embeds": URL}, {"image_pil": URL}, {"image": [[0]]}, {"image_url": {"url": 1}}):
+    for part in (
+        {"image_embeds": URL},
+        {"image_pil": URL},
+        {"image": [[0]]},
+        {"image_url": {"url": 1}},
+    ):
         with pytest.raises(InputError, match=r"does not take|must be a URL"):
             ask(reader, part)
     with pytest.raises(InputError, match="must be a URL"):
@@ -81,7 +86,9 @@ def test_far_too_much_text_is_refused_untokenized(smolvlm, monkeypatch):
     reader, most = reader_of(smolvlm, max_model_len=64), 1 << 20
     assert len(reader.raw("abc " * (most // 4), {}, Spool()).token_ids) > 64
     monkeypatch.setattr(reader, "_encoder", None)
-    repeating = ChatOptions("{% for _ in range(9999) %}{{ word }}{% endfor %}", variables={"word": "a" * 9999})
+    repeating = ChatOptions(
+        "{% for _ in range(9999) %}{{ word }}{% endfor %}", variables={"word": "a" * 9999}
+    )
     for call in (
         lambda: reader.raw("a" * (most + 1), {}, Spool()),
         lambda: reader.raw([1] * (most + 1), {}, Spool()),
@@ -114,7 +121,11 @@ def replaced(value, new):
     if isinstance(value, dict):
         yield from (value | {key: each} for key in value for each in replaced(value[key], new))
     elif isinstance(value, list):
-        yield from ([*value[:i], each, *value[i + 1 :]] for i, old in enumerate(value) for each in replaced(old, new))
+        yield from (
+            [*value[:i], each, *value[i + 1 :]]
+            for i, old in enumerate(value)
+            for each in replaced(old, new)
+        )
 
 
 def test_any_json_anywhere_gives_a_prompt_or_a_refusal(reader):
@@ -122,7 +133,21 @@ def test_any_json_anywhere_gives_a_prompt_or_a_refusal(reader):
         {"role": "user", "name": "a", "content": [IMAGE, {"type": "text", "text": "a"}]},
         {"role": "assistant", "content": "a", "tool_calls": [{"function": {"name": "f"}}]},
     ]
-    values = (None, True, 0, 10**400, float("nan"), "", "\0", "\udfff", "data:,\ud800", [], [[]], {}, {"\ud800": {}})
+    values = (
+        None,
+        True,
+        0,
+        10**400,
+        float("nan"),
+        "",
+        "\0",
+        "\udfff",
+        "data:,\ud800",
+        [],
+        [[]],
+        {},
+        {"\ud800": {}},
+    )
     for chat in (ChatOptions(), ChatOptions(None, "string", False, True)):
         for messages in (each for value in values for each in replaced(sound, value)):
             with contextlib.suppress(InputError):

@@ -32,12 +32,16 @@ TABLE_FORMS = {
     "tokens by module": on(["up_proj"], trainable_token_indices={"embed_tokens": [71, 70]}),
 }
 TIED_FORMS = TABLE_FORMS | {
-    "saved embedding, kept tied": on(["up_proj"], modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "saved embedding, kept tied": on(
+        ["up_proj"], modules_to_save=["embed_tokens"], ensure_weight_tying=True
+    ),
     "embedding, kept tied": on(["embed_tokens"], ensure_weight_tying=True),
     "tokens and an adapted head": on(["lm_head"], trainable_token_indices=[72, 70]),
     "saved embedding, adapted head": on(["lm_head"], modules_to_save=["embed_tokens"]),
     "adapted embedding, saved head": on(["embed_tokens"], modules_to_save=["lm_head"]),
-    "tokens, kept tied": on(["up_proj"], trainable_token_indices=[72, 70], ensure_weight_tying=True),
+    "tokens, kept tied": on(
+        ["up_proj"], trainable_token_indices=[72, 70], ensure_weight_tying=True
+    ),
 }
 FORMS = TABLE_FORMS | {
     "tower": on(TOWER),
@@ -66,15 +70,21 @@ FORMS = TABLE_FORMS | {
     "all biases": on(["q_proj"], bias="all"),
     "biases of the targets": on(["q_proj", "fc2"], bias="lora_only"),
     "saved connector": on(DECODER, modules_to_save=["connector"]),
-    "saved norms": on(["up_proj"], modules_to_save=["input_layernorm", "layer_norm2", "post_layernorm", "norm"]),
+    "saved norms": on(
+        ["up_proj"], modules_to_save=["input_layernorm", "layer_norm2", "post_layernorm", "norm"]
+    ),
     "saved tower": on(DECODER, modules_to_save=["vision_model"]),
-    "saved part of a fused layer": on(["q_proj", "gate_proj"], modules_to_save=["k_proj", "up_proj"]),
+    "saved part of a fused layer": on(
+        ["q_proj", "gate_proj"], modules_to_save=["k_proj", "up_proj"]
+    ),
     "position table": on(["position_embedding"]),
     "dora position table": on(["position_embedding"], use_dora=True),
     "convolution": on(["patch_embedding"]),
     "dora convolution": on(["patch_embedding"], use_dora=True),
     "convolution with lora bias": on(["patch_embedding"], lora_bias=True),
-    "tokens in the head too": on(["up_proj"], trainable_token_indices={"embed_tokens": [70], "lm_head": [9, 5]}),
+    "tokens in the head too": on(
+        ["up_proj"], trainable_token_indices={"embed_tokens": [70], "lm_head": [9, 5]}
+    ),
 }
 
 
@@ -144,7 +154,9 @@ def test_decoder_alone_with_patterns_on_its_own_paths(probe, tmp_path):
 
 def test_half_precision_factors(probe, tmp_path):
     adapted = make_adapter(probe.model, tmp_path, **on(ALL))
-    write_tensors(tmp_path, {key: tensor.bfloat16() for key, tensor in read_tensors(tmp_path).items()})
+    write_tensors(
+        tmp_path, {key: tensor.bfloat16() for key, tensor in read_tensors(tmp_path).items()}
+    )
     for name, weight in adapted.named_parameters():
         if "lora_" in name:
             weight.data = weight.data.bfloat16().float()
@@ -185,7 +197,9 @@ def test_what_trainers_add_is_no_obstacle(probe, tmp_path):
         (tmp_path / name).write_text("{}")
     tiny.make_tokenizer().save_pretrained(tmp_path)
     edit_config(tmp_path, new_a=None, new_b=False, new_c=[], new_d={})
-    edit_config(tmp_path, base_model_name_or_path="someone/model-bnb-4bit", target_modules=["nothing"])
+    edit_config(
+        tmp_path, base_model_name_or_path="someone/model-bnb-4bit", target_modules=["nothing"]
+    )
     probe.check(adapted, tmp_path)
 
 
@@ -210,7 +224,10 @@ def test_starts_that_leave_the_base_alone(probe, tmp_path, start):
         (on(DECODER, modules_to_save=["connector"]), on(ALL, use_dora=True)),
         (on(ALL), on(DECODER, modules_to_save=["connector"])),
         (on(CONNECTOR, use_dora=True), on(DECODER, modules_to_save=["connector"])),
-        (on(["embed_tokens", "patch_embedding"]), on(["embed_tokens", "patch_embedding"], use_dora=True)),
+        (
+            on(["embed_tokens", "patch_embedding"]),
+            on(["embed_tokens", "patch_embedding"], use_dora=True),
+        ),
         (on(["embed_tokens"]), on(["up_proj"], trainable_token_indices=[70, 72])),
         (on(["lm_head"]), on(["up_proj"], trainable_token_indices={"lm_head": [70, 72]})),
     ],
@@ -225,4 +242,6 @@ def test_a_second_adapter_trained_on_top_of_a_first(probe, tmp_path, first, seco
 @pytest.mark.slow
 def test_all_parts_on_real_weights(smolvlm, tmp_path):
     probe = Probe(smolvlm, [tiny.picture(200, 200)], do_image_splitting=False)
-    probe.check(make_adapter(probe.model, tmp_path, strength=0.02, **on(ALL)), tmp_path, tolerance=3e-3)
+    probe.check(
+        make_adapter(probe.model, tmp_path, strength=0.02, **on(ALL)), tmp_path, tolerance=3e-3
+    )

@@ -20,7 +20,10 @@ CONFIGS = {
     "connector": {"target_modules": ["modality_projection.proj"], "r": 20},
     "decoder": {"target_modules": r".*text_model.*[qv]_proj"},
     "all": {"target_modules": "all-linear", "use_dora": True},
-    "odd": {"target_modules": ["embed_tokens", "up_proj"], "modules_to_save": ["lm_head", "input_layernorm"]},
+    "odd": {
+        "target_modules": ["embed_tokens", "up_proj"],
+        "modules_to_save": ["lm_head", "input_layernorm"],
+    },
 }
 IMAGES = [[], [picture(90, 90, 1)], [picture(200, 30, 2), picture(90, 90, 1), picture(50, 120, 3)]]
 
@@ -111,11 +114,15 @@ def test_requests_run_on_while_an_adapter_loads_and_keep_the_weights_they_came_w
 def test_an_adapter_that_fails_to_load_fails_its_request_alone(tiny_vlm, tmp_path):
     runtime = Runtime(EngineArgs(tiny_vlm))
     loras = {"bad": LoRARequest("x", 1, tmp_path), "good": None}
-    outputs = runtime.engine.run(runtime.chat_request(i, conversation("a"), PARAMS, loras[i]) for i in loras)
+    outputs = runtime.engine.run(
+        runtime.chat_request(i, conversation("a"), PARAMS, loras[i]) for i in loras
+    )
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
 
-def test_tokens_that_only_the_adapter_knows_are_refused_until_its_tokenizer_is_used(tiny_vlm, folders, tmp_path):
+def test_tokens_that_only_the_adapter_knows_are_refused_until_its_tokenizer_is_used(
+    tiny_vlm, folders, tmp_path
+):
     lora = LoRARequest("x", 1, shutil.copytree(folders["tower"], tmp_path / "x"))
     tokenizer = Oracle(tiny_vlm).processor.tokenizer
     tokenizer.add_tokens(["<total>"])

@@ -70,16 +70,29 @@ def spoiled(value):
         {f"{KEY}.base_layer.bias": torch.ones(1)},
         {f"{MODULE}.lora_A.weight": torch.ones(4, 96)},
     ],
-    ids=lambda changes: " ".join(f"{k.split('q_proj.')[1]}{getattr(v, 'shape', '')}" for k, v in changes.items()),
+    ids=lambda changes: " ".join(
+        f"{k.split('q_proj.')[1]}{getattr(v, 'shape', '')}" for k, v in changes.items()
+    ),
 )
 def test_a_bad_tensor_is_named(folder, refusal, changes):
-    write_tensors(folder, {key: value for key, value in (read_tensors(folder) | changes).items() if value is not None})
+    write_tensors(
+        folder,
+        {
+            key: value
+            for key, value in (read_tensors(folder) | changes).items()
+            if value is not None
+        },
+    )
     assert MODULE in refusal(folder)
 
 
-@pytest.mark.parametrize("wrong", [MODULE.replace("q_proj", "q_prj"), MODULE.replace("layers.1", "layers.11")])
+@pytest.mark.parametrize(
+    "wrong", [MODULE.replace("q_proj", "q_prj"), MODULE.replace("layers.1", "layers.11")]
+)
 def test_an_unplaceable_tensor_is_named_with_the_nearest_module(folder, refusal, wrong):
-    write_tensors(folder, {key.replace(MODULE, wrong): value for key, value in read_tensors(folder).items()})
+    write_tensors(
+        folder, {key.replace(MODULE, wrong): value for key, value in read_tensors(folder).items()}
+    )
     message = refusal(folder)
     assert wrong in message
     assert MODULE in message
@@ -87,7 +100,9 @@ def test_an_unplaceable_tensor_is_named_with_the_nearest_module(folder, refusal,
 
 def test_factors_on_a_norm(folder, refusal):
     norm = "model.text_model.norm"
-    write_tensors(folder, {key.replace(MODULE, norm): value for key, value in read_tensors(folder).items()})
+    write_tensors(
+        folder, {key.replace(MODULE, norm): value for key, value in read_tensors(folder).items()}
+    )
     assert norm in refusal(folder)
 
 
@@ -135,14 +150,20 @@ def test_pickled_weights(folder, refusal):
 
 def test_resized_vocabulary(probe, tmp_path, refusal):
     model = copy.deepcopy(probe.model)
-    model.resize_token_embeddings(model.get_input_embeddings().num_embeddings + 3, mean_resizing=False)
-    make_adapter(model, tmp_path, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model.resize_token_embeddings(
+        model.get_input_embeddings().num_embeddings + 3, mean_resizing=False
+    )
+    make_adapter(
+        model, tmp_path, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"]
+    )
     message = refusal(tmp_path)
     assert "embed_tokens" in message or "lm_head" in message
     assert "vocabulary" in message
 
 
-@pytest.mark.parametrize("indices", [None, [70], [70, 9999], [70, -9999], [70, "a"], {"other": [70, 71]}])
+@pytest.mark.parametrize(
+    "indices", [None, [70], [70, 9999], [70, -9999], [70, "a"], {"other": [70, 71]}]
+)
 def test_token_rows_that_do_not_fit_their_indices(probe, tmp_path, refusal, indices):
     make_adapter(probe.model, tmp_path, target_modules=["q_proj"], trainable_token_indices=[70, 71])
     edit_config(tmp_path, trainable_token_indices=indices)
@@ -160,7 +181,10 @@ def test_a_changed_base_is_refused_with_the_remedy(folder, refusal, start):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        *(("init_lora_weights", start) for start in ("astra", "loftq", "lora_ga", "not_yet_invented")),
+        *(
+            ("init_lora_weights", start)
+            for start in ("astra", "loftq", "lora_ga", "not_yet_invented")
+        ),
         ("alora_invocation_tokens", [1, 2]),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("use_qalora", True),
@@ -196,7 +220,11 @@ def test_the_llm_answers_as_before_after_a_refusal(tiny_vlm, probe, sound, folde
 
     def answer(request):
         params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-        return llm.chat(probe.messages, params, use_tqdm=False, lora_request=request)[0].outputs[0].token_ids
+        return (
+            llm.chat(probe.messages, params, use_tqdm=False, lora_request=request)[0]
+            .outputs[0]
+            .token_ids
+        )
 
     good = LoRARequest("good", 1, str(sound[0]))
     before = answer(None), answer(good)

@@ -15,7 +15,12 @@ from lorgnette.ops.native import Native
 from lorgnette.ops.reference import Reference
 from tiny import save_lm
 
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 20.0}
 GAIN = {"embedding_multiplier": 4.0}
 IDS = [7 * i % 250 for i in range(70)]
@@ -25,21 +30,36 @@ IDS = [7 * i % 250 for i in range(70)]
     ("kind", "changes"),
     [
         ("llama", {}),
-        ("llama", {"tie_word_embeddings": True, "head_dim": 72, "attention_bias": True, "mlp_bias": True}),
+        (
+            "llama",
+            {"tie_word_embeddings": True, "head_dim": 72, "attention_bias": True, "mlp_bias": True},
+        ),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
         ("mistral", {"sliding_window": 20}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
         ("qwen3", {"head_dim": 32}),
         ("gemma2", {"head_dim": 32, "sliding_window": 20, "query_pre_attn_scalar": 90, **CAPS}),
-        ("granite", {"attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 3.0, **GAIN}),
+        (
+            "granite",
+            {
+                "attention_multiplier": 0.1,
+                "residual_multiplier": 0.5,
+                "logits_scaling": 3.0,
+                **GAIN,
+            },
+        ),
     ],
 )
 def test_logits_match_transformers(tmp_path, kind, changes):
     save_lm(tmp_path, kind, **changes)
     with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(torch.tensor([IDS]))
+        expected = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(
+            torch.tensor([IDS])
+        )
     exact, native = (
-        Runtime(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30)).engine.score(Prompt(IDS[:1]), IDS[1:])
+        Runtime(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30)).engine.score(
+            Prompt(IDS[:1]), IDS[1:]
+        )
         for dtype in ("float32", "auto")
     )
     torch.testing.assert_close(exact, expected.logits[0, :-1], rtol=1e-4, atol=1e-4)

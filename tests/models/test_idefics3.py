@@ -31,13 +31,19 @@ def test_ids_pixels_and_logits_match_transformers(tiny_vlm, oracle, sizes, optio
     tokens, logits = oracle.answer(inputs, 12)
     runtime = Runtime(EngineArgs(tiny_vlm, dtype="float32", mm_processor_kwargs=options))
     request = runtime.chat_request(
-        "a", conversation("what is in the picture?", images), SamplingParams(temperature=0, max_tokens=12)
+        "a",
+        conversation("what is in the picture?", images),
+        SamplingParams(temperature=0, max_tokens=12),
     )
     assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
     if images:
         pixels = np.stack([tile.pixels for image in request.prompt.images for tile in image.tiles])
-        assert np.array_equal(pixels, ((inputs["pixel_values"][0] + 1) * 127.5).round().permute(0, 2, 3, 1))
-    torch.testing.assert_close(runtime.engine.score(request.prompt, tokens), logits, rtol=1e-4, atol=1e-4)
+        assert np.array_equal(
+            pixels, ((inputs["pixel_values"][0] + 1) * 127.5).round().permute(0, 2, 3, 1)
+        )
+    torch.testing.assert_close(
+        runtime.engine.score(request.prompt, tokens), logits, rtol=1e-4, atol=1e-4
+    )
     assert next(runtime.engine.run([request])).outputs[0].token_ids == tokens
 
 
@@ -54,11 +60,16 @@ def test_ids_pixels_and_logits_match_transformers(tiny_vlm, oracle, sizes, optio
 )
 def test_plans_of_the_real_model(docling, size, columns, rows, placeholders, span):
     plan = open_family(EngineArgs(docling)).plan(size, 1, {})
-    assert (plan.layout[2:], len(plan.embedded), len(plan.tokens)) == ((columns, rows), placeholders, span)
+    assert (plan.layout[2:], len(plan.embedded), len(plan.tokens)) == (
+        (columns, rows),
+        placeholders,
+        span,
+    )
 
 
 @pytest.mark.parametrize(
-    "options", [{"crop": 1}, {"size": 512}, {"size": {"longest_edge": 4097}}, {"do_image_splitting": "no"}]
+    "options",
+    [{"crop": 1}, {"size": 512}, {"size": {"longest_edge": 4097}}, {"do_image_splitting": "no"}],
 )
 def test_bad_image_options_are_named(tiny_vlm, options):
     with pytest.raises(ValueError, match=next(iter(options))):

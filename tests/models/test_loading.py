@@ -20,7 +20,12 @@ def folder(tiny_vlm, tmp_path):
 
 
 def answer(model, **options):
-    return LLM(model, **options).generate("the", SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
+    return (
+        LLM(model, **options)
+        .generate("the", SamplingParams(temperature=0), use_tqdm=False)[0]
+        .outputs[0]
+        .token_ids
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,8 +33,14 @@ def answer(model, **options):
     [
         (lambda tensors: tensors.pop(NAME), f"{NAME} is missing"),
         (lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight is missing"),
-        (lambda tensors: tensors.update({"model.extra.weight": torch.ones(1)}), "no place for tensor model.extra"),
-        (lambda tensors: tensors.update({NAME: torch.ones(3)}), rf"{NAME} has shape \[3\].*\[150\]"),
+        (
+            lambda tensors: tensors.update({"model.extra.weight": torch.ones(1)}),
+            "no place for tensor model.extra",
+        ),
+        (
+            lambda tensors: tensors.update({NAME: torch.ones(3)}),
+            rf"{NAME} has shape \[3\].*\[150\]",
+        ),
         (lambda tensors: tensors.update({NAME: tensors[NAME].to(torch.int8)}), f"{NAME} is I8"),
     ],
 )
@@ -48,8 +59,14 @@ def test_a_wrong_tensor_is_refused_by_name(folder, change, message):
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"text_config": {"model_type": "mamba"}}, "Decoder type 'mamba'"),
         ({"text_config": {"rope_parameters": {"rope_type": "yarn"}}}, "yarn"),
-        ({"text_config": {"rope_parameters": {"rope_type": "llama3"}}}, "lacks 'original_max_position_embeddings'"),
-        ({"max_position_embeddings": 9}, "max_position_embeddings, which this model keeps in text_config"),
+        (
+            {"text_config": {"rope_parameters": {"rope_type": "llama3"}}},
+            "lacks 'original_max_position_embeddings'",
+        ),
+        (
+            {"max_position_embeddings": 9},
+            "max_position_embeddings, which this model keeps in text_config",
+        ),
         ({"scale_factor": 2}, "image_seq_len is 4, but the tower needs 16"),
         ({"vision_config": {"hidden_act": "relu"}}, "Activation 'relu'"),
     ],
@@ -100,7 +117,9 @@ for dtype in "auto", "float32":
 
 def test_shards(tiny_vlm, folder):
     (folder / "model.safetensors").unlink()
-    AutoModelForImageTextToText.from_pretrained(tiny_vlm).save_pretrained(folder, max_shard_size="300KB")
+    AutoModelForImageTextToText.from_pretrained(tiny_vlm).save_pretrained(
+        folder, max_shard_size="300KB"
+    )
     shards = sorted(folder.glob("model-*.safetensors"))
     assert len(shards) > 2
     assert answer(folder) == answer(tiny_vlm)
@@ -133,6 +152,11 @@ for revision in None, "v2":
 LLM("acme/other")
 """
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert [json.loads(line) for line in result.stdout.splitlines()] == [answer(tiny_lm), answer(tiny_vlm)]
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert [json.loads(line) for line in result.stdout.splitlines()] == [
+        answer(tiny_lm),
+        answer(tiny_vlm),
+    ]
     assert "acme/other is not in the cache" in result.stderr

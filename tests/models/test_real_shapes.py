@@ -3,7 +3,10 @@ import pytest
 from benchmarks.shapes import measure_apart
 from benchmarks.stand_ins import CONFIGS
 
-SMALLEST_PROMPT = {"LightOnOCR-1B": 16, "Ovis1.6-Gemma2-9B": 199}  # of image rows; the others have at least 256
+SMALLEST_PROMPT = {
+    "LightOnOCR-1B": 16,
+    "Ovis1.6-Gemma2-9B": 199,
+}  # of image rows; the others have at least 256
 
 
 @pytest.mark.slow

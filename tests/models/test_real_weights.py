@@ -25,16 +25,24 @@ CONVERT = "Convert this page to docling."
 )
 def test_against_transformers(request, name, text, options, max_tokens):
     model = request.getfixturevalue(name)
-    page = pypdfium2.PdfDocument(Path(__file__).parents[2] / "examples/page.pdf")[0].render(scale=2).to_pil()
+    page = (
+        pypdfium2.PdfDocument(Path(__file__).parents[2] / "examples/page.pdf")[0]
+        .render(scale=2)
+        .to_pil()
+    )
     images = [] if options is None else [page.convert("RGB")]
     oracle = Oracle(model, vision=bool(images))
     inputs = oracle.inputs(text, images, **options or {})
     tokens, logits = oracle.answer(inputs, max_tokens)
 
     exact = Runtime(EngineArgs(model, dtype="float32", mm_processor_kwargs=options))
-    asked = exact.chat_request("a", conversation(text, images), SamplingParams(temperature=0, max_tokens=max_tokens))
+    asked = exact.chat_request(
+        "a", conversation(text, images), SamplingParams(temperature=0, max_tokens=max_tokens)
+    )
     assert asked.prompt.token_ids == inputs["input_ids"][0].tolist()
     assert next(exact.engine.run([asked])).outputs[0].token_ids == tokens
 
     native = Runtime(EngineArgs(model)).engine.score(asked.prompt, tokens)
-    assert (logits.softmax(1) * (logits.log_softmax(1) - native.log_softmax(1))).sum(1).mean() < 0.02
+    assert (logits.softmax(1) * (logits.log_softmax(1) - native.log_softmax(1))).sum(
+        1
+    ).mean() < 0.02

@@ -11,7 +11,11 @@ from transformers import AutoTokenizer
 from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.core.errors import CheckpointError
 
-CORPUS = ["The total is 1234.50, isn't it?", "  the   other    table\n\nrow 12", "Привет, мир 你好世界 café"] * 9
+CORPUS = [
+    "The total is 1234.50, isn't it?",
+    "  the   other    table\n\nrow 12",
+    "Привет, мир 你好世界 café",
+] * 9
 TEXTS = [
     *CORPUS[:3],
     "",
@@ -29,7 +33,9 @@ def load(folder):
 
 def configure(folder, size=0, listed_in=None, **config):
     if listed_in == "added_tokens.json":
-        (folder / listed_in).write_text(json.dumps({text: size + n for n, text in enumerate(ADDED)}))
+        (folder / listed_in).write_text(
+            json.dumps({text: size + n for n, text in enumerate(ADDED)})
+        )
     elif listed_in:
         config[listed_in] = {
             size + n: {"content": text, "special": special, "normalized": False}
@@ -43,7 +49,9 @@ def train_qwen(folder):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"])
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"]
+    )
     tokenizer.train_from_iterator(CORPUS, trainer)
     tokenizer.model.save(str(folder))
     return tokenizer.get_vocab_size()
@@ -73,7 +81,9 @@ def assert_same(folder):
         ids = theirs.encode(text)
         assert ours.encode(text).ids == ids, text
         for skip in (False, True):
-            assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
+            assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(
+                ids, skip_special_tokens=skip
+            )
 
 
 @pytest.mark.parametrize("listed_in", ["added_tokens_decoder", "added_tokens.json"])
@@ -92,7 +102,9 @@ def test_vocab_and_merges(tmp_path, listed_in):
     ],
 )
 def test_sentencepiece_model(tmp_path, listed_in, config):
-    configure(tmp_path, train_llama(tmp_path), listed_in, tokenizer_class="LlamaTokenizer", **config)
+    configure(
+        tmp_path, train_llama(tmp_path), listed_in, tokenizer_class="LlamaTokenizer", **config
+    )
     assert_same(tmp_path)
 
 
@@ -102,7 +114,9 @@ def test_the_config_decides_the_prefix_space_of_a_llama_tokenizer_json(tmp_path,
     config = {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": prefix, "legacy": legacy}
     configure(tmp_path, train_llama(tmp_path), "added_tokens_decoder", **config)
     older = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
-    older.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    older.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
     older.pre_tokenizer = None
     older.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer.model").unlink()

@@ -23,8 +23,13 @@ def indices(values):
 @pytest.mark.parametrize("dim", [8, *HEAD_SIZES])
 @pytest.mark.parametrize(("segments", "queries", "keys"), [(1, 1, 1), (1, 53, 300), (3, 16, 65)])
 def test_float_attention(native, dim, segments, queries, keys):
-    q, (k, v) = torch.randn(segments * queries, 2 * dim), halves(segments * keys, 4 * dim).chunk(2, dim=1)
-    result, expected = (ops.attention(q, k, v, dim, dim**-0.5, segments=segments) for ops in (native, Reference()))
+    q, (k, v) = (
+        torch.randn(segments * queries, 2 * dim),
+        halves(segments * keys, 4 * dim).chunk(2, dim=1),
+    )
+    result, expected = (
+        ops.attention(q, k, v, dim, dim**-0.5, segments=segments) for ops in (native, Reference())
+    )
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -35,14 +40,18 @@ def test_fast_attention_ignores_what_keys_or_values_share(native, dim, queries, 
     shared = torch.randn(2 * dim) * 10
     result = native.attention(q, k + shared, v + shared, dim, dim**-0.5, fast=True) - shared
     expected = Reference().attention(q, k, v, dim, dim**-0.5)
-    assert (result - expected).norm() / expected.norm() < (0.02 if "AVX2" in native.description else 0.018)
+    assert (result - expected).norm() / expected.norm() < (
+        0.02 if "AVX2" in native.description else 0.018
+    )
 
 
 def test_one_dominant_key_does_not_erase_the_diffuse_ones(native):
     """Each of 1023 keys weighs a thousandth of the first, which 8 bits against the row's largest would round away."""
     q, k, v = torch.zeros(1, 64), torch.zeros(1024, 64), torch.ones(1024, 64)
     q[0, 0], k[0, 0], v[0] = 1, 6.93, 0
-    assert native.attention(q, k, v, 64, 1.0, fast=True).mean().item() == pytest.approx(0.5, abs=0.03)
+    assert native.attention(q, k, v, 64, 1.0, fast=True).mean().item() == pytest.approx(
+        0.5, abs=0.03
+    )
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -66,13 +75,19 @@ class Paged:
         cache = ops.kv_cache(self.tables.numel(), *self.shape)
         poison = torch.full((320, self.k[0].shape[1]), torch.nan)
         for table in self.tables:
-            ops.paged_attention(*[poison] * 3, cache, Pages(indices([0, 320]), indices([320]), table[None]), 1, 0, 1)
+            ops.paged_attention(
+                *[poison] * 3, cache, Pages(indices([0, 320]), indices([320]), table[None]), 1, 0, 1
+            )
         results = {i: [] for i in which}
         for first in range(0, max(map(len, self.q)), chunk):
             if live := [i for i in which if len(self.q[i]) > first]:
-                q, k, v = ([x[i][first : first + chunk] for i in live] for x in (self.q, self.k, self.v))
+                q, k, v = (
+                    [x[i][first : first + chunk] for i in live] for x in (self.q, self.k, self.v)
+                )
                 counts = [len(rows) for rows in q]
-                pages = Pages(indices([0, *accumulate(counts)]), indices(counts) + first, self.tables[live])
+                pages = Pages(
+                    indices([0, *accumulate(counts)]), indices(counts) + first, self.tables[live]
+                )
                 out = ops.paged_attention(*map(torch.cat, (q, k, v)), cache, pages, *self.options)
                 for i, rows in zip(live, out.split(counts), strict=True):
                     results[i].append(rows)
@@ -86,7 +101,9 @@ class Paged:
 )  # fmt: skip
 def test_paged_attention(native, heads, kv_heads, dim, cap, window):
     paged = Paged([1, 17, 150], heads, kv_heads, dim, cap, window)
-    torch.testing.assert_close(paged.run(native, 90), paged.run(Reference(), 1000), rtol=1e-4, atol=3e-5)
+    torch.testing.assert_close(
+        paged.run(native, 90), paged.run(Reference(), 1000), rtol=1e-4, atol=3e-5
+    )
 
 
 @pytest.mark.parametrize("window", [0, 70])

@@ -15,7 +15,11 @@ def allowed(native, fast):
 
 
 def row_error(result, expected, size=None):
-    return ((result - expected).norm(dim=1) / (expected.norm(dim=1) if size is None else size)).max().item()
+    return (
+        ((result - expected).norm(dim=1) / (expected.norm(dim=1) if size is None else size))
+        .max()
+        .item()
+    )
 
 
 def on_both(native, compute):
@@ -25,11 +29,22 @@ def on_both(native, compute):
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 576, 960), (2, 3, 5), (5, 63, 33), (12, 64, 32), (13, 65, 31), (25, 4304, 72), (7, 72, 4304), (2100, 130, 17)],
+    [
+        (1, 576, 960),
+        (2, 3, 5),
+        (5, 63, 33),
+        (12, 64, 32),
+        (13, 65, 31),
+        (25, 4304, 72),
+        (7, 72, 4304),
+        (2100, 130, 17),
+    ],
 )
 def test_ragged_shapes(native, fast, rows, inputs, outputs):
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
-    result, expected = on_both(native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))]))
+    result, expected = on_both(
+        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))])
+    )
     typical = x.norm(dim=1) * weight.norm() / inputs**0.5
     assert row_error(result, expected, typical) < allowed(native, fast) * (1 + 3 / outputs**0.5)
 
@@ -40,21 +55,29 @@ def test_products_of_the_largest_codes_do_not_saturate(native, fast, size):
     """A lone value in each group turns into a flat vector, so every code is +-L and all products have one sign."""
     x = torch.zeros(3, 8192)
     x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
-    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024  # whose step is exact in 16 bits
-    result, expected = on_both(native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))]))
+    weight = (
+        torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024
+    )  # whose step is exact in 16 bits
+    result, expected = on_both(
+        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))])
+    )
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=0)
 
 
 def test_an_outlier_costs_only_its_group_on_the_careful_scheme(native):
     x, weight = torch.randn(4, 2048), torch.randn(96, 2048)
     x[:, 7], weight[:, :64] = 3000, 0
-    result, expected = on_both(native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight]))]))
+    result, expected = on_both(
+        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight]))])
+    )
     assert row_error(result, expected) < allowed(native, fast=False)
 
 
 def test_a_constant_input_is_as_exact_as_any(native):
     x, weight = torch.ones(1, 768), torch.randn(256, 768)
-    result, expected = on_both(native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=True))]))
+    result, expected = on_both(
+        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=True))])
+    )
     assert row_error(result, expected) < allowed(native, fast=True)
 
 
@@ -68,7 +91,9 @@ def test_activations_follow_the_bias_and_precede_the_residual(native, activation
 
     def compute(ops):
         projection = ops.projection(ops.matrix([torch.zeros(398, 8)], gated=gated), bias=bias)
-        return ops.linear(torch.ones(3, 8), [projection], activation=activation, cap=30.0, residual=residual)
+        return ops.linear(
+            torch.ones(3, 8), [projection], activation=activation, cap=30.0, residual=residual
+        )
 
     torch.testing.assert_close(*on_both(native, compute), rtol=1e-5, atol=2e-5)
 
@@ -80,7 +105,9 @@ def test_the_low_rank_term_reads_the_unquantized_input(native, rows, rank, size,
     up = torch.block_diag(torch.randn(21, rank), torch.zeros(8, 0), torch.randn(45, rank)) / size
 
     def compute(ops):
-        return ops.linear(x, [ops.projection(ops.matrix([torch.zeros(74, 100)], gated=gated), (down, up))])
+        return ops.linear(
+            x, [ops.projection(ops.matrix([torch.zeros(74, 100)], gated=gated), (down, up))]
+        )
 
     assert row_error(*on_both(native, compute)) < 2e-3  # the factors are stored in 16 bits
 
@@ -106,7 +133,12 @@ class Variants:
         ]
         norms = [ops.norm_weights(weight, bias, 1e-5, centred=True) for weight, bias in self.norms]
         return ops.linear(
-            self.x[rows], projections, self.slots[rows], norms=norms, activation="silu", residual=self.residual[rows]
+            self.x[rows],
+            projections,
+            self.slots[rows],
+            norms=norms,
+            activation="silu",
+            residual=self.residual[rows],
         )
 
 
@@ -124,7 +156,9 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(nativ
     try:
         for size, team in (1, 1), (5, 3), (17, threads):
             torch.set_num_threads(team)
-            apart = [variants(native, fast, slice(first, first + size)) for first in range(0, 41, size)]
+            apart = [
+                variants(native, fast, slice(first, first + size)) for first in range(0, 41, size)
+            ]
             assert torch.equal(torch.cat(apart), together)
     finally:
         torch.set_num_threads(threads)
@@ -133,7 +167,10 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(nativ
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(native, fast, poison):
-    x, projection = torch.randn(3, 100), native.projection(native.matrix([torch.randn(20, 100)], fast=fast))
+    x, projection = (
+        torch.randn(3, 100),
+        native.projection(native.matrix([torch.randn(20, 100)], fast=fast)),
+    )
     clean = native.linear(x, [projection])
     x[1, 70] = poison
     result = native.linear(x, [projection])
@@ -176,7 +213,10 @@ def test_a_capture_repeats_on_the_new_content_of_its_inputs(native):
 
 def test_bfloat16_weights_are_packed_as_their_floats_are(native):
     weight, x = torch.randn(70, 150).bfloat16(), torch.randn(3, 150)
-    narrow, wide = (native.projection(native.matrix([each[:30], each[30:]])) for each in (weight, weight.float()))
+    narrow, wide = (
+        native.projection(native.matrix([each[:30], each[30:]]))
+        for each in (weight, weight.float())
+    )
     assert torch.equal(native.linear(x, [narrow]), native.linear(x, [wide]))
 
 

@@ -46,18 +46,26 @@ def mixed(every_form):
 def deepstack(tmp_path_factory):
     """Granite, whose nine layers take features at 0 to 7, and a batch for it."""
     reference = granite.save(tmp_path_factory.mktemp("granite"))
-    make_adapter(reference.model, folder := tmp_path_factory.mktemp("adapter"), target_modules="all-linear")
+    make_adapter(
+        reference.model, folder := tmp_path_factory.mktemp("adapter"), target_modules="all-linear"
+    )
     lora, image = LoRARequest("a", 1, folder), [picture(70, 30, 1)]
     return reference.folder, [(lora, image), (None, image), (lora, [])]
 
 
 @pytest.mark.parametrize(
     ("tensor", "dtype", "tolerance"),
-    [(2, "float32", 1e-4), pytest.param(4, "float32", 1e-4, marks=pytest.mark.slow), (2, "auto", 0.06)],
+    [
+        (2, "float32", 1e-4),
+        pytest.param(4, "float32", 1e-4, marks=pytest.mark.slow),
+        (2, "auto", 0.06),
+    ],
 )
 def test_every_kind_of_change_is_sharded(tiny_vlm, mixed, tensor, dtype, tolerance):
     """Four processes share the two heads of keys."""
-    found, expected = (logprobs(start(tiny_vlm, dtype=dtype, **split(size, 1)), mixed) for size in (tensor, 1))
+    found, expected = (
+        logprobs(start(tiny_vlm, dtype=dtype, **split(size, 1)), mixed) for size in (tensor, 1)
+    )
     assert_near(found, expected, tolerance)
 
 
@@ -65,7 +73,9 @@ def test_stages_of_the_native_path_change_no_bit(tiny_vlm, mixed):
     assert torch.equal(*(logprobs(start(tiny_vlm, **split(1, size)), mixed) for size in (2, 1)))
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 2), pytest.param(1, 4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("tensor", "pipeline"), [(2, 2), pytest.param(1, 4, marks=pytest.mark.slow)]
+)
 def test_four_processes_with_features_for_each_stage(deepstack, tensor, pipeline):
     folder, asked = deepstack
     llm = start(folder, dtype="float32", max_num_batched_tokens=29, **split(tensor, pipeline))
@@ -79,7 +89,9 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     folder, asked = deepstack
     expected = logprobs(start(folder, dtype="float32", enforce_eager=True), asked)
     if not torch.cuda.is_available():
-        (tmp_path / "sitecustomize.py").write_text("import stand_in\n(kept := stand_in.gpus(4)).__enter__()")
+        (tmp_path / "sitecustomize.py").write_text(
+            "import stand_in\n(kept := stand_in.gpus(4)).__enter__()"
+        )
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[1]}")
     with gpus(tensor * pipeline):
         llm = start(folder, dtype="float32", device="cuda", **split(tensor, pipeline))
@@ -89,7 +101,10 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
 
 def test_biases_and_an_mlp_of_odd_width(tmp_path):
     save_lm(tmp_path, attention_bias=True, mlp_bias=True, intermediate_size=201)
-    assert_near(*(logprobs(start(tmp_path, dtype="float32", **split(n, 1)), [(None, [])]) for n in (2, 1)), 1e-4)
+    assert_near(
+        *(logprobs(start(tmp_path, dtype="float32", **split(n, 1)), [(None, [])]) for n in (2, 1)),
+        1e-4,
+    )
 
 
 @pytest.mark.slow
@@ -97,12 +112,16 @@ def test_adapters_that_are_evicted_replaced_or_deleted(tiny_vlm, every_form, tmp
     one, two = (start(tiny_vlm, max_loras=1, max_cpu_loras=1, **split(1, size)) for size in (1, 2))
     for lora in *every_form, every_form[0]:
         shutil.copytree(lora.path, tmp_path, dirs_exist_ok=True)
-        assert torch.equal(logprobs(two, [(LoRARequest("same", 1, tmp_path), [])]), logprobs(one, [(lora, [])]))
+        assert torch.equal(
+            logprobs(two, [(LoRARequest("same", 1, tmp_path), [])]), logprobs(one, [(lora, [])])
+        )
     assert len(two._runtime.engine._layers._numbers) == 1
 
 
 def test_sizes_that_do_not_fit_are_refused_with_those_that_do(tiny_lm, docling):
-    with pytest.raises(ValueError, match=r"tensor_parallel_size=2 does not divide.*9 heads.*Choose from 1, 3, 9,"):
+    with pytest.raises(
+        ValueError, match=r"tensor_parallel_size=2 does not divide.*9 heads.*Choose from 1, 3, 9,"
+    ):
         LLM(docling, tensor_parallel_size=2)
     with pytest.raises(ValueError, match=r"pipeline_parallel_size=3 exceeds.*Choose 1 to 2"):
         LLM(tiny_lm, pipeline_parallel_size=3)
@@ -121,12 +140,20 @@ def test_a_fault_in_a_workers_weights_is_named_and_leaves_nothing(tiny_lm, tmp_p
 
 def at_pass(monkeypatch, number, action):
     run, count = Stage.run, iter(range(10**6))
-    monkeypatch.setattr(Stage, "run", lambda *a, **k: (next(count) == number and action(), run(*a, **k))[1])
+    monkeypatch.setattr(
+        Stage, "run", lambda *a, **k: (next(count) == number and action(), run(*a, **k))[1]
+    )
 
 
-@pytest.mark.parametrize(("tensor", "pipeline", "victim"), [(2, 1, 0), pytest.param(2, 2, 2, marks=pytest.mark.slow)])
-def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(tiny_lm, monkeypatch, tensor, pipeline, victim):
-    llm = LLM(tiny_lm, **split(tensor, pipeline))  # whose patience of ten minutes would outlast the suite
+@pytest.mark.parametrize(
+    ("tensor", "pipeline", "victim"), [(2, 1, 0), pytest.param(2, 2, 2, marks=pytest.mark.slow)]
+)
+def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(
+    tiny_lm, monkeypatch, tensor, pipeline, victim
+):
+    llm = LLM(
+        tiny_lm, **split(tensor, pipeline)
+    )  # whose patience of ten minutes would outlast the suite
     team, scratch = workers(llm), llm._runtime.engine._layers.workers.scratch
     at_pass(monkeypatch, 3, team[victim].kill)
     for _ in range(2):
@@ -138,7 +165,9 @@ def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(tiny_lm, monk
 def test_a_worker_that_dies_before_the_ranks_meet(tiny_lm, monkeypatch):
     send_all, began = Workers.send_all, time.monotonic()
     monkeypatch.setattr(
-        Workers, "send_all", lambda workers, order: (workers.processes[0].kill(), send_all(workers, order))
+        Workers,
+        "send_all",
+        lambda workers, order: (workers.processes[0].kill(), send_all(workers, order)),
     )
     with pytest.raises(EngineError, match="worker of rank 1, which was killed"):
         LLM(tiny_lm, tensor_parallel_size=2)
@@ -180,10 +209,16 @@ os.read(0, 1)
 
 
 def test_workers_end_with_a_killed_script_that_has_forked_and_has_no_main_guard(tiny_lm, tmp_path):
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(tmp_path)}}
+    options = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "env": os.environ | {"TMPDIR": str(tmp_path)},
+    }
     with subprocess.Popen([sys.executable, "-c", SCRIPT, tiny_lm], **options) as process:
         assert process.stdout.readline() == b"length\n" and list(tmp_path.glob("lorgnette-*"))
-        (worker,) = [each for each in psutil.Process(process.pid).children() if "-m" in each.cmdline()]
+        (worker,) = [
+            each for each in psutil.Process(process.pid).children() if "-m" in each.cmdline()
+        ]
         assert {each.laddr.ip for each in worker.net_connections()} == {"127.0.0.1"}
         process.kill()
         until(lambda: not alive([worker]))
@@ -194,9 +229,16 @@ def test_workers_end_with_a_killed_script_that_has_forked_and_has_no_main_guard(
 def test_a_server_ends_its_streams_and_itself_when_a_worker_dies(tiny_lm):
     with Server(tiny_lm, "-tp", 2) as server:
         family = server.children
-        (worker,) = [each for each in family if "lorgnette.engine.parallel.worker" in each.cmdline()]
+        (worker,) = [
+            each for each in family if "lorgnette.engine.parallel.worker" in each.cmdline()
+        ]
         stream = server.openai.completions.create(
-            model=NAME, prompt="a", max_tokens=1000, stream=True, extra_body={"ignore_eos": True}, n=16
+            model=NAME,
+            prompt="a",
+            max_tokens=1000,
+            stream=True,
+            extra_body={"ignore_eos": True},
+            n=16,
         )
         next(stream)
         worker.kill()

@@ -52,7 +52,9 @@ def health(server):
 
 def test_a_killed_server_takes_its_children_along_and_frees_its_port(tiny_lm):
     with running(tiny_lm) as server:
-        server.http.post("/v1/completions", json=SHORT | {"guided_regex": "a+", "ignore_eos": False}).raise_for_status()
+        server.http.post(
+            "/v1/completions", json=SHORT | {"guided_regex": "a+", "ignore_eos": False}
+        ).raise_for_status()
         children = server.children
         assert len(children) == 2  # the engine and the grammar compiler
         with streaming(server, ENDLESS) as events:
@@ -76,7 +78,10 @@ def test_a_killed_server_takes_its_children_along_and_frees_its_port(tiny_lm):
     ids=["dead", "stuck"],
 )
 def test_a_failed_engine_tells_every_waiter_and_ends_the_server(tiny_lm, harm, flags, cause):
-    with running(tiny_lm, "--max-num-seqs", 1, *flags) as server, streaming(server, ENDLESS) as events:
+    with (
+        running(tiny_lm, "--max-num-seqs", 1, *flags) as server,
+        streaming(server, ENDLESS) as events,
+    ):
         next(events)
         with streaming(server, ENDLESS) as queued:
             harm(server.engine)
@@ -102,14 +107,20 @@ def test_sigterm_refuses_new_work_and_finishes_the_rest(tiny_lm):
 
 
 def test_the_drain_has_a_limit(tiny_lm):
-    with running(tiny_lm, "--limits.drain_seconds", 0.2) as server, streaming(server, ENDLESS) as events:
+    with (
+        running(tiny_lm, "--limits.drain_seconds", 0.2) as server,
+        streaming(server, ENDLESS) as events,
+    ):
         next(events)
         server.process.terminate()
         assert last_error(events)["code"] == 503
 
 
 def test_a_second_signal_exits_at_once(tiny_lm):
-    with running(tiny_lm, "--limits.drain_seconds", 10**6) as server, streaming(server, ENDLESS) as events:
+    with (
+        running(tiny_lm, "--limits.drain_seconds", 10**6) as server,
+        streaming(server, ENDLESS) as events,
+    ):
         next(events)
         server.process.terminate()
         until(lambda: health(server) == 503)
@@ -125,7 +136,9 @@ def refusal(model, *flags):
     finally:
         server.process.kill()
     assert not list(server.scratch.glob("lorgnette*"))
-    (line,) = (line for line in server.log.splitlines() if not line.startswith("lorgnette: Loading"))
+    (line,) = (
+        line for line in server.log.splitlines() if not line.startswith("lorgnette: Loading")
+    )
     return line
 
 

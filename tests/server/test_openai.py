@@ -17,7 +17,9 @@ from lorgnette.lora.request import LoRARequest
 from serving import NAME, Server, ask, make_adapters
 from tiny import picture
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says so of /v1/completions
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:deprecated$"
+)  # the client says so of /v1/completions
 
 PICTURE = picture(100, 80)
 HELLO, LOOK = ask("Hello"), ask("Look", PICTURE)
@@ -49,7 +51,9 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(files):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=files)) as site:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=files)
+    ) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{site.server_port}"
         site.shutdown()
@@ -74,7 +78,9 @@ def second(tiny_vlm, adapters):
         "--default-mm-loras.image", adapters[0], "--max-model-len", CONTEXT,
         "--override-generation-config", '{"temperature": 0, "max_new_tokens": 20}',
     ]  # fmt: skip
-    with Server(tiny_vlm, *flags, env={"VLLM_LORA_RESOLVER_CACHE_DIR": str(adapters[0].parent)}) as server:
+    with Server(
+        tiny_vlm, *flags, env={"VLLM_LORA_RESOLVER_CACHE_DIR": str(adapters[0].parent)}
+    ) as server:
         yield server
         server.settle()
 
@@ -86,7 +92,11 @@ def llm(tiny_vlm):
 
 @pytest.fixture(scope="module")
 def loras(adapters):
-    return {NAME: None, "a": LoRARequest("a", 1, str(adapters[0])), "b": LoRARequest("b", 2, str(adapters[1]))}
+    return {
+        NAME: None,
+        "a": LoRARequest("a", 1, str(adapters[0])),
+        "b": LoRARequest("b", 2, str(adapters[1])),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -99,11 +109,15 @@ def answers(llm, loras):
 
 
 def chat(server, messages=HELLO, model=NAME, stream=False, **fields):
-    return server.openai.chat.completions.create(model=model, messages=messages, stream=stream, extra_body=fields)
+    return server.openai.chat.completions.create(
+        model=model, messages=messages, stream=stream, extra_body=fields
+    )
 
 
 def complete(server, prompt="Hello", model=NAME, stream=False, **fields):
-    return server.openai.completions.create(model=model, prompt=prompt, stream=stream, extra_body=fields)
+    return server.openai.completions.create(
+        model=model, prompt=prompt, stream=stream, extra_body=fields
+    )
 
 
 def said(server, messages=LOOK, model=NAME, **fields):
@@ -115,13 +129,28 @@ def said(server, messages=LOOK, model=NAME, **fields):
 def test_chat_equals_the_python_api(server, llm, loras, model, options):
     (expected,) = llm.chat(LOOK, SamplingParams(**options), lora_request=loras[model])
     reply = chat(server, LOOK, model, return_token_ids=True, **options)
-    assert (reply.object, reply.model, reply.prompt_token_ids) == ("chat.completion", model, expected.prompt_token_ids)
-    assert [(c.index, c.message.role, c.message.content, c.token_ids, c.finish_reason) for c in reply.choices] == [
-        (each.index, "assistant", each.text, each.token_ids, each.finish_reason) for each in expected.outputs
+    assert (reply.object, reply.model, reply.prompt_token_ids) == (
+        "chat.completion",
+        model,
+        expected.prompt_token_ids,
+    )
+    assert [
+        (c.index, c.message.role, c.message.content, c.token_ids, c.finish_reason)
+        for c in reply.choices
+    ] == [
+        (each.index, "assistant", each.text, each.token_ids, each.finish_reason)
+        for each in expected.outputs
     ]
-    read, written = len(expected.prompt_token_ids), sum(len(each.token_ids) for each in expected.outputs)
+    read, written = (
+        len(expected.prompt_token_ids),
+        sum(len(each.token_ids) for each in expected.outputs),
+    )
     usage = reply.usage
-    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (read, written, read + written)
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (
+        read,
+        written,
+        read + written,
+    )
 
 
 def test_a_prediction_saves_steps_and_changes_nothing(server):
@@ -148,7 +177,9 @@ def test_several_prompts_equal_the_python_api(server, llm, loras, prompt, option
 
 
 def test_seeds(server):
-    one, same, other, *unseeded = (said(server, temperature=1, seed=seed) for seed in (1, 1, 2, None, None))
+    one, same, other, *unseeded = (
+        said(server, temperature=1, seed=seed) for seed in (1, 1, 2, None, None)
+    )
     assert one == same
     assert len({one, other, *unseeded}) == 4
 
@@ -167,7 +198,9 @@ def test_chat_logprobs(server, llm):
     rows = chat(server, **GREEDY, logprobs=True, top_logprobs=3).choices[0].logprobs.content
     for row, token, wanted in zip(rows, expected.token_ids, expected.logprobs, strict=True):
         assert row.logprob == wanted[token].logprob
-        assert [each.logprob for each in row.top_logprobs] == sorted((e.logprob for e in wanted.values()), reverse=True)
+        assert [each.logprob for each in row.top_logprobs] == sorted(
+            (e.logprob for e in wanted.values()), reverse=True
+        )
     rows = chat(server, guided_choice=["镜🙂"], logprobs=True).choices[0].logprobs.content
     assert b"".join(bytes(row.bytes) for row in rows).startswith("镜🙂".encode())
     assert not any(row.top_logprobs for row in rows)
@@ -176,18 +209,37 @@ def test_chat_logprobs(server, llm):
 def test_echo_scores_the_prompt(server, llm):
     (expected,) = llm.generate("the cat", SamplingParams(**GREEDY, prompt_logprobs=1))
     ids = expected.prompt_token_ids
-    scores = [row and row[token].logprob for token, row in zip(ids, expected.prompt_logprobs, strict=True)]
+    scores = [
+        row and row[token].logprob for token, row in zip(ids, expected.prompt_logprobs, strict=True)
+    ]
     for prompt in "the cat", ids:
         reply = complete(server, prompt, echo=True, max_tokens=0, logprobs=1)
         (choice,) = reply.choices
-        assert (choice.text, choice.logprobs.token_logprobs, reply.usage.completion_tokens) == ("the cat", scores, 0)
-        assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (["the", *" cat"], [0, 3, 4, 5, 6])
+        assert (choice.text, choice.logprobs.token_logprobs, reply.usage.completion_tokens) == (
+            "the cat",
+            scores,
+            0,
+        )
+        assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (
+            ["the", *" cat"],
+            [0, 3, 4, 5, 6],
+        )
     whole = complete(server, "the cat", echo=True, logprobs=1, **GREEDY).choices[0]
-    parts = [each.choices[0] for each in complete(server, "the cat", stream=True, echo=True, logprobs=1, **GREEDY)]
-    assert "".join(each.text for each in parts) == whole.text == "the cat" + expected.outputs[0].text
+    parts = [
+        each.choices[0]
+        for each in complete(server, "the cat", stream=True, echo=True, logprobs=1, **GREEDY)
+    ]
+    assert (
+        "".join(each.text for each in parts) == whole.text == "the cat" + expected.outputs[0].text
+    )
     for name in "token_logprobs", "text_offset":
-        assert [value for each in parts for value in getattr(each.logprobs, name)] == getattr(whole.logprobs, name)
-    begun, options = [*HELLO, {"role": "assistant", "content": "Well"}], {"continue_final_message": True}
+        assert [value for each in parts for value in getattr(each.logprobs, name)] == getattr(
+            whole.logprobs, name
+        )
+    begun, options = (
+        [*HELLO, {"role": "assistant", "content": "Well"}],
+        {"continue_final_message": True},
+    )
     assert said(server, begun, echo=True, **options) == "Well" + said(server, begun, **options)
 
 
@@ -241,7 +293,10 @@ def test_refusals(server, call, fields, message):
 
 
 def test_models(server, answers, tiny_vlm, adapters):
-    assert [(each.id, each.root, each.parent, each.max_model_len) for each in server.openai.models.list()] == [
+    assert [
+        (each.id, each.root, each.parent, each.max_model_len)
+        for each in server.openai.models.list()
+    ] == [
         (NAME, str(tiny_vlm), None, 1024),
         ("alias", str(tiny_vlm), None, 1024),
         ("a", str(adapters[0]), NAME, 1024),
@@ -260,7 +315,11 @@ def test_tokens_health_and_version(server, llm):
     assert post(f"{server.url}/detokenize", body={"tokens": ids}) == {"prompt": words}
     expected = llm.chat(LOOK, SamplingParams(max_tokens=1))[0].prompt_token_ids
     assert post(f"{server.url}/tokenize", body={"messages": LOOK})["tokens"] == expected
-    for route, body in ("tokenize", {}), ("detokenize", {"tokens": [-1]}), ("detokenize", {"tokens": [10**6]}):
+    for route, body in (
+        ("tokenize", {}),
+        ("detokenize", {"tokens": [-1]}),
+        ("detokenize", {"tokens": [10**6]}),
+    ):
         assert server.http.post(route, json=body).status_code == 400
     assert [server.http.get(route).status_code for route in ("/health", "/ping")] == [200, 200]
     assert server.http.get("/version").json() == {"version": __version__}
@@ -271,8 +330,13 @@ def test_metrics(server):
     before = server.metrics()
     usage = chat(server, LOOK, n=2, max_tokens=5, ignore_eos=True).usage
     server.settle()
-    grown = {name.removeprefix("vllm:"): value - before.get(name, 0) for name, value in server.metrics().items()}
-    assert [grown[f"{name}_total"] for name in ("prompt_tokens", "generation_tokens", "request_success")] == [
+    grown = {
+        name.removeprefix("vllm:"): value - before.get(name, 0)
+        for name, value in server.metrics().items()
+    }
+    assert [
+        grown[f"{name}_total"] for name in ("prompt_tokens", "generation_tokens", "request_success")
+    ] == [
         usage.prompt_tokens,
         10,
         2,
@@ -295,7 +359,10 @@ def test_metrics(server):
     ):  # fmt: skip
         assert f'\nvllm:{name}{{engine="0",model_name="{NAME}"}} ' in page
     assert 'finished_reason="length"' in page
-    assert 'vllm:lora_requests_info{max_lora="8",running_lora_adapters="",waiting_lora_adapters=""}' in page
+    assert (
+        'vllm:lora_requests_info{max_lora="8",running_lora_adapters="",waiting_lora_adapters=""}'
+        in page
+    )
 
 
 def test_default_adapter_and_resolver_folder(second, llm, answers, adapters):
@@ -312,14 +379,19 @@ def test_default_adapter_and_resolver_folder(second, llm, answers, adapters):
 
 def test_load_replace_and_unload(server, answers, adapters, tmp_path):
     def load(name, path, **more):
-        return server.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path), **more})
+        return server.http.post(
+            "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path), **more}
+        )
 
     def unload(name):
         return server.http.post("/v1/unload_lora_adapter", json={"lora_name": name})
 
     folder = shutil.copytree(adapters[0], tmp_path / "trained")
     (folder / "config.json").write_text("{}")  # some trainers save one beside the adapter
-    assert [load("c", tmp_path / "missing").status_code, load("c", tmp_path).status_code] == [404, 400]
+    assert [load("c", tmp_path / "missing").status_code, load("c", tmp_path).status_code] == [
+        404,
+        400,
+    ]
     assert load("c", folder).text == "Success: LoRA adapter 'c' added successfully."
     shutil.copytree(adapters[1], folder, dirs_exist_ok=True)
     assert said(server, model="c") == answers["a"]
@@ -343,7 +415,15 @@ def test_constrained_and_free_requests_share_a_batch(server, answers):
         return jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(answer))
 
     forms = [
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}, valid),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "a", "schema": SCHEMA},
+                }
+            },
+            valid,
+        ),
         ({"guided_json": json.dumps(SCHEMA)}, valid),
         ({"structured_outputs": {"json": SCHEMA}}, valid),
         ({"response_format": {"type": "json_object"}, "max_tokens": 4}, re.compile(r"\s*\{").match),
@@ -351,7 +431,11 @@ def test_constrained_and_free_requests_share_a_batch(server, answers):
         ({"guided_choice": ["yes", "no"]}, {"yes", "no"}.__contains__),
         ({"guided_grammar": 'root ::= "a" ("b" | "c")'}, {"ab", "ac"}.__contains__),
     ]
-    cases = [(model, {"max_tokens": None} | fields, check) for fields, check in forms for model in answers]
+    cases = [
+        (model, {"max_tokens": None} | fields, check)
+        for fields, check in forms
+        for model in answers
+    ]
     for place, (model, answer) in enumerate(answers.items()):
         cases.insert(7 * place, (model, {}, answer.__eq__))
     with ThreadPoolExecutor(len(cases)) as pool:
@@ -374,7 +458,9 @@ def streamed(call, server, **fields):
         parts = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
         joined = "".join(each.delta.content if call is chat else each.text for each in parts)
         assert joined == (choice.message.content if call is chat else choice.text)
-        assert [each.finish_reason for each in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
+        assert [each.finish_reason for each in parts] == [None] * (len(parts) - 1) + [
+            choice.finish_reason
+        ]
         assert parts[-1].stop_reason == choice.stop_reason
         assert call is complete or parts[0].delta.role == "assistant"
         results.append((joined, choice.finish_reason, choice.stop_reason))
@@ -384,14 +470,22 @@ def streamed(call, server, **fields):
 @pytest.mark.parametrize("call", [chat, complete])
 def test_streams_split_no_character(server, call):
     words = "镜头 👩‍🔬 é\u2028。" * 3
-    assert streamed(call, server, guided_choice=[words], n=2, max_tokens=200) == [(words, "stop", None)] * 2
+    assert (
+        streamed(call, server, guided_choice=[words], n=2, max_tokens=200)
+        == [(words, "stop", None)] * 2
+    )
 
 
 @pytest.mark.parametrize("call", [chat, complete])
 @pytest.mark.parametrize("included", [False, True])
 def test_stop_strings_across_tokens(server, llm, call, included):
     # Drawn from their bytes, these characters come whole now and then.
-    fields = {"allowed_token_ids": llm.get_tokenizer().encode("中a"), "temperature": 2, "seed": 1, "max_tokens": 500}
+    fields = {
+        "allowed_token_ids": llm.get_tokenizer().encode("中a"),
+        "temperature": 2,
+        "seed": 1,
+        "max_tokens": 500,
+    }
     ((whole, *_),) = streamed(call, server, **fields)
     stop = re.search(r".中.", whole[1:])[0]
     end = whole.index(stop) + included * len(stop)
@@ -405,16 +499,25 @@ def convert(server, content, **fields):
 
 @pytest.mark.parametrize(("name", "model", "pages"), [("a.pdf", NAME, [1, 3]), ("a.png", "a", [1])])
 def test_convert_equals_the_command(server, tiny_vlm, loras, files, capsys, name, model, pages):
-    fields, content = {"model": model, "pages": ",".join(map(str, pages))}, (files / name).read_bytes()
+    fields, content = (
+        {"model": model, "pages": ",".join(map(str, pages))},
+        (files / name).read_bytes(),
+    )
     lora = ["--lora", loras[model].path] if loras[model] else []
-    main(["convert", str(files / name), "--model", str(tiny_vlm), "--pages", fields["pages"], *lora])
+    main(
+        ["convert", str(files / name), "--model", str(tiny_vlm), "--pages", fields["pages"], *lora]
+    )
     whole = convert(server, content, **fields).json()
     assert whole["markdown"] == capsys.readouterr().out
     assert [each["page"] for each in whole["pages"] if each["markdown"]] == pages
-    *lines, done, _ = convert(server, content, stream=True, preview=True, **fields).text.split("\n\n")
+    *lines, done, _ = convert(server, content, stream=True, preview=True, **fields).text.split(
+        "\n\n"
+    )
     first, *events = (json.loads(line.removeprefix("data: ")) for line in lines)
     assert (first, done) == ({"type": "document", "model": model, "pages": pages}, "data: [DONE]")
-    assert [each for each in events if each["type"] == "page"] == [{"type": "page"} | each for each in whole["pages"]]
+    assert [each for each in events if each["type"] == "page"] == [
+        {"type": "page"} | each for each in whole["pages"]
+    ]
     assert sorted(each["page"] for each in events if each["type"] == "image") == pages
 
 

@@ -18,7 +18,9 @@ def landscape():
 def test_a_photo_gets_the_python_apis_answer(smolvlm):
     messages = ask("What colour is the grass?", data_url(landscape(), "JPEG"))
     with Server(smolvlm, "--mm-processor-kwargs.do_image_splitting", "false") as server:
-        reply = server.openai.chat.completions.create(model=NAME, messages=messages, temperature=0, max_tokens=16)
+        reply = server.openai.chat.completions.create(
+            model=NAME, messages=messages, temperature=0, max_tokens=16
+        )
     llm = LLM(smolvlm, mm_processor_kwargs={"do_image_splitting": False})
     (expected,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=16))
     assert reply.choices[0].message.content == expected.outputs[0].text
@@ -43,10 +45,14 @@ def test_docling_converts_a_pdf_through_the_server(granite, pytestconfig):
 
     # The preset asks for 8,192 tokens, the whole context, which leaves no room for the page.
     params = {"model": NAME, "max_tokens": 4096}
-    engine = ApiVlmEngineOptions(url=f"{granite.url}/v1/chat/completions", params=params, timeout=900)
+    engine = ApiVlmEngineOptions(
+        url=f"{granite.url}/v1/chat/completions", params=params, timeout=900
+    )
     model = VlmConvertOptions.from_preset("granite_docling", engine_options=engine)
     options = VlmPipelineOptions(vlm_options=model, enable_remote_services=True)
-    pdf = PdfFormatOption(pipeline_cls=VlmPipeline, pipeline_options=options, backend=PyPdfiumDocumentBackend)
+    pdf = PdfFormatOption(
+        pipeline_cls=VlmPipeline, pipeline_options=options, backend=PyPdfiumDocumentBackend
+    )
     result = DocumentConverter(format_options={InputFormat.PDF: pdf}).convert(
         pytestconfig.rootpath / "examples/page.pdf"
     )
@@ -57,7 +63,11 @@ def test_docling_converts_a_pdf_through_the_server(granite, pytestconfig):
 
 @pytest.mark.slow
 def test_a_stock_client_gets_doctags_intact(granite, pytestconfig):
-    page = pypdfium2.PdfDocument(pytestconfig.rootpath / "examples/page.pdf")[0].render(scale=2).to_pil()
+    page = (
+        pypdfium2.PdfDocument(pytestconfig.rootpath / "examples/page.pdf")[0]
+        .render(scale=2)
+        .to_pil()
+    )
     messages = ask("Convert this page to docling.", page)
     reply = granite.openai.chat.completions.create(model=NAME, messages=messages, temperature=0)
     text = reply.choices[0].message.content.strip()

@@ -13,8 +13,17 @@ ADAPTER_ROUTES = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 def server(tiny_vlm):
     # Generated values must reach no other host: the hub is off, adapters cannot be loaded, and media may come only
     # from a name that cannot exist.
-    flags = "--max-model-len", 64, "--limits.choices", 4, "--allowed-media-domains", "nowhere.invalid"
-    with Server(tiny_vlm, *flags, env={"HF_HUB_OFFLINE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}) as server:
+    flags = (
+        "--max-model-len",
+        64,
+        "--limits.choices",
+        4,
+        "--allowed-media-domains",
+        "nowhere.invalid",
+    )
+    with Server(
+        tiny_vlm, *flags, env={"HF_HUB_OFFLINE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
+    ) as server:
         yield server
         server.settle()
 
@@ -22,7 +31,10 @@ def server(tiny_vlm):
 @pytest.fixture(scope="module")
 def schema(server):
     document = server.http.get("/openapi.json").json()
-    assert {path for path, methods in document["paths"].items() if "post" in methods} == {*ROUTES, *ADAPTER_ROUTES}
+    assert {path for path, methods in document["paths"].items() if "post" in methods} == {
+        *ROUTES,
+        *ADAPTER_ROUTES,
+    }
     return schemathesis.openapi.from_dict(document)
 
 
@@ -48,7 +60,11 @@ def test_no_generated_request_is_a_server_error(server, schema, route, mode):
         check(case.call(base_url=server.url, timeout=DEADLINE))
         # A random body falls at its first bad field, so each field also goes alone into a good request.
         if route in ROUTES[:3] and isinstance(case.body, dict):
-            good = {"messages": [{"role": "user", "content": "Hi"}]} if "chat" in route else {"prompt": "Hi"}
+            good = (
+                {"messages": [{"role": "user", "content": "Hi"}]}
+                if "chat" in route
+                else {"prompt": "Hi"}
+            )
             for name, value in case.body.items():
                 case.body = good | {"model": NAME, "max_tokens": 2, name: value}
                 check(case.call(base_url=server.url, timeout=DEADLINE))

@@ -53,7 +53,11 @@ def request(server, number):
     }
     if seat < 2:
         key = f"field_{number:08}_of_this_page"  # too long to finish, so that all rounds cost the same
-        body["guided_json"] = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+        body["guided_json"] = {
+            "type": "object",
+            "properties": {key: {"type": "string"}},
+            "required": [key],
+        }
     else:
         body["ignore_eos"] = True
     reply = server.http.post("/v1/chat/completions", json=body)
@@ -63,10 +67,16 @@ def request(server, number):
 def rounds(server, folder, pool):
     tensors = read_tensors(folder)
     for turn in itertools.count():
-        write_tensors(folder, {name: each + 0.01 * torch.randn_like(each) for name, each in tensors.items()})
+        write_tensors(
+            folder, {name: each + 0.01 * torch.randn_like(each) for name, each in tensors.items()}
+        )
         body = {"lora_name": f"adapter-{turn % 4}", "lora_path": str(folder), "load_inplace": True}
         server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
-        list(pool.map(lambda number: request(server, number), range(turn * CLIENTS, (turn + 1) * CLIENTS)))
+        list(
+            pool.map(
+                lambda number: request(server, number), range(turn * CLIENTS, (turn + 1) * CLIENTS)
+            )
+        )
         yield turn + 1
 
 
@@ -84,13 +94,18 @@ def test_memory_and_throughput_hold_once_the_caches_are_full(tiny_vlm, tmp_path)
                 spent += min(time.monotonic() - began, LONGEST_ROUND)
             readings.append(now := read(server, done))
             rate = throughput(*readings[-2:])
-            print(f"{part + 1}/12: {now.memory / 2**20:.1f} MiB, {rate:.1f} requests per CPU-second", flush=True)
+            print(
+                f"{part + 1}/12: {now.memory / 2**20:.1f} MiB, {rate:.1f} requests per CPU-second",
+                flush=True,
+            )
         server.settle()
         files = sum(each.is_file() for each in server.scratch.rglob("*.safetensors"))
 
     growth = readings[-1].memory / readings[0].memory - 1
     change = throughput(readings[-5], readings[-1]) / throughput(readings[0], readings[4]) - 1
-    print(f"{CLIENTS * done} requests, {done} adapters: memory {growth:+.1%}, throughput {change:+.1%}")
+    print(
+        f"{CLIENTS * done} requests, {done} adapters: memory {growth:+.1%}, throughput {change:+.1%}"
+    )
     assert growth < 0.05
     assert change > -0.10
     assert files == 4, "replaced adapters are still on disk"

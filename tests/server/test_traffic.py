@@ -65,14 +65,27 @@ elif "lorgnette.process.worker" in sys.orig_argv:
 
 
 def chat(text="what is in the picture?", *images, **options):
-    return {"messages": ask(text, *images), "max_tokens": 12, "temperature": 0, "ignore_eos": True} | options
+    return {
+        "messages": ask(text, *images),
+        "max_tokens": 12,
+        "temperature": 0,
+        "ignore_eos": True,
+    } | options
 
 
 def mixed(number):
     """One of 48 requests, streamed or not."""
     kind = number % 48
-    options = [{}, {"n": 2, "temperature": 1, "seed": kind}, {"guided_regex": "[a-f]{60}", "ignore_eos": False}]
-    body = chat("the thin " * (kind % 5), *PAGES[kind % 7 : kind % 7 + 1 + kind % 2], model=MODELS[kind // 12])
+    options = [
+        {},
+        {"n": 2, "temperature": 1, "seed": kind},
+        {"guided_regex": "[a-f]{60}", "ignore_eos": False},
+    ]
+    body = chat(
+        "the thin " * (kind % 5),
+        *PAGES[kind % 7 : kind % 7 + 1 + kind % 2],
+        model=MODELS[kind // 12],
+    )
     return body | options[kind % 3] | {"max_tokens": 10 + kind % 4 * 10, "stream": number % 5 < 2}
 
 
@@ -80,7 +93,9 @@ def answer(server, body):
     """The tokens of each choice."""
     reply = server.http.post(CHAT, json=body | {"return_token_ids": True})
     assert reply.status_code == 200, reply.text
-    *parts, end = re.findall("data: (.*)", reply.text) if body.get("stream") else (reply.text, "[DONE]")
+    *parts, end = (
+        re.findall("data: (.*)", reply.text) if body.get("stream") else (reply.text, "[DONE]")
+    )
     assert end == "[DONE]"
     tokens = {}
     for choice in (choice for part in parts for choice in json.loads(part)["choices"]):
@@ -91,7 +106,9 @@ def answer(server, body):
 def check_discreet(error, folder):
     assert set(error) == {"message", "type", "param", "code"}
     message = error["message"]
-    assert not re.search(r"Traceback|0x[0-9a-f]{6}|\.py\b|injected|x{201}|lorgnette-", message), message
+    assert not re.search(r"Traceback|0x[0-9a-f]{6}|\.py\b|injected|x{201}|lorgnette-", message), (
+        message
+    )
     assert str(folder) not in message and len(message) < 600, message
 
 
@@ -134,13 +151,26 @@ def site():
 def servers(tiny_vlm, adapters, tmp_path_factory):
     hooks = tmp_path_factory.mktemp("hooks")
     (hooks / "sitecustomize.py").write_text(FAULTS)
-    common = ["--max-model-len", 512, "--lora-modules", *(f"a{i}={folder}" for i, folder in enumerate(adapters))]
+    common = [
+        "--max-model-len",
+        512,
+        "--lora-modules",
+        *(f"a{i}={folder}" for i, folder in enumerate(adapters)),
+    ]
     flags = ["--kv-cache-memory-bytes", 400_000, "--max-loras", 2, "--max-cpu-loras", 2]
-    flags += ["--allow-runtime-lora-updating", "--allowed-media-domains", "127.0.0.1", "--limits.download_seconds", 3]
+    flags += [
+        "--allow-runtime-lora-updating",
+        "--allowed-media-domains",
+        "127.0.0.1",
+        "--limits.download_seconds",
+        3,
+    ]
     flags += ["--limits.download_bytes", 1 << 20, "--limits.image_pixels", 64_000_000]
     with (
         Server(tiny_vlm, *common, *flags, env={"PYTHONPATH": str(hooks)}) as busy,
-        Server(tiny_vlm, *common, "--no-enable-prefix-caching", "--mm-processor-cache-gb", 0) as plain,
+        Server(
+            tiny_vlm, *common, "--no-enable-prefix-caching", "--mm-processor-cache-gb", 0
+        ) as plain,
     ):
         busy.http.headers["Connection"] = "close"  # so that descriptors can be counted
         answer(busy, mixed(2))  # starts the grammar compiler
@@ -171,7 +201,9 @@ def server(servers, solo):
     server.settle()
 
     def grown():
-        return {name: count for name, count in holdings(server).items() if count > before.get(name, 0)}
+        return {
+            name: count for name, count in holdings(server).items() if count > before.get(name, 0)
+        }
 
     until(lambda: not grown(), 30, lambda: f"{before} grew to {grown()}")
     assert answer(server, probe) == solo(probe)
@@ -180,7 +212,10 @@ def server(servers, solo):
 @contextmanager
 def good_traffic(server, solo, bodies=None):
     """Runs for as long as the block does, and no answer may change."""
-    expected, done = [(body, solo(body)) for body in bodies or map(mixed, range(0, 48, 7))], threading.Event()
+    expected, done = (
+        [(body, solo(body)) for body in bodies or map(mixed, range(0, 48, 7))],
+        threading.Event(),
+    )
 
     def repeat(body, tokens):
         while True:
@@ -200,7 +235,9 @@ def good_traffic(server, solo, bodies=None):
 
 def test_load_with_preemption_changes_no_answer(server, solo):
     bodies, before = list(map(mixed, range(256))), server.metrics()["vllm:num_preemptions_total"]
-    bodies[9] = chat("wide", n=12, temperature=1, seed=1, max_tokens=100)  # overfills the cache at any pace of arrival
+    bodies[9] = chat(
+        "wide", n=12, temperature=1, seed=1, max_tokens=100
+    )  # overfills the cache at any pace of arrival
     with ThreadPoolExecutor(96) as pool:
         assert list(pool.map(functools.partial(answer, server), bodies)) == list(map(solo, bodies))
     assert server.metrics()["vllm:num_preemptions_total"] > before
@@ -213,11 +250,17 @@ def test_health_answers_while_a_huge_image_decodes(server):
         while not huge.done():
             waits.append(server.http.get("/health").raise_for_status().elapsed.total_seconds())
         huge.result()
-    assert max(waits) < sum(waits) / 3  # on the event loop, one of its two decodings would take half
+    assert (
+        max(waits) < sum(waits) / 3
+    )  # on the event loop, one of its two decodings would take half
 
 
 def test_pages_and_adapters_stay_apart(server, solo):
-    bodies = [chat("one prompt", page, model=model, request_id="same") for page in PAGES for model in MODELS]
+    bodies = [
+        chat("one prompt", page, model=model, request_id="same")
+        for page in PAGES
+        for model in MODELS
+    ]
     assert len({str(solo(body)) for body in bodies}) == len(bodies)
     bodies = random.Random(0).sample(bodies * 4, 64)
     with ThreadPoolExecutor(32) as pool:
@@ -317,12 +360,18 @@ def test_bad_inputs_fail_alone(server, solo, site, adapters, tmp_path):
     with good_traffic(server, solo):
         for path, body, word in [*bad_inputs(site, tmp_path), *bad_adapters(adapters[1], tmp_path)]:
             content = body if isinstance(body, bytes) else json.dumps(body)
-            reply = server.http.post(path, content=content, headers={"Content-Type": "application/json"})
+            reply = server.http.post(
+                path, content=content, headers={"Content-Type": "application/json"}
+            )
             if reply.status_code == (404 if word == "'a0'" else 400) and word in reply.text:
                 check_discreet(reply.json()["error"], tmp_path.parent)
             else:
                 wrong.append((word, reply.status_code, reply.text[:300]))
-        for odd in chat("<image><|end|><|turn|>"), chat("thin", picture(700, 3)), chat("far", f"{site}/page"):
+        for odd in (
+            chat("<image><|end|><|turn|>"),
+            chat("thin", picture(700, 3)),
+            chat("far", f"{site}/page"),
+        ):
             assert len(answer(server, odd)[0]) == 12
     assert not wrong
 
@@ -342,7 +391,9 @@ def test_injected_faults_fail_alone(server, solo, tmp_path):
             assert reply.status_code == 500, body.get("cache_salt")
             check_discreet(reply.json()["error"], tmp_path.parent)
         for body in faulty:
-            *chunks, last = re.findall("data: (.*)", server.http.post(CHAT, json=body | {"stream": True}).text)
+            *chunks, last = re.findall(
+                "data: (.*)", server.http.post(CHAT, json=body | {"stream": True}).text
+            )
             assert json.loads(last)["error"]["code"] == 500
             assert not any(json.loads(chunk)["choices"][0]["finish_reason"] for chunk in chunks)
 
@@ -352,22 +403,39 @@ def test_clients_that_leave_stop_their_work(server, solo, site):
         chance = random.Random(number)
         stage = chance.choice(["sending", "fetching", "waiting", "running"])
         image = f"{site}/silent" if stage == "fetching" else PAGES[0]
-        options = {"model": chance.choice(MODELS), "n": chance.randint(1, 3), "temperature": 1, "max_tokens": 400}
-        body = json.dumps(chat("shared", image, stream=stage == "running" or number % 2 == 0, **options)).encode()
+        options = {
+            "model": chance.choice(MODELS),
+            "n": chance.randint(1, 3),
+            "temperature": 1,
+            "max_tokens": 400,
+        }
+        body = json.dumps(
+            chat("shared", image, stream=stage == "running" or number % 2 == 0, **options)
+        ).encode()
         data = head(CHAT, f"Content-Length: {len(body)}") + body
         with ExitStack() as stack:
             connection = stack.enter_context(socket.create_connection(server.address, DEADLINE))
             connection.sendall(data[: chance.randrange(len(data))] if stage == "sending" else data)
             if stage == "running":
-                assert any(b"data: " in line for line in stack.enter_context(connection.makefile("rb")))
+                assert any(
+                    b"data: " in line for line in stack.enter_context(connection.makefile("rb"))
+                )
             time.sleep(chance.random() / 20)
 
     def wasted():
-        values = server.metrics()  # the good traffic's answers have 12 tokens, and their number depends on the machine
-        return values["vllm:generation_tokens_total"] - 12 * values["vllm:e2e_request_latency_seconds_count"]
+        values = (
+            server.metrics()
+        )  # the good traffic's answers have 12 tokens, and their number depends on the machine
+        return (
+            values["vllm:generation_tokens_total"]
+            - 12 * values["vllm:e2e_request_latency_seconds_count"]
+        )
 
     before, logged = wasted(), len(server.log)
-    with good_traffic(server, solo, [chat("shared", PAGES[0], model="a1")]), ThreadPoolExecutor(16) as pool:
+    with (
+        good_traffic(server, solo, [chat("shared", PAGES[0], model="a1")]),
+        ThreadPoolExecutor(16) as pool,
+    ):
         list(pool.map(leave, range(500)))
     server.settle()
     assert wasted() - before < 100_000  # unstopped, some 200,000

@@ -26,7 +26,15 @@ HOSTILE = [
 def server(tiny_vlm, tmp_path_factory):
     [folder] = serving.make_adapters(tiny_vlm, tmp_path_factory.mktemp("adapters"), 1)
     modules = [f"{name}={folder}" for name in ADAPTERS]
-    flags = ["--served-model-name", "base", "alias", "--max-model-len", "256", "--lora-modules", *modules]
+    flags = [
+        "--served-model-name",
+        "base",
+        "alias",
+        "--max-model-len",
+        "256",
+        "--lora-modules",
+        *modules,
+    ]
     with serving.Server(tiny_vlm, *flags) as server:
         yield server
 
@@ -36,7 +44,9 @@ def browser():
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or playwright.chromium.executable_path
         if not Path(path).exists():
-            pytest.fail("Chromium is missing. Run `apt-get install chromium` or `playwright install chromium`.")
+            pytest.fail(
+                "Chromium is missing. Run `apt-get install chromium` or `playwright install chromium`."
+            )
         yield playwright.chromium.launch(executable_path=path)
 
 
@@ -52,8 +62,12 @@ def page(browser, server):
         page.goto(server.url)
         expect(page.get_by_role("checkbox")).to_have_count(1 + len(ADAPTERS))
         yield page
-    assert [error for error in errors if "status of 400" not in error] == []  # the browser logs each refusal
-    assert [url for url in urls if not url.removeprefix("blob:").startswith((f"{server.url}/", "data:"))] == []
+    assert [
+        error for error in errors if "status of 400" not in error
+    ] == []  # the browser logs each refusal
+    assert [
+        url for url in urls if not url.removeprefix("blob:").startswith((f"{server.url}/", "data:"))
+    ] == []
 
 
 def png():
@@ -62,20 +76,32 @@ def png():
 
 
 def read(page, name="photo.png", content=None):
-    page.set_input_files("#file", {"name": name, "mimeType": "image/png", "buffer": content or png()})
+    page.set_input_files(
+        "#file", {"name": name, "mimeType": "image/png", "buffer": content or png()}
+    )
     page.get_by_role("button", name="Read").click()
 
 
 def stream(*events):
-    return "".join(f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events)
+    return "".join(
+        f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events
+    )
 
 
 def script(page, *events):
-    page.route("**/v1/convert", lambda route: route.fulfill(body=stream(*events), content_type="text/event-stream"))
+    page.route(
+        "**/v1/convert",
+        lambda route: route.fulfill(body=stream(*events), content_type="text/event-stream"),
+    )
 
 
 def show(page, markdown, problems=(), name="photo.png"):
-    script(page, DOCUMENT, {"type": "page", "page": 1, "markdown": markdown, "problems": problems}, "[DONE]")
+    script(
+        page,
+        DOCUMENT,
+        {"type": "page", "page": 1, "markdown": markdown, "problems": problems},
+        "[DONE]",
+    )
     read(page, name)
     expect(page.get_by_role("status")).to_contain_text("Done")
     return page.locator(".markdown")
@@ -106,7 +132,10 @@ def test_answers_are_those_of_the_api(page, server, prompt):
 
 
 def test_hostile_output_and_file_names_stay_text(page):
-    name, rows = HOSTILE[1], "".join(f"<tr><td onclick='window.ran = true'>{text}</td></tr>" for text in HOSTILE)
+    name, rows = (
+        HOSTILE[1],
+        "".join(f"<tr><td onclick='window.ran = true'>{text}</td></tr>" for text in HOSTILE),
+    )
     forms = ["{}", "# {}", "- **{}**", "| a |\n|---|\n| {} |", "```\n{}\n```"]
     parts = [form.format(text) for form in forms for text in HOSTILE]
     answer = show(page, "\n\n".join([*parts, f"<table>{rows}</table>"]), HOSTILE, name)
@@ -120,7 +149,10 @@ def test_hostile_output_and_file_names_stay_text(page):
 
 def test_markdown_is_rendered(page):
     text = "**bold** *slanted* `a*b*` \\*plain\\* snake_case_name $x_1 * y_2$ R&amp;D"
-    answer = show(page, f"# Title\n\n{text}\n\n3. three\n    - inner\n4. four\n\n1\\. no list\n\n<!-- image -->")
+    answer = show(
+        page,
+        f"# Title\n\n{text}\n\n3. three\n    - inner\n4. four\n\n1\\. no list\n\n<!-- image -->",
+    )
     expected = {
         "h4": ["Title"],
         "strong": ["bold"],
@@ -128,9 +160,15 @@ def test_markdown_is_rendered(page):
         "code": ["a*b*"],
         "ol[start='3'] > li > p": ["three", "four"],
         "ol ul > li": ["inner"],
-        "> p": ["bold slanted a*b* *plain* snake_case_name $x_1 * y_2$ R&D", "1. no list", "Picture"],
+        "> p": [
+            "bold slanted a*b* *plain* snake_case_name $x_1 * y_2$ R&D",
+            "1. no list",
+            "Picture",
+        ],
     }
-    assert {selector: answer.locator(selector).all_text_contents() for selector in expected} == expected
+    assert {
+        selector: answer.locator(selector).all_text_contents() for selector in expected
+    } == expected
 
 
 def test_tables_are_rendered(page):
@@ -138,14 +176,29 @@ def test_tables_are_rendered(page):
     html = '<table><tr><th colspan="2">Both</th></tr>\n<tr><td rowspan=2>x</td><td>y<tr><td>z</table> after'
     answer = show(page, f"{pipes}\n\n{html}\n\n<table><tr><td>cut sho")
     rows = [row.locator("th, td").all_text_contents() for row in answer.locator("tr").all()]
-    assert rows == [["Item", "Cost"], ["a | b | c", "3"], ["", "4"], ["Both"], ["x", "y"], ["z"], ["cut sho"]]
-    expect(answer.locator("th[colspan='2'], td[rowspan='2'], p")).to_have_text(["Both", "x", "after"])
+    assert rows == [
+        ["Item", "Cost"],
+        ["a | b | c", "3"],
+        ["", "4"],
+        ["Both"],
+        ["x", "y"],
+        ["z"],
+        ["cut sho"],
+    ]
+    expect(answer.locator("th[colspan='2'], td[rowspan='2'], p")).to_have_text(
+        ["Both", "x", "after"]
+    )
 
 
 def test_nothing_overflows_a_phone(page):
     page.set_viewport_size({"width": 375, "height": 700})
     word = "long" * 50
-    show(page, f"{word}\n\n```\n{word}\n```\n\n{'| column ' * 30}|\n{'|---' * 30}|", [word], f"{word}.png")
+    show(
+        page,
+        f"{word}\n\n```\n{word}\n```\n\n{'| column ' * 30}|\n{'|---' * 30}|",
+        [word],
+        f"{word}.png",
+    )
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
@@ -155,7 +208,9 @@ def test_a_refusal_is_shown(page, server):
     expect(page.get_by_role("alert")).to_have_text(refusal["error"]["message"], timeout=30_000)
 
 
-@pytest.mark.parametrize(("end", "message"), [([], "broke off"), ([{"error": {"message": "It died."}}], "It died.")])
+@pytest.mark.parametrize(
+    ("end", "message"), [([], "broke off"), ([{"error": {"message": "It died."}}], "It died.")]
+)
 def test_an_unfinished_answer_is_kept_and_marked(page, end, message):
     script(page, DOCUMENT, {"type": "partial", "page": 1, "markdown": "So far"}, *end)
     read(page)
@@ -195,7 +250,9 @@ def test_the_keyboard_is_enough(page):
     expect(page.get_by_role("status")).to_contain_text(["Done", "Done"])
 
 
-@pytest.mark.parametrize("event", ["DragEvent('drop', {dataTransfer})", "ClipboardEvent('paste', {clipboardData})"])
+@pytest.mark.parametrize(
+    "event", ["DragEvent('drop', {dataTransfer})", "ClipboardEvent('paste', {clipboardData})"]
+)
 def test_a_file_can_be_dropped_or_pasted(page, event):
     page.evaluate(f"""() => {{
         const dataTransfer = new DataTransfer(), clipboardData = dataTransfer;

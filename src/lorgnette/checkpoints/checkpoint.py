@@ -20,7 +20,9 @@ class Checkpoint:
     name: str  # as the user wrote it
     folder: Path
     tokenizer_folder: Path
-    fetch_weights: Callable[[], Path]  # the folder again, with its weights; put off until the config is accepted
+    fetch_weights: Callable[
+        [], Path
+    ]  # the folder again, with its weights; put off until the config is accepted
     overrides: Json = field(default_factory=dict)  # laid over config.json
 
     def read(self, file: str) -> Json:
@@ -30,11 +32,17 @@ class Checkpoint:
     @cached_property
     def config(self) -> Json:
         if not (self.folder / "config.json").is_file():
-            raise CheckpointError(f"{self.name} has no config.json. Name a model in the Hugging Face layout.")
+            raise CheckpointError(
+                f"{self.name} has no config.json. Name a model in the Hugging Face layout."
+            )
         config = self.read("config.json")
         if decoder := next((key for key in ("text_config", "llm_config") if key in config), None):
-            for key in self.overrides.keys() & config[decoder].keys() - config.keys() - {"eos_token_id"}:
-                raise CheckpointError(f"hf_overrides names {key}, which this model keeps in {decoder}. Put it there.")
+            for key in self.overrides.keys() & config[decoder].keys() - config.keys() - {
+                "eos_token_id"
+            }:
+                raise CheckpointError(
+                    f"hf_overrides names {key}, which this model keeps in {decoder}. Put it there."
+                )
         return _overlay(config, self.overrides)
 
     @cached_property
@@ -43,7 +51,9 @@ class Checkpoint:
             "preprocessor_config.json"
         )
         if not settings:
-            raise CheckpointError(f"{self.name} has no preprocessor_config.json. Save the processor beside the model.")
+            raise CheckpointError(
+                f"{self.name} has no preprocessor_config.json. Save the processor beside the model."
+            )
         return settings
 
     @cached_property
@@ -64,13 +74,17 @@ class Checkpoint:
                 return str(template)
         template = self.tokenizer_config.get("chat_template")
         if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+            return next(
+                (entry["template"] for entry in template if entry["name"] == "default"), None
+            )
         return template
 
     def token_id(self, token: str) -> int:
         token_id: int | None = self.tokenizer.token_to_id(token)
         if token_id is None:
-            raise CheckpointError(f"The tokenizer of {self.name} lacks {token}. Use the one saved with the model.")
+            raise CheckpointError(
+                f"The tokenizer of {self.name} lacks {token}. Use the one saved with the model."
+            )
         return token_id
 
 
@@ -80,7 +94,9 @@ def read_json(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise CheckpointError(f"{path.name} is not valid JSON ({error}). Download or save it again.") from error
+        raise CheckpointError(
+            f"{path.name} is not valid JSON ({error}). Download or save it again."
+        ) from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path.name} must hold a JSON object. Download or save it again.")
     return content
@@ -88,6 +104,8 @@ def read_json(path: Path) -> Json:
 
 def _overlay(base: Json, top: Json) -> Json:
     return base | {
-        key: _overlay(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        key: _overlay(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
         for key, value in top.items()
     }

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 _POOL = 1 << 20
-_ROW_STEP = 3  # rows are overlapping windows on one pool: drawing billions of numbers would take minutes
+_ROW_STEP = (
+    3  # rows are overlapping windows on one pool: drawing billions of numbers would take minutes
+)
 
 
 class DummyTensors:
@@ -22,7 +24,9 @@ class DummyTensors:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The same for the same name, and of a size that keeps activations near 1."""
-        rows, width = (shape[0], math.prod(shape[1:])) if shape[0] > 1 < len(shape) else (1, math.prod(shape))
+        rows, width = (
+            (shape[0], math.prod(shape[1:])) if shape[0] > 1 < len(shape) else (1, math.prod(shape))
+        )
         noise: Tensor = self._pool.as_strided(
             (rows, width), (min(_ROW_STEP, _POOL // rows), 1), zlib.crc32(name.encode()) % 4096
         )

@@ -40,10 +40,14 @@ def locate(
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
-            raise CheckpointError(f"revision={revision!r} applies to hub ids, but {name} is a folder. Drop it.")
+            raise CheckpointError(
+                f"revision={revision!r} applies to hub ids, but {name} is a folder. Drop it."
+            )
         return path
     if path.exists() or name.startswith((".", "~", os.sep)):
-        raise CheckpointError(f"{name} is not a folder. Name the folder that holds the files, or a hub id.")
+        raise CheckpointError(
+            f"{name} is not a folder. Name the folder that holds the files, or a hub id."
+        )
     try:
         folder = snapshot_download(
             name,
@@ -55,9 +59,13 @@ def locate(
             tqdm_class=_LateBar,
         )
     except GatedRepoError as error:
-        raise CheckpointError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
+        raise CheckpointError(
+            f"{name} is gated. Accept its terms on the hub and set HF_TOKEN."
+        ) from error
     except RevisionNotFoundError as error:
-        raise CheckpointError(f"{name} has no revision {revision!r}. Name a branch, tag or commit.") from error
+        raise CheckpointError(
+            f"{name} has no revision {revision!r}. Name a branch, tag or commit."
+        ) from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise CheckpointError(
             f"{name} is neither a folder nor a hub repository. Check the spelling; a private one needs HF_TOKEN."
@@ -69,5 +77,7 @@ def locate(
         ) from error
     except Exception as error:  # the HTTP client's own errors pass through the hub library
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise CheckpointError(f"Cannot download {name}: {cause}. Try again, or name a local folder.") from error
+        raise CheckpointError(
+            f"Cannot download {name}: {cause}. Try again, or name a local folder."
+        ) from error
     return Path(folder)

@@ -12,5 +12,7 @@ def respell(name: str, rules: Sequence[Respelling]) -> list[str]:
     names = [name]
     for pattern, replacement in rules:
         parts = (replacement,) if isinstance(replacement, str) else replacement
-        names = [*dict.fromkeys(re.sub(pattern, part, each, count=1) for each in names for part in parts)]
+        names = [
+            *dict.fromkeys(re.sub(pattern, part, each, count=1) for each in names for part in parts)
+        ]
     return names

@@ -48,11 +48,15 @@ class Tensors:
             try:
                 file = safe_open(path, framework="pt", backend="pread")
             except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path.name} is missing, cut or damaged ({error}). Fetch it again.") from error
+                raise CheckpointError(
+                    f"{path.name} is missing, cut or damaged ({error}). Fetch it again."
+                ) from error
             for stored in file.keys():  # noqa: SIM118 (not a dict)
                 for part, name in enumerate(names := respell(stored, spellings)):
                     if name in self._places:
-                        raise CheckpointError(f"Tensor {stored} is stored twice. Save the checkpoint again.")
+                        raise CheckpointError(
+                            f"Tensor {stored} is stored twice. Save the checkpoint again."
+                        )
                     self._places[name] = _Place(file, stored, part, len(names))
 
     @property
@@ -64,12 +68,18 @@ class Tensors:
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._places:
-            raise CheckpointError(f"Tensor {name} is missing. Check that the weights belong to this config.json.")
+            raise CheckpointError(
+                f"Tensor {name} is missing. Check that the weights belong to this config.json."
+            )
         file, stored, part, parts = self._places[name]
         header = file.get_slice(stored)
         if header.get_dtype() not in _FLOATS:
-            raise CheckpointError(f"Tensor {stored} is {header.get_dtype()}. Use the model's unquantized checkpoint.")
-        if shape is not None and not same_shape(header.get_shape(), whole := [shape[0] * parts, *shape[1:]]):
+            raise CheckpointError(
+                f"Tensor {stored} is {header.get_dtype()}. Use the model's unquantized checkpoint."
+            )
+        if shape is not None and not same_shape(
+            header.get_shape(), whole := [shape[0] * parts, *shape[1:]]
+        ):
             raise CheckpointError(
                 f"Tensor {stored} has shape {header.get_shape()}, but config.json implies {whole}. "
                 "Check that the weights belong to this config.json."

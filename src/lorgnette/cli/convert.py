@@ -22,9 +22,26 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Convert PDFs and images to Markdown."
     parser = commands.add_parser("convert", help=summary, description=summary)
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="PATH", help="a PDF, an image, or a folder to search")
-    add("-o", "--output", type=Path, metavar="DIR", help="write a file for each, and resume there (default: print)")
-    add("--format", default="md", choices=["md", "json", "html", "text", "doctags"], help="default: md")
+    add(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a PDF, an image, or a folder to search",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="write a file for each, and resume there (default: print)",
+    )
+    add(
+        "--format",
+        default="md",
+        choices=["md", "json", "html", "text", "doctags"],
+        help="default: md",
+    )
     add("--pages", default="1-", help="pages of each file, like 1-3,7,10- (default: all)")
     add("--password", default="", help="for the PDFs that are locked")
     add("--headers", action="store_true", help="keep running headers and footers")
@@ -33,13 +50,45 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     add("--revision", help="the model's branch, tag or commit on the hub")
     add("--lora", metavar="PATH", help="a LoRA adapter's folder or hub id")
-    add("--prompt", default="", help="what to ask of each page, in place of the model's own request")
-    add("--dtype", default="auto", choices=DTYPES, help="auto is fast, float32 exact; the others need a GPU")
+    add(
+        "--prompt", default="", help="what to ask of each page, in place of the model's own request"
+    )
+    add(
+        "--dtype",
+        default="auto",
+        choices=DTYPES,
+        help="auto is fast, float32 exact; the others need a GPU",
+    )
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--gpu-memory-utilization", type=float, metavar="X", help="the share of a GPU's memory to fill (default: 0.9)")
-    add("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="split each layer between N devices")
-    add("--pipeline-parallel-size", "-pp", type=int, default=1, metavar="N", help="split the layers into N stages")
-    add("--max-num-seqs", type=int, default=BATCH_PAGES, metavar="N", help="pages read at once (default: %(default)s)")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="X",
+        help="the share of a GPU's memory to fill (default: 0.9)",
+    )
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="split each layer between N devices",
+    )
+    add(
+        "--pipeline-parallel-size",
+        "-pp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="split the layers into N stages",
+    )
+    add(
+        "--max-num-seqs",
+        type=int,
+        default=BATCH_PAGES,
+        metavar="N",
+        help="pages read at once (default: %(default)s)",
+    )
     add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
     add_ray(add, "spread the pages over a Ray cluster")
     parser.set_defaults(run=run, ray=False)

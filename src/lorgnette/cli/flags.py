@@ -27,7 +27,9 @@ def normalize(words: Sequence[str]) -> list[str]:
     pending = iter(words)
     from_file: list[str] = []
     for word in pending:
-        if match := re.fullmatch(r"(-O)(\d)|(--[\w-]+|-[a-z]{1,2}|-O)(?:\.([^=]+))?(?:=(.*))?", word, re.DOTALL):
+        if match := re.fullmatch(
+            r"(-O)(\d)|(--[\w-]+|-[a-z]{1,2}|-O)(?:\.([^=]+))?(?:=(.*))?", word, re.DOTALL
+        ):
             flag, keys, value = match[1] or match[3], match[4], match[2] or match[5]
             flag = _SHORT.get(flag, flag).replace("_", "-")
             if keys or flag == "--config":
@@ -44,7 +46,9 @@ def normalize(words: Sequence[str]) -> list[str]:
                 value = json.dumps(nested)
             word = flag if value is None else f"{flag}={value}"
         plain.append(word)
-    first_flag = next((index for index, word in enumerate(plain) if word.startswith("-")), len(plain))
+    first_flag = next(
+        (index for index, word in enumerate(plain) if word.startswith("-")), len(plain)
+    )
     return plain[:first_flag] + from_file + plain[first_flag:]
 
 
@@ -56,7 +60,9 @@ def _read_config(path: Path) -> list[str]:
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read --config {path}: {error}") from None
     if not isinstance(config, dict) or "config" in config:
-        raise InputError(f"{path} must map flags to their values, like `port: 8000`, and name no other config.")
+        raise InputError(
+            f"{path} must map flags to their values, like `port: 8000`, and name no other config."
+        )
     return from_config(config)
 
 
@@ -79,12 +85,19 @@ def _word(value: Any) -> str:
 def add_ray(add: Callable[..., Any], purpose: str) -> None:
     text = f"{purpose}: auto, or the head's HOST:PORT (default: start a local Ray)"
     add("--ray", nargs="?", const=True, type=_address, metavar="ADDRESS", help=text)
-    add("--replicas", type=int, metavar="N", help="copies of the model, with --ray (default: fill the cluster)")
+    add(
+        "--replicas",
+        type=int,
+        metavar="N",
+        help="copies of the model, with --ray (default: fill the cluster)",
+    )
 
 
 def _address(word: str) -> str:
     if not is_address(word):
-        raise argparse.ArgumentTypeError(f"{word!r} is neither auto nor HOST:PORT. For a local Ray, put --ray last.")
+        raise argparse.ArgumentTypeError(
+            f"{word!r} is neither auto nor HOST:PORT. For a local Ray, put --ray last."
+        )
     return word
 
 
@@ -110,9 +123,13 @@ def anything(text: str) -> Any:
 class Merge(argparse.Action):
     """A JSON object, laid over those given before it."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
         if not isinstance(given := anything(values), dict):
-            raise argparse.ArgumentError(self, f"""must be a JSON object, like '{{"key": 1}}', got {values!r}""")
+            raise argparse.ArgumentError(
+                self, f"""must be a JSON object, like '{{"key": 1}}', got {values!r}"""
+            )
         setattr(namespace, self.dest, _merged(getattr(namespace, self.dest, None), given))
 
 

@@ -35,9 +35,15 @@ def run(args: argparse.Namespace) -> int:
     folder = None if args.lora is None else AdapterChooser(family, options).folder(args.lora)
     sites = load_model(family, Native()).sites
     if not folder:
-        print("Give PEFT's target_modules the last words of these names, or a regular expression over whole ones.")
+        print(
+            "Give PEFT's target_modules the last words of these names, or a regular expression over whole ones."
+        )
         for part in PARTS:
-            found = [site for site in sites.by_name.values() if site.part == part and site.kind in ("linear", "table")]
+            found = [
+                site
+                for site in sites.by_name.values()
+                if site.part == part and site.kind in ("linear", "table")
+            ]
             targets = dict.fromkeys(map(family.target_name, found))
             _section(part, _grouped(filter(None, targets)))
         return 0
@@ -53,25 +59,37 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(findings: "Findings") -> None:
     for part, modules in findings.modules.items():
-        size = sum(tensor.nbytes for module in modules.values() for tensor in module.tensors.values())
+        size = sum(
+            tensor.nbytes for module in modules.values() for tensor in module.tensors.values()
+        )
         lines = _grouped(f"{module.path}: {_form(module)}" for module in modules.values())
         _section(f"{part}: {len(modules)} modules, {size / 1e6:.2f} MB", lines)
     if findings.unused:
         _section("never run, so without effect", _grouped(findings.unused))
     if findings.problems:
         _section("refused", findings.problems)
-    print("\nThe adapter would be refused." if findings.problems else "\nThe adapter can be served.")
+    print(
+        "\nThe adapter would be refused." if findings.problems else "\nThe adapter can be served."
+    )
 
 
 def _form(module: "SavedModule") -> str:
-    words = {"magnitude": "DoRA", "up_bias": "LoRA bias", "weight": "whole weight", "bias": "bias", "rows": "some rows"}
+    words = {
+        "magnitude": "DoRA",
+        "up_bias": "LoRA bias",
+        "weight": "whole weight",
+        "bias": "bias",
+        "rows": "some rows",
+    }
     rank = [f"rank {len(module.tensors['down'])}"] if "down" in module.tensors else []
     return ", ".join(rank + [word for role, word in words.items() if role in module.tensors])
 
 
 def _grouped(lines: Iterable[str]) -> list[str]:
     """Lines that differ only in a layer's number, once."""
-    counts = Counter(re.sub(r"(layers?|blocks|projectors)\.\d+\.", r"\1.N.", line) for line in lines)
+    counts = Counter(
+        re.sub(r"(layers?|blocks|projectors)\.\d+\.", r"\1.N.", line) for line in lines
+    )
     return [f"{line} (x{count})" if ".N." in line else line for line, count in counts.items()]
 
 

@@ -18,7 +18,9 @@ def launch() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="lorgnette", description="Run vision-language and OCR models.")
+    parser = argparse.ArgumentParser(
+        prog="lorgnette", description="Run vision-language and OCR models."
+    )
     parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in convert, serve, inspect:
@@ -26,17 +28,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["run-batch"]:
-            raise InputError("run-batch is not supported. Send the requests to `lorgnette serve`, or use LLM.chat.")
+            raise InputError(
+                "run-batch is not supported. Send the requests to `lorgnette serve`, or use LLM.chat."
+            )
         args = parser.parse_args(flags.normalize(words) if words[:1] == ["serve"] else words)
         return int(args.run(args))
     except KeyboardInterrupt:
         print("lorgnette: interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or Python's last flush fails again
         return 141
     except MemoryError:
-        print("lorgnette: out of memory. Close other programs, or choose a smaller model.", file=sys.stderr)
+        print(
+            "lorgnette: out of memory. Close other programs, or choose a smaller model.",
+            file=sys.stderr,
+        )
         return 2
     except (InputError, CheckpointError, EngineError, OSError) as error:
         print("lorgnette:", *str(error).split(), file=sys.stderr)

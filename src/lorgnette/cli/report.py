@@ -19,9 +19,17 @@ class Report:
         self.problems = [f"{source.path}: {source.problem}" for source in sources if source.problem]
         self.clean_pages = 0
         self.seconds = 0.0
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self.bar = Progress(
-            *(SpinnerColumn(), "Reading pages", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+            *(
+                SpinnerColumn(),
+                "Reading pages",
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeElapsedColumn(),
+            ),
             console=self.console,
             disable=not self.console.is_terminal,
             transient=True,
@@ -53,7 +61,9 @@ class Report:
         start = time.perf_counter()
         task = self.bar.add_task("", total=self.total)
         for done, page in enumerate((page for page in pages if page.number), 1):
-            self.problems += [f"{page.source}, page {page.number}: {problem}" for problem in page.problems]
+            self.problems += [
+                f"{page.source}, page {page.number}: {problem}" for problem in page.problems
+            ]
             self.clean_pages += not page.problems
             self.seconds = time.perf_counter() - start
             self.bar.advance(task)

@@ -26,12 +26,21 @@ _SERVER: dict[str, tuple[dict[str, Any], str]] = {
     "allowed_origins": (_SEVERAL, "sites whose pages may call the server"),
     "enable_request_id_headers": (_SWITCH, "answer with X-Request-Id"),
     "enable_prompt_tokens_details": (_SWITCH, "report cached tokens in usage"),
-    "uvicorn_log_level": ({"choices": ["critical", "error", "warning", "info", "debug", "trace"]}, "default: info"),
+    "uvicorn_log_level": (
+        {"choices": ["critical", "error", "warning", "info", "debug", "trace"]},
+        "default: info",
+    ),
     "disable_uvicorn_access_log": (_SWITCH, "log no line for each request"),
     "served_model_name": (_SEVERAL, "what requests call the model (default: MODEL)"),
     "lora_modules": (_SEVERAL, "adapters, each as name=path"),
-    "allow_runtime_lora_updating": (_SWITCH, "let clients load adapters (or VLLM_ALLOW_RUNTIME_LORA_UPDATING)"),
-    "lora_resolver_cache_dir": ({}, "a folder of adapters, loaded when first named (or VLLM_LORA_RESOLVER_CACHE_DIR)"),
+    "allow_runtime_lora_updating": (
+        _SWITCH,
+        "let clients load adapters (or VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
+    ),
+    "lora_resolver_cache_dir": (
+        {},
+        "a folder of adapters, loaded when first named (or VLLM_LORA_RESOLVER_CACHE_DIR)",
+    ),
 }
 _SERVER_REFUSED = {
     "middleware": "Put a proxy in front, or build a service on AsyncLLMEngine.",
@@ -43,7 +52,11 @@ _SERVER_REFUSED = {
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Serve the OpenAI API and a web page."
     parser = commands.add_parser(
-        "serve", help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        "serve",
+        help=summary,
+        description=summary,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
     )
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub id or a folder")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags")
@@ -51,7 +64,9 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     for name, (kind, text) in _SERVER.items():
         add(_flag(name), help=text, **kind)
     add_ray(add, "run replicas with Ray Serve")
-    add = parser.add_argument_group("engine", "The keywords of the Python API; see docs/python-api.md.").add_argument
+    add = parser.add_argument_group(
+        "engine", "The keywords of the Python API; see docs/python-api.md."
+    ).add_argument
     for field in fields(EngineArgs):
         add(_flag(field.name), **_kind(str(field.type)))
     # Each takes as many words as in vLLM, or it would swallow a MODEL that follows it.
@@ -79,13 +94,21 @@ def _kind(annotation: str) -> dict[str, Any]:
 
 
 def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings]:
-    given = {name: value for name, value in vars(namespace).items() if name not in ("run", "ray", "replicas")}
+    given = {
+        name: value
+        for name, value in vars(namespace).items()
+        if name not in ("run", "ray", "replicas")
+    }
     for name, remedy in _SERVER_REFUSED.items():
         if given.pop(name, None):
             raise InputError(f"{_flag(name)} is not supported. {remedy}")
-    model = given.pop("model_tag", None) or given.get("model")  # as in vLLM, over that of a --config file
+    model = given.pop("model_tag", None) or given.get(
+        "model"
+    )  # as in vLLM, over that of a --config file
     if not model:
-        raise InputError("Name the model to serve, like: lorgnette serve ibm-granite/granite-docling-258M")
+        raise InputError(
+            "Name the model to serve, like: lorgnette serve ibm-granite/granite-docling-258M"
+        )
     settings = _from_environment() | {name: given.pop(name) for name in _SERVER if name in given}
     checks.integer("--port", settings.get("port", 0), 0, 65535)
     if not all(key.strip() for key in settings.get("api_key", ())):
@@ -99,7 +122,10 @@ def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings]:
 
 
 def _from_environment() -> dict[str, Any]:
-    key, updating = os.environ.get("VLLM_API_KEY"), os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+    key, updating = (
+        os.environ.get("VLLM_API_KEY"),
+        os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", ""),
+    )
     return {
         "api_key": [key] if key else [],
         "allow_runtime_lora_updating": updating.strip().lower() in ("1", "true"),
@@ -113,16 +139,23 @@ def _adapters(words: list[str]) -> dict[str, str]:
         name, _, path = word.partition("=")
         if isinstance(given := anything(word), dict):
             given = checks.mapping("--lora-modules", given, ("name", "path", "base_model_name"))
-            name, path = (checks.text(f"The {key} in --lora-modules", given.get(key)) for key in ("name", "path"))
+            name, path = (
+                checks.text(f"The {key} in --lora-modules", given.get(key))
+                for key in ("name", "path")
+            )
         if not (name and path) or name in paths:
-            raise InputError(f"--lora-modules takes name=path, each name once, got {checks.show(word)}.")
+            raise InputError(
+                f"--lora-modules takes name=path, each name once, got {checks.show(word)}."
+            )
         paths[name] = path
     return paths
 
 
 def run(namespace: argparse.Namespace) -> int:
     args, settings = read_options(namespace)
-    if cluster := Cluster.of(getattr(namespace, "ray", False), getattr(namespace, "replicas", None), args):
+    if cluster := Cluster.of(
+        getattr(namespace, "ray", False), getattr(namespace, "replicas", None), args
+    ):
         from lorgnette.cluster import serve as replicated
 
         return replicated.run(cluster, args, settings)

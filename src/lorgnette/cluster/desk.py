@@ -54,7 +54,9 @@ class Files:
         self._sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
     def local(self, source: Source) -> Source:
-        path = self._recent.pop(source.digest, None) or (source.path if _holds(source) else self._fetch(source))
+        path = self._recent.pop(source.digest, None) or (
+            source.path if _holds(source) else self._fetch(source)
+        )
         self._recent[source.digest] = path
         for digest in list(self._recent)[:-_KEPT]:
             del self._recent[digest]
@@ -67,7 +69,9 @@ class Files:
             with path.open("wb") as file:
                 while piece := ray.get(self._desk.read.remote(source.path, file.tell())):
                     if isinstance(piece, OSError):
-                        raise InputError(f"cannot be read ({piece.strerror}). Check the path and its permissions")
+                        raise InputError(
+                            f"cannot be read ({piece.strerror}). Check the path and its permissions"
+                        )
                     file.write(piece)
             if not _holds(replace(source, path=path)):
                 raise InputError("changed while it was being converted. Convert it again")

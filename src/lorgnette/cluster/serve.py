@@ -32,7 +32,9 @@ _SPARE = 64  # requests beyond the guard's limit, so that it is the guard that r
 
 class Replica:
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
-        from lorgnette.server.service import Service  # only here, since torch takes seconds to import
+        from lorgnette.server.service import (
+            Service,
+        )  # only here, since torch takes seconds to import
 
         confine_replica()
         self._service = Service(settle(args), settings)
@@ -54,12 +56,15 @@ def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.A
     """`options` are the deployment's."""
     if settings.allow_runtime_lora_updating:
         remedy = "Use --lora-modules or --lora-resolver-cache-dir."
-        raise InputError(f"--allow-runtime-lora-updating would reach only one of Ray's replicas. {remedy}")
+        raise InputError(
+            f"--allow-runtime-lora-updating would reach only one of Ray's replicas. {remedy}"
+        )
     settings = replace(
         settings,
         served_model_name=settings.served_model_name or [args.model],
         lora_modules={name: anchored(path) for name, path in settings.lora_modules.items()},
-        lora_resolver_cache_dir=settings.lora_resolver_cache_dir and anchored(settings.lora_resolver_cache_dir),
+        lora_resolver_cache_dir=settings.lora_resolver_cache_dir
+        and anchored(settings.lora_resolver_cache_dir),
         enable_request_id_headers=False,  # the proxy always sends one
     )
     limits, ranks = Limits.of(args.limits), processes(args)
@@ -93,7 +98,11 @@ def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
         log.info("Starting %s.", plan)
         resources = {"num_cpus": plan.cores, "num_gpus": plan.gpus}
         app = application(
-            args, settings, num_replicas=plan.replicas, ray_actor_options=resources, max_constructor_retry_count=1
+            args,
+            settings,
+            num_replicas=plan.replicas,
+            ray_actor_options=resources,
+            max_constructor_retry_count=1,
         )
         try:
             _start_proxy(http, stack)
@@ -104,13 +113,19 @@ def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
         host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
         url = f"{'https' if settings.ssl_certfile else 'http'}://{host}:{http['port']}"
         with suppress(KeyboardInterrupt):
-            log.info("Serving %s at %s on Ray's head node.", (settings.served_model_name or [args.model])[0], url)
+            log.info(
+                "Serving %s at %s on Ray's head node.",
+                (settings.served_model_name or [args.model])[0],
+                url,
+            )
             while NAME in serve.status().applications:
                 time.sleep(2)
             raise EngineError(f"The application {NAME} was removed from Ray Serve. Start it again.")
         log.info("Finishing the open requests. A second signal exits at once.")
         for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda number, _: os._exit(128 + number))  # a local Ray ends with its parent
+            signal.signal(
+                number, lambda number, _: os._exit(128 + number)
+            )  # a local Ray ends with its parent
     return 0
 
 
@@ -123,9 +138,13 @@ def _cause(error: RuntimeError) -> str:
 
 def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:
     if settings.uds:
-        raise InputError("Ray Serve cannot listen at a Unix socket. Use --host and --port in place of --uds.")
+        raise InputError(
+            "Ray Serve cannot listen at a Unix socket. Use --host and --port in place of --uds."
+        )
     if bool(settings.ssl_certfile) != bool(settings.ssl_keyfile):
-        raise InputError("Ray Serve needs both --ssl-certfile and --ssl-keyfile. They may name the same file.")
+        raise InputError(
+            "Ray Serve needs both --ssl-certfile and --ssl-keyfile. They may name the same file."
+        )
     port = settings.port
     if cluster.address is None:
         check_certificate(settings)
@@ -146,7 +165,9 @@ def _start_proxy(http: dict[str, Any], stack: ExitStack) -> None:
     """A cluster has one Serve, whose proxy keeps the options that it started with."""
     if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
         stack.callback(lambda: serve.status().applications or serve.shutdown())
-        serve.start(proxy_location="HeadOnly", http_options=http, logging_config={"log_level": "WARNING"})
+        serve.start(
+            proxy_location="HeadOnly", http_options=http, logging_config={"log_level": "WARNING"}
+        )
     elif NAME in serve.status().applications:
         remedy = f'Stop the command that runs it, or call ray.serve.delete("{NAME}").'
         raise InputError(f"This cluster already serves an application named {NAME}. {remedy}")
@@ -155,4 +176,6 @@ def _start_proxy(http: dict[str, Any], stack: ExitStack) -> None:
         for name in http
         if (value := getattr(client.http_config, name)) != http[name]
     ]:
-        raise InputError(f"Ray Serve already runs on this cluster, and its {', '.join(theirs)}. Pass the same.")
+        raise InputError(
+            f"Ray Serve already runs on this cluster, and its {', '.join(theirs)}. Pass the same."
+        )

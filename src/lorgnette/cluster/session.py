@@ -43,7 +43,9 @@ def connected(address: str | None, *, relay_logs: bool = False) -> Iterator[None
     with _connection.lock, ExitStack() as stack:
         if ray.is_initialized():
             if address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
-                raise InputError(f"This process has joined the Ray at {joined}, not {address}. Pass ray=True.")
+                raise InputError(
+                    f"This process has joined the Ray at {joined}, not {address}. Pass ray=True."
+                )
         else:
             if address is None:
                 stack.enter_context(confined())
@@ -62,7 +64,11 @@ def connected(address: str | None, *, relay_logs: bool = False) -> Iterator[None
 
 def _join(address: str | None, relay_logs: bool) -> None:
     # With TPUs, Ray would ask a cloud's metadata service about them.
-    local = {} if address else {"num_cpus": usable_cores(), "resources": {"TPU": 0}, "include_dashboard": False}
+    local = (
+        {}
+        if address
+        else {"num_cpus": usable_cores(), "resources": {"TPU": 0}, "include_dashboard": False}
+    )
     handler = signal.getsignal(signal.SIGTERM)
     try:
         if address and address != "auto":  # Ray would keep trying for many minutes
@@ -71,7 +77,11 @@ def _join(address: str | None, relay_logs: bool) -> None:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=relay_logs, **local)  # type: ignore[arg-type]
     except (OSError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         what = f"join the Ray cluster at {address}" if address else "start a local Ray"
-        remedy = "Check the address, Ray's version and its token" if address else "Its logs are in Ray's temp folder"
+        remedy = (
+            "Check the address, Ray's version and its token"
+            if address
+            else "Its logs are in Ray's temp folder"
+        )
         raise InputError(f"Cannot {what} ({error}). {remedy}.") from None
     finally:
         if threading.current_thread() is threading.main_thread():
@@ -99,7 +109,9 @@ def confined() -> Iterator[None]:
         reread()
 
     with ExitStack() as stack:
-        stack.callback(restore, {name: os.environ[name] for name in environment if name in os.environ})
+        stack.callback(
+            restore, {name: os.environ[name] for name in environment if name in os.environ}
+        )
         os.environ.update(environment)
         reread()
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
@@ -115,7 +127,9 @@ def confine_replica() -> None:
 
     if (host := ray.util.get_node_ip_address()) == "127.0.0.1":
         bind = vars(replica)["add_port_to_grpc_server"]
-        vars(replica)["add_port_to_grpc_server"] = lambda server, address: bind(server, address.replace("[::]", host))
+        vars(replica)["add_port_to_grpc_server"] = lambda server, address: bind(
+            server, address.replace("[::]", host)
+        )
 
 
 def reserve(args: EngineArgs, replicas: int | None, most: float = math.inf) -> Plan:

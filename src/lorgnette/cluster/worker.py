@@ -61,10 +61,15 @@ class Worker:
         """One answer for the whole call: of a call that Ray repeats, it drops as many outputs as it had received."""
         pages = [page for row in batch["pages"] for page in pickle.loads(row)]
         deaths = ray.get(self._desk.deaths.remote([index for index, _, _ in pages]))
-        orders = [_Order(page[0], page[1], page[2], count) for page, count in zip(pages, deaths, strict=True)]
+        orders = [
+            _Order(page[0], page[1], page[2], count)
+            for page, count in zip(pages, deaths, strict=True)
+        ]
         for order in orders:
             self._orders.put(order)
-        return {"answers": [pickle.dumps([(order.index, order.answer.result()) for order in orders])]}
+        return {
+            "answers": [pickle.dumps([(order.index, order.answer.result()) for order in orders])]
+        }
 
     def _live(self) -> None:
         try:
@@ -73,14 +78,20 @@ class Worker:
             log.exception("The engine failed.")
             os._exit(1)
         except Exception as error:
-            problem = EngineError(f"A Ray worker on {socket.gethostname()} cannot load the model: {error}")
+            problem = EngineError(
+                f"A Ray worker on {socket.gethostname()} cannot load the model: {error}"
+            )
             while True:
                 self._orders.get().answer.set_result(problem)
         try:
-            pdfs = PdfReader(Limits.of(self._brief.args.limits).render_seconds, self._brief.password)
+            pdfs = PdfReader(
+                Limits.of(self._brief.args.limits).render_seconds, self._brief.password
+            )
             while True:
                 self._held = self._held or self._orders.get()
-                for task, transcript in transcribe(runtime, self._feed(runtime), pdfs, self._brief.prompt):
+                for task, transcript in transcribe(
+                    runtime, self._feed(runtime), pdfs, self._brief.prompt
+                ):
                     self._finish(self._seated.pop(task), transcript)
         except BaseException:
             log.exception("The engine failed.")
@@ -89,25 +100,33 @@ class Worker:
     def _load(self) -> Runtime:
         brief, name = self._brief, ray.get_runtime_context().get_actor_id()  # which a restart keeps
         if ray.get(self._desk.deaths.remote([name]))[0] >= _DEATHS:
-            raise InputError(f"it died {_DEATHS} times while loading. Give it more memory, or lower --replicas.")
+            raise InputError(
+                f"it died {_DEATHS} times while loading. Give it more memory, or lower --replicas."
+            )
         ray.get(self._desk.begin.remote(name))
         runtime = Runtime(settle(brief.portable))
         if fingerprint(runtime, brief.args, brief.prompt) != brief.fingerprint:
-            raise CheckpointError("its model or adapter differs from the driver's. Give every node the same files.")
+            raise CheckpointError(
+                "its model or adapter differs from the driver's. Give every node the same files."
+            )
         ray.get(self._desk.end.remote(name))
         return runtime
 
     def _feed(self, runtime: Runtime) -> Iterator[Task | None]:
         """None while no page is to be seated."""
         while True:
-            order = self._held = self._held or (None if self._orders.empty() else self._orders.get())
+            order = self._held = self._held or (
+                None if self._orders.empty() else self._orders.get()
+            )
             if order is None or (self._seated and order.deaths == _DEATHS - 1):
                 yield None
                 continue
             self._held = None
             if order.deaths >= _DEATHS:
                 problem = f"its Ray worker died {_DEATHS} times on it. Convert it without --ray to see why"
-                order.answer.set_result(Transcript(page_style(runtime).markup, problems=(problem,), failed=True))
+                order.answer.set_result(
+                    Transcript(page_style(runtime).markup, problems=(problem,), failed=True)
+                )
                 continue
             ray.get(self._desk.begin.remote(order.index))
             try:

@@ -7,10 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    variants: Mapping[object, Any]  # for each module that it changes, what that module uses in place of its `base`
+    variants: Mapping[
+        object, Any
+    ]  # for each module that it changes, what that module uses in place of its `base`
     vision_digest: bytes  # of its content; empty if it leaves tower and connector alone
     decoder_digest: bytes  # likewise
-    changes: Mapping[str, Any] = field(default_factory=dict)  # by site, for other processes' variants
+    changes: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # by site, for other processes' variants
 
 
 NO_ADAPTER = Adapter({}, b"", b"")

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 
-Deepstack = tuple[tuple[Tensor, Mapping[int, Tensor]], ...]  # each image's rows, and what layers add to them
+Deepstack = tuple[
+    tuple[Tensor, Mapping[int, Tensor]], ...
+]  # each image's rows, and what layers add to them
 
 
 class Module(Protocol):
@@ -39,7 +41,9 @@ class Features:
     """An encoded image: a row for each of its plan's embedded tokens."""
 
     embeddings: Tensor  # replace the tokens' own
-    deepstack: Mapping[int, Tensor] = field(default_factory=dict)  # added before the decoder layer of that number
+    deepstack: Mapping[int, Tensor] = field(
+        default_factory=dict
+    )  # added before the decoder layer of that number
 
     @classmethod
     def of(cls, rows: Tensor, layers: Sequence[int]) -> "Features":
@@ -57,7 +61,9 @@ class Features:
         return len(self.embeddings)
 
     def __getitem__(self, rows: slice) -> "Features":
-        return Features(self.embeddings[rows], {layer: added[rows] for layer, added in self.deepstack.items()})
+        return Features(
+            self.embeddings[rows], {layer: added[rows] for layer, added in self.deepstack.items()}
+        )
 
     @property
     def nbytes(self) -> int:

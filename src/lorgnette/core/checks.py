@@ -20,7 +20,11 @@ def show(value: object) -> str:
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not low <= int(value) <= high
+    ):
         raise InputError(f"{name} must be an integer{_span(low, high)}, got {show(value)}.")
     return int(value)
 
@@ -46,7 +50,9 @@ def text(name: str, value: Any, longest: float = math.inf) -> str:
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{name} has a lone surrogate at character {error.start}. Send valid Unicode.") from None
+        raise InputError(
+            f"{name} has a lone surrogate at character {error.start}. Send valid Unicode."
+        ) from None
     return value
 
 
@@ -66,7 +72,9 @@ def mapping(name: str, value: Any, keys: Collection[str] | None = None) -> dict[
         raise InputError(f"{name} must be a dict, got {show(value)}.")
     for key in value:
         if keys is not None and key not in keys:
-            raise InputError(f"{name} does not support {show(key)}.{nearest(key, keys)} It takes: {', '.join(keys)}.")
+            raise InputError(
+                f"{name} does not support {show(key)}.{nearest(key, keys)} It takes: {', '.join(keys)}."
+            )
     return dict(value)
 
 

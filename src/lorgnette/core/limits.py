@@ -30,7 +30,9 @@ class Limits:
     prompts: int = 1024
     adapters: int = 1024
     body_bytes: int = 256 << 20
-    json_values: int = 4_000_000  # in one body, counted by its commas and brackets; parsing holds the GIL
+    json_values: int = (
+        4_000_000  # in one body, counted by its commas and brackets; parsing holds the GIL
+    )
     header_bytes: int = 64 << 10
     header_fields: int = 256
     waiting_requests: int = 4096

@@ -14,7 +14,9 @@ class LoRARequest:
     lora_int_id: int
     lora_path: str  # a folder or a hub id
     base_model_name: str | None = None
-    load_inplace: bool = False  # ask the hub again, and read the files again even if they look unchanged
+    load_inplace: bool = (
+        False  # ask the hub again, and read the files again even if they look unchanged
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.lora_path, os.PathLike):

@@ -6,7 +6,9 @@ import sys
 
 class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:  # otherwise the application's own handlers get the record
+        if (
+            not logging.getLogger().handlers
+        ):  # otherwise the application's own handlers get the record
             print(f"lorgnette: {self.format(record)}", file=sys.stderr)
 
 

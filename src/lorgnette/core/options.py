@@ -34,9 +34,18 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "kv_cache_dtype": (("auto",), "The cache's type follows dtype."),
     "scheduling_policy": (("fcfs",), "Requests start in the order given."),
     "lora_modules": (([],), "Pass lora_request with each call."),
-    "lora_target_modules": (([],), "An adapter is applied whole; save a copy without the modules to leave out."),
-    "logits_processors": (([],), "Use logit_bias, allowed_token_ids, bad_words or repetition_detection."),
-    "logprobs_mode": (("raw_logprobs",), "Logprobs are the model's own, before temperature and penalties."),
+    "lora_target_modules": (
+        ([],),
+        "An adapter is applied whole; save a copy without the modules to leave out.",
+    ),
+    "logits_processors": (
+        ([],),
+        "Use logit_bias, allowed_token_ids, bad_words or repetition_detection.",
+    ),
+    "logprobs_mode": (
+        ("raw_logprobs",),
+        "Logprobs are the model's own, before temperature and penalties.",
+    ),
     "tool_call_parser": (("",), _PARSE_IT),
     "reasoning_parser": (("",), _PARSE_IT),
     "enable_mm_embeds": ((False,), "Pass the images themselves."),
@@ -115,43 +124,69 @@ class EngineArgs:
         honoured["speculative_config"] = _speculative_config(honoured.get("speculative_config"))
         defaults = checks.mapping("default_mm_loras", honoured.get("default_mm_loras"), ["image"])
         honoured["default_mm_loras"] = {
-            kind: checks.text("default_mm_loras['image']", os.fspath(path) if isinstance(path, os.PathLike) else path)
+            kind: checks.text(
+                "default_mm_loras['image']",
+                os.fspath(path) if isinstance(path, os.PathLike) else path,
+            )
             for kind, path in defaults.items()
         }
         domains = checks.items("allowed_media_domains", honoured.get("allowed_media_domains", []))
-        honoured["allowed_media_domains"] = [checks.text("each of allowed_media_domains", each) for each in domains]
+        honoured["allowed_media_domains"] = [
+            checks.text("each of allowed_media_domains", each) for each in domains
+        ]
         honoured["model"] = checks.text("model", honoured.get("model"))
         vars(self).update(honoured)
         self._check()
 
     def _check(self) -> None:
-        names = ("tokenizer", "revision", "tokenizer_revision", "download_dir", "generation_config", "chat_template")
+        names = (
+            "tokenizer",
+            "revision",
+            "tokenizer_revision",
+            "download_dir",
+            "generation_config",
+            "chat_template",
+        )
         for name in (*names, "allowed_local_media_path"):
             if getattr(self, name) is not None:
                 checks.text(name, getattr(self, name))
         if not isinstance(self.hf_token, str | bool | None):
-            raise InputError("hf_token must be a string, or True for the token that `hf auth login` saved.")
+            raise InputError(
+                "hf_token must be a string, or True for the token that `hf auth login` saved."
+            )
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
         if self.dtype not in DTYPES:
-            raise InputError(f"dtype={checks.show(dtype)} is not supported. Use one of {', '.join(DTYPES)}.")
+            raise InputError(
+                f"dtype={checks.show(dtype)} is not supported. Use one of {', '.join(DTYPES)}."
+            )
         self.device = _device(str(self.device))
         if (share := self.gpu_memory_utilization) is not None:
             self.gpu_memory_utilization = checks.number("gpu_memory_utilization", share, 0.001, 1)
-        self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
-        self.pipeline_parallel_size = checks.integer("pipeline_parallel_size", self.pipeline_parallel_size, 1)
+        self.tensor_parallel_size = checks.integer(
+            "tensor_parallel_size", self.tensor_parallel_size, 1
+        )
+        self.pipeline_parallel_size = checks.integer(
+            "pipeline_parallel_size", self.pipeline_parallel_size, 1
+        )
         self.seed = checks.integer("seed", self.seed, 0, 2**64 - 1)
         if self.max_model_len in (None, -1, "auto"):
             self.max_model_len = None
         else:
             self.max_model_len = checks.integer("max_model_len", self.max_model_len, 2)
         self.max_num_seqs = checks.integer("max_num_seqs", self.max_num_seqs, 1)
-        self.max_num_batched_tokens = checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        self.max_num_batched_tokens = checks.integer(
+            "max_num_batched_tokens", self.max_num_batched_tokens, 1
+        )
         if self.kv_cache_memory_bytes is None:
             self.kv_cache_memory_bytes = _cache_bytes_from_environment()
         else:
-            self.kv_cache_memory_bytes = int(checks.number("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1))
-        self.mm_processor_cache_gb = checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
+            self.kv_cache_memory_bytes = int(
+                checks.number("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
+            )
+        self.mm_processor_cache_gb = checks.number(
+            "mm_processor_cache_gb", self.mm_processor_cache_gb, 0
+        )
         self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
         self.max_loras = checks.integer("max_loras", self.max_loras, 1)
         held = vars(self).get("max_cpu_loras", max(self.max_cpu_loras, self.max_loras))
@@ -164,7 +199,9 @@ class EngineArgs:
             )
         checks.flag("use_shipped_lora", self.use_shipped_lora)
         if not checks.flag("speculation", self.speculation) and self.speculative_config:
-            raise InputError("speculative_config has no use with speculation off. Leave one of them out.")
+            raise InputError(
+                "speculative_config has no use with speculation off. Leave one of them out."
+            )
         checks.flag("enforce_eager", self.enforce_eager)
         Limits.of(self.limits)
 
@@ -182,7 +219,10 @@ def _honoured(options: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"{checks.show(name)} is not an option of lorgnette.{hint}")
     given = {name: value for name, value in options.items() if value is not None}
     if harmless := sorted(HARMLESS.intersection(given)):
-        log.warning("These options have no effect in lorgnette and change no answer: %s.", ", ".join(harmless))
+        log.warning(
+            "These options have no effect in lorgnette and change no answer: %s.",
+            ", ".join(harmless),
+        )
     return {name: value for name, value in given.items() if name in names}
 
 
@@ -190,7 +230,9 @@ def _device(given: str) -> str:
     name = "LORGNETTE_DEVICE" if given == "auto" else "device"
     device = (os.environ.get(name) or given) if given == "auto" else given
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
-        raise InputError(f"{name}={checks.show(device)} is not supported. Use auto, cpu, cuda, or a GPU like cuda:1.")
+        raise InputError(
+            f"{name}={checks.show(device)} is not supported. Use auto, cpu, cuda, or a GPU like cuda:1."
+        )
     return device
 
 
@@ -198,17 +240,23 @@ def _speculative_config(given: Any) -> dict[str, Any]:
     counts = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     config = checks.mapping("speculative_config", given, ("method", *counts))
     if config.get("method", "ngram") != "ngram":
-        raise InputError(f'speculative_config supports only the method "ngram", got {checks.show(config["method"])}.')
+        raise InputError(
+            f'speculative_config supports only the method "ngram", got {checks.show(config["method"])}.'
+        )
     for key in config.keys() & counts:
         least = config.get("prompt_lookup_min", 1) if key == "prompt_lookup_max" else 1
-        checks.integer(f"speculative_config[{key!r}]", config[key], least if isinstance(least, int) else 1, 64)
+        checks.integer(
+            f"speculative_config[{key!r}]", config[key], least if isinstance(least, int) else 1, 64
+        )
     return config
 
 
 def _media_limits(limits: Any) -> dict[str, int]:
     """vLLM also takes {"count": n, "width": ...}, whose sizes only guide its memory profiling."""
     counts = {}
-    for kind, limit in checks.mapping("limit_mm_per_prompt", limits, ("image", "video", "audio")).items():
+    for kind, limit in checks.mapping(
+        "limit_mm_per_prompt", limits, ("image", "video", "audio")
+    ).items():
         count = limit.get("count") if isinstance(limit, dict) else limit
         counts[kind] = checks.integer(f"limit_mm_per_prompt[{kind!r}]", count, 0)
     return counts

@@ -27,7 +27,9 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = None  # the caller's stop string or id; None for the model's own end token
+    stop_reason: int | str | None = (
+        None  # the caller's stop string or id; None for the model's own end token
+    )
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -38,7 +40,9 @@ class CompletionOutput:
             text=self.text + later.text,
             token_ids=self.token_ids + later.token_ids,
             logprobs=None if self.logprobs is None else self.logprobs + (later.logprobs or []),
-            cumulative_logprob=self.cumulative_logprob if later.logprobs is None else later.cumulative_logprob,
+            cumulative_logprob=self.cumulative_logprob
+            if later.logprobs is None
+            else later.cumulative_logprob,
         )
 
 
@@ -68,6 +72,10 @@ class RequestOutput:
         """Two deltas as one."""
         choices = {each.index: each for each in self.outputs}
         for each in later.outputs:
-            choices[each.index] = choices[each.index]._joined(each) if each.index in choices else each
+            choices[each.index] = (
+                choices[each.index]._joined(each) if each.index in choices else each
+            )
         outputs = [choices[index] for index in sorted(choices)]
-        return replace(later, outputs=outputs, prompt_logprobs=self.prompt_logprobs or later.prompt_logprobs)
+        return replace(
+            later, outputs=outputs, prompt_logprobs=self.prompt_logprobs or later.prompt_logprobs
+        )

@@ -33,7 +33,9 @@ class ImagePlan:
 
     layout: tuple[int, ...]  # the family's own description of the cut
     tokens: tuple[int, ...]  # what replaces the placeholder
-    embedded: tuple[int, ...]  # ascending indices into `tokens` that take a row of the image's features
+    embedded: tuple[
+        int, ...
+    ]  # ascending indices into `tokens` that take a row of the image's features
 
     @classmethod
     def of_rows(cls, token: int, count: int) -> Self:

@@ -43,15 +43,23 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
-            raise InputError("structured_outputs.structural_tag is not supported. Write the form as a grammar.")
+            raise InputError(
+                "structured_outputs.structural_tag is not supported. Write the form as a grammar."
+            )
         if self.json_object is not None:
-            self.json_object = checks.flag("structured_outputs.json_object", self.json_object) or None
+            self.json_object = (
+                checks.flag("structured_outputs.json_object", self.json_object) or None
+            )
         if len(given := [name for name in _FORMS if getattr(self, name) is not None]) != 1:
             got = " and ".join(given) or "none"
-            raise InputError(f"structured_outputs takes exactly one of {', '.join(_FORMS)}, got {got}.")
+            raise InputError(
+                f"structured_outputs takes exactly one of {', '.join(_FORMS)}, got {got}."
+            )
         name, value = f"structured_outputs.{self.kind}", getattr(self, self.kind)
         if self.kind == "choice":
-            self.choice = [checks.text(f"each of {name}", each) for each in checks.items(name, value)]
+            self.choice = [
+                checks.text(f"each of {name}", each) for each in checks.items(name, value)
+            ]
             if not self.choice:
                 raise InputError(f"{name} is empty. Name at least one answer.")
         elif self.kind == "json" and not isinstance(value, str):
@@ -71,7 +79,9 @@ class StructuredOutputsParams:
             return
         name = "structured_outputs.whitespace_pattern"
         if self.disable_any_whitespace or not self.kind.startswith("json"):
-            raise InputError(f"{name} is for json and json_object without disable_any_whitespace. Leave it out.")
+            raise InputError(
+                f"{name} is for json and json_object without disable_any_whitespace. Leave it out."
+            )
         if not _MATCHES_ONLY_SPACE.fullmatch(checks.text(name, self.whitespace_pattern, 1024)):
             raise InputError(
                 rf"{name} may match only spaces, \t, \n and \r, got {checks.show(self.whitespace_pattern)}. "
@@ -112,7 +122,9 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool | None = None  # None skips all but the family's markup, such as DocTags
+    skip_special_tokens: bool | None = (
+        None  # None skips all but the family's markup, such as DocTags
+    )
     spaces_between_special_tokens: bool = True
     detokenize: bool = True
     logprobs: int | None = None  # -1 is the whole vocabulary
@@ -132,7 +144,9 @@ class SamplingParams:
         self._check_output()
         self._check_form()
         if self.extra_args:
-            raise InputError("extra_args is for vLLM's plug-ins, which lorgnette does not run. Leave it out.")
+            raise InputError(
+                "extra_args is for vLLM's plug-ins, which lorgnette does not run. Leave it out."
+            )
 
     @property
     def greedy(self) -> bool:
@@ -158,7 +172,9 @@ class SamplingParams:
             seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
             self.seed = None if seed == -1 else seed
         if self.greedy and self.n > 1:
-            raise InputError(f"n must be 1 for greedy sampling, got {self.n}. Raise temperature to get several.")
+            raise InputError(
+                f"n must be 1 for greedy sampling, got {self.n}. Raise temperature to get several."
+            )
 
     def _check_bans(self) -> None:
         if self.logit_bias is not None:
@@ -168,9 +184,13 @@ class SamplingParams:
             }
         if self.allowed_token_ids is not None:
             allowed = checks.items("allowed_token_ids", self.allowed_token_ids)
-            self.allowed_token_ids = [checks.integer("each of allowed_token_ids", token, 0) for token in allowed]
+            self.allowed_token_ids = [
+                checks.integer("each of allowed_token_ids", token, 0) for token in allowed
+            ]
             if not allowed:
-                raise InputError("allowed_token_ids is empty. Name at least one token, or pass None.")
+                raise InputError(
+                    "allowed_token_ids is empty. Name at least one token, or pass None."
+                )
         words = [] if self.bad_words is None else checks.items("bad_words", self.bad_words)
         self.bad_words = [checks.text("each of bad_words", word) for word in words]
         if not all(word.strip() for word in self.bad_words):
@@ -181,20 +201,30 @@ class SamplingParams:
         if self.max_tokens is not None:
             self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
             if self.min_tokens > self.max_tokens:
-                raise InputError(f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}.")
+                raise InputError(
+                    f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}."
+                )
         stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
         stop = checks.items("stop", stop)
         self.stop = [checks.text("each of stop", string) for string in stop]
         if "" in self.stop:
             raise InputError("stop holds an empty string, which would match at once. Remove it.")
         if self.stop and not self.detokenize:
-            raise InputError("stop needs the text, but detokenize is False. Use stop_token_ids instead.")
-        ids = [] if self.stop_token_ids is None else checks.items("stop_token_ids", self.stop_token_ids)
+            raise InputError(
+                "stop needs the text, but detokenize is False. Use stop_token_ids instead."
+            )
+        ids = (
+            []
+            if self.stop_token_ids is None
+            else checks.items("stop_token_ids", self.stop_token_ids)
+        )
         self.stop_token_ids = [checks.integer("each of stop_token_ids", token, 0) for token in ids]
         checks.flag("ignore_eos", self.ignore_eos)
         if not isinstance(self.repetition_detection, RepetitionDetectionParams | None):
             got = checks.show(self.repetition_detection)
-            raise InputError(f"repetition_detection must be a RepetitionDetectionParams, got {got}.")
+            raise InputError(
+                f"repetition_detection must be a RepetitionDetectionParams, got {got}."
+            )
 
     def _check_output(self) -> None:
         for name in ("include_stop_str_in_output", "spaces_between_special_tokens", "detokenize"):
@@ -205,30 +235,42 @@ class SamplingParams:
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, 1 if count is True else checks.integer(name, count, -1))
         if not isinstance(self.output_kind, RequestOutputKind):
-            raise InputError(f"output_kind must be a RequestOutputKind, got {checks.show(self.output_kind)}.")
+            raise InputError(
+                f"output_kind must be a RequestOutputKind, got {checks.show(self.output_kind)}."
+            )
 
     def _check_form(self) -> None:
         if (form := self.structured_outputs) is None:
             return
         if not isinstance(form, StructuredOutputsParams):
-            raise InputError(f"structured_outputs must be a StructuredOutputsParams, got {checks.show(form)}.")
+            raise InputError(
+                f"structured_outputs must be a StructuredOutputsParams, got {checks.show(form)}."
+            )
         self.structured_outputs = replace(form)
         for name in _BREAK_A_FORM:
             if getattr(self, name):
-                raise InputError(f"{name} could break the form that structured_outputs asks for. Leave one out.")
+                raise InputError(
+                    f"{name} could break the form that structured_outputs asks for. Leave one out."
+                )
 
 
 def _copied_schema(name: str, schema: object) -> dict[str, Any]:
     if not isinstance(schema, dict):
-        raise InputError(f"{name} must be a JSON Schema as a dict or a string, got {checks.show(schema)}.")
+        raise InputError(
+            f"{name} must be a JSON Schema as a dict or a string, got {checks.show(schema)}."
+        )
     try:
         return dict(json.loads(json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()))
     except RecursionError:
-        raise InputError(f"{name} is nested too deeply for any limits.schema_depth. Flatten it with $ref.") from None
+        raise InputError(
+            f"{name} is nested too deeply for any limits.schema_depth. Flatten it with $ref."
+        ) from None
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
 
 
 def _biased_token(key: object) -> int:
     """JSON has only string keys, so "42" stands for 42."""
-    return checks.integer("each key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0)
+    return checks.integer(
+        "each key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0
+    )

@@ -29,7 +29,9 @@ def transcribe(
         ready: list[tuple[Task, Reading, RequestOutput | None]] = []
         if running:
             ready += [(*running.pop(output.request_id), output) for output in engine.step()]
-        if len(running) + len(ready) < engine.scheduler.limits.sequences and (task := next(pending, None)):
+        if len(running) + len(ready) < engine.scheduler.limits.sequences and (
+            task := next(pending, None)
+        ):
             ready.append((task, read_page(runtime, *task, pdfs, prompt=prompt), None))
         if not (ready or running):
             return

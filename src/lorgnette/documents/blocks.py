@@ -9,7 +9,13 @@ from lorgnette.documents import doctags
 from lorgnette.documents.page import Block, Cell, table_text
 
 _MARKDOWN = MarkdownIt().enable("table").disable("reference")
-_KINDS = {"heading": "heading", "bullet_list": "list", "ordered_list": "list", "fence": "code", "code_block": "code"}
+_KINDS = {
+    "heading": "heading",
+    "bullet_list": "list",
+    "ordered_list": "list",
+    "fence": "code",
+    "code_block": "code",
+}
 
 
 def parse(raw: str, markup: str) -> list[Block]:
@@ -19,10 +25,13 @@ def parse(raw: str, markup: str) -> list[Block]:
     starts = {0: "text"} | {t.map[0]: t.type for t in _MARKDOWN.parse(raw) if t.map and not t.level}
     ends = [*list(starts)[1:], len(lines)]
     pieces = (
-        (kind, "\n".join(lines[start:end]).strip("\n")) for (start, kind), end in zip(starts.items(), ends, strict=True)
+        (kind, "\n".join(lines[start:end]).strip("\n"))
+        for (start, kind), end in zip(starts.items(), ends, strict=True)
     )
     return [
-        _block(_KINDS.get(kind.removesuffix("_open"), "text"), text.rstrip()) for kind, text in pieces if text.strip()
+        _block(_KINDS.get(kind.removesuffix("_open"), "text"), text.rstrip())
+        for kind, text in pieces
+        if text.strip()
     ]
 
 
@@ -52,12 +61,22 @@ class _Reader(HTMLParser):
         if tag == "tr":
             self._row, self._column = self._row + 1, 0
         elif tag in ("td", "th"):
-            spans = {name: int(value) for name, value in attrs if value and re.fullmatch(r"[1-9]\d?", value)}
-            rows, columns, self._row = spans.get("rowspan", 1), spans.get("colspan", 1), max(0, self._row)
+            spans = {
+                name: int(value)
+                for name, value in attrs
+                if value and re.fullmatch(r"[1-9]\d?", value)
+            }
+            rows, columns, self._row = (
+                spans.get("rowspan", 1),
+                spans.get("colspan", 1),
+                max(0, self._row),
+            )
             while self._covered_to.get(self._column, 0) > self._row:
                 self._column += 1
             self.cells.append(("", (self._row, self._column, rows, columns, tag == "th")))
-            self._covered_to |= dict.fromkeys(range(self._column, self._column + columns), self._row + rows)
+            self._covered_to |= dict.fromkeys(
+                range(self._column, self._column + columns), self._row + rows
+            )
             self._in_cell = True
         if tag in ("td", "th", "br", "img"):
             self.handle_data(dict(attrs).get("alt") or " ")

@@ -11,38 +11,55 @@ from lorgnette.documents.markdown import code_block, escape, paragraph, pipe_tab
 from lorgnette.documents.page import PICTURE_MARK, Block, Box, Cell, table_text
 
 _GRID = 500  # steps across a page
-_LESS_THAN = "\ufdd0"  # a Unicode noncharacter that stands for a literal "<" while the tags are parsed
+_LESS_THAN = (
+    "\ufdd0"  # a Unicode noncharacter that stands for a literal "<" while the tags are parsed
+)
 _FLOATS = {"otsl", "picture"}
 _NOTES = {"caption", "footnote"}
 _LISTS = {"ordered_list", "unordered_list"}
 _TEXTS = {"text", "title", "formula", "code", "list_item", "page_header", "page_footer", *_NOTES}
-_TEXTS |= {"checkbox_selected", "checkbox_unselected", *(f"section_header_level_{n}" for n in range(1, 7))}
+_TEXTS |= {
+    "checkbox_selected",
+    "checkbox_unselected",
+    *(f"section_header_level_{n}" for n in range(1, 7)),
+}
 _FILLED_CELLS = {"fcel", "ched", "rhed", "srow"}
 _CELLS = {*_FILLED_CELLS, "ecel", "lcel", "ucel", "xcel", "nl"}
 _ALIASES = {"chart": "picture", "document_index": "otsl"}
 _ALIASES |= dict.fromkeys(["paragraph", "references", "smiles", "key", "value"], "text")
 _WRAPPERS = {"doctag", "form", "group", "inline", "key_value_region", "page_break", "link", "rec"}
 _NAMES = "|".join(
-    sorted({*_FLOATS, *_LISTS, *_TEXTS, *_CELLS, *_ALIASES, *_WRAPPERS} - {"key", "value", "link", "rec"})
+    sorted(
+        {*_FLOATS, *_LISTS, *_TEXTS, *_CELLS, *_ALIASES, *_WRAPPERS}
+        - {"key", "value", "link", "rec"}
+    )
 )
 _TAG = re.compile(rf"(</?(?:{_NAMES}|(?:loc|key|value|link|rec)_\d{{1,9}})>)")
 # A text element from its box to the last of its closing tags before the next box. Tags in there are text.
 _WHOLE = re.compile(
-    rf"(<({'|'.join(sorted(_TEXTS))})>(?:<loc_\d+>){{4}})((?:(?!<loc_|</\2>\s*<\2>).)*)(</\2>)", re.DOTALL
+    rf"(<({'|'.join(sorted(_TEXTS))})>(?:<loc_\d+>){{4}})((?:(?!<loc_|</\2>\s*<\2>).)*)(</\2>)",
+    re.DOTALL,
 )
-_CUT_TAG = re.compile(r"<(?:l|lo|loc|loc_\d*)?$")  # a box is spelled in several tokens, so the limit can split it
+_CUT_TAG = re.compile(
+    r"<(?:l|lo|loc|loc_\d*)?$"
+)  # a box is spelled in several tokens, so the limit can split it
 
 
 def plain_text(doctags: str) -> str:
     """Every word that the model wrote, an element or a table cell to a line."""
-    return "\n".join(text.strip() for text in _TAG.split(_CUT_TAG.sub("", doctags))[::2] if text.strip())
+    return "\n".join(
+        text.strip() for text in _TAG.split(_CUT_TAG.sub("", doctags))[::2] if text.strip()
+    )
 
 
 def placed(doctags: str, part: Box) -> str:
     """What was read from a part of a page, with its boxes on the whole page."""
 
     def move(box: re.Match[str]) -> str:
-        shares = (part[i % 2] + int(n) / _GRID * (part[i % 2 + 2] - part[i % 2]) for i, n in enumerate(box.groups()))
+        shares = (
+            part[i % 2] + int(n) / _GRID * (part[i % 2 + 2] - part[i % 2])
+            for i, n in enumerate(box.groups())
+        )
         return "".join(f"<loc_{min(_GRID, max(0, round(share * _GRID)))}>" for share in shares)
 
     return re.sub(r"<loc_(\d{1,9})>" * 4, move, _CUT_TAG.sub("", doctags))
@@ -50,7 +67,9 @@ def placed(doctags: str, part: Box) -> str:
 
 def parse(doctags: str) -> list[Block]:
     parser = _Parser()
-    doctags = _WHOLE.sub(lambda m: m[1] + _TAG.sub(lambda tag: _LESS_THAN + tag[0][1:], m[3]) + m[4], doctags)
+    doctags = _WHOLE.sub(
+        lambda m: m[1] + _TAG.sub(lambda tag: _LESS_THAN + tag[0][1:], m[3]) + m[4], doctags
+    )
     for index, piece in enumerate(_TAG.split(_CUT_TAG.sub("", doctags))):
         if index % 2:
             parser.tag(piece)
@@ -84,7 +103,8 @@ class _Parser:
         if parent and parent.name == "ordered_list":
             element.number = parent.number = parent.number + 1
         self.elements.insert(
-            self.elements.index(parent) if parent and name == "caption" else len(self.elements), element
+            self.elements.index(parent) if parent and name == "caption" else len(self.elements),
+            element,
         )
         self._open.append(element)
 
@@ -128,7 +148,11 @@ class _Parser:
 
 
 def _block(element: _Element) -> Block | None:
-    name, text, edges = element.name, element.text.strip(), [min(1, n / _GRID) for n in element.edges]
+    name, text, edges = (
+        element.name,
+        element.text.strip(),
+        [min(1, n / _GRID) for n in element.edges],
+    )
     box = (edges[0], edges[1], edges[2], edges[3]) if len(edges) >= 4 else None
     line = escape(" ".join(text.split()))
     if name == "picture":
@@ -148,7 +172,12 @@ def _block(element: _Element) -> Block | None:
     if name == "formula":
         return Block(name, f"$${text}$$", text, box)
     if name == "title" or name.startswith("section_header"):
-        return Block("heading", f"{'#' * (1 if name == 'title' else min(6, int(name[-1]) + 1))} {line}", text, box)
+        return Block(
+            "heading",
+            f"{'#' * (1 if name == 'title' else min(6, int(name[-1]) + 1))} {line}",
+            text,
+            box,
+        )
     if name == "list_item":
         mark = f"{element.number}." if element.number else "-"
         own = re.match(r"\d{1,9}[.)] ", text)  # the page's own number
@@ -167,10 +196,17 @@ def _cells(tagged: list[list[str]]) -> tuple[Cell, ...]:
         if tag == "nl":
             row, column = row + bool(column), 0
             continue
-        neighbour = {"lcel": (row, column - 1), "ucel": (row - 1, column), "xcel": (row - 1, column)}.get(tag)
+        neighbour = {
+            "lcel": (row, column - 1),
+            "ucel": (row - 1, column),
+            "xcel": (row - 1, column),
+        }.get(tag)
         if neighbour in owners:
             cell = cells[index := owners[neighbour]]
-            rows, columns = max(cell.rows, row - cell.row + 1), max(cell.columns, column - cell.column + 1)
+            rows, columns = (
+                max(cell.rows, row - cell.row + 1),
+                max(cell.columns, column - cell.column + 1),
+            )
             cells[index] = replace(cell, rows=rows, columns=columns)
         else:
             index = len(cells)

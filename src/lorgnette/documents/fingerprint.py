@@ -22,13 +22,28 @@ _DECISIVE = (
 
 def fingerprint(front: "Frontend", args: EngineArgs, prompt: str) -> str:
     checkpoint = front.family.checkpoint
-    folders = [checkpoint.folder, checkpoint.tokenizer_folder, *front.chooser.choose(None, has_images=True)]
+    folders = [
+        checkpoint.folder,
+        checkpoint.tokenizer_folder,
+        *front.chooser.choose(None, has_images=True),
+    ]
     files = [
-        [(path.name, _file_identity(path)) for path in sorted(folder.iterdir()) if path.suffix in _MODEL_FILES]
+        [
+            (path.name, _file_identity(path))
+            for path in sorted(folder.iterdir())
+            if path.suffix in _MODEL_FILES
+        ]
         for folder in folders
     ]
-    settings = [files, prompt, front.reader.tokenizer.chat_template, {name: getattr(args, name) for name in _DECISIVE}]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    settings = [
+        files,
+        prompt,
+        front.reader.tokenizer.chat_template,
+        {name: getattr(args, name) for name in _DECISIVE},
+    ]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[
+        :32
+    ]
 
 
 def _file_identity(path: Path) -> str:

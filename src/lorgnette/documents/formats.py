@@ -16,7 +16,11 @@ from lorgnette.documents.page import FURNITURE, Block, Page
 
 JSON_VERSION = 1
 _PREVIEW_SIDE = 1400
-_MARKDOWN = MarkdownIt(options_update={"html": False}).enable("table").disable(["image", "link", "autolink"])
+_MARKDOWN = (
+    MarkdownIt(options_update={"html": False})
+    .enable("table")
+    .disable(["image", "link", "autolink"])
+)
 _HEAD = """<!doctype html>
 <meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -46,7 +50,10 @@ class Format:
     def add(self, page: Page, image: Callable[[], Image | None]) -> str:
         where = f"page {page.number}" if page.number else self.source.name
         parts = [self._mark(where)] if self.page_markers and page.number else []
-        parts += [self._content(page), *(self._mark(f"lorgnette: {where}: {problem}") for problem in page.problems)]
+        parts += [
+            self._content(page),
+            *(self._mark(f"lorgnette: {where}: {problem}") for problem in page.problems),
+        ]
         text = "\n\n".join(filter(None, parts))
         return text and self._after("", "\n\n") + text
 
@@ -68,7 +75,9 @@ class DocTags(Format):
     suffix = "doctags"
 
     def _content(self, page: Page) -> str:
-        return page.raw + "".join(f"\n<text>{each.text}</text>" for each in page.blocks if each.kind == "form_field")
+        return page.raw + "".join(
+            f"\n<text>{each.text}</text>" for each in page.blocks if each.kind == "form_field"
+        )
 
 
 class Text(Format):
@@ -95,7 +104,9 @@ class Json(Format):
         return f'{self._after(self._start(), "")}\n], "problems": {json.dumps(self._problems)}}}\n'
 
     def _start(self) -> str:
-        return f'{{"version": {JSON_VERSION}, "source": {json.dumps(str(self.source))}, "pages": [\n'
+        return (
+            f'{{"version": {JSON_VERSION}, "source": {json.dumps(str(self.source))}, "pages": [\n'
+        )
 
 
 class Html(Format):
@@ -112,11 +123,19 @@ class Html(Format):
         return f'{start}<section id="page-{page.number or 0}">{"".join(parts)}<div>{text}</div></section>'
 
 
-FORMATS: dict[str, type[Format]] = {"md": Format, "json": Json, "html": Html, "text": Text, "doctags": DocTags}
+FORMATS: dict[str, type[Format]] = {
+    "md": Format,
+    "json": Json,
+    "html": Html,
+    "text": Text,
+    "doctags": DocTags,
+}
 
 
 def described(page: Page) -> dict[str, object]:
-    blocks = [{key: value for key, value in asdict(block).items() if value != ()} for block in page.blocks]
+    blocks = [
+        {key: value for key, value in asdict(block).items() if value != ()} for block in page.blocks
+    ]
     facts = {"page": page.number, "problems": page.problems, "rotation": page.rotation}
     return facts | {"markdown": page.markdown, "blocks": blocks}
 
@@ -132,10 +151,16 @@ def _html(block: Block) -> str:
         rows = [""] * (block.cells[-1].row + 1)
         for cell in block.cells:
             tag = "th" if cell.header else "td"
-            rows[cell.row] += f"<{tag} rowspan={cell.rows} colspan={cell.columns}>{escape(cell.text)}</{tag}>"
+            rows[cell.row] += (
+                f"<{tag} rowspan={cell.rows} colspan={cell.columns}>{escape(cell.text)}</{tag}>"
+            )
         return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>\n"
     if block.kind == "formula":
         return f"<pre>{escape(block.text)}</pre>\n"
     if block.kind in ("picture", *FURNITURE):
         return f'<p class="aside">{escape(block.text or "[picture]")}</p>\n'
-    return re.sub(r"<(/?)h([1-4])>", lambda tag: f"<{tag[1]}h{int(tag[2]) + 2}>", _MARKDOWN.render(block.markdown))
+    return re.sub(
+        r"<(/?)h([1-4])>",
+        lambda tag: f"<{tag[1]}h{int(tag[2]) + 2}>",
+        _MARKDOWN.render(block.markdown),
+    )

@@ -30,13 +30,21 @@ def measure(image: Image.Image) -> Ink:
         return Ink(blank=True, glyphs=0, turn=0, sure=False, sideways=None)
     across, down = _lines(ink), _lines(np.rot90(ink, -1))
     sideways = down[0] > across[0]
-    (score, glyphs, leans), (other, other_glyphs, _) = (down, across) if sideways else (across, down)
+    (score, glyphs, leans), (other, other_glyphs, _) = (
+        (down, across) if sideways else (across, down)
+    )
     if score < 1.25 * other + 8:
         return Ink(blank=False, glyphs=max(glyphs, other_glyphs), turn=0, sure=False, sideways=None)
     up, under = int((leans > 0.04).sum()), int((leans < -0.04).sum())
     lead = abs(up - under)
     sure = score > 2 * other and lead > max(4.5 * math.sqrt(up + under), 0.25 * len(leans))
-    return Ink(blank=False, glyphs=glyphs, turn=90 * sideways + 180 * (under > up), sure=sure, sideways=sideways)
+    return Ink(
+        blank=False,
+        glyphs=glyphs,
+        turn=90 * sideways + 180 * (under > up),
+        sure=sure,
+        sideways=sideways,
+    )
 
 
 def outside(image: Image.Image, boxes: Iterable[tuple[float, float, float, float]]) -> int:
@@ -69,20 +77,30 @@ def halves(image: Image.Image) -> tuple[Box, Box] | None:
     counts = (starts & ~solid[:, 1:]).sum(1)
     share = counts.cumsum() / max(counts.sum(), 1)
     clear = (counts == 0) & ((ink & solid).sum(1) < 0.05 * ink.shape[1])
-    gaps = [(a, b) for a, b in zip(*_runs(clear), strict=True) if b - a >= 2 and 0.15 < share[a] < 0.85]
+    gaps = [
+        (a, b) for a, b in zip(*_runs(clear), strict=True) if b - a >= 2 and 0.15 < share[a] < 0.85
+    ]
     if not gaps:
         return None
-    top, bottom = min(gaps, key=lambda gap: abs(share[gap[0]] - 0.5) - 0.005 * min(gap[1] - gap[0], 20))
+    top, bottom = min(
+        gaps, key=lambda gap: abs(share[gap[0]] - 0.5) - 0.005 * min(gap[1] - gap[0], 20)
+    )
     y = int(top + bottom) // 2 * scale
     return (0, 0, width, y), (0, y, width, height)
 
 
 def _threshold(image: Image.Image) -> tuple[Mask, Mask, int]:
     """The cores of strokes, everything that stands out from the noise, and the factor by which both are shrunk."""
-    scale = max(1, min(math.ceil(math.sqrt(image.width * image.height / MAX_PIXELS)), min(image.size) // 600))
+    scale = max(
+        1,
+        min(math.ceil(math.sqrt(image.width * image.height / MAX_PIXELS)), min(image.size) // 600),
+    )
     grey = image.convert("L").reduce(scale)
     around = grey.reduce(8).reduce(2).resize(grey.size, Image.Resampling.BILINEAR)
-    darker, lighter = np.asarray(ImageChops.subtract(around, grey)), np.asarray(ImageChops.subtract(grey, around))
+    darker, lighter = (
+        np.asarray(ImageChops.subtract(around, grey)),
+        np.asarray(ImageChops.subtract(grey, around)),
+    )
     dark, light = (side[::3, ::3].astype(np.float32) for side in (darker, lighter))
     # Strokes are thinner than the paper between them, so they lie further from the local mean.
     contrast, sample = (darker, dark) if (dark**3).sum() >= (light**3).sum() else (lighter, light)
@@ -107,7 +125,9 @@ def _blank(marks: Mask) -> bool:
     bands = marks[: rows * 4, : columns * 4].reshape(rows, 4, -1).sum(1, dtype=np.uint8)
     cells = sum(bands[:, i::4] for i in range(1, 4)) + bands[:, ::4]
     cells = cells[:-2] + cells[1:-1] + cells[2:]
-    return bool((cells[:, :-2] + cells[:, 1:-1] + cells[:, 2:]).max() < 14)  # less than a small digit's worth
+    return bool(
+        (cells[:, :-2] + cells[:, 1:-1] + cells[:, 2:]).max() < 14
+    )  # less than a small digit's worth
 
 
 def _runs(flags: Mask) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -150,14 +170,21 @@ def _gutter(starts: Mask) -> int:
     counts = starts.sum(0)
     used = np.flatnonzero(counts)
     span, middle = used[-1] - used[0], (used[-1] + used[0]) / 2
-    lanes = [(a, b) for a, b in zip(*_runs(counts == 0), strict=True) if b - a >= 8 and used[0] < a < used[-1]]
+    lanes = [
+        (a, b)
+        for a, b in zip(*_runs(counts == 0), strict=True)
+        if b - a >= 8 and used[0] < a < used[-1]
+    ]
     for left, right in sorted(lanes, key=lambda lane: abs(sum(lane) / 2 - middle)):
         reach = int(span // 4)
         if reach < 100 or left - reach < used[0] or right + reach > used[-1]:
             continue
         # Lines of prose fill their column; a table's cells leave holes.
         sides = (starts[:, left - reach : left], starts[:, right : right + reach])
-        filled = [np.logical_or.reduceat(side[side.sum(1) > 5], np.arange(6) * reach // 6, axis=1) for side in sides]
+        filled = [
+            np.logical_or.reduceat(side[side.sum(1) > 5], np.arange(6) * reach // 6, axis=1)
+            for side in sides
+        ]
         if all(len(rows) > 100 and rows.all(1).mean() > 0.55 for rows in filled):
             return int(left + right) // 2 + 1
     return 0

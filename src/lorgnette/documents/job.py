@@ -38,12 +38,18 @@ log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 # Reads pages somewhere else, given the fingerprint that the model there must have.
-Spread = Callable[[list[Task], EngineArgs, "Options", str], Generator[tuple[Task, Transcript], None, None]]
+Spread = Callable[
+    [list[Task], EngineArgs, "Options", str], Generator[tuple[Task, Transcript], None, None]
+]
 
 
 def engine_args(model: PathLike, lora: PathLike | None, **options: Any) -> EngineArgs:
     # Pages share no prefix, and only the tiles of margins and letterheads, so large caches would only fill memory.
-    own: dict[str, Any] = {"max_num_seqs": BATCH_PAGES, "enable_prefix_caching": False, "mm_processor_cache_gb": 0.03}
+    own: dict[str, Any] = {
+        "max_num_seqs": BATCH_PAGES,
+        "enable_prefix_caching": False,
+        "mm_processor_cache_gb": 0.03,
+    }
     own |= {} if lora is None else {"default_mm_loras": {"image": lora}}
     return EngineArgs(model, **own | options)
 
@@ -63,18 +69,29 @@ class Options:
         for name in "pages", "password", "prompt", "format":
             checks.text(name, getattr(self, name))
         if self.format not in FORMATS:
-            raise InputError(f"format must be one of {', '.join(FORMATS)}, got {checks.show(self.format)}.")
+            raise InputError(
+                f"format must be one of {', '.join(FORMATS)}, got {checks.show(self.format)}."
+            )
         if self.pictures and (self.output is None or self.format not in ("md", "json")):
-            raise InputError("Pictures are saved beside md or json files. Name an output folder, and one of those.")
+            raise InputError(
+                "Pictures are saved beside md or json files. Name an output folder, and one of those."
+            )
 
 
 class Conversion:
     def __init__(
-        self, inputs: PathLike | Sequence[PathLike], options: Options, args: EngineArgs, spread: Spread | None = None
+        self,
+        inputs: PathLike | Sequence[PathLike],
+        options: Options,
+        args: EngineArgs,
+        spread: Spread | None = None,
     ) -> None:
-        given = [inputs] if isinstance(inputs, str | os.PathLike) else checks.items("inputs", inputs)
+        given = (
+            [inputs] if isinstance(inputs, str | os.PathLike) else checks.items("inputs", inputs)
+        )
         self._inputs = [
-            Path(each if isinstance(each, os.PathLike) else checks.text("An input", each)) for each in given
+            Path(each if isinstance(each, os.PathLike) else checks.text("An input", each))
+            for each in given
         ]
         self._options, self._args, self._selection = options, args, Selection.parse(options.pages)
         self._spread = spread
@@ -84,16 +101,23 @@ class Conversion:
     def __enter__(self) -> Self:
         """Checks the output folder and the inputs, before any model loads."""
         show_notices()
-        options, root = self._options, None if self._options.output is None else Path(self._options.output)
+        options, root = (
+            self._options,
+            None if self._options.output is None else Path(self._options.output),
+        )
         with ExitStack() as stack:
             self._record = stack.enter_context(open_record(root))
-            self._pdfs = stack.enter_context(PdfReader(Limits.of(self._args.limits).render_seconds, options.password))
+            self._pdfs = stack.enter_context(
+                PdfReader(Limits.of(self._args.limits).render_seconds, options.password)
+            )
             places, skipped = find(self._inputs)
             if skipped:
                 names = ", ".join(map(str, skipped[:5])) + (", ..." if skipped[5:] else "")
                 log.info("Left out, as neither PDFs nor images (%d): %s", len(skipped), names)
             self.sources = [inspect(path, self._selection, self._pdfs) for path in places]
-            self._folder = root and Folder(root, self._record, places, FORMATS[options.format].suffix)
+            self._folder = root and Folder(
+                root, self._record, places, FORMATS[options.format].suffix
+            )
             self._stack = stack.pop_all()
         return self
 
@@ -102,7 +126,9 @@ class Conversion:
 
     def pages(self, show: Callable[[bytes], None] | None = None) -> Iterator[Page]:
         """Without an output folder, `show` is given the text."""
-        front, results = self._start() if any(source.pages for source in self.sources) else (None, iter(()))
+        front, results = (
+            self._start() if any(source.pages for source in self.sources) else (None, iter(()))
+        )
         for source in self.sources:
             if show and not self._folder and source is not self.sources[0]:
                 show(b"\n")  # or one file's last paragraph would run into the next one's first
@@ -118,11 +144,15 @@ class Conversion:
         self.description = runtime.engine.description
         self._check_markup(runtime)
         log.info("Loaded %s in %.1f s.", self._args.model, time.perf_counter() - began)
-        self._settings = fingerprint(runtime, self._args, self._options.prompt) if self._folder else ""
+        self._settings = (
+            fingerprint(runtime, self._args, self._options.prompt) if self._folder else ""
+        )
         results = transcribe(runtime, self._tasks(), self._pdfs, self._options.prompt)
         return runtime, self._stack.enter_context(closing(results))  # type: ignore[type-var]
 
-    def _start_elsewhere(self, spread: Spread) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
+    def _start_elsewhere(
+        self, spread: Spread
+    ) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
         from lorgnette.inputs.frontend import Frontend
 
         front, self.description = Frontend(self._args), "Ray cluster"
@@ -136,7 +166,9 @@ class Conversion:
         return front, self._stack.enter_context(closing(results))
 
     def _check_markup(self, front: "Frontend") -> None:
-        if page_style(front).markup != "doctags" and (self._options.format == "doctags" or self._options.pictures):
+        if page_style(front).markup != "doctags" and (
+            self._options.format == "doctags" or self._options.pictures
+        ):
             remedy = f"Leave out that format and pictures, or use {DEFAULT_MODEL}."
             raise InputError(f"This model does not write DocTags, nor boxes. {remedy}")
 
@@ -147,13 +179,22 @@ class Conversion:
         """Files with the same content are read once."""
         distinct = {source.digest: source for source in reversed(self.sources)}
         tasks = [
-            (source, number) for source in self.sources if distinct[source.digest] is source for number in source.pages
+            (source, number)
+            for source in self.sources
+            if distinct[source.digest] is source
+            for number in source.pages
         ]
-        unread = [(source, number) for source, number in tasks if not self._record.has(self._key(source), number)]
+        unread = [
+            (source, number)
+            for source, number in tasks
+            if not self._record.has(self._key(source), number)
+        ]
         self.resumed = len(tasks) - len(unread)
         return unread
 
-    def _transcripts(self, source: Source, results: Iterator[tuple[Task, Transcript]]) -> Iterator[Transcript]:
+    def _transcripts(
+        self, source: Source, results: Iterator[tuple[Task, Transcript]]
+    ) -> Iterator[Transcript]:
         for number in source.pages:
             while not self._record.has(self._key(source), number):
                 (other, its_number), transcript = next(results)
@@ -173,14 +214,18 @@ class Conversion:
         with ExitStack() as stack:
             if self._folder and target:
 
-                def keep() -> bool:  # a failure never replaces a result, and a typo leaves nothing behind
+                def keep() -> (
+                    bool
+                ):  # a failure never replaces a result, and a typo leaves nothing behind
                     return read or (not target.exists() and os.path.isfile(source.path))  # noqa: PTH113
 
                 show = stack.enter_context(self._folder.writing(target, source, keep))
 
             def add(text: str) -> None:
                 if show and text:
-                    show(text.encode("utf-8", "replace"))  # a file's name may hold bytes that are not text
+                    show(
+                        text.encode("utf-8", "replace")
+                    )  # a file's name may hold bytes that are not text
 
             for number, transcript in zip(source.pages, transcripts, strict=True):
                 page = transcript.page(source.path, number, headers=options.headers)
@@ -202,7 +247,10 @@ class Conversion:
     def _image(self, source: Source, page: Page, front: "Frontend | None") -> Image | None:
         with suppress(InputError):  # which the page's own problems name
             if front and page.number:
-                return upright(source.image(page.number, self._pdfs, decode=front.reader.decode_page), page.rotation)
+                return upright(
+                    source.image(page.number, self._pdfs, decode=front.reader.decode_page),
+                    page.rotation,
+                )
         return None
 
     def _with_pictures(self, page: Page, image: Callable[[], Image | None], target: Path) -> Page:
@@ -214,7 +262,9 @@ class Conversion:
             )
             if left >= right or top >= bottom:
                 return block
-            name = self._folder.save_picture(target, page.number or 0, whole.crop((left, top, right, bottom)))
+            name = self._folder.save_picture(
+                target, page.number or 0, whole.crop((left, top, right, bottom))
+            )
             return replace(block, markdown=f"![]({quote(os.fsencode(name))})")
 
         blocks = tuple(map(linked, page.blocks))

@@ -10,7 +10,9 @@ _SPECIAL = re.compile(
     r"\$(?![\d.,]+ )[^$\n<]+\$(?!\d)"
     r"|(<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|(?<=\S)\*|\*(?=\S)|`|\](?=[(:])|\\(?=[^\w\s])|~(?=~))"
 )
-_BLOCK_START = re.compile(r"^(\d+(?=[.)] )|(?=>|[-+*] |#+ |[-=]+$))", re.MULTILINE)  # of a list, quote or heading
+_BLOCK_START = re.compile(
+    r"^(\d+(?=[.)] )|(?=>|[-+*] |#+ |[-=]+$))", re.MULTILINE
+)  # of a list, quote or heading
 
 
 def escape(text: str) -> str:

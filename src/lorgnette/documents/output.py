@@ -21,10 +21,14 @@ log = logging.getLogger(__name__)
 
 
 class Folder:
-    def __init__(self, root: Path, record: Record, places: Mapping[Path, Path], suffix: str) -> None:
+    def __init__(
+        self, root: Path, record: Record, places: Mapping[Path, Path], suffix: str
+    ) -> None:
         """`places` has each input's path under the root. Case is ignored in names, as some disks ignore it."""
         self._root, self._record, self._places, self._suffix = root, record, places, suffix
-        self._stems = Counter(str(place.parent / place.stem).casefold() for place in places.values())
+        self._stems = Counter(
+            str(place.parent / place.stem).casefold() for place in places.values()
+        )
         self._taken = set(map(_identity, places))
 
     def claim(self, source: Source) -> Path:
@@ -33,7 +37,10 @@ class Folder:
         short = [place.stem] if self._stems[str(place.parent / place.stem).casefold()] == 1 else []
         names = chain(short, [place.name], (f"{place.name}-{n}" for n in count(2)))
         fresh = (self._root / place.parent / f"{_shortened(name)}.{self._suffix}" for name in names)
-        earlier = (self._root / os.fsdecode(path) for path in self._record.outputs_of(self._relative(source.path)))
+        earlier = (
+            self._root / os.fsdecode(path)
+            for path in self._record.outputs_of(self._relative(source.path))
+        )
         fitting = (path for path in earlier if path.suffix == f".{self._suffix}" and path.exists())
         foreign = None
         for target in chain(fitting, fresh):
@@ -44,12 +51,19 @@ class Folder:
                     break
             foreign = foreign or target
         if foreign and not target.exists():
-            log.warning("%s is another file's, or was edited, so %s goes to %s.", foreign, source.path, target)
+            log.warning(
+                "%s is another file's, or was edited, so %s goes to %s.",
+                foreign,
+                source.path,
+                target,
+            )
         self._taken.add(_identity(target))
         return target
 
     @contextmanager
-    def writing(self, target: Path, source: Source, keep: Callable[[], bool]) -> Iterator[Callable[[bytes], None]]:
+    def writing(
+        self, target: Path, source: Source, keep: Callable[[], bool]
+    ) -> Iterator[Callable[[bytes], None]]:
         """`target` holds its old content or all of the new, whenever the process or the machine stops."""
         with _explained(target):
             file = (temporary := self._root / STATE / "unfinished" / "text").open("wb", buffering=0)
@@ -64,7 +78,9 @@ class Folder:
         if not keep():
             return
         with _explained(target):
-            if not self._is_free(target, source):  # it was edited, or appeared, while the pages were read
+            if not self._is_free(
+                target, source
+            ):  # it was edited, or appeared, while the pages were read
                 target = self.claim(source)
             self._record.will_write(*self._row(target, temporary, source))
             if not (target.exists() and file_digest(target) == file_digest(temporary)):
@@ -76,7 +92,9 @@ class Folder:
         name = f"{target.stem}_pictures/page-{number}-{hashlib.sha256(file.getvalue()).hexdigest()[:12]}.png"
         with _explained(target.parent / name):
             if not (target.parent / name).exists():
-                (temporary := self._root / STATE / "unfinished" / "picture").write_bytes(file.getvalue())
+                (temporary := self._root / STATE / "unfinished" / "picture").write_bytes(
+                    file.getvalue()
+                )
                 _settle(temporary, target.parent / name)
         return name
 
@@ -128,4 +146,6 @@ def _explained(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot write {target} ({error.strerror}). Make room, or choose another -o.") from None
+        raise InputError(
+            f"Cannot write {target} ({error.strerror}). Make room, or choose another -o."
+        ) from None

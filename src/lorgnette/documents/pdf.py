@@ -46,11 +46,15 @@ class PdfReader:
 
     def layer(self, path: Path, index: int) -> Layer:
         reply = self._ask(path, want="layer", index=index)[0]
-        return Layer(reply["pieces"], reply["turn"], [(name, value) for name, value in reply["fields"]])
+        return Layer(
+            reply["pieces"], reply["turn"], [(name, value) for name, value in reply["fields"]]
+        )
 
     def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
         dpi = math.inf if long_side else DPI
-        reply, pixels = self._ask(path, want="pixels", index=index, dpi=dpi, max_side=long_side or MAX_SIDE)
+        reply, pixels = self._ask(
+            path, want="pixels", index=index, dpi=dpi, max_side=long_side or MAX_SIDE
+        )
         return Image.frombytes("RGB", tuple(reply["size"]), pixels, "raw", "RGB", reply["stride"])
 
     def close(self) -> None:
@@ -99,7 +103,9 @@ class PdfReader:
         except (OSError, EOFError, json.JSONDecodeError):
             self.close()
             cause = f"took more than {self.time_limit:g} s" if expired.is_set() else "crashed"
-            raise InputError(f"the PDF renderer {cause} on it. Export it again, or as an image") from None
+            raise InputError(
+                f"the PDF renderer {cause} on it. Export it again, or as an image"
+            ) from None
         except BaseException:
             self.close()  # or the unread reply would answer the next request
             raise

@@ -35,17 +35,28 @@ class Record:
         return bool(self._run("SELECT 1 FROM pages WHERE key = ? AND number = ?", key, number))
 
     def get(self, key: str, number: int) -> Transcript:
-        ((stored,),) = self._run("SELECT transcript FROM pages WHERE key = ? AND number = ?", key, number)
+        ((stored,),) = self._run(
+            "SELECT transcript FROM pages WHERE key = ? AND number = ?", key, number
+        )
         return Transcript(**json.loads(stored))
 
     def put(self, key: str, number: int, transcript: Transcript) -> None:
         self._run(
-            "REPLACE INTO pages VALUES (?, ?, ?, ?)", key, number, transcript.failed, json.dumps(asdict(transcript))
+            "REPLACE INTO pages VALUES (?, ?, ?, ?)",
+            key,
+            number,
+            transcript.failed,
+            json.dumps(asdict(transcript)),
         )
 
     def outputs_of(self, source: bytes) -> list[bytes]:
         """The latest first."""
-        return [path for (path,) in self._run("SELECT path FROM outputs WHERE source = ? ORDER BY rowid DESC", source)]
+        return [
+            path
+            for (path,) in self._run(
+                "SELECT path FROM outputs WHERE source = ? ORDER BY rowid DESC", source
+            )
+        ]
 
     def wrote(self, path: bytes, digest: str, source: bytes, source_digest: str) -> bool:
         query = "SELECT 1 FROM outputs WHERE path = ? AND digest = ? AND (source = ? OR source_digest = NULLIF(?, ''))"
@@ -84,13 +95,21 @@ def open_record(folder: Path | None) -> Iterator[Record]:
 def _lock(folder: Path, stack: ExitStack) -> None:
     try:
         (folder / STATE).mkdir(parents=True, exist_ok=True)
-        fcntl.flock(stack.enter_context((folder / STATE / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(unfinished := folder / STATE / "unfinished", ignore_errors=True)  # a killed run's
+        fcntl.flock(
+            stack.enter_context((folder / STATE / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB
+        )
+        shutil.rmtree(
+            unfinished := folder / STATE / "unfinished", ignore_errors=True
+        )  # a killed run's
         unfinished.mkdir()
     except BlockingIOError:
-        raise InputError(f"Another conversion is writing to {folder}. Wait for it, or choose another -o.") from None
+        raise InputError(
+            f"Another conversion is writing to {folder}. Wait for it, or choose another -o."
+        ) from None
     except OSError as error:
-        raise InputError(f"Cannot write to the folder {folder} ({error.strerror}). Choose another with -o.") from None
+        raise InputError(
+            f"Cannot write to the folder {folder} ({error.strerror}). Choose another with -o."
+        ) from None
     stack.callback(shutil.rmtree, unfinished, ignore_errors=True)
 
 
@@ -99,6 +118,10 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
-        raise InputError(f"Cannot write the job's record ({error}). Make room on the disk, and run it again.") from None
+        raise InputError(
+            f"Cannot write the job's record ({error}). Make room on the disk, and run it again."
+        ) from None
     except sqlite3.DatabaseError as error:
-        raise InputError(f"The job's record is damaged ({error}). Remove {STATE} from the output folder.") from None
+        raise InputError(
+            f"The job's record is damaged ({error}). Remove {STATE} from the output folder."
+        ) from None

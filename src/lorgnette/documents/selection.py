@@ -23,12 +23,20 @@ class Selection:
             first = int(match[1])
             last = int(match[3]) if match[3] else None if match[2] else first
             if first < 1 or (last is not None and last < first):
-                raise InputError(f"{part!r} names no page. Pages count from 1 and ranges run upwards, like 1-3")
+                raise InputError(
+                    f"{part!r} names no page. Pages count from 1 and ranges run upwards, like 1-3"
+                )
             spans.append((first, last))
         return cls(tuple(spans))
 
     def within(self, count: int) -> list[int]:
-        return sorted({page for first, last in self.spans for page in range(first, min(last or count, count) + 1)})
+        return sorted(
+            {
+                page
+                for first, last in self.spans
+                for page in range(first, min(last or count, count) + 1)
+            }
+        )
 
     def beyond(self, count: int) -> str:
         """What was asked for past the last of `count` pages, as the user would write it."""

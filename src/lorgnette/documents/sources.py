@@ -18,10 +18,20 @@ from lorgnette.documents.witness import Layer
 from lorgnette.inputs.images import count_pages, open_image
 
 STATE = ".lorgnette"  # the folder of a job's record
-_IMAGE_STARTS = (b"\xff\xd8", b"\x89PNG", b"II*", b"MM\0", b"GIF8")  # their metadata may mention a PDF
-_SUFFIXES = re.compile(r"\.(pdf|png|jpe?g|jfif|jp2|jxl|tiff?|webp|avif|hei[cf]|gif|bmp|p[bgpn]m)", re.IGNORECASE)
+_IMAGE_STARTS = (
+    b"\xff\xd8",
+    b"\x89PNG",
+    b"II*",
+    b"MM\0",
+    b"GIF8",
+)  # their metadata may mention a PDF
+_SUFFIXES = re.compile(
+    r"\.(pdf|png|jpe?g|jfif|jp2|jxl|tiff?|webp|avif|hei[cf]|gif|bmp|p[bgpn]m)", re.IGNORECASE
+)
 _OUR_PICTURE = re.compile(r"_pictures/page-\d+-[0-9a-f]{12}\.png$")
-_MOST_PIXELS = 1 << 24  # more than any model looks at, while a dozen pages in flight stay under a gigabyte
+_MOST_PIXELS = (
+    1 << 24
+)  # more than any model looks at, while a dozen pages in flight stay under a gigabyte
 
 Decode = Callable[[Path, int, Callable[[Image], Image]], Image]
 
@@ -34,10 +44,20 @@ class Source:
     problem: str | None = None  # why the file, or some of the pages asked for, cannot be converted
     digest: str = ""  # of its content
 
-    def image(self, number: int, pdfs: PdfReader, long_side: int | None = None, decode: Decode | None = None) -> Image:
+    def image(
+        self,
+        number: int,
+        pdfs: PdfReader,
+        long_side: int | None = None,
+        decode: Decode | None = None,
+    ) -> Image:
         if self.is_pdf:
             return pdfs.render(self.path, number - 1, long_side)
-        return decode(self.path, number - 1, _bounded) if decode else _bounded(open_image(self.path, number - 1))
+        return (
+            decode(self.path, number - 1, _bounded)
+            if decode
+            else _bounded(open_image(self.path, number - 1))
+        )
 
     def layer(self, number: int, pdfs: PdfReader) -> Layer:
         return pdfs.layer(self.path, number - 1) if self.is_pdf else Layer()
@@ -46,7 +66,9 @@ class Source:
 def _bounded(image: Image) -> Image:
     if (scale := math.sqrt(_MOST_PIXELS / (image.width * image.height))) >= 1:
         return image
-    return image.resize((math.ceil(image.width * scale), math.ceil(image.height * scale)), Resampling.LANCZOS)
+    return image.resize(
+        (math.ceil(image.width * scale), math.ceil(image.height * scale)), Resampling.LANCZOS
+    )
 
 
 def upright(image: Image, turn: int) -> Image:
@@ -60,15 +82,21 @@ def inspect(path: Path, selection: Selection, pdfs: PdfReader) -> Source:
             raise InputError("is empty. Download or export it again")
         is_pdf = b"%PDF-" in head and not _is_image(head)
         if not is_pdf and not _is_image(head) and path.suffix.lower() == ".pdf":
-            raise InputError("is not a PDF, despite its name. Open it to see what it is, and export it as one")
+            raise InputError(
+                "is not a PDF, despite its name. Open it to see what it is, and export it as one"
+            )
         count = pdfs.count(path) if is_pdf else count_pages(path)
         digest = file_digest(path)
     except InputError as error:
         return Source(path, problem=str(error))
     except OSError as error:
-        return Source(path, problem=f"cannot be read ({error.strerror}). Check the path and its permissions")
+        return Source(
+            path, problem=f"cannot be read ({error.strerror}). Check the path and its permissions"
+        )
     beyond = selection.beyond(count)
-    problem = f"ends at page {count}, so it has no page {beyond}. Change --pages" if beyond else None
+    problem = (
+        f"ends at page {count}, so it has no page {beyond}. Change --pages" if beyond else None
+    )
     return Source(path, is_pdf, tuple(selection.within(count)), problem, digest)
 
 
@@ -77,7 +105,9 @@ def _head(path: Path) -> bytes:
         next(path.iterdir(), None)  # which raises if that is why it was not searched
         raise InputError("is a folder without PDFs or images. Check the path")
     if path.exists() and not path.is_file():
-        raise InputError("is a pipe or a device, which cannot be read twice. Save it to a file first")
+        raise InputError(
+            "is a pipe or a device, which cannot be read twice. Save it to a file first"
+        )
     with path.open("rb") as file:
         return file.read(1024)  # viewers accept other bytes before a PDF's header
 
@@ -95,7 +125,9 @@ def find(inputs: Sequence[Path]) -> tuple[dict[Path, Path], list[Path]]:
         for path in _walk(given, set()) if given.is_dir() else ():
             (paths if _is_document(path) else skipped).append(path)
         own = Path(given.resolve().name) if len(inputs) > 1 else Path()  # keeps two folders apart
-        found |= {path: own / path.relative_to(given) for path in paths} or {given: Path(given.name)}
+        found |= {path: own / path.relative_to(given) for path in paths} or {
+            given: Path(given.name)
+        }
     return found, skipped
 
 
@@ -124,5 +156,7 @@ def _is_document(path: Path) -> bool:
         return False
     with suppress(OSError):
         if not _SUFFIXES.fullmatch(path.suffix):
-            return path.is_dir() or (path.is_file() and ((head := _head(path)).startswith(b"%PDF-") or _is_image(head)))
+            return path.is_dir() or (
+                path.is_file() and ((head := _head(path)).startswith(b"%PDF-") or _is_image(head))
+            )
     return True

@@ -21,7 +21,12 @@ class Transcript:
 
     def page(self, source: Path, number: int, *, headers: bool = False) -> Page:
         found = blocks.parse(self.raw, self.markup)
-        found += [Block("form_field", paragraph(f"{name}: {value}"), f"{name}: {value}") for name, value in self.fields]
+        found += [
+            Block("form_field", paragraph(f"{name}: {value}"), f"{name}: {value}")
+            for name, value in self.fields
+        ]
         shown = [block for block in found if headers or block.kind not in FURNITURE]
         content = joined(shown, "markdown"), joined(shown, "text")
-        return Page(source, number, *content, tuple(found), tuple(self.problems), self.rotation, self.raw)
+        return Page(
+            source, number, *content, tuple(found), tuple(self.problems), self.rotation, self.raw
+        )

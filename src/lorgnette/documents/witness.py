@@ -31,7 +31,9 @@ def letters(found: Sequence[str]) -> int:
 class Layer:
     """Empty for a scan."""
 
-    pieces: Sequence[tuple[str, float, float]] = ()  # between spaces, each with its place on the page as displayed
+    pieces: Sequence[
+        tuple[str, float, float]
+    ] = ()  # between spaces, each with its place on the page as displayed
     turn: int | None = None  # degrees clockwise that make most of them upright
     fields: Sequence[tuple[str, str]] = ()  # the names and values of a form's filled fields
 
@@ -47,7 +49,10 @@ class Layer:
         for piece, x, y in self.pieces:
             for _ in range(turn // 90):
                 x, y = 1 - y, x
-            if not any(x0 - 0.01 <= x <= x1 + 0.01 and y0 - 0.01 <= y <= y1 + 0.01 for x0, y0, x1, y1 in boxes):
+            if not any(
+                x0 - 0.01 <= x <= x1 + 0.01 and y0 - 0.01 <= y <= y1 + 0.01
+                for x0, y0, x1, y1 in boxes
+            ):
                 kept.append(piece)
         return words(" ".join(kept))
 
@@ -57,7 +62,9 @@ class Layer:
         return tuple(
             (name, value)
             for name, value in self.fields
-            if letters(words(value)) < 4 or value.startswith("[x]") or f" {' '.join(words(value))} " not in written
+            if letters(words(value)) < 4
+            or value.startswith("[x]")
+            or f" {' '.join(words(value))} " not in written
         )
 
 
@@ -74,7 +81,11 @@ def added(known: Sequence[str], written: Sequence[str]) -> tuple[float, str] | N
     """The share of the answer that the text layer lacks, and an example, if a whole passage is."""
     new = _unmatched(written, known)
     density, example = _worst_passage(written, new)
-    return (sum(new) / letters(written), example) if density >= _PASSAGE_SHARE and sum(new) >= 25 else None
+    return (
+        (sum(new) / letters(written), example)
+        if density >= _PASSAGE_SHARE and sum(new) >= 25
+        else None
+    )
 
 
 def _unmatched(these: Sequence[str], those: Sequence[str]) -> list[int]:
@@ -88,9 +99,13 @@ def _unmatched(these: Sequence[str], those: Sequence[str]) -> list[int]:
 
 
 def _worst_passage(found: Sequence[str], unmatched: Sequence[int]) -> tuple[float, str]:
-    windows = [slice(start, start + _PASSAGE_WORDS) for start in range(max(1, len(found) - _PASSAGE_WORDS + 1))]
+    windows = [
+        slice(start, start + _PASSAGE_WORDS)
+        for start in range(max(1, len(found) - _PASSAGE_WORDS + 1))
+    ]
     density, window = max(
-        ((sum(unmatched[w]) / max(1, letters(found[w])), w) for w in windows), key=lambda each: each[0]
+        ((sum(unmatched[w]) / max(1, letters(found[w])), w) for w in windows),
+        key=lambda each: each[0],
     )
     first = next((index for index in range(*window.indices(len(found))) if unmatched[index]), 0)
     return density, " ".join(found[first : first + 6])[:80]

@@ -8,8 +8,12 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.owners = [0] * size
-        self._empty = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
-        self._idle: OrderedDict[int, None] = OrderedDict()  # unowned but still findable, the stalest first
+        self._empty = list(
+            reversed(range(size))
+        )  # a stack, so that untouched memory stays untouched
+        self._idle: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # unowned but still findable, the stalest first
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 

@@ -43,14 +43,28 @@ class Completion:
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
-        self._told: tuple[int, int, FinishReason | None] = 0, 0, None  # the tokens, characters and end given out
+        self._told: tuple[int, int, FinishReason | None] = (
+            0,
+            0,
+            None,
+        )  # the tokens, characters and end given out
         stops = stop_ids | self._stop_ids
         self._sampler = Sampler(
-            params, prompt_ids, seed=seed, index=index, stop_ids=stops, tokenizer=tokenizer, constraint=constraint
+            params,
+            prompt_ids,
+            seed=seed,
+            index=index,
+            stop_ids=stops,
+            tokenizer=tokenizer,
+            constraint=constraint,
         )
-        self._detokenizer = Detokenizer(tokenizer, params, prompt_ids, markup_ids) if params.detokenize else None
+        self._detokenizer = (
+            Detokenizer(tokenizer, params, prompt_ids, markup_ids) if params.detokenize else None
+        )
         detection = params.repetition_detection
-        self._loops = _LoopWatch(detection, max_tokens) if detection and detection.max_pattern_size else None
+        self._loops = (
+            _LoopWatch(detection, max_tokens) if detection and detection.max_pattern_size else None
+        )
 
     def plan(self, size: int, drafts: Sequence[int]) -> Draw:
         """For a GPU to draw the token that would follow these drafts."""
@@ -60,7 +74,11 @@ class Completion:
     def advance(self, row: Tensor | Drawn) -> int | None:
         """Takes the next token, or chooses it from logits, which it neither keeps nor changes. None means it failed."""
         params, sampler = self._params, self._sampler
-        token = sampler.accept(row.token) if isinstance(row, Drawn) else sampler.sample(row.numpy(), self.token_ids)
+        token = (
+            sampler.accept(row.token)
+            if isinstance(row, Drawn)
+            else sampler.sample(row.numpy(), self.token_ids)
+        )
         if token is None:
             self.finish("error")
             return None
@@ -103,7 +121,10 @@ class Completion:
         """What is new since the last call."""
         scored = self._params.logprobs is not None
         text = self._detokenizer.text if self._detokenizer else ""
-        (tokens, characters, _), self._told = self._told, (len(self.token_ids), len(text), self.finish_reason)
+        (tokens, characters, _), self._told = (
+            self._told,
+            (len(self.token_ids), len(text), self.finish_reason),
+        )
         return CompletionOutput(
             index=self.index,
             text=text[characters:],
@@ -121,7 +142,9 @@ class _LoopWatch:
     def __init__(self, params: RepetitionDetectionParams, max_tokens: int) -> None:
         longest = min(params.max_pattern_size, max_tokens)
         sizes = np.arange(1, longest + 1)
-        self._needed = np.where(sizes >= params.min_pattern_size, sizes * (params.min_count - 1), max_tokens + 1)
+        self._needed = np.where(
+            sizes >= params.min_pattern_size, sizes * (params.min_count - 1), max_tokens + 1
+        )
         self._runs = np.zeros(longest, np.int64)
         self._latest = np.full(longest, -1)  # newest first
 

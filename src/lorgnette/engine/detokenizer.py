@@ -13,14 +13,22 @@ _CHARACTER = 4  # the most bytes, hence tokens, in a character
 
 @lru_cache(maxsize=8)
 def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
-    return {token: added.content for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+    return {
+        token: added.content
+        for token, added in tokenizer.get_added_tokens_decoder().items()
+        if added.special
+    }
 
 
 class Detokenizer:
     """Decodes each token behind the few before it, which decide its leading space and may hold its first bytes."""
 
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, prompt_ids: Sequence[int], markup_ids: frozenset[int]
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        prompt_ids: Sequence[int],
+        markup_ids: frozenset[int],
     ) -> None:
         self._tokenizer = tokenizer
         self._params = params
@@ -36,7 +44,9 @@ class Detokenizer:
         self._context = [token for token in prompt_ids[-_CHARACTER:] if self._shown(token)]
         if _UNFINISHED in self._decode(self._context):
             self._context = []
-        self._known = len(self._decode(self._context))  # characters of the context that are accounted for
+        self._known = len(
+            self._decode(self._context)
+        )  # characters of the context that are accounted for
         self._pending: list[int] = []
 
     @property
@@ -54,7 +64,11 @@ class Detokenizer:
         if not self._shown(token):
             return None
         piece = self._next_piece(token)
-        if token in self._special and self._after_special and not self._params.spaces_between_special_tokens:
+        if (
+            token in self._special
+            and self._after_special
+            and not self._params.spaces_between_special_tokens
+        ):
             piece = self._special[token]
         self._after_special = token in self._special
 
@@ -82,7 +96,9 @@ class Detokenizer:
 
     def _shown(self, token: int) -> bool:
         if token not in self._special:
-            return self._tokenizer.id_to_token(token) is not None  # a head may be padded past the vocabulary
+            return (
+                self._tokenizer.id_to_token(token) is not None
+            )  # a head may be padded past the vocabulary
         skip = self._params.skip_special_tokens
         return token in self._markup_ids if skip is None else not skip
 

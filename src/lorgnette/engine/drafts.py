@@ -37,18 +37,28 @@ class Vocabulary:
     """What the drafters of all requests share."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.decode: Callable[[list[int]], str] = partial(tokenizer.decode, skip_special_tokens=False)
+        self.decode: Callable[[list[int]], str] = partial(
+            tokenizer.decode, skip_special_tokens=False
+        )
         self.kind = lru_cache(None)(
             lambda token: _NUMBER if (tokenizer.id_to_token(token) or "").isdecimal() else token
         )
         self.group = lru_cache(None)(self._group)
         self.encode = lru_cache(1 << 14)(
-            lambda word: tuple(token for token in tokenizer.encode(word, add_special_tokens=False).ids if token < size)
+            lambda word: tuple(
+                token
+                for token in tokenizer.encode(word, add_special_tokens=False).ids
+                if token < size
+            )
         )
 
     def _group(self, token: int) -> int | None:
         """Guesses are scored together: all numbers, all words, but each piece of markup by itself."""
-        return self.kind(token) if re.fullmatch(r"\d+|loc|_|[<>].*", self.decode([token]), re.DOTALL) else None
+        return (
+            self.kind(token)
+            if re.fullmatch(r"\d+|loc|_|[<>].*", self.decode([token]), re.DOTALL)
+            else None
+        )
 
 
 @lru_cache(4)  # for the other choices and prompts of a request
@@ -59,11 +69,18 @@ def _without_spaces(text: str) -> tuple[str, "array[int]"]:
 
 class Drafter:
     def __init__(
-        self, vocabulary: Vocabulary, prompt: Sequence[int], expected: str, shortest: int, longest: int
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        expected: str,
+        shortest: int,
+        longest: int,
     ) -> None:
         """`shortest` and `longest` bound the contexts that are looked up among the tokens so far."""
         self._vocabulary, self._expected = vocabulary, expected
-        self._orders = sorted({min(longest, max(shortest, order)) for order in _ORDERS}, reverse=True)
+        self._orders = sorted(
+            {min(longest, max(shortest, order)) for order in _ORDERS}, reverse=True
+        )
         self._letters, self._offsets = _without_spaces(expected)
         self._follower: dict[tuple[int, ...], int] = {}
         self._rates: dict[Hashable, tuple[float, int]] = {}
@@ -78,7 +95,9 @@ class Drafter:
         drafts: list[int] = []
         context, place, chance = self._context, self._place, 1.0
         while len(drafts) < most:
-            guesses = ((self._rate(source), token) for source, token in self._guesses(context, place))
+            guesses = (
+                (self._rate(source), token) for source, token in self._guesses(context, place)
+            )
             rate, token = max(guesses, default=(0.0, 0))
             if (chance := chance * rate) < threshold:
                 break
@@ -90,7 +109,10 @@ class Drafter:
         """Takes the answer's real next token."""
         for source, guess in self._guesses(self._context, self._place):
             rate, count = self._rates.get(source, (0.25, 1))
-            self._rates[source] = rate + ((guess == token) - rate) / (count + 1), min(_MEMORY, count + 1)
+            self._rates[source] = (
+                rate + ((guess == token) - rate) / (count + 1),
+                min(_MEMORY, count + 1),
+            )
         self._place = self._moved(self._place, token, [token])
         self._answer.append(token)
         self._remember(token)
@@ -103,7 +125,10 @@ class Drafter:
         if place.tokens:
             yield (place.trust, place.fresh), place.tokens[0]
         for order in self._orders:
-            if len(context) >= order and (token := self._follower.get(context[-order:])) is not None:
+            if (
+                len(context) >= order
+                and (token := self._follower.get(context[-order:])) is not None
+            ):
                 yield (order, self._vocabulary.group(token), "so far"), token
                 break
 
@@ -118,7 +143,9 @@ class Drafter:
     def _word_at(self, start: int, trust: int, *, spaced: bool = True) -> _Place:
         if not (word := _WORD.match(self._expected, start)):
             return _Place((), start, 0)
-        return _Place(self._vocabulary.encode(word[0] if spaced else word[0].lstrip()), word.end(), trust)
+        return _Place(
+            self._vocabulary.encode(word[0] if spaced else word[0].lstrip()), word.end(), trust
+        )
 
     def _moved(self, place: _Place, token: int, added: list[int]) -> _Place:
         """`added` are the tokens past the answer so far, of which `token` is the last."""
@@ -141,5 +168,7 @@ class Drafter:
                 found = self._letters.find(end, near)
                 if end and (found := found if found >= 0 else self._letters.find(end)) >= 0:
                     after_tag = text.endswith(">") or text[-1].isspace()
-                    return self._word_at(self._offsets[found + len(end) - 1], max(0, 3 - rank), spaced=not after_tag)
+                    return self._word_at(
+                        self._offsets[found + len(end) - 1], max(0, 3 - rank), spaced=not after_tag
+                    )
         return _Place((), place.end, 0) if written else self._word_at(0, 0)

@@ -18,31 +18,47 @@ from lorgnette.ops.interface import Ops
 log = logging.getLogger(__name__)
 
 Key = tuple[bytes, bytes]  # the pixels' content, and that of the adapter's tower and connector
-_GPU_PIXELS = 4 << 20  # in one pass of the tower, about a page's worth. One tile already fills a CPU.
+_GPU_PIXELS = (
+    4 << 20
+)  # in one pass of the tower, about a page's worth. One tile already fills a CPU.
 
 
 class Encoder:
-    def __init__(self, vision: Vision | None, ops: Ops, deepstack_layers: Sequence[int], cache_bytes: int) -> None:
+    def __init__(
+        self, vision: Vision | None, ops: Ops, deepstack_layers: Sequence[int], cache_bytes: int
+    ) -> None:
         self.counts = Counter(mm_cache_queries=0, mm_cache_hits=0)
         self._vision, self._deepstack_layers = vision, deepstack_layers
         self._device, self._pixels = ops.device, _GPU_PIXELS if ops.gpu else 0
         self._capacity, self._used = cache_bytes, 0
         self._tiles: OrderedDict[Key, Tensor] = OrderedDict()
-        self._in_use: WeakValueDictionary[Key, Features] = WeakValueDictionary()  # for the other choices of a request
-        self._early: WeakKeyDictionary[Tile, tuple[Key, Tensor]] = WeakKeyDictionary()  # came along with another image
+        self._in_use: WeakValueDictionary[Key, Features] = (
+            WeakValueDictionary()
+        )  # for the other choices of a request
+        self._early: WeakKeyDictionary[Tile, tuple[Key, Tensor]] = (
+            WeakKeyDictionary()
+        )  # came along with another image
         self._job: tuple[Key, Generator[None, None, Features]] | None = None
 
-    def advance(self, image: PromptImage, adapter: Adapter, ahead: Iterable[Tile] = ()) -> Features | None:
+    def advance(
+        self, image: PromptImage, adapter: Adapter, ahead: Iterable[Tile] = ()
+    ) -> Features | None:
         """Runs one more layer, and returns the features once there are none left. Another image cancels this one.
 
         The tiles `ahead` will be asked for under the same tower and connector, and fill up a GPU's pass.
         """
         if image.encoded is not None:
-            return Features.of(torch.from_numpy(image.encoded).to(self._device), self._deepstack_layers)
+            return Features.of(
+                torch.from_numpy(image.encoded).to(self._device), self._deepstack_layers
+            )
         key = (image.key, adapter.vision_digest)
         if (features := self._in_use.get(key)) is not None:
             return features
-        job = self._job[1] if self._job and self._job[0] == key else self._encode(image, adapter, ahead)
+        job = (
+            self._job[1]
+            if self._job and self._job[0] == key
+            else self._encode(image, adapter, ahead)
+        )
         self._job = None
         try:
             next(job)
@@ -64,17 +80,22 @@ class Encoder:
         self._early.clear()
         self._used = 0
 
-    def _encode(self, image: PromptImage, adapter: Adapter, ahead: Iterable[Tile]) -> Generator[None, None, Features]:
+    def _encode(
+        self, image: PromptImage, adapter: Adapter, ahead: Iterable[Tile]
+    ) -> Generator[None, None, Features]:
         if self._vision is None:
             raise RuntimeError("An image reached a model without a tower.")
         routing, digest = Routing((adapter,)), adapter.vision_digest
         encoded: dict[bytes, Tensor] = {}
-        missing: dict[bytes, Tile] = {}  # equal tiles of one image are encoded once, even with the cache off
+        missing: dict[
+            bytes, Tile
+        ] = {}  # equal tiles of one image are encoded once, even with the cache off
         for tile in image.tiles:
             key, early = (tile.key, digest), self._early.pop(tile, None)
             rows = early[1] if early and early[0] == key else self._tiles.get(key)
             self.counts.update(
-                mm_cache_queries=1, mm_cache_hits=tile.key in missing or (rows is not None and not early)
+                mm_cache_queries=1,
+                mm_cache_hits=tile.key in missing or (rows is not None and not early),
             )
             if rows is None:
                 missing[tile.key] = tile
@@ -82,7 +103,11 @@ class Encoder:
                 encoded[tile.key] = rows
                 self._keep(key, rows)
         known = encoded.keys() | missing.keys()
-        others = (t for t in ahead if not (t.key in known or t in self._early or (t.key, digest) in self._tiles))
+        others = (
+            t
+            for t in ahead
+            if not (t.key in known or t in self._early or (t.key, digest) in self._tiles)
+        )
         passes = deque(self._passes(missing, others))
         while passes:
             tiles = passes.popleft()
@@ -91,20 +116,30 @@ class Encoder:
             except Exception as error:
                 if len(tiles) == 1:
                     raise
-                log.warning("A pass of %d tiles failed (%s), so they are encoded one by one.", len(tiles), repr(error))
+                log.warning(
+                    "A pass of %d tiles failed (%s), so they are encoded one by one.",
+                    len(tiles),
+                    repr(error),
+                )
                 self._pixels //= 2 if isinstance(error, torch.OutOfMemoryError) else 1
                 passes += ([tile] for tile in tiles if tile.key in missing)
                 continue
             for tile, rows in zip(tiles, results, strict=True):
-                rows = rows.clone() if len(tiles) > 1 else rows  # or one kept tile would hold the whole pass's memory
+                rows = (
+                    rows.clone() if len(tiles) > 1 else rows
+                )  # or one kept tile would hold the whole pass's memory
                 self._keep((tile.key, digest), rows)
                 if tile.key in missing:
                     encoded[tile.key] = rows
                 else:
                     self._early[tile] = (tile.key, digest), rows
-        features = self._vision.assemble(image.plan, [encoded[tile.key] for tile in image.tiles], routing)
+        features = self._vision.assemble(
+            image.plan, [encoded[tile.key] for tile in image.tiles], routing
+        )
         if len(features) != len(image.plan.embedded):
-            raise RuntimeError(f"An image gave {len(features)} rows for {len(image.plan.embedded)} placeholders.")
+            raise RuntimeError(
+                f"An image gave {len(features)} rows for {len(image.plan.embedded)} placeholders."
+            )
         return features
 
     def _passes(self, missing: dict[bytes, Tile], others: Iterable[Tile]) -> Iterator[list[Tile]]:

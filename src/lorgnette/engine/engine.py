@@ -39,7 +39,9 @@ T = TypeVar("T")
 _UNREAD = Draw(SamplingParams(), given=0)  # for a row whose request has just failed
 _PIXEL_BYTES = 512 << 20  # `run` takes no more requests while those in flight hold this much
 _LONGEST_PAUSE = 0.125  # seconds of encoding between an interactive engine's decoder passes
-_PREFILL_BESIDE_STREAMS = 128  # tokens in a CPU's pass: a page's whole prompt would stall them for a second
+_PREFILL_BESIDE_STREAMS = (
+    128  # tokens in a CPU's pass: a page's whole prompt would stall them for a second
+)
 _COUNTERS = (
     "prompt_tokens", "generation_tokens", "requests_started", "requests_ended",
     "encode_seconds", "prefill_seconds", "decode_seconds", "decode_steps",
@@ -50,10 +52,18 @@ _COUNTERS = (
 class Engine:
     def __init__(self, family: Family, args: EngineArgs, *, interactive: bool = False) -> None:
         loaded = load(family, args)
-        ops, self.model, self._layers, self._gpu = loaded.ops, loaded.model, loaded.layers, loaded.ops.gpu
+        ops, self.model, self._layers, self._gpu = (
+            loaded.ops,
+            loaded.model,
+            loaded.layers,
+            loaded.ops.gpu,
+        )
         self.max_model_len, self.description = loaded.context, loaded.description
         limits = Limits(
-            args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching, adapters=args.max_loras
+            args.max_num_seqs,
+            args.max_num_batched_tokens,
+            args.enable_prefix_caching,
+            adapters=args.max_loras,
         )
         self.adapters = AdapterStore(self.model.sites, args.max_cpu_loras, args.max_lora_rank)
         self.scheduler = Scheduler(BlockPool(loaded.blocks), limits)
@@ -61,13 +71,19 @@ class Engine:
         cache_bytes = int(args.mm_processor_cache_gb * 2**30)
         self._encoder = Encoder(self.model.vision, ops, family.deepstack_layers, cache_bytes)
         self._runner = Runner(
-            self.model.decoder, self._layers, ops.device, args.max_loras + 1, eager=args.enforce_eager
+            self.model.decoder,
+            self._layers,
+            ops.device,
+            args.max_loras + 1,
+            eager=args.enforce_eager,
         )
         self._grammars, self._speculation = Grammars(family), Speculation(family, args, gpu=ops.gpu)
         self._interactive, self._decoded_at = interactive, 0.0
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
-        self._loading: list[Progress] = []  # kept from the scheduler until their adapters and grammars are ready
+        self._loading: list[
+            Progress
+        ] = []  # kept from the scheduler until their adapters and grammars are ready
         self._owners: dict[Sequence, Progress] = {}
         self._counts = defaultdict(float, dict.fromkeys(_COUNTERS, 0.0))
 
@@ -92,7 +108,9 @@ class Engine:
 
     def add(self, request: Request) -> None:
         if request.id in self._requests:
-            raise ValueError(f"Request {request.id!r} is already running. Give each request its own id.")
+            raise ValueError(
+                f"Request {request.id!r} is already running. Give each request its own id."
+            )
         ticket = self.adapters.claim(request.adapters)
         grammar = None if request.grammar is None else self._grammars.prepare(request.grammar)
         progress = Progress(request, ticket, grammar, self._family, self._seeds.getrandbits(63))
@@ -123,7 +141,9 @@ class Engine:
                 return [self._fail(self._owners[wanted[0]], error)]
             return []
         running = self.scheduler.running
-        streams = not self._gpu and any(self._owners[each].request.streaming and each.answering for each in running)
+        streams = not self._gpu and any(
+            self._owners[each].request.streaming and each.answering for each in running
+        )
         step = self.scheduler.schedule(len(running) + _PREFILL_BESIDE_STREAMS if streams else None)
         if not step and not wanted and self._loading:
             time.sleep(0.001)  # a grammar's thread needs the GIL
@@ -136,18 +156,26 @@ class Engine:
         writing = dict.fromkeys(self._owners.values())
         return [progress.output() for progress in writing if progress.has_news]
 
-    def score(self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER) -> Tensor:
+    def score(
+        self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER
+    ) -> Tensor:
         """The logits that predict each token of a given continuation, for comparing models. The engine must be idle."""
-        sequence = Sequence(prompt, prompt.token_ids + continuation[:-1], len(prompt.token_ids) - 1, adapter)
+        sequence = Sequence(
+            prompt, prompt.token_ids + continuation[:-1], len(prompt.token_ids) - 1, adapter
+        )
         if self._requests or len(sequence.tokens) > self.max_model_len:
-            raise ValueError(f"Scoring needs an idle engine and at most {self.max_model_len} tokens.")
+            raise ValueError(
+                f"Scoring needs an idle engine and at most {self.max_model_len} tokens."
+            )
         rows = torch.empty(len(continuation), self._family.decoder.vocab_size)
         self.scheduler.add(sequence)
         try:
             while wanted := self.scheduler.next_image():
                 self._encode(*wanted)
             while sequence.wanted < len(sequence.tokens):
-                for _, logits in self._forward(self.scheduler.schedule(), lambda block: block[1].cpu()):
+                for _, logits in self._forward(
+                    self.scheduler.schedule(), lambda block: block[1].cpu()
+                ):
                     sequence.wanted += 1
                     rows[sequence.wanted - len(prompt.token_ids)] = logits
         finally:
@@ -213,27 +241,44 @@ class Engine:
             step, requests, min(self.scheduler.limits.tokens, LOGIT_ROWS), self.max_model_len
         )
         return [
-            self.scheduler.with_drafts(chunk, each) if each else chunk for chunk, each in zip(step, drafts, strict=True)
+            self.scheduler.with_drafts(chunk, each) if each else chunk
+            for chunk, each in zip(step, drafts, strict=True)
         ]
 
     def _encode(self, sequence: Sequence, image: PromptImage) -> None:
         began = time.perf_counter()
         adapter = sequence.adapter
-        alike = (each for its, each in self.scheduler.images() if its.adapter.vision_digest == adapter.vision_digest)
-        if (features := self._encoder.advance(image, adapter, (t for each in alike for t in each.tiles))) is not None:
+        alike = (
+            each
+            for its, each in self.scheduler.images()
+            if its.adapter.vision_digest == adapter.vision_digest
+        )
+        if (
+            features := self._encoder.advance(
+                image, adapter, (t for each in alike for t in each.tiles)
+            )
+        ) is not None:
             sequence.features[image] = features
         self._counts["encode_seconds"] += time.perf_counter() - began
 
-    def _forward(self, step: Step, rows_of: Callable[[Logits], Iterable[T]]) -> Iterator[tuple[Sequence, T]]:
+    def _forward(
+        self, step: Step, rows_of: Callable[[Logits], Iterable[T]]
+    ) -> Iterator[tuple[Sequence, T]]:
         began = time.perf_counter()
         prefill = any(not chunk.sequence.answering for chunk in step)
         blocks = self._runner.run(step)
         for chunk in step:
             self.scheduler.commit(chunk)
         drafts = {chunk.sequence: iter(chunk.drafts) for chunk in step if chunk.drafts}
-        rows = ((at[0].sequence, row) for block in blocks for at, row in zip(block[0], rows_of(block), strict=True))
+        rows = (
+            (at[0].sequence, row)
+            for block in blocks
+            for at, row in zip(block[0], rows_of(block), strict=True)
+        )
         for sequence, logits in rows:
-            if sequence.wanted == sequence.computed:  # a draft's row, which stands only if the model has just chosen it
+            if (
+                sequence.wanted == sequence.computed
+            ):  # a draft's row, which stands only if the model has just chosen it
                 if sequence not in drafts or next(drafts[sequence]) != sequence.tokens[-1]:
                     drafts.pop(sequence, None)
                     continue
@@ -242,7 +287,9 @@ class Engine:
             yield sequence, logits
         self._counts["spec_decode_num_draft_tokens"] += sum(len(chunk.drafts) for chunk in step)
         self._counts["decode_steps"] += not prefill
-        self._counts["prefill_seconds" if prefill else "decode_seconds"] += time.perf_counter() - began
+        self._counts["prefill_seconds" if prefill else "decode_seconds"] += (
+            time.perf_counter() - began
+        )
 
     def _decode(self, step: Step) -> list[RequestOutput]:
         for chunk in step:
@@ -251,7 +298,9 @@ class Engine:
         finished: list[RequestOutput] = []
         try:
             for sequence, logits in self._forward(step, self._readable):
-                if progress := self._owners.get(sequence):  # unless another of its request's choices has just failed
+                if progress := self._owners.get(
+                    sequence
+                ):  # unless another of its request's choices has just failed
                     finished += self._read(progress, sequence, logits)
         except EngineError:
             raise
@@ -259,10 +308,14 @@ class Engine:
             # Each sequence whose logits are still unread runs again alone, which finds the one at fault.
             alone = len(step) == 1 and not step[0].drafts
             if not alone:
-                log.warning("A step failed (%s), so its sequences run again one by one.", repr(error))
+                log.warning(
+                    "A step failed (%s), so its sequences run again one by one.", repr(error)
+                )
             for chunk in step:
                 sequence = chunk.sequence
-                if sequence in self._owners and (sequence.computed < chunk.end or sequence.wanted < chunk.end):
+                if sequence in self._owners and (
+                    sequence.computed < chunk.end or sequence.wanted < chunk.end
+                ):
                     if alone:
                         finished.append(self._fail(self._owners[sequence], error))
                     else:
@@ -286,13 +339,17 @@ class Engine:
             raise RuntimeError("A draw could not be planned.") from error
         return draw_rows(logits, draws)
 
-    def _read(self, progress: Progress, sequence: Sequence, logits: Tensor | Drawn) -> list[RequestOutput]:
+    def _read(
+        self, progress: Progress, sequence: Sequence, logits: Tensor | Drawn
+    ) -> list[RequestOutput]:
         known = len(sequence.tokens)
         try:
             ended = progress.read(sequence, logits)
         except (KeyboardInterrupt, SystemExit):
             raise
-        except BaseException as error:  # a panic in the tokenizer's or the grammar's Rust is no Exception
+        except (
+            BaseException
+        ) as error:  # a panic in the tokenizer's or the grammar's Rust is no Exception
             return [self._fail(progress, error)]
         self._counts["generation_tokens"] += len(sequence.tokens) - known
         if ended:
@@ -300,7 +357,9 @@ class Engine:
         return [self._close(progress)] if ended and progress.finished else []
 
     def _tickets(self) -> set[Ticket]:
-        return {progress.ticket for progress in self._requests.values() if progress.request.adapters}
+        return {
+            progress.ticket for progress in self._requests.values() if progress.request.adapters
+        }
 
     def _release_adapters(self) -> None:
         self._runner.keep_only(self.adapters.held | {ticket.adapter for ticket in self._tickets()})

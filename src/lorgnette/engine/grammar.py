@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from lorgnette.models.family import Family
 
 _CACHED = 16
-_PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error holds the grammar and the answer
+_PARSER_LIMITS = LLParserLimits(
+    verbose_errors=False
+)  # a verbose error holds the grammar and the answer
 
 
 class Vocabulary:
@@ -33,7 +35,11 @@ class Vocabulary:
     @staticmethod
     def describe(family: "Family") -> tuple[str, int, list[int]]:
         """The constructor's arguments, which can be sent to another process."""
-        return family.checkpoint.tokenizer.to_str(), family.decoder.vocab_size, sorted(family.stop_ids)
+        return (
+            family.checkpoint.tokenizer.to_str(),
+            family.decoder.vocab_size,
+            sorted(family.stop_ids),
+        )
 
     def constraint(self, grammar: str) -> "Constraint":
         """Raises ValueError with the reason if no answer could start."""
@@ -41,7 +47,9 @@ class Vocabulary:
         constraint = Constraint(matcher, self)
         if not constraint.allowed().any():
             raise ValueError(matcher.get_error() or "no text matches it")
-        if warnings := matcher.get_grammar_warnings():  # each tells of something that would not be enforced
+        if (
+            warnings := matcher.get_grammar_warnings()
+        ):  # each tells of something that would not be enforced
             raise ValueError(warnings[0])
         return constraint
 
@@ -59,7 +67,10 @@ class Constraint:
         """A flag for each token. A stop token has it only if the answer is complete; after a failure, none has."""
         matcher, vocabulary = self._matcher, self._vocabulary
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=vocabulary.size, bitorder="little").view(np.bool_) & vocabulary.text
+        allowed = (
+            np.unpackbits(bits, count=vocabulary.size, bitorder="little").view(np.bool_)
+            & vocabulary.text
+        )
         allowed[vocabulary.stop_ids] = matcher.is_accepting()
         return np.zeros_like(allowed) if matcher.is_error() else allowed
 

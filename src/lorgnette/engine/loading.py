@@ -32,7 +32,10 @@ class Loaded:
 
 
 def load(family: Family, args: EngineArgs) -> Loaded:
-    if not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:  # torch ignores a container's quota
+    if not os.environ.keys() & {
+        "OMP_NUM_THREADS",
+        "MKL_NUM_THREADS",
+    }:  # torch ignores a container's quota
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     shard = Shard(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
     ops = choose_ops(args.device, args.dtype, 0, shard.ranks)
@@ -40,26 +43,49 @@ def load(family: Family, args: EngineArgs) -> Loaded:
     if args.gpu_memory_utilization and (args.kv_cache_memory_bytes or not ops.gpu):
         cause = "beside kv_cache_memory_bytes" if ops.gpu else "on a CPU"
         log.warning("gpu_memory_utilization has no effect %s.", cause)
-    split = f" in {shard.ranks} processes (tp {shard.tensor}, pp {shard.pipeline})" if shard.ranks > 1 else ""
+    split = (
+        f" in {shard.ranks} processes (tp {shard.tensor}, pp {shard.pipeline})"
+        if shard.ranks > 1
+        else ""
+    )
     log.info("Loading %s on the %s.", args.model, description := ops.description + split)
     if args.load_format == "dummy":
         log.warning("Its weights are random, so its answers mean nothing.")
     tensors = open_tensors(family, dummy=args.load_format == "dummy")
 
     with ExitStack() as on_failure:
-        if team := Team(shard, ops, args, family.decoder_name, tensors) if shard.ranks > 1 else None:
+        if (
+            team := Team(shard, ops, args, family.decoder_name, tensors)
+            if shard.ranks > 1
+            else None
+        ):
             on_failure.callback(team.close)
         with ops.loading():
             model = load_model(family, ops, tensors(), shard)
         others = team.connect(model.sites) if team else []
         fitting = gpu_blocks(shard, ops, args)
-        blocks, context = size_cache(shard, ops, args, None if fitting is None else min([fitting, *others]))
+        blocks, context = size_cache(
+            shard, ops, args, None if fitting is None else min([fitting, *others])
+        )
         layers = team.start(model.decoder.layers, blocks, context) if team else None
         loaded = Loaded(
-            ops, model, layers or Stage(model.decoder.layers, ops, blocks, context), blocks, context, description
+            ops,
+            model,
+            layers or Stage(model.decoder.layers, ops, blocks, context),
+            blocks,
+            context,
+            description,
         )
         on_failure.pop_all()
     if args.max_model_len is None and context < family.decoder.context:
-        remedy = "gpu_memory_utilization" if ops.gpu and not args.kv_cache_memory_bytes else "max_model_len"
-        log.info("Requests are limited to the %d tokens that the KV cache holds; %s raises that.", context, remedy)
+        remedy = (
+            "gpu_memory_utilization"
+            if ops.gpu and not args.kv_cache_memory_bytes
+            else "max_model_len"
+        )
+        log.info(
+            "Requests are limited to the %d tokens that the KV cache holds; %s raises that.",
+            context,
+            remedy,
+        )
     return loaded

@@ -8,7 +8,13 @@ from pathlib import Path
 from torch import Tensor
 
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
+from lorgnette.core.outputs import (
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+)
 from lorgnette.core.prompt import Prompt
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.completion import Completion, Watch
@@ -36,12 +42,19 @@ class Request:
 
 class Progress:
     def __init__(
-        self, request: Request, ticket: Ticket, grammar: "Future[Constraint] | None", family: Family, seed: int
+        self,
+        request: Request,
+        ticket: Ticket,
+        grammar: "Future[Constraint] | None",
+        family: Family,
+        seed: int,
     ) -> None:
         self.request, self.ticket = request, ticket
         self.metrics = RequestMetrics(time.time())
         self.choices: dict[Sequence, Completion] = {}
-        self.pixel_bytes = sum(tile.pixels.nbytes for image in request.prompt.images for tile in image.tiles)
+        self.pixel_bytes = sum(
+            tile.pixels.nbytes for image in request.prompt.images for tile in image.tiles
+        )
         self._grammar, self._family, self._seed = grammar, family, seed
         self._tokenizer = family.checkpoint.tokenizer
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
@@ -83,14 +96,21 @@ class Progress:
         if (ahead := position + 1 - len(sequence.tokens)) >= 0:
             return self.choices[sequence].plan(self._family.decoder.vocab_size, drafts[:ahead])
         params = self.request.params
-        return Draw(params, given=sequence.tokens[ahead], top=params.prompt_logprobs or 0, tokenizer=self._tokenizer)
+        return Draw(
+            params,
+            given=sequence.tokens[ahead],
+            top=params.prompt_logprobs or 0,
+            tokenizer=self._tokenizer,
+        )
 
     def read(self, sequence: Sequence, logits: Tensor | Drawn) -> bool:
         """Takes the logits of the sequence's wanted position. True if that ends the sequence."""
         sequence.wanted += 1
         if sequence.wanted < len(sequence.tokens):
             top = self.request.params.prompt_logprobs or 0
-            self._prompt_logprobs.append(logprobs_of(logits, sequence.tokens[sequence.wanted], top, self._tokenizer))
+            self._prompt_logprobs.append(
+                logprobs_of(logits, sequence.tokens[sequence.wanted], top, self._tokenizer)
+            )
             return False
         completion = self.choices[sequence]
         if (token := completion.advance(logits)) is not None:
@@ -111,12 +131,17 @@ class Progress:
                 completion.finish(end)
         outputs = [each.output() for each in self.choices.values() if each.has_news]
         if not self.choices:
-            outputs = [CompletionOutput(index, "", [], finish_reason=end) for index in range(request.params.n)]
+            outputs = [
+                CompletionOutput(index, "", [], finish_reason=end)
+                for index in range(request.params.n)
+            ]
         return RequestOutput(
             request_id=request.id,
             prompt=request.prompt.text if first else None,
             prompt_token_ids=request.prompt.token_ids if first else [],
-            prompt_logprobs=self._prompt_logprobs if first and request.params.prompt_logprobs is not None else None,
+            prompt_logprobs=self._prompt_logprobs
+            if first and request.params.prompt_logprobs is not None
+            else None,
             outputs=outputs,
             finished=self.finished,
             metrics=self.metrics,

@@ -23,10 +23,22 @@ Logits = tuple[list[tuple[Chunk, int]], Tensor]  # each row's chunk and position
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, layers: Stage | Team, device: torch.device, slots: int, *, eager: bool
+        self,
+        decoder: Decoder,
+        layers: Stage | Team,
+        device: torch.device,
+        slots: int,
+        *,
+        eager: bool,
     ) -> None:
         """`slots` is the most adapters in a step, the base model's lack of one included."""
-        self._decoder, self._layers, self._device, self._slots, self._eager = decoder, layers, device, slots, eager
+        self._decoder, self._layers, self._device, self._slots, self._eager = (
+            decoder,
+            layers,
+            device,
+            slots,
+            eager,
+        )
         self._mixed: Adapters = ()
         self._used: set[Adapter] = set()
 
@@ -42,12 +54,20 @@ class Runner:
         adapters = self._adapters(step)
         decoding = len(wanted) == starts[-1] <= LOGIT_ROWS and not images
         layout = _layout(step, starts, adapters, replayed=decoding and not self._eager)
-        routing = Routing(adapters, torch.from_numpy(layout.slots).to(self._device) if len(adapters) > 1 else None)
-        tokens = [token for chunk in step for token in (*chunk.sequence.tokens[chunk.start : chunk.end], *chunk.drafts)]
+        routing = Routing(
+            adapters, torch.from_numpy(layout.slots).to(self._device) if len(adapters) > 1 else None
+        )
+        tokens = [
+            token
+            for chunk in step
+            for token in (*chunk.sequence.tokens[chunk.start : chunk.end], *chunk.drafts)
+        ]
         x = self._decoder.embed(torch.tensor(tokens), routing)
         for rows, features in images:
             x[rows] = features.embeddings
-        hidden = self._layers.run(layout, adapters, x, tuple((rows, features.deepstack) for rows, features in images))
+        hidden = self._layers.run(
+            layout, adapters, x, tuple((rows, features.deepstack) for rows, features in images)
+        )
         return self._logits(hidden, routing, wanted)
 
     def keep_only(self, adapters: Collection[Adapter | None]) -> None:
@@ -67,11 +87,20 @@ class Runner:
             self._mixed = tuple(dict.fromkeys((*needed, *self._mixed)))[: self._slots]
         return self._mixed
 
-    def _logits(self, hidden: Tensor, routing: Routing, wanted: list[tuple[Chunk, int, int]]) -> Iterator[Logits]:
+    def _logits(
+        self, hidden: Tensor, routing: Routing, wanted: list[tuple[Chunk, int, int]]
+    ) -> Iterator[Logits]:
         for first in range(0, len(wanted), LOGIT_ROWS):
             some = wanted[first : first + LOGIT_ROWS]
-            rows = slice(None) if len(some) == len(hidden) else torch.tensor([row for *_, row in some]).to(self._device)
-            yield [each[:2] for each in some], self._decoder.head(hidden[rows], routing.select(rows))
+            rows = (
+                slice(None)
+                if len(some) == len(hidden)
+                else torch.tensor([row for *_, row in some]).to(self._device)
+            )
+            yield (
+                [each[:2] for each in some],
+                self._decoder.head(hidden[rows], routing.select(rows)),
+            )
 
 
 def _layout(step: Step, starts: list[int], adapters: Adapters, *, replayed: bool) -> Layout:
@@ -79,17 +108,26 @@ def _layout(step: Step, starts: list[int], adapters: Adapters, *, replayed: bool
     for table, chunk in zip(tables, step, strict=True):
         table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
     lengths = [chunk.start + chunk.rows for chunk in step]
-    positions = [position for chunk in step for position in range(chunk.start, chunk.start + chunk.rows)]
-    slots = np.repeat([adapters.index(chunk.sequence.adapter) for chunk in step], [chunk.rows for chunk in step])
+    positions = [
+        position for chunk in step for position in range(chunk.start, chunk.start + chunk.rows)
+    ]
+    slots = np.repeat(
+        [adapters.index(chunk.sequence.adapter) for chunk in step], [chunk.rows for chunk in step]
+    )
     indices = partial(np.asarray, dtype=np.int32)
-    return Layout(indices(starts), indices(lengths), tables, indices(positions), indices(slots), replayed)
+    return Layout(
+        indices(starts), indices(lengths), tables, indices(positions), indices(slots), replayed
+    )
 
 
 def _image_rows(step: Step, starts: list[int]) -> Iterator[tuple[Tensor, Features]]:
     """The rows of the batch that take features, by position: a placeholder that the model wrote is just a token."""
     for chunk, first_row in zip(step, starts, strict=False):
         for image, features in chunk.sequence.features.items():
-            first, end = (bisect_left(image.plan.embedded, edge - image.offset) for edge in (chunk.start, chunk.end))
+            first, end = (
+                bisect_left(image.plan.embedded, edge - image.offset)
+                for edge in (chunk.start, chunk.end)
+            )
             if first < end:
                 shift = image.offset - chunk.start + first_row
                 yield torch.tensor(image.plan.embedded[first:end]) + shift, features[first:end]

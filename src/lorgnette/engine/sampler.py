@@ -70,13 +70,23 @@ class Sampler:
         bias = params.logit_bias or {}
         self._bias = _ids(bias), np.array(list(bias.values()), np.float32)
         # A word is spelled in other tokens after a space.
-        spellings = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
-        self._bad_words = [ids for word in spellings if (ids := tokenizer.encode(word, add_special_tokens=False).ids)]
+        spellings = (
+            space + word.lstrip() for word in params.bad_words or () for space in ("", " ")
+        )
+        self._bad_words = [
+            ids
+            for word in spellings
+            if (ids := tokenizer.encode(word, add_special_tokens=False).ids)
+        ]
         self._prompt_ids = _ids(set(prompt_ids) if params.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()
         self._tallied = 0
-        self._penalized = params.repetition_penalty != 1 or bool(params.presence_penalty or params.frequency_penalty)
-        self._plain = not (self._penalized or bias or self._bad_words or constraint) and self._allowed is None
+        self._penalized = params.repetition_penalty != 1 or bool(
+            params.presence_penalty or params.frequency_penalty
+        )
+        self._plain = (
+            not (self._penalized or bias or self._bad_words or constraint) and self._allowed is None
+        )
 
     def sample(self, logits: Row, answer: list[int]) -> int | None:
         """The token to follow `answer`, or None if the logits are broken, all are banned or the grammar fails."""
@@ -84,10 +94,18 @@ class Sampler:
 
     def plan(self, size: int, answer: list[int], drafts: Sequence[int] = ()) -> Draw:
         """The draw that follows `answer` and then some drafts, which a grammar's answer cannot have."""
-        return Draw(self._params, self._uniform(len(answer) + len(drafts)), self._edits(size, answer, drafts))
+        return Draw(
+            self._params,
+            self._uniform(len(answer) + len(drafts)),
+            self._edits(size, answer, drafts),
+        )
 
     def accept(self, token: int | None) -> int | None:
-        return None if self._constraint and token is not None and not self._constraint.consume(token) else token
+        return (
+            None
+            if self._constraint and token is not None and not self._constraint.consume(token)
+            else token
+        )
 
     def _choose(self, logits: Row, answer: list[int]) -> int | None:
         best = int(logits.argmax())  # a NaN counts as the greatest, so this pass also finds one
@@ -100,7 +118,9 @@ class Sampler:
             return best
         tokens, weights = candidates(logits, self._params)
         bounds = weights.cumsum(dtype=np.float64)
-        return int(tokens[bounds.searchsorted(self._uniform(len(answer)) * bounds[-1], side="right")])
+        return int(
+            tokens[bounds.searchsorted(self._uniform(len(answer)) * bounds[-1], side="right")]
+        )
 
     def _uniform(self, position: int) -> float:
         return (int.from_bytes(digest(self._stream, b"%d" % position)[:8]) >> 11) / 2**53
@@ -116,7 +136,9 @@ class Sampler:
                 self._listed = np.isin(np.arange(size), self._allowed)
             allowed = self._listed if allowed is None else self._listed & allowed
         written = [*answer, *drafts] if drafts else answer
-        banned = [last for *start, last in self._bad_words if not start or written[-len(start) :] == start]
+        banned = [
+            last for *start, last in self._bad_words if not start or written[-len(start) :] == start
+        ]
         banned += [token for token in self._stop_ids if token < size] if early else []
 
         if self._penalized:
@@ -124,7 +146,11 @@ class Sampler:
             self._tallied = len(answer)
         counts = self._counts + Counter(drafts) if drafts and self._penalized else self._counts
         counted, times = _ids(counts), np.fromiter(counts.values(), np.float32)
-        seen = np.concatenate([self._prompt_ids, counted]) if params.repetition_penalty != 1 else self._prompt_ids
+        seen = (
+            np.concatenate([self._prompt_ids, counted])
+            if params.repetition_penalty != 1
+            else self._prompt_ids
+        )
         return Edits(
             allowed,
             _ids(banned),
@@ -167,7 +193,9 @@ def candidates(logits: Row, params: SamplingParams) -> tuple[NDArray[np.intp], R
     return tokens, weights
 
 
-def logprobs_of(logits: Tensor | Drawn, token: int, top: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+def logprobs_of(
+    logits: Tensor | Drawn, token: int, top: int, tokenizer: Tokenizer | None
+) -> dict[int, Logprob]:
     """The standing of `token`, then of the `top` likeliest tokens (-1 for all). Without a tokenizer, no text."""
     if isinstance(logits, Drawn):
         return logits.logprobs
@@ -175,17 +203,27 @@ def logprobs_of(logits: Tensor | Drawn, token: int, top: int, tokenizer: Tokeniz
     peak = row.max()
     normalizer = float(peak) + float(np.log(np.exp(row - peak).sum(dtype=np.float64)))
     top = len(row) if top < 0 else min(top, len(row))
-    ranks = {token: int(np.count_nonzero(row > row[token]) + np.count_nonzero(row[:token] == row[token])) + 1}
+    ranks = {
+        token: int(np.count_nonzero(row > row[token]) + np.count_nonzero(row[:token] == row[token]))
+        + 1
+    }
     if top:
         best = np.flatnonzero(row >= np.partition(row, -top)[-top])
         best = best[np.argsort(-row[best], kind="stable")[:top]]
         ranks |= {int(each): rank for rank, each in enumerate(best, 1)}
-    return described({each: (float(row[each]) - normalizer, rank) for each, rank in ranks.items()}, tokenizer)
+    return described(
+        {each: (float(row[each]) - normalizer, rank) for each, rank in ranks.items()}, tokenizer
+    )
 
 
-def described(standings: dict[int, tuple[float, int]], tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+def described(
+    standings: dict[int, tuple[float, int]], tokenizer: Tokenizer | None
+) -> dict[int, Logprob]:
     return {
-        token: Logprob(*standing, None if tokenizer is None else tokenizer.decode([token], skip_special_tokens=False))
+        token: Logprob(
+            *standing,
+            None if tokenizer is None else tokenizer.decode([token], skip_special_tokens=False),
+        )
         for token, standing in standings.items()
     }
 

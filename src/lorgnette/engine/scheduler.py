@@ -20,7 +20,9 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    drafts: tuple[int, ...] = ()  # guesses at the tokens that follow, computed too but not committed
+    drafts: tuple[
+        int, ...
+    ] = ()  # guesses at the tokens that follow, computed too but not committed
 
     @property
     def rows(self) -> int:
@@ -63,16 +65,27 @@ class Scheduler:
             if held > self.limits.feature_bytes:
                 break
             if sequence.unencoded(0):
-                yield from ((sequence, image) for image in sequence.unencoded(len(self._find(sequence)) * BLOCK))
+                yield from (
+                    (sequence, image)
+                    for image in sequence.unencoded(len(self._find(sequence)) * BLOCK)
+                )
             held += sum(features.nbytes for features in sequence.features.values())
 
     def schedule(self, most: int | None = None) -> Step:
         """`most` lowers the budget for this step."""
         step: Step = []
         budget = min(self.limits.tokens, most or self.limits.tokens)
-        while budget and (self._grow(len(step)) if len(step) < len(self.running) else self._admit()):
+        while budget and (
+            self._grow(len(step)) if len(step) < len(self.running) else self._admit()
+        ):
             sequence = self.running[len(step)]
-            step.append(Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget)))
+            step.append(
+                Chunk(
+                    sequence,
+                    sequence.computed,
+                    min(len(sequence.tokens), sequence.computed + budget),
+                )
+            )
             budget -= step[-1].end - step[-1].start
         return step
 
@@ -82,14 +95,21 @@ class Scheduler:
         needed = -(-(chunk.end + len(drafts)) // BLOCK) - len(sequence.blocks)
         if needed > 0 and self.pool.available >= needed + len(self.running):
             sequence.blocks += self.pool.acquire(needed) or []
-        return Chunk(sequence, chunk.start, chunk.end, tuple(drafts[: len(sequence.blocks) * BLOCK - chunk.end]))
+        return Chunk(
+            sequence,
+            chunk.start,
+            chunk.end,
+            tuple(drafts[: len(sequence.blocks) * BLOCK - chunk.end]),
+        )
 
     def commit(self, chunk: Chunk) -> None:
         """Records that a chunk has been computed."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
         if sequence.features:
-            sequence.features = {image: held for image, held in sequence.features.items() if image.end > chunk.end}
+            sequence.features = {
+                image: held for image, held in sequence.features.items() if image.end > chunk.end
+            }
         if self.limits.prefix_caching:
             for index in range(chunk.start // BLOCK, chunk.end // BLOCK):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index))
@@ -112,7 +132,10 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.limits.sequences:
             return False
         sequence = self.waiting[0]
-        if len({each.adapter for each in (sequence, *self.running)} - {NO_ADAPTER}) > self.limits.adapters:
+        if (
+            len({each.adapter for each in (sequence, *self.running)} - {NO_ADAPTER})
+            > self.limits.adapters
+        ):
             return False
         found = self._find(sequence)
         cached = len(found) * BLOCK

@@ -16,7 +16,9 @@ class Sequence:
     adapter: Adapter = NO_ADAPTER
     computed: int = 0  # tokens whose keys and values are in `blocks`
     blocks: list[int] = field(default_factory=list)
-    features: dict[PromptImage, Any] = field(default_factory=dict)  # held until the image's rows are computed
+    features: dict[PromptImage, Any] = field(
+        default_factory=dict
+    )  # held until the image's rows are computed
     cached_tokens: int | None = None  # found in the prefix cache at its first admission
     _keys: list[bytes] = field(default_factory=list)
 
@@ -40,4 +42,8 @@ class Sequence:
 
     def unencoded(self, cached: int) -> list[PromptImage]:
         """The images it still needs if its first `cached` tokens come from the prefix cache."""
-        return [image for image in self.prompt.images if image.end > cached and image not in self.features]
+        return [
+            image
+            for image in self.prompt.images
+            if image.end > cached and image not in self.features
+        ]

@@ -11,8 +11,12 @@ from lorgnette.ops.interface import Ops
 # Unless told otherwise a CPU's cache holds a dozen pages in flight, within a bound that suits a laptop.
 _DEFAULT_TOKENS = 32768
 _DEFAULT_BYTES = 4 << 30
-_MOST_BLOCKS = 1 << 20  # unless asked for: a tiny model would fill a GPU with more than the scheduler can list
-_TOWER_BYTES = 2 << 30  # a pass of the tower, the features of waiting images, and logits being sampled
+_MOST_BLOCKS = (
+    1 << 20
+)  # unless asked for: a tiny model would fill a GPU with more than the scheduler can list
+_TOWER_BYTES = (
+    2 << 30
+)  # a pass of the tower, the features of waiting images, and logits being sampled
 
 
 def gpu_blocks(shard: Shard, ops: Ops, args: EngineArgs) -> int | None:
@@ -21,23 +25,33 @@ def gpu_blocks(shard: Shard, ops: Ops, args: EngineArgs) -> int | None:
     if (spare := ops.spare_bytes(share)) is None:
         return None
     config = shard.config
-    spare -= 16 * args.max_num_batched_tokens * (config.mlp_width // shard.tensor + 2 * config.width) + (256 << 20)
+    spare -= 16 * args.max_num_batched_tokens * (
+        config.mlp_width // shard.tensor + 2 * config.width
+    ) + (256 << 20)
     spare -= 0 if shard.rank else _TOWER_BYTES + int(args.mm_processor_cache_gb * 2**30)
     return max(0, spare // _block_bytes(shard, ops))
 
 
-def size_cache(shard: Shard, ops: Ops, args: EngineArgs, fitting: int | None = None) -> tuple[int, int]:
+def size_cache(
+    shard: Shard, ops: Ops, args: EngineArgs, fitting: int | None = None
+) -> tuple[int, int]:
     """The number of blocks and the context length. One request of that length always fits, so none waits for ever.
 
     `fitting` is what the fullest GPU has room for.
     """
     config, asked = shard.config, args.max_model_len
     if asked is not None and asked > config.context:
-        raise InputError(f"max_model_len={asked} exceeds the {config.context} positions of this model. Lower it.")
+        raise InputError(
+            f"max_model_len={asked} exceeds the {config.context} positions of this model. Lower it."
+        )
     sizes = [_block_bytes(each, ops) for each in shard.all]
     block_bytes, needed = max(sizes), -(-(asked or 1) // BLOCK)
     if args.kv_cache_memory_bytes is None:
-        usual = min(_DEFAULT_TOKENS // BLOCK, _DEFAULT_BYTES // sum(sizes)) if fitting is None else fitting
+        usual = (
+            min(_DEFAULT_TOKENS // BLOCK, _DEFAULT_BYTES // sum(sizes))
+            if fitting is None
+            else fitting
+        )
         blocks = max(needed, min(usual, _MOST_BLOCKS))
     elif (blocks := args.kv_cache_memory_bytes // block_bytes) < needed:
         raise InputError(
@@ -45,13 +59,19 @@ def size_cache(shard: Shard, ops: Ops, args: EngineArgs, fitting: int | None = N
             f"request. Raise it to {needed * block_bytes}{', or lower max_model_len' if asked else ''}."
         )
     if fitting is not None and blocks > fitting:
-        remedy = "Lower kv_cache_memory_bytes" if args.kv_cache_memory_bytes else "Raise gpu_memory_utilization"
+        remedy = (
+            "Lower kv_cache_memory_bytes"
+            if args.kv_cache_memory_bytes
+            else "Raise gpu_memory_utilization"
+        )
         raise InputError(
             f"Beside the weights, the GPU has room for the keys and values of {fitting * BLOCK} tokens, not "
             f"{blocks * BLOCK}. {remedy}, {'lower max_model_len, ' if asked else ''}free the GPU of other programs, "
             "or split the model with tensor_parallel_size."
         )
-    if not ops.gpu and blocks * sum(sizes) > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if not ops.gpu and blocks * sum(sizes) > (
+        memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    ):
         raise InputError(
             f"A KV cache of {blocks * sum(sizes)} bytes exceeds this machine's memory of {memory}. "
             "Lower kv_cache_memory_bytes or max_model_len."

@@ -26,10 +26,14 @@ class Speculation:
         shortest = config.get("prompt_lookup_min", 1)
         self._lookup = shortest, config.get("prompt_lookup_max", max(shortest, 20))
         self._vocabulary = Vocabulary(family.checkpoint.tokenizer, family.decoder.vocab_size)
-        self._drafters: dict[Sequence, tuple[Drafter, int]] = {}  # each with the number of tokens that it has seen
+        self._drafters: dict[
+            Sequence, tuple[Drafter, int]
+        ] = {}  # each with the number of tokens that it has seen
         self._broken: WeakSet[Sequence] = WeakSet()
 
-    def draft(self, step: Step, requests: list[Request], rows: int, context: int) -> list[list[int]]:
+    def draft(
+        self, step: Step, requests: list[Request], rows: int, context: int
+    ) -> list[list[int]]:
         """A draft pays if its chance exceeds its row's share of what a token costs without it, so less in a batch."""
         threshold = 1 / (_WEIGHTS / len(step) + _SEQUENCE + 1)
         share = min(self._most, (rows - sum(chunk.rows for chunk in step)) // len(step))
@@ -38,11 +42,19 @@ class Speculation:
             sequence, prompt = chunk.sequence, len(chunk.sequence.prompt.token_ids)
             room = min(context, prompt + (request.params.max_tokens or context)) - chunk.end - 1
             drafts.append([])
-            if self._gpu and request.grammar:  # all of a step's masks are needed before any of its tokens is known
+            if (
+                self._gpu and request.grammar
+            ):  # all of a step's masks are needed before any of its tokens is known
                 continue
-            if min(share, room) > 0 and prompt < chunk.end == len(sequence.tokens) and sequence not in self._broken:
+            if (
+                min(share, room) > 0
+                and prompt < chunk.end == len(sequence.tokens)
+                and sequence not in self._broken
+            ):
                 try:
-                    drafts[-1] = self._caught_up(sequence, request).draft(min(share, room), threshold)
+                    drafts[-1] = self._caught_up(sequence, request).draft(
+                        min(share, room), threshold
+                    )
                 except (KeyboardInterrupt, SystemExit):
                     raise
                 except BaseException:  # a panic in the tokenizer's Rust is no Exception

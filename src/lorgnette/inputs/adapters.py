@@ -13,7 +13,9 @@ from lorgnette.models.family import Family
 
 class AdapterChooser:
     def __init__(self, family: Family, args: EngineArgs) -> None:
-        self._locate = partial(hub.locate, files=HUB_FILES, cache=args.download_dir, token=args.hf_token)
+        self._locate = partial(
+            hub.locate, files=HUB_FILES, cache=args.download_dir, token=args.hf_token
+        )
         self._downloaded: dict[str, Path] = {}
         self._model, self._own = args.model, None
         if family.checkpoint.read(CONFIG) and args.load_format != "dummy":
@@ -21,7 +23,9 @@ class AdapterChooser:
         self._shipped = (self._own,) if self._own and args.use_shipped_lora else ()
         default = args.default_mm_loras.get("image")
         if default and family.placeholder is None:
-            raise InputError(f"default_mm_loras would never apply, since {args.model} reads text only. Leave it out.")
+            raise InputError(
+                f"default_mm_loras would never apply, since {args.model} reads text only. Leave it out."
+            )
         self._default = (self.folder(default),) if default is not None else ()
 
     def choose(self, request: LoRARequest | None, *, has_images: bool) -> tuple[Path, ...]:
@@ -29,7 +33,10 @@ class AdapterChooser:
         if request is None and not has_images:
             return ()
         chosen = self._default if request is None else (self.folder(request.path),)
-        return (*self._shipped, *(folder for folder in chosen if not any(map(folder.samefile, self._shipped))))
+        return (
+            *self._shipped,
+            *(folder for folder in chosen if not any(map(folder.samefile, self._shipped))),
+        )
 
     def folder(self, name: str, *, afresh: bool = False) -> Path:
         if not name:

@@ -9,18 +9,29 @@ from lorgnette.core.errors import InputError
 
 _NAT64, _UNICAST = IPv6Network("64:ff9b::/96"), IPv6Network("2000::/3")
 # Python calls these global in some or all versions. The single address is Azure's host agent.
-_SPECIAL = [ip_network(each) for each in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16", "2001::/23", "3fff::/20")]
+_SPECIAL = [
+    ip_network(each)
+    for each in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16", "2001::/23", "3fff::/20")
+]
 
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:
     """An IPv6 address that carries an IPv4 one is judged by that."""
     if isinstance(address, IPv6Address):
-        carried = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
+        carried = (
+            IPv4Address(address.packed[-4:])
+            if address in _NAT64
+            else address.ipv4_mapped or address.sixtofour
+        )
         if carried is not None:
             return is_public(carried)
         if address not in _UNICAST:
             return False
-    return address.is_global and not address.is_multicast and not any(address in each for each in _SPECIAL)
+    return (
+        address.is_global
+        and not address.is_multicast
+        and not any(address in each for each in _SPECIAL)
+    )
 
 
 class Hosts:
@@ -73,4 +84,6 @@ def host_name(host: str) -> str:
 
 
 def _unlisted(host: str) -> InputError:
-    return InputError(f"The host {checks.show(host[:60])} is not in allowed_media_domains. Use one that is.")
+    return InputError(
+        f"The host {checks.show(host[:60])} is not in allowed_media_domains. Use one that is."
+    )

@@ -43,22 +43,35 @@ class ChatOptions:
         checks.flag("continue_final_message", self.continue_final_message)
         if self.content_format not in CONTENT_FORMATS:
             got = checks.show(self.content_format)
-            raise InputError(f"chat_template_content_format must be one of {', '.join(CONTENT_FORMATS)}, got {got}.")
-        for name in ("messages", "add_generation_prompt", "continue_final_message", "chat_template"):
+            raise InputError(
+                f"chat_template_content_format must be one of {', '.join(CONTENT_FORMATS)}, got {got}."
+            )
+        for name in (
+            "messages",
+            "add_generation_prompt",
+            "continue_final_message",
+            "chat_template",
+        ):
             if name in self.variables:
-                raise InputError(f"chat_template_kwargs cannot set {name}. Pass it as an argument of its own.")
+                raise InputError(
+                    f"chat_template_kwargs cannot set {name}. Pass it as an argument of its own."
+                )
 
 
 def read_template(template: Any) -> str | None:
     """`chat_template` is a template or the path of one."""
     if template is None:
         return None
-    if "{" in checks.text("chat_template", str(template) if isinstance(template, Path) else template):
+    if "{" in checks.text(
+        "chat_template", str(template) if isinstance(template, Path) else template
+    ):
         return str(template)
     try:
         return Path(template).read_text(encoding="utf-8")
     except (OSError, ValueError):
-        raise InputError(f"chat_template is neither Jinja nor a readable file: {checks.show(str(template))}.") from None
+        raise InputError(
+            f"chat_template is neither Jinja nor a readable file: {checks.show(str(template))}."
+        ) from None
 
 
 class ChatWriter:
@@ -74,7 +87,10 @@ class ChatWriter:
         self._longest, self._remote = longest, remote
         self._tokenizer = tokenizer
         self._placeholder = family.placeholder
-        self._own_template, self._own_format = family.checkpoint.chat_template, family.content_format
+        self._own_template, self._own_format = (
+            family.checkpoint.chat_template,
+            family.content_format,
+        )
         self._default_variables = default_variables
         special = special_tokens(family.checkpoint.tokenizer)
         markers = {*special.values(), *filter(None, [family.placeholder])} - family.task_tags
@@ -87,9 +103,13 @@ class ChatWriter:
         try:
             return self._write(messages, options, Allowance(self._longest))
         except RecursionError:
-            raise InputError("messages, tools or chat_template_kwargs are nested too deeply. Flatten them.") from None
+            raise InputError(
+                "messages, tools or chat_template_kwargs are nested too deeply. Flatten them."
+            ) from None
 
-    def _write(self, messages: Any, options: ChatOptions, allowance: Allowance) -> tuple[str, list[Any]]:
+    def _write(
+        self, messages: Any, options: ChatOptions, allowance: Allowance
+    ) -> tuple[str, list[Any]]:
         template = self._tokenizer.template(options.template)
         variables = {
             **self._tokenizer.special_tokens_map,
@@ -110,24 +130,40 @@ class ChatWriter:
             name = f"messages[{index}]"
             message = checks.mapping(name, message)
             if (role := message.get("role")) not in ROLES:
-                raise InputError(f"{name}.role must be one of {', '.join(ROLES)}, got {checks.show(role)}.")
+                raise InputError(
+                    f"{name}.role must be one of {', '.join(ROLES)}, got {checks.show(role)}."
+                )
             given = message.pop("content", None)
             if given is None and role != "assistant":  # which may hold only tool calls
                 raise InputError(f"{name} has no content. Give a string or a list of parts.")
-            parts, sources = _parts(f"{name}.content", "" if given is None else given, allowance, self._remote)
+            parts, sources = _parts(
+                f"{name}.content", "" if given is None else given, allowance, self._remote
+            )
             if sources and self._placeholder is None:
-                raise InputError(f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}.")
+                raise InputError(
+                    f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}."
+                )
             as_string = not takes_parts or (takes_strings and isinstance(given, str))
-            content = self._content(parts, self._answered if role == "assistant" else self._typed, as_string)
+            content = self._content(
+                parts, self._answered if role == "assistant" else self._typed, as_string
+            )
             conversation.append(self._protected(name, message, allowance) | {"content": content})
             images += sources
         if not conversation:
             raise InputError("messages is empty. Give at least one message.")
         variables["add_generation_prompt"] = options.add_generation_prompt
-        text = render(template, conversation, variables, open_end=options.continue_final_message, longest=self._longest)
+        text = render(
+            template,
+            conversation,
+            variables,
+            open_end=options.continue_final_message,
+            longest=self._longest,
+        )
         return text, images
 
-    def _content(self, parts: list[str | None], protector: Protector, as_string: bool) -> str | list[dict[str, str]]:
+    def _content(
+        self, parts: list[str | None], protector: Protector, as_string: bool
+    ) -> str | list[dict[str, str]]:
         """`parts` are texts, and None for each image."""
         placeholder = self._placeholder or ""
         texts = [part for part in parts if part is not None]
@@ -140,9 +176,12 @@ class ChatWriter:
         if placed:
             parts = []
             for text in texts:
-                parts += [part for run in text.split(placeholder) for part in (None, run) if part != ""][1:]
+                parts += [
+                    part for run in text.split(placeholder) for part in (None, run) if part != ""
+                ][1:]
         return [
-            {"type": "image"} if part is None else {"type": "text", "text": protector.protect(part)} for part in parts
+            {"type": "image"} if part is None else {"type": "text", "text": protector.protect(part)}
+            for part in parts
         ]
 
     def _protected(self, name: str, value: Any, allowance: Allowance) -> Any:
@@ -155,24 +194,36 @@ class ChatWriter:
                 self._protected(name, key, allowance): self._protected(name, item, allowance)
                 for key, item in value.items()
             }
-        return [self._protected(name, item, allowance) for item in value] if isinstance(value, list | tuple) else value
+        return (
+            [self._protected(name, item, allowance) for item in value]
+            if isinstance(value, list | tuple)
+            else value
+        )
 
 
 def _cost(value: Any) -> int:
     return max(_ITEM_COST, len(value) if isinstance(value, str) else 0)
 
 
-def _parts(name: str, content: Any, allowance: Allowance, remote: bool) -> tuple[list[str | None], list[Any]]:
+def _parts(
+    name: str, content: Any, allowance: Allowance, remote: bool
+) -> tuple[list[str | None], list[Any]]:
     """A message's texts with None in the place of each image, and the images' sources."""
     parts: list[str | None] = []
     sources = []
-    for index, part in enumerate([content] if isinstance(content, str) else checks.items(name, content) or [""]):
+    for index, part in enumerate(
+        [content] if isinstance(content, str) else checks.items(name, content) or [""]
+    ):
         where = name if isinstance(content, str) else f"{name}[{index}]"
         part = {"text": part} if isinstance(part, str) else checks.mapping(where, part)
-        kind = part.get("type") or next((key for key in ("text", *_IMAGE_KEYS) if key in part), None)
+        kind = part.get("type") or next(
+            (key for key in ("text", *_IMAGE_KEYS) if key in part), None
+        )
         allowance.spend(_cost(part.get("text")))
         if remote and kind in _OBJECT_TYPES:
-            raise InputError(f"{where} has type {kind}, which a server does not take. Send an image_url.")
+            raise InputError(
+                f"{where} has type {kind}, which a server does not take. Send an image_url."
+            )
         if kind in _TEXT_TYPES:
             parts.append(checks.text(f"The text of {where}", part.get("text")))
         elif isinstance(kind, str) and kind in _IMAGE_KEYS:
@@ -185,7 +236,11 @@ def _parts(name: str, content: Any, allowance: Allowance, remote: bool) -> tuple
             sources.append(source)
         else:
             supported = ", ".join(
-                each for each in (*_TEXT_TYPES, *_IMAGE_KEYS) if not (remote and each in _OBJECT_TYPES)
+                each
+                for each in (*_TEXT_TYPES, *_IMAGE_KEYS)
+                if not (remote and each in _OBJECT_TYPES)
             )
-            raise InputError(f"{where} has type {checks.show(kind)}, which is not supported. Use one of {supported}.")
+            raise InputError(
+                f"{where} has type {checks.show(kind)}, which is not supported. Use one of {supported}."
+            )
     return parts, sources

@@ -63,9 +63,16 @@ class Downloader:
         host = host_name(parts.hostname or "")
         # Parsers disagree on where a user name ends, which is how allow-lists get bypassed.
         if parts.scheme not in ("http", "https") or not host or "@" in parts.netloc:
-            raise InputError("An image's URL, and each redirect, must be http(s), with a host and no user name.")
-        netloc = (f"[{host}]" if ":" in host else host) + ("" if parts.port is None else f":{parts.port}")
-        url = quote(urlunsplit((parts.scheme, netloc, parts.path, parts.query, "")), safe="%/:=&?~+!$,;'@()*[]")
+            raise InputError(
+                "An image's URL, and each redirect, must be http(s), with a host and no user name."
+            )
+        netloc = (f"[{host}]" if ":" in host else host) + (
+            "" if parts.port is None else f":{parts.port}"
+        )
+        url = quote(
+            urlunsplit((parts.scheme, netloc, parts.path, parts.query, "")),
+            safe="%/:=&?~+!$,;'@()*[]",
+        )
         checked: list[str] = []
         if not self._hosts.trusts(host):
             self._hosts.check(host, checked := self._look_up(host))
@@ -111,7 +118,9 @@ class Downloader:
 
     def _socket(self, address: str, port: int, shares: int, stack: ExitStack) -> socket.socket:
         """Shut at the deadline, since a timeout for each read would let a trickle last for ever."""
-        sock = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
+        sock = stack.enter_context(
+            socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        )
         twin = stack.enter_context(sock.dup())  # TLS takes the first one's descriptor away
 
         def shut() -> None:
@@ -124,7 +133,9 @@ class Downloader:
         timer.start()
         stack.callback(timer.join)
         stack.callback(timer.cancel)
-        sock.settimeout(self._seconds_left() / shares)  # a dead address must leave time for the next
+        sock.settimeout(
+            self._seconds_left() / shares
+        )  # a dead address must leave time for the next
         _connect(sock, address, port)
         sock.settimeout(self._seconds_left())
         return sock
@@ -145,7 +156,9 @@ class Downloader:
     def _check_room(self, size: int) -> None:
         if size > self._bytes_left:
             most = self._limits.download_bytes
-            raise InputError(f"One request may download {most:,} bytes (limits.download_bytes). Pass smaller images.")
+            raise InputError(
+                f"One request may download {most:,} bytes (limits.download_bytes). Pass smaller images."
+            )
 
     def _seconds_left(self) -> float:
         self._spool.check()
@@ -164,7 +177,11 @@ class _Handler(urllib.request.AbstractHTTPHandler):
     def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
         def connection(host: str, **_: Any) -> Any:
             secure = request.type == "https"
-            made = http.client.HTTPSConnection(host, context=_tls()) if secure else http.client.HTTPConnection(host)
+            made = (
+                http.client.HTTPSConnection(host, context=_tls())
+                if secure
+                else http.client.HTTPConnection(host)
+            )
             vars(made)["_create_connection"] = self._dial
             return made
 

@@ -41,7 +41,9 @@ def checked(embeddings: ImageEmbeddings, family: Family) -> tuple[ImagePlan, Ima
         )
     rows = rows.detach().to("cpu", torch.float32, copy=True).contiguous()
     if not rows.isfinite().all():
-        raise InputError("Image embeddings hold NaN or infinity. Make them again with encode_images.")
+        raise InputError(
+            "Image embeddings hold NaN or infinity. Make them again with encode_images."
+        )
     return plan or family.plan_rows(count), ImageEmbeddings(rows, plan, embeddings._vision_digest)
 
 

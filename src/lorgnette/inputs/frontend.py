@@ -36,10 +36,18 @@ class Job:
         shrink: bool = False,
     ) -> None:
         """With `shrink`, max_tokens is only a default, which gives way to the context."""
-        checked = front.defaults if params is None else check_params(params, front.family, *front.param_limits)
-        self.params = fit_context(checked, len(prompt.token_ids), front.max_model_len, shrink=shrink or params is None)
+        checked = (
+            front.defaults
+            if params is None
+            else check_params(params, front.family, *front.param_limits)
+        )
+        self.params = fit_context(
+            checked, len(prompt.token_ids), front.max_model_len, shrink=shrink or params is None
+        )
         self.grammar = front.grammars.compile(self.params)
-        self.adapters: tuple[Path, ...] = front.chooser.choose(checked_lora(lora), has_images=bool(prompt.images))
+        self.adapters: tuple[Path, ...] = front.chooser.choose(
+            checked_lora(lora), has_images=bool(prompt.images)
+        )
         self.prompt, self.lora, self._reader = prompt, lora, front.reader
         self.watch: Watch | None = None
         self.draft = ""
@@ -47,7 +55,14 @@ class Job:
     def request(self, request_id: str) -> Request:
         prompt = self._reader.cut(self.prompt)
         return Request(
-            request_id, prompt, self.params, self.adapters, self.lora, self.grammar, watch=self.watch, draft=self.draft
+            request_id,
+            prompt,
+            self.params,
+            self.adapters,
+            self.lora,
+            self.grammar,
+            watch=self.watch,
+            draft=self.draft,
         )
 
 
@@ -69,21 +84,37 @@ class Frontend:
         self.grammars = GrammarCompiler(self.family, self.limits)
         self.param_limits = args.max_logprobs, self.limits
 
-    def chat_options(self, *options: Any, tools: Any = None, variables: Mapping[str, Any] | None = None) -> ChatOptions:
+    def chat_options(
+        self, *options: Any, tools: Any = None, variables: Mapping[str, Any] | None = None
+    ) -> ChatOptions:
         """`options` are the first fields of `ChatOptions`, from the template on."""
         variables = checks.mapping("chat_template_kwargs", variables)
         if tools:
             if "tools" not in self.reader.tokenizer.template(options[0]):
-                raise InputError("The chat template has no place for tools. Describe them in a message instead.")
+                raise InputError(
+                    "The chat template has no place for tools. Describe them in a message instead."
+                )
             variables["tools"] = checks.items("tools", tools)
         return ChatOptions(*options, variables=variables)  # type: ignore[misc]
 
-    def chat_job(self, messages: Sequence[Message], params: SamplingParams, lora: LoRARequest | None = None) -> Job:
+    def chat_job(
+        self, messages: Sequence[Message], params: SamplingParams, lora: LoRARequest | None = None
+    ) -> Job:
         """For messages that we wrote ourselves, whose images need no download."""
-        return Job(self, self._own_reader.chat(messages, ChatOptions(), {}, Spool()), params, lora, shrink=True)
+        return Job(
+            self,
+            self._own_reader.chat(messages, ChatOptions(), {}, Spool()),
+            params,
+            lora,
+            shrink=True,
+        )
 
     def chat_request(
-        self, request_id: str, messages: Sequence[Message], params: SamplingParams, lora: LoRARequest | None = None
+        self,
+        request_id: str,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        lora: LoRARequest | None = None,
     ) -> Request:
         return self.chat_job(messages, params, lora).request(request_id)
 
@@ -96,4 +127,6 @@ def checked_lora(lora: object) -> LoRARequest | None:
 
 def refuse_priority(priority: Any) -> None:
     if any(priority if isinstance(priority, list | tuple) else [priority]):
-        raise InputError("priority is not supported. Requests start in the order given, so put urgent ones first.")
+        raise InputError(
+            "priority is not supported. Requests start in the order given, so put urgent ones first."
+        )

@@ -24,7 +24,15 @@ _STRIP = 1 << 22  # pixels in one call of a function that keeps other threads wa
 # Pillow has many more decoders, some little tested and one that runs Ghostscript.
 FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "AVIF", "GIF", "BMP", "PPM")
 
-_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
+_HEIC_BRANDS = (
+    b"ftypheic",
+    b"ftypheix",
+    b"ftyphevc",
+    b"ftypheim",
+    b"ftypheis",
+    b"ftypmif1",
+    b"ftypmsf1",
+)
 _NOT_IMAGES = {
     b"%pdf-": "This is a PDF, not an image. Read it with `lorgnette convert`, or render its pages first.",
     b"<html": "This is an HTML page, not an image. Check the address that it came from.",
@@ -47,7 +55,9 @@ class UnreadableFileError(InputError):
     """Its message names a path, which a remote caller must not see."""
 
 
-def open_image(source: ImageSource, page: int | None = None, *, max_pixels: int = Limits.image_pixels) -> Image.Image:
+def open_image(
+    source: ImageSource, page: int | None = None, *, max_pixels: int = Limits.image_pixels
+) -> Image.Image:
     """Decodes `source` whole. A TIFF of several pages needs `page`, counted from 0; animations give their first frame.
 
     The caller's own PIL image keeps its pixels and metadata, and is returned itself if it needs no change.
@@ -81,7 +91,11 @@ def decoding_bytes(source: ImageSource, *, max_pixels: int = Limits.image_pixels
     """The most memory that `open_image` takes, judged by the header: Pillow's 4 bytes a pixel, for each copy."""
     with _opened(source, max_pixels) as image:
         _check_size(image.size, max_pixels)
-        copies = 6 if image.mode.startswith(("I", "F")) or image.format in ("WEBP", "AVIF", "HEIF") else 3
+        copies = (
+            6
+            if image.mode.startswith(("I", "F")) or image.format in ("WEBP", "AVIF", "HEIF")
+            else 3
+        )
         aspect = _pixel_aspect(image)
         return round(image.width * image.height * 4 * (copies - 1 + max(aspect, 1 / aspect)))
 
@@ -105,7 +119,9 @@ def _opened(source: ImageSource, max_pixels: int) -> Iterator[Image.Image]:
             f"The image is far above the limit of {max_pixels:,} pixels (limits.image_pixels). Scale it down."
         ) from None
     except Exception as error:  # decoders raise all sorts, and their words may hold addresses
-        raise InputError("The image is truncated, damaged or already closed. Save or open it again.") from error
+        raise InputError(
+            "The image is truncated, damaged or already closed. Save or open it again."
+        ) from error
 
 
 def _raise_pillows_limit(pixels: int) -> None:
@@ -122,10 +138,14 @@ def _file(source: bytes | Path) -> BinaryIO:
         return io.BytesIO(source)
     try:
         if source.exists() and not source.is_file():
-            raise UnreadableFileError(f"{checks.show(str(source))} is not a regular file. Name an image file.")
+            raise UnreadableFileError(
+                f"{checks.show(str(source))} is not a regular file. Name an image file."
+            )
         return source.open("rb")
     except OSError as error:
-        raise UnreadableFileError(f"Cannot read {checks.show(str(source))}: {error.strerror}.") from None
+        raise UnreadableFileError(
+            f"Cannot read {checks.show(str(source))}: {error.strerror}."
+        ) from None
 
 
 def _identify(file: BinaryIO) -> Image.Image:
@@ -139,12 +159,16 @@ def _identify(file: BinaryIO) -> Image.Image:
         try:
             importlib.import_module("pillow_heif").register_heif_opener()
         except ImportError:
-            raise InputError("HEIC needs a decoder. Run `pip install pillow-heif`, or save it as JPEG.") from None
+            raise InputError(
+                "HEIC needs a decoder. Run `pip install pillow-heif`, or save it as JPEG."
+            ) from None
         return Image.open(file, formats=["HEIF"])
     for sign, message in _NOT_IMAGES.items():
         if sign in head.lower():
             raise InputError(message)
-    raise InputError(f"The image is damaged or in an unsupported format. Save it as one of {', '.join(FORMATS)}.")
+    raise InputError(
+        f"The image is damaged or in an unsupported format. Save it as one of {', '.join(FORMATS)}."
+    )
 
 
 def _from_array(source: Any, max_pixels: int) -> Image.Image:
@@ -156,14 +180,20 @@ def _from_array(source: Any, max_pixels: int) -> Image.Image:
         array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
         array = np.moveaxis(array, 0, -1) if array.ndim == 3 else array
     else:
-        raise InputError(f"An image must be a PIL image, an array, bytes, a path or a URL, got {checks.show(source)}.")
+        raise InputError(
+            f"An image must be a PIL image, an array, bytes, a path or a URL, got {checks.show(source)}."
+        )
     if array.ndim not in (2, 3) or (array.ndim == 3 and not 1 <= array.shape[2] <= 4):
-        raise InputError(f"{form} with 1 to 4 channels, or (height, width); got shape {tuple(source.shape)}.")
+        raise InputError(
+            f"{form} with 1 to 4 channels, or (height, width); got shape {tuple(source.shape)}."
+        )
     _check_size((array.shape[1], array.shape[0]), max_pixels)
     if array.dtype != np.uint8:
         white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "fb" else 255
         if array.dtype.kind not in "fbiu" or not (array.min() >= 0 and array.max() <= white):
-            raise InputError(f"An image of {array.dtype} must hold values from 0 to {white}. Pass uint8 pixels.")
+            raise InputError(
+                f"An image of {array.dtype} must hold values from 0 to {white}. Pass uint8 pixels."
+            )
         array = _to_bytes(array, white)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
@@ -223,7 +253,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
         with suppress(ImageCms.PyCMSError):  # without a sound profile, the plain formula below does
             rgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), rgb, outputMode="RGB") or image
+            image = (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), rgb, outputMode="RGB")
+                or image
+            )
     if image.has_transparency_data:
         return _on_white(image)
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -234,7 +267,10 @@ def _on_white(image: Image.Image) -> Image.Image:
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
         rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
-        picture.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba).convert("RGB"), (0, top))
+        picture.paste(
+            Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba).convert("RGB"),
+            (0, top),
+        )
     return picture
 
 
@@ -250,7 +286,9 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
         peak = levels.max()
         white = next((white for white in usual if peak <= white), peak)
     grey = _to_bytes(levels, white)
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # white is zero, which Pillow heeds only up to 8 bits
+    if (
+        tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    ):  # white is zero, which Pillow heeds only up to 8 bits
         grey = 255 - grey
     if "transparency" in image.info:
         grey[levels == image.info["transparency"]] = 255

@@ -22,7 +22,9 @@ _WINDOW = 4096  # characters in one search, during which no other thread runs
 class Protector:
     def __init__(self, markers: Collection[str]) -> None:
         # The empty lookahead matches nowhere, and finding starts alone lets markers overlap.
-        firsts = {marker[:1] for marker in markers}  # tried first, which spares most places the long list
+        firsts = {
+            marker[:1] for marker in markers
+        }  # tried first, which spares most places the long list
         either = ("|".join(["(?!)", *map(re.escape, each)]) for each in (firsts, markers))
         self._starts = re.compile("(?={})(?={})".format(*either))
         self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
@@ -36,7 +38,11 @@ class Protector:
         }
         # What follows this text, perhaps once a template has trimmed it, could complete a marker that it begins.
         for end in {len(text), len(text.rstrip())}:
-            starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings)
+            starts.update(
+                at
+                for at in range(max(0, end - self._longest), end)
+                if text[at:end] in self._beginnings
+            )
         cuts = [0, *(start + 1 for start in sorted(starts)), len(text)]
         return MARK.join(text[start:end] for start, end in pairwise(cuts))
 
@@ -55,7 +61,9 @@ class Encoder:
             return ids
         marked = _encode(self._tokenizer, text.replace(MARK, _STAND_IN), add_special_tokens)
         tokens = list(zip(marked.ids, marked.offsets, strict=True))
-        if [token for token, _ in tokens if token in self._special] == [each for each in ids if each in self._special]:
+        if [token for token, _ in tokens if token in self._special] == [
+            each for each in ids if each in self._special
+        ]:
             return ids  # the marks were a needless precaution
 
         # Special tokens split the text into stretches that are encoded apart, so each can be replaced alone.

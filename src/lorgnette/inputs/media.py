@@ -28,7 +28,12 @@ class MediaRules:
     """If given, `domains` are the only hosts to download from and `folder` the only one to read from."""
 
     def __init__(
-        self, domains: Sequence[str] = (), folder: str = "", limits: Limits | None = None, *, remote: bool = False
+        self,
+        domains: Sequence[str] = (),
+        folder: str = "",
+        limits: Limits | None = None,
+        *,
+        remote: bool = False,
     ) -> None:
         self.hosts = Hosts(domains, remote=remote)
         self.folder = Path(os.path.realpath(folder)) if folder else None
@@ -70,7 +75,9 @@ class Fetcher:
             raise
         except ValueError:
             raise InputError(f"{checks.show(source)} is not a valid URL or path.") from None
-        raise InputError(f"Cannot fetch {checks.show(source)}. Use a data:, http:, https: or local file: URL.")
+        raise InputError(
+            f"Cannot fetch {checks.show(source)}. Use a data:, http:, https: or local file: URL."
+        )
 
     def _local(self, name: str) -> Path:
         folder = self._rules.folder
@@ -92,7 +99,9 @@ class Fetcher:
     def _inline(self, url: str) -> bytes:
         start = url.find(",", 0, 1024) + 1
         if not url[:start].lower().endswith(";base64,"):
-            raise InputError("A data: URL must have the form data:image/png;base64,... Encode the image as base64.")
+            raise InputError(
+                "A data: URL must have the form data:image/png;base64,... Encode the image as base64."
+            )
         decoded, rest = io.BytesIO(), b""
         try:
             while start < len(url):
@@ -101,13 +110,19 @@ class Fetcher:
                 if end < len(url) and (escape := url.find("%", end - 2, end)) >= 0:
                     end = escape
                 rest += b"".join(unquote_to_bytes(url[start:end]).split())
-                whole = max(0, len(rest) - 1) // 4 * 4  # the last group waits, for only it may be padded
+                whole = (
+                    max(0, len(rest) - 1) // 4 * 4
+                )  # the last group waits, for only it may be padded
                 if b"=" in rest[:whole]:
                     raise binascii.Error("Padding before the end")
                 decoded.write(binascii.a2b_base64(rest[:whole], strict_mode=True))
                 start, rest = end, rest[whole:]
             decoded.write(binascii.a2b_base64(rest, strict_mode=True))
         except binascii.Error as error:
-            cause = "Incorrect length" if "number of data" in str(error) else error  # its count is of the last piece
-            raise InputError(f"The data: URL is not valid base64 ({cause}). Encode the image again.") from None
+            cause = (
+                "Incorrect length" if "number of data" in str(error) else error
+            )  # its count is of the last piece
+            raise InputError(
+                f"The data: URL is not valid base64 ({cause}). Encode the image again."
+            ) from None
         return decoded.getvalue()

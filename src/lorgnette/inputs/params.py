@@ -26,18 +26,30 @@ def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16
     elif args.generation_config != "vllm":
         if not (path := Path(args.generation_config, "generation_config.json")).is_file():
             got = checks.show(args.generation_config)
-            raise InputError(f'generation_config must be "auto", "vllm" or a folder with {path.name}, got {got}.')
+            raise InputError(
+                f'generation_config must be "auto", "vllm" or a folder with {path.name}, got {got}.'
+            )
         config = read_json(path)
-    config |= checks.mapping("override_generation_config", args.override_generation_config, _DEFAULTABLE)
-    values = {name.replace("_new", ""): config[name] for name in _DEFAULTABLE if config.get(name) is not None}
+    config |= checks.mapping(
+        "override_generation_config", args.override_generation_config, _DEFAULTABLE
+    )
+    values = {
+        name.replace("_new", ""): config[name]
+        for name in _DEFAULTABLE
+        if config.get(name) is not None
+    }
     values.setdefault("max_tokens", max_tokens)
     try:
         return SamplingParams(**values)
     except InputError as error:
-        raise InputError(f"In the generation config, {error} Change it with override_generation_config.") from None
+        raise InputError(
+            f"In the generation config, {error} Change it with override_generation_config."
+        ) from None
 
 
-def check_params(params: object, family: Family, max_logprobs: int, limits: Limits) -> SamplingParams:
+def check_params(
+    params: object, family: Family, max_logprobs: int, limits: Limits
+) -> SamplingParams:
     """A copy of `params` that the model can honour, and that the caller's later changes cannot reach."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"sampling_params must be a SamplingParams, got {checks.show(params)}.")
@@ -45,28 +57,47 @@ def check_params(params: object, family: Family, max_logprobs: int, limits: Limi
     for subject, size, key in (
         ("n", params.n, "choices"),
         ("The number of strings in stop", len(params.stop or ()), "stop_strings"),
-        ("The length of a string in stop", max(map(len, params.stop or ()), default=0), "stop_string_length"),
+        (
+            "The length of a string in stop",
+            max(map(len, params.stop or ()), default=0),
+            "stop_string_length",
+        ),
         ("The number of stop_token_ids", len(params.stop_token_ids or ()), "stop_token_ids"),
     ):
         if size > (most := getattr(limits, key)):
             raise InputError(f"{subject} is {checks.show(size)}, but limits.{key} allows {most}.")
     vocab_size = family.decoder.vocab_size
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-        checks.integer(f"each token id in {name}", max(getattr(params, name) or [0]), 0, vocab_size - 1)
+        checks.integer(
+            f"each token id in {name}", max(getattr(params, name) or [0]), 0, vocab_size - 1
+        )
     for name in ("logprobs", "prompt_logprobs"):
         count = getattr(params, name) or 0
         if 0 <= max_logprobs < (vocab_size if count == -1 else count):
             raise InputError(f"{name} is {count}, but max_logprobs allows {max_logprobs}.")
     for word in params.bad_words or ():
-        if max(family.checkpoint.tokenizer.encode(word, add_special_tokens=False).ids, default=0) >= vocab_size:
-            raise InputError(f"bad_words holds {checks.show(word)}, which the model cannot write. Remove it.")
+        if (
+            max(family.checkpoint.tokenizer.encode(word, add_special_tokens=False).ids, default=0)
+            >= vocab_size
+        ):
+            raise InputError(
+                f"bad_words holds {checks.show(word)}, which the model cannot write. Remove it."
+            )
     stops = family.stop_ids.union(params.stop_token_ids or ())
-    if params.min_tokens and params.allowed_token_ids and stops.issuperset(params.allowed_token_ids):
-        raise InputError("allowed_token_ids holds only stop tokens, so min_tokens cannot be met. Allow another.")
+    if (
+        params.min_tokens
+        and params.allowed_token_ids
+        and stops.issuperset(params.allowed_token_ids)
+    ):
+        raise InputError(
+            "allowed_token_ids holds only stop tokens, so min_tokens cannot be met. Allow another."
+        )
     return params
 
 
-def fit_context(params: SamplingParams, prompt_length: int, context: int, *, shrink: bool) -> SamplingParams:
+def fit_context(
+    params: SamplingParams, prompt_length: int, context: int, *, shrink: bool
+) -> SamplingParams:
     """Settles `max_tokens`. Only a default may `shrink`: what the caller asked for fits or is refused."""
     room = context - prompt_length
     asked = {"min_tokens": params.min_tokens, "max_tokens": 0 if shrink else params.max_tokens or 0}
@@ -81,4 +112,8 @@ def fit_context(params: SamplingParams, prompt_length: int, context: int, *, shr
                 f"The prompt's {prompt_length} tokens, images included, plus {name} of {count} exceed "
                 f"max_model_len of {context}. Lower {name} to {room}, or pass max_tokens=None to fill the context."
             )
-    return params if params.max_tokens and params.max_tokens <= room else replace(params, max_tokens=room)
+    return (
+        params
+        if params.max_tokens and params.max_tokens <= room
+        else replace(params, max_tokens=room)
+    )

@@ -35,7 +35,14 @@ _SHORT_TEXT = 1 << 15  # characters that never wait for longer texts
 _SHAPES = ((1, 1), (4, 3), (3, 4), (3, 2), (2, 3), (2, 1), (1, 2))  # of pages and photos
 
 # multi_modal_uuids only saves vLLM a hash. Our caches know an image by its pixels, never by a name.
-_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt", "multi_modal_uuids")
+_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    "cache_salt",
+    "multi_modal_uuids",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +50,9 @@ class PlannedPrompt:
     """A checked prompt that holds no decoded pixels of its own, so that thousands can wait their turn."""
 
     token_ids: list[int]
-    images: "tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]"  # offset, plan, source
+    images: (
+        "tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]"  # offset, plan, source
+    )
     text: str | None
     cache_salt: str
     spool: Spool
@@ -54,36 +63,61 @@ class PromptReader:
 
     def __init__(self, family: Family, args: EngineArgs, *, remote: bool = False) -> None:
         """`remote` callers are strangers, who reach only what `args` allow."""
-        self.tokenizer = Tokenizer(family.checkpoint, read_template(args.chat_template) or family.chat_template)
+        self.tokenizer = Tokenizer(
+            family.checkpoint, read_template(args.chat_template) or family.chat_template
+        )
         self._family = family
         self._options = args.mm_processor_kwargs
         self._max_images = args.limit_mm_per_prompt.get("image", MAX_IMAGES)
         self._limits, self._remote = Limits.of(args.limits), remote
-        self._rules = MediaRules(args.allowed_media_domains, args.allowed_local_media_path, self._limits, remote=remote)
-        self._longest = max(_ALWAYS_COUNTED, _CHARACTERS_PER_TOKEN * (args.max_model_len or family.decoder.context))
+        self._rules = MediaRules(
+            args.allowed_media_domains, args.allowed_local_media_path, self._limits, remote=remote
+        )
+        self._longest = max(
+            _ALWAYS_COUNTED, _CHARACTERS_PER_TOKEN * (args.max_model_len or family.decoder.context)
+        )
         self._decoding = Budget(self._limits.decoded_image_bytes)
-        self._tokenizing = Budget(2 * self._longest)  # which takes hundreds of bytes for each character
+        self._tokenizing = Budget(
+            2 * self._longest
+        )  # which takes hundreds of bytes for each character
         self._writer = ChatWriter(
-            family, self.tokenizer, args.default_chat_template_kwargs, longest=self._longest, remote=remote
+            family,
+            self.tokenizer,
+            args.default_chat_template_kwargs,
+            longest=self._longest,
+            remote=remote,
         )
         self._encoder = Encoder(family.checkpoint.tokenizer, eager=remote)
         special = special_tokens(family.checkpoint.tokenizer)
         self._marker = family.placeholder_token or family.placeholder
-        self._placeholder_id = next((token for token, text in special.items() if text == self._marker), None)
+        self._placeholder_id = next(
+            (token for token, text in special.items() if text == self._marker), None
+        )
         if self._options:  # better refused now than at the first image
             family.plan((512, 512), 1, self._options)
 
     def raw(
-        self, prompt: Any, options: Mapping[str, Any], spool: Spool, *, add_special_tokens: bool = True
+        self,
+        prompt: Any,
+        options: Mapping[str, Any],
+        spool: Spool,
+        *,
+        add_special_tokens: bool = True,
     ) -> PlannedPrompt:
         """A prompt as `LLM.generate` takes it, in which markers are control tokens."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        prompt = {key: value for key, value in checks.mapping("A prompt", prompt, _KEYS).items() if value is not None}
+        prompt = {
+            key: value
+            for key, value in checks.mapping("A prompt", prompt, _KEYS).items()
+            if value is not None
+        }
         if isinstance(prompt.get("prompt"), str):
             Allowance(self._longest).spend(len(prompt["prompt"]))
         text = checks.text("prompt", prompt["prompt"]) if "prompt" in prompt else None
-        sources = checks.mapping("multi_modal_data", prompt.get("multi_modal_data"), ["image"]).get("image", [])
+        sources = checks.mapping("multi_modal_data", prompt.get("multi_modal_data"), ["image"]).get(
+            "image", []
+        )
         sources = list(sources) if isinstance(sources, list | tuple) else [sources]
         if self._remote and not all(isinstance(source, str) for source in sources):
             raise InputError("Each image of multi_modal_data must be a URL.")
@@ -92,8 +126,13 @@ class PromptReader:
         elif text is not None:
             runs = self._tokenize(text, spool, add_special_tokens)
         else:
-            raise InputError("A prompt must be a string, a list of ids, or a dict with prompt or prompt_token_ids.")
-        options = {**options, **checks.mapping("mm_processor_kwargs", prompt.get("mm_processor_kwargs"))}
+            raise InputError(
+                "A prompt must be a string, a list of ids, or a dict with prompt or prompt_token_ids."
+            )
+        options = {
+            **options,
+            **checks.mapping("mm_processor_kwargs", prompt.get("mm_processor_kwargs")),
+        }
         salt = self._checked_salt(prompt.get("cache_salt", ""))
         return PlannedPrompt(*self._lay_out(runs, sources, options, spool), text, salt, spool)
 
@@ -111,7 +150,9 @@ class PromptReader:
         salt = self._checked_salt(cache_salt)
         text, sources = self._writer.write(messages, chat)
         runs = self._tokenize(text, spool, add_special_tokens)
-        return PlannedPrompt(*self._lay_out(runs, sources, options, spool), text.replace(MARK, ""), salt, spool)
+        return PlannedPrompt(
+            *self._lay_out(runs, sources, options, spool), text.replace(MARK, ""), salt, spool
+        )
 
     def images(self, sources: list[Any], options: Mapping[str, Any], spool: Spool) -> PlannedPrompt:
         """As they would be in one prompt, since some families tile an image differently when it is alone."""
@@ -122,13 +163,17 @@ class PromptReader:
         """A text's own tokens, with no placeholder expanded."""
         Allowance(self._longest).spend(len(text))
         with Spool() as spool, self._tokenizing.hold(len(text), spool):
-            return self._encoder.encode(checks.text("prompt", text), add_special_tokens=add_special_tokens)
+            return self._encoder.encode(
+                checks.text("prompt", text), add_special_tokens=add_special_tokens
+            )
 
     def cut(self, planned: PlannedPrompt) -> Prompt:
         images = tuple(
             PromptImage(offset, plan, (), source.tensor.numpy())
             if isinstance(source, ImageEmbeddings)
-            else PromptImage(offset, plan, self._decoded(source, planned.spool, partial(self._tiles, plan)))
+            else PromptImage(
+                offset, plan, self._decoded(source, planned.spool, partial(self._tiles, plan))
+            )
             for offset, plan, source in planned.images
         )
         return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
@@ -139,7 +184,9 @@ class PromptReader:
     def _tiles(self, plan: ImagePlan, image: Image) -> tuple[Tile, ...]:
         return tuple(map(Tile.of, self._family.cut(image, plan)))
 
-    def _decoded(self, source: ImageSource, spool: Spool, use: Callable[[Image], T], page: int | None = None) -> T:
+    def _decoded(
+        self, source: ImageSource, spool: Spool, use: Callable[[Image], T], page: int | None = None
+    ) -> T:
         """The picture lives only during `use`, which is how long it counts against the budget."""
         most = self._limits.image_pixels
         try:
@@ -149,7 +196,9 @@ class PromptReader:
         except UnreadableFileError:
             spool.check()
             if self._remote:
-                raise InputError("The server cannot read this file. Send the image as a data: URL.") from None
+                raise InputError(
+                    "The server cannot read this file. Send the image as a data: URL."
+                ) from None
             raise
 
     def _plan(self, size: tuple[int, int], count: int, options: Mapping[str, Any]) -> ImagePlan:
@@ -166,30 +215,41 @@ class PromptReader:
     @cached_property
     def _most_tokens(self) -> int:
         """What a large image costs under the server's own options."""
-        return max(len(self._family.plan((w * 4096, h * 4096), 1, self._options).tokens) for w, h in _SHAPES)
+        return max(
+            len(self._family.plan((w * 4096, h * 4096), 1, self._options).tokens)
+            for w, h in _SHAPES
+        )
 
     def _checked_salt(self, salt: Any) -> str:
         if isinstance(salt, str) and len(salt) > (most := self._limits.cache_salt_length):
-            raise InputError(f"cache_salt has {len(salt)} characters; limits.cache_salt_length is {most}. Shorten it.")
+            raise InputError(
+                f"cache_salt has {len(salt)} characters; limits.cache_salt_length is {most}. Shorten it."
+            )
         return checks.text("cache_salt", salt)
 
     def _checked_ids(self, ids: Any) -> list[int]:
         ids = checks.items("prompt_token_ids", ids.tolist() if hasattr(ids, "tolist") else ids)
         if len(ids) > self._longest:
-            raise InputError(f"The prompt has {len(ids)} tokens, far more than fit in max_model_len. Shorten it.")
+            raise InputError(
+                f"The prompt has {len(ids)} tokens, far more than fit in max_model_len. Shorten it."
+            )
         last = self._family.decoder.vocab_size - 1
         return [checks.integer("each of prompt_token_ids", token, 0, last) for token in ids]
 
     def _tokenize(self, text: str, spool: Spool, add_special_tokens: bool) -> list[list[int]]:
         with self._tokenizing.hold(len(text), spool) if len(text) > _SHORT_TEXT else nullcontext():
-            return self._split_text(text, add_special_tokens=checks.flag("add_special_tokens", add_special_tokens))
+            return self._split_text(
+                text, add_special_tokens=checks.flag("add_special_tokens", add_special_tokens)
+            )
 
     def _split_text(self, text: str, *, add_special_tokens: bool) -> list[list[int]]:
         """The runs of tokens before, between and after the placeholders."""
         if self._placeholder_id is not None or self._family.placeholder is None:
             if self._family.placeholder and self._marker:
                 text = text.replace(self._family.placeholder, self._marker)
-            runs = self._split_ids(self._encoder.encode(text, add_special_tokens=add_special_tokens))
+            runs = self._split_ids(
+                self._encoder.encode(text, add_special_tokens=add_special_tokens)
+            )
         else:  # the placeholder is plain text, which the tokenizer would merge with its neighbours
             runs = [
                 self._encoder.encode(piece, add_special_tokens=add_special_tokens and index == 0)
@@ -197,7 +257,9 @@ class PromptReader:
             ]
         if (top := max(max(run, default=0) for run in runs)) >= self._family.decoder.vocab_size:
             token = checks.show(self.tokenizer.decode(top))
-            raise InputError(f"The tokenizer knows {token}, but the model does not. Use the model's own tokenizer.")
+            raise InputError(
+                f"The tokenizer knows {token}, but the model does not. Use the model's own tokenizer."
+            )
         return runs
 
     def _split_ids(self, ids: list[int]) -> list[list[int]]:
@@ -226,7 +288,11 @@ class PromptReader:
                 else:
                     source = fetcher.locate(given)
                     # Decoded whole, though only the size is kept: nothing less finds a truncated file.
-                    plan = self._plan(self._decoded(source, spool, lambda image: image.size), len(sources), options)
+                    plan = self._plan(
+                        self._decoded(source, spool, lambda image: image.size),
+                        len(sources),
+                        options,
+                    )
             except InputError as error:
                 raise InputError(f"Image {index + 1}: {error}") from None
             images.append((len(ids), plan, source))
@@ -239,7 +305,9 @@ class PromptReader:
         if images and self._family.placeholder is None:
             raise InputError(f"{self._family.checkpoint.name} reads text only. Remove the image.")
         if images > self._max_images:
-            raise InputError(f"The prompt has {images} images, but limit_mm_per_prompt allows {self._max_images}.")
+            raise InputError(
+                f"The prompt has {images} images, but limit_mm_per_prompt allows {self._max_images}."
+            )
         if placeholders != images:
             raise InputError(
                 f"The prompt has {placeholders} of {self._family.placeholder} for {images} image(s). "
@@ -250,8 +318,18 @@ class PromptReader:
 def _check_brief(options: Mapping[str, Any], depth: int = 1) -> None:
     """Families repeat a bad name or value in their refusals."""
     for key, value in options.items():
-        plain = value is None or isinstance(value, int | float) or (isinstance(value, str) and len(value) <= 64)
-        if len(options) > 64 or len(repr(str(key)[:65])) > 64 or not (plain or (depth and isinstance(value, Mapping))):
-            raise InputError(f"mm_processor_kwargs cannot take {checks.show(key)} with this value. Leave it out.")
+        plain = (
+            value is None
+            or isinstance(value, int | float)
+            or (isinstance(value, str) and len(value) <= 64)
+        )
+        if (
+            len(options) > 64
+            or len(repr(str(key)[:65])) > 64
+            or not (plain or (depth and isinstance(value, Mapping)))
+        ):
+            raise InputError(
+                f"mm_processor_kwargs cannot take {checks.show(key)} with this value. Leave it out."
+            )
         if not plain:
             _check_brief(value, depth - 1)

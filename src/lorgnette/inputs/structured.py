@@ -34,8 +34,12 @@ _WHITESPACE = r"[ ]|\n[ \t]{0,20}"  # enough to indent, too little to pad for ev
 _LONGEST_REASON = 200  # characters; llguidance quotes its input
 # Otherwise fixed text must be spelled as the tokenizer would, which normalizes it and finds special tokens in it.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
-_LITERALS = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')  # of Lark: comments, strings and regexes
-_BEYOND_TEXT = re.compile(r"<[^<>\s]*>|%llguidance(?!\s*\{\s*\})|\b(?:max_tokens|temperature|stop)\s*=")
+_LITERALS = re.compile(
+    r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/'
+)  # of Lark: comments, strings and regexes
+_BEYOND_TEXT = re.compile(
+    r"<[^<>\s]*>|%llguidance(?!\s*\{\s*\})|\b(?:max_tokens|temperature|stop)\s*="
+)
 
 
 class GrammarCompiler:
@@ -51,9 +55,13 @@ class GrammarCompiler:
         if (form := params.structured_outputs) is None:
             return None
         if not self._family.stop_ids:
-            raise InputError("structured_outputs needs an end token. Name one as eos_token_id in hf_overrides.")
+            raise InputError(
+                "structured_outputs needs an end token. Name one as eos_token_id in hf_overrides."
+            )
         whitespace = "" if form.disable_any_whitespace else form.whitespace_pattern
-        request = json.dumps([form.kind, self._source(form), whitespace, self._limits.compile_seconds])
+        request = json.dumps(
+            [form.kind, self._source(form), whitespace, self._limits.compile_seconds]
+        )
         key = digest(request.encode())
         if grammar := self._recall(key):
             return grammar
@@ -81,9 +89,15 @@ class GrammarCompiler:
     def _source(self, form: StructuredOutputsParams) -> str:
         limits, name = self._limits, f"structured_outputs.{form.kind}"
         given = {"type": "object"} if form.json_object else getattr(form, form.kind)
-        source = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, separators=(",", ":"))
+        source = (
+            given
+            if isinstance(given, str)
+            else json.dumps(given, ensure_ascii=False, separators=(",", ":"))
+        )
         if (size := len((source + (form.whitespace_pattern or "")).encode())) > limits.schema_bytes:
-            raise InputError(f"{name} has {size} bytes, but limits.schema_bytes allows {limits.schema_bytes}.")
+            raise InputError(
+                f"{name} has {size} bytes, but limits.schema_bytes allows {limits.schema_bytes}."
+            )
         if form.kind == "json":
             _check_schema(source, limits.schema_depth)
         return source
@@ -95,7 +109,9 @@ class GrammarCompiler:
             if self._retire() == -signal.SIGALRM:
                 cause = f"took more than limits.compile_seconds of {self._limits.compile_seconds:g} s to compile"
                 raise InputError(f"{name} {cause}. Simplify it, or raise the limit.") from None
-            raise InputError(f"{name} crashed the grammar compiler. Simplify it, or nest it less deeply.") from None
+            raise InputError(
+                f"{name} crashed the grammar compiler. Simplify it, or nest it less deeply."
+            ) from None
         except BaseException:
             self._retire()  # or the unread reply would answer the next request
             raise
@@ -110,7 +126,9 @@ class GrammarCompiler:
         self._retire()
         # Not multiprocessing, which would run the user's script again. A session of its own leaves Ctrl-C to us.
         command = [sys.executable, "-P", "-m", __name__]
-        self.worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self.worker = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
         self._end = weakref.finalize(self, _end, self.worker)
         if reply := self._ask(json.dumps(Vocabulary.describe(self._family))):
             self._retire()
@@ -144,15 +162,23 @@ def _check_schema(source: str, deepest: int) -> None:
     except ValueError as error:
         raise InputError(f"structured_outputs.json is not valid JSON: {error}.") from None
     if not isinstance(schema, dict):
-        raise InputError('structured_outputs.json must be a JSON Schema object, such as {"type": "object"}.')
+        raise InputError(
+            'structured_outputs.json must be a JSON Schema object, such as {"type": "object"}.'
+        )
     if "x-guidance" in schema:
-        raise InputError("structured_outputs.json holds x-guidance, which can switch keywords off. Remove it.")
+        raise InputError(
+            "structured_outputs.json holds x-guidance, which can switch keywords off. Remove it."
+        )
     level: list[Any] = [schema]
     for _ in range(deepest):
         for outer in level:
             if isinstance(outer, dict):
                 _check_exact(outer.get("const"), outer.get("enum"))
-        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        inner = (
+            each
+            for outer in level
+            for each in (outer.values() if isinstance(outer, dict) else outer)
+        )
         if not (level := [each for each in inner if isinstance(each, dict | list)]):
             return
     raise InputError(too_deep)
@@ -162,7 +188,9 @@ def _check_exact(const: object, enum: object) -> None:
     """llguidance keeps numbers as floats."""
     for value in (const, *(enum if isinstance(enum, list) else ())):
         if isinstance(value, int) and abs(value) > 2**53:
-            raise InputError("structured_outputs.json has a const or enum above 2**53. Write it as a string.")
+            raise InputError(
+                "structured_outputs.json has a const or enum above 2**53. Write it as a string."
+            )
 
 
 def _lark(kind: str, source: str, whitespace: str | None) -> str:
@@ -170,14 +198,22 @@ def _lark(kind: str, source: str, whitespace: str | None) -> str:
         return f"start: /{regex_to_lark(source)}/"
     if kind == "choice":
         # One terminal, because the parser limits how many alternatives a rule may have.
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
+        choices = " | ".join(
+            json.dumps(choice, ensure_ascii=False) for choice in json.loads(source)
+        )
         return "start: CHOICE\nCHOICE: " + choices.replace("\x7f", r"\u007f")
     if kind == "grammar":
         lark = any_to_lark(source)
         if found := _BEYOND_TEXT.search(_LITERALS.sub("", lark)):
-            raise ValueError(f"{found[0]} is not supported. Describe text alone, without special tokens or options.")
+            raise ValueError(
+                f"{found[0]} is not supported. Describe text alone, without special tokens or options."
+            )
         return lark
-    spacing = {"whitespace_flexible": False} if whitespace == "" else {"whitespace_pattern": whitespace or _WHITESPACE}
+    spacing = (
+        {"whitespace_flexible": False}
+        if whitespace == ""
+        else {"whitespace_pattern": whitespace or _WHITESPACE}
+    )
     return "start: %json " + json.dumps(json.loads(source) | {"x-guidance": spacing})
 
 
@@ -185,7 +221,11 @@ def _reason(error: Exception) -> str:
     """Without llguidance's pointers into the Lark that `_lark` wrote, and without its middle if it is long."""
     text = " ".join(re.split(r"\n\s*\d+ \||<non-verbose/>", str(error))[0].split())
     text = text.removeprefix("at 1(8): ").replace("NoExtensionBias", "no text matches it")
-    return text if len(text) <= _LONGEST_REASON else f"{text[: _LONGEST_REASON // 2]}...{text[-_LONGEST_REASON // 2 :]}"
+    return (
+        text
+        if len(text) <= _LONGEST_REASON
+        else f"{text[: _LONGEST_REASON // 2]}...{text[-_LONGEST_REASON // 2 :]}"
+    )
 
 
 def _leave_with_parent() -> None:
@@ -211,11 +251,16 @@ def _serve() -> None:
             else:
                 kind, source, whitespace, seconds = json.loads(line)
                 signal.setitimer(signal.ITIMER_REAL, seconds)
-                grammar = LLMatcher.grammar_from_lark(_lark(kind, source, whitespace) + _ANY_SPELLING)
+                grammar = LLMatcher.grammar_from_lark(
+                    _lark(kind, source, whitespace) + _ANY_SPELLING
+                )
                 vocabulary.constraint(grammar)
                 reply = {"grammar": grammar}
         except Exception as error:
-            reply = {"error": ("" if vocabulary else "the model's tokenizer is not supported: ") + _reason(error)}
+            reply = {
+                "error": ("" if vocabulary else "the model's tokenizer is not supported: ")
+                + _reason(error)
+            }
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps(reply), file=replies, flush=True)
 

@@ -65,17 +65,25 @@ def render(
         return text
     head, found, rest = text.rpartition(_END)
     if not found:
-        raise InputError("continue_final_message is set, but the chat template leaves the last message out.")
+        raise InputError(
+            "continue_final_message is set, but the chat template leaves the last message out."
+        )
     head = re.sub(_END + " ?", "", head)  # a template may write the message twice
-    return head if rest.startswith(" ") else head.rstrip()  # a template that dropped our space trims
+    return (
+        head if rest.startswith(" ") else head.rstrip()
+    )  # a template that dropped our space trims
 
 
-def understands(template: str, variables: Mapping[str, Any], *, parts: bool, longest: float = math.inf) -> bool:
+def understands(
+    template: str, variables: Mapping[str, Any], *, parts: bool, longest: float = math.inf
+) -> bool:
     """Whether the template writes out content that is given as a list of parts, or else as a string."""
     probe = "one\ntwo"  # a template that merely prints the list would spell the newline out
     content = [{"type": "text", "text": probe}] if parts else probe
     try:
-        return probe in render(template, [{"role": "user", "content": content}], variables, longest=longest)
+        return probe in render(
+            template, [{"role": "user", "content": content}], variables, longest=longest
+        )
     except InputError:
         return False
 
@@ -86,7 +94,10 @@ def _with_suffix(message: Message, suffix: str) -> Message:
         return {**message, "content": content + suffix}
     if not content or "text" not in content[-1]:
         raise InputError("continue_final_message needs a last message that ends with text.")
-    return {**message, "content": [*content[:-1], {**content[-1], "text": content[-1]["text"] + suffix}]}
+    return {
+        **message,
+        "content": [*content[:-1], {**content[-1], "text": content[-1]["text"] + suffix}],
+    }
 
 
 class _Generation(Extension):
@@ -109,7 +120,9 @@ def _raise_exception(message: str) -> NoReturn:
 
 @lru_cache(maxsize=16)
 def _compiled(template: str) -> jinja2.Template:
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
     # Jinja's own tojson escapes for HTML.
     jinja.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options

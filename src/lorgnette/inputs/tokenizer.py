@@ -19,14 +19,24 @@ class Tokenizer:
         self._backend = checkpoint.tokenizer
         self.name_or_path = checkpoint.name
         self.chat_template = chat_template
-        config = read_json(checkpoint.tokenizer_folder / "special_tokens_map.json") | checkpoint.tokenizer_config
-        named = {name: token.get("content") if isinstance(token, dict) else token for name, token in config.items()}
+        config = (
+            read_json(checkpoint.tokenizer_folder / "special_tokens_map.json")
+            | checkpoint.tokenizer_config
+        )
+        named = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in config.items()
+        }
         self.special_tokens_map: dict[str, str] = {
-            name: token for name, token in named.items() if name.endswith("_token") and isinstance(token, str)
+            name: token
+            for name, token in named.items()
+            if name.endswith("_token") and isinstance(token, str)
         }
         tokens = [self.special_tokens_map.get(role) for role in _ROLES]
         self.bos_token, self.eos_token, self.pad_token, self.unk_token = tokens
-        ids: list[int | None] = [None if token is None else self._backend.token_to_id(token) for token in tokens]
+        ids: list[int | None] = [
+            None if token is None else self._backend.token_to_id(token) for token in tokens
+        ]
         self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = ids
 
     def __len__(self) -> int:
@@ -39,7 +49,9 @@ class Tokenizer:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
+        ids = (
+            [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
+        )
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -49,9 +61,13 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and _BYTES.keys() >= set(piece):
             return bytes(map(_BYTES.__getitem__, piece))
-        return (" " + text if piece.startswith("\u2581") and not text.startswith(" ") else text).encode()
+        return (
+            " " + text if piece.startswith("\u2581") and not text.startswith(" ") else text
+        ).encode()
 
-    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
@@ -76,11 +92,21 @@ class Tokenizer:
         **variables: Any,
     ) -> Any:
         """The text, or a list of ids, for one conversation; a list of those for several."""
-        for name in ("return_dict", "return_tensors", "padding", "truncation", "return_assistant_tokens_mask"):
+        for name in (
+            "return_dict",
+            "return_tensors",
+            "padding",
+            "truncation",
+            "return_assistant_tokens_mask",
+        ):
             if variables.pop(name, None):
-                raise InputError(f"apply_chat_template does not support {name}. It gives text or a list of ids.")
+                raise InputError(
+                    f"apply_chat_template does not support {name}. It gives text or a list of ids."
+                )
         template = self.template(chat_template)
-        variables = self.special_tokens_map | variables | {"add_generation_prompt": add_generation_prompt}
+        variables = (
+            self.special_tokens_map | variables | {"add_generation_prompt": add_generation_prompt}
+        )
 
         def apply(messages: Sequence[Message]) -> str | list[int]:
             text = render(template, messages, variables, open_end=continue_final_message)
@@ -92,5 +118,7 @@ class Tokenizer:
     def template(self, override: str | None = None) -> str:
         template = override or self.chat_template
         if not template:
-            raise InputError(f"{self.name_or_path} has no chat template. Pass chat_template=, or call generate.")
+            raise InputError(
+                f"{self.name_or_path} has no chat template. Pass chat_template=, or call generate."
+            )
         return template

@@ -12,7 +12,9 @@ from lorgnette.layers.shard import Shard
 from lorgnette.layers.tables import Embedding
 from lorgnette.ops.interface import Handle
 
-AllReduce = Callable[[Tensor], Tensor]  # sums a branch's output over the shards of a layer, in place
+AllReduce = Callable[
+    [Tensor], Tensor
+]  # sums a branch's output over the shards of a layer, in place
 
 
 def _norm(loader: Loader, config: DecoderConfig, name: str, width: int | None = None) -> Norm:
@@ -22,17 +24,29 @@ def _norm(loader: Loader, config: DecoderConfig, name: str, width: int | None = 
 class DecoderLayer:
     def __init__(self, loader: Loader, decoder: str, number: int, shard: Shard) -> None:
         config, name = shard.config, f"{decoder}.layers.{number}"
-        self._ops, self._attention = loader.ops, (config.attention_scale, config.attention_cap, config.windows[number])
-        width, q, kv = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self._ops, self._attention = (
+            loader.ops,
+            (config.attention_scale, config.attention_cap, config.windows[number]),
+        )
+        width, q, kv = (
+            config.width,
+            config.heads * config.head_dim,
+            config.kv_heads * config.head_dim,
+        )
         self._widths = [part.stop - part.start for part in (shard.queries, shard.keys, shard.keys)]
         attention, mlp, gain = f"{name}.self_attn", f"{name}.mlp", config.branch_gain
         before_mlp = _norm(loader, config, f"{name}.post_attention_layernorm")
         self.after_attention = self.after_mlp = None
         if config.gemma_norms:  # here that name means what it says
-            self.after_attention, before_mlp = before_mlp, _norm(loader, config, f"{name}.pre_feedforward_layernorm")
+            self.after_attention, before_mlp = (
+                before_mlp,
+                _norm(loader, config, f"{name}.pre_feedforward_layernorm"),
+            )
             self.after_mlp = _norm(loader, config, f"{name}.post_feedforward_layernorm")
         self.head_norms = [
-            _norm(loader, config, f"{attention}.{part}_norm", config.head_dim) for part in "qk" if config.qk_norm
+            _norm(loader, config, f"{attention}.{part}_norm", config.head_dim)
+            for part in "qk"
+            if config.qk_norm
         ]
         self.qkv = Linear(
             loader,
@@ -43,7 +57,12 @@ class DecoderLayer:
             rows=(shard.queries, shard.keys, shard.keys),
         )
         self.out = Linear(
-            loader, {f"{attention}.o_proj": width}, q, bias=config.out_bias, gain=gain, columns=shard.queries
+            loader,
+            {f"{attention}.o_proj": width},
+            q,
+            bias=config.out_bias,
+            gain=gain,
+            columns=shard.queries,
         )
         self.up = Linear(
             loader,
@@ -56,10 +75,17 @@ class DecoderLayer:
             rows=(shard.mlp, shard.mlp),
         )
         self.down = Linear(
-            loader, {f"{mlp}.down_proj": width}, config.mlp_width, bias=config.mlp_bias, gain=gain, columns=shard.mlp
+            loader,
+            {f"{mlp}.down_proj": width},
+            config.mlp_width,
+            bias=config.mlp_bias,
+            gain=gain,
+            columns=shard.mlp,
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Handle, all_reduce: AllReduce | None) -> Tensor:
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: Handle, all_reduce: AllReduce | None
+    ) -> Tensor:
         routing = batch.routing
 
         def join(branch: Linear, inner: Tensor, norm: Norm | None, residual: Tensor) -> Tensor:
@@ -84,9 +110,13 @@ class Layers:
 
     def __init__(self, loader: Loader, name: str, shard: Shard) -> None:
         self.shard = shard
-        self.by_number = {number: DecoderLayer(loader, name, number, shard) for number in shard.layers}
+        self.by_number = {
+            number: DecoderLayer(loader, name, number, shard) for number in shard.layers
+        }
 
-    def __call__(self, batch: Batch, caches: Sequence[Handle], all_reduce: AllReduce | None = None) -> Tensor:
+    def __call__(
+        self, batch: Batch, caches: Sequence[Handle], all_reduce: AllReduce | None = None
+    ) -> Tensor:
         x = batch.embeddings
         for (number, layer), cache in zip(self.by_number.items(), caches, strict=True):
             for rows, added in batch.deepstack:

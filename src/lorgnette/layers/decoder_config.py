@@ -11,11 +11,25 @@ from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.errors import CheckpointError
 from lorgnette.ops.interface import Activation
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 # transformers may leave out a value that is its class's default.
-_COMMON: Json = {"num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_COMMON: Json = {
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+}
+_QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 _DEFAULTS: dict[str, Json] = {
     "llama": {},
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
@@ -34,7 +48,9 @@ _DEFAULTS: dict[str, Json] = {
 
 def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise CheckpointError(f"Activation {name!r} is not supported. Use a model with {', '.join(_ACTIVATIONS)}.")
+        raise CheckpointError(
+            f"Activation {name!r} is not supported. Use a model with {', '.join(_ACTIVATIONS)}."
+        )
     return _ACTIVATIONS[name]
 
 
@@ -68,10 +84,17 @@ class DecoderConfig:
     @classmethod
     def parse(cls, config: Json) -> Self:
         if (kind := config.get("model_type", "llama")) not in _DEFAULTS:
-            raise CheckpointError(f"Decoder type {kind!r} is not supported. Use a model with {', '.join(_DEFAULTS)}.")
+            raise CheckpointError(
+                f"Decoder type {kind!r} is not supported. Use a model with {', '.join(_DEFAULTS)}."
+            )
         config = _COMMON | _DEFAULTS[kind] | config
-        if config.get("num_local_experts") or config.get("position_embedding_type", "rope") != "rope":
-            raise CheckpointError("Decoders with experts or without rotary positions are not supported. Use another.")
+        if (
+            config.get("num_local_experts")
+            or config.get("position_embedding_type", "rope") != "rope"
+        ):
+            raise CheckpointError(
+                "Decoders with experts or without rotary positions are not supported. Use another."
+            )
         width, heads, gemma = config["hidden_size"], config["num_attention_heads"], kind == "gemma2"
         head_dim = config.get("head_dim") or width // heads
         return cls(
@@ -107,10 +130,15 @@ def _windows(kind: str, config: Json) -> tuple[int, ...]:
     layers = range(config["num_hidden_layers"])
     if types := config.get("layer_types"):
         if other := set(types) - {"attention", "full_attention", "sliding_attention"}:
-            raise CheckpointError(f"Layers of type {min(other)!r} are not supported. Use a model with attention only.")
+            raise CheckpointError(
+                f"Layers of type {min(other)!r} are not supported. Use a model with attention only."
+            )
         sliding = [types[i] == "sliding_attention" for i in layers]
     elif kind.startswith("qwen"):
-        sliding = [config.get("use_sliding_window", False) and i >= config["max_window_layers"] for i in layers]
+        sliding = [
+            config.get("use_sliding_window", False) and i >= config["max_window_layers"]
+            for i in layers
+        ]
     else:
         sliding = [kind == "mistral" or (kind == "gemma2" and i % 2 == 0) for i in layers]
     return tuple((config["sliding_window"] or 0) if each else 0 for each in sliding)
@@ -121,12 +149,18 @@ def frequencies(config: Json, head_dim: int) -> Tensor:
     kind = rope.get("rope_type", rope.get("type", "default"))
     # Dynamic scaling begins only past max_position_embeddings, where no request goes.
     if kind not in ("default", "dynamic", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-        raise CheckpointError(f"Rotary settings {rope} are not supported. Use a model with plain or llama3 ones.")
-    theta = config.get("rope_theta") or rope.get("rope_theta", 1e4)  # the older spelling, or an override, comes first
+        raise CheckpointError(
+            f"Rotary settings {rope} are not supported. Use a model with plain or llama3 ones."
+        )
+    theta = config.get("rope_theta") or rope.get(
+        "rope_theta", 1e4
+    )  # the older spelling, or an override, comes first
     plain: Tensor = 1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     if kind != "llama3":
         return plain
     # Slow waves are stretched by `factor`, fast ones are kept, and those between are blended.
     turns = plain * rope["original_max_position_embeddings"] / math.tau
-    kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+    kept = (
+        (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+    ).clamp(0, 1)
     return torch.lerp(plain / rope["factor"], plain, kept)

@@ -19,7 +19,14 @@ def _either(changed: Tensor | None, base: Tensor) -> Tensor:
 
 class Norm:
     def __init__(
-        self, loader: Loader, name: str, width: int, eps: float, *, centred: bool = False, plus_one: bool = False
+        self,
+        loader: Loader,
+        name: str,
+        width: int,
+        eps: float,
+        *,
+        centred: bool = False,
+        plus_one: bool = False,
     ) -> None:
         """A LayerNorm, with a bias, if `centred`; else an RMSNorm."""
         self._ops, self._eps, self._centred = loader.ops, eps, centred
@@ -81,10 +88,15 @@ class Linear:
         replaced = any(change.weight is not None for change in changes.values())
         scales, biases, terms = [], [], []
         for site, rows in zip(self._sites, self._rows, strict=True):
-            change, ones = changes.get(site.name, Change()), torch.ones(site.shape[0], dtype=torch.float32)
+            change, ones = (
+                changes.get(site.name, Change()),
+                torch.ones(site.shape[0], dtype=torch.float32),
+            )
             scales.append(_either(change.scale, ones)[rows])
             biases.append(_either(change.bias, _either(site.bias, 0 * ones))[rows])
-            terms.append((len(scales[-1]), [(down[:, self._columns], up[rows]) for down, up in change.terms]))
+            terms.append(
+                (len(scales[-1]), [(down[:, self._columns], up[rows]) for down, up in change.terms])
+            )
         scale, bias = torch.cat(scales) * self._gain, torch.cat(biases) * self._gain
         return self._ops.projection(
             self._packed(changes) if replaced else self._matrix,
@@ -96,18 +108,31 @@ class Linear:
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
         projections, norms = routing.choices(self), routing.choices(self._norm)
         return self._ops.linear(
-            x, projections, routing.slots, norms=norms, activation=self._activation, cap=self._cap, residual=residual
+            x,
+            projections,
+            routing.slots,
+            norms=norms,
+            activation=self._activation,
+            cap=self._cap,
+            residual=residual,
         )
 
     def _packed(self, changes: Mapping[str, Change]) -> Handle:
         weights = (site.weight(changes.get(site.name, Change())).flatten(1) for site in self._sites)
-        parts = [weight[rows, self._columns] for weight, rows in zip(weights, self._rows, strict=True)]
+        parts = [
+            weight[rows, self._columns] for weight, rows in zip(weights, self._rows, strict=True)
+        ]
         return self._ops.matrix(parts, gated=self._gated, fast=self._fast)
 
 
-def _stack(slices: Sequence[tuple[int, Sequence[tuple[Tensor, Tensor]]]]) -> tuple[Tensor, Tensor] | None:
+def _stack(
+    slices: Sequence[tuple[int, Sequence[tuple[Tensor, Tensor]]]],
+) -> tuple[Tensor, Tensor] | None:
     """One low-rank term for all slices, given each one's width and terms: its `up` is block-diagonal."""
     if not (downs := [down for _, terms in slices for down, _ in terms]):
         return None
-    ups = [torch.cat([downs[0].new_zeros(width, 0), *(up for _, up in terms)], dim=1) for width, terms in slices]
+    ups = [
+        torch.cat([downs[0].new_zeros(width, 0), *(up for _, up in terms)], dim=1)
+        for width, terms in slices
+    ]
     return torch.cat(downs), torch.block_diag(*ups)

@@ -15,7 +15,10 @@ from lorgnette.ops.interface import Ops
 
 
 def _read(
-    tensors: Tensors | DummyTensors, alive: "WeakValueDictionary[str, Tensor]", name: str, shape: tuple[int, ...]
+    tensors: Tensors | DummyTensors,
+    alive: "WeakValueDictionary[str, Tensor]",
+    name: str,
+    shape: tuple[int, ...],
 ) -> Tensor:
     """A tied head takes the table that the embedding holds already."""
     if (tensor := alive.get(name)) is None or tensor.shape != shape:
@@ -67,7 +70,9 @@ class Loader:
         biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
         read = partial(_read, self._tensors, self._alive, stored, shape)
         held = owner if self.holds else None
-        site = self._sites.by_name[name] = Site(name, self._part, kind, shape, held, read, biases, tied_to, spelled)
+        site = self._sites.by_name[name] = Site(
+            name, self._part, kind, shape, held, read, biases, tied_to, spelled
+        )
         return site
 
     def skip(self, *modules: str) -> None:
@@ -75,7 +80,13 @@ class Loader:
         self._sites.unused += modules
 
     def finish(self) -> None:
-        if left := sorted({self._tensors.stored_name(name) for name in self._left if not self._sites.is_unused(name)}):
+        if left := sorted(
+            {
+                self._tensors.stored_name(name)
+                for name in self._left
+                if not self._sites.is_unused(name)
+            }
+        ):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise CheckpointError(
                 f"The model has no place for tensor {', '.join(left[:5])}{more}. "

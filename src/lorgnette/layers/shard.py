@@ -18,7 +18,9 @@ class Shard:
     def __post_init__(self) -> None:
         heads, kv_heads, layers = self.config.heads, self.config.kv_heads, self.config.layers
         # Where there are more processes than heads of keys, several hold the same one.
-        sizes = [n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)]
+        sizes = [
+            n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)
+        ]
         if self.tensor not in sizes:
             raise InputError(
                 f"tensor_parallel_size={self.tensor} does not divide this model's {heads} heads, {kv_heads} of them "
@@ -44,7 +46,9 @@ class Shard:
     @property
     def layers(self) -> range:
         """The first stage, which also holds the rest of the model, never has more than another."""
-        return range(*(self.config.layers * stage // self.pipeline for stage in (self.stage, self.stage + 1)))
+        return range(
+            *(self.config.layers * stage // self.pipeline for stage in (self.stage, self.stage + 1))
+        )
 
     @property
     def queries(self) -> slice:

@@ -52,6 +52,8 @@ class Embedding:
 def _look_up(table: Handle, ids: Tensor) -> Tensor:
     rows: Tensor = table.weight[ids].float()
     for down, up in table.terms:
-        for amounts, direction in zip(down[:, ids], up.T, strict=True):  # a matmul's sums would vary with the batch
+        for amounts, direction in zip(
+            down[:, ids], up.T, strict=True
+        ):  # a matmul's sums would vary with the batch
             rows += torch.outer(amounts, direction)
     return rows if table.scale is None else rows * table.scale

@@ -37,7 +37,10 @@ class TowerConfig:
 
     @classmethod
     def parse(cls, config: Json) -> Self:
-        tile, patch = (min(n) if isinstance(n, list) else n for n in (config["image_size"], config["patch_size"]))
+        tile, patch = (
+            min(n) if isinstance(n, list) else n
+            for n in (config["image_size"], config["patch_size"])
+        )
         return cls(
             width=config["hidden_size"],
             mlp_width=config["intermediate_size"],
@@ -57,7 +60,9 @@ class TowerConfig:
     def depth(self, state: object) -> int:
         """The layers that lead to a state, numbered as a list of the embeddings and then each layer's output."""
         if not isinstance(state, int) or not -self.layers - 1 <= state <= self.layers:
-            raise CheckpointError(f"A tower of {self.layers} layers has no single state {state}. Correct config.json.")
+            raise CheckpointError(
+                f"A tower of {self.layers} layers has no single state {state}. Correct config.json."
+            )
         return state % (self.layers + 1)
 
 
@@ -76,20 +81,38 @@ class Block:
     mlp_bias: bool = True
     qk_norm: bool = False  # an RMSNorm over all heads together
     gains: tuple[str, ...] = ()  # a vector for each branch
-    fast: bool = False  # only for real weights that have passed the quality gate in that number format
+    fast: bool = (
+        False  # only for real weights that have passed the quality gate in that number format
+    )
 
 
 def patches(
-    tiles: Sequence[Tile], size: int, processor: Json, device: torch.device, canvas: int | None = None
+    tiles: Sequence[Tile],
+    size: int,
+    processor: Json,
+    device: torch.device,
+    canvas: int | None = None,
 ) -> Tensor:
     """Each tile's normalized patches in raster order, flattened as a convolution's kernel is: (channel, y, x).
 
     With `canvas`, the normalized pixels are first centred on a square of zeros.
     """
-    mean, spread = (torch.tensor(processor[key]).view(-1, 1, 1).to(device) for key in ("image_mean", "image_std"))
+    mean, spread = (
+        torch.tensor(processor[key]).view(-1, 1, 1).to(device)
+        for key in ("image_mean", "image_std")
+    )
 
     def of(tile: Tile) -> Tensor:
-        x = torch.tensor(tile.pixels).to(device).permute(2, 0, 1).contiguous().float().div_(255).sub_(mean).div_(spread)
+        x = (
+            torch.tensor(tile.pixels)
+            .to(device)
+            .permute(2, 0, 1)
+            .contiguous()
+            .float()
+            .div_(255)
+            .sub_(mean)
+            .div_(spread)
+        )
         if canvas is not None:
             tall, wide = canvas - x.shape[1], canvas - x.shape[2]
             x = functional.pad(x, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
@@ -110,11 +133,20 @@ class TowerLayer:
     def __init__(self, loader: Loader, config: TowerConfig, name: str, block: Block) -> None:
         self._ops, self._head_dim, self._fast = loader.ops, config.width // config.heads, block.fast
         width, attention, fast = config.width, f"{name}.{block.attention}", block.fast
-        first, second = (Norm(loader, f"{name}.{n}", width, config.eps, centred=block.centred) for n in block.norms)
+        first, second = (
+            Norm(loader, f"{name}.{n}", width, config.eps, centred=block.centred)
+            for n in block.norms
+        )
         qkv = {f"{attention}.{part}_proj": width for part in "qkv"}
         self.qkv = Linear(loader, qkv, width, bias=block.qkv_bias, norm=first, fast=fast)
-        self.qk_norms = [Norm(loader, f"{attention}.{part}_norm", width, config.eps) for part in "qk" if block.qk_norm]
-        self.out = Linear(loader, {f"{name}.{block.out}": width}, width, bias=block.out_bias, fast=fast)
+        self.qk_norms = [
+            Norm(loader, f"{attention}.{part}_norm", width, config.eps)
+            for part in "qk"
+            if block.qk_norm
+        ]
+        self.out = Linear(
+            loader, {f"{name}.{block.out}": width}, width, bias=block.out_bias, fast=fast
+        )
         self.up = Linear(
             loader,
             {f"{name}.{part}": config.mlp_width for part in block.up},
@@ -125,10 +157,18 @@ class TowerLayer:
             gated=len(block.up) == 2,
             fast=fast,
         )
-        self.down = Linear(loader, {f"{name}.{block.down}": width}, config.mlp_width, bias=block.mlp_bias, fast=fast)
+        self.down = Linear(
+            loader,
+            {f"{name}.{block.down}": width},
+            config.mlp_width,
+            bias=block.mlp_bias,
+            fast=fast,
+        )
         self.gains = [Parameter(loader, f"{name}.{gain}", width) for gain in block.gains]
 
-    def __call__(self, x: Tensor, routing: Routing, tiles: int, turn: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, routing: Routing, tiles: int, turn: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
         """`x` holds that many tiles of one size. `turn` is the cosines and sines of rotary positions."""
 
         def join(index: int, branch: Linear, inner: Tensor, residual: Tensor) -> Tensor:
@@ -142,7 +182,9 @@ class TowerLayer:
         q, k, v = qkv.chunk(3, dim=1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q, routing), self.qk_norms[1](k, routing)
-        attended = self._ops.attention(q, k, v, self._head_dim, self._head_dim**-0.5, segments=tiles, fast=self._fast)
+        attended = self._ops.attention(
+            q, k, v, self._head_dim, self._head_dim**-0.5, segments=tiles, fast=self._fast
+        )
         x = join(0, self.out, attended, x)
         return join(1, self.down, self.up(x, routing), x)
 
@@ -151,10 +193,17 @@ class Tower:
     """A stack of blocks, as far as the deepest of the states that are wanted from it."""
 
     def __init__(
-        self, loader: Loader, config: TowerConfig, name: str, block: Block, depths: Sequence[int] = ()
+        self,
+        loader: Loader,
+        config: TowerConfig,
+        name: str,
+        block: Block,
+        depths: Sequence[int] = (),
     ) -> None:
         self._depths = depths or [config.layers]
-        self.layers = [TowerLayer(loader, config, f"{name}.{i}", block) for i in range(max(self._depths))]
+        self.layers = [
+            TowerLayer(loader, config, f"{name}.{i}", block) for i in range(max(self._depths))
+        ]
         loader.skip(*(f"{name}.{i}" for i in range(len(self.layers), config.layers)))
 
     def __call__(
@@ -173,13 +222,25 @@ class Siglip:
     """Up to its last block."""
 
     def __init__(
-        self, loader: Loader, config: TowerConfig, name: str, depths: Sequence[int] = (), *, fast: bool = False
+        self,
+        loader: Loader,
+        config: TowerConfig,
+        name: str,
+        depths: Sequence[int] = (),
+        *,
+        fast: bool = False,
     ) -> None:
         kernel = (3, config.patch, config.patch)
-        self.patch = Linear(loader, {f"{name}.embeddings.patch_embedding": config.width}, kernel, bias=True)
-        self.positions = Embedding(loader, f"{name}.embeddings.position_embedding", config.side**2, config.width)
+        self.patch = Linear(
+            loader, {f"{name}.embeddings.patch_embedding": config.width}, kernel, bias=True
+        )
+        self.positions = Embedding(
+            loader, f"{name}.embeddings.position_embedding", config.side**2, config.width
+        )
         self.blocks = Tower(loader, config, f"{name}.encoder.layers", Block(fast=fast), depths)
 
-    def __call__(self, x: Tensor, routing: Routing, tiles: int) -> Generator[None, None, list[Tensor]]:
+    def __call__(
+        self, x: Tensor, routing: Routing, tiles: int
+    ) -> Generator[None, None, list[Tensor]]:
         positions = self.positions(torch.arange(len(x) // tiles).repeat(tiles), routing)
         return self.blocks(self.patch(x, routing, positions), routing, tiles)

@@ -16,9 +16,17 @@ from lorgnette.core import checks
 from lorgnette.core.errors import CheckpointError, InputError
 
 CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "vit.safetensors")  # ms-swift saves a fully trained tower in the second
+_WEIGHTS = (
+    "adapter_model.safetensors",
+    "vit.safetensors",
+)  # ms-swift saves a fully trained tower in the second
 _PICKLES = ("vit.bin", "non_lora_trainables.bin")
-HUB_FILES = (CONFIG, "tokenizer.json", "[!m]*.safetensors", *_PICKLES)  # all but a model's own weights
+HUB_FILES = (
+    CONFIG,
+    "tokenizer.json",
+    "[!m]*.safetensors",
+    *_PICKLES,
+)  # all but a model's own weights
 
 Role = Literal["down", "up", "up_bias", "magnitude", "rows", "weight", "bias"]
 _NAME = r"(?:\.(?!weight$|bias$)\w+)?"  # the adapter's own, which a raw state dict keeps
@@ -70,7 +78,9 @@ class PeftFolder:
     def __init__(self, folder: Path) -> None:
         self.config = read_json(folder / CONFIG)
         if not self.config:
-            raise InputError(f"It has no {CONFIG}. Name the folder that PEFT's save_pretrained wrote.")
+            raise InputError(
+                f"It has no {CONFIG}. Name the folder that PEFT's save_pretrained wrote."
+            )
         _check_config(self.config)
         self._tensors = Tensors(_weight_files(folder))
         self.added_tokens = _added_tokens(folder / "tokenizer.json")
@@ -79,30 +89,47 @@ class PeftFolder:
         """Without their tensors, which `read` adds."""
         found: dict[str, SavedModule] = {}
         for key in sorted(self._tensors.names):
-            name = re.sub(r"\.modules_to_save(?:\.\w+)?(?=\.)", "", key.removeprefix("base_model.model."))
+            name = re.sub(
+                r"\.modules_to_save(?:\.\w+)?(?=\.)", "", key.removeprefix("base_model.model.")
+            )
             path, role = next(
                 (match[1], role)
                 for end, role in _SUFFIXES.items()
                 if (match := re.fullmatch(f"(.*?){end}", name, re.S))
             )
-            if (other := found.setdefault(path, SavedModule(path)).keys.setdefault(role, key)) != key:
-                raise InputError(f"Tensors {other} and {key} name the same weight. Save one adapter to a folder.")
+            if (
+                other := found.setdefault(path, SavedModule(path)).keys.setdefault(role, key)
+            ) != key:
+                raise InputError(
+                    f"Tensors {other} and {key} name the same weight. Save one adapter to a folder."
+                )
         if not found:
-            raise InputError("It holds no tensors. Gather a sharded model's weights before saving it.")
+            raise InputError(
+                "It holds no tensors. Gather a sharded model's weights before saving it."
+            )
         return iter(found.values())
 
     def read(self, module: SavedModule) -> None:
         for role, key in module.keys.items():
             module.tensors[role] = tensor = self._tensors.read(key)
             if not tensor.isfinite().all():
-                raise InputError(f"Tensor {key} holds NaN or infinity. Use a checkpoint from before training diverged.")
+                raise InputError(
+                    f"Tensor {key} holds NaN or infinity. Use a checkpoint from before training diverged."
+                )
         if "down" in module.keys:
-            rank, alpha = (self._setting(module.path, *keys) for keys in (("rank", "r"), ("alpha", "lora_alpha")))
+            rank, alpha = (
+                self._setting(module.path, *keys)
+                for keys in (("rank", "r"), ("alpha", "lora_alpha"))
+            )
             down, key = module.tensors["down"], module.keys["down"]
             if down.ndim < 2 or not down.numel():
-                raise InputError(f"Tensor {key} is empty or flat. Gather a sharded model's weights before saving it.")
+                raise InputError(
+                    f"Tensor {key} is empty or flat. Gather a sharded model's weights before saving it."
+                )
             if len(down) != rank:
-                raise InputError(f"Tensor {key} has rank {len(down)}, but {CONFIG} says {rank:g}. Save both together.")
+                raise InputError(
+                    f"Tensor {key} has rank {len(down)}, but {CONFIG} says {rank:g}. Save both together."
+                )
             for option, (role, suffix) in _EXTRAS.items():
                 if bool(self.config.get(option)) != (role in module.keys):
                     raise InputError(
@@ -112,8 +139,14 @@ class PeftFolder:
             module.scaling = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         if "rows" in module.keys:
             ids = self.config.get("trainable_token_indices")
-            if isinstance(ids, dict):  # a tied head is saved under its own name, with the embedding's rows
-                saved = [each for end, each in ids.items() if any(f"{end}.token_" in k for k in self._tensors.names)]
+            if isinstance(
+                ids, dict
+            ):  # a tied head is saved under its own name, with the embedding's rows
+                saved = [
+                    each
+                    for end, each in ids.items()
+                    if any(f"{end}.token_" in k for k in self._tensors.names)
+                ]
                 only = saved[0] if len(saved) == 1 else None
                 ids = next((each for end, each in ids.items() if module.path.endswith(end)), only)
             name = f"trainable_token_indices for {module.keys['rows']}"
@@ -121,24 +154,33 @@ class PeftFolder:
 
     def _setting(self, path: str, kind: str, default: str) -> float:
         """The first pattern that matches the path as it was saved."""
-        for pattern, value in checks.mapping(f"{kind}_pattern", self.config.get(f"{kind}_pattern")).items():
+        for pattern, value in checks.mapping(
+            f"{kind}_pattern", self.config.get(f"{kind}_pattern")
+        ).items():
             try:
                 if re.match(rf"(.*\.)?({pattern})$", path):
                     return checks.number(f"{kind}_pattern[{pattern!r}]", value)
             except re.error as error:
-                raise InputError(f"{kind}_pattern has a bad pattern {pattern!r} ({error}). Correct it.") from None
+                raise InputError(
+                    f"{kind}_pattern has a bad pattern {pattern!r} ({error}). Correct it."
+                ) from None
         return checks.number(default, self.config.get(default, 8))
 
 
 def signature(folder: Path) -> tuple[object, ...]:
     """Changes whenever the adapter's files do. It only saves reading them again: caches go by content."""
     found = (path.stat() for name in (CONFIG, *_WEIGHTS) if (path := folder / name).is_file())
-    return (folder.resolve(), *((each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found))
+    return (
+        folder.resolve(),
+        *((each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found),
+    )
 
 
 def _check_config(config: Json) -> None:
     if config.get("peft_type", "LORA") != "LORA":
-        raise InputError(f"Its peft_type is {checks.show(config['peft_type'])}, not LORA. Merge it into the model.")
+        raise InputError(
+            f"Its peft_type is {checks.show(config['peft_type'])}, not LORA. Merge it into the model."
+        )
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
         raise InputError(
             f"With init_lora_weights={checks.show(start)} it was trained on a changed base. Convert it to a plain "
@@ -173,5 +215,7 @@ def _weight_files(folder: Path) -> list[Path]:
     for path in sorted(folder.iterdir()):
         known = path.name in _WEIGHTS or (beside_model and path.name.startswith("model"))
         if path.name in _PICKLES or (path.suffix == ".safetensors" and not known):
-            raise InputError(f"The weights in {path.name} would be left out. Save them in {_WEIGHTS[1]}, or remove it.")
+            raise InputError(
+                f"The weights in {path.name} would be left out. Save them in {_WEIGHTS[1]}, or remove it."
+            )
     return [folder / name for name in _WEIGHTS if (folder / name).is_file()]

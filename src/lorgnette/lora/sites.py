@@ -10,7 +10,9 @@ from torch import Tensor
 from lorgnette.checkpoints.names import Respelling
 
 Part = Literal["tower", "connector", "language model"]
-Kind = Literal["linear", "table", "plain", "bare"]  # the last two can only be replaced; a bare one is no module
+Kind = Literal[
+    "linear", "table", "plain", "bare"
+]  # the last two can only be replaced; a bare one is no module
 PARTS: tuple[Part, ...] = ("tower", "connector", "language model")
 
 
@@ -61,8 +63,12 @@ def variants(changes: Mapping[Site, Change]) -> Iterator[tuple[Owner, Any]]:
 @dataclass
 class Sites:
     by_name: dict[str, Site] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)  # modules that the checkpoint has but that never run
-    shared: set[str] = field(default_factory=set)  # names of those that other processes run, whole or in part
+    unused: list[str] = field(
+        default_factory=list
+    )  # modules that the checkpoint has but that never run
+    shared: set[str] = field(
+        default_factory=set
+    )  # names of those that other processes run, whole or in part
     spellings: Sequence[Respelling] = ()
     token_id: Callable[[str], int | None] = lambda _: None
 

@@ -33,7 +33,9 @@ class AdapterStore:
     def __init__(self, sites: Sites, capacity: int, max_rank: int) -> None:
         self._sites, self._capacity, self._max_rank = sites, capacity, max_rank
         self._held: OrderedDict[Key, Ticket] = OrderedDict()
-        self._alive: WeakValueDictionary[Key, Ticket] = WeakValueDictionary()  # also evicted ones still in use
+        self._alive: WeakValueDictionary[Key, Ticket] = (
+            WeakValueDictionary()
+        )  # also evicted ones still in use
         self._loading: dict[Ticket, Generator[None, None, None]] = {}
         self._none = Ticket(NO_ADAPTER)
 
@@ -92,13 +94,21 @@ class AdapterStore:
             del self._loading[ticket]
         except BaseException as error:
             del self._loading[ticket]
-            ticket.error = error if isinstance(error, Exception) else InputError("Loading the adapter was interrupted.")
+            ticket.error = (
+                error
+                if isinstance(error, Exception)
+                else InputError("Loading the adapter was interrupted.")
+            )
             if not isinstance(error, Exception):
                 raise
-            if isinstance(error, InputError):  # its frames hold the ticket and the tensors, in a cycle
+            if isinstance(
+                error, InputError
+            ):  # its frames hold the ticket and the tensors, in a cycle
                 ticket.error = InputError(str(error))
 
-    def _load(self, folders: Sequence[Path], key: Key, ticket: Ticket) -> Generator[None, None, None]:
+    def _load(
+        self, folders: Sequence[Path], key: Key, ticket: Ticket
+    ) -> Generator[None, None, None]:
         opened = []
         for folder in folders:
             with _naming(folder):
@@ -109,7 +119,11 @@ class AdapterStore:
             with _naming(folder):
                 yield from binding.add(saved)
                 if problems := binding.findings.problems:
-                    more = f" `lorgnette inspect` lists {len(problems) - 1} more." if len(problems) > 1 else ""
+                    more = (
+                        f" `lorgnette inspect` lists {len(problems) - 1} more."
+                        if len(problems) > 1
+                        else ""
+                    )
                     raise InputError(problems[0] + more)
         ticket.adapter = yield from binding.finish()
         log.info("Loaded adapter %s; %s.", " + ".join(map(_label, folders)), binding.findings)

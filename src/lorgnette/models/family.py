@@ -23,7 +23,9 @@ from lorgnette.models.shared import DECODER
 class Vision(Protocol):
     """A tower and its connector."""
 
-    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+    def encode(
+        self, tiles: Sequence[Tile], routing: Routing
+    ) -> Generator[None, None, Sequence[Tensor]]:
         """Each tile's rows. Yields after each layer, so that the engine can pause or cancel there."""
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features: ...
@@ -42,7 +44,9 @@ class PageStyle:
 
     prompt: str
     markup: Literal["doctags", "markdown"]
-    long_side: int | None = None  # pixels to render a PDF's page at, for a model that does not resize to its own size
+    long_side: int | None = (
+        None  # pixels to render a PDF's page at, for a model that does not resize to its own size
+    )
 
 
 class Family:
@@ -51,7 +55,9 @@ class Family:
     decoder: DecoderConfig
     decoder_name = DECODER  # the module that holds its layers
     placeholder: str | None = None  # stands for one image in a raw prompt
-    placeholder_token: str | None = None  # a special token that does too, where the placeholder is plain text
+    placeholder_token: str | None = (
+        None  # a special token that does too, where the placeholder is plain text
+    )
     stop_tokens: Sequence[str] = ()  # end a turn, whatever the configs say
     content_format = "auto"  # what the chat template is given: strings, lists of parts ("openai"), or what it takes
     task_tags: frozenset[str] = frozenset()  # special tokens that users may type in a chat message
@@ -60,7 +66,9 @@ class Family:
     spellings: Sequence[Respelling] = ()  # from other names of its modules to ours
     trained_as_stored = False  # whether PEFT sees the names in its files, rather than ours
     ships_adapter = False  # whether an adapter beside its weights belongs to requests with images
-    deepstack_layers: tuple[int, ...] = ()  # where features are added, if they do not replace the embeddings
+    deepstack_layers: tuple[
+        int, ...
+    ] = ()  # where features are added, if they do not replace the embeddings
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -80,9 +88,21 @@ class Family:
             config,
             config.get("text_config") or config.get("llm_config", {}),
         )
-        ids: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+        ids: Any = next(
+            (
+                source["eos_token_id"]
+                for source in sources
+                if source.get("eos_token_id") is not None
+            ),
+            [],
+        )
         named = map(self.checkpoint.tokenizer.token_to_id, self.stop_tokens)
-        return frozenset([*(ids if isinstance(ids, list) else [ids]), *(each for each in named if each is not None)])
+        return frozenset(
+            [
+                *(ids if isinstance(ids, list) else [ids]),
+                *(each for each in named if each is not None),
+            ]
+        )
 
     @property
     def feature_width(self) -> int:
@@ -92,13 +112,19 @@ class Family:
         """What PEFT calls a module when it trains on this checkpoint."""
         return site.stored_name if self.trained_as_stored else site.name
 
-    def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
+    def plan(
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+    ) -> ImagePlan:
         """Lays out an image of (width, height). `options` are `mm_processor_kwargs`; unknown ones are refused."""
-        raise InputError(f"{self.checkpoint.name} reads text only. Remove the image, or load a vision model.")
+        raise InputError(
+            f"{self.checkpoint.name} reads text only. Remove the image, or load a vision model."
+        )
 
     def plan_rows(self, count: int) -> ImagePlan:
         """Lays out an image of which only the number of encoded rows is known."""
-        raise InputError("This model's prompt depends on an image's shape. Pass what encode_images returns, whole.")
+        raise InputError(
+            "This model's prompt depends on an image's shape. Pass what encode_images returns, whole."
+        )
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
         """The tiles of an RGB image, in the order that `Vision.assemble` expects."""

@@ -40,9 +40,18 @@ _OLDER_KEYS = {
 class Granite(Family):
     placeholder = "<image>"
     task_tags = frozenset(
-        {"<chart2code>", "<chart2csv>", "<chart2summary>", "<tables_json>", "<tables_html>", "<tables_otsl>"}
+        {
+            "<chart2code>",
+            "<chart2csv>",
+            "<chart2summary>",
+            "<tables_json>",
+            "<tables_html>",
+            "<tables_otsl>",
+        }
     )
-    page = PageStyle("Convert this page to Markdown. Keep all of its text, in reading order.", "markdown")
+    page = PageStyle(
+        "Convert this page to Markdown. Keep all of its text, in reading order.", "markdown"
+    )
     content_format = "openai"  # its template indents content that comes as a plain string
     ships_adapter = True
     spellings = (
@@ -55,32 +64,49 @@ class Granite(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         given = {key: value for key, value in checkpoint.config.items() if value is not None}
-        self.config = config = {_OLDER_KEYS[key]: given[key] for key in _OLDER_KEYS if key in given} | given
+        self.config = config = {
+            _OLDER_KEYS[key]: given[key] for key in _OLDER_KEYS if key in given
+        } | given
         decoder = DecoderConfig.parse({"model_type": "granite"} | config["text_config"])
-        self.decoder = replace(decoder, tied=decoder.tied or config.get("tie_word_embeddings", False))
+        self.decoder = replace(
+            decoder, tied=decoder.tied or config.get("tie_word_embeddings", False)
+        )
         self.tower = TowerConfig.parse(SIGLIP_DEFAULTS | config["vision_config"])
-        self.processor: dict[str, Any] = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
+        self.processor: dict[str, Any] = {
+            "resample": Resampling.BICUBIC
+        } | checkpoint.image_processor
         require_standard_pixels(self.processor, self.tower.tile)
         # Queries and patches along a window's side. The fraction must not be reduced.
         rate = re.fullmatch(r"([1-9]\d*)/([1-9]\d*)", str(config["downsample_rate"]))
         if not rate or int(rate[2]) != 2 * int(rate[1]) or self.tower.side % int(rate[2]):
-            raise CheckpointError(f"downsample_rate {config['downsample_rate']} must halve whole windows. Correct it.")
+            raise CheckpointError(
+                f"downsample_rate {config['downsample_rate']} must halve whole windows. Correct it."
+            )
         self.queries, self.window = map(int, rate.groups())
         self.side = self.tower.side // self.window * self.queries  # rows along a tile's side
         for key, value in ("vision_feature_select_strategy", "full"), ("spatial_stride", 2):
             if config.get(key, value) != value:
-                raise CheckpointError(f"{key} must be {value!r}, not {config[key]!r}. Correct config.json.")
+                raise CheckpointError(
+                    f"{key} must be {value!r}, not {config[key]!r}. Correct config.json."
+                )
         # For each stream: its projector, the tower's depth, the corner that it samples if any, and the decoder's layer.
         self.streams: list[tuple[str, int, int | None, int]] = [
             (f"model.layerwise_projectors.{i}", self.tower.depth(state), None, layer)
             for i, (state, layer) in enumerate(config["deepstack_layer_map"])
         ]
         if config.get("use_spatial_sampling", True):
-            depth, layers = self.tower.depth(config.get("spatial_vision_layer", -1)), config["spatial_target_layers"]
-            self.streams += [(f"model.spatial_projectors.{i}", depth, i, layer) for i, layer in enumerate(layers)]
+            depth, layers = (
+                self.tower.depth(config.get("spatial_vision_layer", -1)),
+                config["spatial_target_layers"],
+            )
+            self.streams += [
+                (f"model.spatial_projectors.{i}", depth, i, layer) for i, layer in enumerate(layers)
+            ]
         self.deepstack_layers = layers = tuple(stream[3] for stream in self.streams)
         if len(set(layers).intersection(range(decoder.layers))) != len(layers):
-            raise CheckpointError(f"Image features need distinct decoder layers, not {layers}. Correct config.json.")
+            raise CheckpointError(
+                f"Image features need distinct decoder layers, not {layers}. Correct config.json."
+            )
         self.newlines = config.get("use_image_newline_parameter", True)
         self._canvases = [(width, height) for height, width in config["image_grid_pinpoints"]]
         self._image_id = config["image_token_index"]
@@ -90,12 +116,19 @@ class Granite(Family):
         """4.0 trains its MLP fused. transformers renames the tower as it loads it."""
         return site.stored_name if ".shared_mlp." in site.stored_name else site.name
 
-    def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
+    def plan(
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+    ) -> ImagePlan:
         """The layout is the columns and rows of tiles, then the columns and rows of padding trimmed from each edge."""
         (width, height), tile, canvases = size, self.tower.tile, self._canvases
-        most = tile_count(with_options({"max_tiles": max(w * h for w, h in canvases) // tile**2}, options), "max_tiles")
+        most = tile_count(
+            with_options({"max_tiles": max(w * h for w, h in canvases) // tile**2}, options),
+            "max_tiles",
+        )
         if not (canvases := [(w, h) for w, h in canvases if w * h <= most * tile**2]):
-            raise InputError(f"mm_processor_kwargs max_tiles={most} is below this model's smallest grid. Raise it.")
+            raise InputError(
+                f"mm_processor_kwargs max_tiles={most} is below this model's smallest grid. Raise it."
+            )
 
         def merit(canvas: tuple[int, int]) -> tuple[int, int]:
             scale = min(canvas[0] / width, canvas[1] / height)
@@ -115,15 +148,25 @@ class Granite(Family):
         return ImagePlan.of_rows(self._image_id, count)
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
-        (columns, rows, *_), tile, resample = plan.layout, self.tower.tile, self.processor["resample"]
+        (columns, rows, *_), tile, resample = (
+            plan.layout,
+            self.tower.tile,
+            self.processor["resample"],
+        )
         canvas = PIL.Image.new("RGB", (columns * tile, rows * tile))
         across, down = canvas.width / image.width, canvas.height / image.height
         width = canvas.width if across < down else min(math.ceil(image.width * down), canvas.width)
-        height = min(math.ceil(image.height * across), canvas.height) if across < down else canvas.height
-        canvas.paste(
-            image.resize((width, height), resample), ((canvas.width - width) // 2, (canvas.height - height) // 2)
+        height = (
+            min(math.ceil(image.height * across), canvas.height) if across < down else canvas.height
         )
-        return [np.asarray(image.resize((tile, tile), resample)), *shared.grid_tiles(canvas, columns, rows)]
+        canvas.paste(
+            image.resize((width, height), resample),
+            ((canvas.width - width) // 2, (canvas.height - height) // 2),
+        )
+        return [
+            np.asarray(image.resize((tile, tile), resample)),
+            *shared.grid_tiles(canvas, columns, rows),
+        ]
 
     def load_vision(self, loader: Loader) -> "_Vision":
         return _Vision(loader, self)
@@ -139,7 +182,9 @@ class _Projector:
         self._head_dim = width // config.get("num_attention_heads", width // 64)
 
         def linear(*modules: str, inputs: int = width) -> Linear:
-            return Linear(loader, {f"{layer}.{module}": width for module in modules}, inputs, bias=True)
+            return Linear(
+                loader, {f"{layer}.{module}": width for module in modules}, inputs, bias=True
+            )
 
         def norm(module: str) -> Norm:
             return Norm(loader, module, width, config.get("layer_norm_eps", 1e-12), centred=True)
@@ -158,10 +203,18 @@ class _Projector:
             for kind in ("attention", "crossattention")
         ]
         activation = activation_named(config.get("hidden_act", "gelu"))
-        self.up = Linear(loader, {f"{layer}.intermediate_query.dense": inner}, width, bias=True, activation=activation)
+        self.up = Linear(
+            loader,
+            {f"{layer}.intermediate_query.dense": inner},
+            width,
+            bias=True,
+            activation=activation,
+        )
         self.down = linear("output_query.dense", inputs=inner)
         last = norm(f"{layer}.output_query.LayerNorm")
-        self.out = Linear(loader, {f"{name}.out_linear": family.decoder.width}, width, bias=True, norm=last)
+        self.out = Linear(
+            loader, {f"{name}.out_linear": family.decoder.width}, width, bias=True, norm=last
+        )
 
     def __call__(self, state: Tensor, routing: Routing, tiles: int) -> Tensor:
         """The tiles' grids of (side, side, decoder width), one above another."""
@@ -182,24 +235,43 @@ class _Projector:
             k, v = key_value(context, routing).chunk(2, dim=1)
             y = self._ops.attention(query(x, routing), k, v, dim, dim**-0.5, segments=across * down)
             x = norm(out(y, routing, x), routing)
-        return _join(self.out(self.down(self.up(x, routing), routing, x), routing), across, down, family.queries)
+        return _join(
+            self.out(self.down(self.up(x, routing), routing, x), routing),
+            across,
+            down,
+            family.queries,
+        )
 
 
 def _join(squares: Tensor, columns: int, rows: int, side: int) -> Tensor:
     """Squares of `side` by `side` rows, one after another, as one grid."""
-    return squares.reshape(rows, columns, side, side, -1).transpose(1, 2).reshape(rows * side, columns * side, -1)
+    return (
+        squares.reshape(rows, columns, side, side, -1)
+        .transpose(1, 2)
+        .reshape(rows * side, columns * side, -1)
+    )
 
 
 class _Vision:
     def __init__(self, loader: Loader, family: Granite) -> None:
         self._family, self._device = family, loader.ops.device
-        self.tower = Siglip(loader.of("tower"), family.tower, _TOWER, [stream[1] for stream in family.streams])
+        self.tower = Siglip(
+            loader.of("tower"), family.tower, _TOWER, [stream[1] for stream in family.streams]
+        )
         loader.skip(f"{_TOWER}.post_layernorm", f"{_TOWER}.head")
         loader = loader.of("connector")
-        self.projectors = [_Projector(loader, family, name, corner) for name, _, corner, _ in family.streams]
-        self.newline = Parameter(loader, "model.image_newline", family.decoder.width) if family.newlines else None
+        self.projectors = [
+            _Projector(loader, family, name, corner) for name, _, corner, _ in family.streams
+        ]
+        self.newline = (
+            Parameter(loader, "model.image_newline", family.decoder.width)
+            if family.newlines
+            else None
+        )
 
-    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+    def encode(
+        self, tiles: Sequence[Tile], routing: Routing
+    ) -> Generator[None, None, Sequence[Tensor]]:
         """The streams lie side by side in each row."""
         x = patches(tiles, self._family.tower.patch, self._family.processor, self._device)
         states = yield from self.tower(x, routing, len(tiles))
@@ -214,5 +286,7 @@ class _Vision:
         grid = _join(torch.cat(list(tiles[1:])), columns, rows, self._family.side)
         grid = grid[trim_y : grid.shape[0] - trim_y, trim_x : grid.shape[1] - trim_x]
         if self.newline:
-            grid = torch.cat([grid, self.newline(routing).repeat(len(grid), 1, len(self.projectors))], dim=1)
+            grid = torch.cat(
+                [grid, self.newline(routing).repeat(len(grid), 1, len(self.projectors))], dim=1
+            )
         return Features.of(torch.cat([tiles[0], grid.flatten(0, 1)]), self._family.deepstack_layers)

@@ -30,8 +30,17 @@ from lorgnette.models.options import flag, require_standard_pixels, tile_count, 
 log = logging.getLogger(__name__)
 
 _TOWER, _CONNECTOR = "model.vision_tower", "model.multi_modal_projector"
-_TOWER_DEFAULTS = {"image_size": 448, "patch_size": 14, "layer_norm_eps": 1e-6, "hidden_act": "gelu"}
-_PIXELS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225), "resample": Resampling.BICUBIC}
+_TOWER_DEFAULTS = {
+    "image_size": 448,
+    "patch_size": 14,
+    "layer_norm_eps": 1e-6,
+    "hidden_act": "gelu",
+}
+_PIXELS = {
+    "image_mean": (0.485, 0.456, 0.406),
+    "image_std": (0.229, 0.224, 0.225),
+    "resample": Resampling.BICUBIC,
+}
 _HF_OPTIONS = {
     "min_patches": "min_dynamic_patch",
     "max_patches": "max_dynamic_patch",
@@ -46,15 +55,23 @@ Grid = tuple[int, int]  # columns, rows
 class InternVL(Family):
     placeholder = "<image>"
     placeholder_token = "<IMG_CONTEXT>"
-    page = PageStyle("Convert this page to Markdown. Keep all of its text, in reading order.", "markdown")
+    page = PageStyle(
+        "Convert this page to Markdown. Keep all of its text, in reading order.", "markdown"
+    )
     spellings = (
         (r"^mlp1\.0\b", f"{_CONNECTOR}.layer_norm"),
         (r"^mlp1\.1\b", f"{_CONNECTOR}.linear_1"),
         (r"^mlp1\.3\b", f"{_CONNECTOR}.linear_2"),
         (r"^vision_model\.encoder\.layers\b", f"{_TOWER}.encoder.layer"),
         (r"^vision_model\.embeddings\.class_embedding", f"{_TOWER}.embeddings.cls_token"),
-        (r"^vision_model\.embeddings\.position_embedding", f"{_TOWER}.embeddings.position_embeddings"),
-        (r"^vision_model\.embeddings\.patch_embedding", f"{_TOWER}.embeddings.patch_embeddings.projection"),
+        (
+            r"^vision_model\.embeddings\.position_embedding",
+            f"{_TOWER}.embeddings.position_embeddings",
+        ),
+        (
+            r"^vision_model\.embeddings\.patch_embedding",
+            f"{_TOWER}.embeddings.patch_embeddings.projection",
+        ),
         (r"\.attn\.qkv\b", shared.split_qkv(".attention")),
         (r"\.attn\.proj\b", ".attention.projection_layer"),
         (r"\.attn\.", ".attention."),
@@ -80,24 +97,39 @@ class InternVL(Family):
         if original:
             h2ovl = config.get("model_type") == "h2ovl_chat"
             if config.get("use_backbone_lora") or config.get("use_llm_lora"):
-                raise CheckpointError("use_backbone_lora or use_llm_lora is set, so the LoRA is unmerged. Merge it.")
+                raise CheckpointError(
+                    "use_backbone_lora or use_llm_lora is set, so the LoRA is unmerged. Merge it."
+                )
             if config.get("pad2square"):
-                raise CheckpointError("pad2square is not supported. Use a model that tiles its images.")
+                raise CheckpointError(
+                    "pad2square is not supported. Use a model that tiles its images."
+                )
             self.processor: dict[str, Any] = _PIXELS
-            self.tiling |= {"max_dynamic_patch": 6, "dynamic_image_size": False, "use_thumbnail": False}
+            self.tiling |= {
+                "max_dynamic_patch": 6,
+                "dynamic_image_size": False,
+                "use_thumbnail": False,
+            }
             self.tiling |= {key: config[key] for key in self.tiling if config.get(key) is not None}
             self.depth = self.tower.depth(config.get("select_layer", -4 if h2ovl else -1))
             self.by_columns = config.get("ps_version", "v1") == "v1"
         else:
-            self.decoder = replace(self.decoder, tied=self.decoder.tied or config.get("tie_word_embeddings", True))
+            self.decoder = replace(
+                self.decoder, tied=self.decoder.tied or config.get("tie_word_embeddings", True)
+            )
             self.processor = _PIXELS | checkpoint.image_processor
             require_standard_pixels(self.processor)
             # The file says crop_to_patches is off, but transformers' processor always turns it on.
             self.tiling["min_dynamic_patch"] = self.processor.get("min_patches", 1)
             self.tiling["max_dynamic_patch"] = self.processor.get("max_patches", 12)
-            self.depth, self.by_columns = self.tower.depth(config.get("vision_feature_layer", -1)), False
+            self.depth, self.by_columns = (
+                self.tower.depth(config.get("vision_feature_layer", -1)),
+                False,
+            )
             if config.get("vision_feature_select_strategy", "default") != "default":
-                raise CheckpointError("vision_feature_select_strategy must be 'default'. Correct config.json.")
+                raise CheckpointError(
+                    "vision_feature_select_strategy must be 'default'. Correct config.json."
+                )
         self.tile = config.get("force_image_size") or self.tower.tile
         self._rows = (self.tile // self.tower.patch // self.shuffle) ** 2
         self._ids = [checkpoint.token_id(token) for token in ("<img>", "<IMG_CONTEXT>", "</img>")]
@@ -109,23 +141,38 @@ class InternVL(Family):
         if config.get("template") == "h2ogpt2":
             return shared.chat_template(_H2O_TURN)
         if config.get("template") == "internvl2_5":
-            return shared.chat_template(shared.CHATML_TURN, system=config.get("system_message") or _SYSTEM)
+            return shared.chat_template(
+                shared.CHATML_TURN, system=config.get("system_message") or _SYSTEM
+            )
         if self.trained_as_stored:
-            log.warning("Template %r is unknown, so the tokenizer's own is used.", config.get("template"))
+            log.warning(
+                "Template %r is unknown, so the tokenizer's own is used.", config.get("template")
+            )
         return super().chat_template
 
-    def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
+    def plan(
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+    ) -> ImagePlan:
         """The layout is the columns and rows of each pass. The thumbnail is a last pass of one tile."""
-        settings = with_options(self.tiling, {_HF_OPTIONS.get(key, key): value for key, value in options.items()})
-        fewest, most = tile_count(settings, "min_dynamic_patch"), tile_count(settings, "max_dynamic_patch")
+        settings = with_options(
+            self.tiling, {_HF_OPTIONS.get(key, key): value for key, value in options.items()}
+        )
+        fewest, most = (
+            tile_count(settings, "min_dynamic_patch"),
+            tile_count(settings, "max_dynamic_patch"),
+        )
         if fewest > most:
-            raise InputError(f"mm_processor_kwargs min_dynamic_patch is {fewest}, above max_dynamic_patch. Lower it.")
+            raise InputError(
+                f"mm_processor_kwargs min_dynamic_patch is {fewest}, above max_dynamic_patch. Lower it."
+            )
         thumbnail, msac = flag(settings, "use_thumbnail"), flag(settings, "use_msac")
         if not flag(settings, "dynamic_image_size"):
             fewest = most = 1
         if msac and image_count == 1:
             first = self._closest(size, _grids(1, most))
-            second = self._closest(size, [g for g in _grids(3, most) if first[0] % g[0] and first[1] % g[1]])
+            second = self._closest(
+                size, [g for g in _grids(3, most) if first[0] % g[0] and first[1] % g[1]]
+            )
             passes = [*(grid for grid in (second, first) if grid != (1, 1)), (1, 1)]
         else:
             first = self._closest(size, _grids(fewest, most))
@@ -135,7 +182,9 @@ class InternVL(Family):
 
     def plan_rows(self, count: int) -> ImagePlan:
         if count % self._rows:
-            raise InputError(f"Image embeddings must have {self._rows} rows for each tile, got {count}.")
+            raise InputError(
+                f"Image embeddings must have {self._rows} rows for each tile, got {count}."
+            )
         start, context, end = self._ids
         return ImagePlan((), (start, *[context] * count, end), tuple(range(1, count + 1)))
 
@@ -144,14 +193,18 @@ class InternVL(Family):
         best, least = (1, 1), float("inf")
         for columns, rows in grids:
             gap = abs(size[0] / size[1] - columns / rows)
-            if gap < least or (gap == least and size[0] * size[1] > self.tile**2 * columns * rows / 2):
+            if gap < least or (
+                gap == least and size[0] * size[1] > self.tile**2 * columns * rows / 2
+            ):
                 best, least = (columns, rows), gap
         return best
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
         tiles: list[Pixels] = []
         for columns, rows in np.reshape(plan.layout, (-1, 2)).tolist():
-            resized = image.resize((columns * self.tile, rows * self.tile), self.processor["resample"])
+            resized = image.resize(
+                (columns * self.tile, rows * self.tile), self.processor["resample"]
+            )
             tiles += shared.grid_tiles(resized, columns, rows)
         return tiles
 
@@ -160,48 +213,88 @@ class InternVL(Family):
 
 
 def _grids(fewest: int, most: int) -> list[Grid]:
-    return [(c, count // c) for count in range(fewest, most + 1) for c in range(1, count + 1) if count % c == 0]
+    return [
+        (c, count // c)
+        for count in range(fewest, most + 1)
+        for c in range(1, count + 1)
+        if count % c == 0
+    ]
 
 
 class _Vision:
     def __init__(self, loader: Loader, family: InternVL) -> None:
-        self._family, config, vision = family, family.tower, family.checkpoint.config["vision_config"]
+        self._family, config, vision = (
+            family,
+            family.tower,
+            family.checkpoint.config["vision_config"],
+        )
         original, width, embeddings = family.trained_as_stored, config.width, f"{_TOWER}.embeddings"
         block = Block(
             norms=("layernorm_before", "layernorm_after"),
             attention="attention",
             out="attention.projection_layer",
-            centred=vision.get("norm_type", "rms_norm" if original else "layer_norm") == "layer_norm",
+            centred=vision.get("norm_type", "rms_norm" if original else "layer_norm")
+            == "layer_norm",
             qkv_bias=vision.get("qkv_bias" if original else "attention_bias", False),
             qk_norm=vision.get("qk_normalization" if original else "use_qk_norm", original),
             gains=("lambda_1", "lambda_2"),
         )
         loader, self._device = loader.of("tower"), loader.ops.device
         kernel = (3, config.patch, config.patch)
-        self.patch = Linear(loader, {f"{embeddings}.patch_embeddings.projection": width}, kernel, bias=True)
+        self.patch = Linear(
+            loader, {f"{embeddings}.patch_embeddings.projection": width}, kernel, bias=True
+        )
         self.first_row = Parameter(loader, f"{embeddings}.cls_token", 1, 1, width)
-        self.positions = Parameter(loader, f"{embeddings}.position_embeddings", 1, config.side**2 + 1, width)
+        self.positions = Parameter(
+            loader, f"{embeddings}.position_embeddings", 1, config.side**2 + 1, width
+        )
         self.blocks = Tower(loader, config, f"{_TOWER}.encoder.layer", block, [family.depth])
         self.norm = None
-        if vision.get("use_mean_pooling", True) or family.checkpoint.config.get("vision_feature_layer", -1) != -1:
+        if (
+            vision.get("use_mean_pooling", True)
+            or family.checkpoint.config.get("vision_feature_layer", -1) != -1
+        ):
             loader.skip(f"{_TOWER}.layernorm")
         else:
             self.norm = Norm(loader, f"{_TOWER}.layernorm", width, config.eps, centred=True)
 
-        loader, merged, out = loader.of("connector"), width * family.shuffle**2, family.decoder.width
+        loader, merged, out = (
+            loader.of("connector"),
+            width * family.shuffle**2,
+            family.decoder.width,
+        )
         activation = activation_named(family.checkpoint.config.get("projector_hidden_act", "gelu"))
         norm = Norm(loader, f"{_CONNECTOR}.layer_norm", merged, 1e-5, centred=True)
-        self.up = Linear(loader, {f"{_CONNECTOR}.linear_1": out}, merged, bias=True, norm=norm, activation=activation)
+        self.up = Linear(
+            loader,
+            {f"{_CONNECTOR}.linear_1": out},
+            merged,
+            bias=True,
+            norm=norm,
+            activation=activation,
+        )
         self.down = Linear(loader, {f"{_CONNECTOR}.linear_2": out}, out, bias=True)
 
-    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+    def encode(
+        self, tiles: Sequence[Tile], routing: Routing
+    ) -> Generator[None, None, Sequence[Tensor]]:
         family, config = self._family, self._family.tower
         side, positions = family.tile // config.patch, self.positions(routing)[0]
         if side != config.side:
             grid = positions[1:].T.reshape(1, -1, config.side, config.side)
-            positions = torch.cat([positions[:1], functional.interpolate(grid, side, mode="bicubic")[0].flatten(1).T])
-        count, x = len(tiles), self.patch(patches(tiles, config.patch, family.processor, self._device), routing)
-        x = torch.cat([self.first_row(routing).expand(count, 1, -1), x.unflatten(0, (count, -1))], dim=1) + positions
+            positions = torch.cat(
+                [positions[:1], functional.interpolate(grid, side, mode="bicubic")[0].flatten(1).T]
+            )
+        count, x = (
+            len(tiles),
+            self.patch(patches(tiles, config.patch, family.processor, self._device), routing),
+        )
+        x = (
+            torch.cat(
+                [self.first_row(routing).expand(count, 1, -1), x.unflatten(0, (count, -1))], dim=1
+            )
+            + positions
+        )
         (x,) = yield from self.blocks(x.flatten(0, 1), routing, count)
         x = (self.norm(x, routing) if self.norm else x).unflatten(0, (count, -1))[:, 1:]
         x = merge_patches(x.flatten(0, 1), side, family.shuffle)

@@ -23,14 +23,26 @@ from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.tables import Embedding
-from lorgnette.layers.vit import SIGLIP_DEFAULTS, Block, Siglip, Tower, TowerConfig, merge_patches, patches
+from lorgnette.layers.vit import (
+    SIGLIP_DEFAULTS,
+    Block,
+    Siglip,
+    Tower,
+    TowerConfig,
+    merge_patches,
+    patches,
+)
 from lorgnette.lora.sites import Change
 from lorgnette.models import shared
 from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, require_standard_pixels, tile_count, with_options
 from lorgnette.ops.interface import Handle
 
-_VISUAL, _TOWER, _TABLE = "model.vision_tower", "model.vision_tower.transformer", "model.visual_embeddings_table"
+_VISUAL, _TOWER, _TABLE = (
+    "model.vision_tower",
+    "model.vision_tower.transformer",
+    "model.visual_embeddings_table",
+)
 _AIM_DEFAULTS = {"image_size": 224, "patch_size": 14, "rms_norm_eps": 1e-5, "hidden_act": "silu"}
 _INDICATORS = 5  # the table's last rows
 _START, _GRID, _COLUMN, _ROW, _END, _TILE = range(6)
@@ -43,7 +55,9 @@ _FORMATS = {
     ),
     "GemmaConversationFormatter": (
         shared.chat_template(
-            "<start_of_turn>{{ role }}\n{{ text | trim }}<end_of_turn>\n", start="<bos>", assistant="model"
+            "<start_of_turn>{{ role }}\n{{ text | trim }}<end_of_turn>\n",
+            start="<bos>",
+            assistant="model",
         ),
         "<end_of_turn>",
         "<unused0>",
@@ -62,7 +76,9 @@ _FORMATS = {
 
 class Ovis(Family):
     placeholder = "<image>"
-    page = PageStyle("Convert this page to Markdown. Keep all of its text, in reading order.", "markdown")
+    page = PageStyle(
+        "Convert this page to Markdown. Keep all of its text, in reading order.", "markdown"
+    )
     spellings = (
         (r"^vte\b", _TABLE),
         (r"^visual_tokenizer\.head\.0\b", f"{_VISUAL}.head_linear"),
@@ -90,28 +106,50 @@ class Ovis(Family):
         self.backbone = backbone = visual["backbone_config"] if original else visual
         kind = backbone.get("model_type") if original else "aimv2"
         if kind not in ("aimv2", "siglip_vision_model") or visual.get("depths"):
-            raise CheckpointError(f"An Ovis tower of type {kind!r}, or with depths, is not supported. Use 1.6 or 2.")
+            raise CheckpointError(
+                f"An Ovis tower of type {kind!r}, or with depths, is not supported. Use 1.6 or 2."
+            )
         if (function := visual.get("tokenize_function", "softmax")) not in ("softmax", "st_argmax"):
-            raise CheckpointError(f"tokenize_function {function!r} is random. Set it to softmax with hf_overrides.")
+            raise CheckpointError(
+                f"tokenize_function {function!r} is random. Set it to softmax with hf_overrides."
+            )
         self.siglip = kind == "siglip_vision_model"
-        self.tower = TowerConfig.parse((SIGLIP_DEFAULTS if self.siglip else _AIM_DEFAULTS) | backbone)
+        self.tower = TowerConfig.parse(
+            (SIGLIP_DEFAULTS if self.siglip else _AIM_DEFAULTS) | backbone
+        )
         self.stride = visual.get("hidden_stride", 1)
-        self.processor: dict[str, Any] = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
+        self.processor: dict[str, Any] = {
+            "resample": Resampling.BICUBIC
+        } | checkpoint.image_processor
         require_standard_pixels(self.processor, self.tower.tile)
         decoder = DecoderConfig.parse(config["llm_config" if original else "text_config"])
         if original:
             if (formatter := config["conversation_formatter_class"]) not in _FORMATS:
-                raise CheckpointError(f"{formatter} is not supported. Use a model with {', '.join(_FORMATS)}.")
+                raise CheckpointError(
+                    f"{formatter} is not supported. Use a model with {', '.join(_FORMATS)}."
+                )
             self._template, end, filler = _FORMATS[formatter]
-            self.stop_tokens, self._ids = (end,), [checkpoint.tokenizer.token_to_id(filler) or 0] * 6
+            self.stop_tokens, self._ids = (
+                (end,),
+                [checkpoint.tokenizer.token_to_id(filler) or 0] * 6,
+            )
             self._tiling: dict[str, Any] = {"max_partition": 9}
             tied = decoder.tied and not config.get("disable_tie_weight")
         else:
             if not self.processor.get("use_covering_area_grid", True):
-                raise CheckpointError("use_covering_area_grid=false is not supported. Restore it in the processor.")
-            self._template, self.stop_tokens, self.placeholder_token = "", ("<|im_end|>",), "<IMG_ATOM>"
+                raise CheckpointError(
+                    "use_covering_area_grid=false is not supported. Restore it in the processor."
+                )
+            self._template, self.stop_tokens, self.placeholder_token = (
+                "",
+                ("<|im_end|>",),
+                "<IMG_ATOM>",
+            )
             self._ids = [*config["visual_indicator_token_ids"], config["image_token_id"]]
-            most, crop = self.processor.get("max_patches", 12), self.processor.get("crop_to_patches", False)
+            most, crop = (
+                self.processor.get("max_patches", 12),
+                self.processor.get("crop_to_patches", False),
+            )
             self._tiling = {"max_patches": most, "crop_to_patches": crop}
             tied = config.get("tie_word_embeddings", True)
         context = min(decoder.context, config.get("multimodal_max_length") or decoder.context)
@@ -121,7 +159,9 @@ class Ovis(Family):
     def chat_template(self) -> str | None:
         return self._template or super().chat_template
 
-    def plan(self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]) -> ImagePlan:
+    def plan(
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+    ) -> ImagePlan:
         """The layout is the columns and rows of cells."""
         settings = with_options(self._tiling, options)
         if self.trained_as_stored:
@@ -131,7 +171,9 @@ class Ovis(Family):
             columns, rows = self._covering(size, most if flag(settings, "crop_to_patches") else 1)
         per_tile = (-(-self.tower.side // self.stride)) ** 2
         tokens = [
-            self._ids[piece] for piece in _pieces(columns, rows) for _ in range(per_tile if piece == _TILE else 1)
+            self._ids[piece]
+            for piece in _pieces(columns, rows)
+            for _ in range(per_tile if piece == _TILE else 1)
         ]
         return ImagePlan((columns, rows), tuple(tokens), tuple(range(len(tokens))))
 
@@ -143,10 +185,13 @@ class Ovis(Family):
 
         def kept(grid: tuple[int, int]) -> float:
             sides = (
-                sorted((right - left, bottom - top)) for left, top, right, bottom in _cells(size, grid[1], grid[0])
+                sorted((right - left, bottom - top))
+                for left, top, right, bottom in _cells(size, grid[1], grid[0])
             )
             tile = self.tower.tile
-            return sum(b * a if a <= tile else b / a * tile * tile for b, a in sides) / (size[0] * size[1])
+            return sum(b * a if a <= tile else b / a * tile * tile for b, a in sides) / (
+                size[0] * size[1]
+            )
 
         shares = {(r, c): kept((r, c)) for r in range(1, most + 1) for c in range(1, most // r + 1)}
         if enough := [grid for grid, share in shares.items() if share > 0.9]:
@@ -156,11 +201,24 @@ class Ovis(Family):
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
         (columns, rows), tile, resample = plan.layout, self.tower.tile, self.processor["resample"]
         if not self.trained_as_stored:
-            cells = shared.grid_tiles(image.resize((columns * tile, rows * tile), resample), columns, rows)
-            return cells if len(cells) == 1 else [np.asarray(image.resize((tile, tile), resample)), *cells]
-        crops = [image, *(map(image.crop, _cells(image.size, columns, rows)) if columns * rows > 1 else ())]
-        sizes = ([max(1, int(side / max(crop.size) * tile)) for side in crop.size] for crop in crops)
-        return [np.asarray(crop.resize(size, resample)) for crop, size in zip(crops, sizes, strict=True)]
+            cells = shared.grid_tiles(
+                image.resize((columns * tile, rows * tile), resample), columns, rows
+            )
+            return (
+                cells
+                if len(cells) == 1
+                else [np.asarray(image.resize((tile, tile), resample)), *cells]
+            )
+        crops = [
+            image,
+            *(map(image.crop, _cells(image.size, columns, rows)) if columns * rows > 1 else ()),
+        ]
+        sizes = (
+            [max(1, int(side / max(crop.size) * tile)) for side in crop.size] for crop in crops
+        )
+        return [
+            np.asarray(crop.resize(size, resample)) for crop, size in zip(crops, sizes, strict=True)
+        ]
 
     def load_vision(self, loader: Loader) -> "_Vision":
         return _Vision(loader, self)
@@ -168,8 +226,13 @@ class Ovis(Family):
 
 def _cells(size: tuple[int, int], columns: int, rows: int) -> list[tuple[int, int, int, int]]:
     """Boxes row by row. The last column and row take the remainder."""
-    xs, ys = ([*(side // n * i for i in range(n)), side] for side, n in zip(size, (columns, rows), strict=True))
-    return [(left, top, right, bottom) for top, bottom in pairwise(ys) for left, right in pairwise(xs)]
+    xs, ys = (
+        [*(side // n * i for i in range(n)), side]
+        for side, n in zip(size, (columns, rows), strict=True)
+    )
+    return [
+        (left, top, right, bottom) for top, bottom in pairwise(ys) for left, right in pairwise(xs)
+    ]
 
 
 def _pieces(columns: int, rows: int) -> list[int]:
@@ -184,9 +247,13 @@ class _Aim:
     def __init__(self, loader: Loader, family: Ovis) -> None:
         config, backbone, embeddings = family.tower, family.backbone, f"{_TOWER}.embeddings"
         kernel = (3, config.patch, config.patch)
-        self.patch = Linear(loader, {f"{embeddings}.patch_embedding": config.width}, kernel, bias=True)
+        self.patch = Linear(
+            loader, {f"{embeddings}.patch_embedding": config.width}, kernel, bias=True
+        )
         self.norm = Norm(loader, f"{embeddings}.rms_norm", config.width, config.eps)
-        self.positions = Embedding(loader, f"{embeddings}.position_embedding", config.side**2, config.width)
+        self.positions = Embedding(
+            loader, f"{embeddings}.position_embedding", config.side**2, config.width
+        )
         block = Block(
             norms=("rms_norm1", "rms_norm2"),
             attention="attention",
@@ -200,7 +267,9 @@ class _Aim:
         )
         self.blocks = Tower(loader, config, f"{_TOWER}.encoder.layers", block)
 
-    def __call__(self, x: Tensor, routing: Routing, tiles: int) -> Generator[None, None, list[Tensor]]:
+    def __call__(
+        self, x: Tensor, routing: Routing, tiles: int
+    ) -> Generator[None, None, list[Tensor]]:
         positions = self.positions(torch.arange(len(x) // tiles).repeat(tiles), routing)
         return self.blocks(self.norm(self.patch(x, routing), routing, positions), routing, tiles)
 
@@ -239,21 +308,31 @@ class _Vision:
         else:
             self.norm = Norm(loader, f"{_TOWER}.rms_norm", config.width, config.eps)
         loader, words = loader.of("connector"), family.visual["vocab_size"] - _INDICATORS
-        self.head = Linear(loader, {f"{_VISUAL}.head_linear": words}, config.width * family.stride**2)
+        self.head = Linear(
+            loader, {f"{_VISUAL}.head_linear": words}, config.width * family.stride**2
+        )
         self.head_norm = Norm(loader, f"{_VISUAL}.head_norm", words, 1e-5, centred=True)
         # The authors hand these rows to the decoder before it scales its input, so Gemma2 scales them too.
-        self.table = _Table(loader, words + _INDICATORS, family.decoder.width, family.decoder.embedding_gain)
+        self.table = _Table(
+            loader, words + _INDICATORS, family.decoder.width, family.decoder.embedding_gain
+        )
 
-    def encode(self, tiles: Sequence[Tile], routing: Routing) -> Generator[None, None, Sequence[Tensor]]:
+    def encode(
+        self, tiles: Sequence[Tile], routing: Routing
+    ) -> Generator[None, None, Sequence[Tensor]]:
         family, config = self._family, self._family.tower
         x = patches(tiles, config.patch, family.processor, self._device, config.tile)
         (x,) = yield from self.tower(x, routing, len(tiles))
-        grids = (self.norm(x, routing) if self.norm else x).unflatten(0, (-1, config.side, config.side))
+        grids = (self.norm(x, routing) if self.norm else x).unflatten(
+            0, (-1, config.side, config.side)
+        )
         extra = -config.side % family.stride
         x = functional.pad(grids, (0, 0, 0, extra, 0, extra)).flatten(0, 2)
         merged = merge_patches(x, config.side + extra, family.stride)
         encoded = []
-        for rows in merged.chunk(len(tiles)):  # one at a time, since its scores are as wide as the visual vocabulary
+        for rows in merged.chunk(
+            len(tiles)
+        ):  # one at a time, since its scores are as wide as the visual vocabulary
             scores = self.head_norm(self.head(rows, routing), routing)
             yield
             encoded.append(self._words(scores, routing))
@@ -261,10 +340,15 @@ class _Vision:
 
     def _words(self, scores: Tensor, routing: Routing) -> Tensor:
         if self._family.visual.get("tokenize_function") == "st_argmax":
-            return self.table(torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1), routing)
+            return self.table(
+                torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1), routing
+            )
         return self.table(scores.softmax(1), routing)
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         indicators, encoded = self.table.indicators(routing), iter(tiles)
-        rows = [next(encoded) if piece == _TILE else indicators[piece, None] for piece in _pieces(*plan.layout)]
+        rows = [
+            next(encoded) if piece == _TILE else indicators[piece, None]
+            for piece in _pieces(*plan.layout)
+        ]
         return Features(torch.cat(rows))

@@ -24,14 +24,21 @@ from lorgnette.ops.interface import Ops
 
 FAMILIES: dict[str, type[Family]] = {
     "Idefics3ForConditionalGeneration": Idefics3,
-    **dict.fromkeys(["H2OVLChatModel", "InternVLChatModel", "InternVLForConditionalGeneration"], InternVL),
+    **dict.fromkeys(
+        ["H2OVLChatModel", "InternVLChatModel", "InternVLForConditionalGeneration"], InternVL
+    ),
     **dict.fromkeys(["Ovis", "Ovis2ForConditionalGeneration"], Ovis),
     **dict.fromkeys(
-        [f"{name}ForConditionalGeneration" for name in ("LightOnOCR", "LightOnOcr", "Mistral3")], LightOnOcr
+        [f"{name}ForConditionalGeneration" for name in ("LightOnOCR", "LightOnOcr", "Mistral3")],
+        LightOnOcr,
     ),
     "Granite4VisionForConditionalGeneration": Granite,
     **dict.fromkeys(
-        [f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Granite")], Text
+        [
+            f"{name}ForCausalLM"
+            for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Granite")
+        ],
+        Text,
     ),
 }
 
@@ -40,7 +47,9 @@ def open_family(args: EngineArgs) -> Family:
     locate = partial(hub.locate, cache=args.download_dir, token=args.hf_token)
     folder = tokenizer_folder = locate(args.model, hub.SETTINGS, revision=args.revision)
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
-        tokenizer_folder = locate(args.tokenizer or args.model, hub.SETTINGS, revision=args.tokenizer_revision)
+        tokenizer_folder = locate(
+            args.tokenizer or args.model, hub.SETTINGS, revision=args.tokenizer_revision
+        )
     weights = partial(locate, args.model, hub.WEIGHTS, revision=args.revision)
     checkpoint = Checkpoint(args.model, folder, tokenizer_folder, weights, args.hf_overrides or {})
 
@@ -53,15 +62,27 @@ def open_family(args: EngineArgs) -> Family:
             "Granite Vision 4, or one of their decoders."
         )
     config = checkpoint.config
-    if any(part.get("quantization_config") for part in (config, *config.values()) if isinstance(part, dict)):
-        raise CheckpointError(f"{args.model} is already quantized. Load the original; lorgnette quantizes it itself.")
+    if any(
+        part.get("quantization_config")
+        for part in (config, *config.values())
+        if isinstance(part, dict)
+    ):
+        raise CheckpointError(
+            f"{args.model} is already quantized. Load the original; lorgnette quantizes it itself."
+        )
     if checkpoint.read("adapter_config.json") and not family.ships_adapter:
-        raise CheckpointError(f"{args.model} holds an adapter. Name its base model, and pass it as lora_request.")
+        raise CheckpointError(
+            f"{args.model} holds an adapter. Name its base model, and pass it as lora_request."
+        )
     try:
         opened = family(checkpoint)
     except KeyError as error:
-        raise CheckpointError(f"The configuration of {args.model} lacks {error}. Add it with hf_overrides.") from error
-    Shard(opened.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)  # refuses sizes that do not fit
+        raise CheckpointError(
+            f"The configuration of {args.model} lacks {error}. Add it with hf_overrides."
+        ) from error
+    Shard(
+        opened.decoder, args.tensor_parallel_size, args.pipeline_parallel_size
+    )  # refuses sizes that do not fit
     return opened
 
 
@@ -73,7 +94,10 @@ def open_tensors(family: Family, *, dummy: bool = False) -> Callable[[], Tensors
 
 
 def load_model(
-    family: Family, ops: Ops, tensors: Tensors | DummyTensors | None = None, shard: Shard | None = None
+    family: Family,
+    ops: Ops,
+    tensors: Tensors | DummyTensors | None = None,
+    shard: Shard | None = None,
 ) -> Model:
     sites = Sites(spellings=family.spellings, token_id=family.checkpoint.tokenizer.token_to_id)
     loader = Loader(tensors or open_tensors(family)(), ops, sites)

@@ -12,7 +12,10 @@ DECODER = "model.language_model"
 # LLaVA-style classes, in their files and in older transformers; and the decoder trained alone.
 DECODER_SPELLINGS: tuple[Respelling, ...] = (
     (r"^(?:language_model|llm)\.lm_head\b", "lm_head"),
-    (r"^(?:(?:language_model|llm)\.model\.|model\.(?=(?:layers|embed_tokens|norm)\b))", f"{DECODER}."),
+    (
+        r"^(?:(?:language_model|llm)\.model\.|model\.(?=(?:layers|embed_tokens|norm)\b))",
+        f"{DECODER}.",
+    ),
     (r"^(?!model\.|lm_head\b)", "model."),
 )
 
@@ -21,12 +24,16 @@ def split_qkv(attention: str) -> tuple[str, ...]:
     return tuple(f"{attention}.{part}_proj" for part in "qkv")
 
 
-def chat_template(turn: str, *, start: str = "", system: str | None = None, assistant: str = "assistant") -> str:
+def chat_template(
+    turn: str, *, start: str = "", system: str | None = None, assistant: str = "assistant"
+) -> str:
     """For families whose authors format prompts in code. `turn` is Jinja in which `role` and `text` are set.
 
     `system` is the default system message; None means that the model takes none.
     """
-    default = json.dumps([{"role": "system", "content": system}] if system else [], ensure_ascii=False)
+    default = json.dumps(
+        [{"role": "system", "content": system}] if system else [], ensure_ascii=False
+    )
     refusal = "{{ raise_exception('This model takes no system message. Put its text in the first user message.') }}"
     return (
         f"{start}{{% if messages[0].role != 'system' %}}{{% set messages = {default} + messages %}}{{% endif %}}"
@@ -43,4 +50,6 @@ CHATML_TURN = "<|im_start|>{{ role }}\n{{ text }}<|im_end|>\n"
 
 def grid_tiles(image: Image, columns: int, rows: int) -> list[Pixels]:
     """Equal tiles, row by row."""
-    return [tile for line in np.vsplit(np.asarray(image), rows) for tile in np.hsplit(line, columns)]
+    return [
+        tile for line in np.vsplit(np.asarray(image), rows) for tile in np.hsplit(line, columns)
+    ]

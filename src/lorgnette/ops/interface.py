@@ -44,7 +44,9 @@ class Ops(ABC):
         """The map `scale * (matrix @ x + up @ down @ x) + bias`, where `low_rank` is (down, up)."""
 
     @abstractmethod
-    def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
+    def norm_weights(
+        self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
+    ) -> Handle:
         """A LayerNorm if `centred`, else an RMSNorm."""
 
     @abstractmethod
@@ -71,25 +73,50 @@ class Ops(ABC):
 
     @abstractmethod
     def norm(
-        self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        norms: Sequence[Handle],
+        slots: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         """`residual + norm(x)`."""
 
     @abstractmethod
     def rotate(
-        self, x: Tensor, cos: Tensor, sin: Tensor, norms: Sequence[Handle] = (), slots: Tensor | None = None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        norms: Sequence[Handle] = (),
+        slots: Tensor | None = None,
     ) -> None:
         """In place: norms each head, then turns its channels i and i + dim/2 by the row's angle i."""
 
     @abstractmethod
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dim: int,
+        scale: float,
+        *,
+        segments: int = 1,
+        fast: bool = False,
     ) -> Tensor:
         """Unmasked, within each of `segments` equal runs of rows. `dim` is the head size."""
 
     @abstractmethod
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Handle,
+        pages: Pages,
+        scale: float,
+        cap: float,
+        window: int,
     ) -> Tensor:
         """Stores k and v, then attends causally. Scores are soft-capped, and keys limited to a window, unless 0."""
 

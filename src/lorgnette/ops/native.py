@@ -63,7 +63,9 @@ class Native(Ops):
         usable = usable_levels()
         level = level or os.environ.get(LEVEL_VARIABLE) or usable[0]
         if level not in usable:
-            raise InputError(f"{LEVEL_VARIABLE}={level} cannot run here. Unset it, or choose from {', '.join(usable)}.")
+            raise InputError(
+                f"{LEVEL_VARIABLE}={level} cannot run here. Unset it, or choose from {', '.join(usable)}."
+            )
         self._level = kernels.levels()[usable.index(level)]
         self._pool = _Pool(kept=6)
         self._recorded: list[Any] | None = None
@@ -78,7 +80,9 @@ class Native(Ops):
                 matrix.fill_bfloat16(filled, part.contiguous().view(torch.uint16).numpy())
             else:
                 for first in range(0, len(part), rows := -(-_VALUES_AT_ONCE // part.shape[1])):
-                    matrix.fill(filled + first, part[first : first + rows].float().contiguous().numpy())
+                    matrix.fill(
+                        filled + first, part[first : first + rows].float().contiguous().numpy()
+                    )
             filled += len(part)
         return matrix
 
@@ -92,7 +96,9 @@ class Native(Ops):
         down, up = (factor.contiguous() for factor in low_rank) if low_rank else (None, None)
         return kernels.Projection(matrix, *map(_array, (down, up, scale, bias)))
 
-    def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
+    def norm_weights(
+        self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
+    ) -> Handle:
         return kernels.Norm(_array(weight), _array(bias), eps, centred)
 
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
@@ -118,30 +124,59 @@ class Native(Ops):
         return out
 
     def norm(
-        self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        norms: Sequence[Handle],
+        slots: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         out = self._empty(*x.shape)
         self._run(self._level.norm(*map(_array, (x, residual, out, slots)), norms))
         return out
 
     def rotate(
-        self, x: Tensor, cos: Tensor, sin: Tensor, norms: Sequence[Handle] = (), slots: Tensor | None = None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        norms: Sequence[Handle] = (),
+        slots: Tensor | None = None,
     ) -> None:
         self._run(self._level.rotate(*map(_array, (x, cos, sin, slots)), norms))
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dim: int,
+        scale: float,
+        *,
+        segments: int = 1,
+        fast: bool = False,
     ) -> Tensor:
         out = self._empty(*q.shape)
         self._run(self._level.attention(*map(_array, (q, k, v, out)), dim, scale, segments, fast))
         return out
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Handle,
+        pages: Pages,
+        scale: float,
+        cap: float,
+        window: int,
     ) -> Tensor:
         out = self._empty(*q.shape)
         layout = map(_array, (pages.starts, pages.lengths, pages.tables))
-        self._run(self._level.paged_attention(*map(_array, (q, k, v, out)), cache, *layout, scale, cap, window))
+        self._run(
+            self._level.paged_attention(
+                *map(_array, (q, k, v, out)), cache, *layout, scale, cap, window
+            )
+        )
         return out
 
     def captured_rows(self, rows: int) -> int:
@@ -157,14 +192,18 @@ class Native(Ops):
         finally:
             self._recorded, self._pool = None, shared
 
-        def replay(rows: int, _owners: object = (compute, pool)) -> Tensor:  # the calls hold bare pointers into these
+        def replay(
+            rows: int, _owners: object = (compute, pool)
+        ) -> Tensor:  # the calls hold bare pointers into these
             kernels.run(calls, rows)
             return result
 
         return replay
 
     def _empty(self, rows: int, width: int) -> Tensor:
-        if self._recorded is None and rows * width < _POOLED_VALUES:  # a small result may be kept for long
+        if (
+            self._recorded is None and rows * width < _POOLED_VALUES
+        ):  # a small result may be kept for long
             return torch.empty(rows, width, dtype=torch.float32)
         return self._pool.empty(rows, width)
 

@@ -50,7 +50,9 @@ class Norm:
         return y if self.bias is None else y + self.bias
 
 
-def _per_row(x: Tensor, choices: Sequence[Callable[[Tensor], Tensor]], slots: Tensor | None) -> Tensor:
+def _per_row(
+    x: Tensor, choices: Sequence[Callable[[Tensor], Tensor]], slots: Tensor | None
+) -> Tensor:
     if len(choices) < 2:
         return choices[0](x) if choices else x
     if slots is None:
@@ -74,7 +76,9 @@ class Reference(Ops):
     ) -> Handle:
         return Projection(matrix, low_rank, scale, bias)
 
-    def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
+    def norm_weights(
+        self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
+    ) -> Handle:
         return Norm(weight, bias, eps, centred)
 
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
@@ -103,27 +107,57 @@ class Reference(Ops):
         return y if residual is None else residual + y
 
     def norm(
-        self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        norms: Sequence[Handle],
+        slots: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         y = self._normed(x, norms, slots)
         return y if residual is None else residual + y
 
     def rotate(
-        self, x: Tensor, cos: Tensor, sin: Tensor, norms: Sequence[Handle] = (), slots: Tensor | None = None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        norms: Sequence[Handle] = (),
+        slots: Tensor | None = None,
     ) -> None:
         a, b = self._normed(x.unflatten(1, (-1, 2 * cos.shape[1])), norms, slots).chunk(2, dim=2)
         cos, sin = cos[:, None], sin[:, None]
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).flatten(1))
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dim: int,
+        scale: float,
+        *,
+        segments: int = 1,
+        fast: bool = False,
     ) -> Tensor:
-        q, k, v = (x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1)).transpose(1, 2) for x in (q, k, v))
-        y = functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        q, k, v = (
+            x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1)).transpose(1, 2)
+            for x in (q, k, v)
+        )
+        y = functional.scaled_dot_product_attention(
+            q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
         return y.transpose(1, 2).flatten(2).flatten(0, 1)
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Handle,
+        pages: Pages,
+        scale: float,
+        cap: float,
+        window: int,
     ) -> Tensor:
         kv_heads, dim = cache.shape[-2:]
         results = []
@@ -134,10 +168,17 @@ class Reference(Ops):
                 continue
             positions = torch.arange(length - (end - first), length)
             for stored, fresh in zip(cache, (k, v), strict=True):
-                stored[table[positions // BLOCK], positions % BLOCK] = fresh[first:end].unflatten(1, (kv_heads, dim))
+                stored[table[positions // BLOCK], positions % BLOCK] = fresh[first:end].unflatten(
+                    1, (kv_heads, dim)
+                )
             blocks = table[: -(-length // BLOCK)]
-            keys, values = (stored.index_select(0, blocks).flatten(0, 1)[:length] for stored in cache)
-            scores = torch.einsum("qhgd,khd->hgqk", q[first:end].unflatten(1, (kv_heads, -1, dim)), keys) * scale
+            keys, values = (
+                stored.index_select(0, blocks).flatten(0, 1)[:length] for stored in cache
+            )
+            scores = (
+                torch.einsum("qhgd,khd->hgqk", q[first:end].unflatten(1, (kv_heads, -1, dim)), keys)
+                * scale
+            )
             if cap:
                 scores = cap * torch.tanh(scores / cap)
             distance = positions[:, None] - torch.arange(length)

@@ -60,9 +60,13 @@ class EngineClient:
         self._ids = map(str, itertools.count())  # a caller's own may repeat
         self._inboxes: dict[str, _Inbox] = {}
         self._loads: dict[str, Future[bytes]] = {}
-        self._lock = threading.Lock()  # so that nobody starts to wait after the failure has been announced
+        self._lock = (
+            threading.Lock()
+        )  # so that nobody starts to wait after the failure has been announced
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._receive, self._send)]
+        self._threads = [
+            threading.Thread(target=job, daemon=True) for job in (self._receive, self._send)
+        ]
         self.process, self._channel = spawn("lorgnette.process.worker", self.scratch)
         self._channel.send(args)
 
@@ -142,7 +146,9 @@ class EngineClient:
                 self._deliver(report)
             self._fail(str(report).removeprefix("The engine "))
         except TimeoutError:
-            self._fail(f"made no progress for {self._patience:g} s. Restart it, or raise limits.step_seconds.")
+            self._fail(
+                f"made no progress for {self._patience:g} s. Restart it, or raise limits.step_seconds."
+            )
         except Exception:
             self._fail(cause_of_death(self.process))
 
@@ -152,7 +158,9 @@ class EngineClient:
             self._hand_out(output)
         for token, answer in report.loaded.items():
             if future := self._loads.pop(token, None):
-                future.set_exception(answer) if isinstance(answer, Exception) else future.set_result(answer)
+                future.set_exception(answer) if isinstance(
+                    answer, Exception
+                ) else future.set_result(answer)
 
     def _hand_out(self, output: RequestOutput) -> None:
         if inbox := self._inboxes.get(output.request_id):

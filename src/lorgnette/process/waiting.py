@@ -58,7 +58,9 @@ class Gate:
         return not self._held or self._held + amount <= self._capacity
 
 
-async def merge(streams: Iterable[AsyncGenerator[T, None]], at_once: int) -> AsyncGenerator[tuple[int, T], None]:
+async def merge(
+    streams: Iterable[AsyncGenerator[T, None]], at_once: int
+) -> AsyncGenerator[tuple[int, T], None]:
     """The items of all streams as they come, with each stream's index. Leaving, or one's failure, closes them all."""
     items: asyncio.Queue[tuple[int, T] | Exception | None] = asyncio.Queue(1)
     pending = enumerate(streams)

@@ -23,7 +23,9 @@ log = logging.getLogger("lorgnette.process.worker")  # __name__ is "__main__"
 _REPORT_SECONDS = 0.025
 
 
-def serve(engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", heartbeat: float) -> None:
+def serve(
+    engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", heartbeat: float
+) -> None:
     report, reported = Report(), 0.0
     loading: dict[str, Ticket] = {}
     while True:
@@ -39,7 +41,9 @@ def serve(engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", h
                             engine.adapters.forget(message.folders[-1])
                         loading[message.token] = engine.adapters.claim(message.folders)
                     except OSError as error:
-                        report.loaded[message.token] = InputError(f"Cannot read the adapter ({error.strerror}).")
+                        report.loaded[message.token] = InputError(
+                            f"Cannot read the adapter ({error.strerror})."
+                        )
                 else:
                     try:
                         engine.add(message)
@@ -52,7 +56,11 @@ def serve(engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", h
         if waited >= _REPORT_SECONDS:
             report.outputs += engine.news()
         if report.outputs or report.loaded or not engine.busy or waited >= heartbeat:
-            report.metrics, report.adapters, report.time = engine.metrics(), engine.adapter_names(), time.time()
+            report.metrics, report.adapters, report.time = (
+                engine.metrics(),
+                engine.adapter_names(),
+                time.time(),
+            )
             channel.send(report)
             report, reported = Report(), time.monotonic()
 
@@ -62,7 +70,9 @@ def _settled(loading: dict[str, "Ticket"]) -> dict[str, bytes | Exception]:
     answers: dict[str, bytes | Exception] = {}
     for token, ticket in list(loading.items()):
         if ticket.adapter or ticket.error:
-            answers[token] = ticket.adapter.vision_digest if ticket.adapter else InputError(str(ticket.error))
+            answers[token] = (
+                ticket.adapter.vision_digest if ticket.adapter else InputError(str(ticket.error))
+            )
             del loading[token]
     return answers
 
@@ -82,7 +92,12 @@ def main() -> None:
         else:
             channel.send(Ready(engine.max_model_len, engine.description))
             try:
-                serve(engine, channel, inbox, heartbeat=min(0.5, Limits.of(args.limits).step_seconds / 4))
+                serve(
+                    engine,
+                    channel,
+                    inbox,
+                    heartbeat=min(0.5, Limits.of(args.limits).step_seconds / 4),
+                )
             except EngineError as error:
                 channel.send(error)
     threading.Event().wait()  # for the channel's end

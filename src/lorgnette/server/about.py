@@ -44,11 +44,14 @@ async def metrics(service: TheService) -> Response:
 @router.get("/v1/models")
 async def models(service: TheService) -> Json:
     card = {"object": "model", "created": service.started, "owned_by": "lorgnette"}
-    rows: list[tuple[str, str, str | None]] = [(name, service.args.model, None) for name in service.names]
+    rows: list[tuple[str, str, str | None]] = [
+        (name, service.args.model, None) for name in service.names
+    ]
     rows += [(name, path, service.names[0]) for name, path in service.adapters.paths.copy().items()]
     length = service.front.max_model_len
     cards = [
-        {"id": name, **card, "root": root, "parent": parent, "max_model_len": length} for name, root, parent in rows
+        {"id": name, **card, "root": root, "parent": parent, "max_model_len": length}
+        for name, root, parent in rows
     ]
     return {"object": "list", "data": cards}
 
@@ -71,7 +74,9 @@ async def unload_adapter(body: UnloadBody, service: TheService) -> str:
 
 def _check_updating(service: Service) -> None:
     if not service.settings.allow_runtime_lora_updating:
-        raise HttpError(404, "This route is off. Start the server with --allow-runtime-lora-updating.")
+        raise HttpError(
+            404, "This route is off. Start the server with --allow-runtime-lora-updating."
+        )
 
 
 @router.post("/tokenize")
@@ -86,9 +91,20 @@ async def tokenize(body: TokenizeBody, call: ThisCall) -> Response:
         if body.messages is not None:
             ids = plan_chat(call, body, body.messages, "", bool(body.add_special_tokens)).token_ids
         else:
-            ids = front.reader.count(body.prompt or "", add_special_tokens=body.add_special_tokens is not False)
-        names = front.reader.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
-        return Reply({"count": len(ids), "max_model_len": front.max_model_len, "tokens": ids, "token_strs": names})
+            ids = front.reader.count(
+                body.prompt or "", add_special_tokens=body.add_special_tokens is not False
+            )
+        names = (
+            front.reader.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        )
+        return Reply(
+            {
+                "count": len(ids),
+                "max_model_len": front.max_model_len,
+                "tokens": ids,
+                "token_strs": names,
+            }
+        )
 
     return await call.plan(reply)
 
@@ -102,7 +118,13 @@ async def detokenize(body: DetokenizeBody, call: ThisCall) -> Response:
     def reply() -> Response:
         last = front.family.decoder.vocab_size - 1
         ids = [checks.integer("each of tokens", token, 0, last) for token in body.tokens]
-        return Reply({"prompt": front.family.checkpoint.tokenizer.decode_batch([ids], skip_special_tokens=False)[0]})
+        return Reply(
+            {
+                "prompt": front.family.checkpoint.tokenizer.decode_batch(
+                    [ids], skip_special_tokens=False
+                )[0]
+            }
+        )
 
     return await call.plan(reply)
 

@@ -13,7 +13,13 @@ from lorgnette.server.service import Service
 
 def build_app(service: Service) -> FastAPI:
     # FastAPI's own pages would load scripts from another host.
-    app = FastAPI(title="lorgnette", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = FastAPI(
+        title="lorgnette",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
     app.state.service = service
     for part in generation, convert, about:
         app.include_router(part.router, responses={"4XX": {"description": "OpenAI's error object"}})
@@ -25,5 +31,7 @@ def build_app(service: Service) -> FastAPI:
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, service=service)
     if origins := service.settings.allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app

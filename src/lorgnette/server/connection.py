@@ -42,14 +42,23 @@ class Connection(H11Protocol):
 
     def send_400_response(self, msg: str) -> None:
         error = HttpError(
-            400, "The request is not valid HTTP/1.1. If the URL has https, the server needs a certificate."
+            400,
+            "The request is not valid HTTP/1.1. If the URL has https, the server needs a certificate.",
         )
         if getattr(sys.exception(), "error_status_hint", None) == 431:
             error = too_many_headers(self._limits.header_bytes, self._limits.header_fields)
         body = encode(error.body())
-        headers = [("content-type", "application/json"), ("content-length", str(len(body))), ("connection", "close")]
+        headers = [
+            ("content-type", "application/json"),
+            ("content-length", str(len(body))),
+            ("connection", "close"),
+        ]
         with suppress(h11.LocalProtocolError):  # a response has begun
-            for event in h11.Response(status_code=error.status, headers=headers), h11.Data(body), h11.EndOfMessage():
+            for event in (
+                h11.Response(status_code=error.status, headers=headers),
+                h11.Data(body),
+                h11.EndOfMessage(),
+            ):
                 self.transport.write(self.conn.send(event) or b"")
         self.transport.close()
 

@@ -48,7 +48,9 @@ class Upload(BaseModel):
 
 
 @router.post("/v1/convert")
-async def convert(form: Annotated[Upload, Form(media_type="multipart/form-data")], call: ThisCall) -> Response:
+async def convert(
+    form: Annotated[Upload, Form(media_type="multipart/form-data")], call: ThisCall
+) -> Response:
     service = call.service
     page_style(service.front)
     if form.preview and not form.stream:
@@ -72,8 +74,16 @@ async def convert(form: Annotated[Upload, Form(media_type="multipart/form-data")
 
 
 class _Conversion:
-    def __init__(self, call: Call, form: Upload, source: Source, pdfs: PdfReader, lora: LoRARequest | None) -> None:
-        self._call, self._form, self._source, self._pdfs, self._lora = call, form, source, pdfs, lora
+    def __init__(
+        self, call: Call, form: Upload, source: Source, pdfs: PdfReader, lora: LoRARequest | None
+    ) -> None:
+        self._call, self._form, self._source, self._pdfs, self._lora = (
+            call,
+            form,
+            source,
+            pdfs,
+            lora,
+        )
         self._model = form.model or call.service.names[0]
 
     async def whole(self) -> Response:
@@ -81,7 +91,9 @@ class _Conversion:
             pages = [item async for item in items if isinstance(item, Page)]
         document = Format(self._source.path)
         markdown = "".join(document.add(page, lambda: None) for page in pages) + document.end()
-        return Reply({"model": self._model, "markdown": markdown, "pages": list(map(described, pages))})
+        return Reply(
+            {"model": self._model, "markdown": markdown, "pages": list(map(described, pages))}
+        )
 
     async def events(self) -> AsyncGenerator[Json, None]:
         yield {"type": "document", "model": self._model, "pages": self._source.pages}
@@ -106,11 +118,15 @@ class _Conversion:
         call, form = self._call, self._form
         if form.preview and (url := await call.plan(lambda: self._picture(number))):
             yield {"type": "image", "page": number, "url": url}
-        reading = read_page(call.service.front, self._source, number, self._pdfs, self._lora, form.prompt)
+        reading = read_page(
+            call.service.front, self._source, number, self._pdfs, self._lora, form.prompt
+        )
         output: RequestOutput | None = None
         while not isinstance(step := await call.plan(lambda: advance(reading, output)), Transcript):  # noqa: B023
             output, shown = None, 0.0
-            async with aclosing(call.run(step, f"page {number}", streaming=form.preview)) as outputs:
+            async with aclosing(
+                call.run(step, f"page {number}", streaming=form.preview)
+            ) as outputs:
                 async for new in outputs:
                     output = output.joined(new) if output else new
                     if not output.finished and time.monotonic() > shown + _PARTIAL_SECONDS:
@@ -120,18 +136,26 @@ class _Conversion:
                             "markdown": await call.plan(partial(self._draft, output)),
                         }
                         shown = time.monotonic()
-        step = replace(step, problems=tuple(_reworded(each, self._source) for each in step.problems))
+        step = replace(
+            step, problems=tuple(_reworded(each, self._source) for each in step.problems)
+        )
         yield await call.plan(partial(step.page, self._source.path, number, headers=form.headers))
 
     def _draft(self, output: RequestOutput) -> str:
         markup = page_style(self._call.service.front).markup
         return (
-            Transcript(markup, output.outputs[0].text).page(self._source.path, 0, headers=self._form.headers).markdown
+            Transcript(markup, output.outputs[0].text)
+            .page(self._source.path, 0, headers=self._form.headers)
+            .markdown
         )
 
     def _picture(self, number: int) -> str | None:
         try:
-            return preview(self._source.image(number, self._pdfs, decode=self._call.service.front.reader.decode_page))
+            return preview(
+                self._source.image(
+                    number, self._pdfs, decode=self._call.service.front.reader.decode_page
+                )
+            )
         except InputError:
             return None  # the page's own result names the problem
 

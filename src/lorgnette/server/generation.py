@@ -28,8 +28,12 @@ async def chat(body: ChatBody, call: ThisCall) -> Response:
     body.check_extras()
     front = call.service.front
     params = await call.plan(lambda: body.params(front.defaults))
-    plan = partial(plan_chat, call, body, body.messages, body.cache_salt or "", bool(body.add_special_tokens))
-    return await _answer(call, ChatWriter(body, front.reader.tokenizer), [plan], params, front.configured_max_tokens)
+    plan = partial(
+        plan_chat, call, body, body.messages, body.cache_salt or "", bool(body.add_special_tokens)
+    )
+    return await _answer(
+        call, ChatWriter(body, front.reader.tokenizer), [plan], params, front.configured_max_tokens
+    )
 
 
 @router.post("/v1/completions")
@@ -37,12 +41,19 @@ async def complete(body: CompletionBody, call: ThisCall) -> Response:
     body.check_extras()
     front = call.service.front
     if len(prompts := body.prompts) > (most := front.limits.prompts):
-        raise HttpError(400, f"prompt has {len(prompts)} items; limits.prompts is {most}. Send fewer.", "prompt")
+        raise HttpError(
+            400, f"prompt has {len(prompts)} items; limits.prompts is {most}. Send fewer.", "prompt"
+        )
     params = await call.plan(lambda: body.params(front.defaults))
     read = partial(front.reader.raw, add_special_tokens=body.add_special_tokens is not False)
     salt = {"cache_salt": body.cache_salt}
     plans = [
-        partial(read, {"prompt" if isinstance(each, str) else "prompt_token_ids": each} | salt, {}, call.spool)
+        partial(
+            read,
+            {"prompt" if isinstance(each, str) else "prompt_token_ids": each} | salt,
+            {},
+            call.spool,
+        )
         for each in prompts
     ]
     fills = "max_tokens" in body.model_fields_set  # as null
@@ -50,12 +61,16 @@ async def complete(body: CompletionBody, call: ThisCall) -> Response:
     return await _answer(call, TextWriter(body, front.reader.tokenizer), plans, params, default)
 
 
-def plan_chat(call: Call, body: Conversation, messages: list[Json], salt: str, special: bool) -> PlannedPrompt:
+def plan_chat(
+    call: Call, body: Conversation, messages: list[Json], salt: str, special: bool
+) -> PlannedPrompt:
     front, continued = call.service.front, bool(body.continue_final_message)
     opened = not continued if body.add_generation_prompt is None else body.add_generation_prompt
     chat = front.chat_options(None, "auto", opened, continued, variables=body.chat_template_kwargs)
     options = body.mm_processor_kwargs or {}
-    return front.reader.chat(messages, chat, options, call.spool, cache_salt=salt, add_special_tokens=special)
+    return front.reader.chat(
+        messages, chat, options, call.spool, cache_salt=salt, add_special_tokens=special
+    )
 
 
 async def _answer(
@@ -68,7 +83,9 @@ async def _answer(
     service, body = call.service, writer.body
     lora = await service.adapters.find(body.model)
     if shrink := params.max_tokens is None:
-        params = replace(params, max_tokens=default_max_tokens and max(default_max_tokens, params.min_tokens))
+        params = replace(
+            params, max_tokens=default_max_tokens and max(default_max_tokens, params.min_tokens)
+        )
 
     def check_all() -> list[Job]:
         jobs, draft = [], body.prediction.text if body.prediction else ""
@@ -77,7 +94,9 @@ async def _answer(
                 jobs.append(Job(service.front, plan(), params, lora, shrink=shrink))
                 jobs[-1].draft = draft
             except InputError as error:
-                raise InputError(f"Prompt {index + 1}: {error}" if plans[1:] else str(error)) from None
+                raise InputError(
+                    f"Prompt {index + 1}: {error}" if plans[1:] else str(error)
+                ) from None
         return jobs
 
     async with service.constrained.hold() if params.structured_outputs else nullcontext():
@@ -107,10 +126,18 @@ class _Answers:
                 for place in sorted(ended)
                 for answer in ended[place].outputs
             ]
-            return Reply(self._head | {"choices": choices, "usage": self._usage()} | self._writer.extras(ended[0]))
+            return Reply(
+                self._head
+                | {"choices": choices, "usage": self._usage()}
+                | self._writer.extras(ended[0])
+            )
 
         params = self._jobs[0].params
-        return reply() if params.logprobs is params.prompt_logprobs is None else await self._call.plan(reply)
+        return (
+            reply()
+            if params.logprobs is params.prompt_logprobs is None
+            else await self._call.plan(reply)
+        )
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         options = self._writer.body.stream_options
@@ -131,16 +158,23 @@ class _Answers:
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         call, body = self._call, self._writer.body
         runs = (call.run(job, self._head["id"], streaming=bool(body.stream)) for job in self._jobs)
-        scores: dict[int, RequestOutput] = {}  # the first output, which alone has the prompt's logprobs
+        scores: dict[
+            int, RequestOutput
+        ] = {}  # the first output, which alone has the prompt's logprobs
         # No more than one batch at a time, so that other clients get their turn among a thousand prompts.
-        async with aclosing(merge(runs, min(len(self._jobs), call.service.args.max_num_seqs))) as outputs:
+        async with aclosing(
+            merge(runs, min(len(self._jobs), call.service.args.max_num_seqs))
+        ) as outputs:
             async for place, output in outputs:
                 if any(each.finish_reason in ("error", "abort") for each in output.outputs):
-                    raise HttpError(500, "The model failed on this request. The server's log has the cause.")
+                    raise HttpError(
+                        500, "The model failed on this request. The server's log has the cause."
+                    )
                 output.prompt_logprobs = scores.setdefault(place, output).prompt_logprobs
                 if isinstance(body, CompletionBody) and body.only_echo:
                     output.outputs = [
-                        CompletionOutput(each.index, "", [], None, [], "length") for each in output.outputs
+                        CompletionOutput(each.index, "", [], None, [], "length")
+                        for each in output.outputs
                     ]
                 self._written += sum(len(each.token_ids) for each in output.outputs)
                 self._cached[place] = output.num_cached_tokens
@@ -151,7 +185,11 @@ class _Answers:
 
     def _usage(self) -> Json:
         read = sum(len(job.prompt.token_ids) for job in self._jobs)
-        usage: Json = {"prompt_tokens": read, "completion_tokens": self._written, "total_tokens": read + self._written}
+        usage: Json = {
+            "prompt_tokens": read,
+            "completion_tokens": self._written,
+            "total_tokens": read + self._written,
+        }
         if self._call.service.settings.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached.values())}
         return usage

@@ -20,8 +20,14 @@ _RETRY = {"Retry-After": "1"}
 class Guard:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
-        self._limits, self._settings, self._open = service.front.limits, service.settings, service.metrics.open
-        self._keys = [_hashed(key.encode(errors="surrogateescape")) for key in service.settings.api_key]
+        self._limits, self._settings, self._open = (
+            service.front.limits,
+            service.settings,
+            service.metrics.open,
+        )
+        self._keys = [
+            _hashed(key.encode(errors="surrogateescape")) for key in service.settings.api_key
+        ]
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,10 +38,19 @@ class Guard:
 
         async def reply(message: Message) -> None:
             nonlocal started, ended
-            if message["type"] == "http.response.start" and self._settings.enable_request_id_headers:
+            if (
+                message["type"] == "http.response.start"
+                and self._settings.enable_request_id_headers
+            ):
                 name = headers.get("x-request-id") or uuid.uuid4().hex
-                message["headers"] = [*message["headers"], (b"x-request-id", name.encode("latin-1"))]
-            started, ended = True, message["type"] == "http.response.body" and not message.get("more_body")
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", name.encode("latin-1")),
+                ]
+            started, ended = (
+                True,
+                message["type"] == "http.response.body" and not message.get("more_body"),
+            )
             await send(message)
 
         size = 0
@@ -77,12 +92,18 @@ class Guard:
 
     def _admit(self, scope: Scope, headers: Headers) -> None:
         limits, fields = self._limits, scope["headers"]
-        size = len(scope["raw_path"]) + len(scope["query_string"]) + sum(len(k) + len(v) + 4 for k, v in fields)
+        size = (
+            len(scope["raw_path"])
+            + len(scope["query_string"])
+            + sum(len(k) + len(v) + 4 for k, v in fields)
+        )
         if size > limits.header_bytes or len(fields) > limits.header_fields:
             raise too_many_headers(limits.header_bytes, limits.header_fields)
         # By the path itself: a URL built from the Host header is the client's to shape.
         if self._keys and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
-            self._check_key(headers.get("authorization", ""), "text/html" in headers.get("accept", ""))
+            self._check_key(
+                headers.get("authorization", ""), "text/html" in headers.get("accept", "")
+            )
         if self._service.draining:
             raise HttpError(503, "The server is shutting down. Try again later.", headers=_RETRY)
         if scope["method"] != "POST":
@@ -90,7 +111,9 @@ class Guard:
         self._check_origin(headers)
         self._check_size(length := int(headers.get("content-length", 0)), length)
         if self._open["http"] >= self._service.args.max_num_seqs + limits.waiting_requests:
-            cause = f"{limits.waiting_requests} requests are waiting, which is limits.waiting_requests."
+            cause = (
+                f"{limits.waiting_requests} requests are waiting, which is limits.waiting_requests."
+            )
             raise HttpError(429, f"{cause} Try again later.", headers=_RETRY)
 
     def _check_key(self, authorization: str, browser: bool) -> None:
@@ -99,27 +122,47 @@ class Guard:
             with suppress(ValueError):
                 scheme, given = b"bearer", base64.b64decode(given).partition(b":")[2]
         hashed = _hashed(given.strip())
-        if not sum(hmac.compare_digest(hashed, key) for key in self._keys) or scheme.lower() != b"bearer":
+        if (
+            not sum(hmac.compare_digest(hashed, key) for key in self._keys)
+            or scheme.lower() != b"bearer"
+        ):
             challenge = {"WWW-Authenticate": 'Basic realm="lorgnette"' if browser else "Bearer"}
-            raise HttpError(401, "The API key is missing or wrong. Send Authorization: Bearer KEY.", None, challenge)
+            raise HttpError(
+                401,
+                "The API key is missing or wrong. Send Authorization: Bearer KEY.",
+                None,
+                challenge,
+            )
 
     def _check_origin(self, headers: Headers) -> None:
         """Any web page may post a form to any address, loopback included, without asking first."""
         origin, allowed = headers.get("origin"), self._settings.allowed_origins
-        if origin is None or origin in allowed or "*" in allowed or headers.get("sec-fetch-site") == "same-origin":
+        if (
+            origin is None
+            or origin in allowed
+            or "*" in allowed
+            or headers.get("sec-fetch-site") == "same-origin"
+        ):
             return
         with suppress(ValueError):
             if urlsplit(origin).netloc == headers.get("host"):
                 return
-        raise HttpError(403, "Another site's page sent this request. Name that site in --allowed-origins.")
+        raise HttpError(
+            403, "Another site's page sent this request. Name that site in --allowed-origins."
+        )
 
     def _check_size(self, total: int, more: int) -> None:
         limits = self._limits
         if total > limits.body_bytes:
-            raise HttpError(413, f"The body is over limits.body_bytes, which is {limits.body_bytes:,}. Send less.")
+            raise HttpError(
+                413,
+                f"The body is over limits.body_bytes, which is {limits.body_bytes:,}. Send less.",
+            )
         others = self._held_bytes - (total - more)
         if others and others + total > limits.waiting_bytes:
-            cause = f"Waiting requests fill limits.waiting_bytes, which is {limits.waiting_bytes:,}."
+            cause = (
+                f"Waiting requests fill limits.waiting_bytes, which is {limits.waiting_bytes:,}."
+            )
             raise HttpError(429, f"{cause} Try again later.", headers=_RETRY)
 
     async def _check_values(self, headers: Headers, body: bytearray) -> None:
@@ -129,7 +172,9 @@ class Guard:
                 count += sum(body.count(mark, start, start + step) for mark in (b",", b"[", b"{"))
                 await asyncio.sleep(0)
         if count > most:
-            raise HttpError(413, f"The body has {count:,} values; limits.json_values is {most:,}. Send fewer.")
+            raise HttpError(
+                413, f"The body has {count:,} values; limits.json_values is {most:,}. Send fewer."
+            )
 
     async def _next_part(self, receive: Receive) -> Message:
         try:
@@ -142,7 +187,9 @@ class Guard:
 
 def too_many_headers(size: int, fields: int) -> HttpError:
     limits = f"limits.header_bytes ({size:,}) or limits.header_fields ({fields})"
-    return HttpError(431, f"The headers exceed {limits}. Send fewer.", headers={"Connection": "close"})
+    return HttpError(
+        431, f"The headers exceed {limits}. Send fewer.", headers={"Connection": "close"}
+    )
 
 
 def _hashed(key: bytes) -> bytes:

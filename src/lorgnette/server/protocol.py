@@ -9,7 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+from lorgnette.core.sampling import (
+    RepetitionDetectionParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from lorgnette.server.wire import HttpError, Json
 
 log = logging.getLogger(__name__)
@@ -38,12 +42,21 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "logits_processors": (([],), "Use logit_bias, allowed_token_ids or bad_words."),
     "structural_tag": ((), "Use a schema, a regex or a grammar."),
     **dict.fromkeys(
-        ("web_search_options", "kv_transfer_params", "vllm_xargs", "extra_args", "media_io_kwargs", "lora_request"),
+        (
+            "web_search_options",
+            "kv_transfer_params",
+            "vllm_xargs",
+            "extra_args",
+            "media_io_kwargs",
+            "lora_request",
+        ),
         (({},), "Leave it out."),
     ),
 }
 _LONGEST_PREDICTION = 1 << 18  # characters, which the engine indexes between two steps
-_HARMLESS = frozenset({"user", "metadata", "parallel_tool_calls", "service_tier", "safety_identifier"})
+_HARMLESS = frozenset(
+    {"user", "metadata", "parallel_tool_calls", "service_tier", "safety_identifier"}
+)
 _SAMPLING = frozenset(each.name for each in fields(SamplingParams))
 
 
@@ -65,7 +78,9 @@ class Body(BaseModel):
 
 @lru_cache(256)
 def _note_unknown(names: str) -> None:
-    log.warning("Requests carry fields that lorgnette does not know, which have no effect: %s.", names)
+    log.warning(
+        "Requests carry fields that lorgnette does not know, which have no effect: %s.", names
+    )
 
 
 class ModelBody(Body):
@@ -97,7 +112,11 @@ class Prediction(BaseModel):
 
     @property
     def text(self) -> str:
-        whole = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        whole = (
+            self.content
+            if isinstance(self.content, str)
+            else "".join(part.text for part in self.content)
+        )
         return checks.text("prediction", whole, _LONGEST_PREDICTION)
 
 
@@ -148,26 +167,49 @@ class Generation(ModelBody):
         if self.stream_options and not self.stream:
             raise HttpError(400, "stream_options needs stream to be true.", "stream_options")
         if self.prompt_logprobs is not None and self.stream:
-            raise HttpError(400, "prompt_logprobs is not given in a stream. Turn stream off.", "prompt_logprobs")
-        given = {name: value for name, value in vars(self).items() if name in _SAMPLING and value is not None}
+            raise HttpError(
+                400, "prompt_logprobs is not given in a stream. Turn stream off.", "prompt_logprobs"
+            )
+        given = {
+            name: value
+            for name, value in vars(self).items()
+            if name in _SAMPLING and value is not None
+        }
         given["structured_outputs"] = self._constraint()
         if self.repetition_detection is not None:
-            given["repetition_detection"] = _built(RepetitionDetectionParams, "repetition_detection", given)
+            given["repetition_detection"] = _built(
+                RepetitionDetectionParams, "repetition_detection", given
+            )
         return replace(defaults, **given | settled)
 
     def _constraint(self) -> StructuredOutputsParams | None:
         form = self.response_format or ResponseFormat(type="text")
         schema = (form.json_schema or {}).get("schema")
         if form.type == "json_schema" and not isinstance(schema, dict):
-            raise HttpError(400, "response_format.json_schema.schema must be a JSON schema.", "response_format")
+            raise HttpError(
+                400, "response_format.json_schema.schema must be a JSON schema.", "response_format"
+            )
         sources: list[Json] = [
             self.structured_outputs or {},
-            {name.removeprefix("guided_"): value for name, value in vars(self).items() if name.startswith("guided_")},
-            {"text": {}, "json_object": {"json_object": True}, "json_schema": {"json": schema}}[form.type],  # type: ignore[list-item]
+            {
+                name.removeprefix("guided_"): value
+                for name, value in vars(self).items()
+                if name.startswith("guided_")
+            },
+            {"text": {}, "json_object": {"json_object": True}, "json_schema": {"json": schema}}[
+                form.type
+            ],  # type: ignore[list-item]
         ]
-        pairs = [(name, value) for source in sources for name, value in source.items() if value is not None]
+        pairs = [
+            (name, value)
+            for source in sources
+            for name, value in source.items()
+            if value is not None
+        ]
         if len(dict(pairs)) < len(pairs):
-            raise InputError("Constrain the answer in one way: response_format, structured_outputs or guided_*.")
+            raise InputError(
+                "Constrain the answer in one way: response_format, structured_outputs or guided_*."
+            )
         merged = {"structured_outputs": dict(pairs)}
         return _built(StructuredOutputsParams, "structured_outputs", merged) if pairs else None
 
@@ -205,7 +247,9 @@ class CompletionBody(Generation):
 
     @property
     def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        several = (
+            isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        )
         return list(self.prompt) if several else [self.prompt]
 
     @property
@@ -214,8 +258,12 @@ class CompletionBody(Generation):
         return bool(self.echo) and self.max_tokens == 0
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
-        scored = self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
-        return self._params(defaults, max_tokens=1 if self.only_echo else self.max_tokens, prompt_logprobs=scored)
+        scored = (
+            self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+        )
+        return self._params(
+            defaults, max_tokens=1 if self.only_echo else self.max_tokens, prompt_logprobs=scored
+        )
 
 
 class TokenizeBody(Conversation):

@@ -35,10 +35,14 @@ def serve(args: EngineArgs, settings: Settings) -> int:
     show_notices()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # while the model loads
     with suppress(ValueError, OSError):  # each waiting client holds a descriptor
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
     check_certificate(settings)
     with bound(settings) as listener:
-        from lorgnette.server.service import Service  # only now, since torch takes seconds to import
+        from lorgnette.server.service import (
+            Service,
+        )  # only now, since torch takes seconds to import
 
         service = Service(args, settings)
         try:
@@ -70,7 +74,8 @@ class _Server(uvicorn.Server):
             ssl_certfile=settings.ssl_certfile,
             log_level=settings.uvicorn_log_level,
             access_log=not settings.disable_uvicorn_access_log,
-            h11_max_incomplete_event_size=limits.header_bytes + 1024,  # the guard holds the exact line
+            h11_max_incomplete_event_size=limits.header_bytes
+            + 1024,  # the guard holds the exact line
             timeout_keep_alive=math.ceil(limits.silence_seconds),
             timeout_graceful_shutdown=math.ceil(_LAST_WORDS),
         )
@@ -83,7 +88,11 @@ class _Server(uvicorn.Server):
         if not settings.uds:
             host = f"[{address[0]}]" if ":" in address[0] else address[0]
             address = f"{'https' if settings.ssl_certfile else 'http'}://{host}:{address[1]}"
-        local = "" if settings.host or settings.uds else " That is loopback: for other machines, pass --host 0.0.0.0."
+        local = (
+            ""
+            if settings.host or settings.uds
+            else " That is loopback: for other machines, pass --host 0.0.0.0."
+        )
         log.info("Serving %s at %s .%s", self._service.names[0], address, local)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -97,9 +106,14 @@ class _Server(uvicorn.Server):
             self._deadline = min(self._deadline, now + _LAST_WORDS)
         elif service.draining:
             if self._deadline == math.inf:
-                log.info("Finishing %d requests. A second signal exits at once.", service.metrics.open["http"])
+                log.info(
+                    "Finishing %d requests. A second signal exits at once.",
+                    service.metrics.open["http"],
+                )
             self._deadline = min(self._deadline, now + service.front.limits.drain_seconds)
-            unsent = any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+            unsent = any(
+                each.transport.get_write_buffer_size() for each in self.server_state.connections
+            )
             if now > self._deadline or not (service.metrics.open["http"] or unsent):
                 service.shutdown()  # which gives those that remain an error
                 return True
@@ -112,7 +126,9 @@ def check_certificate(settings: Settings) -> None:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(settings.ssl_certfile or "", settings.ssl_keyfile)
         except OSError as error:
-            raise InputError(f"Cannot load --ssl-certfile and --ssl-keyfile ({error}). Name two PEM files.") from None
+            raise InputError(
+                f"Cannot load --ssl-certfile and --ssl-keyfile ({error}). Name two PEM files."
+            ) from None
 
 
 @contextmanager
@@ -130,11 +146,19 @@ def bound(settings: Settings) -> Iterator[socket.socket]:
         else:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, settings.port), family=family)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
+            listener.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+            )  # which its connections inherit
     except OSError as error:
-        place, flag = (settings.uds, "--uds") if settings.uds else (f"{host}:{settings.port}", "--port or --host")
+        place, flag = (
+            (settings.uds, "--uds")
+            if settings.uds
+            else (f"{host}:{settings.port}", "--port or --host")
+        )
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise InputError(f"Cannot listen at {place} ({cause}). Stop what holds it, or change {flag}.") from None
+        raise InputError(
+            f"Cannot listen at {place} ({cause}). Stop what holds it, or change {flag}."
+        ) from None
     try:
         with listener:
             yield listener

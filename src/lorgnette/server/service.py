@@ -29,7 +29,12 @@ class Service(AsyncLLMEngine):
 
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
         super().__init__(args)
-        self.args, self.settings, self.front, self.client = args, settings, self._front, self._client
+        self.args, self.settings, self.front, self.client = (
+            args,
+            settings,
+            self._front,
+            self._client,
+        )
         self.description = self._ready.description
         self.names = settings.served_model_name or [args.model]
         self.started = int(time.time())
@@ -37,7 +42,9 @@ class Service(AsyncLLMEngine):
         self.documents, self.constrained = Gate(_DOCUMENTS), Gate(_CONSTRAINED)
         self.metrics = Metrics(self.client, self.names[0], args.max_loras)
         try:
-            self.adapters = Registry(self.front, self.client, self.names, settings.lora_resolver_cache_dir)
+            self.adapters = Registry(
+                self.front, self.client, self.names, settings.lora_resolver_cache_dir
+            )
             for name, path in settings.lora_modules.items():
                 self.adapters.add(name, path)
         except BaseException as error:
@@ -50,7 +57,9 @@ class Service(AsyncLLMEngine):
         error.__traceback__ = None  # a cycle, in which the body and a refused adapter's copy would await the collector
         places = {str(self.client.scratch): "", self.settings.lora_resolver_cache_dir or "": ""}
         places |= {
-            name or "": self.names[0] for name in (self.args.model, self.args.tokenizer) if name not in self.names
+            name or "": self.names[0]
+            for name in (self.args.model, self.args.tokenizer)
+            if name not in self.names
         }
         for place, shown in places.items():
             if "/" in place:
@@ -70,7 +79,9 @@ class Call:
         result: T = await self.service._plan(function)
         return result
 
-    async def run(self, job: Job, name: str, *, streaming: bool) -> AsyncGenerator[RequestOutput, None]:
+    async def run(
+        self, job: Job, name: str, *, streaming: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
         """What is new each time."""
         metrics, previous, unfinished = self.service.metrics, None, job.params.n
         metrics.open["jobs"] += 1

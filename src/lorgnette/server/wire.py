@@ -17,7 +17,12 @@ from lorgnette.core.errors import EngineError, InputError
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-_TYPES = {401: "AuthenticationError", 403: "PermissionDeniedError", 404: "NotFoundError", 429: "RateLimitError"}
+_TYPES = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+}
 
 
 def encode(content: Any) -> bytes:
@@ -32,7 +37,11 @@ class Reply(JSONResponse):
 
 class HttpError(Exception):
     def __init__(
-        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         self.status, self.message, self.param, self.headers = status, message, param, headers
 
@@ -47,17 +56,34 @@ class HttpError(Exception):
                 return cls(503, str(error))
             case RequestValidationError():
                 return _invalid(error)
-            case HTTPException(status_code=400) if isinstance(error.__cause__, ValueError | RecursionError):
-                return cls(400, "The body is not JSON in UTF-8, or is nested too deeply. Correct it.")
+            case HTTPException(status_code=400) if isinstance(
+                error.__cause__, ValueError | RecursionError
+            ):
+                return cls(
+                    400, "The body is not JSON in UTF-8, or is nested too deeply. Correct it."
+                )
             case HTTPException():
                 remedy = "See /openapi.json for the routes and their forms."
-                return cls(error.status_code, f"{error.detail[:200].rstrip('.')}. {remedy}", headers=error.headers)
+                return cls(
+                    error.status_code,
+                    f"{error.detail[:200].rstrip('.')}. {remedy}",
+                    headers=error.headers,
+                )
         log.error("A request failed.", exc_info=error)
         return cls(500, "The server failed on this request. Its log has the cause.")
 
     def body(self) -> Json:
-        kind = _TYPES.get(self.status, "BadRequestError" if self.status < 500 else "InternalServerError")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.status}}
+        kind = _TYPES.get(
+            self.status, "BadRequestError" if self.status < 500 else "InternalServerError"
+        )
+        return {
+            "error": {
+                "message": self.message,
+                "type": kind,
+                "param": self.param,
+                "code": self.status,
+            }
+        }
 
     def response(self) -> Response:
         return Reply(self.body(), self.status, self.headers)
@@ -66,9 +92,13 @@ class HttpError(Exception):
 def _invalid(error: RequestValidationError) -> HttpError:
     first = error.errors()[0]
     if first["type"] == "json_invalid":
-        return HttpError(400, f"The body is not JSON: {first['ctx']['error']} at character {first['loc'][-1]}.")
+        return HttpError(
+            400, f"The body is not JSON: {first['ctx']['error']} at character {first['loc'][-1]}."
+        )
     if len(first["loc"]) < 2:
-        return HttpError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+        return HttpError(
+            400, "The body must be a JSON object, sent with Content-Type: application/json."
+        )
     field = ".".join(map(str, first["loc"][1:]))[:100]
     got = "" if first["type"] == "missing" else f", got {checks.show(first['input'])}"
     return HttpError(400, f"{field}: {first['msg']}{got}.", str(first["loc"][1])[:100])
@@ -77,7 +107,9 @@ def _invalid(error: RequestValidationError) -> HttpError:
 class Events(Response):
     """A stream that ends with [DONE], or with an error event and nothing after it."""
 
-    def __init__(self, events: AsyncGenerator[Json, None], explain: Callable[[Exception], HttpError]) -> None:
+    def __init__(
+        self, events: AsyncGenerator[Json, None], explain: Callable[[Exception], HttpError]
+    ) -> None:
         self._events, self._explain = events, explain
         self.background = None
         self.raw_headers = [
@@ -93,7 +125,11 @@ class Events(Response):
             async with aclosing(self._events):
                 async for event in self._events:
                     await send(
-                        {"type": "http.response.body", "body": b"data: %b\n\n" % encode(event), "more_body": True}
+                        {
+                            "type": "http.response.body",
+                            "body": b"data: %b\n\n" % encode(event),
+                            "more_body": True,
+                        }
                     )
         except Exception as error:
             last = encode(self._explain(error).body())

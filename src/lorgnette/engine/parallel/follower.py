@@ -50,10 +50,15 @@ class Follower:
             deepstack = tuple(
                 (
                     torch.from_numpy(rows).to(self._device),
-                    {number: self._links.receive(len(rows), self._width, source=0) for number in layers},
+                    {
+                        number: self._links.receive(len(rows), self._width, source=0)
+                        for number in layers
+                    },
                 )
                 for rows, layers in order.deepstack
             )
             adapters = tuple(self._adapters[number] for number in order.adapters)
             shaped = torch.empty(len(order.layout.positions), self._width, device="meta")
-            self._links.relay(shaped, partial(self._stage.run, order.layout, adapters, deepstack=deepstack))
+            self._links.relay(
+                shaped, partial(self._stage.run, order.layout, adapters, deepstack=deepstack)
+            )

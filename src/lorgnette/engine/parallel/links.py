@@ -26,7 +26,14 @@ class Links:
         self._groups = [_group(store, "all", shard.rank, shard.ranks, device, patience)]
         if shard.tensor > 1:
             self._groups.append(
-                _group(store, str(shard.stage), shard.rank % shard.tensor, shard.tensor, device, patience)
+                _group(
+                    store,
+                    str(shard.stage),
+                    shard.rank % shard.tensor,
+                    shard.tensor,
+                    device,
+                    patience,
+                )
             )
         self._open()
 
@@ -70,7 +77,9 @@ class Links:
     def abort(self) -> None:
         """From any thread. gloo sees a peer's end by itself, but NCCL would wait on."""
         if self._device.type == "cuda":
-            self._groups[0]._group_start()  # as one, or an abort could wait for a kernel of the next group
+            self._groups[
+                0
+            ]._group_start()  # as one, or an abort could wait for a kernel of the next group
             for group in self._groups:
                 group.abort()
             self._groups[0]._group_end()
@@ -80,14 +89,22 @@ class Links:
         return x
 
 
-def _group(store: Any, name: str, rank: int, size: int, device: torch.device, patience: float) -> Any:
-    backend = distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
+def _group(
+    store: Any, name: str, rank: int, size: int, device: torch.device, patience: float
+) -> Any:
+    backend = (
+        distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
+    )
     if device.type == "cuda":
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # a fault must not end the caller's program
+        os.environ.setdefault(
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+        )  # a fault must not end the caller's program
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = backend.Options()
     else:
         options = backend._Options()
         options._devices = [backend.create_device(hostname="127.0.0.1")]
-    options._timeout = timedelta(seconds=patience + 10)  # rank 0 gives up first, and names the cause
+    options._timeout = timedelta(
+        seconds=patience + 10
+    )  # rank 0 gives up first, and names the cause
     return backend(distributed.PrefixStore(name, store), rank, size, options)

@@ -33,23 +33,35 @@ class Team:
     """The workers load while rank 0 does. After `connect` and `start` it acts as one `Stage` of all layers."""
 
     def __init__(
-        self, shard: Shard, ops: Ops, args: EngineArgs, name: str, tensors: Callable[[], Tensors | DummyTensors]
+        self,
+        shard: Shard,
+        ops: Ops,
+        args: EngineArgs,
+        name: str,
+        tensors: Callable[[], Tensors | DummyTensors],
     ) -> None:
         self._shard, self._others, self._ops = shard, shard.all[1:], ops
         self._patience = Limits.of(args.limits).step_seconds
-        self._threads = max(1, torch.get_num_threads() // shard.tensor)  # stages take turns, but a stage's ranks do not
+        self._threads = max(
+            1, torch.get_num_threads() // shard.tensor
+        )  # stages take turns, but a stage's ranks do not
         self._numbers: dict[Adapter, int] = {}
         self._counter = itertools.count()
         self.workers = Workers(len(self._others), self._patience)
         self.close = closer(self, self.workers.close)
         for other in self._others:
-            self.workers.send(other.rank, Setup(other, args, name, tensors, self._threads, self.workers.scratch))
+            self.workers.send(
+                other.rank, Setup(other, args, name, tensors, self._threads, self.workers.scratch)
+            )
 
     def connect(self, sites: Sites) -> list[int]:
         """Returns the KV blocks that each worker's GPU has room for."""
         self._sites: list[set[str]] = self.workers.answers()
         sites.shared.update(*self._sites)
-        met, place = Future[Links](), (self._shard, self._ops.device, self.workers.scratch, self._patience)
+        met, place = (
+            Future[Links](),
+            (self._shard, self._ops.device, self.workers.scratch, self._patience),
+        )
 
         def meet() -> None:
             try:
@@ -59,7 +71,9 @@ class Team:
 
         with self.workers.exchange():
             self.workers.send_all(None)
-            threading.Thread(target=meet, daemon=True).start()  # nothing wakes it if a worker never comes
+            threading.Thread(
+                target=meet, daemon=True
+            ).start()  # nothing wakes it if a worker never comes
             while not wait([met], 0.1).done:
                 self.check()
             self._links = met.result()
@@ -74,14 +88,23 @@ class Team:
 
     def run(self, layout: Layout, adapters: Adapters, x: Tensor, deepstack: Deepstack) -> Tensor:
         with _uninterrupted(), self.workers.exchange(), _threads(self._threads):
-            numbers, image_rows = list(map(self._number, adapters)), [rows.cpu().numpy() for rows, _ in deepstack]
+            numbers, image_rows = (
+                list(map(self._number, adapters)),
+                [rows.cpu().numpy() for rows, _ in deepstack],
+            )
             for other in self._others:
-                layers = [[number for number in added if number in other.layers] for _, added in deepstack]
-                self.workers.send(other.rank, Pass(layout, numbers, list(zip(image_rows, layers, strict=True))))
+                layers = [
+                    [number for number in added if number in other.layers] for _, added in deepstack
+                ]
+                self.workers.send(
+                    other.rank, Pass(layout, numbers, list(zip(image_rows, layers, strict=True)))
+                )
                 for (_, added), its_layers in zip(deepstack, layers, strict=True):
                     for number in its_layers:
                         self._links.send(added[number], other.rank)
-            y = self._links.relay(x, partial(self._stage.run, layout, adapters, deepstack=deepstack))
+            y = self._links.relay(
+                x, partial(self._stage.run, layout, adapters, deepstack=deepstack)
+            )
             if y.is_cuda:
                 torch.cuda.current_stream(y.device).synchronize()
         return y
@@ -89,7 +112,9 @@ class Team:
     def forget(self, adapters: Collection[Adapter]) -> None:
         with _uninterrupted():
             self._stage.forget(adapters)
-            self.workers.send_all(Forget([self._numbers.pop(each) for each in adapters if each in self._numbers]))
+            self.workers.send_all(
+                Forget([self._numbers.pop(each) for each in adapters if each in self._numbers])
+            )
 
     def check(self) -> None:
         self.workers.check()
@@ -99,7 +124,9 @@ class Team:
         if adapter not in self._numbers:
             self._numbers[adapter] = number = next(self._counter)
             for other, names in zip(self._others, self._sites, strict=True):
-                changes = {name: change for name, change in adapter.changes.items() if name in names}
+                changes = {
+                    name: change for name, change in adapter.changes.items() if name in names
+                }
                 self.workers.send(other.rank, Learn(number, changes))
         return self._numbers[adapter]
 

@@ -20,7 +20,10 @@ class Workers:
         self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))
         self.on_failure: Callable[[], None] = lambda: None
         started = [spawn("lorgnette.engine.parallel.worker", self.scratch) for _ in range(count)]
-        self.processes, self._channels = [each[0] for each in started], [each[1] for each in started]
+        self.processes, self._channels = (
+            [each[0] for each in started],
+            [each[1] for each in started],
+        )
         self._patience, self._cause, self._failing = patience, "", threading.RLock()
         self._deadline = math.inf
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -78,18 +81,27 @@ class Workers:
             channel.close()
 
     def _watch(self) -> None:
-        poll, descriptors = select.poll(), [channel.connection.fileno() for channel in self._channels]
+        poll, descriptors = (
+            select.poll(),
+            [channel.connection.fileno() for channel in self._channels],
+        )
         for descriptor in descriptors:
             poll.register(descriptor, select.POLLHUP)
         while not (ended := poll.poll(1000)):
             if time.monotonic() > self._deadline:
-                self._fail(f"waited {self._patience:g} s for its workers. Restart it, or raise limits.step_seconds.")
+                self._fail(
+                    f"waited {self._patience:g} s for its workers. Restart it, or raise limits.step_seconds."
+                )
         index = descriptors.index(ended[0][0])
         if not self._cause:
-            self._fail(f"lost its worker of rank {index + 1}, which {cause_of_death(self.processes[index])}")
+            self._fail(
+                f"lost its worker of rank {index + 1}, which {cause_of_death(self.processes[index])}"
+            )
 
     def _fail_with(self, error: Exception) -> EngineError:
-        self._watcher.join(0.5)  # a worker's death is the likelier cause, and the more useful one to name
+        self._watcher.join(
+            0.5
+        )  # a worker's death is the likelier cause, and the more useful one to name
         self._fail(f"failed in a pass that its processes share ({error}). Restart it.")
         return EngineError(f"The engine {self._cause}")
 

@@ -46,11 +46,28 @@ def store(
 ):  # fmt: skip
     sequence, start, count, before, first = _work(starts, lengths, sequences, 1, ROWS)
     if first < count:
-        fresh, channels = first + tl.arange(0, ROWS), (tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS))[None, :]
-        target = _place(tables + sequence * table_width, before + fresh, fresh < count)[:, None] * WIDTH + channels
-        rows, mask = (start + fresh).to(tl.int64)[:, None], (fresh < count)[:, None] & (channels < WIDTH)
-        tl.store(keys + target, tl.load(k + rows * k_stride + channels, mask).to(keys.dtype.element_ty), mask)
-        tl.store(values + target, tl.load(v + rows * v_stride + channels, mask).to(keys.dtype.element_ty), mask)
+        fresh, channels = (
+            first + tl.arange(0, ROWS),
+            (tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS))[None, :],
+        )
+        target = (
+            _place(tables + sequence * table_width, before + fresh, fresh < count)[:, None] * WIDTH
+            + channels
+        )
+        rows, mask = (
+            (start + fresh).to(tl.int64)[:, None],
+            (fresh < count)[:, None] & (channels < WIDTH),
+        )
+        tl.store(
+            keys + target,
+            tl.load(k + rows * k_stride + channels, mask).to(keys.dtype.element_ty),
+            mask,
+        )
+        tl.store(
+            values + target,
+            tl.load(v + rows * v_stride + channels, mask).to(keys.dtype.element_ty),
+            mask,
+        )
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -71,10 +88,14 @@ def attend(
         rows, positions = (start + lanes // GROUP).to(tl.int64), before + lanes // GROUP
         heads = kv_head * GROUP + lanes % GROUP
         wanted = (lanes < count * GROUP)[:, None] & (channels < DIM)[None, :]
-        queries = tl.load(q + (rows * q_stride + heads * DIM)[:, None] + channels[None, :], wanted, 0.0)
+        queries = tl.load(
+            q + (rows * q_stride + heads * DIM)[:, None] + channels[None, :], wanted, 0.0
+        )
         queries = queries.to(keys.dtype.element_ty)
 
-        peak = tl.full([LANES], -1e30, tl.float32)  # finite, since a window may hide a whole run of keys from a lane
+        peak = tl.full(
+            [LANES], -1e30, tl.float32
+        )  # finite, since a window may hide a whole run of keys from a lane
         weight, total = tl.zeros([LANES], tl.float32), tl.zeros([LANES, PADDED], tl.float32)
         end = before + tl.minimum(count, (first_lane + LANES - 1) // GROUP + 1)
         begin = tl.maximum(0, before + first_lane // GROUP - window + 1)
@@ -83,7 +104,11 @@ def attend(
             places = _place(tables + sequence * table_width, seen, seen < end) * KV_HEADS + kv_head
             offsets = places[:, None] * DIM + channels[None, :]
             held = (seen < end)[:, None] & (channels < DIM)[None, :]  # what lies beyond may be NaN
-            scores = dot(queries, tl.trans(tl.load(keys + offsets, held, 0.0)), tl.zeros([LANES, KEYS], tl.float32))
+            scores = dot(
+                queries,
+                tl.trans(tl.load(keys + offsets, held, 0.0)),
+                tl.zeros([LANES, KEYS], tl.float32),
+            )
             scores *= scale
             if CAPPED:
                 scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # tanh
@@ -92,17 +117,39 @@ def attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             odds, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             weight, peak = weight * fade + tl.sum(odds, 1), higher
-            total = dot(odds.to(values.dtype.element_ty), tl.load(values + offsets, held, 0.0), total * fade[:, None])
-        results, weight = (part * count_of_rows + rows) * (KV_HEADS * GROUP) + heads, tl.maximum(weight, 1e-30)
+            total = dot(
+                odds.to(values.dtype.element_ty),
+                tl.load(values + offsets, held, 0.0),
+                total * fade[:, None],
+            )
+        results, weight = (
+            (part * count_of_rows + rows) * (KV_HEADS * GROUP) + heads,
+            tl.maximum(weight, 1e-30),
+        )
         tl.store(out + results[:, None] * DIM + channels[None, :], total / weight[:, None], wanted)
         tl.store(sizes + results, peak + tl.log(weight), lanes < count * GROUP)
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, pages: Pages, scale: float, cap: float, window: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    pages: Pages,
+    scale: float,
+    cap: float,
+    window: int,
 ) -> Tensor:
     (kv_heads, dim), (rows, width), sequences = cache.shape[-2:], k.shape, len(pages.lengths)
-    layout = (cache[0], cache[1], pages.starts, pages.lengths, pages.tables, sequences, pages.tables.stride(0))
+    layout = (
+        cache[0],
+        cache[1],
+        pages.starts,
+        pages.lengths,
+        pages.tables,
+        sequences,
+        pages.tables.stride(0),
+    )
     grid = rows // 16 + sequences, triton.cdiv(width, _CHANNELS.value)
     store[grid](k, v, k.stride(0), v.stride(0), *layout, width, 16)
 
@@ -113,7 +160,10 @@ def paged_attention(
     units = rows * group // lanes + sequences
     # A few long sequences would leave most of a GPU idle, so they are split until there are some hundreds of programs.
     parts = max(1, min(512 // (units * kv_heads), pages.tables.shape[1] * BLOCK // 1024, 8))
-    out, sizes = q.new_empty(parts, rows, kv_heads * group, dim), q.new_empty(parts, rows, kv_heads * group, 1)
+    out, sizes = (
+        q.new_empty(parts, rows, kv_heads * group, dim),
+        q.new_empty(parts, rows, kv_heads * group, 1),
+    )
     attend[units, kv_heads, parts](
         *(q, q.stride(0), out, sizes, rows, *layout, float(scale), float(cap), window or 1 << 30),
         *(kv_heads, group, dim, padded, bool(cap), lanes, keys),

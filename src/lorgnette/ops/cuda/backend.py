@@ -48,11 +48,16 @@ class Cuda(Reference):
         bias: Tensor | None = None,
     ) -> Handle:
         if low_rank is not None:
-            down, up = (each.contiguous().to(self.device, self._dtype) for each in (low_rank[0], low_rank[1].T))
+            down, up = (
+                each.contiguous().to(self.device, self._dtype)
+                for each in (low_rank[0], low_rank[1].T)
+            )
             low_rank = down, up.T
         return Projection(matrix, low_rank, self._placed(scale), self._placed(bias))
 
-    def norm_weights(self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool) -> Handle:
+    def norm_weights(
+        self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
+    ) -> Handle:
         return Norm(weight.to(self.device), self._placed(bias), eps, centred)
 
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
@@ -66,16 +71,34 @@ class Cuda(Reference):
             return None
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        return min(free, int(share * total) - torch.cuda.memory_reserved(self.device) + self._of_others)
+        return min(
+            free, int(share * total) - torch.cuda.memory_reserved(self.device) + self._of_others
+        )
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, dim: int, scale: float, *, segments: int = 1, fast: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dim: int,
+        scale: float,
+        *,
+        segments: int = 1,
+        fast: bool = False,
     ) -> Tensor:
         q, k, v = (each.to(self._dtype) for each in (q, k, v))
         return super().attention(q, k, v, dim, scale, segments=segments).float()
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Handle, pages: Pages, scale: float, cap: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Handle,
+        pages: Pages,
+        scale: float,
+        cap: float,
+        window: int,
     ) -> Tensor:
         with self._current():
             return paged_attention(q, k, v, cache, pages, scale, cap, window)
@@ -95,7 +118,9 @@ class Cuda(Reference):
         finally:
             self._recorded = None
 
-        def replay(rows: int, _owners: object = (compute, tables)) -> Tensor:  # the graphs hold bare pointers
+        def replay(
+            rows: int, _owners: object = (compute, tables)
+        ) -> Tensor:  # the graphs hold bare pointers
             with self._current():
                 for action in actions:
                     action()
@@ -113,7 +138,9 @@ class Cuda(Reference):
         def by_row(vectors: list[Tensor]) -> Tensor:
             return torch.stack(vectors).index_select(0, slots).view(len(x), *[1] * (x.ndim - 2), -1)
 
-        y: Tensor = replace(norms[0], weight=None, bias=None)(x) * by_row([norm.weight for norm in norms])
+        y: Tensor = replace(norms[0], weight=None, bias=None)(x) * by_row(
+            [norm.weight for norm in norms]
+        )
         return y if norms[0].bias is None else y + by_row([norm.bias for norm in norms])
 
     def _projected(self, x: Tensor, projections: Sequence[Handle], slots: Tensor | None) -> Tensor:
@@ -124,7 +151,9 @@ class Cuda(Reference):
         y = self._product(x, first.weight)
         for slot, projection in enumerate(projections):
             if projection.matrix is not first:  # an adapter has replaced the whole weight
-                y = torch.where((slots == slot)[:, None], self._product(x, projection.matrix.weight), y)
+                y = torch.where(
+                    (slots == slot)[:, None], self._product(x, projection.matrix.weight), y
+                )
         table = self._table(lines := tuple(map(_line, projections)))
         if self._recorded is not None:
             self._recorded.append(table)

@@ -47,7 +47,9 @@ class Recorder:
     def _begin(self) -> None:
         # Graphs run one at a time, so they share their memory. A pool dies with its last graph.
         graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
-        graph.capture_begin(None if other is None else other.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(
+            None if other is None else other.pool(), capture_error_mode="thread_local"
+        )
         self._open = graph
 
     def _end(self) -> None:
