@@ -15,13 +15,13 @@ from benchmarks.convert import measure
 from benchmarks.job import Job, Run
 from benchmarks.scoring import words
 from benchmarks.tables import number, table
-from lorgnette.core.cores import usable_cores
 from lorgnette.core.errors import InputError
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.doctags import plain_text
 from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import inspect
+from lorgnette.system.cores import usable_cores
 
 Key = tuple[Path, int]
 

@@ -4,8 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from lorgnette.core.cores import usable_cores
 from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.system.cores import usable_cores
 
 
 def parse_with_shared(parser: argparse.ArgumentParser) -> argparse.Namespace:

@@ -25,8 +25,8 @@ from benchmarks.job import PROMPT
 from benchmarks.machine import cpu_name
 from benchmarks.pages import Page, load_pages
 from benchmarks.tables import table
-from lorgnette.core.cores import usable_cores
 from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.system.cores import usable_cores
 
 Messages = list[dict[str, Any]]
 TEXT_CLIENTS = 16

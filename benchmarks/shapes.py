@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import stand_ins
+from benchmarks import dummy_models
 from benchmarks.machine import cpu_name, peak_bytes
 from benchmarks.tables import table
 
@@ -29,7 +29,10 @@ def measure(name: str, size: tuple[int, int], tokens: int) -> dict[str, Any]:
         start = perf_counter()
         # Random weights loop, which drafts would exploit.
         llm = LLM(
-            stand_ins.save(name, Path(folder)), device="cpu", load_format="dummy", speculation=False
+            dummy_models.save(name, Path(folder)),
+            device="cpu",
+            load_format="dummy",
+            speculation=False,
         )
         loading = perf_counter() - start
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
@@ -73,7 +76,7 @@ def measure_apart(
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=stand_ins.CONFIGS)
+    parser.add_argument("--models", nargs="+", choices=dummy_models.CONFIGS)
     parser.add_argument(
         "--size", nargs=2, type=int, default=(448, 448), metavar=("WIDTH", "HEIGHT")
     )
@@ -84,7 +87,7 @@ def main() -> None:
         help=f"beside it in float32, for {' and '.join(PEERS)}",
     )
     args = parser.parse_args()
-    names = args.models or (PEERS if args.transformers else list(stand_ins.CONFIGS))
+    names = args.models or (PEERS if args.transformers else list(dummy_models.CONFIGS))
     if args.transformers and not set(names) <= set(PEERS):
         parser.error(f"--transformers is for {' and '.join(PEERS)}")
     if args.tokens < 2:

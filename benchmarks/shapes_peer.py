@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.dummy_models import CONFIGS
 from benchmarks.machine import peak_bytes
-from benchmarks.stand_ins import CONFIGS
 
 _IMAGE_ID = 256
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

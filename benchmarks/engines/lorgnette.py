@@ -13,7 +13,7 @@ from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.job import engine_args
 from lorgnette.documents.reading import page_job, page_style
 from lorgnette.engine.engine import Request
-from lorgnette.inputs.images import open_image
+from lorgnette.inputs.media.images import open_image
 from lorgnette.llm import Runtime
 
 _VARIANTS = {

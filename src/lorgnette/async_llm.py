@@ -8,8 +8,6 @@ from functools import partial
 from typing import Any, Self
 
 from lorgnette.core import checks
-from lorgnette.core.channel import closer
-from lorgnette.core.cores import usable_cores
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
@@ -17,13 +15,15 @@ from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import RequestOutputKind, SamplingParams
 from lorgnette.inputs import PromptType
 from lorgnette.inputs.embeddings import check_adapter
-from lorgnette.inputs.frontend import Frontend, Job, refuse_priority
-from lorgnette.inputs.media import Spool
+from lorgnette.inputs.frontend import CheckedRequest, Frontend, refuse_priority
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.templates import Message
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.process.client import EngineClient
-from lorgnette.process.waiting import Gate, in_thread
+from lorgnette.system.channel import closer
+from lorgnette.system.concurrency import Gate, in_thread
+from lorgnette.system.cores import usable_cores
 
 __all__ = ["AsyncLLMEngine"]
 
@@ -70,7 +70,7 @@ class AsyncLLMEngine:
         refuse_priority(priority)
         reader = self._front.reader
         return self._answer(
-            lambda spool: reader.raw(prompt, {}, spool), sampling_params, request_id, lora_request
+            lambda scope: reader.raw(prompt, {}, scope), sampling_params, request_id, lora_request
         )
 
     def chat(
@@ -90,7 +90,7 @@ class AsyncLLMEngine:
         )
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         return self._answer(
-            lambda spool: reader.chat(messages, chat, options, spool),
+            lambda scope: reader.chat(messages, chat, options, scope),
             sampling_params,
             request_id,
             lora_request,
@@ -123,7 +123,7 @@ class AsyncLLMEngine:
             return await in_thread(function)
 
     async def _run(
-        self, job: Job, request_id: str, *, streaming: bool
+        self, job: CheckedRequest, request_id: str, *, streaming: bool
     ) -> AsyncGenerator[RequestOutput, None]:
         """What is new each time."""
         async with AsyncExitStack() as stack:
@@ -143,17 +143,19 @@ class AsyncLLMEngine:
 
     async def _checked_run(
         self,
-        plan: Callable[[Spool], PlannedPrompt],
+        plan: Callable[[RequestScope], PlannedPrompt],
         params: SamplingParams | None,
         name: str,
         lora: LoRARequest | None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        with Spool(self._client.scratch) as spool:
+        with RequestScope(self._client.scratch) as scope:
             if afresh := isinstance(lora, LoRARequest) and lora.load_inplace:
                 await self._plan(
                     lambda: lora and self._front.chooser.folder(lora.path, afresh=True)
                 )
-            job: Job = await self._plan(lambda: Job(self._front, plan(spool), params, lora))
+            job: CheckedRequest = await self._plan(
+                lambda: CheckedRequest(self._front, plan(scope), params, lora)
+            )
             digest = (
                 await asyncio.wrap_future(self._client.load(job.adapters, afresh=afresh))
                 if job.adapters
@@ -167,7 +169,7 @@ class AsyncLLMEngine:
 
     async def _answer(
         self,
-        plan: Callable[[Spool], PlannedPrompt],
+        plan: Callable[[RequestScope], PlannedPrompt],
         params: SamplingParams | None,
         name: str,
         lora: LoRARequest | None,

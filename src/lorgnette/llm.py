@@ -22,8 +22,8 @@ from lorgnette.engine.engine import Engine
 from lorgnette.inputs import PromptType
 from lorgnette.inputs.chat import read_template
 from lorgnette.inputs.embeddings import ImageEmbeddings, check_adapter
-from lorgnette.inputs.frontend import Frontend, Job, checked_lora, refuse_priority
-from lorgnette.inputs.media import Spool
+from lorgnette.inputs.frontend import CheckedRequest, Frontend, checked_lora, refuse_priority
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.templates import Message
 from lorgnette.inputs.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ class LLM:
         reader = self._runtime.reader
         return self._run(
             batch,
-            lambda prompt, spool: reader.raw(prompt, options, spool),
+            lambda prompt, scope: reader.raw(prompt, options, scope),
             sampling_params,
             lora_request,
             use_tqdm,
@@ -118,7 +118,7 @@ class LLM:
         reader = self._runtime.reader
         return self._run(
             batch,
-            lambda each, spool: reader.chat(each, chat, options, spool),
+            lambda each, scope: reader.chat(each, chat, options, scope),
             sampling_params,
             lora_request,
             use_tqdm,
@@ -133,9 +133,9 @@ class LLM:
     ) -> list[ImageEmbeddings]:
         """Runs the tower and connector on one prompt's images. Each result can stand in for its image later."""
         runtime, options = self._runtime, checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
-        with self._lock, Spool() as spool:
+        with self._lock, RequestScope() as scope:
             planned = runtime.reader.images(
-                list(images) if isinstance(images, list | tuple) else [images], options, spool
+                list(images) if isinstance(images, list | tuple) else [images], options, scope
             )
             if checked_lora(lora_request) and lora_request and lora_request.load_inplace:
                 runtime.engine.adapters.forget(
@@ -176,7 +176,7 @@ class LLM:
     def _run(
         self,
         batch: list[Any],
-        plan: Callable[[Any, Spool], PlannedPrompt],
+        plan: Callable[[Any, RequestScope], PlannedPrompt],
         params: Any,
         loras: Any,
         show_progress: bool,
@@ -186,7 +186,7 @@ class LLM:
             _one_each("sampling_params", params, len(batch)),
             _one_each("lora_request", loras, len(batch)),
         )
-        with self._lock, Spool() as spool:
+        with self._lock, RequestScope() as scope:
             for lora in {
                 lora for lora in loras if isinstance(lora, LoRARequest) and lora.load_inplace
             }:
@@ -198,7 +198,7 @@ class LLM:
             )
             for index, (prompt, asked, lora) in enumerate(zip(batch, params, loras, strict=True)):
                 try:
-                    jobs.append(job := Job(runtime, plan(prompt, spool), asked, lora))
+                    jobs.append(job := CheckedRequest(runtime, plan(prompt, scope), asked, lora))
                     digest = vision_digest(job.adapters)
                     for *_, source in job.prompt.images:
                         check_adapter(source, digest)
@@ -210,7 +210,7 @@ class LLM:
             finished = {}
             with _progress_bar(len(jobs), show_progress) as advance:
                 ids = list(itertools.islice(self._request_ids, len(jobs)))
-                outputs = runtime.engine.run(map(Job.request, jobs, ids))
+                outputs = runtime.engine.run(map(CheckedRequest.request, jobs, ids))
                 with closing(outputs):  # so that Ctrl-C frees the engine at once
                     for output in outputs:
                         finished[output.request_id] = output

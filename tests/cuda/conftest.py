@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from stand_in import gpus
+from fake_cuda import gpus
 
 
 @pytest.fixture
 def gpu():
     torch.manual_seed(0)
-    with gpus() as stand_in:
-        yield stand_in
+    with gpus() as fake_cuda:
+        yield fake_cuda
 
 
 @pytest.fixture
-def stand_in(gpu):
+def fake_cuda(gpu):
     return gpu or pytest.skip("looks inside the stand-in, which a machine with a GPU does not use")

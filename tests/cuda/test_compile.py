@@ -17,7 +17,7 @@ def compile_all(capability, dtype, dims):
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import JITFunction, create_function_from_signature
 
-    from lorgnette.core.batch import Pages
+    from lorgnette.core.batch import BlockTables
     from lorgnette.ops.cuda.backend import Cuda
 
     target = GPUTarget("cuda", capability, 32)
@@ -45,8 +45,8 @@ def compile_all(capability, dtype, dims):
             q, k, v = torch.zeros(rows, (2 * group + 4) * dim).split(
                 [2 * group * dim, 2 * dim, 2 * dim], dim=1
             )
-            pages = Pages(slots[:2], slots[:1], slots[None])
-            ops.paged_attention(q, k, v, ops.kv_cache(4, 2, dim), pages, 1.0, cap, 0)
+            block_tables = BlockTables(slots[:2], slots[:1], slots[None])
+            ops.paged_attention(q, k, v, ops.kv_cache(4, 2, dim), block_tables, 1.0, cap, 0)
     matrix = ops.matrix([torch.zeros(1000, 576)])
     adapted = ops.projection(matrix, (torch.zeros(8, 576), torch.zeros(1000, 8)))
     ops.linear(torch.zeros(40, 576), [ops.projection(matrix), adapted], slots)

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fake_cuda import gpus
 from forced import FORCED, assert_near, logprobs, start
 from lorgnette import LLM, SamplingParams
 from lorgnette.models import idefics3
 from lorgnette.sampling_params import StructuredOutputsParams
-from stand_in import gpus
 from tiny import picture
 
 EXACT = {"dtype": "float32", "enable_prefix_caching": False, "mm_processor_cache_gb": 0}
@@ -160,14 +160,14 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
     assert 0 < metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
 
 
-def test_logits_stay_on_the_device(stand_in, tiny_lm):
+def test_logits_stay_on_the_device(fake_cuda, tiny_lm):
     llm = start(tiny_lm, **ON_GPU)
     llm.generate(
         ["a", "b"],
         SamplingParams(top_p=0.9, repetition_penalty=1.1, max_tokens=3, logprobs=2),
         use_tqdm=False,
     )
-    assert 0 < max(stand_in.returned) <= 4
+    assert 0 < max(fake_cuda.returned) <= 4
 
 
 def test_nan_fails_its_request_alone(gpu, tiny_lm):
@@ -222,7 +222,7 @@ def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
         cache_bytes(3, kv_cache_memory_bytes=total)
 
 
-def test_an_older_gpu_never_falls_back_to_float16(stand_in, tiny_lm, monkeypatch):
+def test_an_older_gpu_never_falls_back_to_float16(fake_cuda, tiny_lm, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert "float32" in start(tiny_lm, device="cuda")._runtime.engine.description
     with pytest.raises(ValueError, match="no bfloat16"):

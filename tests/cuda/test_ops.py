@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
 from lorgnette.ops.choice import choose_ops
 from lorgnette.ops.reference import Reference
 
@@ -43,14 +43,14 @@ def attend(chunks, heads, kv_heads, dim, cap=0.0, window=0, spare=0, blocks=12):
         )
         for counts, rows in zip(chunks, passes, strict=True):
             lengths = lengths + torch.tensor(counts)
-            pages = Pages(
+            block_tables = BlockTables(
                 *(indices(each, ops) for each in ([0, *accumulate(counts)], lengths, tables))
             )
             q, k, v = rows.to(ops.device).split(
                 [heads * dim, kv_heads * dim, kv_heads * dim], dim=1
             )
             results.append(
-                ops.paged_attention(q, k, v, cache, pages, 1.5 * dim**-0.5, cap, window)[
+                ops.paged_attention(q, k, v, cache, block_tables, 1.5 * dim**-0.5, cap, window)[
                     : sum(counts)
                 ]
             )

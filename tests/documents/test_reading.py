@@ -197,7 +197,7 @@ def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
 
 
 @pytest.mark.parametrize(
-    "step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.Job.request"]
+    "step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.CheckedRequest.request"]
 )
 def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, step):
     original, faults = pkgutil.resolve_name(step), [MemoryError()]

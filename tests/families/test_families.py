@@ -17,6 +17,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from adapters import make_adapter
+from fake_cuda import gpus
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
@@ -25,7 +26,6 @@ from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.engine.detokenizer import special_tokens
 from lorgnette.llm import Runtime
 from oracle import Oracle, conversation
-from stand_in import gpus
 from tiny import picture
 
 

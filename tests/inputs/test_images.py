@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 from lorgnette.core.errors import InputError
-from lorgnette.inputs.images import count_pages, open_image
+from lorgnette.inputs.media.images import count_pages, open_image
 
 GREY = np.kron(np.array([[0, 60, 120], [180, 220, 250]], np.uint8), np.ones((16, 16), np.uint8))
 RGB = np.dstack([GREY, GREY[::-1], GREY[:, ::-1]])
@@ -178,7 +178,7 @@ def test_the_pixel_limit_itself_passes():
 
 def test_strips_leave_no_seam(monkeypatch):
     clear = Image.fromarray(np.dstack([RGB, GREY]))
-    monkeypatch.setattr("lorgnette.inputs.images._STRIP", 5 * clear.width)
+    monkeypatch.setattr("lorgnette.inputs.media.images._STRIP", 5 * clear.width)
     assert_shows(
         saved(clear, "PNG"), Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear)
     )

@@ -13,9 +13,9 @@ from PIL import Image
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.inputs import download
-from lorgnette.inputs.addresses import Hosts
-from lorgnette.inputs.media import Fetcher, MediaRules, Spool
+from lorgnette.inputs.media import download
+from lorgnette.inputs.media.fetch import Fetcher, MediaRules, RequestScope
+from lorgnette.inputs.media.hosts import Hosts
 from lorgnette.multimodal.utils import encode_image_base64, fetch_image
 
 PICTURE = Image.new("RGB", (3, 2), "teal")
@@ -64,9 +64,9 @@ def site(monkeypatch):
 
 
 @pytest.fixture
-def spool(tmp_path):
-    with Spool(tmp_path) as spool:
-        yield spool
+def scope(tmp_path):
+    with RequestScope(tmp_path) as scope:
+        yield scope
 
 
 def stub_network(monkeypatch, port, resolve):
@@ -119,38 +119,38 @@ def test_every_kind_of_address_gives_the_picture(site, tmp_path):
         ("http://localhost@127.0.0.1:{port}/a.png", {"domains": ["localhost"]}, "no user name"),
     ],
 )
-def test_refusals_name_the_cause(site, tmp_path, spool, url, rules, words):
+def test_refusals_name_the_cause(site, tmp_path, scope, url, rules, words):
     url = url.format(site=site, port=site.rpartition(":")[2], file=(tmp_path / "a.png").as_uri())
     with pytest.raises(InputError, match=words):
-        Fetcher(MediaRules(**rules), spool).locate(url)
+        Fetcher(MediaRules(**rules), scope).locate(url)
 
 
-def test_the_size_limit_covers_a_whole_request(site, spool):
+def test_the_size_limit_covers_a_whole_request(site, scope):
     fetcher = Fetcher(
-        MediaRules(domains=["127.0.0.1"], limits=Limits(download_bytes=2 * len(PNG))), spool
+        MediaRules(domains=["127.0.0.1"], limits=Limits(download_bytes=2 * len(PNG))), scope
     )
     assert [fetcher.locate(site).read_bytes() for _ in range(2)] == [PNG, PNG]
     with pytest.raises(InputError, match=f"{2 * len(PNG)} bytes"):
         fetcher.locate(site)
 
 
-def test_an_allowed_folder_is_judged_after_links(tmp_path, spool):
+def test_an_allowed_folder_is_judged_after_links(tmp_path, scope):
     (inside := tmp_path / "media").mkdir()
     (inside / "link.png").symlink_to(tmp_path / "a.png")
-    fetcher = Fetcher(MediaRules(folder=str(inside)), spool)
+    fetcher = Fetcher(MediaRules(folder=str(inside)), scope)
     assert fetcher.locate((inside / "a.png").as_uri()) == inside / "a.png"
     for source in (inside / "link.png", f"{inside}/../a.png"):
         with pytest.raises(InputError, match="allowed_local_media_path"):
             fetcher.locate(source)
 
 
-def test_a_stranger_learns_nothing_of_other_files(tmp_path, spool):
+def test_a_stranger_learns_nothing_of_other_files(tmp_path, scope):
     (inside := tmp_path / "media").mkdir()
     for path in (inside / "a.png", tmp_path / "secret.png"):
         path.write_bytes(PNG)
     (inside / "link.png").symlink_to(tmp_path / "secret.png")
     (inside / "loop").symlink_to(inside / "loop")
-    fetcher = Fetcher(MediaRules(folder=str(inside), remote=True), spool)
+    fetcher = Fetcher(MediaRules(folder=str(inside), remote=True), scope)
     assert fetcher.locate((inside / "a.png").as_uri()) == inside / "a.png"
     names = (
         "../secret.png",
@@ -165,7 +165,7 @@ def test_a_stranger_learns_nothing_of_other_files(tmp_path, spool):
     messages = set()
     for asked, name in [
         *((fetcher, name) for name in names),
-        (Fetcher(MediaRules(remote=True), spool), "a.png"),
+        (Fetcher(MediaRules(remote=True), scope), "a.png"),
     ]:
         with pytest.raises(InputError, match="allowed_local_media_path") as caught:
             asked.locate(f"{inside}/{name}")
@@ -175,11 +175,11 @@ def test_a_stranger_learns_nothing_of_other_files(tmp_path, spool):
 
 
 @pytest.mark.parametrize("piece", range(3, 12))
-def test_a_data_url_may_be_split_anywhere(monkeypatch, spool, piece):
+def test_a_data_url_may_be_split_anywhere(monkeypatch, scope, piece):
     monkeypatch.setattr("lorgnette.inputs.media._PIECE", piece)
     data = bytes(range(256))
     text = base64.encodebytes(data).decode().replace("+", "%2B").replace("=", "%3D")
-    assert Fetcher(MediaRules(), spool).locate(f"data:;base64,{text}") == data
+    assert Fetcher(MediaRules(), scope).locate(f"data:;base64,{text}") == data
 
 
 def test_the_address_rule():
@@ -208,10 +208,10 @@ def test_a_list_allows_what_it_names_and_nothing_else():
             Hosts([entry])
 
 
-def test_each_hop_dials_the_address_that_was_checked(site, spool, monkeypatch):
+def test_each_hop_dials_the_address_that_was_checked(site, scope, monkeypatch):
     answers = iter([[PUBLIC], [PUBLIC], [PUBLIC, "10.0.0.1"]])
     dialled = stub_network(monkeypatch, site.rpartition(":")[2], lambda _: next(answers))
-    fetcher = Fetcher(MediaRules(remote=True), spool)
+    fetcher = Fetcher(MediaRules(remote=True), scope)
     assert fetcher.locate("http://a.test/a.png").read_bytes() == PNG
     with pytest.raises(InputError, match="not public"):
         fetcher.locate("http://a.test/to//a.png")
@@ -219,15 +219,15 @@ def test_each_hop_dials_the_address_that_was_checked(site, spool, monkeypatch):
 
 
 @pytest.mark.parametrize(("remote", "expected"), [(False, "proxy.test"), (True, "a.test")])
-def test_only_local_callers_use_a_proxy(site, spool, monkeypatch, remote, expected):
+def test_only_local_callers_use_a_proxy(site, scope, monkeypatch, remote, expected):
     monkeypatch.setenv("no_proxy", "")
     monkeypatch.setenv("http_proxy", "http://proxy.test")
     dialled = stub_network(monkeypatch, site.rpartition(":")[2], lambda host: [host])
-    Fetcher(MediaRules(["a.test"], remote=remote), spool).locate("http://a.test/a.png")
+    Fetcher(MediaRules(["a.test"], remote=remote), scope).locate("http://a.test/a.png")
     assert dialled == [expected]
 
 
-def test_tls_verifies_the_name(tmp_path, spool, monkeypatch):
+def test_tls_verifies_the_name(tmp_path, scope, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a.test -addext subjectAltName=DNS:a.test"
     subprocess.run(
@@ -235,7 +235,7 @@ def test_tls_verifies_the_name(tmp_path, spool, monkeypatch):
     )
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     monkeypatch.setattr(download, "_tls", lambda: ssl.create_default_context(cafile=certificate))
-    fetcher = Fetcher(MediaRules(remote=True), spool)
+    fetcher = Fetcher(MediaRules(remote=True), scope)
     with serving(tls) as port:
         stub_network(monkeypatch, port, lambda _: [PUBLIC])
         assert fetcher.locate("https://a.test/a.png").read_bytes() == PNG
@@ -243,23 +243,23 @@ def test_tls_verifies_the_name(tmp_path, spool, monkeypatch):
             fetcher.locate("https://b.test/a.png")
 
 
-def test_the_deadline_covers_the_look_up(spool, monkeypatch):
+def test_the_deadline_covers_the_look_up(scope, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(download, "_resolve", lambda _: release.wait(10) and [])
     with pytest.raises(InputError, match="download_seconds"):
-        Fetcher(MediaRules(limits=Limits(download_seconds=0.1), remote=True), spool).locate(
+        Fetcher(MediaRules(limits=Limits(download_seconds=0.1), remote=True), scope).locate(
             "http://a.test/"
         )
     release.set()
 
 
-def test_closing_stops_a_download_and_removes_the_folder(site, spool, tmp_path):
+def test_closing_stops_a_download_and_removes_the_folder(site, scope, tmp_path):
     assert not any(tmp_path.iterdir())
-    (fetcher := Fetcher(MediaRules(), spool)).locate(site)
+    (fetcher := Fetcher(MediaRules(), scope)).locate(site)
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
         waiting = pool.submit(fetcher.locate, f"http://127.0.0.1:{silent.getsockname()[1]}/")
         with silent.accept()[0]:
-            spool.close()
+            scope.close()
             with pytest.raises(InputError, match="cancelled"):
                 waiting.result(5)
     deadline = time.monotonic() + 5

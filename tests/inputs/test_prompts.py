@@ -11,7 +11,7 @@ from lorgnette import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.engine.detokenizer import special_tokens
 from lorgnette.inputs.chat import ChatOptions
-from lorgnette.inputs.media import Spool
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PromptReader
 from lorgnette.models.registry import open_family
 
@@ -39,7 +39,7 @@ def user(*parts, role="user"):
 
 
 def chat(model, *messages, **options):
-    return reader_of(model).chat(messages, ChatOptions(**options), {}, Spool())
+    return reader_of(model).chat(messages, ChatOptions(**options), {}, RequestScope())
 
 
 def controls(model, planned):
@@ -57,14 +57,16 @@ def test_ids_with_images_equal_transformers(name, request):
     reader = reader_of(model)
     for planned in (
         chat(model, *messages),
-        reader.raw({"prompt": text, "multi_modal_data": {"image": [WIDE, TALL]}}, {}, Spool()),
+        reader.raw(
+            {"prompt": text, "multi_modal_data": {"image": [WIDE, TALL]}}, {}, RequestScope()
+        ),
         reader.raw(
             {
                 "prompt_token_ids": reader.tokenizer.encode(text),
                 "multi_modal_data": {"image": [WIDE, TALL]},
             },
             {},
-            Spool(),
+            RequestScope(),
         ),
     ):
         assert planned.token_ids == list(expected)
@@ -177,7 +179,7 @@ def test_a_placeholder_may_be_plain_text(smolvlm):
     family.placeholder = "[picture]"
     reader = PromptReader(family, EngineArgs(smolvlm))
     messages = [user("Is [picture] a word?"), user("See [picture].", WIDE)]
-    planned = reader.chat(messages, ChatOptions(template=JOINING), {}, Spool())
+    planned = reader.chat(messages, ChatOptions(template=JOINING), {}, RequestScope())
     ((offset, plan, _),) = planned.images
     before, after = "<|im_start|>Is [picture] a word?<|im_end|><|im_start|>See ", ".<|im_end|>"
     assert planned.token_ids[:offset] == reader.tokenizer.encode(before)
@@ -246,4 +248,4 @@ def test_bad_messages(smolvlm, messages, words):
 )
 def test_bad_raw_prompts(smolvlm, prompt, words):
     with pytest.raises(InputError, match=words):
-        reader_of(smolvlm).raw(prompt, {}, Spool())
+        reader_of(smolvlm).raw(prompt, {}, RequestScope())

@@ -12,8 +12,8 @@ from lorgnette import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.inputs import prompts
 from lorgnette.inputs.chat import ChatOptions
-from lorgnette.inputs.images import decoding_bytes
-from lorgnette.inputs.media import Spool
+from lorgnette.inputs.media.images import decoding_bytes
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PromptReader
 from lorgnette.models.registry import open_family
 from lorgnette.multimodal.utils import encode_image_base64
@@ -37,9 +37,11 @@ def reader(smolvlm):
     return reader_of(smolvlm)
 
 
-def ask(reader, *parts, options=None, chat=None, spool=None, **others):
+def ask(reader, *parts, options=None, chat=None, scope=None, **others):
     messages = [{"role": "user", "content": list(parts)}]
-    return reader.chat(messages, chat or ChatOptions(), options or {}, spool or Spool(), **others)
+    return reader.chat(
+        messages, chat or ChatOptions(), options or {}, scope or RequestScope(), **others
+    )
 
 
 def test_images_must_be_urls(reader):
@@ -52,7 +54,9 @@ def test_images_must_be_urls(reader):
         with pytest.raises(InputError, match=r"does not take|must be a URL"):
             ask(reader, part)
     with pytest.raises(InputError, match="must be a URL"):
-        reader.raw({"prompt": "<image>", "multi_modal_data": {"image": PICTURE}}, {}, Spool())
+        reader.raw(
+            {"prompt": "<image>", "multi_modal_data": {"image": PICTURE}}, {}, RequestScope()
+        )
 
 
 def test_limits_at_and_past_their_values(smolvlm):
@@ -84,14 +88,14 @@ def test_a_file_that_vanishes_is_not_named(smolvlm, tmp_path):
 
 def test_far_too_much_text_is_refused_untokenized(smolvlm, monkeypatch):
     reader, most = reader_of(smolvlm, max_model_len=64), 1 << 20
-    assert len(reader.raw("abc " * (most // 4), {}, Spool()).token_ids) > 64
+    assert len(reader.raw("abc " * (most // 4), {}, RequestScope()).token_ids) > 64
     monkeypatch.setattr(reader, "_encoder", None)
     repeating = ChatOptions(
         "{% for _ in range(9999) %}{{ word }}{% endfor %}", variables={"word": "a" * 9999}
     )
     for call in (
-        lambda: reader.raw("a" * (most + 1), {}, Spool()),
-        lambda: reader.raw([1] * (most + 1), {}, Spool()),
+        lambda: reader.raw("a" * (most + 1), {}, RequestScope()),
+        lambda: reader.raw([1] * (most + 1), {}, RequestScope()),
         lambda: ask(reader, "a" * most, "a"),
         lambda: ask(reader, *[""] * most),
         lambda: ask(reader, "a", chat=repeating),
@@ -112,7 +116,9 @@ def test_deep_nesting_is_refused(reader):
     with pytest.raises(InputError, match="nested too deeply"):
         ask(reader, "a", chat=ChatOptions(variables={"tools": deep}))
     with pytest.raises(InputError, match="nested too deeply"):
-        reader.chat([{"role": "user", "content": "a", "name": deep}], ChatOptions(), {}, Spool())
+        reader.chat(
+            [{"role": "user", "content": "a", "name": deep}], ChatOptions(), {}, RequestScope()
+        )
 
 
 def replaced(value, new):
@@ -151,7 +157,7 @@ def test_any_json_anywhere_gives_a_prompt_or_a_refusal(reader):
     for chat in (ChatOptions(), ChatOptions(None, "string", False, True)):
         for messages in (each for value in values for each in replaced(sound, value)):
             with contextlib.suppress(InputError):
-                reader.chat(messages, chat, {}, Spool())
+                reader.chat(messages, chat, {}, RequestScope())
 
 
 @pytest.mark.parametrize(("spare", "at_once"), [(0, 2), (-1, 1), (-2 * decoding_bytes(PICTURE), 1)])
@@ -168,9 +174,9 @@ def test_images_wait_for_memory_until_their_request_ends(smolvlm, monkeypatch, s
     with ThreadPoolExecutor(4) as pool:
         running = [pool.submit(ask, reader, IMAGE) for _ in range(3)]
         assert all(entered.acquire(timeout=5) for _ in range(at_once))
-        leaving = pool.submit(ask, reader, IMAGE, spool=(spool := Spool()))
+        leaving = pool.submit(ask, reader, IMAGE, scope=(scope := RequestScope()))
         assert not entered.acquire(timeout=0.2)
-        spool.close()
+        scope.close()
         with pytest.raises(InputError, match="cancelled"):
             leaving.result(5)
         release.set()

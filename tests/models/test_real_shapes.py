@@ -1,7 +1,7 @@
 import pytest
 
+from benchmarks.dummy_models import CONFIGS
 from benchmarks.shapes import measure_apart
-from benchmarks.stand_ins import CONFIGS
 
 SMALLEST_PROMPT = {
     "LightOnOCR-1B": 16,

@@ -5,7 +5,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
+from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.reference import Reference
 
 HEAD_SIZES = [64, 72, 80, 96, 128, 256]
@@ -38,7 +39,10 @@ def test_float_attention(native, dim, segments, queries, keys):
 def test_fast_attention_ignores_what_keys_or_values_share(native, dim, queries, keys):
     q, k, v = torch.randn(queries, 2 * dim), torch.randn(keys, 2 * dim), torch.randn(keys, 2 * dim)
     shared = torch.randn(2 * dim) * 10
-    result = native.attention(q, k + shared, v + shared, dim, dim**-0.5, fast=True) - shared
+    result = (
+        native.attention(q, k + shared, v + shared, dim, dim**-0.5, number_format=NumberFormat.FAST)
+        - shared
+    )
     expected = Reference().attention(q, k, v, dim, dim**-0.5)
     assert (result - expected).norm() / expected.norm() < (
         0.02 if "AVX2" in native.description else 0.018
@@ -49,16 +53,18 @@ def test_one_dominant_key_does_not_erase_the_diffuse_ones(native):
     """Each of 1023 keys weighs a thousandth of the first, which 8 bits against the row's largest would round away."""
     q, k, v = torch.zeros(1, 64), torch.zeros(1024, 64), torch.ones(1024, 64)
     q[0, 0], k[0, 0], v[0] = 1, 6.93, 0
-    assert native.attention(q, k, v, 64, 1.0, fast=True).mean().item() == pytest.approx(
-        0.5, abs=0.03
-    )
+    assert native.attention(
+        q, k, v, 64, 1.0, number_format=NumberFormat.FAST
+    ).mean().item() == pytest.approx(0.5, abs=0.03)
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_huge_scores_select_one_value(native, fast):
+@pytest.mark.parametrize("number_format", NumberFormat)
+def test_huge_scores_select_one_value(native, number_format):
     k, v = torch.eye(64) * 1e4, torch.randn(64, 64)
-    result = native.attention(k.flip(0), k, v, 64, 1.0, fast=fast)
-    torch.testing.assert_close(result, v.flip(0), rtol=0, atol=0.05 if fast else 2e-3)
+    result = native.attention(k.flip(0), k, v, 64, 1.0, number_format=number_format)
+    torch.testing.assert_close(
+        result, v.flip(0), rtol=0, atol=0.05 if number_format is NumberFormat.FAST else 2e-3
+    )
 
 
 class Paged:
@@ -76,7 +82,12 @@ class Paged:
         poison = torch.full((320, self.k[0].shape[1]), torch.nan)
         for table in self.tables:
             ops.paged_attention(
-                *[poison] * 3, cache, Pages(indices([0, 320]), indices([320]), table[None]), 1, 0, 1
+                *[poison] * 3,
+                cache,
+                BlockTables(indices([0, 320]), indices([320]), table[None]),
+                1,
+                0,
+                1,
             )
         results = {i: [] for i in which}
         for first in range(0, max(map(len, self.q)), chunk):
@@ -85,10 +96,12 @@ class Paged:
                     [x[i][first : first + chunk] for i in live] for x in (self.q, self.k, self.v)
                 )
                 counts = [len(rows) for rows in q]
-                pages = Pages(
+                block_tables = BlockTables(
                     indices([0, *accumulate(counts)]), indices(counts) + first, self.tables[live]
                 )
-                out = ops.paged_attention(*map(torch.cat, (q, k, v)), cache, pages, *self.options)
+                out = ops.paged_attention(
+                    *map(torch.cat, (q, k, v)), cache, block_tables, *self.options
+                )
                 for i, rows in zip(live, out.split(counts), strict=True):
                     results[i].append(rows)
         return torch.cat([rows for i in which for rows in results[i]])
@@ -126,6 +139,9 @@ def test_values_beyond_16_bits_are_clamped(native):
      ([0, 2], 1, 0, "does not fit"), ([0, 1], 2, 0, "cover all rows")],
 )  # fmt: skip
 def test_a_wrong_layout_is_refused(native, starts, length, block, message):
-    x, pages = torch.randn(2, 8), Pages(indices(starts), indices([length]), indices([[block]]))
+    x, block_tables = (
+        torch.randn(2, 8),
+        BlockTables(indices(starts), indices([length]), indices([[block]])),
+    )
     with pytest.raises(ValueError, match=message):
-        native.paged_attention(x, x, x, native.kv_cache(4, 1, 8), pages, 1.0, 0.0, 0)
+        native.paged_attention(x, x, x, native.kv_cache(4, 1, 8), block_tables, 1.0, 0.0, 0)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.native import Native, usable_levels
 
 
@@ -43,15 +44,18 @@ def test_the_emulation_gives_the_bits_of_the_real_instructions():
         torch.randn(384, 4) / 9,
     )
 
-    def compute(ops, fast):
+    def compute(ops, number_format):
         y = ops.linear(
-            x, [ops.projection(ops.matrix([weight], fast=fast), (down, up))], activation="gelu_tanh"
+            x,
+            [ops.projection(ops.matrix([weight], number_format=number_format), (down, up))],
+            activation="gelu_tanh",
         )
-        return ops.attention(*y.chunk(3, dim=1), 64, 0.125, fast=fast)
+        return ops.attention(*y.chunk(3, dim=1), 64, 0.125, number_format=number_format)
 
-    for fast in False, True:
+    for number_format in NumberFormat:
         assert torch.equal(
-            compute(Native("avx512"), fast), compute(Native("avx512_emulated"), fast)
+            compute(Native("avx512"), number_format),
+            compute(Native("avx512_emulated"), number_format),
         )
 
 

@@ -3,14 +3,15 @@
 import pytest
 import torch
 
+from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.reference import Reference
 
 REFERENCE = Reference()
 
 
-def allowed(native, fast):
+def allowed(native, number_format):
     """A row's relative error. Rounding a Gaussian that peaks within 4.5 sigma to +-L adds 4.5 / L / sqrt(12), twice."""
-    limit = 63 if fast and "AVX2" in native.description else 127
+    limit = 63 if number_format is NumberFormat.FAST and "AVX2" in native.description else 127
     return 4.5 / limit / 12**0.5 * 2**0.5
 
 
@@ -26,7 +27,7 @@ def on_both(native, compute):
     return compute(native), compute(REFERENCE)
 
 
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
     [
@@ -40,18 +41,23 @@ def on_both(native, compute):
         (2100, 130, 17),
     ],
 )
-def test_ragged_shapes(native, fast, rows, inputs, outputs):
+def test_ragged_shapes(native, number_format, rows, inputs, outputs):
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
     result, expected = on_both(
-        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))])
+        native,
+        lambda ops: ops.linear(
+            x, [ops.projection(ops.matrix([weight], number_format=number_format))]
+        ),
     )
     typical = x.norm(dim=1) * weight.norm() / inputs**0.5
-    assert row_error(result, expected, typical) < allowed(native, fast) * (1 + 3 / outputs**0.5)
+    assert row_error(result, expected, typical) < allowed(native, number_format) * (
+        1 + 3 / outputs**0.5
+    )
 
 
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_products_of_the_largest_codes_do_not_saturate(native, fast, size):
+def test_products_of_the_largest_codes_do_not_saturate(native, number_format, size):
     """A lone value in each group turns into a flat vector, so every code is +-L and all products have one sign."""
     x = torch.zeros(3, 8192)
     x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
@@ -59,7 +65,10 @@ def test_products_of_the_largest_codes_do_not_saturate(native, fast, size):
         torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024
     )  # whose step is exact in 16 bits
     result, expected = on_both(
-        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=fast))])
+        native,
+        lambda ops: ops.linear(
+            x, [ops.projection(ops.matrix([weight], number_format=number_format))]
+        ),
     )
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=0)
 
@@ -70,15 +79,18 @@ def test_an_outlier_costs_only_its_group_on_the_careful_scheme(native):
     result, expected = on_both(
         native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight]))])
     )
-    assert row_error(result, expected) < allowed(native, fast=False)
+    assert row_error(result, expected) < allowed(native, number_format=NumberFormat.CAREFUL)
 
 
 def test_a_constant_input_is_as_exact_as_any(native):
     x, weight = torch.ones(1, 768), torch.randn(256, 768)
     result, expected = on_both(
-        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight], fast=True))])
+        native,
+        lambda ops: ops.linear(
+            x, [ops.projection(ops.matrix([weight], number_format=NumberFormat.FAST))]
+        ),
     )
-    assert row_error(result, expected) < allowed(native, fast=True)
+    assert row_error(result, expected) < allowed(native, number_format=NumberFormat.FAST)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -123,8 +135,10 @@ class Variants:
         self.scale, self.bias = torch.rand(outputs) + 0.5, torch.randn(outputs)
         self.norms = torch.rand(4, 2, inputs) + 0.5
 
-    def __call__(self, ops, fast, rows=slice(None)):
-        base, other = (ops.matrix([weight], gated=True, fast=fast) for weight in self.weights)
+    def __call__(self, ops, number_format, rows=slice(None)):
+        base, other = (
+            ops.matrix([weight], gated=True, number_format=number_format) for weight in self.weights
+        )
         projections = [
             ops.projection(base),
             ops.projection(base, self.low_rank),
@@ -142,34 +156,37 @@ class Variants:
         )
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_each_row_takes_its_own_norm_matrix_term_scale_and_bias(native, fast):
+@pytest.mark.parametrize("number_format", NumberFormat)
+def test_each_row_takes_its_own_norm_matrix_term_scale_and_bias(native, number_format):
     variants = Variants()
-    assert row_error(variants(native, fast), variants(REFERENCE, fast)) < 3 * allowed(native, fast)
+    assert row_error(
+        variants(native, number_format), variants(REFERENCE, number_format)
+    ) < 3 * allowed(native, number_format)
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(native, fast):
+@pytest.mark.parametrize("number_format", NumberFormat)
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(native, number_format):
     variants = Variants()
-    together = variants(native, fast)
+    together = variants(native, number_format)
     threads = torch.get_num_threads()
     try:
         for size, team in (1, 1), (5, 3), (17, threads):
             torch.set_num_threads(team)
             apart = [
-                variants(native, fast, slice(first, first + size)) for first in range(0, 41, size)
+                variants(native, number_format, slice(first, first + size))
+                for first in range(0, 41, size)
             ]
             assert torch.equal(torch.cat(apart), together)
     finally:
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(native, fast, poison):
+def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(native, number_format, poison):
     x, projection = (
         torch.randn(3, 100),
-        native.projection(native.matrix([torch.randn(20, 100)], fast=fast)),
+        native.projection(native.matrix([torch.randn(20, 100)], number_format=number_format)),
     )
     clean = native.linear(x, [projection])
     x[1, 70] = poison

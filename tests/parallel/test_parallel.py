@@ -16,14 +16,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from adapters import make_adapter
+from fake_cuda import gpus
 from families import granite
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, LoRARequest, SamplingParams
 from lorgnette.core.errors import EngineError
-from lorgnette.engine.parallel.workers import Workers
+from lorgnette.engine.parallel.processes import Workers
 from lorgnette.engine.stage import Stage
 from serving import DEADLINE, NAME, Server, alive, until
-from stand_in import gpus
 from tiny import picture, save_lm
 
 ENDLESS = SamplingParams(max_tokens=900, ignore_eos=True)
@@ -90,7 +90,7 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     expected = logprobs(start(folder, dtype="float32", enforce_eager=True), asked)
     if not torch.cuda.is_available():
         (tmp_path / "sitecustomize.py").write_text(
-            "import stand_in\n(kept := stand_in.gpus(4)).__enter__()"
+            "import fake_cuda\n(kept := fake_cuda.gpus(4)).__enter__()"
         )
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[1]}")
     with gpus(tensor * pipeline):

@@ -39,8 +39,9 @@ def fail(condition, kind=RuntimeError):
         raise kind(f"injected at {object()} in {__file__}")
 
 if "serve" in sys.orig_argv:
-    from lorgnette.inputs import images, prompts
-    from lorgnette.core.channel import Channel
+    from lorgnette.inputs import prompts
+    from lorgnette.inputs.media import images
+    from lorgnette.system.channel import Channel
 
     before(images, "_as_viewed", lambda image, _: fail(image.size == (13, 13), MemoryError))
     before(prompts.PromptReader, "cut", lambda _, prompt: fail(prompt.cache_salt == "cut"))

@@ -17,10 +17,10 @@ from lorgnette.cluster.placement import anchored, portable, processes
 from lorgnette.cluster.session import confine_replica, connected, reserve, settle
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.server.run import bound, check_certificate
 from lorgnette.server.settings import Settings
+from lorgnette.system.notices import show_notices
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from lorgnette.cluster.placement import Plan, fitted, plan
-from lorgnette.core.cores import usable_cores
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
+from lorgnette.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
 

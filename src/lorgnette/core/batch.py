@@ -71,7 +71,7 @@ class Features:
 
 
 @dataclass(frozen=True, eq=False)
-class Pages:
+class BlockTables:
     """Where the sequences of a batch keep their keys and values. All int32."""
 
     starts: Tensor  # each sequence's first row, then the row count
@@ -84,6 +84,6 @@ class Batch:
     embeddings: Tensor
     cos: Tensor  # of each row's position
     sin: Tensor
-    pages: Pages
+    block_tables: BlockTables
     routing: Routing
     deepstack: Deepstack = ()

@@ -16,7 +16,6 @@ from PIL.Image import Image
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.documents import BATCH_PAGES, DEFAULT_MODEL
 from lorgnette.documents.batch import Task, transcribe
@@ -30,6 +29,7 @@ from lorgnette.documents.record import open_record
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import Source, find, inspect, upright
 from lorgnette.documents.transcript import Transcript
+from lorgnette.system.notices import show_notices
 
 if TYPE_CHECKING:
     from lorgnette.inputs.frontend import Frontend

@@ -22,12 +22,12 @@ from lorgnette.documents.transcript import Transcript
 from lorgnette.documents.witness import Layer, letters, words
 
 if TYPE_CHECKING:
-    from lorgnette.inputs.frontend import Frontend, Job
+    from lorgnette.inputs.frontend import CheckedRequest, Frontend
     from lorgnette.models.family import PageStyle
 
 log = logging.getLogger(__name__)
 
-Reading = Generator["Job", RequestOutput, Transcript]
+Reading = Generator["CheckedRequest", RequestOutput, Transcript]
 _WHOLE: Box = (0, 0, 1, 1)
 _UNREAD = 0.05  # of a page's glyphs; a good answer's boxes leave out under 0.01
 _UNSURE = -0.35  # a mean logprob; on pages that it can read, granite-docling's is above -0.15
@@ -47,14 +47,14 @@ def page_job(
     params: SamplingParams,
     lora: LoRARequest | None = None,
     prompt: str = "",
-) -> "Job":
+) -> "CheckedRequest":
     content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": image}]
     if prompt := prompt or page_style(front).prompt:
         content.append({"type": "text", "text": prompt})
     return front.chat_job([{"role": "user", "content": content}], params, lora)
 
 
-def advance(reading: Reading, output: RequestOutput | None = None) -> "Job | Transcript":
+def advance(reading: Reading, output: RequestOutput | None = None) -> "CheckedRequest | Transcript":
     try:
         return next(reading) if output is None else reading.send(output)
     except StopIteration as end:
@@ -158,7 +158,9 @@ class _Reader:
             yield [(x0 / width, y0 / height, x1 / width, y1 / height) for x0, y0, x1, y1 in halves]
         yield [(-0.05, -0.05, 1.05, 1.05)]
 
-    def _attempt(self, turn: int, parts: list[Box]) -> Generator["Job", RequestOutput, _Attempt]:
+    def _attempt(
+        self, turn: int, parts: list[Box]
+    ) -> Generator["CheckedRequest", RequestOutput, _Attempt]:
         page, answers, texts = upright(self._image, turn), [], []
         # Without other evidence, only the model's own doubt shows that a page is upside down.
         params = SamplingParams(

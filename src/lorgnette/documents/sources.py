@@ -15,7 +15,7 @@ from lorgnette.core.hashing import file_digest
 from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.witness import Layer
-from lorgnette.inputs.images import count_pages, open_image
+from lorgnette.inputs.media.images import count_pages, open_image
 
 STATE = ".lorgnette"  # the folder of a job's record
 _IMAGE_STARTS = (

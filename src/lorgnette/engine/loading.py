@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lorgnette.core.cores import usable_cores
 from lorgnette.core.options import EngineArgs
-from lorgnette.engine.parallel.team import Team
+from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.sizing import gpu_blocks, size_cache
 from lorgnette.engine.stage import Stage
 from lorgnette.layers.shard import Shard
@@ -17,6 +16,7 @@ from lorgnette.models.family import Family, Model
 from lorgnette.models.registry import load_model, open_tensors
 from lorgnette.ops.choice import choose_ops
 from lorgnette.ops.interface import Ops
+from lorgnette.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Loaded:
     ops: Ops
     model: Model
-    layers: Stage | Team
+    layers: Stage | Leader
     blocks: int
     context: int
     description: str
@@ -55,7 +55,7 @@ def load(family: Family, args: EngineArgs) -> Loaded:
 
     with ExitStack() as on_failure:
         if (
-            team := Team(shard, ops, args, family.decoder_name, tensors)
+            team := Leader(shard, ops, args, family.decoder_name, tensors)
             if shard.ranks > 1
             else None
         ):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.batch import Features, Routing
-from lorgnette.engine.parallel.team import Team
+from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.scheduler import Chunk, Step
 from lorgnette.engine.stage import Adapters, Layout, Stage
 from lorgnette.layers.decoder import Decoder
@@ -25,7 +25,7 @@ class Runner:
     def __init__(
         self,
         decoder: Decoder,
-        layers: Stage | Team,
+        layers: Stage | Leader,
         device: torch.device,
         slots: int,
         *,

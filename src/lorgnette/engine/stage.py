@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
-from lorgnette.core.batch import Batch, Deepstack, Pages, Routing
+from lorgnette.core.batch import Batch, BlockTables, Deepstack, Routing
 from lorgnette.core.prompt import BLOCK
 from lorgnette.layers.decoder import AllReduce, Layers
 from lorgnette.ops.interface import Ops
@@ -24,7 +24,7 @@ Adapters = tuple[Adapter, ...]
 class Layout:
     """A decoder pass without its activations, as plain data that can be sent to another process."""
 
-    starts: Indices  # these three as in `Pages`
+    starts: Indices  # these three as in `BlockTables`
     lengths: Indices
     tables: Indices
     positions: Indices  # of each row
@@ -68,18 +68,23 @@ class Stage:
         if not (layout.replayed and self._captures_steps):
             return self._compute(
                 Batch(
-                    x, cos, sin, Pages(starts, lengths, tables), Routing(adapters, slots), deepstack
+                    x,
+                    cos,
+                    sin,
+                    BlockTables(starts, lengths, tables),
+                    Routing(adapters, slots),
+                    deepstack,
                 )
             )
 
         rows, sequences = len(x), len(lengths)
         batch, replay = self._captured(self._ops.captured_rows(rows), adapters)
-        pages = batch.pages
-        pages.starts.fill_(rows)[: sequences + 1] = (
+        block_tables = batch.block_tables
+        block_tables.starts.fill_(rows)[: sequences + 1] = (
             starts  # the room to spare becomes empty sequences
         )
-        pages.lengths.zero_()[:sequences] = lengths
-        pages.tables[:sequences, : tables.shape[1]] = tables
+        block_tables.lengths.zero_()[:sequences] = lengths
+        block_tables.tables[:sequences, : tables.shape[1]] = tables
         for buffer, values in (
             (batch.embeddings, x),
             (batch.cos, cos),
@@ -104,10 +109,12 @@ class Stage:
         if (key := (rows, adapters)) not in self._captures:
             floats = partial(torch.zeros, dtype=torch.float32, device=self._ops.device)
             indices = partial(floats, dtype=torch.int32)
-            pages = Pages(indices(rows + 1), indices(rows), indices(rows, self._table_width))
+            block_tables = BlockTables(
+                indices(rows + 1), indices(rows), indices(rows, self._table_width)
+            )
             cos, sin = floats(2, rows, self._cos.shape[1])
             batch = Batch(
-                floats(rows, self._width), cos, sin, pages, Routing(adapters, indices(rows))
+                floats(rows, self._width), cos, sin, block_tables, Routing(adapters, indices(rows))
             )
             reduce = self._all_reduce and partial(
                 _reduce_in, self._ops, self._all_reduce, floats(rows, self._width)

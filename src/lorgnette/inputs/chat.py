@@ -10,7 +10,7 @@ from typing import Any
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.engine.detokenizer import special_tokens
-from lorgnette.inputs.literal import Protector
+from lorgnette.inputs.escaping import Escaper
 from lorgnette.inputs.templates import Allowance, Message, render, understands
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.models.family import Family
@@ -94,12 +94,12 @@ class ChatWriter:
         self._default_variables = default_variables
         special = special_tokens(family.checkpoint.tokenizer)
         markers = {*special.values(), *filter(None, [family.placeholder])} - family.task_tags
-        self._typed = Protector(markers)
+        self._typed = Escaper(markers)
         # An earlier answer, or the start of one, is in the model's own markup.
-        self._answered = Protector(markers - {special.get(token) for token in family.markup_ids})
+        self._answered = Escaper(markers - {special.get(token) for token in family.markup_ids})
 
     def write(self, messages: Any, options: ChatOptions) -> tuple[str, list[Any]]:
-        """The text, with `literal.MARK` inside each typed marker, and the sources of its images in order."""
+        """The text, with `escaping.MARK` inside each typed marker, and the sources of its images in order."""
         try:
             return self._write(messages, options, Allowance(self._longest))
         except RecursionError:
@@ -162,7 +162,7 @@ class ChatWriter:
         return text, images
 
     def _content(
-        self, parts: list[str | None], protector: Protector, as_string: bool
+        self, parts: list[str | None], protector: Escaper, as_string: bool
     ) -> str | list[dict[str, str]]:
         """`parts` are texts, and None for each image."""
         placeholder = self._placeholder or ""

@@ -8,22 +8,22 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.completion import Watch
 from lorgnette.engine.request import Request
 from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions
-from lorgnette.inputs.media import Spool
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.params import check_params, default_params, fit_context
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.structured import GrammarCompiler
 from lorgnette.inputs.templates import Message
 from lorgnette.models.registry import open_family
+from lorgnette.system.notices import show_notices
 
 
-class Job:
+class CheckedRequest:
     """A checked request whose images are not yet cut, so that it costs little to keep waiting."""
 
     def __init__(
@@ -99,11 +99,11 @@ class Frontend:
 
     def chat_job(
         self, messages: Sequence[Message], params: SamplingParams, lora: LoRARequest | None = None
-    ) -> Job:
+    ) -> CheckedRequest:
         """For messages that we wrote ourselves, whose images need no download."""
-        return Job(
+        return CheckedRequest(
             self,
-            self._own_reader.chat(messages, ChatOptions(), {}, Spool()),
+            self._own_reader.chat(messages, ChatOptions(), {}, RequestScope()),
             params,
             lora,
             shrink=True,

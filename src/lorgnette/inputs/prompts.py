@@ -17,10 +17,15 @@ from lorgnette.core.prompt import ImagePlan, Prompt, PromptImage, Tile
 from lorgnette.engine.detokenizer import special_tokens
 from lorgnette.inputs.chat import ChatOptions, ChatWriter, read_template
 from lorgnette.inputs.embeddings import ImageEmbeddings, as_embeddings, checked
-from lorgnette.inputs.images import ImageSource, UnreadableFileError, decoding_bytes, open_image
-from lorgnette.inputs.literal import MARK, Encoder
-from lorgnette.inputs.media import Fetcher, MediaRules
-from lorgnette.inputs.spool import Budget, Spool
+from lorgnette.inputs.escaping import MARK, TextEncoder
+from lorgnette.inputs.media.fetch import Fetcher, MediaRules
+from lorgnette.inputs.media.images import (
+    ImageSource,
+    UnreadableFileError,
+    decoding_bytes,
+    open_image,
+)
+from lorgnette.inputs.media.scope import Budget, RequestScope
 from lorgnette.inputs.templates import Allowance
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.models.family import Family
@@ -55,11 +60,11 @@ class PlannedPrompt:
     )
     text: str | None
     cache_salt: str
-    spool: Spool
+    scope: RequestScope
 
 
 class PromptReader:
-    """`options` are a call's `mm_processor_kwargs`; `spool` must stay open until `cut`. Threads may share one."""
+    """`options` are a call's `mm_processor_kwargs`; `scope` must stay open until `cut`. Threads may share one."""
 
     def __init__(self, family: Family, args: EngineArgs, *, remote: bool = False) -> None:
         """`remote` callers are strangers, who reach only what `args` allow."""
@@ -87,7 +92,7 @@ class PromptReader:
             longest=self._longest,
             remote=remote,
         )
-        self._encoder = Encoder(family.checkpoint.tokenizer, eager=remote)
+        self._encoder = TextEncoder(family.checkpoint.tokenizer, eager=remote)
         special = special_tokens(family.checkpoint.tokenizer)
         self._marker = family.placeholder_token or family.placeholder
         self._placeholder_id = next(
@@ -100,7 +105,7 @@ class PromptReader:
         self,
         prompt: Any,
         options: Mapping[str, Any],
-        spool: Spool,
+        scope: RequestScope,
         *,
         add_special_tokens: bool = True,
     ) -> PlannedPrompt:
@@ -124,7 +129,7 @@ class PromptReader:
         if "prompt_token_ids" in prompt:
             runs = self._split_ids(self._checked_ids(prompt["prompt_token_ids"]))
         elif text is not None:
-            runs = self._tokenize(text, spool, add_special_tokens)
+            runs = self._tokenize(text, scope, add_special_tokens)
         else:
             raise InputError(
                 "A prompt must be a string, a list of ids, or a dict with prompt or prompt_token_ids."
@@ -134,14 +139,14 @@ class PromptReader:
             **checks.mapping("mm_processor_kwargs", prompt.get("mm_processor_kwargs")),
         }
         salt = self._checked_salt(prompt.get("cache_salt", ""))
-        return PlannedPrompt(*self._lay_out(runs, sources, options, spool), text, salt, spool)
+        return PlannedPrompt(*self._lay_out(runs, sources, options, scope), text, salt, scope)
 
     def chat(
         self,
         messages: Any,
         chat: ChatOptions,
         options: Mapping[str, Any],
-        spool: Spool,
+        scope: RequestScope,
         *,
         cache_salt: str = "",
         add_special_tokens: bool = False,
@@ -149,20 +154,22 @@ class PromptReader:
         """No special tokens are added by default, since a template writes its own BOS."""
         salt = self._checked_salt(cache_salt)
         text, sources = self._writer.write(messages, chat)
-        runs = self._tokenize(text, spool, add_special_tokens)
+        runs = self._tokenize(text, scope, add_special_tokens)
         return PlannedPrompt(
-            *self._lay_out(runs, sources, options, spool), text.replace(MARK, ""), salt, spool
+            *self._lay_out(runs, sources, options, scope), text.replace(MARK, ""), salt, scope
         )
 
-    def images(self, sources: list[Any], options: Mapping[str, Any], spool: Spool) -> PlannedPrompt:
+    def images(
+        self, sources: list[Any], options: Mapping[str, Any], scope: RequestScope
+    ) -> PlannedPrompt:
         """As they would be in one prompt, since some families tile an image differently when it is alone."""
         runs: list[list[int]] = [[] for _ in range(len(sources) + 1)]
-        return PlannedPrompt(*self._lay_out(runs, sources, options, spool), None, "", spool)
+        return PlannedPrompt(*self._lay_out(runs, sources, options, scope), None, "", scope)
 
     def count(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A text's own tokens, with no placeholder expanded."""
         Allowance(self._longest).spend(len(text))
-        with Spool() as spool, self._tokenizing.hold(len(text), spool):
+        with RequestScope() as scope, self._tokenizing.hold(len(text), scope):
             return self._encoder.encode(
                 checks.text("prompt", text), add_special_tokens=add_special_tokens
             )
@@ -172,29 +179,33 @@ class PromptReader:
             PromptImage(offset, plan, (), source.tensor.numpy())
             if isinstance(source, ImageEmbeddings)
             else PromptImage(
-                offset, plan, self._decoded(source, planned.spool, partial(self._tiles, plan))
+                offset, plan, self._decoded(source, planned.scope, partial(self._tiles, plan))
             )
             for offset, plan, source in planned.images
         )
         return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
 
     def decode_page(self, path: Path, page: int, use: Callable[[Image], T]) -> T:
-        return self._decoded(path, Spool(), use, page)
+        return self._decoded(path, RequestScope(), use, page)
 
     def _tiles(self, plan: ImagePlan, image: Image) -> tuple[Tile, ...]:
         return tuple(map(Tile.of, self._family.cut(image, plan)))
 
     def _decoded(
-        self, source: ImageSource, spool: Spool, use: Callable[[Image], T], page: int | None = None
+        self,
+        source: ImageSource,
+        scope: RequestScope,
+        use: Callable[[Image], T],
+        page: int | None = None,
     ) -> T:
         """The picture lives only during `use`, which is how long it counts against the budget."""
         most = self._limits.image_pixels
         try:
-            spool.check()
-            with self._decoding.hold(decoding_bytes(source, max_pixels=most), spool):
+            scope.check()
+            with self._decoding.hold(decoding_bytes(source, max_pixels=most), scope):
                 return use(open_image(source, page, max_pixels=most))
         except UnreadableFileError:
-            spool.check()
+            scope.check()
             if self._remote:
                 raise InputError(
                     "The server cannot read this file. Send the image as a data: URL."
@@ -236,8 +247,10 @@ class PromptReader:
         last = self._family.decoder.vocab_size - 1
         return [checks.integer("each of prompt_token_ids", token, 0, last) for token in ids]
 
-    def _tokenize(self, text: str, spool: Spool, add_special_tokens: bool) -> list[list[int]]:
-        with self._tokenizing.hold(len(text), spool) if len(text) > _SHORT_TEXT else nullcontext():
+    def _tokenize(
+        self, text: str, scope: RequestScope, add_special_tokens: bool
+    ) -> list[list[int]]:
+        with self._tokenizing.hold(len(text), scope) if len(text) > _SHORT_TEXT else nullcontext():
             return self._split_text(
                 text, add_special_tokens=checks.flag("add_special_tokens", add_special_tokens)
             )
@@ -272,13 +285,17 @@ class PromptReader:
         return runs
 
     def _lay_out(
-        self, runs: list[list[int]], sources: list[Any], options: Mapping[str, Any], spool: Spool
+        self,
+        runs: list[list[int]],
+        sources: list[Any],
+        options: Mapping[str, Any],
+        scope: RequestScope,
     ) -> "tuple[list[int], tuple[tuple[int, ImagePlan, ImageSource | ImageEmbeddings], ...]]":
         sources = [each for source in sources for each in as_embeddings(source, self._family)]
         self._check_counts(len(runs) - 1, len(sources))
         if self._remote:
             _check_brief(options)
-        fetcher = Fetcher(self._rules, spool)
+        fetcher = Fetcher(self._rules, scope)
         ids, images = runs[0], []
         for index, (given, run) in enumerate(zip(sources, runs[1:], strict=True)):
             try:
@@ -289,7 +306,7 @@ class PromptReader:
                     source = fetcher.locate(given)
                     # Decoded whole, though only the size is kept: nothing less finds a truncated file.
                     plan = self._plan(
-                        self._decoded(source, spool, lambda image: image.size),
+                        self._decoded(source, scope, lambda image: image.size),
                         len(sources),
                         options,
                     )

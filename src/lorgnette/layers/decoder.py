@@ -100,7 +100,7 @@ class DecoderLayer:
             self._ops.rotate(heads, batch.cos, batch.sin, routing.choices(norm), routing.slots)
         if not self.head_norms:
             self._ops.rotate(qkv[:, : -v.shape[1]], batch.cos, batch.sin)
-        attended = self._ops.paged_attention(q, k, v, cache, batch.pages, *self._attention)
+        attended = self._ops.paged_attention(q, k, v, cache, batch.block_tables, *self._attention)
         x = join(self.out, attended, self.after_attention, x)
         return join(self.down, self.up(x, routing), self.after_mlp, x)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
 from lorgnette.lora.sites import Change
-from lorgnette.ops.interface import Activation, Handle
+from lorgnette.ops.interface import Activation, Handle, NumberFormat
 
 _ALL = slice(0, None)
 
@@ -57,7 +57,7 @@ class Linear:
         norm: Norm | None = None,
         activation: Activation = "none",
         gated: bool = False,
-        fast: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
         gain: float = 1.0,
         cap: float = 0.0,
         tied_to: str | None = None,
@@ -77,7 +77,7 @@ class Linear:
             loader.site(self, "linear", name, (width, *shape), bias=bias, tied_to=tied_to)
             for name, width in outputs.items()
         ]
-        self._gated, self._fast = gated, fast
+        self._gated, self._number_format = gated, number_format
         self._rows, self._columns = rows or [_ALL] * len(outputs), columns
         if loader.holds:
             self._matrix = self._packed({})
@@ -122,7 +122,7 @@ class Linear:
         parts = [
             weight[rows, self._columns] for weight, rows in zip(weights, self._rows, strict=True)
         ]
-        return self._ops.matrix(parts, gated=self._gated, fast=self._fast)
+        return self._ops.matrix(parts, gated=self._gated, number_format=self._number_format)
 
 
 def _stack(

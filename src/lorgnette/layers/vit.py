@@ -16,7 +16,7 @@ from lorgnette.layers.decoder_config import activation_named
 from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.tables import Embedding, Parameter
-from lorgnette.ops.interface import Activation
+from lorgnette.ops.interface import Activation, NumberFormat
 
 SIGLIP_DEFAULTS = {
     "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
@@ -81,9 +81,7 @@ class Block:
     mlp_bias: bool = True
     qk_norm: bool = False  # an RMSNorm over all heads together
     gains: tuple[str, ...] = ()  # a vector for each branch
-    fast: bool = (
-        False  # only for real weights that have passed the quality gate in that number format
-    )
+    number_format: NumberFormat = NumberFormat.CAREFUL
 
 
 def patches(
@@ -131,21 +129,35 @@ class TowerLayer:
     """A pre-norm block that attends over a whole tile."""
 
     def __init__(self, loader: Loader, config: TowerConfig, name: str, block: Block) -> None:
-        self._ops, self._head_dim, self._fast = loader.ops, config.width // config.heads, block.fast
-        width, attention, fast = config.width, f"{name}.{block.attention}", block.fast
+        self._ops, self._head_dim, self._number_format = (
+            loader.ops,
+            config.width // config.heads,
+            block.number_format,
+        )
+        width, attention, number_format = (
+            config.width,
+            f"{name}.{block.attention}",
+            block.number_format,
+        )
         first, second = (
             Norm(loader, f"{name}.{n}", width, config.eps, centred=block.centred)
             for n in block.norms
         )
         qkv = {f"{attention}.{part}_proj": width for part in "qkv"}
-        self.qkv = Linear(loader, qkv, width, bias=block.qkv_bias, norm=first, fast=fast)
+        self.qkv = Linear(
+            loader, qkv, width, bias=block.qkv_bias, norm=first, number_format=number_format
+        )
         self.qk_norms = [
             Norm(loader, f"{attention}.{part}_norm", width, config.eps)
             for part in "qk"
             if block.qk_norm
         ]
         self.out = Linear(
-            loader, {f"{name}.{block.out}": width}, width, bias=block.out_bias, fast=fast
+            loader,
+            {f"{name}.{block.out}": width},
+            width,
+            bias=block.out_bias,
+            number_format=number_format,
         )
         self.up = Linear(
             loader,
@@ -155,14 +167,14 @@ class TowerLayer:
             norm=second,
             activation=config.activation,
             gated=len(block.up) == 2,
-            fast=fast,
+            number_format=number_format,
         )
         self.down = Linear(
             loader,
             {f"{name}.{block.down}": width},
             config.mlp_width,
             bias=block.mlp_bias,
-            fast=fast,
+            number_format=number_format,
         )
         self.gains = [Parameter(loader, f"{name}.{gain}", width) for gain in block.gains]
 
@@ -183,7 +195,13 @@ class TowerLayer:
         if self.qk_norms:
             q, k = self.qk_norms[0](q, routing), self.qk_norms[1](k, routing)
         attended = self._ops.attention(
-            q, k, v, self._head_dim, self._head_dim**-0.5, segments=tiles, fast=self._fast
+            q,
+            k,
+            v,
+            self._head_dim,
+            self._head_dim**-0.5,
+            segments=tiles,
+            number_format=self._number_format,
         )
         x = join(0, self.out, attended, x)
         return join(1, self.down, self.up(x, routing), x)
@@ -228,7 +246,7 @@ class Siglip:
         name: str,
         depths: Sequence[int] = (),
         *,
-        fast: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> None:
         kernel = (3, config.patch, config.patch)
         self.patch = Linear(
@@ -237,7 +255,9 @@ class Siglip:
         self.positions = Embedding(
             loader, f"{name}.embeddings.position_embedding", config.side**2, config.width
         )
-        self.blocks = Tower(loader, config, f"{name}.encoder.layers", Block(fast=fast), depths)
+        self.blocks = Tower(
+            loader, config, f"{name}.encoder.layers", Block(number_format=number_format), depths
+        )
 
     def __call__(
         self, x: Tensor, routing: Routing, tiles: int

@@ -20,6 +20,7 @@ from lorgnette.layers.vit import Siglip, TowerConfig, merge_patches, patches
 from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, longest_edge, require_standard_pixels, with_options
 from lorgnette.models.shared import grid_tiles
+from lorgnette.ops.interface import NumberFormat
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1152,
@@ -152,7 +153,12 @@ class _Vision:
         self._family, self._device, config = family, loader.ops.device, family.tower
         loader = loader.of("tower")
         self.tower = Siglip(
-            loader, config, "model.vision_model", fast=(config.width, config.layers) == _GATED_TOWER
+            loader,
+            config,
+            "model.vision_model",
+            number_format=NumberFormat.FAST
+            if (config.width, config.layers) == _GATED_TOWER
+            else NumberFormat.CAREFUL,
         )
         self.norm = Norm(
             loader, "model.vision_model.post_layernorm", config.width, config.eps, centred=True

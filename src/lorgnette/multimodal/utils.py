@@ -5,16 +5,16 @@ import io
 
 from PIL.Image import Image
 
-from lorgnette.inputs.images import open_image
-from lorgnette.inputs.media import Fetcher, MediaRules, Spool
+from lorgnette.inputs.media.fetch import Fetcher, MediaRules, RequestScope
+from lorgnette.inputs.media.images import open_image
 
 __all__ = ["encode_image_base64", "fetch_image"]
 
 
 def fetch_image(image_url: str) -> Image:
     """The RGB picture at a data:, http(s): or file: URL, or a path."""
-    with Spool() as spool:
-        return open_image(Fetcher(MediaRules(), spool).locate(image_url))
+    with RequestScope() as scope:
+        return open_image(Fetcher(MediaRules(), scope).locate(image_url))
 
 
 def encode_image_base64(image: Image, *, format: str = "PNG") -> str:

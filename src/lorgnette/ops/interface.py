@@ -8,16 +8,24 @@ that list for each row; a list of one needs none.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "soft_cap"]
 Handle = Any
+
+
+class NumberFormat(Enum):
+    """How a backend that quantizes rounds a layer. docs/performance.md describes both formats."""
+
+    CAREFUL = "careful"  # a scale for every 64 inputs
+    FAST = "fast"  # one scale for a row, and attention in integers
 
 
 class Ops(ABC):
@@ -27,11 +35,14 @@ class Ops(ABC):
     captures = 4  # worth keeping at once
 
     @abstractmethod
-    def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
-        """Stacks (outputs, inputs) weights. The outputs of a `gated` one are gates, then as many values.
-
-        `fast` allows a coarser number format, for layers whose real weights are known to bear it.
-        """
+    def matrix(
+        self,
+        parts: Sequence[Tensor],
+        *,
+        gated: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
+    ) -> Handle:
+        """Stacks (outputs, inputs) weights. The outputs of a `gated` one are gates, then as many values."""
 
     @abstractmethod
     def projection(
@@ -102,7 +113,7 @@ class Ops(ABC):
         scale: float,
         *,
         segments: int = 1,
-        fast: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
         """Unmasked, within each of `segments` equal runs of rows. `dim` is the head size."""
 
@@ -113,7 +124,7 @@ class Ops(ABC):
         k: Tensor,
         v: Tensor,
         cache: Handle,
-        pages: Pages,
+        block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,

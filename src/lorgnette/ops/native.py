@@ -11,9 +11,9 @@ import torch  # before the kernels, so that they find its OpenMP runtime loaded
 from torch import Tensor
 
 import lorgnette.ops._kernels as kernels
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
-from lorgnette.ops.interface import Activation, Handle, Ops
+from lorgnette.ops.interface import Activation, Handle, NumberFormat, Ops
 
 LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
 _LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
@@ -72,8 +72,15 @@ class Native(Ops):
         name = _LEVEL_NAMES.get(level, level)
         self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
 
-    def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
+    def matrix(
+        self,
+        parts: Sequence[Tensor],
+        *,
+        gated: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
+    ) -> Handle:
         balance, filled = _balance(parts), 0
+        fast = number_format is NumberFormat.FAST
         matrix = kernels.Matrix(self._level, sum(map(len, parts)), balance.numpy(), gated, fast)
         for part in parts:
             if part.dtype == torch.bfloat16:
@@ -153,9 +160,10 @@ class Native(Ops):
         scale: float,
         *,
         segments: int = 1,
-        fast: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
         out = self._empty(*q.shape)
+        fast = number_format is NumberFormat.FAST
         self._run(self._level.attention(*map(_array, (q, k, v, out)), dim, scale, segments, fast))
         return out
 
@@ -165,13 +173,13 @@ class Native(Ops):
         k: Tensor,
         v: Tensor,
         cache: Handle,
-        pages: Pages,
+        block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
     ) -> Tensor:
         out = self._empty(*q.shape)
-        layout = map(_array, (pages.starts, pages.lengths, pages.tables))
+        layout = map(_array, (block_tables.starts, block_tables.lengths, block_tables.tables))
         self._run(
             self._level.paged_attention(
                 *map(_array, (q, k, v, out)), cache, *layout, scale, cap, window

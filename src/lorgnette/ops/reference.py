@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
 from lorgnette.core.prompt import BLOCK
-from lorgnette.ops.interface import Activation, Handle, Ops
+from lorgnette.ops.interface import Activation, Handle, NumberFormat, Ops
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor, float], Tensor]] = {
     "none": lambda x, _: x,
@@ -64,7 +64,13 @@ def _per_row(
 class Reference(Ops):
     description = "exact float32 path (torch)"
 
-    def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
+    def matrix(
+        self,
+        parts: Sequence[Tensor],
+        *,
+        gated: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
+    ) -> Handle:
         return Matrix(torch.cat([part.float() for part in parts]), gated)
 
     def projection(
@@ -137,7 +143,7 @@ class Reference(Ops):
         scale: float,
         *,
         segments: int = 1,
-        fast: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
         q, k, v = (
             x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1)).transpose(1, 2)
@@ -154,7 +160,7 @@ class Reference(Ops):
         k: Tensor,
         v: Tensor,
         cache: Handle,
-        pages: Pages,
+        block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
@@ -162,7 +168,10 @@ class Reference(Ops):
         kv_heads, dim = cache.shape[-2:]
         results = []
         for (first, end), length, table in zip(
-            pairwise(pages.starts.tolist()), pages.lengths.tolist(), pages.tables, strict=True
+            pairwise(block_tables.starts.tolist()),
+            block_tables.lengths.tolist(),
+            block_tables.tables,
+            strict=True,
         ):
             if first == end:
                 continue

@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lorgnette.core.channel import cause_of_death, spawn
 from lorgnette.core.errors import EngineError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.engine.request import Request
 from lorgnette.process.messages import Abort, Load, Ready, Report, failed
+from lorgnette.system.channel import cause_of_death, spawn
 
 log = logging.getLogger(__name__)
 

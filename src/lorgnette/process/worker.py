@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from lorgnette.core.channel import Channel, attach
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.notices import show_notices
 from lorgnette.process.messages import Abort, Load, Ready, Report, failed
+from lorgnette.system.channel import Channel, attach
+from lorgnette.system.notices import show_notices
 
 if TYPE_CHECKING:
     from lorgnette.engine.engine import Engine

@@ -12,8 +12,8 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.server.generation import plan_chat
 from lorgnette.server.protocol import DetokenizeBody, LoadBody, TokenizeBody, UnloadBody
+from lorgnette.server.responses import HttpError, Json, Reply
 from lorgnette.server.service import Service, TheService, ThisCall
-from lorgnette.server.wire import HttpError, Json, Reply
 
 router = APIRouter()
 

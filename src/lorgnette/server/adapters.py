@@ -13,8 +13,8 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.lora.peft import CONFIG, HUB_FILES
 from lorgnette.process.client import EngineClient
-from lorgnette.process.waiting import in_thread
-from lorgnette.server.wire import HttpError
+from lorgnette.server.responses import HttpError
+from lorgnette.system.concurrency import in_thread
 
 
 class Registry:

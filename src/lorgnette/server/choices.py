@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lorgnette.core.outputs import CompletionOutput, Logprob, RequestOutput
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.server.protocol import ChatBody, CompletionBody, Generation
-from lorgnette.server.wire import Json
+from lorgnette.server.responses import Json
 
 _LOWEST = -9999.0  # JSON has no infinity
 

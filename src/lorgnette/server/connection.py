@@ -10,7 +10,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lorgnette.core.limits import Limits
 from lorgnette.server.guard import too_many_headers
-from lorgnette.server.wire import HttpError, encode
+from lorgnette.server.responses import HttpError, encode
 
 
 class Connection(H11Protocol):

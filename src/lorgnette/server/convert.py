@@ -25,9 +25,9 @@ from lorgnette.documents.reading import advance, page_style, read_page
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import Source, inspect
 from lorgnette.documents.transcript import Transcript
-from lorgnette.process.waiting import merge
+from lorgnette.server.responses import Events, HttpError, Json, Reply
 from lorgnette.server.service import Call, ThisCall
-from lorgnette.server.wire import Events, HttpError, Json, Reply
+from lorgnette.system.concurrency import merge
 
 router = APIRouter()
 

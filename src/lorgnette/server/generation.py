@@ -12,13 +12,13 @@ from fastapi import APIRouter, Response
 from lorgnette.core.errors import InputError
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.inputs.frontend import Job
+from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.prompts import PlannedPrompt
-from lorgnette.process.waiting import merge
 from lorgnette.server.choices import ChatWriter, TextWriter, Writer
 from lorgnette.server.protocol import ChatBody, CompletionBody, Conversation
+from lorgnette.server.responses import Events, HttpError, Json, Reply
 from lorgnette.server.service import Call, ThisCall
-from lorgnette.server.wire import Events, HttpError, Json, Reply
+from lorgnette.system.concurrency import merge
 
 router = APIRouter()
 
@@ -52,7 +52,7 @@ async def complete(body: CompletionBody, call: ThisCall) -> Response:
             read,
             {"prompt" if isinstance(each, str) else "prompt_token_ids": each} | salt,
             {},
-            call.spool,
+            call.scope,
         )
         for each in prompts
     ]
@@ -69,7 +69,7 @@ def plan_chat(
     chat = front.chat_options(None, "auto", opened, continued, variables=body.chat_template_kwargs)
     options = body.mm_processor_kwargs or {}
     return front.reader.chat(
-        messages, chat, options, call.spool, cache_salt=salt, add_special_tokens=special
+        messages, chat, options, call.scope, cache_salt=salt, add_special_tokens=special
     )
 
 
@@ -87,11 +87,11 @@ async def _answer(
             params, max_tokens=default_max_tokens and max(default_max_tokens, params.min_tokens)
         )
 
-    def check_all() -> list[Job]:
+    def check_all() -> list[CheckedRequest]:
         jobs, draft = [], body.prediction.text if body.prediction else ""
         for index, plan in enumerate(plans):
             try:
-                jobs.append(Job(service.front, plan(), params, lora, shrink=shrink))
+                jobs.append(CheckedRequest(service.front, plan(), params, lora, shrink=shrink))
                 jobs[-1].draft = draft
             except InputError as error:
                 raise InputError(
@@ -112,7 +112,7 @@ async def _answer(
 
 
 class _Answers:
-    def __init__(self, call: Call, writer: Writer, jobs: list[Job], head: Json) -> None:
+    def __init__(self, call: Call, writer: Writer, jobs: list[CheckedRequest], head: Json) -> None:
         self._call, self._writer, self._jobs, self._head = call, writer, jobs, head
         self._written, self._cached = 0, dict[int, int]()
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lorgnette.server.responses import HttpError
 from lorgnette.server.service import Service
-from lorgnette.server.wire import HttpError
 
 _RETRY = {"Retry-After": "1"}
 

@@ -14,7 +14,7 @@ from lorgnette.core.sampling import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from lorgnette.server.wire import HttpError, Json
+from lorgnette.server.responses import HttpError, Json
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

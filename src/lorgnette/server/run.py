@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 
 from lorgnette.core.errors import InputError
-from lorgnette.core.notices import show_notices
 from lorgnette.core.options import EngineArgs
 from lorgnette.server.settings import Settings
+from lorgnette.system.notices import show_notices
 
 if TYPE_CHECKING:
     from lorgnette.server.service import Service

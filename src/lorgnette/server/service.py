@@ -11,13 +11,13 @@ from lorgnette.async_llm import AsyncLLMEngine
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
-from lorgnette.inputs.frontend import Job
-from lorgnette.inputs.media import Spool
-from lorgnette.process.waiting import Gate
+from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.server.adapters import Registry
 from lorgnette.server.metrics import Metrics
+from lorgnette.server.responses import HttpError
 from lorgnette.server.settings import Settings
-from lorgnette.server.wire import HttpError
+from lorgnette.system.concurrency import Gate
 
 T = TypeVar("T")
 _DOCUMENTS = 8  # converted at once, each with a PDF renderer of its own
@@ -72,7 +72,7 @@ class Call:
 
     def __init__(self, service: Service, stack: AsyncExitStack) -> None:
         self.service, self.stack = service, stack
-        self.spool = stack.enter_context(Spool(service.client.scratch))
+        self.scope = stack.enter_context(RequestScope(service.client.scratch))
         self.arrived = time.time()
 
     async def plan(self, function: Callable[[], T]) -> T:
@@ -80,7 +80,7 @@ class Call:
         return result
 
     async def run(
-        self, job: Job, name: str, *, streaming: bool
+        self, job: CheckedRequest, name: str, *, streaming: bool
     ) -> AsyncGenerator[RequestOutput, None]:
         """What is new each time."""
         metrics, previous, unfinished = self.service.metrics, None, job.params.n

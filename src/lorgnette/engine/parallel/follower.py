@@ -1,4 +1,4 @@
-"""A worker's life: it loads its shard, then does as `Team` says."""
+"""A worker's life: it loads its shard, then does as `Leader` says."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,8 @@ import torch
 
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.limits import Limits
-from lorgnette.engine.parallel.links import Links
-from lorgnette.engine.parallel.orders import Forget, Learn, Pass, Setup
+from lorgnette.engine.parallel.collectives import Collectives
+from lorgnette.engine.parallel.messages import DropAdapters, Forward, LoadAdapter, Setup
 from lorgnette.engine.sizing import gpu_blocks
 from lorgnette.engine.stage import Stage
 from lorgnette.layers.decoder import Layers
@@ -32,7 +32,9 @@ class Follower:
         answer(set(self._sites.by_name))
 
         receive()  # once all have loaded
-        self._links = Links(shard, ops.device, setup.scratch, Limits.of(args.limits).step_seconds)
+        self._links = Collectives(
+            shard, ops.device, setup.scratch, Limits.of(args.limits).step_seconds
+        )
         answer(gpu_blocks(shard, ops, args))
 
         blocks, context = receive()
@@ -40,11 +42,11 @@ class Follower:
         self._adapters: dict[int, Adapter] = {}
         answer(None)
 
-    def obey(self, order: Learn | Forget | Pass) -> None:
-        if isinstance(order, Learn):
+    def handle(self, order: LoadAdapter | DropAdapters | Forward) -> None:
+        if isinstance(order, LoadAdapter):
             changes = {self._sites.by_name[name]: change for name, change in order.changes.items()}
             self._adapters[order.adapter] = Adapter(dict(variants(changes)), b"", b"")
-        elif isinstance(order, Forget):
+        elif isinstance(order, DropAdapters):
             self._stage.forget(list(map(self._adapters.pop, order.adapters)))
         else:
             deepstack = tuple(

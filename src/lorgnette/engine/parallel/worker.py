@@ -2,8 +2,8 @@
 
 import threading
 
-from lorgnette.core.channel import attach
 from lorgnette.core.errors import CheckpointError, InputError
+from lorgnette.system.channel import attach
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
         channel.send(error)
         threading.Event().wait()  # for rank 0 to read it
     while True:
-        follower.obey(inbox.get())
+        follower.handle(inbox.get())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
 from lorgnette.core.prompt import BLOCK
 from lorgnette.ops.cuda.dot import dot
 
@@ -135,20 +135,20 @@ def paged_attention(
     k: Tensor,
     v: Tensor,
     cache: Tensor,
-    pages: Pages,
+    block_tables: BlockTables,
     scale: float,
     cap: float,
     window: int,
 ) -> Tensor:
-    (kv_heads, dim), (rows, width), sequences = cache.shape[-2:], k.shape, len(pages.lengths)
+    (kv_heads, dim), (rows, width), sequences = cache.shape[-2:], k.shape, len(block_tables.lengths)
     layout = (
         cache[0],
         cache[1],
-        pages.starts,
-        pages.lengths,
-        pages.tables,
+        block_tables.starts,
+        block_tables.lengths,
+        block_tables.tables,
         sequences,
-        pages.tables.stride(0),
+        block_tables.tables.stride(0),
     )
     grid = rows // 16 + sequences, triton.cdiv(width, _CHANNELS.value)
     store[grid](k, v, k.stride(0), v.stride(0), *layout, width, 16)
@@ -159,7 +159,7 @@ def paged_attention(
     lanes = keys if rows >= 16 * sequences else 16  # a prompt's rows share each read of the keys
     units = rows * group // lanes + sequences
     # A few long sequences would leave most of a GPU idle, so they are split until there are some hundreds of programs.
-    parts = max(1, min(512 // (units * kv_heads), pages.tables.shape[1] * BLOCK // 1024, 8))
+    parts = max(1, min(512 // (units * kv_heads), block_tables.tables.shape[1] * BLOCK // 1024, 8))
     out, sizes = (
         q.new_empty(parts, rows, kv_heads * group, dim),
         q.new_empty(parts, rows, kv_heads * group, 1),

@@ -9,12 +9,12 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from lorgnette.core.batch import Pages
+from lorgnette.core.batch import BlockTables
 from lorgnette.core.prompt import BLOCK
 from lorgnette.ops.cuda.attention import paged_attention
 from lorgnette.ops.cuda.graphs import Recorder
 from lorgnette.ops.cuda.low_rank import finish_rows
-from lorgnette.ops.interface import Handle
+from lorgnette.ops.interface import Handle, NumberFormat
 from lorgnette.ops.reference import Matrix, Norm, Projection, Reference
 
 _TABLES = 8192  # those of some dozens of sets of adapters
@@ -37,7 +37,13 @@ class Cuda(Reference):
             torch.cuda.empty_cache()
             self._of_others = torch.cuda.memory_reserved(device)  # in this process
 
-    def matrix(self, parts: Sequence[Tensor], *, gated: bool = False, fast: bool = False) -> Handle:
+    def matrix(
+        self,
+        parts: Sequence[Tensor],
+        *,
+        gated: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
+    ) -> Handle:
         return Matrix(torch.cat([part.to(self.device, self._dtype) for part in parts]), gated)
 
     def projection(
@@ -84,7 +90,7 @@ class Cuda(Reference):
         scale: float,
         *,
         segments: int = 1,
-        fast: bool = False,
+        number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
         q, k, v = (each.to(self._dtype) for each in (q, k, v))
         return super().attention(q, k, v, dim, scale, segments=segments).float()
@@ -95,13 +101,13 @@ class Cuda(Reference):
         k: Tensor,
         v: Tensor,
         cache: Handle,
-        pages: Pages,
+        block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
     ) -> Tensor:
         with self._current():
-            return paged_attention(q, k, v, cache, pages, scale, cap, window)
+            return paged_attention(q, k, v, cache, block_tables, scale, cap, window)
 
     def captured_rows(self, rows: int) -> int:
         return 1 << (rows - 1).bit_length()  # a replay computes them all

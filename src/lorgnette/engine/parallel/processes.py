@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lorgnette.core.channel import cause_of_death, spawn
 from lorgnette.core.errors import EngineError
+from lorgnette.system.channel import cause_of_death, spawn
 
 
 class Workers:

@@ -13,12 +13,12 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.inputs.addresses import Hosts
-from lorgnette.inputs.download import Downloader
-from lorgnette.inputs.images import ImageSource
-from lorgnette.inputs.spool import Spool
+from lorgnette.inputs.media.download import Downloader
+from lorgnette.inputs.media.hosts import Hosts
+from lorgnette.inputs.media.images import ImageSource
+from lorgnette.inputs.media.scope import RequestScope
 
-__all__ = ["Fetcher", "MediaRules", "Spool"]
+__all__ = ["Fetcher", "MediaRules", "RequestScope"]
 
 _LONGEST_URL, _LONGEST_PATH = 1 << 16, 4096
 _PIECE = 1 << 18  # of a data: URL; other threads run between pieces
@@ -41,15 +41,15 @@ class MediaRules:
 
 
 class Fetcher:
-    """Finds the images of one request. Downloads wait in `spool`, so that a long call does not hold them in memory."""
+    """Finds the images of one request. Downloads wait in `scope`, so that a long call does not hold them in memory."""
 
-    def __init__(self, rules: MediaRules, spool: Spool) -> None:
-        self._rules, self._spool = rules, spool
-        self._downloader = Downloader(rules.hosts, rules.limits, spool)
+    def __init__(self, rules: MediaRules, scope: RequestScope) -> None:
+        self._rules, self._scope = rules, scope
+        self._downloader = Downloader(rules.hosts, rules.limits, scope)
 
     def locate(self, source: Any) -> ImageSource:
         """Resolves a URL or a path. Anything else is left for `open_image` to judge."""
-        self._spool.check()
+        self._scope.check()
         if isinstance(source, os.PathLike):
             return self._local(os.fsdecode(source))
         if not isinstance(source, str):
@@ -105,7 +105,7 @@ class Fetcher:
         decoded, rest = io.BytesIO(), b""
         try:
             while start < len(url):
-                self._spool.check()
+                self._scope.check()
                 end = start + _PIECE
                 if end < len(url) and (escape := url.find("%", end - 2, end)) >= 0:
                     end = escape

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from lorgnette.core.cores import usable_cores
+from lorgnette.system.cores import usable_cores
 
 
 @pytest.mark.parametrize(

@@ -26,18 +26,18 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Learn:
+class LoadAdapter:
     adapter: int
     changes: Mapping[str, Change]
 
 
 @dataclass(frozen=True)
-class Forget:
+class DropAdapters:
     adapters: list[int]
 
 
 @dataclass(frozen=True)
-class Pass:
+class Forward:
     layout: Layout
     adapters: list[int]
     # Each image's rows, and the layers whose features follow as tensors.

@@ -19,7 +19,7 @@ _STAND_IN = "\ue000"  # for MARK, which the tokenizer would refuse
 _WINDOW = 4096  # characters in one search, during which no other thread runs
 
 
-class Protector:
+class Escaper:
     def __init__(self, markers: Collection[str]) -> None:
         # The empty lookahead matches nowhere, and finding starts alone lets markers overlap.
         firsts = {
@@ -47,7 +47,7 @@ class Protector:
         return MARK.join(text[start:end] for start, end in pairwise(cuts))
 
 
-class Encoder:
+class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, *, eager: bool = False) -> None:
         """`eager` copies the tokenizer now, since that stops all other threads for a while."""
         self._tokenizer = tokenizer

@@ -18,18 +18,18 @@ from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.inputs.addresses import Hosts, host_name
-from lorgnette.inputs.spool import Spool
+from lorgnette.inputs.media.hosts import Hosts, host_name
+from lorgnette.inputs.media.scope import RequestScope
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _tls = cache(ssl.create_default_context)
 
 
 class Downloader:
-    """Downloads for one request, one at a time, into its spool."""
+    """Downloads for one request, one at a time, into its scope."""
 
-    def __init__(self, hosts: Hosts, limits: Limits, spool: Spool) -> None:
-        self._hosts, self._limits, self._spool = hosts, limits, spool
+    def __init__(self, hosts: Hosts, limits: Limits, scope: RequestScope) -> None:
+        self._hosts, self._limits, self._scope = hosts, limits, scope
         self._bytes_left = limits.download_bytes
         self._deadline = 0.0
 
@@ -39,7 +39,7 @@ class Downloader:
         try:
             return self._follow(url)
         except (OSError, http.client.HTTPException) as error:
-            self._spool.check()
+            self._scope.check()
             if time.monotonic() >= self._deadline:
                 raise InputError(
                     f"Downloading {shown} took over {self._limits.download_seconds:g} s (limits.download_seconds). "
@@ -101,7 +101,7 @@ class Downloader:
                 found.set_exception(error)
             done.set()
 
-        with self._spool.waking(done.set):
+        with self._scope.waking(done.set):
             threading.Thread(target=run, daemon=True).start()
             done.wait(self._seconds_left())
         if not (addresses := found.result(0)):
@@ -127,7 +127,7 @@ class Downloader:
             with suppress(OSError):
                 twin.shutdown(socket.SHUT_RDWR)
 
-        stack.enter_context(self._spool.waking(shut))
+        stack.enter_context(self._scope.waking(shut))
         timer = threading.Timer(self._seconds_left(), shut)
         timer.daemon = True
         timer.start()
@@ -142,7 +142,7 @@ class Downloader:
 
     def _save(self, response: http.client.HTTPResponse) -> Path:
         self._check_room(response.length or 0)
-        with self._spool.new_file() as file:
+        with self._scope.new_file() as file:
             while chunk := response.read1(1 << 16):
                 self._seconds_left()
                 self._check_room(len(chunk))
@@ -161,7 +161,7 @@ class Downloader:
             )
 
     def _seconds_left(self) -> float:
-        self._spool.check()
+        self._scope.check()
         if (seconds := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         return seconds

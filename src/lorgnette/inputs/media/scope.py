@@ -12,7 +12,7 @@ from typing import IO, Self
 from lorgnette.core.errors import InputError
 
 
-class Spool:
+class RequestScope:
     """Keeps downloads until their tiles are cut. Closing it, from any thread, stops the work that uses it."""
 
     def __init__(self, parent: Path | None = None) -> None:
@@ -69,13 +69,13 @@ class Budget:
         self._lock = threading.Lock()
 
     @contextmanager
-    def hold(self, amount: int, spool: Spool) -> Iterator[None]:
+    def hold(self, amount: int, scope: RequestScope) -> Iterator[None]:
         place = (turn := threading.Event(), amount)
         try:
             with self._lock:
                 self._line.append(place)
                 self._admit()
-            with spool.waking(turn.set):
+            with scope.waking(turn.set):
                 turn.wait()
             yield
         finally:

@@ -18,7 +18,7 @@ from lorgnette.layers.shard import Shard
 distributed: Any = torch.distributed  # its backends are not in its stubs
 
 
-class Links:
+class Collectives:
     def __init__(self, shard: Shard, device: torch.device, scratch: Path, patience: float) -> None:
         """All ranks call this together."""
         self._shard, self._device = shard, device

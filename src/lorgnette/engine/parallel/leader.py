@@ -16,20 +16,20 @@ from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import Deepstack
-from lorgnette.core.channel import closer
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
-from lorgnette.engine.parallel.links import Links
-from lorgnette.engine.parallel.orders import Forget, Learn, Pass, Setup
-from lorgnette.engine.parallel.workers import Workers
+from lorgnette.engine.parallel.collectives import Collectives
+from lorgnette.engine.parallel.messages import DropAdapters, Forward, LoadAdapter, Setup
+from lorgnette.engine.parallel.processes import Workers
 from lorgnette.engine.stage import Adapters, Layout, Stage
 from lorgnette.layers.decoder import Layers
 from lorgnette.layers.shard import Shard
 from lorgnette.lora.sites import Sites
 from lorgnette.ops.interface import Ops
+from lorgnette.system.channel import closer
 
 
-class Team:
+class Leader:
     """The workers load while rank 0 does. After `connect` and `start` it acts as one `Stage` of all layers."""
 
     def __init__(
@@ -59,13 +59,13 @@ class Team:
         self._sites: list[set[str]] = self.workers.answers()
         sites.shared.update(*self._sites)
         met, place = (
-            Future[Links](),
+            Future[Collectives](),
             (self._shard, self._ops.device, self.workers.scratch, self._patience),
         )
 
         def meet() -> None:
             try:
-                met.set_result(Links(*place))
+                met.set_result(Collectives(*place))
             except Exception as error:
                 met.set_exception(error)
 
@@ -97,7 +97,7 @@ class Team:
                     [number for number in added if number in other.layers] for _, added in deepstack
                 ]
                 self.workers.send(
-                    other.rank, Pass(layout, numbers, list(zip(image_rows, layers, strict=True)))
+                    other.rank, Forward(layout, numbers, list(zip(image_rows, layers, strict=True)))
                 )
                 for (_, added), its_layers in zip(deepstack, layers, strict=True):
                     for number in its_layers:
@@ -113,7 +113,9 @@ class Team:
         with _uninterrupted():
             self._stage.forget(adapters)
             self.workers.send_all(
-                Forget([self._numbers.pop(each) for each in adapters if each in self._numbers])
+                DropAdapters(
+                    [self._numbers.pop(each) for each in adapters if each in self._numbers]
+                )
             )
 
     def check(self) -> None:
@@ -127,7 +129,7 @@ class Team:
                 changes = {
                     name: change for name, change in adapter.changes.items() if name in names
                 }
-                self.workers.send(other.rank, Learn(number, changes))
+                self.workers.send(other.rank, LoadAdapter(number, changes))
         return self._numbers[adapter]
 
 
