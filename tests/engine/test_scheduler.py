@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
-from lorgnette.core.prompt import BLOCK, ImagePlan, Prompt, PromptImage, Tile
+from lorgnette.core.prompt import BLOCK_SIZE, ImagePlan, Prompt, PromptImage, Tile
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.scheduler import Limits, Scheduler
 from lorgnette.engine.sequence import Sequence
@@ -65,7 +65,7 @@ def simulate(seed):
         rng.choice([0, 10]),
         rng.randint(1, 2),
     )
-    scheduler, context = Scheduler(pool, limits), pool.size * BLOCK
+    scheduler, context = Scheduler(pool, limits), pool.size * BLOCK_SIZE
     slots, lengths, arrivals = {}, {}, 25
     while arrivals or lengths:
         if arrivals and rng.random() < 0.2:
@@ -95,16 +95,16 @@ def simulate(seed):
             assert chunk.start < chunk.end and chunk.start <= sequence.wanted
             assert not sequence.unencoded(chunk.start)
             for position in range(chunk.start, chunk.end):
-                assert pool.owners[sequence.blocks[position // BLOCK]] == 1
-                slots[sequence.blocks[position // BLOCK], position % BLOCK] = content(
+                assert pool.owners[sequence.blocks[position // BLOCK_SIZE]] == 1
+                slots[sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = content(
                     sequence, position
                 )
         for chunk in step:
             sequence = chunk.sequence
-            for position in {*range(BLOCK - 1, chunk.end, BLOCK), chunk.end - 1}:
-                assert slots[sequence.blocks[position // BLOCK], position % BLOCK] == content(
-                    sequence, position
-                )
+            for position in {*range(BLOCK_SIZE - 1, chunk.end, BLOCK_SIZE), chunk.end - 1}:
+                assert slots[
+                    sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+                ] == content(sequence, position)
             scheduler.commit(chunk)
             sequence.wanted = max(sequence.wanted, chunk.end)
             if chunk.end == len(sequence.tokens):

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lorgnette import EngineArgs
-from lorgnette.core.batch import Batch, Pages, Routing
+from lorgnette.core.batch import Batch, BlockTables, DeepstackImage, Routing
 from lorgnette.core.prompt import Prompt
 from lorgnette.llm import Runtime
 from lorgnette.models.registry import load_model, open_family
@@ -71,7 +71,9 @@ def test_features_are_added_before_their_layer_and_each_branch_is_reduced(tiny_l
     ops = ops()
     layers = load_model(open_family(EngineArgs(tiny_lm)), ops).decoder.layers
     caches = [ops.kv_cache(1, 2, 24) for _ in layers.by_number]
-    pages = Pages(*(torch.tensor(values, dtype=torch.int32) for values in ([0, 5], [5], [[0]])))
+    pages = BlockTables(
+        *(torch.tensor(values, dtype=torch.int32) for values in ([0, 5], [5], [[0]]))
+    )
     batch = Batch(torch.randn(5, 96), torch.ones(5, 12), torch.zeros(5, 12), pages, Routing())
     rows, added = torch.tensor([1, 3]), torch.randn(2, 96)
 
@@ -79,7 +81,9 @@ def test_features_are_added_before_their_layer_and_each_branch_is_reduced(tiny_l
     between = first(batch.embeddings, batch, caches[0], None)
     between[rows] += added
     expected = second(between, batch, caches[1], None)
-    assert torch.equal(layers(replace(batch, deepstack=((rows, {1: added}),)), caches), expected)
+    assert torch.equal(
+        layers(replace(batch, deepstack=[DeepstackImage(rows, {1: added})]), caches), expected
+    )
 
     assert torch.equal(layers(batch, caches, all_reduce=torch.clone), layers(batch, caches))
     assert torch.equal(layers(batch, caches, all_reduce=torch.zeros_like), batch.embeddings)

@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 
-Deepstack = tuple[
-    tuple[Tensor, Mapping[int, Tensor]], ...
-]  # each image's rows, and what layers add to them
+
+class DeepstackImage(NamedTuple):
+    """What one image adds to the hidden states between decoder layers."""
+
+    rows: Tensor  # the indices of the batch's rows that belong to the image
+    by_layer: Mapping[int, Tensor]  # added to those rows before the layer of that number
+
+
+Deepstack = Sequence[DeepstackImage]
 
 
 class Module(Protocol):

@@ -11,7 +11,8 @@ from lorgnette.core.hashing import digest, integers
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
-BLOCK = 16  # tokens in a block of the KV cache
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
+BLOCK = BLOCK_SIZE  # the name that `ops` imports
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
-from lorgnette.core.batch import Features, Routing
+from lorgnette.core.batch import DeepstackImage, Features, Routing
 from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.scheduler import Chunk, Step
 from lorgnette.engine.stage import Adapters, Layout, Stage
@@ -65,9 +65,8 @@ class Runner:
         x = self._decoder.embed(torch.tensor(tokens), routing)
         for rows, features in images:
             x[rows] = features.embeddings
-        hidden = self._layers.run(
-            layout, adapters, x, tuple((rows, features.deepstack) for rows, features in images)
-        )
+        deepstack = [DeepstackImage(rows, features.deepstack) for rows, features in images]
+        hidden = self._layers.run(layout, adapters, x, deepstack)
         return self._logits(hidden, routing, wanted)
 
     def keep_only(self, adapters: Collection[Adapter | None]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from lorgnette.core.adapter import NO_ADAPTER
-from lorgnette.core.prompt import BLOCK, PromptImage
+from lorgnette.core.prompt import BLOCK_SIZE, PromptImage
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.sequence import Sequence
 
@@ -67,7 +67,7 @@ class Scheduler:
             if sequence.unencoded(0):
                 yield from (
                     (sequence, image)
-                    for image in sequence.unencoded(len(self._find(sequence)) * BLOCK)
+                    for image in sequence.unencoded(len(self._find(sequence)) * BLOCK_SIZE)
                 )
             held += sum(features.nbytes for features in sequence.features.values())
 
@@ -92,14 +92,14 @@ class Scheduler:
     def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
         """Drafts take only spare blocks, and never preempt."""
         sequence = chunk.sequence
-        needed = -(-(chunk.end + len(drafts)) // BLOCK) - len(sequence.blocks)
+        needed = -(-(chunk.end + len(drafts)) // BLOCK_SIZE) - len(sequence.blocks)
         if needed > 0 and self.pool.available >= needed + len(self.running):
             sequence.blocks += self.pool.acquire(needed) or []
         return Chunk(
             sequence,
             chunk.start,
             chunk.end,
-            tuple(drafts[: len(sequence.blocks) * BLOCK - chunk.end]),
+            tuple(drafts[: len(sequence.blocks) * BLOCK_SIZE - chunk.end]),
         )
 
     def commit(self, chunk: Chunk) -> None:
@@ -111,7 +111,7 @@ class Scheduler:
                 image: held for image, held in sequence.features.items() if image.end > chunk.end
             }
         if self.limits.prefix_caching:
-            for index in range(chunk.start // BLOCK, chunk.end // BLOCK):
+            for index in range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index))
 
     def _grow(self, index: int) -> bool:
@@ -138,7 +138,7 @@ class Scheduler:
         ):
             return False
         found = self._find(sequence)
-        cached = len(found) * BLOCK
+        cached = len(found) * BLOCK_SIZE
         if sequence.unencoded(cached):
             return False
         # Room for the whole prompt at once: half-read prompts would only preempt one another.
@@ -153,7 +153,7 @@ class Scheduler:
 
     def _find(self, sequence: Sequence) -> list[int]:
         """Logits are not cached, so the search ends before the first position that needs them."""
-        return self.pool.find(map(sequence.block_key, range(sequence.wanted // BLOCK)))
+        return self.pool.find(map(sequence.block_key, range(sequence.wanted // BLOCK_SIZE)))
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
@@ -161,4 +161,4 @@ class Scheduler:
 
 
 def _blocks_for(sequence: Sequence) -> int:
-    return -(-len(sequence.tokens) // BLOCK)
+    return -(-len(sequence.tokens) // BLOCK_SIZE)

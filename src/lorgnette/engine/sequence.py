@@ -5,7 +5,7 @@ from typing import Any
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.hashing import digest, integers
-from lorgnette.core.prompt import BLOCK, Prompt, PromptImage
+from lorgnette.core.prompt import BLOCK_SIZE, Prompt, PromptImage
 
 
 @dataclass(eq=False)
@@ -29,15 +29,17 @@ class Sequence:
 
     def block_key(self, index: int) -> bytes:
         """Names everything that decides the content of a full block."""
-        while (start := len(self._keys) * BLOCK) <= index * BLOCK:
+        while (start := len(self._keys) * BLOCK_SIZE) <= index * BLOCK_SIZE:
             salt = self.prompt.cache_salt.encode(errors="surrogatepass")
             parent = self._keys[-1] if self._keys else digest(salt, self.adapter.decoder_digest)
             images = (
                 digest(integers([image.offset]), image.key, self.adapter.vision_digest)
                 for image in self.prompt.images
-                if start <= image.offset < start + BLOCK
+                if start <= image.offset < start + BLOCK_SIZE
             )
-            self._keys.append(digest(parent, integers(self.tokens[start : start + BLOCK]), *images))
+            self._keys.append(
+                digest(parent, integers(self.tokens[start : start + BLOCK_SIZE]), *images)
+            )
         return self._keys[index]
 
     def unencoded(self, cached: int) -> list[PromptImage]:

@@ -4,7 +4,7 @@ import os
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import GPU_SHARE, EngineArgs
-from lorgnette.core.prompt import BLOCK
+from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import Ops
 
@@ -45,17 +45,17 @@ def size_cache(
             f"max_model_len={asked} exceeds the {config.context} positions of this model. Lower it."
         )
     sizes = [_block_bytes(each, ops) for each in shard.all]
-    block_bytes, needed = max(sizes), -(-(asked or 1) // BLOCK)
+    block_bytes, needed = max(sizes), -(-(asked or 1) // BLOCK_SIZE)
     if args.kv_cache_memory_bytes is None:
         usual = (
-            min(_DEFAULT_TOKENS // BLOCK, _DEFAULT_BYTES // sum(sizes))
+            min(_DEFAULT_TOKENS // BLOCK_SIZE, _DEFAULT_BYTES // sum(sizes))
             if fitting is None
             else fitting
         )
         blocks = max(needed, min(usual, _MOST_BLOCKS))
     elif (blocks := args.kv_cache_memory_bytes // block_bytes) < needed:
         raise InputError(
-            f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds {blocks * BLOCK} tokens, too few for one "
+            f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds {blocks * BLOCK_SIZE} tokens, too few for one "
             f"request. Raise it to {needed * block_bytes}{', or lower max_model_len' if asked else ''}."
         )
     if fitting is not None and blocks > fitting:
@@ -65,8 +65,8 @@ def size_cache(
             else "Raise gpu_memory_utilization"
         )
         raise InputError(
-            f"Beside the weights, the GPU has room for the keys and values of {fitting * BLOCK} tokens, not "
-            f"{blocks * BLOCK}. {remedy}, {'lower max_model_len, ' if asked else ''}free the GPU of other programs, "
+            f"Beside the weights, the GPU has room for the keys and values of {fitting * BLOCK_SIZE} tokens, not "
+            f"{blocks * BLOCK_SIZE}. {remedy}, {'lower max_model_len, ' if asked else ''}free the GPU of other programs, "
             "or split the model with tensor_parallel_size."
         )
     if not ops.gpu and blocks * sum(sizes) > (
@@ -76,8 +76,8 @@ def size_cache(
             f"A KV cache of {blocks * sum(sizes)} bytes exceeds this machine's memory of {memory}. "
             "Lower kv_cache_memory_bytes or max_model_len."
         )
-    return blocks, asked or min(config.context, blocks * BLOCK)
+    return blocks, asked or min(config.context, blocks * BLOCK_SIZE)
 
 
 def _block_bytes(shard: Shard, ops: Ops) -> int:
-    return BLOCK * len(shard.layers) * ops.kv_bytes(shard.kv_heads, shard.config.head_dim)
+    return BLOCK_SIZE * len(shard.layers) * ops.kv_bytes(shard.kv_heads, shard.config.head_dim)

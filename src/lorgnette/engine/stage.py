@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import Batch, BlockTables, Deepstack, Routing
-from lorgnette.core.prompt import BLOCK
+from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.layers.decoder import AllReduce, Layers
 from lorgnette.ops.interface import Ops
 
@@ -47,7 +47,7 @@ class Stage:
             partial(layers, caches=caches, all_reduce=all_reduce),
             all_reduce,
         )
-        self._ops, self._width, self._table_width = ops, config.width, -(-context // BLOCK)
+        self._ops, self._width, self._table_width = ops, config.width, -(-context // BLOCK_SIZE)
         self._captures_steps = (
             ops.gpu or all_reduce is None
         )  # a CPU's capture has no room for a collective

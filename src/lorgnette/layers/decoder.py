@@ -119,9 +119,9 @@ class Layers:
     ) -> Tensor:
         x = batch.embeddings
         for (number, layer), cache in zip(self.by_number.items(), caches, strict=True):
-            for rows, added in batch.deepstack:
-                if number in added:
-                    x = x.index_add(0, rows, added[number])
+            for image in batch.deepstack:
+                if number in image.by_layer:
+                    x = x.index_add(0, image.rows, image.by_layer[number])
             x = layer(x, batch, cache, all_reduce)
         return x
 

@@ -44,9 +44,11 @@ class PageStyle:
 
     prompt: str
     markup: Literal["doctags", "markdown"]
-    long_side: int | None = (
-        None  # pixels to render a PDF's page at, for a model that does not resize to its own size
-    )
+    # The pixels at which to render a PDF's page, for a model that does not resize to its own size.
+    long_side: int | None = None
+    # A page counts as unsure when the mean logprob of its tokens is below this. The default was
+    # measured on granite-docling only, whose mean is above -0.15 on pages that it can read.
+    unsure_logprob: float = -0.35
 
 
 class Family:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lorgnette.core.adapter import Adapter
+from lorgnette.core.batch import DeepstackImage
 from lorgnette.core.limits import Limits
 from lorgnette.engine.parallel.collectives import Collectives
 from lorgnette.engine.parallel.messages import DropAdapters, Forward, LoadAdapter, Setup
@@ -50,7 +51,7 @@ class Follower:
             self._stage.forget(list(map(self._adapters.pop, order.adapters)))
         else:
             deepstack = tuple(
-                (
+                DeepstackImage(
                     torch.from_numpy(rows).to(self._device),
                     {
                         number: self._links.receive(len(rows), self._width, source=0)

@@ -90,18 +90,19 @@ class Leader:
         with _uninterrupted(), self.workers.exchange(), _threads(self._threads):
             numbers, image_rows = (
                 list(map(self._number, adapters)),
-                [rows.cpu().numpy() for rows, _ in deepstack],
+                [image.rows.cpu().numpy() for image in deepstack],
             )
             for other in self._others:
                 layers = [
-                    [number for number in added if number in other.layers] for _, added in deepstack
+                    [number for number in image.by_layer if number in other.layers]
+                    for image in deepstack
                 ]
                 self.workers.send(
                     other.rank, Forward(layout, numbers, list(zip(image_rows, layers, strict=True)))
                 )
-                for (_, added), its_layers in zip(deepstack, layers, strict=True):
+                for image, its_layers in zip(deepstack, layers, strict=True):
                     for number in its_layers:
-                        self._links.send(added[number], other.rank)
+                        self._links.send(image.by_layer[number], other.rank)
             y = self._links.relay(
                 x, partial(self._stage.run, layout, adapters, deepstack=deepstack)
             )
