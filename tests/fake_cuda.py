@@ -1,8 +1,9 @@
-"""A GPU for machines without one, so that the code that only a GPU reaches is run at all.
+"""A fake GPU for machines without one, so that the code that only a GPU reaches is run at all.
 
-Tensors stay in the CPU's memory and kernels run in Triton's interpreter, but CUDA's rules hold. Devices do not mix,
-and numpy cannot read a GPU's tensor. A graph may not wait for the device, copy from the host or compile, and its replay
-runs no Python of ours: it repeats the recorded calls on the same memory, which must still be alive.
+Tensors stay in the CPU's memory and kernels run in Triton's interpreter, but CUDA's rules hold.
+Devices do not mix, and numpy cannot read a GPU's tensor. A graph may not wait for the device, copy
+from the host or compile. Its replay runs no Python of ours: it repeats the recorded calls on the
+same memory, which must still be alive.
 """
 
 import gc
@@ -19,8 +20,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 
 MEMORY = 8 << 30
-_WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
-_NO_DATA = {
+# These methods make the host wait for the GPU.
+_WAITING = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+# These read no values of the tensor. `__get__` is how torch reports the reading of a property.
+_METADATA_ONLY = {
     "__get__",
     "__len__",
     "size",
@@ -31,218 +34,291 @@ _NO_DATA = {
     "data_ptr",
     "is_contiguous",
 }
+_INDEXING = {"__getitem__", "__setitem__"}
 
 
 def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _index(tensor):
+def _gpu_of(tensor):
+    """Returns the index of the fake GPU that holds the tensor, or None for the CPU."""
     return getattr(tensor.untyped_storage(), "gpu", None)
 
 
+def _first_gpu(tensors):
+    for tensor in tensors:
+        if _gpu_of(tensor) is not None:
+            return _gpu_of(tensor)
+    return None
+
+
+def _first_of_type(values, kind):
+    return next((value for value in values if isinstance(value, kind)), None)
+
+
+def _requested_device(name, args, kwargs):
+    """Returns the device on which a call asks for its result, or None if it names none."""
+    if name == "cpu":
+        return torch.device("cpu")
+    candidates = [kwargs.get("device")]
+    if name == "to":
+        candidates += args[1:]
+    device = _first_of_type(candidates, str | torch.device)
+    if device is None:
+        return None
+    return torch.device(device)
+
+
+def _check_devices_agree(name, args, inputs, gpu):
+    # Like CUDA, a GPU's tensor may be copied from or indexed by any other, and scalars go anywhere.
+    if name in {"copy_", *_INDEXING} and _gpu_of(args[0]) is not None:
+        return
+    for tensor in inputs:
+        assert _gpu_of(tensor) == gpu or tensor.ndim == 0, f"{name} mixes devices"
+
+
+def _check_graph_can_hold(name, args, inputs, gpu):
+    waits = name in _WAITING
+    if name in _INDEXING:  # The size of what a mask selects is known only on the GPU.
+        waits = any(index.dtype == torch.bool for index in _tensors(args[1]))
+    assert not waits, f"{name} waits for the GPU inside a graph"
+    for tensor in inputs:
+        assert _gpu_of(tensor) == gpu, f"{name} copies from the host inside a graph"
+    assert name not in ("tensor", "as_tensor"), "a graph copies from the host"
+
+
+def _float32_mm(a, b):
+    return a.float() @ b.float()
+
+
 class _Address:
-    """A tensor as a graph knows it: without keeping it alive."""
+    """A tensor as a graph knows it: by its memory, which the graph does not keep alive."""
 
     def __init__(self, tensor):
-        self.storage, self.dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
-        self.view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.storage = weakref.ref(tensor.untyped_storage())
+        self.dtype = tensor.dtype
+        self.offset = tensor.storage_offset()
+        self.shape = tensor.shape
+        self.stride = tensor.stride()
 
     def tensor(self):
         storage = self.storage()
         assert storage is not None, "a graph reads memory that has been freed"
-        return torch.empty(0, dtype=self.dtype).set_(storage, *self.view)
+        return torch.empty(0, dtype=self.dtype).set_(storage, self.offset, self.shape, self.stride)
 
 
-class Graph:
-    def __init__(self, gpu):
-        self.gpu, self.calls = gpu, []
+class _RecordedCall:
+    """One call in a graph. A replay writes its results where the recorded call left them."""
 
-    def capture_begin(self, pool, capture_error_mode):
-        gpu = self.gpu
-        assert gpu.side_stream == gpu.current and not gpu.capturing and not gc.isenabled()
-        assert pool is None or pool in [other.memory for other in gpu.graphs], "its pool has died"
-        self.memory, gpu.capturing, gpu.captures = pool or object(), self, gpu.captures + 1
-
-    def capture_end(self):
-        self.gpu.capturing = None
-        self.gpu.graphs.add(self)
-
-    def pool(self):
-        return self.memory
+    def __init__(self, function, args, kwargs, result):
+        self.function = function
+        self.arguments = tree_map_only(torch.Tensor, _Address, (args, kwargs))
+        input_storages = [tensor.untyped_storage() for tensor in _tensors((args, kwargs))]
+        # A view of an input, or the result of an op in place, needs no copy and is listed as None.
+        self.outputs = []
+        for tensor in _tensors(result):
+            is_input = any(tensor.untyped_storage() is storage for storage in input_storages)
+            self.outputs.append(None if is_input else tensor)
 
     def replay(self):
-        self.gpu.replays += 1
+        args, kwargs = tree_map_only(_Address, _Address.tensor, self.arguments)
+        results = _tensors(self.function(*args, **kwargs))
+        for output, result in zip(self.outputs, results, strict=True):
+            if output is not None:
+                output.copy_(result)
+
+
+class FakeGraph:
+    """Takes the place of `torch.cuda.CUDAGraph`."""
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+        self.calls = []
+
+    def capture_begin(self, pool, capture_error_mode):
+        cuda = self.cuda
+        assert cuda.side_stream_gpu == cuda.current_gpu
+        assert not cuda.capturing
+        assert not gc.isenabled()
+        live_pools = [graph.pool() for graph in cuda.graphs]
+        assert pool is None or pool in live_pools, "its pool has died"
+        self._pool = pool or object()
+        cuda.capturing = self
+        cuda.captures += 1
+
+    def capture_end(self):
+        self.cuda.capturing = None
+        self.cuda.graphs.add(self)
+
+    def pool(self):
+        return self._pool
+
+    def replay(self):
+        self.cuda.replays += 1
         with torch._C.DisableTorchFunction():
-            for function, arguments, results in self.calls:
-                args, kwargs = tree_map_only(_Address, _Address.tensor, arguments)
-                for result, fresh in zip(results, _tensors(function(*args, **kwargs)), strict=True):
-                    if result is not None:
-                        result.copy_(fresh)
+            for call in self.calls:
+                call.replay()
 
 
-class StandIn(TorchFunctionMode):
+class FakeCuda(TorchFunctionMode):
+    """Sees every torch call, and marks the storage of each result with the GPU it would be on."""
+
     def __init__(self, count=1):
         super().__init__()
-        self.count, self.current, self.capturing = count, 0, None
-        self.captures = self.replays = 0
-        self.graphs, self.side_stream = weakref.WeakSet(), None
-        self.compiled, self.alive, self.returned = set(), weakref.WeakSet(), []
+        self.count = count
+        self.current_gpu = 0
+        self.side_stream_gpu = None
+        self.capturing = None  # the graph that is being captured
+        self.graphs = weakref.WeakSet()
+        self.storages = weakref.WeakSet()  # those on any GPU
+        self.compiled_kernels = set()
+        # Tests read these three.
+        self.captures = 0
+        self.replays = 0
+        self.returned = []  # the size of each tensor that the host has waited for
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs, name = dict(kwargs or {}), function.__name__
+        kwargs = dict(kwargs or {})
+        name = function.__name__
         inputs = _tensors((args, kwargs))
-        here = next((index for each in inputs if (index := _index(each)) is not None), None)
-        if name == "__get__" and here is not None:
-            told = {"device": torch.device("cuda", here), "is_cuda": True}
-            return told.get(function.__self__.__name__) or function(*args)
-        asked = [kwargs.get("device"), *(each for each in args[1:] if name == "to")]
-        target = next(
-            (torch.device(each) for each in asked if isinstance(each, str | torch.device)), None
-        )
-        target = torch.device("cpu") if name == "cpu" else target
-        there = here if target is None else target.index if target.type == "cuda" else None
-        if name in _NO_DATA or here is there is None:
+        source_gpu = _first_gpu(inputs)
+        if name == "__get__" and source_gpu is not None:
+            if function.__self__.__name__ == "device":
+                return torch.device("cuda", source_gpu)
+            if function.__self__.__name__ == "is_cuda":
+                return True
+
+        device = _requested_device(name, args, kwargs)
+        target_gpu = source_gpu
+        if device is not None:
+            target_gpu = device.index if device.type == "cuda" else None
+        if name in _METADATA_ONLY or (source_gpu is None and target_gpu is None):
             return function(*args, **kwargs)
 
         assert name not in ("numpy", "__array__"), "numpy cannot read a tensor on a GPU"
         if name in ("to", "cpu"):
-            dtype = next(
-                (each for each in args[1:] if isinstance(each, torch.dtype)), args[0].dtype
-            )
-            function, args, kwargs = (
-                partial(torch.Tensor.to, dtype=dtype, copy=here != there),
-                args[:1],
-                {},
-            )
-        elif name not in ("copy_", "__getitem__", "__setitem__") or _index(args[0]) is None:
-            assert all(_index(each) == there or not each.ndim for each in inputs), (
-                f"{name} mixes devices"
-            )
-        if target and "device" in kwargs:
+            dtype = _first_of_type(args[1:], torch.dtype) or args[0].dtype
+            function = partial(torch.Tensor.to, dtype=dtype, copy=source_gpu != target_gpu)
+            args = args[:1]
+            kwargs = {}
+        else:
+            _check_devices_agree(name, args, inputs, target_gpu)
+        if device is not None and "device" in kwargs:
             kwargs["device"] = "cpu"
         if "out_dtype" in kwargs:
-            function(*(each.to("meta") for each in args), **kwargs)  # which checks the call
-            function, kwargs = lambda a, b: a.float() @ b.float(), {}
+            # A CPU cannot run this form of torch.mm, but meta tensors still check its arguments.
+            function(*(arg.to("meta") for arg in args), **kwargs)
+            function = _float32_mm
+            kwargs = {}
         if self.capturing:
-            masked = name.endswith("etitem__") and any(
-                each.dtype == torch.bool for each in _tensors(args[1])
-            )
-            assert name not in _WAITS and not masked, f"{name} waits for the GPU inside a graph"
-            assert all(_index(each) == there for each in inputs), (
-                f"{name} copies from the host inside a graph"
-            )
-            assert name not in ("tensor", "as_tensor"), "a graph copies from the host"
-        if name in _WAITS:
+            _check_graph_can_hold(name, args, inputs, target_gpu)
+        if name in _WAITING:
             self.returned.append(args[0].numel())
-        result = self.launch(function, args, kwargs)
-        for each in _tensors(result) if there is not None else ():
-            each.untyped_storage().gpu = there
-            self.alive.add(each.untyped_storage())
+
+        result = self._run_and_record(function, args, kwargs)
+        if target_gpu is not None:
+            for tensor in _tensors(result):
+                tensor.untyped_storage().gpu = target_gpu
+                self.storages.add(tensor.untyped_storage())
         return result
 
-    def launch(self, function, args, kwargs):
+    def _run_and_record(self, function, args, kwargs):
         result = function(*args, **kwargs)
         if self.capturing:
-            known = [each.untyped_storage() for each in _tensors((args, kwargs))]
-            fresh = [
-                None if any(t.untyped_storage() is s for s in known) else t
-                for t in _tensors(result)
-            ]
-            self.capturing.calls.append(
-                (function, tree_map_only(torch.Tensor, _Address, (args, kwargs)), fresh)
-            )
+            self.capturing.calls.append(_RecordedCall(function, args, kwargs, result))
         return result
 
-    def kernel(self, run, executor, *args, **kwargs):
+    def _launch_kernel(self, interpret, executor, args, kwargs):
         with torch._C.DisableTorchFunction():
-            assert all(_index(each) == self.current for each in _tensors(args)), (
-                "a kernel is given another's memory"
-            )
-            named = zip(executor.arg_names, args, strict=True)
-            key = (
-                executor.fn.__name__,
-                *(value for name, value in named if name in executor.constexprs),
-            )
-            assert key in self.compiled or not self.capturing, "a kernel is compiled inside a graph"
-            self.compiled.add(key)
-            self.launch(partial(run, executor), args, kwargs)
+            for tensor in _tensors((args, kwargs)):
+                assert _gpu_of(tensor) == self.current_gpu, "a kernel is given another's memory"
+            # Triton compiles a kernel once for each set of values of its constants.
+            arguments = dict(zip(executor.arg_names, args, strict=False)) | kwargs
+            constants = tuple(arguments[name] for name in executor.constexprs)
+            variant = (executor.fn.__name__, constants)
+            if self.capturing:
+                assert variant in self.compiled_kernels, "a kernel is compiled inside a graph"
+            self.compiled_kernels.add(variant)
+            self._run_and_record(partial(interpret, executor), args, kwargs)
 
     @contextmanager
-    def stream(self, stream):
-        self.side_stream = stream.device.index
+    def _use_stream(self, stream):
+        self.side_stream_gpu = stream.device.index
         try:
             yield
         finally:
-            self.side_stream = None
+            self.side_stream_gpu = None
 
     @contextmanager
-    def device(self, index):
-        before, self.current = self.current, index
+    def _use_device(self, index):
+        previous_gpu = self.current_gpu
+        self.current_gpu = index
         try:
             yield
         finally:
-            self.current = before
+            self.current_gpu = previous_gpu
 
-    def used(self, device=None):
-        return sum(storage.nbytes() for storage in self.alive)
+    def _set_device(self, device):
+        self.current_gpu = device.index
+
+    def _used_bytes(self, device=None):
+        return sum(storage.nbytes() for storage in self.storages)
 
     @contextmanager
     def installed(self):
-        run, run_thread = interpreter.GridExecutor.__call__, threading.Thread.run
-        cuda = {
+        """Patches torch, Triton and new threads to use this fake."""
+        torch_cuda = {
             "is_available": lambda: True,
             "device_count": lambda: self.count,
-            "get_device_name": lambda _: "a stand-in",
+            "get_device_name": lambda _: "a fake GPU",
             "get_device_capability": lambda _: (8, 0),
-            "mem_get_info": lambda _: (MEMORY - self.used(), MEMORY),
-            "memory_reserved": self.used,
+            "mem_get_info": lambda _: (MEMORY - self._used_bytes(), MEMORY),
+            "memory_reserved": self._used_bytes,
             "empty_cache": lambda: None,
-            "set_device": lambda device: setattr(self, "current", device.index),
+            "set_device": self._set_device,
             "current_stream": lambda _: SimpleNamespace(synchronize=lambda: None),
             "Stream": lambda device: SimpleNamespace(device=device),
-            "CUDAGraph": partial(Graph, self),
-            "stream": self.stream,
+            "CUDAGraph": partial(FakeGraph, self),
+            "stream": self._use_stream,
             "synchronize": lambda: None,
-            "device": self.device,
+            "device": self._use_device,
         }
+        interpret = interpreter.GridExecutor.__call__
+        run_thread = threading.Thread.run
 
-        def in_thread(thread):
-            with self:  # torch keeps a mode for one thread
+        def launch_kernel(executor, *args, **kwargs):
+            self._launch_kernel(interpret, executor, args, kwargs)
+
+        def run_thread_with_fake(thread):
+            with self:  # torch applies a mode only to the thread that entered it.
                 run_thread(thread)
 
+        class Nccl(FakeNccl):
+            cuda = self
+
         with pytest.MonkeyPatch.context() as patch, self:
-            for name, value in cuda.items():
+            for name, value in torch_cuda.items():
                 patch.setattr(torch.cuda, name, value)
-            patch.setattr(
-                torch.distributed,
-                "ProcessGroupNCCL",
-                type("Nccl", (Nccl,), {"gpu": self}),
-                raising=False,
-            )
+            patch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
             patch.setattr("lorgnette.ops.cuda.dot.INTERPRETED", False)
-            patch.setattr(
-                interpreter.GridExecutor,
-                "__call__",
-                lambda *args, **kw: self.kernel(run, *args, **kw),
-            )
-            patch.setattr(threading.Thread, "run", in_thread)
+            patch.setattr(interpreter.GridExecutor, "__call__", launch_kernel)
+            patch.setattr(threading.Thread, "run", run_thread_with_fake)
             yield self
 
 
-class Nccl:
-    """gloo, for tensors on the stand-in."""
+class FakeNccl:
+    """Takes the place of `ProcessGroupNCCL`: it checks NCCL's rules, and sends through gloo."""
 
     Options = SimpleNamespace
+    cuda: FakeCuda
 
     def __init__(self, store, rank, size, options):
         gloo = torch.distributed.ProcessGroupGloo
-        settings = gloo._Options()
-        settings._devices, settings._timeout = (
-            [gloo.create_device(hostname="127.0.0.1")],
-            options._timeout,
-        )
-        self.group = gloo(store, rank, size, settings)
+        gloo_options = gloo._Options()
+        gloo_options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        gloo_options._timeout = options._timeout
+        self.group = gloo(store, rank, size, gloo_options)
 
     def abort(self):
         self.group.abort()
@@ -250,24 +326,24 @@ class Nccl:
     def _group_start(self):
         pass
 
-    _group_end = _group_start
+    def _group_end(self):
+        pass
 
     def __getattr__(self, name):
-        def call(tensors, *rest):
+        def collective(tensors, *args):
             with torch._C.DisableTorchFunction():
-                assert _index(tensors[0]) is not None and tensors[0].is_contiguous(), (
-                    "NCCL needs a GPU's whole tensor"
-                )
-                assert not self.gpu.capturing, "NCCL cannot abort while a graph holds a collective"
-                return getattr(self.group, name)(tensors, *rest)
+                assert _gpu_of(tensors[0]) is not None, "NCCL needs a tensor on a GPU"
+                assert tensors[0].is_contiguous(), "NCCL needs a contiguous tensor"
+                assert not self.cuda.capturing, "NCCL cannot abort while a graph holds a collective"
+                return getattr(self.group, name)(tensors, *args)
 
-        return call
+        return collective
 
 
 def gpus(count=1):
-    """The machine's own GPUs if it has any, and None; or else the stand-in."""
+    """Returns a context with `count` GPUs. It yields the fake, or None if the GPUs are real."""
     if not torch.cuda.is_available():
-        return StandIn(count).installed()
+        return FakeCuda(count).installed()
     if torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} GPUs")
     return nullcontext()

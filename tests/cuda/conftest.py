@@ -1,4 +1,4 @@
-"""These suites run on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""These suites run on a GPU if there is one, and otherwise on the fake of tests/fake_cuda.py."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from fake_cuda import gpus
 
 @pytest.fixture
 def gpu():
+    """Provides a GPU. The value is the fake, or None if the GPU is real."""
     torch.manual_seed(0)
     with gpus() as fake_cuda:
         yield fake_cuda
@@ -15,4 +16,6 @@ def gpu():
 
 @pytest.fixture
 def fake_cuda(gpu):
-    return gpu or pytest.skip("looks inside the stand-in, which a machine with a GPU does not use")
+    if gpu is None:
+        pytest.skip("looks inside the fake GPU, which a machine with a real one does not use")
+    return gpu

@@ -1,83 +1,105 @@
-"""Each kernel, as the ops launch it, compiles for real GPUs. That needs a process without the interpreter."""
+"""Each Triton kernel, as the ops launch it, compiles for real GPUs.
+
+Compiling needs a process without Triton's interpreter, so the test runs this file as a program.
+"""
 
 import json
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 
 SHARED_MEMORY = 99 << 10  # the least of any GPU since Ampere
+KV_HEADS = 2
 
 
-def compile_all(capability, dtype, dims):
-    import torch
+class AttentionShape(NamedTuple):
+    head_dim: int
+    group_size: int
+    cap: float = 0
+
+
+def compile_instead_of_launching(capability):
+    """Makes every launch compile its kernel for that GPU, and print a line of JSON about it."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import JITFunction, create_function_from_signature
 
+    target = GPUTarget("cuda", capability, warp_size=32)
+    backend = make_backend(target)
+
+    def compile_kernel(kernel, *args, grid, warmup, **kwargs):
+        # The kernel is specialized on its arguments just as it would be for a launch.
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = bind(*args, **kwargs)
+        options, *source = kernel._pack_args(backend, kwargs, bound, specialization, options)
+        compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        assert compiled.asm["cubin"].startswith(b"\x7fELF")
+        report = {
+            "name": kernel.__name__,
+            "shared_memory": compiled.metadata.shared,
+            "tensor_cores": "mma" in compiled.asm["ptx"],
+        }
+        print(json.dumps(report))
+
+    JITFunction.run = compile_kernel
+
+
+def launch_every_kernel(dtype, shapes):
+    import torch
+
     from lorgnette.core.batch import BlockTables
     from lorgnette.ops.cuda.backend import Cuda
 
-    target = GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
+    ops = Cuda(torch.device("cpu"), getattr(torch, dtype))
+    indices = torch.zeros(40, dtype=torch.int32)
+    block_tables = BlockTables(indices[:2], indices[:1], indices[None])
+    for head_dim, group_size, cap in shapes:
+        kv_width = KV_HEADS * head_dim
+        widths = [group_size * kv_width, kv_width, kv_width]
+        cache = ops.kv_cache(4, KV_HEADS, head_dim)
+        for rows in 1, 40:  # Decoding and prefill use different block sizes.
+            q, k, v = torch.zeros(rows, sum(widths)).split(widths, dim=1)
+            ops.paged_attention(q, k, v, cache, block_tables, scale=1.0, cap=cap, window=0)
 
-    def build(kernel, *args, grid, warmup, **kwargs):
-        """Specialized on the arguments just as a launch would be."""
-        bound, kinds, options = create_function_from_signature(
-            kernel.signature, kernel.params, backend
-        )(*args, **kwargs)
-        options, *source = kernel._pack_args(backend, kwargs, bound, kinds, options)
-        built = triton.compile(ASTSource(kernel, *source), target, vars(options))
-        assert f".target sm_{capability}" in built.asm["ptx"] and built.asm["cubin"].startswith(
-            b"\x7fELF"
-        )
-        print(json.dumps([kernel.__name__, built.metadata.shared, "mma" in built.asm["ptx"]]))
-
-    JITFunction.run = build
-    ops, slots = (
-        Cuda(torch.device("cpu"), getattr(torch, dtype)),
-        torch.zeros(40, dtype=torch.int32),
-    )
-    for dim, group, cap in dims:
-        for rows in 1, 40:
-            q, k, v = torch.zeros(rows, (2 * group + 4) * dim).split(
-                [2 * group * dim, 2 * dim, 2 * dim], dim=1
-            )
-            block_tables = BlockTables(slots[:2], slots[:1], slots[None])
-            ops.paged_attention(q, k, v, ops.kv_cache(4, 2, dim), block_tables, 1.0, cap, 0)
     matrix = ops.matrix([torch.zeros(1000, 576)])
     adapted = ops.projection(matrix, (torch.zeros(8, 576), torch.zeros(1000, 8)))
-    ops.linear(torch.zeros(40, 576), [ops.projection(matrix), adapted], slots)
+    ops.linear(torch.zeros(40, 576), [ops.projection(matrix), adapted], slots=indices)
 
 
-def cases():
-    for capability in 80, 90:
-        yield capability, "bfloat16", [(64, 3, 0), (256, 2, 50)]
-        yield pytest.param(
-            capability, "bfloat16", [(80, 4, 0), (128, 7, 0), (24, 1, 0)], marks=pytest.mark.slow
-        )
-        for dtype in "float16", "float32":
-            yield pytest.param(
-                capability, dtype, [(64, 3, 0), (128, 4, 0), (256, 2, 50)], marks=pytest.mark.slow
-            )
+SMALL = AttentionShape(64, 3)
+LARGE = AttentionShape(256, 2, cap=50)
+UNEVEN = [AttentionShape(80, 4), AttentionShape(128, 7), AttentionShape(24, 1)]
 
 
-@pytest.mark.parametrize(("capability", "dtype", "dims"), list(cases()))
-def test_each_kernel_compiles(tmp_path, capability, dtype, dims):
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "shapes"),
+    [
+        ("bfloat16", [SMALL, LARGE]),
+        pytest.param("bfloat16", UNEVEN, marks=pytest.mark.slow),
+        pytest.param("float16", [SMALL, AttentionShape(128, 4), LARGE], marks=pytest.mark.slow),
+        pytest.param("float32", [SMALL, AttentionShape(128, 4), LARGE], marks=pytest.mark.slow),
+    ],
+)
+def test_each_kernel_compiles(tmp_path, capability, dtype, shapes):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-P", __file__, json.dumps([capability, dtype, dims])]
-    output = subprocess.run(
-        command, env=environment, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-    built = list(map(json.loads, output.splitlines()))
-    assert {name for name, *_ in built} == {"store", "attend", "shrink", "expand"}
-    assert max(shared for _, shared, _ in built) <= SHARED_MEMORY
-    assert all(
-        tensor_cores == (dtype != "float32") for name, _, tensor_cores in built if name != "store"
-    )
+    command = [sys.executable, "-P", __file__, json.dumps([capability, dtype, shapes])]
+    output = subprocess.check_output(command, env=environment, text=True)
+    kernels = [json.loads(line) for line in output.splitlines()]
+    names = {kernel["name"] for kernel in kernels}
+    assert names == {"write_kv_cache", "attend", "shrink", "expand"}
+    for kernel in kernels:
+        assert kernel["shared_memory"] <= SHARED_MEMORY
+        if kernel["name"] != "write_kv_cache":
+            assert kernel["tensor_cores"] == (dtype != "float32")
 
 
 if __name__ == "__main__":
-    compile_all(*json.loads(sys.argv[1]))
+    capability, dtype, shapes = json.loads(sys.argv[1])
+    compile_instead_of_launching(capability)
+    launch_every_kernel(dtype, shapes)

@@ -10,28 +10,29 @@ from lorgnette import LLM
 
 
 @pytest.mark.parametrize(
-    ("prelude", "words"),
+    ("prelude", "message"),
     [("sys.modules['triton'] = None", "the extra lorgnette[cuda]"), ("pass", "torch sees no GPU")],
 )
-def test_the_command_names_what_is_missing(tiny_vlm, pytestconfig, prelude, words):
+def test_the_command_names_what_is_missing(tiny_vlm, pytestconfig, prelude, message):
     program = f"import sys; {prelude}; from lorgnette.cli.main import main; sys.exit(main())"
-    arguments = [
-        "convert",
-        pytestconfig.rootpath / "examples/page.pdf",
-        "--model",
-        tiny_vlm,
-        "--device",
-        "cuda",
-    ]
+    page = pytestconfig.rootpath / "examples/page.pdf"
+    arguments = ["convert", page, "--model", tiny_vlm, "--device", "cuda"]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", program, *arguments], env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
+    assert process.returncode == 2
+    assert message in process.stderr
+    assert "Traceback" not in process.stderr
 
 
 def test_the_cpu_needs_neither_triton_nor_ray(tiny_lm):
-    program = "import sys; sys.modules.update(triton=None, ray=None); import lorgnette as l; l.LLM(sys.argv[1]).generate('a')"
+    program = (
+        "import sys\n"
+        "sys.modules.update(triton=None, ray=None)\n"
+        "import lorgnette\n"
+        "lorgnette.LLM(sys.argv[1]).generate('a')\n"
+    )
     subprocess.run([sys.executable, "-c", program, tiny_lm], check=True)
 
 

@@ -1,4 +1,4 @@
-"""Native attention against its torch twin, at every instruction level."""
+"""Native attention against the torch reference, at every instruction level."""
 
 from itertools import accumulate
 
@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from lorgnette.core.batch import BlockTables
+from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.reference import Reference
 
 HEAD_SIZES = [64, 72, 80, 96, 128, 256]
 
 
-def halves(*shape):
-    """Values that the 16-bit cache holds exactly, so that the tolerance can be that of float32."""
+def random_halves(*shape):
+    """Returns values that the 16-bit cache holds exactly, so the tolerance can be float32's."""
     return torch.randn(shape).half().float()
 
 
@@ -24,124 +25,155 @@ def indices(values):
 @pytest.mark.parametrize("dim", [8, *HEAD_SIZES])
 @pytest.mark.parametrize(("segments", "queries", "keys"), [(1, 1, 1), (1, 53, 300), (3, 16, 65)])
 def test_float_attention(native, dim, segments, queries, keys):
-    q, (k, v) = (
-        torch.randn(segments * queries, 2 * dim),
-        halves(segments * keys, 4 * dim).chunk(2, dim=1),
-    )
-    result, expected = (
-        ops.attention(q, k, v, dim, dim**-0.5, segments=segments) for ops in (native, Reference())
-    )
+    q = torch.randn(segments * queries, 2 * dim)
+    k, v = random_halves(segments * keys, 4 * dim).chunk(2, dim=1)
+    result = native.attention(q, k, v, dim, dim**-0.5, segments=segments)
+    expected = Reference().attention(q, k, v, dim, dim**-0.5, segments=segments)
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("dim", HEAD_SIZES)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (33, 63), (70, 200)])
 def test_fast_attention_ignores_what_keys_or_values_share(native, dim, queries, keys):
-    q, k, v = torch.randn(queries, 2 * dim), torch.randn(keys, 2 * dim), torch.randn(keys, 2 * dim)
+    q = torch.randn(queries, 2 * dim)
+    k = torch.randn(keys, 2 * dim)
+    v = torch.randn(keys, 2 * dim)
     shared = torch.randn(2 * dim) * 10
-    result = (
-        native.attention(q, k + shared, v + shared, dim, dim**-0.5, number_format=NumberFormat.FAST)
-        - shared
+    scale = dim**-0.5
+    result = native.attention(
+        q, k + shared, v + shared, dim, scale, number_format=NumberFormat.FAST
     )
-    expected = Reference().attention(q, k, v, dim, dim**-0.5)
-    assert (result - expected).norm() / expected.norm() < (
-        0.02 if "AVX2" in native.description else 0.018
-    )
+    expected = Reference().attention(q, k, v, dim, scale)
+    error = (result - shared - expected).norm() / expected.norm()
+    tolerance = 0.02 if "AVX2" in native.description else 0.018
+    assert error < tolerance
 
 
 def test_one_dominant_key_does_not_erase_the_diffuse_ones(native):
-    """Each of 1023 keys weighs a thousandth of the first, which 8 bits against the row's largest would round away."""
-    q, k, v = torch.zeros(1, 64), torch.zeros(1024, 64), torch.ones(1024, 64)
-    q[0, 0], k[0, 0], v[0] = 1, 6.93, 0
-    assert native.attention(
-        q, k, v, 64, 1.0, number_format=NumberFormat.FAST
-    ).mean().item() == pytest.approx(0.5, abs=0.03)
+    """Each of 1023 keys weighs a thousandth of the first.
+
+    With 8 bits and one scale for all of a query's weights, they would all round to zero.
+    """
+    q = torch.zeros(1, 64)
+    q[0, 0] = 1
+    k = torch.zeros(1024, 64)
+    k[0, 0] = 6.93  # the logarithm of 1023
+    v = torch.ones(1024, 64)
+    v[0] = 0
+    result = native.attention(q, k, v, 64, 1.0, number_format=NumberFormat.FAST)
+    assert result.mean().item() == pytest.approx(0.5, abs=0.03)
 
 
-@pytest.mark.parametrize("number_format", NumberFormat)
-def test_huge_scores_select_one_value(native, number_format):
-    k, v = torch.eye(64) * 1e4, torch.randn(64, 64)
+@pytest.mark.parametrize(
+    ("number_format", "tolerance"), [(NumberFormat.CAREFUL, 2e-3), (NumberFormat.FAST, 0.05)]
+)
+def test_huge_scores_select_one_value(native, number_format, tolerance):
+    k = torch.eye(64) * 1e4
+    v = torch.randn(64, 64)
     result = native.attention(k.flip(0), k, v, 64, 1.0, number_format=number_format)
-    torch.testing.assert_close(
-        result, v.flip(0), rtol=0, atol=0.05 if number_format is NumberFormat.FAST else 2e-3
-    )
+    torch.testing.assert_close(result, v.flip(0), rtol=0, atol=tolerance)
 
 
-class Paged:
+class PagedSequences:
     """Sequences scattered over a cache that first held NaN, as a failed request would leave it."""
 
-    def __init__(self, lengths, heads, kv_heads, dim, cap=0.0, window=0):
-        self.shape, self.options = (kv_heads, dim), (dim**-0.5, cap, window)
-        self.q = [torch.randn(n, heads * dim) * 2 for n in lengths]
-        self.k, self.v = ([halves(n, kv_heads * dim) for n in lengths] for _ in range(2))
-        self.tables = torch.randperm(len(lengths) * 20).int().view(-1, 20)
+    BLOCKS_PER_SEQUENCE = 20
 
-    def run(self, ops, chunk, which=None):
-        which = which or range(len(self.q))
-        cache = ops.kv_cache(self.tables.numel(), *self.shape)
-        poison = torch.full((320, self.k[0].shape[1]), torch.nan)
+    def __init__(self, lengths, heads, kv_heads, dim, cap=0.0, window=0):
+        self.lengths = lengths
+        self.kv_heads = kv_heads
+        self.dim = dim
+        self.cap = cap
+        self.window = window
+        self.q = [torch.randn(length, heads * dim) * 2 for length in lengths]
+        self.k = [random_halves(length, kv_heads * dim) for length in lengths]
+        self.v = [random_halves(length, kv_heads * dim) for length in lengths]
+        blocks = torch.randperm(len(lengths) * self.BLOCKS_PER_SEQUENCE)
+        self.tables = blocks.int().view(len(lengths), -1)
+
+    def run(self, ops, chunk_size, sequences=None):
+        """Returns the outputs of `sequences`, or of all, computed `chunk_size` tokens at a time."""
+        if sequences is None:
+            sequences = range(len(self.lengths))
+        cache = self._poisoned_cache(ops)
+        outputs = {sequence: [] for sequence in sequences}
+        for first in range(0, max(self.lengths[sequence] for sequence in sequences), chunk_size):
+            running = [sequence for sequence in sequences if self.lengths[sequence] > first]
+            chunks = self._step(ops, cache, running, slice(first, first + chunk_size))
+            for sequence, chunk in zip(running, chunks, strict=True):
+                outputs[sequence].append(chunk)
+        return torch.cat([torch.cat(chunks) for chunks in outputs.values()])
+
+    def _step(self, ops, cache, sequences, tokens):
+        """Computes these tokens of these sequences in one batch, and splits the result again."""
+        counts = [len(self.q[sequence][tokens]) for sequence in sequences]
+        q = torch.cat([self.q[sequence][tokens] for sequence in sequences])
+        k = torch.cat([self.k[sequence][tokens] for sequence in sequences])
+        v = torch.cat([self.v[sequence][tokens] for sequence in sequences])
+        starts = indices([0, *accumulate(counts)])
+        lengths = indices(counts) + tokens.start
+        block_tables = BlockTables(starts, lengths, self.tables[sequences])
+        scale = self.dim**-0.5
+        out = ops.paged_attention(q, k, v, cache, block_tables, scale, self.cap, self.window)
+        return out.split(counts)
+
+    def _poisoned_cache(self, ops):
+        cache = ops.kv_cache(self.tables.numel(), self.kv_heads, self.dim)
+        tokens = self.BLOCKS_PER_SEQUENCE * BLOCK_SIZE
+        nans = torch.full((tokens, self.kv_heads * self.dim), torch.nan)
         for table in self.tables:
-            ops.paged_attention(
-                *[poison] * 3,
-                cache,
-                BlockTables(indices([0, 320]), indices([320]), table[None]),
-                1,
-                0,
-                1,
-            )
-        results = {i: [] for i in which}
-        for first in range(0, max(map(len, self.q)), chunk):
-            if live := [i for i in which if len(self.q[i]) > first]:
-                q, k, v = (
-                    [x[i][first : first + chunk] for i in live] for x in (self.q, self.k, self.v)
-                )
-                counts = [len(rows) for rows in q]
-                block_tables = BlockTables(
-                    indices([0, *accumulate(counts)]), indices(counts) + first, self.tables[live]
-                )
-                out = ops.paged_attention(
-                    *map(torch.cat, (q, k, v)), cache, block_tables, *self.options
-                )
-                for i, rows in zip(live, out.split(counts), strict=True):
-                    results[i].append(rows)
-        return torch.cat([rows for i in which for rows in results[i]])
+            block_tables = BlockTables(indices([0, tokens]), indices([tokens]), table[None])
+            ops.paged_attention(nans, nans, nans, cache, block_tables, scale=1, cap=0, window=1)
+        return cache
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "cap", "window"),
-    [(9, 3, 64, 0, 0), (2, 2, 72, 0, 0), (4, 1, 80, 0, 100), (2, 1, 96, 3, 0), (7, 1, 128, 0, 1), (2, 1, 256, 50, 17),
-     (50, 1, 8, 0, 0)],
-)  # fmt: skip
+    [
+        (9, 3, 64, 0, 0),
+        (2, 2, 72, 0, 0),
+        (4, 1, 80, 0, 100),
+        (2, 1, 96, 3, 0),
+        (7, 1, 128, 0, 1),
+        (2, 1, 256, 50, 17),
+        (50, 1, 8, 0, 0),
+    ],
+)
 def test_paged_attention(native, heads, kv_heads, dim, cap, window):
-    paged = Paged([1, 17, 150], heads, kv_heads, dim, cap, window)
-    torch.testing.assert_close(
-        paged.run(native, 90), paged.run(Reference(), 1000), rtol=1e-4, atol=3e-5
-    )
+    paged = PagedSequences([1, 17, 150], heads, kv_heads, dim, cap, window)
+    result = paged.run(native, chunk_size=90)
+    expected = paged.run(Reference(), chunk_size=1000)
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=3e-5)
 
 
 @pytest.mark.parametrize("window", [0, 70])
 def test_a_query_has_the_same_bits_however_it_is_chunked_or_batched(native, window):
-    paged = Paged([300, 40], 3, 1, 24, window=window)
-    whole = paged.run(native, 1000)
-    for chunk in 1, 7, 129:
-        assert torch.equal(paged.run(native, chunk), whole)
-    assert torch.equal(paged.run(native, 1000, [1]), whole[300:])
+    paged = PagedSequences([300, 40], heads=3, kv_heads=1, dim=24, window=window)
+    whole = paged.run(native, chunk_size=1000)
+    for chunk_size in 1, 7, 129:
+        assert torch.equal(paged.run(native, chunk_size), whole)
+    assert torch.equal(paged.run(native, chunk_size=1000, sequences=[1]), whole[300:])
 
 
 def test_values_beyond_16_bits_are_clamped(native):
     v = torch.tensor([[1e9, -1e9, 1e-7, 65504]])
-    assert native.attention(v * 0, v * 0, v, 4, 1.0).tolist() == [[65504, -65504, 2**-23, 65504]]
+    zeros = torch.zeros_like(v)
+    assert native.attention(zeros, zeros, v, 4, 1.0).tolist() == [[65504, -65504, 2**-23, 65504]]
 
 
 @pytest.mark.parametrize(
     ("starts", "length", "block", "message"),
-    [([0, 2], 2, 4, "not in the cache"), ([0, 2], 2, -1, "not in the cache"), ([0, 2], 17, 0, "does not fit"),
-     ([0, 2], 1, 0, "does not fit"), ([0, 1], 2, 0, "cover all rows")],
-)  # fmt: skip
+    [
+        ([0, 2], 2, 4, "not in the cache"),
+        ([0, 2], 2, -1, "not in the cache"),
+        ([0, 2], 17, 0, "does not fit"),
+        ([0, 2], 1, 0, "does not fit"),
+        ([0, 1], 2, 0, "cover all rows"),
+    ],
+)
 def test_a_wrong_layout_is_refused(native, starts, length, block, message):
-    x, block_tables = (
-        torch.randn(2, 8),
-        BlockTables(indices(starts), indices([length]), indices([[block]])),
-    )
+    x = torch.randn(2, 8)
+    cache = native.kv_cache(blocks=4, kv_heads=1, dim=8)
+    block_tables = BlockTables(indices(starts), indices([length]), indices([[block]]))
     with pytest.raises(ValueError, match=message):
-        native.paged_attention(x, x, x, native.kv_cache(4, 1, 8), block_tables, 1.0, 0.0, 0)
+        native.paged_attention(x, x, x, cache, block_tables, scale=1.0, cap=0.0, window=0)

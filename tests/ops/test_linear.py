@@ -1,4 +1,4 @@
-"""The native linear layer against its torch twin, at every instruction level."""
+"""The native linear layer against the torch reference, at every instruction level."""
 
 import pytest
 import torch
@@ -9,22 +9,31 @@ from lorgnette.ops.reference import Reference
 REFERENCE = Reference()
 
 
-def allowed(native, number_format):
-    """A row's relative error. Rounding a Gaussian that peaks within 4.5 sigma to +-L adds 4.5 / L / sqrt(12), twice."""
-    limit = 63 if number_format is NumberFormat.FAST and "AVX2" in native.description else 127
-    return 4.5 / limit / 12**0.5 * 2**0.5
+def tolerance(native, number_format):
+    """Returns the relative error that rounding may add to a row.
+
+    A Gaussian that stays within 4.5 sigma and is rounded to codes from -L to L has a step of
+    4.5 / L, and an error of that step over sqrt(12). Both the weights and the inputs are rounded.
+    """
+    has_7_bits = number_format is NumberFormat.FAST and "AVX2" in native.description
+    largest_code = 63 if has_7_bits else 127
+    step = 4.5 / largest_code
+    return step / 12**0.5 * 2**0.5
 
 
-def row_error(result, expected, size=None):
-    return (
-        ((result - expected).norm(dim=1) / (expected.norm(dim=1) if size is None else size))
-        .max()
-        .item()
-    )
+def worst_row_error(result, expected, row_sizes=None):
+    """Returns the largest error of any row, relative to `row_sizes` or else to the row itself."""
+    if row_sizes is None:
+        row_sizes = expected.norm(dim=1)
+    return ((result - expected).norm(dim=1) / row_sizes).max().item()
 
 
-def on_both(native, compute):
-    return compute(native), compute(REFERENCE)
+def plain_projection(ops, weight, number_format=NumberFormat.CAREFUL):
+    return ops.projection(ops.matrix([weight], number_format=number_format))
+
+
+def multiply(ops, x, weight, number_format=NumberFormat.CAREFUL):
+    return ops.linear(x, [plain_projection(ops, weight, number_format)])
 
 
 @pytest.mark.parametrize("number_format", NumberFormat)
@@ -42,55 +51,46 @@ def on_both(native, compute):
     ],
 )
 def test_ragged_shapes(native, number_format, rows, inputs, outputs):
-    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
-    result, expected = on_both(
-        native,
-        lambda ops: ops.linear(
-            x, [ops.projection(ops.matrix([weight], number_format=number_format))]
-        ),
-    )
-    typical = x.norm(dim=1) * weight.norm() / inputs**0.5
-    assert row_error(result, expected, typical) < allowed(native, number_format) * (
-        1 + 3 / outputs**0.5
-    )
+    x = torch.randn(rows, inputs)
+    weight = torch.randn(outputs, inputs)
+    result = multiply(native, x, weight, number_format)
+    expected = multiply(REFERENCE, x, weight)
+    typical_sizes = x.norm(dim=1) * weight.norm() / inputs**0.5
+    margin = 1 + 3 / outputs**0.5  # The error of a short row varies more.
+    error = worst_row_error(result, expected, typical_sizes)
+    assert error < tolerance(native, number_format) * margin
 
 
 @pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
 def test_products_of_the_largest_codes_do_not_saturate(native, number_format, size):
-    """A lone value in each group turns into a flat vector, so every code is +-L and all products have one sign."""
+    """The Hadamard transform spreads a lone value evenly over its group.
+
+    Every code then has the largest magnitude, and all products have the same sign.
+    """
     x = torch.zeros(3, 8192)
     x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
-    weight = (
-        torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024
-    )  # whose step is exact in 16 bits
-    result, expected = on_both(
-        native,
-        lambda ops: ops.linear(
-            x, [ops.projection(ops.matrix([weight], number_format=number_format))]
-        ),
-    )
-    torch.testing.assert_close(result, expected, rtol=1e-5, atol=0)
+    # At this size the weights' scale is exact in 16 bits, for codes of both 7 and 8 bits.
+    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024
+    result = multiply(native, x, weight, number_format)
+    torch.testing.assert_close(result, multiply(REFERENCE, x, weight), rtol=1e-5, atol=0)
 
 
-def test_an_outlier_costs_only_its_group_on_the_careful_scheme(native):
-    x, weight = torch.randn(4, 2048), torch.randn(96, 2048)
-    x[:, 7], weight[:, :64] = 3000, 0
-    result, expected = on_both(
-        native, lambda ops: ops.linear(x, [ops.projection(ops.matrix([weight]))])
-    )
-    assert row_error(result, expected) < allowed(native, number_format=NumberFormat.CAREFUL)
+def test_an_outlier_costs_only_its_group_in_the_careful_format(native):
+    x = torch.randn(4, 2048)
+    x[:, 7] = 3000
+    weight = torch.randn(96, 2048)
+    weight[:, :64] = 0
+    error = worst_row_error(multiply(native, x, weight), multiply(REFERENCE, x, weight))
+    assert error < tolerance(native, NumberFormat.CAREFUL)
 
 
 def test_a_constant_input_is_as_exact_as_any(native):
-    x, weight = torch.ones(1, 768), torch.randn(256, 768)
-    result, expected = on_both(
-        native,
-        lambda ops: ops.linear(
-            x, [ops.projection(ops.matrix([weight], number_format=NumberFormat.FAST))]
-        ),
-    )
-    assert row_error(result, expected) < allowed(native, number_format=NumberFormat.FAST)
+    x = torch.ones(1, 768)
+    weight = torch.randn(256, 768)
+    result = multiply(native, x, weight, NumberFormat.FAST)
+    error = worst_row_error(result, multiply(REFERENCE, x, weight))
+    assert error < tolerance(native, NumberFormat.FAST)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -103,47 +103,49 @@ def test_activations_follow_the_bias_and_precede_the_residual(native, activation
 
     def compute(ops):
         projection = ops.projection(ops.matrix([torch.zeros(398, 8)], gated=gated), bias=bias)
-        return ops.linear(
-            torch.ones(3, 8), [projection], activation=activation, cap=30.0, residual=residual
-        )
+        x = torch.ones(3, 8)
+        return ops.linear(x, [projection], activation=activation, cap=30.0, residual=residual)
 
-    torch.testing.assert_close(*on_both(native, compute), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(compute(native), compute(REFERENCE), rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("rows", "rank", "size"), [(1, 1, 1), (7, 16, 1e-7), (30, 70, 1e6)])
 def test_the_low_rank_term_reads_the_unquantized_input(native, rows, rank, size, gated):
-    x, down = torch.randn(rows, 100), torch.randn(2 * rank, 100) * size
+    x = torch.randn(rows, 100)
+    down = torch.randn(2 * rank, 100) * size
     up = torch.block_diag(torch.randn(21, rank), torch.zeros(8, 0), torch.randn(45, rank)) / size
 
     def compute(ops):
-        return ops.linear(
-            x, [ops.projection(ops.matrix([torch.zeros(74, 100)], gated=gated), (down, up))]
-        )
+        matrix = ops.matrix([torch.zeros(74, 100)], gated=gated)
+        return ops.linear(x, [ops.projection(matrix, (down, up))])
 
-    assert row_error(*on_both(native, compute)) < 2e-3  # the factors are stored in 16 bits
+    # The factors are stored in 16 bits.
+    assert worst_row_error(compute(native), compute(REFERENCE)) < 2e-3
 
 
-class Variants:
+class MixedBatch:
     """Rows that differ in everything that a row may differ in."""
 
     def __init__(self, rows=41, inputs=200, outputs=150):
-        self.x, self.residual = torch.randn(rows, inputs) * 3 + 1, torch.randn(rows, outputs // 2)
+        self.x = torch.randn(rows, inputs) * 3 + 1
+        self.residual = torch.randn(rows, outputs // 2)
         self.slots = torch.randint(4, (rows,), dtype=torch.int32)
         self.weights = torch.randn(2, outputs, inputs) / inputs**0.5
-        self.low_rank = torch.randn(9, inputs) / inputs**0.5, torch.randn(outputs, 9) / 3
-        self.scale, self.bias = torch.rand(outputs) + 0.5, torch.randn(outputs)
+        self.low_rank = (torch.randn(9, inputs) / inputs**0.5, torch.randn(outputs, 9) / 3)
+        self.scale = torch.rand(outputs) + 0.5
+        self.bias = torch.randn(outputs)
         self.norms = torch.rand(4, 2, inputs) + 0.5
 
-    def __call__(self, ops, number_format, rows=slice(None)):
-        base, other = (
+    def run(self, ops, number_format, rows=slice(None)):
+        base, replaced = (
             ops.matrix([weight], gated=True, number_format=number_format) for weight in self.weights
         )
         projections = [
             ops.projection(base),
             ops.projection(base, self.low_rank),
             ops.projection(base, self.low_rank, self.scale, self.bias),
-            ops.projection(other, bias=self.bias),
+            ops.projection(replaced, bias=self.bias),
         ]
         norms = [ops.norm_weights(weight, bias, 1e-5, centred=True) for weight, bias in self.norms]
         return ops.linear(
@@ -158,67 +160,69 @@ class Variants:
 
 @pytest.mark.parametrize("number_format", NumberFormat)
 def test_each_row_takes_its_own_norm_matrix_term_scale_and_bias(native, number_format):
-    variants = Variants()
-    assert row_error(
-        variants(native, number_format), variants(REFERENCE, number_format)
-    ) < 3 * allowed(native, number_format)
+    batch = MixedBatch()
+    error = worst_row_error(batch.run(native, number_format), batch.run(REFERENCE, number_format))
+    assert error < 3 * tolerance(native, number_format)
 
 
 @pytest.mark.parametrize("number_format", NumberFormat)
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(native, number_format):
-    variants = Variants()
-    together = variants(native, number_format)
-    threads = torch.get_num_threads()
+    batch = MixedBatch()
+    together = batch.run(native, number_format)
+    usual_threads = torch.get_num_threads()
     try:
-        for size, team in (1, 1), (5, 3), (17, threads):
-            torch.set_num_threads(team)
+        for batch_size, threads in [(1, 1), (5, 3), (17, usual_threads)]:
+            torch.set_num_threads(threads)
             apart = [
-                variants(native, number_format, slice(first, first + size))
-                for first in range(0, 41, size)
+                batch.run(native, number_format, slice(first, first + batch_size))
+                for first in range(0, len(together), batch_size)
             ]
             assert torch.equal(torch.cat(apart), together)
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(usual_threads)
 
 
 @pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(native, number_format, poison):
-    x, projection = (
-        torch.randn(3, 100),
-        native.projection(native.matrix([torch.randn(20, 100)], number_format=number_format)),
-    )
+    x = torch.randn(3, 100)
+    projection = plain_projection(native, torch.randn(20, 100), number_format)
     clean = native.linear(x, [projection])
     x[1, 70] = poison
     result = native.linear(x, [projection])
     assert not result[1].isfinite().any()
-    assert torch.equal(result[::2], clean[::2])
+    assert torch.equal(result[[0, 2]], clean[[0, 2]])
 
 
 def test_wrong_shapes_and_slots_are_refused(native):
     matrix = native.matrix([torch.randn(4, 8)])
+    one = [native.projection(matrix)]
     two = [native.projection(matrix), native.projection(matrix)]
     x = torch.randn(2, 8)
-    for message, call in {
-        "x must be 2 contiguous rows of 8": lambda: native.linear(torch.randn(2, 9), two[:1]),
-        "contiguous": lambda: native.linear(torch.randn(8, 2).T, two[:1]),
-        "residual must be": lambda: native.linear(x, two[:1], residual=torch.randn(1, 4)),
-        "a slot for each row": lambda: native.linear(x, two),
-        "slot is empty": lambda: native.linear(x, two, torch.tensor([0, -1], dtype=torch.int32)),
-        "one value for each output": lambda: native.projection(matrix, bias=torch.randn(5)),
-        "up must be": lambda: native.projection(matrix, (torch.randn(2, 8), torch.randn(4, 3))),
-    }.items():
-        with pytest.raises(ValueError, match=message):
-            call()
+    with pytest.raises(ValueError, match="x must be 2 contiguous rows of 8"):
+        native.linear(torch.randn(2, 9), one)
+    with pytest.raises(ValueError, match="contiguous"):
+        native.linear(torch.randn(8, 2).T, one)
+    with pytest.raises(ValueError, match="residual must be"):
+        native.linear(x, one, residual=torch.randn(1, 4))
+    with pytest.raises(ValueError, match="a slot for each row"):
+        native.linear(x, two)
+    with pytest.raises(ValueError, match="slot is empty"):
+        native.linear(x, two, torch.tensor([0, -1], dtype=torch.int32))
+    with pytest.raises(ValueError, match="one value for each output"):
+        native.projection(matrix, bias=torch.randn(5))
+    with pytest.raises(ValueError, match="up must be"):
+        native.projection(matrix, (torch.randn(2, 8), torch.randn(4, 3)))
 
 
 def test_a_capture_repeats_on_the_new_content_of_its_inputs(native):
-    layers = [native.projection(native.matrix([torch.randn(32, 32) / 6])) for _ in range(5)]
+    layers = [plain_projection(native, torch.randn(32, 32) / 6) for _ in range(5)]
     x = torch.randn(3, 32)
 
     def compute():
         y = x
         for layer in layers:
+            # Only a view is kept of the inner result, and that must keep its buffer from reuse.
             y = native.linear(native.linear(y, [layer])[:, :], [layer], residual=y)
         return y
 
@@ -229,16 +233,19 @@ def test_a_capture_repeats_on_the_new_content_of_its_inputs(native):
 
 
 def test_bfloat16_weights_are_packed_as_their_floats_are(native):
-    weight, x = torch.randn(70, 150).bfloat16(), torch.randn(3, 150)
-    narrow, wide = (
-        native.projection(native.matrix([each[:30], each[30:]]))
-        for each in (weight, weight.float())
-    )
-    assert torch.equal(native.linear(x, [narrow]), native.linear(x, [wide]))
+    weight = torch.randn(70, 150).bfloat16()
+    x = torch.randn(3, 150)
+
+    def compute(weight):
+        matrix = native.matrix([weight[:30], weight[30:]])
+        return native.linear(x, [native.projection(matrix)])
+
+    assert torch.equal(compute(weight), compute(weight.float()))
 
 
 def test_a_large_result_keeps_its_memory_while_a_view_of_it_lives(native):
-    layer, x = native.projection(native.matrix([torch.randn(1024, 8)])), torch.randn(600, 8)
+    layer = plain_projection(native, torch.randn(1024, 8))
+    x = torch.randn(600, 8)
     view = native.linear(x, [layer]).chunk(2, dim=1)[1]
     expected = view.clone()
     native.linear(-x, [layer])

@@ -1,15 +1,19 @@
-"""What a layer may ask of a backend. `reference.py` defines each result; other backends are tested against it.
+"""What a layer may ask of a backend.
 
-Activations are float32 matrices on the backend's device, with a row per token. Weights are prepared once, from the
-CPU's memory, into handles that only their backend reads. An op takes a list of handles and `slots`, an int32 index into
-that list for each row; a list of one needs none.
+`reference.py` defines the result of each op, and the other backends are tested against it.
+
+Activations are float32 matrices on the backend's device, with a row for each token. Weights are
+prepared once, from tensors in the CPU's memory, into objects that only their backend can read.
+
+Rows of one batch may use different adapters. So an op takes a list of prepared weights, and
+`slots`, which holds an int32 index into that list for each row. A list of one needs no slots.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, NewType
 
 import torch
 from torch import Tensor
@@ -18,7 +22,16 @@ from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "soft_cap"]
-Handle = Any
+
+# What a backend prepares. These are opaque: a layer only hands them back to the same backend.
+Matrix = NewType("Matrix", object)
+Projection = NewType("Projection", object)
+NormWeights = NewType("NormWeights", object)
+KVCache = NewType("KVCache", object)
+Handle = Any  # any of the four above
+
+# Repeats a captured computation. It is told how many of the rows matter, and returns the result.
+Replay = Callable[[int], Tensor]
 
 
 class NumberFormat(Enum):
@@ -29,10 +42,14 @@ class NumberFormat(Enum):
 
 
 class Ops(ABC):
+    """A backend: it prepares weights and runs the ops on them."""
+
     description: str
     device = torch.device("cpu")
-    gpu = False  # whether work should come in large pieces, and logits stay where they are
-    captures = 4  # worth keeping at once
+    # On a GPU, work should come in large pieces, and logits should stay on the device.
+    gpu = False
+    # How many results of `capture` are worth keeping at once.
+    captures = 4
 
     @abstractmethod
     def matrix(
@@ -41,56 +58,66 @@ class Ops(ABC):
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
-    ) -> Handle:
-        """Stacks (outputs, inputs) weights. The outputs of a `gated` one are gates, then as many values."""
+    ) -> Matrix:
+        """Stacks weights of the shape (outputs, inputs) into one matrix.
+
+        In a `gated` matrix the first half of the outputs are gates, and the second half values.
+        """
 
     @abstractmethod
     def projection(
         self,
-        matrix: Handle,
+        matrix: Matrix,
         low_rank: tuple[Tensor, Tensor] | None = None,
         scale: Tensor | None = None,
         bias: Tensor | None = None,
-    ) -> Handle:
-        """The map `scale * (matrix @ x + up @ down @ x) + bias`, where `low_rank` is (down, up)."""
+    ) -> Projection:
+        """Prepares the map `scale * (matrix @ x + up @ down @ x) + bias`.
+
+        `low_rank` is the pair (down, up), which PEFT calls `lora_A` and `lora_B`.
+        """
 
     @abstractmethod
     def norm_weights(
         self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
-    ) -> Handle:
-        """A LayerNorm if `centred`, else an RMSNorm."""
+    ) -> NormWeights:
+        """Prepares a LayerNorm if `centred`, and otherwise an RMSNorm."""
 
     @abstractmethod
-    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
-        """One layer's keys and values. A CPU commits the memory as blocks are first written."""
+    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> KVCache:
+        """Allocates one layer's KV cache. A CPU commits the memory as blocks are first written."""
 
     @abstractmethod
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
-        """For one token in one layer."""
+        """Returns the bytes that one token takes in one layer's KV cache."""
 
     @abstractmethod
     def linear(
         self,
         x: Tensor,
-        projections: Sequence[Handle],
+        projections: Sequence[Projection],
         slots: Tensor | None = None,
         *,
-        norms: Sequence[Handle] = (),
+        norms: Sequence[NormWeights] = (),
         activation: Activation = "none",
         cap: float = 0.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`residual + activation(projection(norm(x)))`. In a gated matrix, activated gates multiply the values."""
+        """Returns `residual + activation(projection(norm(x)))`.
+
+        With a gated matrix, only the gates are activated, and they then multiply the values.
+        `cap` is the bound of the activation "soft_cap".
+        """
 
     @abstractmethod
     def norm(
         self,
         x: Tensor,
-        norms: Sequence[Handle],
+        norms: Sequence[NormWeights],
         slots: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`residual + norm(x)`."""
+        """Returns `residual + norm(x)`."""
 
     @abstractmethod
     def rotate(
@@ -98,10 +125,14 @@ class Ops(ABC):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        norms: Sequence[Handle] = (),
+        norms: Sequence[NormWeights] = (),
         slots: Tensor | None = None,
     ) -> None:
-        """In place: norms each head, then turns its channels i and i + dim/2 by the row's angle i."""
+        """Applies rope (rotary position embedding) to each head of `x`, in place.
+
+        A head is first normalized, if there are `norms`. Then its channels i and i + dim / 2 are
+        rotated by the row's angle i, as in GPT-NeoX. `cos` and `sin` have dim / 2 columns.
+        """
 
     @abstractmethod
     def attention(
@@ -115,7 +146,10 @@ class Ops(ABC):
         segments: int = 1,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
-        """Unmasked, within each of `segments` equal runs of rows. `dim` is the head size."""
+        """Attends without a mask, within each of `segments` equal runs of rows.
+
+        `dim` is the head size.
+        """
 
     @abstractmethod
     def paged_attention(
@@ -123,41 +157,51 @@ class Ops(ABC):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: Handle,
+        cache: KVCache,
         block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
     ) -> Tensor:
-        """Stores k and v, then attends causally. Scores are soft-capped, and keys limited to a window, unless 0."""
+        """Stores `k` and `v` in the cache, then attends causally over each sequence's blocks.
+
+        `cap` is the soft cap on scores and `window` the sliding window. A 0 switches either off.
+        """
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Explains a device that is too small for the weights."""
+        """Wraps the loading of weights, to raise InputError if the GPU is too small for them."""
         try:
             yield
         except torch.OutOfMemoryError:
             raise InputError(
-                "The weights do not fit on the GPU. Free it of other programs, or split the model with "
-                "tensor_parallel_size or pipeline_parallel_size."
+                "The weights do not fit on the GPU. Free it of other programs, "
+                "or split the model with tensor_parallel_size or pipeline_parallel_size."
             ) from None
 
     def spare_bytes(self, share: float) -> int | None:
-        """What this backend may still allocate before it fills that share of a GPU. None without one."""
+        """Returns what this backend may still allocate before it fills that share of its GPU.
+
+        Without a GPU it returns None.
+        """
         return None
 
     def captured_rows(self, rows: int) -> int:
-        """The size of the capture that serves a step of this many rows."""
+        """Returns how many rows to capture for a step of this many rows."""
         return rows
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
-        """`compute`, cheaper to repeat. Its tensors must stay where they are, and it may run at once.
+    def capture(self, compute: Callable[[], Tensor]) -> Replay:
+        """Returns a function that repeats `compute` at less cost, as a CUDA graph does.
 
-        It may use only these ops and views, and on a GPU whatever else a graph can hold. Each call says how many of
-        the rows matter. Its result is valid until the next replay of any capture.
+        The tensors that `compute` reads must stay at their addresses, and it may be run at once. It
+        may use only these ops and views of tensors, and on a GPU whatever else a graph can hold.
+        The result of a replay is valid until the next replay of any capture.
         """
-        return lambda _: compute()
+        return lambda _rows: compute()
 
     def uncaptured(self, action: Callable[[], object]) -> None:
-        """Runs `action`. Inside a GPU's capture it is instead left for each replay to call at this point."""
+        """Runs `action`, which a graph must not hold.
+
+        While a GPU is capturing, each replay will instead call `action` at this point.
+        """
         action()

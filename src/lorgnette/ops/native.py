@@ -1,74 +1,148 @@
-"""The ops on our own CPU kernels (csrc/): 8-bit weights, a 16-bit KV cache, and results that ignore the batch."""
+"""The ops on our own CPU kernels, which are in csrc/.
+
+Weights have 8 bits and the KV cache 16. A row's result does not depend on the rest of its batch.
+"""
 
 import os
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
-import torch  # before the kernels, so that they find its OpenMP runtime loaded
+import torch  # The kernels must be imported after torch, so that they share its OpenMP runtime.
+from numpy.typing import NDArray
 from torch import Tensor
 
 import lorgnette.ops._kernels as kernels
+from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
-from lorgnette.ops.interface import Activation, Handle, NumberFormat, Ops
+from lorgnette.ops.interface import (
+    Activation,
+    KVCache,
+    Matrix,
+    NormWeights,
+    NumberFormat,
+    Ops,
+    Projection,
+    Replay,
+)
 
 LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
 _LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
-_CAPTURED_ROWS = 128
-_POOLED_VALUES = 1 << 19
-_VALUES_AT_ONCE = 1 << 20  # weights of other types are widened to float32 in pieces of this size
+
+# A replay computes only the rows that matter, so one capture of this size serves all smaller steps.
+_MIN_CAPTURED_ROWS = 128
+# A smaller result may be kept for long, so it gets memory of its own instead of a pool's buffer.
+_MIN_POOLED_VALUES = 1 << 19
+_MAX_SPARE_BUFFERS = 6
+# Weights that the kernels cannot read are widened to float32 in pieces of this size.
+_WIDENED_VALUES = 1 << 20
+
+# A sample of about this many rows is enough to estimate the size of a matrix's columns.
+_BALANCE_SAMPLE_ROWS = 256
+# The most by which balancing scales a column up or down.
+_MAX_BALANCE = 4
+
+_CACHE_LINE_BYTES = 64
+_KV_CHANNEL_MULTIPLE = 16  # kMaxLanes in csrc/kernels.h, to which a cached head is padded
 
 
 def usable_levels() -> list[str]:
-    """The instruction sets that this CPU can run, best first."""
+    """Returns the instruction sets that this CPU can run, best first."""
     return [level.name for level in kernels.levels()]
 
 
-def _array(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.numpy()
+def _optional_array(tensor: Tensor | None) -> NDArray[np.generic] | None:
+    if tensor is None:
+        return None
+    return tensor.numpy()
 
 
 def _balance(parts: Sequence[Tensor]) -> Tensor:
-    """A factor for each input that moves half of its column's size from the weights to the activations.
+    """Returns a factor for each input, which divides its weights and multiplies its activations.
 
-    Trained layers tend to meet their largest activations with their smallest weights, so this evens out both.
-    A sample of rows is enough, and numpy sums them in one order on any number of threads.
+    The factor is the square root of the column's size, relative to the median column. Trained
+    layers tend to meet their largest activations with their smallest weights, so this evens out
+    both, as SmoothQuant does.
     """
-    stride = -(-sum(map(len, parts)) // 256)
+    stride = ceil_div(sum(len(part) for part in parts), _BALANCE_SAMPLE_ROWS)
     sample = np.concatenate([part[::stride].float().numpy() for part in parts])
-    sizes = (np.einsum("ij,ij->j", sample, sample, dtype=np.float64) / len(sample)) ** 0.25
-    return torch.from_numpy(np.clip((sizes + 1e-30) / (np.median(sizes) + 1e-30), 0.25, 4)).float()
+    # Unlike torch, numpy sums in the same order on any number of threads.
+    mean_squares = np.einsum("ij,ij->j", sample, sample, dtype=np.float64) / len(sample)
+    roots = mean_squares**0.25
+    tiny = 1e-30  # keeps a matrix of zeros from giving 0 / 0
+    factors = (roots + tiny) / (np.median(roots) + tiny)
+    return torch.from_numpy(np.clip(factors, 1 / _MAX_BALANCE, _MAX_BALANCE)).float()
 
 
-class _Pool:
-    """Reuses memory whose last tensor has gone, so that all layers work in the same few buffers, warm and mapped."""
+def _fill(matrix: kernels.Matrix, first_output: int, weight: Tensor) -> None:
+    """Quantizes `weight` into the rows of `matrix` that start at `first_output`."""
+    if weight.dtype == torch.bfloat16:
+        # numpy has no bfloat16, so the kernels are given its bits.
+        matrix.fill_bfloat16(first_output, weight.contiguous().view(torch.uint16).numpy())
+        return
+    piece_rows = ceil_div(_WIDENED_VALUES, weight.shape[1])
+    for first_row in range(0, len(weight), piece_rows):
+        piece = weight[first_row : first_row + piece_rows]
+        matrix.fill(first_output + first_row, piece.float().contiguous().numpy())
 
-    def __init__(self, kept: int | None = None) -> None:
-        """`kept` bounds the spare buffers of each size."""
-        self._spare: defaultdict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=kept))
+
+class _BufferPool:
+    """Reuses a buffer once the last tensor in it has gone.
+
+    All layers then work in the same few buffers, which are already mapped and in the CPU's cache.
+    """
+
+    def __init__(self, max_spare: int | None = None) -> None:
+        """`max_spare` bounds the unused buffers that are kept of each size."""
+        self._spare: defaultdict[int, deque[NDArray[np.uint8]]]
+        self._spare = defaultdict(lambda: deque(maxlen=max_spare))
 
     def empty(self, rows: int, width: int) -> Tensor:
-        size = 1 << (4 * rows * width).bit_length()  # numpy asks for huge pages from 4 MiB
-        memory = self._spare[size].pop() if self._spare[size] else np.empty(size + 64, np.uint8)
-        lease = np.ndarray((rows, width), np.float32, memory, -memory.ctypes.data % 64)
-        weakref.finalize(lease, self._spare[size].append, memory)
-        return torch.from_numpy(lease)
+        """Returns an uninitialized float32 matrix that starts on a cache line."""
+        needed_bytes = rows * width * torch.float32.itemsize
+        # The next power of two gives few sizes. From 4 MiB, numpy also asks for huge pages.
+        size = 1 << needed_bytes.bit_length()
+        spare = self._spare[size]
+        buffer = spare.pop() if spare else np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+        offset = -buffer.ctypes.data % _CACHE_LINE_BYTES
+        array = np.ndarray((rows, width), np.float32, buffer, offset)
+        weakref.finalize(array, spare.append, buffer)
+        return torch.from_numpy(array)
+
+
+@dataclass(frozen=True, eq=False)
+class _Recording:
+    """The kernel calls of a capture. Calling it replays them."""
+
+    calls: list[kernels.Call]
+    result: Tensor
+    # The calls hold bare pointers into the tensors of these two, which must therefore stay alive.
+    compute: Callable[[], Tensor]
+    pool: _BufferPool
+
+    def __call__(self, rows: int) -> Tensor:
+        kernels.run(self.calls, rows)
+        return self.result
 
 
 class Native(Ops):
     def __init__(self, level: str | None = None) -> None:
+        """`level` names an instruction set. By default it is the best that this CPU can run."""
         usable = usable_levels()
         level = level or os.environ.get(LEVEL_VARIABLE) or usable[0]
         if level not in usable:
             raise InputError(
-                f"{LEVEL_VARIABLE}={level} cannot run here. Unset it, or choose from {', '.join(usable)}."
+                f"{LEVEL_VARIABLE}={level} cannot run here. "
+                f"Unset it, or choose from {', '.join(usable)}."
             )
         self._level = kernels.levels()[usable.index(level)]
-        self._pool = _Pool(kept=6)
-        self._recorded: list[Any] | None = None
+        self._pool = _BufferPool(_MAX_SPARE_BUFFERS)
+        # During a capture, calls are added to this list instead of being run.
+        self._recorded_calls: list[kernels.Call] | None = None
         name = _LEVEL_NAMES.get(level, level)
         self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
 
@@ -78,67 +152,81 @@ class Native(Ops):
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
-    ) -> Handle:
-        balance, filled = _balance(parts), 0
+    ) -> Matrix:
+        outputs = sum(len(part) for part in parts)
         fast = number_format is NumberFormat.FAST
-        matrix = kernels.Matrix(self._level, sum(map(len, parts)), balance.numpy(), gated, fast)
+        matrix = kernels.Matrix(self._level, outputs, _balance(parts).numpy(), gated, fast)
+        first_output = 0
         for part in parts:
-            if part.dtype == torch.bfloat16:
-                matrix.fill_bfloat16(filled, part.contiguous().view(torch.uint16).numpy())
-            else:
-                for first in range(0, len(part), rows := -(-_VALUES_AT_ONCE // part.shape[1])):
-                    matrix.fill(
-                        filled + first, part[first : first + rows].float().contiguous().numpy()
-                    )
-            filled += len(part)
-        return matrix
+            _fill(matrix, first_output, part)
+            first_output += len(part)
+        return Matrix(matrix)
 
     def projection(
         self,
-        matrix: Handle,
+        matrix: Matrix,
         low_rank: tuple[Tensor, Tensor] | None = None,
         scale: Tensor | None = None,
         bias: Tensor | None = None,
-    ) -> Handle:
-        down, up = (factor.contiguous() for factor in low_rank) if low_rank else (None, None)
-        return kernels.Projection(matrix, *map(_array, (down, up, scale, bias)))
+    ) -> Projection:
+        down = None
+        up = None
+        if low_rank is not None:
+            down, up = (factor.contiguous().numpy() for factor in low_rank)
+        return Projection(
+            kernels.Projection(matrix, down, up, _optional_array(scale), _optional_array(bias))
+        )
 
     def norm_weights(
         self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
-    ) -> Handle:
-        return kernels.Norm(_array(weight), _array(bias), eps, centred)
+    ) -> NormWeights:
+        return NormWeights(kernels.Norm(weight.numpy(), _optional_array(bias), eps, centred))
 
-    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
-        return kernels.Cache(blocks, kv_heads, dim)
+    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> KVCache:
+        return KVCache(kernels.Cache(blocks, kv_heads, dim))
 
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
-        return 2 * kv_heads * (dim + -dim % 16) * 2
+        padded_dim = ceil_div(dim, _KV_CHANNEL_MULTIPLE) * _KV_CHANNEL_MULTIPLE
+        return 2 * kv_heads * padded_dim * torch.float16.itemsize
 
     def linear(
         self,
         x: Tensor,
-        projections: Sequence[Handle],
+        projections: Sequence[Projection],
         slots: Tensor | None = None,
         *,
-        norms: Sequence[Handle] = (),
+        norms: Sequence[NormWeights] = (),
         activation: Activation = "none",
         cap: float = 0.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        out = self._empty(len(x), projections[0].width)
-        arrays = map(_array, (x, residual, out, slots))
-        self._run(kernels.linear(*arrays, projections, norms, kernels.Activation[activation], cap))
+        width = cast(kernels.Projection, projections[0]).width
+        out = self._empty(len(x), width)
+        call = kernels.linear(
+            x.numpy(),
+            _optional_array(residual),
+            out.numpy(),
+            _optional_array(slots),
+            projections,
+            norms,
+            kernels.Activation[activation],
+            cap,
+        )
+        self._run(call)
         return out
 
     def norm(
         self,
         x: Tensor,
-        norms: Sequence[Handle],
+        norms: Sequence[NormWeights],
         slots: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
         out = self._empty(*x.shape)
-        self._run(self._level.norm(*map(_array, (x, residual, out, slots)), norms))
+        call = self._level.norm(
+            x.numpy(), _optional_array(residual), out.numpy(), _optional_array(slots), norms
+        )
+        self._run(call)
         return out
 
     def rotate(
@@ -146,10 +234,13 @@ class Native(Ops):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        norms: Sequence[Handle] = (),
+        norms: Sequence[NormWeights] = (),
         slots: Tensor | None = None,
     ) -> None:
-        self._run(self._level.rotate(*map(_array, (x, cos, sin, slots)), norms))
+        call = self._level.rotate(
+            x.numpy(), cos.numpy(), sin.numpy(), _optional_array(slots), norms
+        )
+        self._run(call)
 
     def attention(
         self,
@@ -164,7 +255,10 @@ class Native(Ops):
     ) -> Tensor:
         out = self._empty(*q.shape)
         fast = number_format is NumberFormat.FAST
-        self._run(self._level.attention(*map(_array, (q, k, v, out)), dim, scale, segments, fast))
+        call = self._level.attention(
+            q.numpy(), k.numpy(), v.numpy(), out.numpy(), dim, scale, segments, fast
+        )
+        self._run(call)
         return out
 
     def paged_attention(
@@ -172,51 +266,58 @@ class Native(Ops):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: Handle,
+        cache: KVCache,
         block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
     ) -> Tensor:
         out = self._empty(*q.shape)
-        layout = map(_array, (block_tables.starts, block_tables.lengths, block_tables.tables))
-        self._run(
-            self._level.paged_attention(
-                *map(_array, (q, k, v, out)), cache, *layout, scale, cap, window
-            )
+        call = self._level.paged_attention(
+            q.numpy(),
+            k.numpy(),
+            v.numpy(),
+            out.numpy(),
+            cache,
+            block_tables.starts.numpy(),
+            block_tables.lengths.numpy(),
+            block_tables.tables.numpy(),
+            scale,
+            cap,
+            window,
         )
+        self._run(call)
         return out
 
     def captured_rows(self, rows: int) -> int:
-        return max(rows, _CAPTURED_ROWS)  # a replay computes only the rows that matter
+        return max(rows, _MIN_CAPTURED_ROWS)
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
-        """A decoding step is some 200 small ops. Recorded, they cost one call from Python and one parallel region."""
-        calls: list[Any] = []
-        shared, pool = self._pool, _Pool()
-        self._recorded, self._pool = calls, pool
+    def capture(self, compute: Callable[[], Tensor]) -> Replay:
+        """Records the kernel calls that `compute` makes, without running them.
+
+        A decoding step is some 200 small ops. Once recorded, they cost one call from Python and one
+        parallel region.
+        """
+        calls: list[kernels.Call] = []
+        # The recorded calls keep writing to their buffers, so no other op may be given those.
+        capture_pool = _BufferPool()
+        usual_pool = self._pool
+        self._recorded_calls = calls
+        self._pool = capture_pool
         try:
             result = compute()
         finally:
-            self._recorded, self._pool = None, shared
-
-        def replay(
-            rows: int, _owners: object = (compute, pool)
-        ) -> Tensor:  # the calls hold bare pointers into these
-            kernels.run(calls, rows)
-            return result
-
-        return replay
+            self._recorded_calls = None
+            self._pool = usual_pool
+        return _Recording(calls, result, compute, capture_pool)
 
     def _empty(self, rows: int, width: int) -> Tensor:
-        if (
-            self._recorded is None and rows * width < _POOLED_VALUES
-        ):  # a small result may be kept for long
+        if self._recorded_calls is None and rows * width < _MIN_POOLED_VALUES:
             return torch.empty(rows, width, dtype=torch.float32)
         return self._pool.empty(rows, width)
 
-    def _run(self, call: Any) -> None:
-        if self._recorded is None:
+    def _run(self, call: kernels.Call) -> None:
+        if self._recorded_calls is None:
             kernels.run([call])
         else:
-            self._recorded.append(call)
+            self._recorded_calls.append(call)

@@ -1,44 +1,54 @@
-"""Every op in plain float32 torch: the exact path, and the definition that faster backends are tested against."""
+"""Every op in plain float32 torch.
+
+This is the exact path, and the definition that the faster backends are tested against.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple, assert_never, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import BlockTables
-from lorgnette.core.prompt import BLOCK
-from lorgnette.ops.interface import Activation, Handle, NumberFormat, Ops
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor, float], Tensor]] = {
-    "none": lambda x, _: x,
-    "silu": lambda x, _: functional.silu(x),
-    "gelu": lambda x, _: functional.gelu(x),
-    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
-    "soft_cap": lambda x, cap: cap * torch.tanh(x / cap),
-}
+from lorgnette.core.prompt import BLOCK_SIZE
+from lorgnette.ops.interface import (
+    Activation,
+    KVCache,
+    Matrix,
+    NormWeights,
+    NumberFormat,
+    Ops,
+    Projection,
+)
 
 
 @dataclass(frozen=True, eq=False)
-class Matrix:
-    weight: Tensor
+class TorchMatrix:
+    weight: Tensor  # (outputs, inputs)
     gated: bool
 
 
+class LowRankFactors(NamedTuple):
+    down: Tensor  # (rank, inputs)
+    up: Tensor  # (outputs, rank)
+
+
 @dataclass(frozen=True, eq=False)
-class Projection:
-    matrix: Matrix
-    low_rank: tuple[Tensor, Tensor] | None
+class TorchProjection:
+    matrix: TorchMatrix
+    low_rank: LowRankFactors | None
     scale: Tensor | None
     bias: Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
-    weight: Tensor | None
+class TorchNorm:
+    weight: Tensor
     bias: Tensor | None
     eps: float
     centred: bool
@@ -47,21 +57,18 @@ class Norm:
         if self.centred:
             return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
         y = functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
-        return y if self.bias is None else y + self.bias
-
-
-def _per_row(
-    x: Tensor, choices: Sequence[Callable[[Tensor], Tensor]], slots: Tensor | None
-) -> Tensor:
-    if len(choices) < 2:
-        return choices[0](x) if choices else x
-    if slots is None:
-        raise ValueError("several choices of weights need a slot for each row")
-    by_slot = torch.cat([choice(x[slots == slot]) for slot, choice in enumerate(choices)])
-    return by_slot[slots.argsort(stable=True).argsort()]
+        if self.bias is None:
+            return y
+        return y + self.bias
 
 
 class Reference(Ops):
+    """Its prepared weights are the dataclasses above, and its KV cache is one tensor.
+
+    That tensor has the shape (keys or values, block, token, head, channel). The CUDA backend
+    inherits all of this, and overrides `_normalize`, `_project` and `_matmul`.
+    """
+
     description = "exact float32 path (torch)"
 
     def matrix(
@@ -70,69 +77,82 @@ class Reference(Ops):
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
-    ) -> Handle:
-        return Matrix(torch.cat([part.float() for part in parts]), gated)
+    ) -> Matrix:
+        weight = torch.cat([part.float() for part in parts])
+        return Matrix(TorchMatrix(weight, gated))
 
     def projection(
         self,
-        matrix: Handle,
+        matrix: Matrix,
         low_rank: tuple[Tensor, Tensor] | None = None,
         scale: Tensor | None = None,
         bias: Tensor | None = None,
-    ) -> Handle:
-        return Projection(matrix, low_rank, scale, bias)
+    ) -> Projection:
+        factors = None if low_rank is None else LowRankFactors(*low_rank)
+        return Projection(TorchProjection(cast(TorchMatrix, matrix), factors, scale, bias))
 
     def norm_weights(
         self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
-    ) -> Handle:
-        return Norm(weight, bias, eps, centred)
+    ) -> NormWeights:
+        return NormWeights(TorchNorm(weight, bias, eps, centred))
 
-    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
-        return torch.empty(2, blocks, BLOCK, kv_heads, dim, dtype=torch.float32)
+    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> KVCache:
+        return KVCache(torch.empty(2, blocks, BLOCK_SIZE, kv_heads, dim, dtype=torch.float32))
 
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
-        return 2 * kv_heads * dim * 4
+        return 2 * kv_heads * dim * torch.float32.itemsize
 
     def linear(
         self,
         x: Tensor,
-        projections: Sequence[Handle],
+        projections: Sequence[Projection],
         slots: Tensor | None = None,
         *,
-        norms: Sequence[Handle] = (),
+        norms: Sequence[NormWeights] = (),
         activation: Activation = "none",
         cap: float = 0.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = self._projected(self._normed(x, norms, slots), projections, slots)
-        if projections[0].matrix.gated:
+        torch_projections = cast(Sequence[TorchProjection], projections)
+        torch_norms = cast(Sequence[TorchNorm], norms)
+        y = self._project(self._normalize(x, torch_norms, slots), torch_projections, slots)
+        if torch_projections[0].matrix.gated:
             gates, values = y.chunk(2, dim=1)
-            y = _ACTIVATIONS[activation](gates, cap) * values
+            y = _activate(gates, activation, cap) * values
         else:
-            y = _ACTIVATIONS[activation](y, cap)
-        return y if residual is None else residual + y
+            y = _activate(y, activation, cap)
+        if residual is None:
+            return y
+        return residual + y
 
     def norm(
         self,
         x: Tensor,
-        norms: Sequence[Handle],
+        norms: Sequence[NormWeights],
         slots: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = self._normed(x, norms, slots)
-        return y if residual is None else residual + y
+        y = self._normalize(x, cast(Sequence[TorchNorm], norms), slots)
+        if residual is None:
+            return y
+        return residual + y
 
     def rotate(
         self,
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        norms: Sequence[Handle] = (),
+        norms: Sequence[NormWeights] = (),
         slots: Tensor | None = None,
     ) -> None:
-        a, b = self._normed(x.unflatten(1, (-1, 2 * cos.shape[1])), norms, slots).chunk(2, dim=2)
-        cos, sin = cos[:, None], sin[:, None]
-        x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).flatten(1))
+        head_dim = 2 * cos.shape[1]
+        heads = x.unflatten(1, (-1, head_dim))
+        heads = self._normalize(heads, cast(Sequence[TorchNorm], norms), slots)
+        x1, x2 = heads.chunk(2, dim=2)
+        cos = cos[:, None]
+        sin = sin[:, None]
+        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=2)
+        x.copy_(rotated.flatten(1))
 
     def attention(
         self,
@@ -145,12 +165,14 @@ class Reference(Ops):
         segments: int = 1,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
-        q, k, v = (
-            x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1)).transpose(1, 2)
-            for x in (q, k, v)
-        )
+        def split_heads(x: Tensor) -> Tensor:
+            """Returns a view of the shape (segment, head, token, channel)."""
+            heads: Tensor = x.unflatten(1, (-1, dim)).unflatten(0, (segments, -1))
+            return heads.transpose(1, 2)
+
+        grouped = q.shape[1] != k.shape[1]
         y = functional.scaled_dot_product_attention(
-            q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            split_heads(q), split_heads(k), split_heads(v), scale=scale, enable_gqa=grouped
         )
         return y.transpose(1, 2).flatten(2).flatten(0, 1)
 
@@ -159,58 +181,115 @@ class Reference(Ops):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: Handle,
+        cache: KVCache,
         block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
     ) -> Tensor:
-        kv_heads, dim = cache.shape[-2:]
-        results = []
-        for (first, end), length, table in zip(
+        key_cache, value_cache = cast(Tensor, cache)
+        sequences = zip(
             pairwise(block_tables.starts.tolist()),
             block_tables.lengths.tolist(),
             block_tables.tables,
             strict=True,
-        ):
-            if first == end:
+        )
+        outputs = []
+        for (first_row, end_row), length, block_table in sequences:
+            if first_row == end_row:
                 continue
-            positions = torch.arange(length - (end - first), length)
-            for stored, fresh in zip(cache, (k, v), strict=True):
-                stored[table[positions // BLOCK], positions % BLOCK] = fresh[first:end].unflatten(
-                    1, (kv_heads, dim)
-                )
-            blocks = table[: -(-length // BLOCK)]
-            keys, values = (
-                stored.index_select(0, blocks).flatten(0, 1)[:length] for stored in cache
-            )
-            scores = (
-                torch.einsum("qhgd,khd->hgqk", q[first:end].unflatten(1, (kv_heads, -1, dim)), keys)
-                * scale
-            )
-            if cap:
-                scores = cap * torch.tanh(scores / cap)
-            distance = positions[:, None] - torch.arange(length)
-            scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
-            results.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1))
-        return torch.cat(results)
+            rows = slice(first_row, end_row)
+            keys = _extend_cache(key_cache, block_table, length, k[rows])
+            values = _extend_cache(value_cache, block_table, length, v[rows])
+            outputs.append(_causal_attention(q[rows], keys, values, scale, cap, window))
+        return torch.cat(outputs)
 
-    def _normed(self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None) -> Tensor:
-        return _per_row(x, norms, slots)
+    def _normalize(self, x: Tensor, norms: Sequence[TorchNorm], slots: Tensor | None) -> Tensor:
+        """Applies to each row the norm of its slot, if there are any norms."""
+        return _apply_by_slot(x, norms, slots)
 
-    def _projected(self, x: Tensor, projections: Sequence[Handle], slots: Tensor | None) -> Tensor:
-        return _per_row(x, [partial(self._apply, each) for each in projections], slots)
+    def _project(
+        self, x: Tensor, projections: Sequence[TorchProjection], slots: Tensor | None
+    ) -> Tensor:
+        """Applies to each row the projection of its slot."""
+        functions = [partial(self._apply_projection, projection) for projection in projections]
+        return _apply_by_slot(x, functions, slots)
 
-    def _apply(self, projection: Projection, x: Tensor) -> Tensor:
-        y = self._product(x, projection.matrix.weight)
+    def _apply_projection(self, projection: TorchProjection, x: Tensor) -> Tensor:
+        y = self._matmul(x, projection.matrix.weight)
         if projection.low_rank is not None:
             down, up = projection.low_rank
-            y += self._product(self._product(x, down), up)
+            y += self._matmul(self._matmul(x, down), up)
         if projection.scale is not None:
             y *= projection.scale
         if projection.bias is not None:
             y += projection.bias
         return y
 
-    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Returns `x @ weight.T` in float32."""
         return x @ weight.T
+
+
+def _activate(x: Tensor, activation: Activation, cap: float) -> Tensor:
+    match activation:
+        case "none":
+            return x
+        case "silu":
+            return functional.silu(x)
+        case "gelu":
+            return functional.gelu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case "soft_cap":
+            return _soft_cap(x, cap)
+        case _:
+            assert_never(activation)
+
+
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def _apply_by_slot(
+    x: Tensor, functions: Sequence[Callable[[Tensor], Tensor]], slots: Tensor | None
+) -> Tensor:
+    """Applies to each row of `x` the function that its slot names."""
+    if not functions:
+        return x
+    if len(functions) == 1:
+        return functions[0](x)
+    if slots is None:
+        raise ValueError("several choices of weights need a slot for each row")
+    sorted_rows = torch.cat([function(x[slots == slot]) for slot, function in enumerate(functions)])
+    # The rows come out sorted by slot. Sorting that permutation gives its inverse.
+    order = slots.argsort(stable=True)
+    return sorted_rows[order.argsort()]
+
+
+def _extend_cache(cache: Tensor, block_table: Tensor, length: int, new_rows: Tensor) -> Tensor:
+    """Stores the keys or values of a sequence's last tokens, and returns those of all `length`."""
+    positions = torch.arange(length - len(new_rows), length)
+    new_heads = new_rows.unflatten(1, cache.shape[-2:])
+    cache[block_table[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = new_heads
+    blocks = block_table[: ceil_div(length, BLOCK_SIZE)]
+    return cache.index_select(0, blocks).flatten(0, 1)[:length]
+
+
+def _causal_attention(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float, window: int
+) -> Tensor:
+    """Attends from a sequence's last tokens. Keys and values are (token, head, channel)."""
+    length, kv_heads, head_dim = keys.shape
+    # The subscripts are query, key, KV head, query head within its group, and channel.
+    queries = q.unflatten(1, (kv_heads, -1, head_dim))
+    scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
+    if cap:
+        scores = _soft_cap(scores, cap)
+    query_positions = torch.arange(length - len(q), length)
+    distance = query_positions[:, None] - torch.arange(length)
+    hidden = distance < 0
+    if window:
+        hidden |= distance >= window
+    scores.masked_fill_(hidden, -torch.inf)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)

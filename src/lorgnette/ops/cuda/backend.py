@@ -1,23 +1,49 @@
-"""Weights, keys and values in 16 bits, and float32 between ops. No op waits for the GPU, so a graph can hold any."""
+"""The CUDA backend: the reference's ops, with other matmuls and two Triton kernels.
+
+Weights, keys and values are in the chosen type, usually of 16 bits, and activations are float32
+between ops. No op waits for the GPU, so a CUDA graph can hold any of them.
+"""
 
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorgnette.core.batch import BlockTables
-from lorgnette.core.prompt import BLOCK
+from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.ops.cuda.attention import paged_attention
-from lorgnette.ops.cuda.graphs import Recorder
-from lorgnette.ops.cuda.low_rank import finish_rows
-from lorgnette.ops.interface import Handle, NumberFormat
-from lorgnette.ops.reference import Matrix, Norm, Projection, Reference
+from lorgnette.ops.cuda.graphs import Action, GraphRecorder
+from lorgnette.ops.cuda.low_rank import SlotEntry, apply_slot_weights
+from lorgnette.ops.interface import KVCache, Matrix, NormWeights, NumberFormat, Projection, Replay
+from lorgnette.ops.reference import Reference, TorchMatrix, TorchNorm, TorchProjection
 
-_TABLES = 8192  # those of some dozens of sets of adapters
+# Each linear layer has a table of addresses for each set of adapters that share a batch. This many
+# are enough for some dozens of sets.
+_MAX_CACHED_TABLES = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class _CapturedGraphs:
+    """The graphs of a capture, and the actions between them. Calling it replays them."""
+
+    device: torch.device
+    actions: list[Action]
+    result: Tensor
+    # The graphs hold bare pointers into the tensors of these two, which must therefore stay alive.
+    compute: Callable[[], Tensor]
+    tables: list[Tensor]
+
+    def __call__(self, rows: int) -> Tensor:
+        with _use_device(self.device):
+            for action in self.actions:
+                action()
+        return self.result
 
 
 class Cuda(Reference):
@@ -26,16 +52,24 @@ class Cuda(Reference):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         """In Triton's interpreter the device is the CPU."""
-        self.device, self._dtype, self._real = device, dtype, device.type == "cuda"
-        place = torch.cuda.get_device_name(device) if self._real else "Triton's interpreter"
-        self.description = f"CUDA path ({place}, {str(dtype).removeprefix('torch.')})"
-        self._table = lru_cache(_TABLES)(partial(_upload, device))
-        self._recorded: list[Tensor] | None = None  # the tables that the graph being captured reads
-        self._recorder = Recorder(device) if self._real else None
-        if self._real:
-            gc.collect()  # the weights of a dropped engine
+        self.device = device
+        self._dtype = dtype
+        self._on_gpu = device.type == "cuda"
+        # Returns the table of addresses for some slots, and uploads it only the first time.
+        self._table = lru_cache(_MAX_CACHED_TABLES)(partial(_upload_table, device))
+        # During a capture, this collects the tables that the graphs read.
+        self._captured_tables: list[Tensor] | None = None
+        self._recorder: GraphRecorder | None = None
+        device_name = "Triton's interpreter"
+        if self._on_gpu:
+            device_name = torch.cuda.get_device_name(device)
+            self._recorder = GraphRecorder(device)
+            # What this process has reserved already is not this backend's. The weights of an engine
+            # that has been dropped are freed first, so that they are not counted.
+            gc.collect()
             torch.cuda.empty_cache()
-            self._of_others = torch.cuda.memory_reserved(device)  # in this process
+            self._reserved_by_others = torch.cuda.memory_reserved(device)
+        self.description = f"CUDA path ({device_name}, {str(dtype).removeprefix('torch.')})"
 
     def matrix(
         self,
@@ -43,43 +77,44 @@ class Cuda(Reference):
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
-    ) -> Handle:
-        return Matrix(torch.cat([part.to(self.device, self._dtype) for part in parts]), gated)
+    ) -> Matrix:
+        weight = torch.cat([part.to(self.device, self._dtype) for part in parts])
+        return Matrix(TorchMatrix(weight, gated))
 
     def projection(
         self,
-        matrix: Handle,
+        matrix: Matrix,
         low_rank: tuple[Tensor, Tensor] | None = None,
         scale: Tensor | None = None,
         bias: Tensor | None = None,
-    ) -> Handle:
+    ) -> Projection:
         if low_rank is not None:
-            down, up = (
-                each.contiguous().to(self.device, self._dtype)
-                for each in (low_rank[0], low_rank[1].T)
-            )
-            low_rank = down, up.T
-        return Projection(matrix, low_rank, self._placed(scale), self._placed(bias))
+            down, up = low_rank
+            down = down.contiguous().to(self.device, self._dtype)
+            # `up` keeps its shape, but its memory is laid out as (rank, outputs) for the kernel.
+            up = up.T.contiguous().to(self.device, self._dtype).T
+            low_rank = (down, up)
+        return super().projection(matrix, low_rank, self._to_device(scale), self._to_device(bias))
 
     def norm_weights(
         self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
-    ) -> Handle:
-        return Norm(weight.to(self.device), self._placed(bias), eps, centred)
+    ) -> NormWeights:
+        return NormWeights(TorchNorm(weight.to(self.device), self._to_device(bias), eps, centred))
 
-    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> Handle:
-        return torch.empty(2, blocks, BLOCK, kv_heads, dim, dtype=self._dtype, device=self.device)
+    def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> KVCache:
+        shape = (2, blocks, BLOCK_SIZE, kv_heads, dim)
+        return KVCache(torch.empty(shape, dtype=self._dtype, device=self.device))
 
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
         return 2 * kv_heads * dim * self._dtype.itemsize
 
     def spare_bytes(self, share: float) -> int | None:
-        if not self._real:
+        if not self._on_gpu:
             return None
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        return min(
-            free, int(share * total) - torch.cuda.memory_reserved(self.device) + self._of_others
-        )
+        used = torch.cuda.memory_reserved(self.device) - self._reserved_by_others
+        return min(free, int(share * total) - used)
 
     def attention(
         self,
@@ -92,7 +127,9 @@ class Cuda(Reference):
         segments: int = 1,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
-        q, k, v = (each.to(self._dtype) for each in (q, k, v))
+        q = q.to(self._dtype)
+        k = k.to(self._dtype)
+        v = v.to(self._dtype)
         return super().attention(q, k, v, dim, scale, segments=segments).float()
 
     def paged_attention(
@@ -100,92 +137,120 @@ class Cuda(Reference):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: Handle,
+        cache: KVCache,
         block_tables: BlockTables,
         scale: float,
         cap: float,
         window: int,
     ) -> Tensor:
-        with self._current():
-            return paged_attention(q, k, v, cache, block_tables, scale, cap, window)
+        with _use_device(self.device):
+            return paged_attention(q, k, v, cast(Tensor, cache), block_tables, scale, cap, window)
 
     def captured_rows(self, rows: int) -> int:
-        return 1 << (rows - 1).bit_length()  # a replay computes them all
+        """A graph computes all of its rows, so there is a size for each power of two."""
+        return 1 << (rows - 1).bit_length()
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+    def capture(self, compute: Callable[[], Tensor]) -> Replay:
         if self._recorder is None:
             return super().capture(compute)
         tables: list[Tensor] = []
-        self._recorded = tables
+        self._captured_tables = tables
         try:
-            with self._current():
-                compute()  # compiles the kernels and uploads the tables, which a capture cannot do
+            with _use_device(self.device):
+                # A first run compiles the kernels and uploads the tables, which a capture cannot.
+                compute()
                 actions, result = self._recorder.record(compute)
         finally:
-            self._recorded = None
-
-        def replay(
-            rows: int, _owners: object = (compute, tables)
-        ) -> Tensor:  # the graphs hold bare pointers
-            with self._current():
-                for action in actions:
-                    action()
-            return result
-
-        return replay
+            self._captured_tables = None
+        return _CapturedGraphs(self.device, actions, result, compute, tables)
 
     def uncaptured(self, action: Callable[[], object]) -> None:
-        (self._recorder.between if self._recorder else super().uncaptured)(action)
+        if self._recorder is None:
+            action()
+        else:
+            self._recorder.run_between_graphs(action)
 
-    def _normed(self, x: Tensor, norms: Sequence[Handle], slots: Tensor | None) -> Tensor:
+    def _normalize(self, x: Tensor, norms: Sequence[TorchNorm], slots: Tensor | None) -> Tensor:
+        """Gathers weights for each row, because selecting rows by slot would wait for the GPU."""
         if len(norms) < 2 or slots is None:
-            return super()._normed(x, norms, slots)
+            return super()._normalize(x, norms, slots)
 
         def by_row(vectors: list[Tensor]) -> Tensor:
-            return torch.stack(vectors).index_select(0, slots).view(len(x), *[1] * (x.ndim - 2), -1)
+            rows = torch.stack(vectors).index_select(0, slots)
+            if x.ndim == 3:  # All heads of a row share its vector.
+                return rows[:, None]
+            return rows
 
-        y: Tensor = replace(norms[0], weight=None, bias=None)(x) * by_row(
-            [norm.weight for norm in norms]
-        )
-        return y if norms[0].bias is None else y + by_row([norm.bias for norm in norms])
+        # The slots differ only in their weights, so the first gives the kind of norm for all.
+        first = norms[0]
+        if first.centred:
+            y = functional.layer_norm(x, x.shape[-1:], eps=first.eps)
+        else:
+            y = functional.rms_norm(x, x.shape[-1:], eps=first.eps)
+        y = y * by_row([norm.weight for norm in norms])
+        if first.bias is None:
+            return y
+        return y + by_row([cast(Tensor, norm.bias) for norm in norms])
 
-    def _projected(self, x: Tensor, projections: Sequence[Handle], slots: Tensor | None) -> Tensor:
+    def _project(
+        self, x: Tensor, projections: Sequence[TorchProjection], slots: Tensor | None
+    ) -> Tensor:
+        """Multiplies all rows by the shared matrix, then applies what each slot has of its own."""
         x = x.to(self._dtype).contiguous()
         if len(projections) < 2 or slots is None:
-            return super()._projected(x, projections, slots)
-        first = projections[0].matrix
-        y = self._product(x, first.weight)
+            return super()._project(x, projections, slots)
+
+        shared_matrix = projections[0].matrix
+        y = self._matmul(x, shared_matrix.weight)
         for slot, projection in enumerate(projections):
-            if projection.matrix is not first:  # an adapter has replaced the whole weight
-                y = torch.where(
-                    (slots == slot)[:, None], self._product(x, projection.matrix.weight), y
-                )
-        table = self._table(lines := tuple(map(_line, projections)))
-        if self._recorded is not None:
-            self._recorded.append(table)
-        with self._current():
-            finish_rows(x, y, slots, table, max(line[0] for line in lines))
+            if projection.matrix is not shared_matrix:  # An adapter has replaced the whole weight.
+                in_slot = (slots == slot)[:, None]
+                y = torch.where(in_slot, self._matmul(x, projection.matrix.weight), y)
+
+        entries = tuple(_slot_entry(projection) for projection in projections)
+        table = self._table(entries)
+        if self._captured_tables is not None:
+            self._captured_tables.append(table)
+        max_rank = max(entry.rank for entry in entries)
+        with _use_device(self.device):
+            apply_slot_weights(x, y, slots, table, max_rank)
         return y
 
-    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         x = x.to(self._dtype)
-        if self._real and self._dtype != torch.float32:
+        if self._on_gpu and self._dtype != torch.float32:
             return torch.mm(x, weight.T, out_dtype=torch.float32)
-        return x.float() @ weight.float().T  # the same sums, which a CPU has no op for
+        # A CPU has no op with 16-bit operands and a float32 result, but this gives the same sums.
+        return x.float() @ weight.float().T
 
-    def _placed(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else tensor.contiguous().to(self.device)
-
-    def _current(self) -> AbstractContextManager[object]:
-        """Triton and graphs launch on the calling thread's GPU, wherever their tensors are."""
-        return torch.cuda.device(self.device.index if self._real else -1)
-
-
-def _line(projection: Projection) -> tuple[int, ...]:
-    tensors = (*(projection.low_rank or (None, None)), projection.scale, projection.bias)
-    rank = len(projection.low_rank[0]) if projection.low_rank else 0
-    return rank, *(0 if each is None else each.data_ptr() for each in tensors)
+    def _to_device(self, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        return tensor.contiguous().to(self.device)
 
 
-def _upload(device: torch.device, lines: tuple[tuple[int, ...], ...]) -> Tensor:
-    return torch.tensor(lines).to(device)
+def _use_device(device: torch.device) -> AbstractContextManager[object]:
+    """Makes `device` the calling thread's current GPU.
+
+    Triton kernels and graphs are launched on the current GPU, wherever their tensors are.
+    """
+    if device.type != "cuda":
+        return torch.cuda.device(-1)  # A negative index changes nothing.
+    return torch.cuda.device(device.index)
+
+
+def _slot_entry(projection: TorchProjection) -> SlotEntry:
+    scale = _address(projection.scale)
+    bias = _address(projection.bias)
+    if projection.low_rank is None:
+        return SlotEntry(rank=0, down=0, up=0, scale=scale, bias=bias)
+    down, up = projection.low_rank
+    return SlotEntry(len(down), down.data_ptr(), up.data_ptr(), scale, bias)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _upload_table(device: torch.device, entries: tuple[SlotEntry, ...]) -> Tensor:
+    return torch.tensor(entries).to(device)

@@ -1,15 +1,19 @@
-"""What the kernels share."""
+"""The matrix product that the Triton kernels share."""
 
 import triton
 import triton.language as tl
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)  # by TRITON_INTERPRET=1, on the CPU
-_WIDENED = tl.constexpr(INTERPRETED)
+# With TRITON_INTERPRET=1, Triton runs kernels on the CPU in its interpreter.
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The interpreter would multiply the bits of a bfloat16 as an integer.
+_WIDEN_OPERANDS = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
-def dot(a, b, total):
-    """`total + a @ b` in float32. Unless asked, Triton would round float32 operands to 10 bits."""
-    if _WIDENED:  # the interpreter multiplies bfloat16's bits as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+def dot(a, b, acc):
+    """Returns `acc + a @ b` in float32."""
+    if _WIDEN_OPERANDS:
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    # By default Triton would round float32 operands to TF32, which has 10 bits of mantissa.
+    return tl.dot(a, b, acc, input_precision="ieee")
