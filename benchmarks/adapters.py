@@ -18,7 +18,7 @@ from benchmarks.pages import load_pages
 from benchmarks.tables import table
 from lorgnette import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.llm import Runtime
+from lorgnette.runtime import Runtime
 
 STAGES = ("encode", "prefill", "decode")
 

@@ -12,7 +12,7 @@ from benchmarks.pages import Page
 from lorgnette import SamplingParams
 from lorgnette.core.options import EngineArgs
 from lorgnette.documents.reading import page_job
-from lorgnette.llm import Runtime
+from lorgnette.runtime import Runtime
 
 _COUNTS = {
     "steps": "decode_steps",

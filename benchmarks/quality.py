@@ -17,9 +17,9 @@ from benchmarks.machine import cpu_name
 from benchmarks.pages import Page, load_pages
 from benchmarks.scoring import forced_failures, free_failures, word_f1
 from benchmarks.tables import number, table
+from lorgnette.core.request import Request
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.engine.engine import Request
-from lorgnette.llm import Runtime
+from lorgnette.runtime import Runtime
 
 
 def requests(runtime: Runtime, pages: Sequence[Page]) -> list[Request]:

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorgnette import EngineArgs, SamplingParams
-from lorgnette.llm import Runtime
 from oracle import Oracle, conversation
+from runtimes import Runtime
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"

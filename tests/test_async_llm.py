@@ -42,11 +42,11 @@ async def collect(outputs):
 def written_once_idle(engine):
     until(
         lambda: (
-            (values := engine._client.report.metrics)["requests_started"]
+            (values := engine._runtime.client.latest_update.metrics)["requests_started"]
             == values["requests_ended"]
         )
     )
-    return engine._client.report.metrics["generation_tokens"]
+    return engine._runtime.client.latest_update.metrics["generation_tokens"]
 
 
 def test_generate_and_chat_equal_the_python_api_for_base_and_adapters(

@@ -9,12 +9,13 @@ from PIL.Image import Image
 
 from benchmarks.job import PROMPT, Answer, Job, Run
 from benchmarks.machine import peak_bytes
+from lorgnette.core.request import Request
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.job import engine_args
 from lorgnette.documents.reading import page_job, page_style
-from lorgnette.engine.engine import Request
+from lorgnette.inputs.frontend import Frontend
 from lorgnette.inputs.media.images import open_image
-from lorgnette.llm import Runtime
+from lorgnette.runtime import Runtime
 
 _VARIANTS = {
     "lorgnette": {},
@@ -24,15 +25,14 @@ _VARIANTS = {
 
 
 def load(model: str, dtype: str = "auto", device: str = "cpu") -> Runtime:
-    return Runtime(engine_args(model, None, dtype=dtype, device=device))
+    return Runtime(Frontend(engine_args(model, None, dtype=dtype, device=device)))
 
 
 def page_request(
     runtime: Runtime, request_id: str, image: Image, max_tokens: int | None = None
 ) -> Request:
-    return page_job(runtime, image, SamplingParams(temperature=0, max_tokens=max_tokens)).request(
-        request_id
-    )
+    raw = page_job(runtime.frontend, image, SamplingParams(temperature=0, max_tokens=max_tokens))
+    return runtime.prepare([raw])[0].build(request_id)
 
 
 def answers(runtime: Runtime, requests: Iterable[Request]) -> list[Answer]:
@@ -53,7 +53,7 @@ def run(job: Job) -> Run:
     start = perf_counter()
     runtime = load(job.model, **_VARIANTS[job.engine])
     loaded = perf_counter()
-    if page_style(runtime).prompt != PROMPT:
+    if page_style(runtime.frontend).prompt != PROMPT:
         raise SystemExit(
             f"The benchmark asks every engine {PROMPT!r}. Choose a model that writes DocTags."
         )

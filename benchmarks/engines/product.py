@@ -13,11 +13,11 @@ from benchmarks.limits import work
 from benchmarks.machine import peak_bytes
 from lorgnette import LLM, SamplingParams
 from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.request import Request
 from lorgnette.documents.batch import transcribe
 from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import inspect
-from lorgnette.engine.engine import Request
 
 
 def run(job: Job) -> Run:
@@ -66,7 +66,7 @@ def _pages(job: Job) -> Run:
     ]
     if any(page.failed for page in found.values()):
         raise SystemExit("\n".join(flags))
-    counts = engine.metrics() | work(runtime.family)
+    counts = engine.metrics() | work(runtime.frontend.family)
     stages = {stage: counts[f"{stage}_seconds"] for stage in ("encode", "prefill", "decode")}
     answers, pages = list(map(answer, outputs)), [found[task].raw for task in tasks]
     return Run(
@@ -86,7 +86,7 @@ def _text(job: Job) -> Run:
     start = perf_counter()
     llm = LLM(job.model, device="cpu", speculation=False)
     loading, runtime = perf_counter() - start, llm._runtime
-    ids = runtime.family.checkpoint.tokenizer.encode(TEXT, add_special_tokens=False).ids[
+    ids = runtime.frontend.family.checkpoint.tokenizer.encode(TEXT, add_special_tokens=False).ids[
         :TEXT_CONTEXT
     ]
     params = SamplingParams(
@@ -98,7 +98,7 @@ def _text(job: Job) -> Run:
     ]
     best = min(trials, key=lambda trial: trial.seconds)
     counts = {key: value / TRIALS for key, value in runtime.engine.metrics().items()} | work(
-        runtime.family
+        runtime.frontend.family
     )
     return Run(
         runtime.engine.description,

@@ -4,7 +4,7 @@ import atexit
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from lorgnette.cluster import Cluster
+from lorgnette.cluster import Cluster, RayOptions
 from lorgnette.core.errors import InputError
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.job import Conversion, Options, PathLike, engine_args
@@ -37,7 +37,7 @@ def convert(
         output, format, pages, password or "", prompt or "", headers, page_markers, pictures
     )
     args = engine_args(model, lora, **engine_options)
-    cluster = Cluster.of(ray, replicas, args)
+    cluster = Cluster.of(RayOptions(ray, replicas), args, "ray.data")
     conversion = Conversion(inputs, options, args, cluster.spread if cluster else None)
 
     def run() -> Generator[Page, None, None]:

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from rich.console import Console
@@ -18,27 +19,24 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.engine.engine import Engine
 from lorgnette.inputs import PromptType
 from lorgnette.inputs.chat import read_template
 from lorgnette.inputs.embeddings import ImageEmbeddings, check_adapter
-from lorgnette.inputs.frontend import CheckedRequest, Frontend, checked_lora, refuse_priority
+from lorgnette.inputs.frontend import (
+    CheckedRequest,
+    Frontend,
+    RawRequest,
+    checked_lora,
+    numbered_errors,
+    refuse_priority,
+)
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.templates import Message
 from lorgnette.inputs.tokenizer import Tokenizer
+from lorgnette.runtime import Runtime
 
 __all__ = ["LLM"]
-
-
-class Runtime(Frontend):
-    """A frontend with its engine in this process, for `LLM` and the commands."""
-
-    def __init__(self, args: EngineArgs) -> None:
-        super().__init__(args)
-        self.engine = Engine(self.family, args)
-        self.max_model_len = self.engine.max_model_len
-        self.engine.adapters.load(self.chooser.choose(None, has_images=True))
 
 
 @dataclass(frozen=True)
@@ -51,11 +49,12 @@ class LLM:
     """A model, from a hub id or a folder. The keywords are those of `EngineArgs`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._runtime = Runtime(EngineArgs(model, **options))
+        self._frontend = Frontend(EngineArgs(model, **options))
+        self._runtime = Runtime(self._frontend)
+        self._engine = self._runtime.engine
         self._request_ids = map(str, itertools.count())
-        self._lock = (
-            threading.Lock()
-        )  # the engine runs on the caller's thread, so callers take turns
+        # The engine runs on the caller's thread, so only one call may use it at a time.
+        self._lock = threading.Lock()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -73,20 +72,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues raw prompts. Returns one output for each, in their order."""
         refuse_priority(priority)
-        batch = (
-            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-        )
-        if batch and hasattr(batch[0], "__index__") and not getattr(batch[0], "shape", ()):
-            batch = [batch]  # one prompt, as ids
+        batch = _prompt_batch(prompts)
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
-        reader = self._runtime.reader
-        return self._run(
-            batch,
-            lambda prompt, scope: reader.raw(prompt, options, scope),
-            sampling_params,
-            lora_request,
-            use_tqdm,
-        )
+        with RequestScope() as scope:
+            plans = [partial(self._frontend.reader.raw, prompt, options, scope) for prompt in batch]
+            return self._run(plans, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -103,26 +93,27 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation or a list of them. Returns one output for each, in their order."""
+        """Answers one conversation or a list of them. Returns one output for each, in order."""
         refuse_priority(priority)
-        batch = checks.items("messages", messages)
-        if not batch or not isinstance(batch[0], list | tuple):
-            batch = [batch]
-        chat = self._runtime.chat_options(
-            *(read_template(chat_template), chat_template_content_format),
-            *(add_generation_prompt, continue_final_message),
+        conversations = checks.items("messages", messages)
+        if not conversations or not isinstance(conversations[0], list | tuple):
+            conversations = [conversations]
+        chat_options = self._frontend.chat_options(
+            template=read_template(chat_template),
+            content_format=chat_template_content_format,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
             tools=tools,
             variables=chat_template_kwargs,
         )
-        options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
-        reader = self._runtime.reader
-        return self._run(
-            batch,
-            lambda each, scope: reader.chat(each, chat, options, scope),
-            sampling_params,
-            lora_request,
-            use_tqdm,
-        )
+        image_options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
+        with RequestScope() as scope:
+            plan_chat = self._frontend.reader.chat
+            plans = [
+                partial(plan_chat, conversation, chat_options, image_options, scope)
+                for conversation in conversations
+            ]
+            return self._run(plans, sampling_params, lora_request, use_tqdm)
 
     def encode_images(
         self,
@@ -131,94 +122,94 @@ class LLM:
         lora_request: LoRARequest | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ImageEmbeddings]:
-        """Runs the tower and connector on one prompt's images. Each result can stand in for its image later."""
-        runtime, options = self._runtime, checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
+        """Runs the tower and connector on one prompt's images.
+
+        Each result can stand in for its image in a later prompt.
+        """
+        frontend = self._frontend
+        sources = list(images) if isinstance(images, list | tuple) else [images]
+        options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with self._lock, RequestScope() as scope:
-            planned = runtime.reader.images(
-                list(images) if isinstance(images, list | tuple) else [images], options, scope
-            )
-            if checked_lora(lora_request) and lora_request and lora_request.load_inplace:
-                runtime.engine.adapters.forget(
-                    runtime.chooser.folder(lora_request.path, afresh=True)
-                )
-            adapter = runtime.engine.adapters.load(
-                runtime.chooser.choose(lora_request, has_images=True)
-            )
-            for *_, source in planned.images:
+            planned = frontend.reader.images(sources, options, scope)
+            lora = checked_lora(lora_request)
+            if lora and lora.load_inplace:
+                self._engine.adapters.forget(frontend.chooser.folder(lora.path, afresh=True))
+            adapter = self._engine.adapters.load(frontend.chooser.choose(lora, has_images=True))
+            for _, _, source in planned.images:
                 check_adapter(source, adapter.vision_digest)
-            return [
-                ImageEmbeddings(
-                    runtime.engine.encode(image, adapter), image.plan, adapter.vision_digest
-                )
-                for image in runtime.reader.cut(planned).images
-            ]
+            embeddings = []
+            for image in frontend.reader.cut(planned).images:
+                rows = self._engine.encode(image, adapter)
+                embeddings.append(ImageEmbeddings(rows, image.plan, adapter.vision_digest))
+            return embeddings
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._runtime.reader.tokenizer
+        return self._frontend.reader.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return self._runtime.defaults.clone()
+        return self._frontend.defaults.clone()
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
-            self._runtime.engine.reset_prefix_cache()
+            self._engine.reset_prefix_cache()
         return True
 
     def reset_mm_cache(self) -> None:
         with self._lock:
-            self._runtime.engine.reset_mm_cache()
+            self._engine.reset_mm_cache()
 
     def get_metrics(self) -> list[Metric]:
-        return [
-            Metric(f"vllm:{name}", value) for name, value in self._runtime.engine.metrics().items()
-        ]
+        return [Metric(f"vllm:{name}", value) for name, value in self._engine.metrics().items()]
 
     def _run(
         self,
-        batch: list[Any],
-        plan: Callable[[Any, RequestScope], PlannedPrompt],
-        params: Any,
-        loras: Any,
+        plans: Sequence[Callable[[], PlannedPrompt]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        runtime = self._runtime
-        params, loras = (
-            _one_each("sampling_params", params, len(batch)),
-            _one_each("lora_request", loras, len(batch)),
-        )
-        with self._lock, RequestScope() as scope:
-            for lora in {
-                lora for lora in loras if isinstance(lora, LoRARequest) and lora.load_inplace
-            }:
-                runtime.engine.adapters.forget(runtime.chooser.folder(lora.path, afresh=True))
-            jobs = []
-            # A bad adapter is refused now, before any work starts.
-            vision_digest = cache(
-                lambda folders: runtime.engine.adapters.load(folders).vision_digest
-            )
-            for index, (prompt, asked, lora) in enumerate(zip(batch, params, loras, strict=True)):
-                try:
-                    jobs.append(job := CheckedRequest(runtime, plan(prompt, scope), asked, lora))
-                    digest = vision_digest(job.adapters)
-                    for *_, source in job.prompt.images:
-                        check_adapter(source, digest)
-                except InputError as error:
-                    raise InputError(
-                        f"Prompt {index + 1}: {error}" if len(batch) > 1 else str(error)
-                    ) from None
-
+        params = _one_for_each("sampling_params", sampling_params, len(plans))
+        loras = _one_for_each("lora_request", lora_request, len(plans))
+        with self._lock:
+            requests = self._runtime.prepare(list(map(RawRequest, plans, params, loras)))
+            self._load_adapters(requests)
+            request_ids = [next(self._request_ids) for _ in requests]
+            # The map is lazy, so a request's tiles are cut only when the engine has room for it.
+            outputs = self._engine.run(map(CheckedRequest.build, requests, request_ids))
             finished = {}
-            with _progress_bar(len(jobs), show_progress) as advance:
-                ids = list(itertools.islice(self._request_ids, len(jobs)))
-                outputs = runtime.engine.run(map(CheckedRequest.request, jobs, ids))
-                with closing(outputs):  # so that Ctrl-C frees the engine at once
-                    for output in outputs:
-                        finished[output.request_id] = output
-                        advance()
-        return [finished[request_id] for request_id in ids]
+            # Closing the outputs frees the engine at once after Ctrl-C.
+            with _progress_bar(len(requests), show_progress) as advance, closing(outputs):
+                for output in outputs:
+                    finished[output.request_id] = output
+                    advance()
+        return [finished[request_id] for request_id in request_ids]
+
+    def _load_adapters(self, requests: list[CheckedRequest]) -> None:
+        """Loads each adapter once, so that a bad one is refused before any work starts."""
+        for request in requests:
+            if request.lora and request.lora.load_inplace:
+                self._engine.adapters.forget(request.adapters[-1])
+        vision_digests: dict[tuple[Path, ...], bytes] = {}
+        for index, request in enumerate(requests):
+            with numbered_errors(index, len(requests)):
+                if request.adapters not in vision_digests:
+                    adapter = self._engine.adapters.load(request.adapters)
+                    vision_digests[request.adapters] = adapter.vision_digest
+                request.check_embeddings(vision_digests[request.adapters])
 
 
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+def _prompt_batch(prompts: object) -> list[Any]:
+    """Tells one prompt from a list of them. A list of integers is one prompt, given as ids."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    batch = checks.items("prompts", prompts)
+    # A tensor's scalars count as integers. Its rows have __index__ too, but they have a shape.
+    if batch and hasattr(batch[0], "__index__") and not getattr(batch[0], "shape", ()):
+        return [batch]
+    return batch
+
+
+def _one_for_each(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -230,14 +221,15 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
 
 @contextmanager
 def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[], None]]:
-    """Redraws as requests finish: a refresh thread would contend with the engine for the GIL."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns,
+    """Yields a function that advances the bar by one."""
+    bar = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
         console=Console(stderr=True),
-        auto_refresh=False,
+        auto_refresh=False,  # A thread that refreshes it would take the GIL from the engine.
         redirect_stdout=False,
         disable=not shown,
-    ) as bar:
+    )
+    with bar:
         task = bar.add_task("Prompts", total=total)
         yield lambda: bar.update(task, advance=1, refresh=True)

@@ -4,8 +4,8 @@ from lorgnette.core.sampling import (
     RepetitionDetectionParams,
     RequestOutputKind,
     SamplingParams,
-    StructuredOutputsParams,
 )
+from lorgnette.core.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "RepetitionDetectionParams",

@@ -7,9 +7,12 @@ import sys
 
 import pytest
 
+from lorgnette import EngineArgs
 from lorgnette.cli import flags, serve
 from lorgnette.cli.main import main
 from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
+from lorgnette.core.option import declared_options
 
 HARMLESS = [
     "--enable-lora", "--enable-tower-connector-lora", "--enable-lora-embedding-modules", "--trust-remote-code",
@@ -17,12 +20,12 @@ HARMLESS = [
     "--no-enable-chunked-prefill", "--async-scheduling", "--block-size 16", "--mm-processor-cache-type shm",
     "--mm-encoder-tp-mode data", "--skip-mm-profiling", "--attention-backend FLASH_ATTN",
     """--compilation-config '{"mode": 3}'""", "-cc.mode=3", "-O3", "-O 2", "--disable-custom-all-reduce",
-    "--disable-log-stats", "--enable-log-requests", "--swap-space 4", "--disable-log-requests",
+    "--disable-log-stats", "--enable-log-requests", "--swap-space 4", "--enable-mm-embeds", "--disable-log-requests",
 ]  # fmt: skip
 REFUSED = [
     "--data-parallel-size 2", "--kv-cache-dtype fp8", "--scheduling-policy priority", "--logits-processors a.B c.D",
     "--lora-target-modules q_proj v_proj", "--tool-call-parser hermes", "--reasoning-parser qwen3",
-    "--enable-mm-embeds", """--kv-transfer-config '{"kv_role": "kv_both"}'""", "--middleware a.b", "--runner pooling",
+    "--enable-prompt-embeds", """--kv-transfer-config '{"kv_role": "kv_both"}'""", "--middleware a.b", "--runner pooling",
     "--enable-auto-tool-choice", "--trust-request-chat-template",
 ]  # fmt: skip
 
@@ -41,7 +44,7 @@ def clean_environment(monkeypatch):
 def read(line):
     parser = argparse.ArgumentParser()
     serve.register(parser.add_subparsers())
-    args, settings = serve.read_options(
+    args, settings, _ = serve.read_options(
         parser.parse_args(flags.normalize(["serve", *shlex.split(line)]))
     )
     return {
@@ -55,7 +58,7 @@ def read(line):
         ("--model m", {}),
         ("m -tp 2 -pp 3 --device cuda:1", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cuda:1"}),
         ("m -tp 1 -pp 1 -dp 1 -q None --kv-cache-dtype auto --scheduling-policy fcfs --runner generate", {}),
-        ("m --no-enable-mm-embeds --no-enable-auto-tool-choice", {}),
+        ("m --no-enable-prompt-embeds --no-enable-auto-tool-choice", {}),
         ("m --max-model-len auto", {}),
         ("m --max-model-len -1", {}),
         ("--max_model_len=8k m", {"max_model_len": 8000}),
@@ -102,6 +105,7 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
         ("", "Name the model"),
         ("m --port 70000", "--port"),
         ("m --api-key ''", "empty"),
+        ("m --ssl-certfile ''", "turn https off"),
         ("m --lora-modules a", "name=path"),
         ("m --lora-modules a=b a=c", "each name once"),
         ("m --limits.prompts", "needs a value"),
@@ -154,6 +158,101 @@ def test_a_config_file_gives_way_to_flags(tmp_path):
         path.write_text(content)
         with pytest.raises(InputError, match=r"serve\.yaml"):
             read(f"m --config {path}")
+
+
+@pytest.fixture
+def config(tmp_path):
+    def read_config(content):
+        (tmp_path / "serve.yaml").write_text(content)
+        return read(f"m --config {tmp_path / 'serve.yaml'}")
+
+    return read_config
+
+
+@pytest.mark.parametrize("value", ["", "#Xk29", "[]", "null", "~", "''", "' '", "[a, null]", "&k"])
+def test_an_empty_key_in_a_config_is_refused(config, value):
+    with pytest.raises(InputError, match="empty"):
+        config(f"api-key: {value}")
+
+
+def test_an_empty_key_in_the_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(InputError, match="VLLM_API_KEY is set but empty"):
+        read("m")
+    assert read("m --api-key k")["api_key"] == ["k"]
+
+
+@pytest.mark.parametrize("flag", ["ssl-certfile", "ssl-keyfile", "allowed-media-domains"])
+def test_a_blank_protection_in_a_config_is_refused(config, flag):
+    with pytest.raises(InputError, match="protect nothing"):
+        config(f"{flag}: #value")
+    assert config(f"{flag}: null") == read("m")
+
+
+def test_another_blank_value_takes_its_default_with_a_notice(config, caplog):
+    assert config("served-model-name: #1") == read("m")
+    assert "served_model_name is empty" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["0123", "1.10", "1_000", "0x1F", "1e3", "12:30", "no", "on", "2026-01-02", ".inf", "-a_b"],
+)
+def test_text_in_a_config_stays_as_typed(config, text):
+    found = config(
+        f"api-key: {text}\nserved-model-name: [a, {text}]\nrevision: {text}\n"
+        f"lora-modules:\n  - name: {text}\n    path: {text}\n"
+    )
+    assert (found["api_key"], found["served_model_name"]) == ([text], ["a", text])
+    assert (found["revision"], found["lora_modules"]) == (text, {text: text})
+
+
+def test_numbers_and_switches_in_a_config_are_read_as_people_mean_them(config):
+    found = config(
+        "port: 0800\nmax-num-seqs: 010\nenforce-eager: yes\nno-speculation: true\nhf-token: true\n"
+        "limits.choices: 2\nlimits: {compile_seconds: 0.50}\n"
+        "default-chat-template-kwargs: {code: 0123, day: 2026-01-02, 7: off}\n"
+    )
+    assert (found["port"], found["max_num_seqs"]) == (800, 10)
+    assert (found["enforce_eager"], found["speculation"], found["hf_token"]) == (True, False, True)
+    assert found["limits"] == {"choices": 2, "compile_seconds": 0.5}
+    variables = {"code": "0123", "day": "2026-01-02", "7": False}
+    assert found["default_chat_template_kwargs"] == variables
+
+
+@pytest.mark.parametrize("second", ["api-key", "api_key"])
+def test_a_flag_given_twice_in_a_config_gets_a_notice(config, caplog, second):
+    assert config(f"api-key: a\n{second}: b")["api_key"] == ["b"]
+    assert "more than once" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prot: 1", "Did you mean port"),
+        ("port: eighty", "port must be a number"),
+        ("enforce-eager: maybe", "true or false"),
+        ("limits: 3", "must be a mapping"),
+        ("revision: [a, b]", "takes one value"),
+    ],
+)
+def test_a_bad_value_in_a_config_is_named(config, content, message):
+    with pytest.raises(InputError, match=message):
+        config(content)
+
+
+def test_a_configs_syntax_error_does_not_quote_the_key(config):
+    with pytest.raises(InputError, match="line 1") as refusal:
+        config("api-key: secret: x")
+    assert "secret" not in str(refusal.value)
+
+
+def test_help_describes_every_engine_flag_and_limit(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    shown = "".join(capsys.readouterr().out.split())
+    for declared in (declared_options(EngineArgs) | declared_options(Limits)).values():
+        assert "".join(declared.help.split()) in shown
 
 
 def test_help_imports_no_torch():

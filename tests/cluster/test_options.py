@@ -91,7 +91,7 @@ def test_paths_become_absolute_and_hub_ids_stay(tmp_path, monkeypatch):
         ("convert a.pdf --replicas 0 --ray", "replicas"),
         ("convert a.pdf --device cuda:1 --ray", "Ray chooses"),
         ("convert --ray a.pdf b.pdf", "put --ray last"),
-        ("convert a.pdf --ray ray://head:10001", "neither auto nor HOST:PORT"),
+        ("convert a.pdf --ray ray://head:10001", "HOST:PORT"),
         ("serve m --replicas 2", "Add --ray"),
         ("serve --ray org/model", "put --ray last"),
         ("serve m --ray --uds s", "Unix socket"),
@@ -109,8 +109,9 @@ def test_refusals(line, words, capsys):
     ("args", "words"),
     [
         ({"port": 1}, "http_options"),
-        ({"colour": 1}, "--colour"),
-        ({"max_num_seqs": "x"}, "not valid"),
+        ({"colour": 1}, "colour is not a flag"),
+        ({"max_num_seqs": "x"}, "max_num_seqs must be a number"),
+        ({"api_key": None}, "api_key is empty"),
     ],
 )
 def test_the_builder_refuses(args, words):

@@ -8,7 +8,10 @@ import torch
 
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import HARMLESS, REFUSED
+from lorgnette.core.limits import Limits
+from lorgnette.core.option import declared_options
+from lorgnette.core.vllm_options import HARMLESS, REFUSED
+from lorgnette.server.settings import Settings
 
 
 def test_harmless_options_give_one_notice(caplog):
@@ -22,7 +25,7 @@ def test_harmless_options_give_one_notice(caplog):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refused_option_passes_only_at_its_default(name):
-    for default in (None, *REFUSED[name][0]):
+    for default in (None, *REFUSED[name].inert_values):
         EngineArgs("m", **{name: default})
     with pytest.raises(InputError, match=f"{name} is not supported"):
         EngineArgs("m", **{name: 2})
@@ -78,6 +81,24 @@ def test_the_manual_names_every_option():
         field.name for kind in (EngineArgs, SamplingParams) for field in dataclasses.fields(kind)
     ]
     assert [name for name in [*honoured, *HARMLESS, *REFUSED] if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize("declaring", [EngineArgs, Limits, SamplingParams, Settings])
+def test_a_default_is_within_its_own_range(declaring):
+    for name, declared in declared_options(declaring).items():
+        if declared.default is not None and name != "device":
+            assert declared.check(name, declared.default) == declared.default
+
+
+def test_a_default_is_not_shared_between_instances():
+    EngineArgs("m").hf_overrides["key"] = 1
+    assert EngineArgs("m").hf_overrides == {}
+
+
+def test_the_manual_names_every_limit():
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "security.md").read_text(encoding="utf-8")
+    assert [name for name in declared_options(Limits) if f"`{name}`" not in manual] == []
 
 
 def test_importing_the_package_leaves_torch_alone():

@@ -44,7 +44,7 @@ def mixed(every_form):
 )
 def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
     llm = start(tiny_vlm, device="cuda", dtype=dtype)
-    assert dtype.replace("auto", "bfloat16") in llm._runtime.engine.description
+    assert dtype.replace("auto", "bfloat16") in llm._engine.description
     assert_near(logprobs(llm, mixed), logprobs(exact, mixed), tolerance)
 
 
@@ -53,10 +53,10 @@ def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
 )
 def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mixed):
     llm = start(tiny_vlm, **ON_GPU)
-    assert "interpreter" in llm._runtime.engine.description
+    assert "interpreter" in llm._engine.description
     for asked in mixed[:4], mixed[1:4]:  # both in the buffers for four rows
         assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
-    assert len(llm._runtime.engine._layers._captures) == 1
+    assert len(llm._engine._layers._captures) == 1
 
 
 def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, every_form):
@@ -65,8 +65,8 @@ def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, 
     for loras in [None, a, b, c], [c, None, a], [b, d, a], [a], [None], [d, a, b]:
         asked = [(lora, []) for lora in loras]
         assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
-        llm._runtime.engine._layers._ops._table.cache_clear()  # a graph must keep its own
-        captured.append(len(llm._runtime.engine._layers._captures))
+        llm._engine._layers._ops._table.cache_clear()  # a graph must keep its own
+        captured.append(len(llm._engine._layers._captures))
     assert captured == [1, 1, 2, 3, 4, 4]
     assert gpu is None or (gpu.captures, gpu.replays) == (4, 12)
 
@@ -74,7 +74,7 @@ def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, 
 def test_enforce_eager_captures_nothing(gpu, tiny_lm):
     llm = start(tiny_lm, **ON_GPU, enforce_eager=True)
     assert_near(logprobs(llm, [(None, [])]), logprobs(start(tiny_lm, **EXACT), [(None, [])]), 1e-4)
-    assert not llm._runtime.engine._layers._captures
+    assert not llm._engine._layers._captures
 
 
 @pytest.mark.slow_without_gpu
@@ -82,7 +82,7 @@ def test_a_graph_does_not_keep_an_evicted_adapter(gpu, tiny_vlm, every_form):
     llm, held = start(tiny_vlm, **ON_GPU, max_loras=1, max_cpu_loras=1), []
     for lora in every_form[:2]:
         logprobs(llm, [(lora, []), (None, [])])
-        held.append(weakref.ref(next(iter(llm._runtime.engine.adapters.held))))
+        held.append(weakref.ref(next(iter(llm._engine.adapters.held))))
     gc.collect()
     assert [bool(adapter()) for adapter in held] == [False, True]
 
@@ -102,7 +102,7 @@ def test_tiles_of_one_adapter_are_encoded_together(
     llm = start(tiny_vlm, **ON_GPU)
     assert_near(logprobs(llm, asked), expected, 1e-4)
     assert seen == passes
-    assert llm._runtime.engine.metrics()["mm_cache_hits"] == 0
+    assert llm._engine.metrics()["mm_cache_hits"] == 0
 
 
 def test_a_pass_that_runs_out_of_memory_fails_no_request(gpu, tiny_vlm, exact, monkeypatch):
@@ -156,7 +156,7 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
         ]
 
     assert list(map(told, found)) == list(map(told, expected))
-    metrics = llm._runtime.engine.metrics()
+    metrics = llm._engine.metrics()
     assert 0 < metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
 
 
@@ -172,8 +172,8 @@ def test_logits_stay_on_the_device(fake_cuda, tiny_lm):
 
 def test_nan_fails_its_request_alone(gpu, tiny_lm):
     llm = start(tiny_lm, **ON_GPU)
-    llm._runtime.engine.model.decoder.embedding.base.weight[
-        llm._runtime.family.checkpoint.token_id("~")
+    llm._engine.model.decoder.embedding.base.weight[
+        llm._frontend.family.checkpoint.token_id("~")
     ] = torch.nan
     outputs = llm.generate(["~", "a"], replace(FORCED, logprobs=None), use_tqdm=False)
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
@@ -181,8 +181,8 @@ def test_nan_fails_its_request_alone(gpu, tiny_lm):
 
 def test_a_gpu_is_chosen_when_there_is_one(gpu, tiny_lm, monkeypatch):
     monkeypatch.delenv("LORGNETTE_DEVICE")
-    assert "CUDA" in start(tiny_lm)._runtime.engine.description
-    assert "CPU" in start(tiny_lm, device="cpu")._runtime.engine.description
+    assert "CUDA" in start(tiny_lm)._engine.description
+    assert "CPU" in start(tiny_lm, device="cpu")._engine.description
 
 
 @pytest.mark.slow_without_gpu
@@ -205,9 +205,7 @@ def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
 
     def cache_bytes(gibibytes, **options):
         share = gibibytes * 2**30 / total
-        engines.append(
-            LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._runtime.engine
-        )
+        engines.append(LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._engine)
         return engines[-1].scheduler.pool.size * 16 * 2 * 2 * 48 * 2
 
     smaller, larger = cache_bytes(2.75), cache_bytes(3)
@@ -224,7 +222,7 @@ def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
 
 def test_an_older_gpu_never_falls_back_to_float16(fake_cuda, tiny_lm, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    assert "float32" in start(tiny_lm, device="cuda")._runtime.engine.description
+    assert "float32" in start(tiny_lm, device="cuda")._engine.description
     with pytest.raises(ValueError, match="no bfloat16"):
         start(tiny_lm, device="cuda", dtype="bfloat16")
 

@@ -44,7 +44,14 @@ def test_a_batch_of_mixed_settings(gpu, varied):
             chance.randrange(12),
         )
         ours, theirs = (
-            Sampler(params, [2, 4], seed=seed, index=0, stop_ids=[1], tokenizer=TOKENIZER)
+            Sampler(
+                params,
+                [2, 4],
+                seed=seed,
+                index=0,
+                stop_ids=[1],
+                bad_words=[tuple(TOKENIZER.encode(word).ids) for word in params.bad_words],
+            )
             for _ in "12"
         )
         draws.append(ours.plan(SIZE, answer[:cut], answer[cut:]))
@@ -55,9 +62,7 @@ def test_a_batch_of_mixed_settings(gpu, varied):
 
 def test_logprobs_are_the_models_own(gpu):
     logits, tops = (torch.randn(6, SIZE) * 4).round(), [None, 0, 3, 3, -1, 1000]
-    sampler = Sampler(
-        SamplingParams(logit_bias={9: 100}), [], seed=0, index=0, stop_ids=[], tokenizer=TOKENIZER
-    )
+    sampler = Sampler(SamplingParams(logit_bias={9: 100}), [], seed=0, index=0, stop_ids=[])
     edits = sampler.plan(SIZE, []).edits
     draws = [
         Draw(SamplingParams(), 0.5, edits, 17 if i == 3 else None, top, TOKENIZER)
@@ -81,9 +86,7 @@ def test_logprobs_are_the_models_own(gpu):
 def test_a_broken_row_draws_nothing_and_harms_no_other(gpu, options):
     logits = torch.zeros(4, SIZE)
     logits[:, 7], logits[0, 100], logits[1, 100], logits[2] = 50, torch.nan, torch.inf, -torch.inf
-    sampler = Sampler(
-        SamplingParams(**options), [], seed=0, index=0, stop_ids=[], tokenizer=TOKENIZER
-    )
+    sampler = Sampler(SamplingParams(**options), [], seed=0, index=0, stop_ids=[])
     assert [each.token for each in draw_rows(on_device(logits), [sampler.plan(SIZE, [])] * 4)] == [
         None,
         None,

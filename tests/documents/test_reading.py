@@ -15,7 +15,7 @@ from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import inspect
 from lorgnette.documents.transcript import Transcript
 from lorgnette.inputs.frontend import Frontend
-from lorgnette.llm import Runtime
+from runtimes import Runtime
 
 
 def sentences(seed, count):
@@ -50,7 +50,7 @@ GOOD = tagged(LINES)
 @pytest.fixture(scope="module")
 def front(tiny_vlm):
     front = Frontend(EngineArgs(tiny_vlm))
-    front.max_model_len, front.family.page = 1024, replace(front.family.page, markup="doctags")
+    front.family.page = replace(front.family.page, markup="doctags")
     return front
 
 
@@ -72,13 +72,15 @@ def read(front, tmp_path):
             )
             while not isinstance(job := reading.advance(steps, output), Transcript):
                 whole = answers[min(len(jobs), len(answers) - 1)]
-                cut = next((n for n in range(100, len(whole), 100) if job.watch(whole[:n])), None)
+                cut = next(
+                    (n for n in range(100, len(whole), 100) if job.is_looping(whole[:n])), None
+                )
                 score = None if job.params.logprobs is None else 10 * logprob
                 answer = CompletionOutput(
                     0, whole[:cut], [0] * 10, score, finish_reason="repetition" if cut else end
                 )
                 output = RequestOutput("", None, [], None, [answer], True)
-                jobs.append((job.prompt.images[0][2], len(answer.text)))
+                jobs.append((job.plan_prompt().images[0][2], len(answer.text)))
         return job, jobs
 
     return read
@@ -189,15 +191,15 @@ def test_without_evidence_a_page_that_the_model_is_unsure_of_is_tried_upside_dow
 def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
     runtime = Runtime(EngineArgs(tiny_vlm))
     job = reading.page_job(
-        runtime, Image.new("RGB", (9, 9)), SamplingParams(max_tokens=500, ignore_eos=True)
+        runtime.frontend, Image.new("RGB", (9, 9)), SamplingParams(max_tokens=500, ignore_eos=True)
     )
-    job.watch = lambda answer: len(answer) > 40
-    (answer,) = next(runtime.engine.run([job.request("a")])).outputs
+    (job,) = runtime.prepare([replace(job, is_looping=lambda answer: len(answer) > 40)])
+    (answer,) = next(runtime.engine.run([job.build("a")])).outputs
     assert answer.finish_reason == "repetition" and len(answer.token_ids) <= 96
 
 
 @pytest.mark.parametrize(
-    "step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.CheckedRequest.request"]
+    "step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.CheckedRequest.build"]
 )
 def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, step):
     original, faults = pkgutil.resolve_name(step), [MemoryError()]

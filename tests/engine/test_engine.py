@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from lorgnette import EngineArgs, SamplingParams
-from lorgnette.llm import Runtime
+from runtimes import Runtime
 from tiny import picture
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)

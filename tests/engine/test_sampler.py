@@ -12,8 +12,9 @@ WORDS.pre_tokenizer = pre_tokenizers.Whitespace()
 
 
 def sampler(prompt=(), seed=0, index=0, **options):
+    bad_words = [tuple(WORDS.encode(word).ids) for word in options.get("bad_words", ())]
     return Sampler(
-        SamplingParams(**options), prompt, seed=seed, index=index, stop_ids=[0], tokenizer=WORDS
+        SamplingParams(**options), prompt, seed=seed, index=index, stop_ids=[0], bad_words=bad_words
     )
 
 

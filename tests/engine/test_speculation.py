@@ -9,9 +9,9 @@ from examples.make_page import pdf, text
 from lorgnette import EngineArgs, SamplingParams, convert
 from lorgnette.engine.drafts import Drafter, Vocabulary
 from lorgnette.engine.engine import Engine
-from lorgnette.llm import Runtime
 from lorgnette.sampling_params import StructuredOutputsParams
 from oracle import conversation
+from runtimes import Runtime
 from tiny import make_tokenizer, picture
 
 LETTERS = StructuredOutputsParams(

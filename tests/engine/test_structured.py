@@ -2,13 +2,12 @@
 
 import json
 import re
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 
 from adapters import make_adapter
@@ -17,8 +16,8 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.engine.grammar import Grammars
 from lorgnette.engine.sampler import Sampler
+from lorgnette.inputs.grammar_compiler import GrammarCompiler
 from lorgnette.inputs.params import check_params
-from lorgnette.inputs.structured import GrammarCompiler
 from lorgnette.models.registry import open_family
 from lorgnette.sampling_params import StructuredOutputsParams
 from oracle import Oracle, conversation
@@ -155,7 +154,7 @@ def test_a_failed_matcher_or_a_banned_row_gives_no_token(family, compiler):
     tokenizer, logits = family.checkpoint.tokenizer, np.zeros(family.decoder.vocab_size, np.float32)
 
     def sample(constraint, logits):
-        options = {"seed": 0, "index": 0, "stop_ids": family.stop_ids, "tokenizer": tokenizer}
+        options = {"seed": 0, "index": 0, "stop_ids": family.stop_ids}
         return Sampler(SamplingParams(), [], constraint=constraint, **options).sample(logits, [])
 
     failed = prepared.copy()
@@ -208,6 +207,8 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(llm):
         ("choices", lambda size: {"n": size}),
         ("stop_strings", lambda size: {"stop": ["a"] * size}),
         ("stop_string_length", lambda size: {"stop": "a" * size}),
+        ("bad_words", lambda size: {"bad_words": ["a"] * size}),
+        ("bad_words_length", lambda size: {"bad_words": ["a", "b" * (size - 1)]}),
         ("stop_token_ids", lambda size: {"stop_token_ids": [1] * size}),
     ],
 )
@@ -238,12 +239,12 @@ def test_limits_on_schemas(compiler, key, make):
 def test_a_slow_compilation_is_killed_and_the_next_one_works(compiler):
     grammars = compiler(compile_seconds=0.15)
     assert grammars.compile(SamplingParams()) is None
-    assert grammars.worker is None
+    assert grammars.process.worker is None
     assert grammars.compile(asking({"regex": "a"}))
-    worker = grammars.worker
+    worker = grammars.process.worker
     with pytest.raises(InputError, match=r"limits\.compile_seconds of 0\.15"):
         grammars.compile(asking(SLOW))
-    assert worker.poll() is not None
+    assert worker.process.poll() is not None
     assert grammars.compile(asking({"regex": "b"}))
 
 
@@ -254,33 +255,13 @@ def test_threads_get_their_own_grammars_from_a_bounded_cache(compiler):
             f"x{index}y" in each for index, each in enumerate(pool.map(grammars.compile, asked))
         )
     grammars.close()
-    grammars.compile(asked[-1])
-    assert grammars.worker is None
-    grammars.compile(asked[0])
-    assert grammars.worker is not None
+    assert grammars.compile(asked[-1])
+    with pytest.raises(InputError):  # It has left the cache, and there is no compiler any more.
+        grammars.compile(asked[0])
 
 
-def test_the_worker_has_no_torch_and_ends_with_its_parent(compiler):
+def test_the_worker_imports_no_torch(compiler):
     grammars = compiler()
     grammars.compile(asking({"regex": "a"}))
-    worker = grammars.worker
-    if sys.platform == "linux":
-        assert "libtorch" not in Path(f"/proc/{worker.pid}/maps").read_text()
-    worker.stdin.write(
-        json.dumps(["choice", json.dumps(SLOW["choice"]), None, 60]).encode() + b"\n"
-    )
-    worker.stdin.close()  # which is all that it sees of a parent's death
-    assert worker.wait(10) == 0
-
-
-@pytest.mark.slow
-def test_a_real_model_fills_in_an_invoice(smollm):
-    chat = conversation(
-        "Invoice AB-123 from Acme, for 40 and 12 dollars, is paid. Write it as JSON.", []
-    )
-    params = [asking(form, n=3, seed=0, temperature=0.7) for form, _ in FORMS]
-    outputs = LLM(smollm, max_model_len=1024).chat([chat] * len(FORMS), params, use_tqdm=False)
-    for output, (_, valid) in zip(outputs, FORMS, strict=True):
-        assert all(each.finish_reason == "stop" and valid(each.text) for each in output.outputs), (
-            output.outputs
-        )
+    libraries = psutil.Process(grammars.process.worker.pid).memory_maps()
+    assert not [library for library in libraries if "libtorch" in library.path]

@@ -23,9 +23,9 @@ from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
 from lorgnette.core.batch import Routing
 from lorgnette.core.prompt import PromptImage, Tile
-from lorgnette.engine.detokenizer import special_tokens
-from lorgnette.llm import Runtime
+from lorgnette.core.tokens import special_tokens
 from oracle import Oracle, conversation
+from runtimes import Runtime
 from tiny import picture
 
 
@@ -180,7 +180,7 @@ def test_adapters_match_peft(reference, exact, adapters, part):
 @pytest.mark.parametrize("part", [None, "all"])
 def test_the_native_path_is_close_to_float32(exact, native, adapters, part):
     expected, found = (
-        ours(runtime, "several", adapters[part][0]) for runtime in (exact, native._runtime)
+        ours(runtime, "several", adapters[part][0]) for runtime in (exact, Runtime.of(native))
     )
     assert (found - expected).norm() / expected.norm() < 0.05
 
@@ -206,7 +206,7 @@ def mixed_batch(adapters):
 def test_two_processes_match_one(reference, adapters, kind, dtype):
     options = {"dtype": dtype, "max_num_batched_tokens": 37}  # which cuts images
     one, two = (start(reference.folder, **options, **{kind: size}) for size in (1, 2))
-    family = two._runtime.family
+    family = two._frontend.family
     assert {2 * (layer + 0.5) > family.decoder.layers for layer in family.deepstack_layers} in (
         set(),
         {False, True},
@@ -290,7 +290,7 @@ def test_text_right_after_an_image(reference, adapters, solo):
 
 
 def test_placeholders_equal_encoded_rows_at_any_size(native):
-    family, blank = native._runtime.family, picture(1, 1).convert("L")
+    family, blank = native._frontend.family, picture(1, 1).convert("L")
     sides = st.integers(1, 100) | st.integers(1, 10_000)
 
     # Every size is planned, and the first of each layout is encoded.
@@ -313,7 +313,7 @@ def test_placeholders_equal_encoded_rows_at_any_size(native):
             ].tensor.shape
         elif plan.layout not in rows:
             rows[plan.layout] = encode_as(
-                native._runtime, blank.resize((500, 500)).convert("RGB"), plan
+                Runtime.of(native), blank.resize((500, 500)).convert("RGB"), plan
             ).shape
         assert rows[plan.layout] == (len(plan.embedded), family.feature_width)
 

@@ -11,10 +11,10 @@ from adapters import make_adapter, read_tensors
 from families import granite
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.core.errors import CheckpointError, InputError
-from lorgnette.llm import Runtime
 from lorgnette.lora.request import LoRARequest
 from lorgnette.models.registry import open_family
 from oracle import conversation
+from runtimes import Runtime
 from tiny import picture
 
 IMAGES = [picture(70, 50)]

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +10,9 @@ from lorgnette import EngineArgs, SamplingParams
 from lorgnette.cli.main import main
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.inputs.frontend import Frontend
-from lorgnette.llm import Runtime
 from lorgnette.models.registry import open_family
 from oracle import conversation
+from runtimes import Runtime
 from tiny import picture
 
 
@@ -94,14 +93,16 @@ def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(
     reference, published, tmp_path, monkeypatch
 ):
     assert published.page.long_side == 1540
-    seen, chat_job = [], Frontend.chat_job
+    seen = []
+    plan_own_chat = Frontend.plan_own_chat
 
-    def record(front, messages, params, lora):
-        job = chat_job(front, messages, replace(params, max_tokens=2), lora)
-        seen.append((messages[0]["content"][0]["image_pil"].size, job.prompt.text))
-        return job
+    def record(frontend, messages):
+        seen.append(
+            (messages[0]["content"][0]["image_pil"].size, plan_own_chat(frontend, messages).text)
+        )
+        raise InputError("Only the prompt matters here.")
 
-    monkeypatch.setattr(Frontend, "chat_job", record)
+    monkeypatch.setattr(Frontend, "plan_own_chat", record)
     (tmp_path / "page.pdf").write_bytes(pdf(text(5, 10, "one", size=30), size=(200, 400)))
     main(["convert", str(tmp_path / "page.pdf"), "--model", str(reference.folder)])
     prompt = "<|im_start|>system<|im_end|>\n<|im_start|>user\n<|image_pad|><|im_end|>\n<|im_start|>assistant\n"

@@ -11,9 +11,9 @@ from adapters import make_adapter
 from families.ovis import CASES, FORMATTERS, best_grid
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.core.errors import CheckpointError, InputError
-from lorgnette.llm import Runtime
 from lorgnette.models.registry import open_family
 from oracle import conversation
+from runtimes import Runtime
 from tiny import picture
 
 ORIGINALS = {"ovis1.6-gemma2": "gemma2", "ovis1.6-llama": "llama", "ovis2": "qwen2"}

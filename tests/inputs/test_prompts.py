@@ -9,7 +9,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from lorgnette import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.engine.detokenizer import special_tokens
+from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.chat import ChatOptions
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PromptReader

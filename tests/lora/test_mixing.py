@@ -9,8 +9,8 @@ import pytest
 from adapters import make_adapter
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
-from lorgnette.llm import Runtime
 from oracle import Oracle, conversation
+from runtimes import Runtime
 from tiny import picture
 
 PARAMS = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=1)
@@ -137,7 +137,7 @@ def test_the_least_recently_used_adapter_is_freed(tiny_vlm, folders):
     held = {}
     for name in "tower", "decoder", "tower", "all":
         answers(llm, folders, [(name, 0)])
-        held.setdefault(name, weakref.ref(llm._runtime.engine.adapters.load([folders[name]])))
+        held.setdefault(name, weakref.ref(llm._engine.adapters.load([folders[name]])))
     gc.collect()
     assert [name for name, adapter in held.items() if adapter()] == ["tower", "all"]
 

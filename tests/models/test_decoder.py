@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 from lorgnette import EngineArgs
 from lorgnette.core.batch import Batch, BlockTables, DeepstackImage, Routing
 from lorgnette.core.prompt import Prompt
-from lorgnette.llm import Runtime
 from lorgnette.models.registry import load_model, open_family
 from lorgnette.ops.native import Native
 from lorgnette.ops.reference import Reference
+from runtimes import Runtime
 from tiny import save_lm
 
 LLAMA3 = {

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from lorgnette import EngineArgs, SamplingParams
-from lorgnette.llm import Runtime
 from lorgnette.models.registry import open_family
 from oracle import Oracle, conversation
+from runtimes import Runtime
 from tiny import picture
 
 

@@ -6,8 +6,8 @@ import pypdfium2
 import pytest
 
 from lorgnette import EngineArgs, SamplingParams
-from lorgnette.llm import Runtime
 from oracle import Oracle, conversation
+from runtimes import Runtime
 
 ONE_TILE = {"do_image_splitting": False}
 CONVERT = "Convert this page to docling."

@@ -34,7 +34,7 @@ def split(tensor, pipeline):
 
 
 def workers(llm):
-    return [psutil.Process(each.pid) for each in llm._runtime.engine._layers.workers.processes]
+    return [psutil.Process(each.pid) for each in llm._engine._layers.workers.processes]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     with gpus(tensor * pipeline):
         llm = start(folder, dtype="float32", device="cuda", **split(tensor, pipeline))
         assert_near(logprobs(llm, asked), expected, 1e-4)
-        assert llm._runtime.engine._layers._stage._captures
+        assert llm._engine._layers._stage._captures
 
 
 def test_biases_and_an_mlp_of_odd_width(tmp_path):
@@ -115,7 +115,7 @@ def test_adapters_that_are_evicted_replaced_or_deleted(tiny_vlm, every_form, tmp
         assert torch.equal(
             logprobs(two, [(LoRARequest("same", 1, tmp_path), [])]), logprobs(one, [(lora, [])])
         )
-    assert len(two._runtime.engine._layers._numbers) == 1
+    assert len(two._engine._layers._numbers) == 1
 
 
 def test_sizes_that_do_not_fit_are_refused_with_those_that_do(tiny_lm, docling):
@@ -154,7 +154,7 @@ def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(
     llm = LLM(
         tiny_lm, **split(tensor, pipeline)
     )  # whose patience of ten minutes would outlast the suite
-    team, scratch = workers(llm), llm._runtime.engine._layers.workers.scratch
+    team, scratch = workers(llm), llm._engine._layers.workers.scratch
     at_pass(monkeypatch, 3, team[victim].kill)
     for _ in range(2):
         with pytest.raises(EngineError, match=f"worker of rank {victim + 1}, which was killed"):
@@ -230,7 +230,7 @@ def test_a_server_ends_its_streams_and_itself_when_a_worker_dies(tiny_lm):
     with Server(tiny_lm, "-tp", 2) as server:
         family = server.children
         (worker,) = [
-            each for each in family if "lorgnette.engine.parallel.worker" in each.cmdline()
+            each for each in family if "lorgnette.engine.parallel.follower" in each.cmdline()
         ]
         stream = server.openai.completions.create(
             model=NAME,

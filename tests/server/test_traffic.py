@@ -45,7 +45,7 @@ if "serve" in sys.orig_argv:
 
     before(images, "_as_viewed", lambda image, _: fail(image.size == (13, 13), MemoryError))
     before(prompts.PromptReader, "cut", lambda _, prompt: fail(prompt.cache_salt == "cut"))
-    before(Channel, "send", lambda _, it: fail(hasattr(it, "prompt") and it.prompt.cache_salt == "send", MemoryError))
+    before(Channel, "send", lambda _, it, *__: fail(hasattr(it, "prompt") and it.prompt.cache_salt == "send", MemoryError))
 elif "lorgnette.process.worker" in sys.orig_argv:
     from lorgnette.engine import encoder, engine, request, runner
 

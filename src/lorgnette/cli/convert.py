@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lorgnette.cli.flags import add_ray
-from lorgnette.cluster import Cluster
-from lorgnette.core.options import DTYPES
+from lorgnette.cli.flags import add_options
+from lorgnette.cluster import Cluster, RayOptions
+from lorgnette.core.option import declared_options
 from lorgnette.documents import BATCH_PAGES, DEFAULT_MODEL
 
 _ENGINE = (
@@ -56,7 +56,6 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     add(
         "--dtype",
         default="auto",
-        choices=DTYPES,
         help="auto is fast, float32 exact; the others need a GPU",
     )
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -90,7 +89,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         help="pages read at once (default: %(default)s)",
     )
     add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
-    add_ray(add, "spread the pages over a Ray cluster")
+    add_options(add, declared_options(RayOptions), negatable=False)
     parser.set_defaults(run=run, ray=False)
 
 
@@ -100,7 +99,10 @@ def run(args: argparse.Namespace) -> int:
 
     options = Options(**{each.name: getattr(args, each.name) for each in fields(Options)})
     engine = engine_args(args.model, args.lora, **{name: getattr(args, name) for name in _ENGINE})
-    cluster, stdout = Cluster.of(args.ray, args.replicas, engine), sys.stdout
+    cluster, stdout = (
+        Cluster.of(RayOptions(args.ray, args.replicas), engine, "ray.data"),
+        sys.stdout,
+    )
     with (
         redirect_stdout(sys.stderr),  # Ray prints its news, such as a worker's death
         Conversion(args.inputs, options, engine, cluster.spread if cluster else None) as conversion,

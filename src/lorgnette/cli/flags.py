@@ -1,139 +1,176 @@
-"""vLLM's spelling of flags, turned into what argparse reads."""
+"""Flags, derived from the options' declarations and spelled as vLLM spells them."""
 
 import argparse
 import json
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lorgnette.cluster import is_address
 from lorgnette.core.errors import InputError
+from lorgnette.core.option import (
+    Choice,
+    Dict,
+    Integer,
+    Kind,
+    ListOf,
+    Number,
+    Option,
+    Switch,
+    Text,
+    TextOrTrue,
+)
 
-_SHORT = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-q": "--quantization",
-    "-sc": "--speculative-config",
-    "-cc": "--compilation-config",
-    "-O": "--optimization-level",
+# A parser's `add_argument`, or that of one of its groups.
+AddArgument = Callable[..., argparse.Action]
+
+_SHORT_FLAGS = {
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "quantization": "-q",
+    "speculative_config": "-sc",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+    "output": "-o",
 }
+# A flag, then perhaps the keys of a dict as in --limits.choices, then perhaps "=" and a value.
+_FLAG = re.compile(
+    r"(?P<flag>--[\w-]+|-[a-z]{1,2}|-O)(?:\.(?P<keys>[^=]+))?(?:=(?P<value>.*))?", re.DOTALL
+)
+_COUNT_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_options(add: AddArgument, options: Mapping[str, Option], *, negatable: bool) -> None:
+    """Adds a flag for each option. With `negatable`, every switch also has a --no- form.
+
+    Without it, a switch has only the form that changes its default.
+    """
+    for name, declared in options.items():
+        help_text = declared.help.replace("%", "%%")
+        if not isinstance(declared.kind, Switch):
+            if declared.default not in (None, "", [], {}):
+                help_text += f" Default: {declared.default}."
+            add_flag(add, name, declared.kind, help_text)
+        elif negatable:
+            default = " On by default." if declared.default else ""
+            add_flag(add, name, declared.kind, help_text + default)
+        elif declared.default:
+            help_text = f"Turn this off: {help_text}"
+            add(flag_of(f"no_{name}"), dest=name, action="store_false", help=help_text)
+        else:
+            add(flag_of(name), action="store_true", help=help_text)
+
+
+def add_flag(add: AddArgument, name: str, kind: Kind, help_text: str = argparse.SUPPRESS) -> None:
+    spellings = [flag_of(name)]
+    if name in _SHORT_FLAGS:
+        spellings.append(_SHORT_FLAGS[name])
+    add(*spellings, help=help_text, **_argparse_settings(kind))
+
+
+def _argparse_settings(kind: Kind) -> dict[str, Any]:
+    match kind:
+        case Switch():
+            return {"action": argparse.BooleanOptionalAction}
+        case Integer():
+            return {"type": count, "metavar": "N"}
+        case Number():
+            return {"type": float, "metavar": "X"}
+        case Text():
+            return {"metavar": kind.placeholder}
+        case TextOrTrue():
+            return {"nargs": "?", "const": True, "metavar": kind.placeholder}
+        case Choice():
+            return {"metavar": "{" + ",".join(kind.values) + "}"}
+        case ListOf():
+            return {"nargs": "+"} | _argparse_settings(kind.item)
+        case Dict():
+            return {"action": _MergeJson, "metavar": "JSON"}
+    return {"type": guess_value}
+
+
+def parse_word(kind: Kind, word: str) -> Any:
+    """Reads one word as the flag of this kind would. Raises ValueError if it cannot."""
+    parse = _argparse_settings(kind).get("type", str)
+    return parse(word)
 
 
 def normalize(words: Sequence[str]) -> list[str]:
-    """Underscores become dashes, `--a.b 1` becomes JSON, and a --config file's flags come first, so that others win."""
-    plain: list[str] = []
-    pending = iter(words)
-    from_file: list[str] = []
-    for word in pending:
-        if match := re.fullmatch(
-            r"(-O)(\d)|(--[\w-]+|-[a-z]{1,2}|-O)(?:\.([^=]+))?(?:=(.*))?", word, re.DOTALL
-        ):
-            flag, keys, value = match[1] or match[3], match[4], match[2] or match[5]
-            flag = _SHORT.get(flag, flag).replace("_", "-")
-            if keys or flag == "--config":
-                value = next(pending, None) if value is None else value
-                if value is None:
-                    raise InputError(f"{word} needs a value.")
-            if flag == "--config":
-                from_file += _read_config(Path(value))
-                continue
-            if keys:
-                nested = anything(value)
-                for key in reversed(keys.split(".")):
-                    nested = {key.replace("-", "_"): nested}
-                value = json.dumps(nested)
-            word = flag if value is None else f"{flag}={value}"
-        plain.append(word)
-    first_flag = next(
-        (index for index, word in enumerate(plain) if word.startswith("-")), len(plain)
-    )
-    return plain[:first_flag] + from_file + plain[first_flag:]
-
-
-def _read_config(path: Path) -> list[str]:
-    import yaml
-
-    try:
-        config = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read --config {path}: {error}") from None
-    if not isinstance(config, dict) or "config" in config:
-        raise InputError(
-            f"{path} must map flags to their values, like `port: 8000`, and name no other config."
-        )
-    return from_config(config)
-
-
-def from_config(config: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in config.items():
-        if isinstance(value, bool):
-            words.append(f"--{'' if value else 'no-'}{name}")
-        elif isinstance(value, list):
-            words += [f"--{name}", *map(_word, value)] if value else []
-        elif value is not None:
-            words.append(f"--{name}={_word(value)}")
-    return normalize(words)
-
-
-def _word(value: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
-
-
-def add_ray(add: Callable[..., Any], purpose: str) -> None:
-    text = f"{purpose}: auto, or the head's HOST:PORT (default: start a local Ray)"
-    add("--ray", nargs="?", const=True, type=_address, metavar="ADDRESS", help=text)
-    add(
-        "--replicas",
-        type=int,
-        metavar="N",
-        help="copies of the model, with --ray (default: fill the cluster)",
-    )
-
-
-def _address(word: str) -> str:
-    if not is_address(word):
-        raise argparse.ArgumentTypeError(
-            f"{word!r} is neither auto nor HOST:PORT. For a local Ray, put --ray last."
-        )
-    return word
-
-
-def count(text: str) -> int:
-    """8k is 8,000 and 8K is 8,192. "auto" is -1."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text)):
-        return -1 if text == "auto" else int(text)
-    unit: int = (1000 if match[2].islower() else 1024) ** ("kmgt".index(match[2].lower()) + 1)
-    return round(float(match[1]) * unit)
-
-
-def anything(text: str) -> Any:
-    if text == "None":  # how vLLM's launch lines leave a flag at its default
-        return None
-    for parse in json.loads, count:
-        try:
-            return text if text == "auto" else parse(text)
-        except ValueError:
+    """Rewrites what argparse cannot read: `--a_b` becomes `--a-b`, and `--a.b 1` becomes JSON."""
+    normalized = []
+    remaining = iter(words)
+    for word in remaining:
+        match = _FLAG.fullmatch(word)
+        if match is None:
+            normalized.append(word)
             continue
-    return text
+        flag = match["flag"].replace("_", "-")
+        value = match["value"]
+        if match["keys"]:
+            if value is None:
+                value = next(remaining, None)
+            if value is None:
+                raise InputError(f"{word} needs a value.")
+            value = json.dumps(nest(match["keys"], guess_value(value)))
+        normalized.append(flag if value is None else f"{flag}={value}")
+    return normalized
 
 
-class Merge(argparse.Action):
-    """A JSON object, laid over those given before it."""
+def nest(dotted_keys: str, value: Any) -> Any:
+    """Turns "a.b" and 1 into {"a": {"b": 1}}."""
+    for key in reversed(dotted_keys.split(".")):
+        value = {key.replace("-", "_"): value}
+    return value
+
+
+def count(word: str) -> int:
+    """Reads an integer, where 8k is 8,000 and 8K is 8,192. "auto" is -1."""
+    if word == "auto":
+        return -1
+    match = _COUNT_WITH_UNIT.fullmatch(word)
+    if match is None:
+        return int(word)
+    number, unit = match.groups()
+    base = 1000 if unit.islower() else 1024
+    multiplier: int = base ** ("kmgt".index(unit.lower()) + 1)
+    return round(float(number) * multiplier)
+
+
+def guess_value(word: str) -> Any:
+    """Reads a word whose type is not declared: as JSON, as a count like 8k, or else as text."""
+    if word == "None":  # This is how vLLM's launch lines leave a flag at its default.
+        return None
+    if _COUNT_WITH_UNIT.fullmatch(word):
+        return count(word)
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
+
+
+def merged(old: Any, new: Any) -> Any:
+    """Lays `new` over `old`. Where both are dicts, at any depth, the keys of both are kept."""
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    return old | {key: merged(old.get(key), value) for key, value in new.items()}
+
+
+class _MergeJson(argparse.Action):
+    """Takes a JSON object, and lays it over those given before with the same flag."""
 
     def __call__(
-        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
     ) -> None:
-        if not isinstance(given := anything(values), dict):
-            raise argparse.ArgumentError(
-                self, f"""must be a JSON object, like '{{"key": 1}}', got {values!r}"""
-            )
-        setattr(namespace, self.dest, _merged(getattr(namespace, self.dest, None), given))
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+        given = guess_value(values)
+        if not isinstance(given, dict):
+            message = f"""must be a JSON object, like '{{"key": 1}}', got {values!r}"""
+            raise argparse.ArgumentError(self, message)
+        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), given))

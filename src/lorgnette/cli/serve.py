@@ -2,51 +2,26 @@
 
 import argparse
 import os
-from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from lorgnette.cli.flags import Merge, add_ray, anything, count
-from lorgnette.cluster import Cluster
-from lorgnette.core import checks
+from lorgnette.cli.flags import add_flag, add_options, flag_of, merged
+from lorgnette.cluster import Cluster, RayOptions
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import HARMLESS, REFUSED, EngineArgs
-from lorgnette.server.settings import Settings
+from lorgnette.core.limits import Limits
+from lorgnette.core.option import Kind, declared_options
+from lorgnette.core.options import EngineArgs
+from lorgnette.core.vllm_options import HARMLESS, REFUSED
+from lorgnette.server.settings import REFUSED_SETTINGS, Settings
+from lorgnette.system.notices import show_notices
 
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-_SEVERAL: dict[str, Any] = {"nargs": "+"}
-_SWITCH_STARTS = ("enable_", "disable_", "trust_", "skip_", "use_", "async_", "fully_")
-_SERVER: dict[str, tuple[dict[str, Any], str]] = {
-    "host": ({}, "the address to listen at (default: 127.0.0.1)"),
-    "port": ({"type": int}, "0 picks a free one (default: 8000)"),
-    "uds": ({}, "a Unix socket to listen at instead"),
-    "api_key": (_SEVERAL, "keys, one of which every route but /health asks for (or VLLM_API_KEY)"),
-    "ssl_keyfile": ({}, "for https"),
-    "ssl_certfile": ({}, "for https"),
-    "root_path": ({}, "the prefix that a proxy strips"),
-    "allowed_origins": (_SEVERAL, "sites whose pages may call the server"),
-    "enable_request_id_headers": (_SWITCH, "answer with X-Request-Id"),
-    "enable_prompt_tokens_details": (_SWITCH, "report cached tokens in usage"),
-    "uvicorn_log_level": (
-        {"choices": ["critical", "error", "warning", "info", "debug", "trace"]},
-        "default: info",
-    ),
-    "disable_uvicorn_access_log": (_SWITCH, "log no line for each request"),
-    "served_model_name": (_SEVERAL, "what requests call the model (default: MODEL)"),
-    "lora_modules": (_SEVERAL, "adapters, each as name=path"),
-    "allow_runtime_lora_updating": (
-        _SWITCH,
-        "let clients load adapters (or VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
-    ),
-    "lora_resolver_cache_dir": (
-        {},
-        "a folder of adapters, loaded when first named (or VLLM_LORA_RESOLVER_CACHE_DIR)",
-    ),
-}
-_SERVER_REFUSED = {
-    "middleware": "Put a proxy in front, or build a service on AsyncLLMEngine.",
-    "enable_auto_tool_choice": "Ask for a JSON schema with response_format instead.",
-    "trust_request_chat_template": "Pass --chat-template instead.",
-}
+if TYPE_CHECKING:
+    from lorgnette.cli.config_file import ConfigReader
+
+_SERVER_OPTIONS = declared_options(Settings)
+_RAY_OPTIONS = declared_options(RayOptions)
+_ENGINE_OPTIONS = declared_options(EngineArgs)
+_OPTIONS = _SERVER_OPTIONS | _RAY_OPTIONS | _ENGINE_OPTIONS
 
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -55,110 +30,100 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         "serve",
         help=summary,
         description=summary,
+        epilog=_describe_limits(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub id or a folder")
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags")
-    add = parser.add_argument_group("server").add_argument
-    for name, (kind, text) in _SERVER.items():
-        add(_flag(name), help=text, **kind)
-    add_ray(add, "run replicas with Ray Serve")
-    add = parser.add_argument_group(
-        "engine", "The keywords of the Python API; see docs/python-api.md."
-    ).add_argument
-    for field in fields(EngineArgs):
-        add(_flag(field.name), **_kind(str(field.type)))
-    # Each takes as many words as in vLLM, or it would swallow a MODEL that follows it.
-    for name in sorted({*HARMLESS, *REFUSED, *_SERVER_REFUSED} - set(_SERVER)):
-        words = _SEVERAL if name in ("logits_processors", "lora_target_modules") else {}
-        kind = _SWITCH if name.startswith(_SWITCH_STARTS) else words | {"type": anything}
-        add(_flag(name), help=argparse.SUPPRESS, **kind)
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A hub id or a folder.")
+    parser.add_argument(
+        "--config", action="append", type=Path, metavar="FILE", help="A YAML file of flags."
+    )
+    groups = {"server": _SERVER_OPTIONS, "Ray": _RAY_OPTIONS, "engine": _ENGINE_OPTIONS}
+    for title, options in groups.items():
+        add_options(parser.add_argument_group(title).add_argument, options, negatable=True)
+    for name, kind in _hidden_flags().items():
+        add_flag(parser.add_argument, name, kind)
     parser.set_defaults(run=run)
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _describe_limits() -> str:
+    lines = ["limits, each set like --limits.choices 16:"]
+    for name, declared in declared_options(Limits).items():
+        lines.append(f"  {name:22}{declared.help} Default: {declared.default:,}.")
+    return "\n".join(lines)
 
 
-def _kind(annotation: str) -> dict[str, Any]:
-    kinds: dict[str, dict[str, Any]] = {
-        "dict": {"action": Merge, "metavar": "JSON"},
-        "list": _SEVERAL | {"metavar": "TEXT"},
-        "str | bool": {"nargs": "?", "const": True, "metavar": "TEXT"},
-        "bool": _SWITCH,
-        "int": {"type": count, "metavar": "N"},
-        "float": {"type": float, "metavar": "X"},
-    }
-    return next((kind for word, kind in kinds.items() if word in annotation), {"metavar": "TEXT"})
+def _hidden_flags() -> dict[str, Kind]:
+    """vLLM's flags that we do not act on.
+
+    Each must take as many words as it does in vLLM, or it would swallow a MODEL that follows it.
+    """
+    refused = {name: refusal.kind for name, refusal in (REFUSED | REFUSED_SETTINGS).items()}
+    return {name: kind for name, kind in (HARMLESS | refused).items() if name not in _OPTIONS}
 
 
-def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings]:
-    given = {
-        name: value
-        for name, value in vars(namespace).items()
-        if name not in ("run", "ray", "replicas")
-    }
-    for name, remedy in _SERVER_REFUSED.items():
-        if given.pop(name, None):
-            raise InputError(f"{_flag(name)} is not supported. {remedy}")
-    model = given.pop("model_tag", None) or given.get(
-        "model"
-    )  # as in vLLM, over that of a --config file
-    if not model:
+def config_reader() -> "ConfigReader":
+    from lorgnette.cli.config_file import ConfigReader  # Only a config needs YAML.
+
+    kinds = {name: declared.kind for name, declared in _OPTIONS.items()} | _hidden_flags()
+    protecting = frozenset(name for name, declared in _OPTIONS.items() if declared.protects)
+    return ConfigReader(kinds, protecting)
+
+
+def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings, RayOptions]:
+    """The command line wins over a --config file, and both win over the environment."""
+    flags = dict(vars(namespace))
+    del flags["run"]
+    given: dict[str, Any] = {}
+    for path in flags.pop("config", []):
+        given = merged(given, config_reader().read_file(path))
+    if "model_tag" in flags:
+        flags["model"] = flags.pop("model_tag")
+    return sort_options(merged(given, flags))
+
+
+def sort_options(given: dict[str, Any]) -> tuple[EngineArgs, Settings, RayOptions]:
+    """Hands each of the flags' values to the class that declares it."""
+    given = dict(given)
+    for name, refusal in REFUSED_SETTINGS.items():
+        refusal.check(flag_of(name), given.pop(name, None))
+    server = {name: given.pop(name) for name in _SERVER_OPTIONS if name in given}
+    ray = RayOptions(**{name: given.pop(name) for name in _RAY_OPTIONS if name in given})
+    if not given.get("model"):
         raise InputError(
             "Name the model to serve, like: lorgnette serve ibm-granite/granite-docling-258M"
         )
-    settings = _from_environment() | {name: given.pop(name) for name in _SERVER if name in given}
-    checks.integer("--port", settings.get("port", 0), 0, 65535)
-    if not all(key.strip() for key in settings.get("api_key", ())):
-        raise InputError("An API key is empty, which would lock nothing. Set it, or leave it out.")
-    settings["lora_modules"] = _adapters(settings.get("lora_modules", []))
-    origins = map(anything, settings.get("allowed_origins", []))  # vLLM takes one JSON list
-    settings["allowed_origins"] = [
-        str(site) for each in origins for site in (each if isinstance(each, list) else [each])
-    ]
-    return EngineArgs(**given | {"model": model}), Settings(**settings)
+    settings = Settings(**_environment_settings(server) | server)
+    return EngineArgs(**given), settings, ray
 
 
-def _from_environment() -> dict[str, Any]:
-    key, updating = (
-        os.environ.get("VLLM_API_KEY"),
-        os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", ""),
-    )
-    return {
-        "api_key": [key] if key else [],
+def _environment_settings(given: dict[str, Any]) -> dict[str, Any]:
+    updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+    settings: dict[str, Any] = {
         "allow_runtime_lora_updating": updating.strip().lower() in ("1", "true"),
         "lora_resolver_cache_dir": os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR"),
     }
-
-
-def _adapters(words: list[str]) -> dict[str, str]:
-    paths = {}
-    for word in words:
-        name, _, path = word.partition("=")
-        if isinstance(given := anything(word), dict):
-            given = checks.mapping("--lora-modules", given, ("name", "path", "base_model_name"))
-            name, path = (
-                checks.text(f"The {key} in --lora-modules", given.get(key))
-                for key in ("name", "path")
-            )
-        if not (name and path) or name in paths:
+    key = os.environ.get("VLLM_API_KEY")
+    if key is not None and "api_key" not in given:
+        if not key.strip():
             raise InputError(
-                f"--lora-modules takes name=path, each name once, got {checks.show(word)}."
+                "VLLM_API_KEY is set but empty, which would lock nothing. "
+                "Give it a value, or unset it to serve without a key."
             )
-        paths[name] = path
-    return paths
+        settings["api_key"] = [key]
+    return settings
 
 
 def run(namespace: argparse.Namespace) -> int:
-    args, settings = read_options(namespace)
-    if cluster := Cluster.of(
-        getattr(namespace, "ray", False), getattr(namespace, "replicas", None), args
-    ):
-        from lorgnette.cluster import serve as replicated
+    show_notices()
+    args, settings, ray_options = read_options(namespace)
+    cluster = Cluster.of(ray_options, args, "ray.serve")
+    # These imports take seconds, which --help and a refusal should not wait for.
+    if cluster is None:
+        from lorgnette.server.run import serve
 
-        return replicated.run(cluster, args, settings)
-    from lorgnette.server.run import serve
+        return serve(args, settings)
+    from lorgnette.cluster.serve import serve_on_ray
 
-    return serve(args, settings)
+    return serve_on_ray(cluster, args, settings)

@@ -2,12 +2,45 @@
 
 import re
 from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any
+from importlib import import_module
+from typing import Any, Self
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.option import Integer, TextOrTrue, check_options, option
 from lorgnette.core.options import EngineArgs
+
+# "auto" or HOST:PORT. Ray Data does not work over a ray:// address.
+_ADDRESS = re.compile(r"auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}")
+
+
+def _check_ray(name: str, value: object) -> bool | str:
+    if isinstance(value, bool) or (isinstance(value, str) and _ADDRESS.fullmatch(value)):
+        return value
+    raise InputError(
+        f'ray must be True, "auto" or the head node\'s "HOST:PORT", got {checks.show(value)}. '
+        "For a local Ray on the command line, put --ray last."
+    )
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    ray: bool | str = option(
+        False,
+        TextOrTrue("ADDRESS"),
+        "Run replicas on Ray: auto, or the head's HOST:PORT. Alone, it starts a local Ray.",
+        check=_check_ray,
+    )
+    replicas: int | None = option(
+        None, Integer(1), "Copies of the model, with --ray. Default: fill the cluster."
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.replicas is not None and not self.ray:
+            raise InputError(
+                "replicas are run by Ray. Add --ray (ray=True in Python), or leave replicas out."
+            )
 
 
 @dataclass(frozen=True)
@@ -16,40 +49,27 @@ class Cluster:
     replicas: int | None = None  # None fills the cluster
 
     @classmethod
-    def of(cls, ray: object, replicas: object, args: EngineArgs) -> "Cluster | None":
-        """From the options `ray` and `replicas`."""
-        if ray is False:
-            if replicas is not None:
-                raise InputError(
-                    "replicas are run by Ray. Add --ray (ray=True in Python), or leave replicas out."
-                )
+    def of(cls, options: RayOptions, args: EngineArgs, library: str) -> Self | None:
+        """Returns None if the options do not ask for Ray. `library` is the part of it to import."""
+        if not options.ray:
             return None
-        if ray is not True and not is_address(ray):
-            raise InputError(
-                f'ray must be True, "auto" or the head node\'s "HOST:PORT", got {checks.show(ray)}.'
-            )
         if ":" in args.device:
             raise InputError(
-                f"Ray chooses each replica's GPUs, so device={args.device} cannot be honoured. Use cuda."
+                f"Ray chooses each replica's GPUs, so device={args.device} cannot be honoured. "
+                "Use cuda."
             )
-        count = None if replicas is None else checks.integer("replicas", replicas, 1)
-        if not all(
-            map(find_spec, ("ray", "pyarrow", "aiohttp"))
-        ):  # the others come with Ray's own extras
+        try:
+            import_module("ray")
+            import_module(library)
+        except ImportError:
             raise InputError(
-                'Ray is missing. Install the extra lorgnette[ray]: in a clone, pip install ".[ray]".'
-            )
-        return cls(None if ray is True else str(ray), count)
+                "Ray is missing. Install the extra lorgnette[ray]: "
+                'in a clone, pip install ".[ray]".'
+            ) from None
+        address = None if options.ray is True else options.ray
+        return cls(address, options.replicas)
 
     def spread(self, *job: Any) -> Any:
-        """For `Conversion`."""
         from lorgnette.cluster.convert import spread
 
         return spread(self, *job)
-
-
-def is_address(word: object) -> bool:
-    """Not ray://, over which Ray Data does not work."""
-    return isinstance(word, str) and bool(
-        re.fullmatch(r"auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}", word)
-    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import GPU_SHARE, EngineArgs
+from lorgnette.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
 
 Resources = Mapping[str, float]  # by Ray's names
 _CORES = 8  # for a replica: decoding is bound by memory, so more cores do better as another replica
@@ -72,7 +72,9 @@ def fitted(args: EngineArgs, reserved: Resources) -> tuple[EngineArgs, int]:
     if args.device == "auto":
         args.device = "cuda" if gpus else "cpu"
     if 0 < gpus < 1:
-        args.gpu_memory_utilization = (args.gpu_memory_utilization or GPU_SHARE) * gpus
+        args.gpu_memory_utilization = (
+            args.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
+        ) * gpus
     return args, max(1, int(reserved.get("CPU", 1)))
 
 

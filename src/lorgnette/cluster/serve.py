@@ -45,7 +45,7 @@ class Replica:
         return build_app(self._service)
 
     async def check_health(self) -> None:
-        await self._service.check_health()
+        self._service.client.check()
 
     def __del__(self) -> None:
         with suppress(AttributeError):  # it never loaded
@@ -83,7 +83,7 @@ def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.A
     return deployment.bind(portable(args), settings)
 
 
-def run(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
+def serve_on_ray(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
     """Serves until a signal. Returns the exit status."""
     show_notices()
     application(args, settings)  # for its refusals, before Ray starts

@@ -24,7 +24,8 @@ from lorgnette.documents.pdf import PdfReader
 from lorgnette.documents.reading import failure, page_style
 from lorgnette.documents.sources import Source
 from lorgnette.documents.transcript import Transcript
-from lorgnette.llm import Runtime
+from lorgnette.inputs.frontend import Frontend
+from lorgnette.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +105,8 @@ class Worker:
                 f"it died {_DEATHS} times while loading. Give it more memory, or lower --replicas."
             )
         ray.get(self._desk.begin.remote(name))
-        runtime = Runtime(settle(brief.portable))
-        if fingerprint(runtime, brief.args, brief.prompt) != brief.fingerprint:
+        runtime = Runtime(Frontend(settle(brief.portable)))
+        if fingerprint(runtime.frontend, brief.args, brief.prompt) != brief.fingerprint:
             raise CheckpointError(
                 "its model or adapter differs from the driver's. Give every node the same files."
             )
@@ -125,14 +126,16 @@ class Worker:
             if order.deaths >= _DEATHS:
                 problem = f"its Ray worker died {_DEATHS} times on it. Convert it without --ray to see why"
                 order.answer.set_result(
-                    Transcript(page_style(runtime).markup, problems=(problem,), failed=True)
+                    Transcript(
+                        page_style(runtime.frontend).markup, problems=(problem,), failed=True
+                    )
                 )
                 continue
             ray.get(self._desk.begin.remote(order.index))
             try:
                 task = self._files.local(order.source), order.number
             except Exception as error:
-                self._finish(order, failure(runtime, error))
+                self._finish(order, failure(runtime.frontend, error))
                 continue
             self._seated[task] = order
             yield task

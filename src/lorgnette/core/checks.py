@@ -1,4 +1,4 @@
-"""Checks of the caller's values. Each names the field, the value and the limit."""
+"""Checks of a caller's values. Each error names the field, the value and the limit."""
 
 import difflib
 import math
@@ -9,30 +9,34 @@ from typing import Any
 
 from lorgnette.core.errors import InputError
 
+_LONGEST_SHOWN_STRING = 120
+_LARGEST_FLOAT32 = 1e38  # rounded down
+_LARGEST_SHOWN_INTEGER = 10**100  # Python refuses to print one of several thousand digits.
+
 
 def show(value: object) -> str:
-    """A value for a message: short, and never an object's address."""
+    """Writes a value for a message: short, and never with an object's address."""
+    if isinstance(value, int) and abs(value) > _LARGEST_SHOWN_INTEGER:
+        return "a number of over 100 digits"
     if value is None or isinstance(value, str | numbers.Real):
-        brief = reprlib.Repr()
-        brief.maxstring = 120
-        return brief.repr(value)
+        shortener = reprlib.Repr()
+        shortener.maxstring = _LONGEST_SHOWN_STRING
+        return shortener.repr(value)
     return f"a value of type {type(value).__name__}"
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not low <= int(value) <= high
-    ):
-        raise InputError(f"{name} must be an integer{_span(low, high)}, got {show(value)}.")
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (is_integer and low <= int(value) <= high):
+        raise InputError(f"{name} must be an integer{_range(low, high)}, got {show(value)}.")
     return int(value)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and low <= value <= high and abs(value) < 1e38):  # finite as a float32 too
-        raise InputError(f"{name} must be a finite number{_span(low, high)}, got {show(value)}.")
+    """The value must also be finite as a float32, which is the type of the logits."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < _LARGEST_FLOAT32):
+        raise InputError(f"{name} must be a finite number{_range(low, high)}, got {show(value)}.")
     return float(value)
 
 
@@ -57,15 +61,17 @@ def text(name: str, value: Any, longest: float = math.inf) -> str:
 
 
 def items(name: str, value: Any, most: float = math.inf) -> list[Any]:
+    """Returns any iterable as a new list. A string or a dict is taken for a mistake."""
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InputError(f"{name} must be a list, got {show(value)}.")
-    if len(values := list(value)) > most:
+    values = list(value)
+    if len(values) > most:
         raise InputError(f"{name} has {len(values)} items; the limit is {most}.")
     return values
 
 
 def mapping(name: str, value: Any, keys: Collection[str] | None = None) -> dict[Any, Any]:
-    """A copy of a dict, for which None also stands. If `keys` are given, it may have no others."""
+    """Returns a copy of a dict, or an empty one for None. With `keys`, it may have no others."""
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -73,17 +79,23 @@ def mapping(name: str, value: Any, keys: Collection[str] | None = None) -> dict[
     for key in value:
         if keys is not None and key not in keys:
             raise InputError(
-                f"{name} does not support {show(key)}.{nearest(key, keys)} It takes: {', '.join(keys)}."
+                f"{name} does not support {show(key)}.{nearest(key, keys)} "
+                f"It takes: {', '.join(keys)}."
             )
     return dict(value)
 
 
 def nearest(name: object, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(str(name), list(known), n=1)
+    """Returns a sentence that suggests the closest known name, or "" if none is close."""
+    # The comparison takes quadratic time, and no name that we know is this long.
+    typed = str(name)[:_LONGEST_SHOWN_STRING]
+    matches = difflib.get_close_matches(typed, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def _span(low: float, high: float) -> str:
+def _range(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low} to {high}"
-    return f" of at least {low}" if low > -math.inf else ""
+    if low > -math.inf:
+        return f" of at least {low}"
+    return ""

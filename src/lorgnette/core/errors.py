@@ -4,6 +4,10 @@
 class InputError(ValueError):
     """A prompt, image, document or option that cannot be honoured."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the option or request field at fault, where that is known
+
 
 class CheckpointError(ValueError):
     """A model that cannot be found or loaded whole."""

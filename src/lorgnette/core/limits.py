@@ -1,52 +1,57 @@
 """How much one request, or all of them together, may ask for."""
 
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 from lorgnette.core import checks
+from lorgnette.core.option import Integer, Number, check_options, declared_options, option
+
+_COUNT = Integer(0)
+_SECONDS = Number(0.001, 10**6)
+_KIB = 1 << 10
+_MIB = 1 << 20
+_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
 class Limits:
     """The keys of the `limits` option. A refusal names its key as `limits.<key>`."""
 
-    image_pixels: int = 256_000_000
-    decoded_image_bytes: int = 4 << 30  # at one moment; further images wait
-    download_bytes: int = 256 << 20  # for one request
-    download_seconds: float = 30.0  # for one image, redirects included
-    redirects: int = 5
-    choices: int = 128
-    stop_strings: int = 64
-    stop_string_length: int = 1024
-    stop_token_ids: int = 128
-    cache_salt_length: int = 1024
-    schema_bytes: int = 1 << 20
-    schema_depth: int = 64
-    compile_seconds: float = 10.0
-    render_seconds: float = 120.0  # for one page of a PDF
-    step_seconds: float = 600.0  # an engine process that is silent for longer counts as stuck
+    image_pixels: int = option(256_000_000, _COUNT, "Pixels in one image, by its header.")
+    decoded_image_bytes: int = option(4 * _GIB, _COUNT, "Images being decoded; others wait.")
+    download_bytes: int = option(256 * _MIB, _COUNT, "Downloads for one request.")
+    download_seconds: float = option(30.0, _SECONDS, "One download, with its redirects.")
+    redirects: int = option(5, _COUNT, "Redirects in one download.")
+    choices: int = option(128, _COUNT, "A request's n.")
+    stop_strings: int = option(64, _COUNT, "Strings in stop.")
+    stop_string_length: int = option(1024, _COUNT, "Characters in each of them.")
+    stop_token_ids: int = option(128, _COUNT, "Ids in stop_token_ids.")
+    bad_words: int = option(4096, _COUNT, "Strings in bad_words.")
+    bad_words_length: int = option(65_536, _COUNT, "Characters in all of them together.")
+    cache_salt_length: int = option(1024, _COUNT, "Characters in cache_salt.")
+    schema_bytes: int = option(_MIB, _COUNT, "The size of a schema, regex, choice or grammar.")
+    schema_depth: int = option(64, _COUNT, "Objects and arrays inside each other in a schema.")
+    compile_seconds: float = option(10.0, _SECONDS, "Compiling a schema or a grammar.")
+    render_seconds: float = option(120.0, _SECONDS, "Rendering one page of a PDF.")
+    step_seconds: float = option(600.0, _SECONDS, "An engine's silence, after which it is stuck.")
 
     # These concern the server alone.
-    prompts: int = 1024
-    adapters: int = 1024
-    body_bytes: int = 256 << 20
-    json_values: int = (
-        4_000_000  # in one body, counted by its commas and brackets; parsing holds the GIL
-    )
-    header_bytes: int = 64 << 10
-    header_fields: int = 256
-    waiting_requests: int = 4096
-    waiting_bytes: int = 4 << 30
-    silence_seconds: float = 60.0
-    drain_seconds: float = 30.0
+    prompts: int = option(1024, _COUNT, "Prompts in one request.")
+    adapters: int = option(1024, _COUNT, "Adapters loaded.")
+    body_bytes: int = option(256 * _MIB, _COUNT, "One request's body.")
+    # Parsing JSON holds the GIL, for a time that follows the number of values rather than bytes.
+    json_values: int = option(4_000_000, _COUNT, "A body's commas and opening brackets.")
+    header_bytes: int = option(64 * _KIB, _COUNT, "One request's headers.")
+    header_fields: int = option(256, _COUNT, "The number of its headers.")
+    waiting_requests: int = option(4096, _COUNT, "Open requests beyond max_num_seqs.")
+    waiting_bytes: int = option(4 * _GIB, _COUNT, "The bodies of all open requests.")
+    silence_seconds: float = option(60.0, _SECONDS, "A client that stops sending or reading.")
+    drain_seconds: float = option(30.0, _SECONDS, "Finishing open requests after a signal.")
+
+    def __post_init__(self) -> None:
+        check_options(self, prefix="limits.")
 
     @classmethod
-    def of(cls, given: Any) -> Self:
-        kinds = {each.name: each.type for each in fields(cls)}
-        values: dict[str, Any] = {
-            key: checks.integer(f"limits.{key}", value, 0)
-            if kinds[key] is int
-            else checks.number(f"limits.{key}", value, 0.001, 10**6)
-            for key, value in checks.mapping("limits", given, kinds).items()
-        }
-        return cls(**values)
+    def of(cls, changes: object) -> Self:
+        """Takes the value of the `limits` option."""
+        return cls(**checks.mapping("limits", changes, declared_options(cls)))

@@ -1,265 +1,255 @@
-"""The engine's options. Each of vLLM's keywords is honoured, accepted as harmless, or refused by name."""
+"""The engine's options, which are the keywords of `LLM` and the flags of `lorgnette serve`."""
 
 import logging
 import os
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
+from lorgnette.core.option import (
+    Choice,
+    Dict,
+    Integer,
+    ListOf,
+    Number,
+    Switch,
+    Text,
+    TextOrTrue,
+    check_options,
+    declared_options,
+    option,
+)
+from lorgnette.core.vllm_options import HARMLESS, REFUSED
 
 log = logging.getLogger(__name__)
 
-# These cannot change an answer here: they tune machinery that we lack, or switch on what needs no switch.
-HARMLESS = frozenset({
-    "async_scheduling", "attention_backend", "block_size", "compilation_config", "cpu_offload_gb",
-    "disable_custom_all_reduce", "disable_log_requests", "disable_log_stats", "distributed_executor_backend",
-    "enable_chunked_prefill", "enable_log_requests", "enable_lora", "enable_lora_embedding_modules",
-    "enable_tower_connector_lora", "fully_sharded_loras", "lora_dtype",
-    "mm_encoder_tp_mode", "mm_processor_cache_type", "optimization_level",
-    "served_model_name", "skip_mm_profiling", "swap_space", "trust_remote_code", "trust_request_mm_kwargs",
-    "use_tqdm_on_load",
-})  # fmt: skip
+DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 
-_REPLICAS = "Start a server for each replica, or use `lorgnette serve --ray`."
-_PARSE_IT = "Parse the answer's text yourself."
-
-# Keyword: the values beside None that ask for nothing, and the remedy for any other.
-REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "data_parallel_size": ((1,), _REPLICAS),
-    "kv_transfer_config": ((), _REPLICAS),
-    "quantization": ((), 'Load the unquantized checkpoint: dtype="auto" quantizes it on a CPU.'),
-    "kv_cache_dtype": (("auto",), "The cache's type follows dtype."),
-    "scheduling_policy": (("fcfs",), "Requests start in the order given."),
-    "lora_modules": (([],), "Pass lora_request with each call."),
-    "lora_target_modules": (
-        ([],),
-        "An adapter is applied whole; save a copy without the modules to leave out.",
-    ),
-    "logits_processors": (
-        ([],),
-        "Use logit_bias, allowed_token_ids, bad_words or repetition_detection.",
-    ),
-    "logprobs_mode": (
-        ("raw_logprobs",),
-        "Logprobs are the model's own, before temperature and penalties.",
-    ),
-    "tool_call_parser": (("",), _PARSE_IT),
-    "reasoning_parser": (("",), _PARSE_IT),
-    "enable_mm_embeds": ((False,), "Pass the images themselves."),
-    "enable_prompt_embeds": ((False,), "Pass text or token ids."),
-    "runner": (("auto", "generate"), "lorgnette only generates text."),
-    "tokenizer_mode": (("auto", "hf"), "The tokenizer is read from the checkpoint's own files."),
-    "skip_tokenizer_init": ((False,), "Leave it out, and pass detokenize=False in SamplingParams."),
-}
-
-GPU_SHARE = 0.9  # the default of gpu_memory_utilization
-DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DTYPE = Choice("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_LONGEST_DRAFT = 64
 
 
-@dataclass(init=False, kw_only=True)
-class EngineArgs:
-    """The fields are the honoured keywords. As in vLLM, None asks for a keyword's default."""
-
-    model: str
-    tokenizer: str | None = None
-    revision: str | None = None
-    tokenizer_revision: str | None = None
-    download_dir: str | None = None
-    hf_token: str | bool | None = field(default=None, repr=False)
-    hf_overrides: dict[str, Any]
-    dtype: str = "auto"  # one of DTYPES
-    load_format: str = "auto"  # or "dummy" for random weights
-    seed: int = 0
-
-    device: str = "auto"  # or "cpu", "cuda" or "cuda:N"
-    gpu_memory_utilization: float | None = None  # None is GPU_SHARE
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-
-    max_model_len: int | None = None  # None is the most that the model and the cache allow
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 1024
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-    mm_processor_cache_gb: float = 0.25
-    enforce_eager: bool = False
-    speculation: bool = True
-    speculative_config: dict[str, Any]
-    max_logprobs: int = 20  # -1 lifts the limit
-
-    max_loras: int = 8  # in one step
-    max_cpu_loras: int = 32  # kept loaded; max_loras if that is more
-    max_lora_rank: int = 512
-    default_mm_loras: dict[str, str]
-    use_shipped_lora: bool = True
-
-    generation_config: str = "auto"  # or "vllm" for none, or a folder
-    override_generation_config: dict[str, Any]
-    chat_template: str | None = None
-    default_chat_template_kwargs: dict[str, Any]
-    mm_processor_kwargs: dict[str, Any]
-    limit_mm_per_prompt: dict[str, int]
-    allowed_local_media_path: str = ""
-    allowed_media_domains: list[str]
-    limits: dict[str, float]  # changes to `Limits`
-
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        honoured = _honoured({"model": model, **options})
-        for name, value in honoured.items():
-            if isinstance(value, os.PathLike):
-                honoured[name] = os.fspath(value)
-        for name in (
-            "hf_overrides",
-            "override_generation_config",
-            "default_chat_template_kwargs",
-            "mm_processor_kwargs",
-            "limits",
-        ):
-            honoured[name] = checks.mapping(name, honoured.get(name))
-        honoured["limit_mm_per_prompt"] = _media_limits(honoured.get("limit_mm_per_prompt"))
-        honoured["speculative_config"] = _speculative_config(honoured.get("speculative_config"))
-        defaults = checks.mapping("default_mm_loras", honoured.get("default_mm_loras"), ["image"])
-        honoured["default_mm_loras"] = {
-            kind: checks.text(
-                "default_mm_loras['image']",
-                os.fspath(path) if isinstance(path, os.PathLike) else path,
-            )
-            for kind, path in defaults.items()
-        }
-        domains = checks.items("allowed_media_domains", honoured.get("allowed_media_domains", []))
-        honoured["allowed_media_domains"] = [
-            checks.text("each of allowed_media_domains", each) for each in domains
-        ]
-        honoured["model"] = checks.text("model", honoured.get("model"))
-        vars(self).update(honoured)
-        self._check()
-
-    def _check(self) -> None:
-        names = (
-            "tokenizer",
-            "revision",
-            "tokenizer_revision",
-            "download_dir",
-            "generation_config",
-            "chat_template",
-        )
-        for name in (*names, "allowed_local_media_path"):
-            if getattr(self, name) is not None:
-                checks.text(name, getattr(self, name))
-        if not isinstance(self.hf_token, str | bool | None):
-            raise InputError(
-                "hf_token must be a string, or True for the token that `hf auth login` saved."
-            )
-        dtype = str(self.dtype).removeprefix("torch.")
-        self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
-        if self.dtype not in DTYPES:
-            raise InputError(
-                f"dtype={checks.show(dtype)} is not supported. Use one of {', '.join(DTYPES)}."
-            )
-        self.device = _device(str(self.device))
-        if (share := self.gpu_memory_utilization) is not None:
-            self.gpu_memory_utilization = checks.number("gpu_memory_utilization", share, 0.001, 1)
-        self.tensor_parallel_size = checks.integer(
-            "tensor_parallel_size", self.tensor_parallel_size, 1
-        )
-        self.pipeline_parallel_size = checks.integer(
-            "pipeline_parallel_size", self.pipeline_parallel_size, 1
-        )
-        self.seed = checks.integer("seed", self.seed, 0, 2**64 - 1)
-        if self.max_model_len in (None, -1, "auto"):
-            self.max_model_len = None
-        else:
-            self.max_model_len = checks.integer("max_model_len", self.max_model_len, 2)
-        self.max_num_seqs = checks.integer("max_num_seqs", self.max_num_seqs, 1)
-        self.max_num_batched_tokens = checks.integer(
-            "max_num_batched_tokens", self.max_num_batched_tokens, 1
-        )
-        if self.kv_cache_memory_bytes is None:
-            self.kv_cache_memory_bytes = _cache_bytes_from_environment()
-        else:
-            self.kv_cache_memory_bytes = int(
-                checks.number("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
-            )
-        self.mm_processor_cache_gb = checks.number(
-            "mm_processor_cache_gb", self.mm_processor_cache_gb, 0
-        )
-        self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
-        self.max_loras = checks.integer("max_loras", self.max_loras, 1)
-        held = vars(self).get("max_cpu_loras", max(self.max_cpu_loras, self.max_loras))
-        self.max_cpu_loras = checks.integer("max_cpu_loras", held, self.max_loras)
-        self.max_lora_rank = checks.integer("max_lora_rank", self.max_lora_rank, 1)
-        checks.flag("enable_prefix_caching", self.enable_prefix_caching)
-        if self.load_format not in ("auto", "safetensors", "dummy"):
-            raise InputError(
-                f'load_format must be "auto", "safetensors" or "dummy", got {checks.show(self.load_format)}.'
-            )
-        checks.flag("use_shipped_lora", self.use_shipped_lora)
-        if not checks.flag("speculation", self.speculation) and self.speculative_config:
-            raise InputError(
-                "speculative_config has no use with speculation off. Leave one of them out."
-            )
-        checks.flag("enforce_eager", self.enforce_eager)
-        Limits.of(self.limits)
+def _check_dtype(name: str, value: object) -> str:
+    spelled = str(value).removeprefix("torch.")
+    return _DTYPE.check(name, _DTYPE_ALIASES.get(spelled, spelled))
 
 
-def _honoured(options: dict[str, Any]) -> dict[str, Any]:
-    """Sorts keywords: raises for a refused or unknown one, logs the harmless ones, and returns the rest."""
-    names = {each.name for each in fields(EngineArgs)}
-    for name, value in options.items():
-        if name in REFUSED:
-            defaults, remedy = REFUSED[name]
-            if value is not None and value not in defaults:
-                raise InputError(f"{name} is not supported, got {checks.show(value)}. {remedy}")
-        elif name not in names and name not in HARMLESS:
-            hint = checks.nearest(name, [*names, *HARMLESS, *REFUSED]) or " Leave it out."
-            raise InputError(f"{checks.show(name)} is not an option of lorgnette.{hint}")
-    given = {name: value for name, value in options.items() if value is not None}
-    if harmless := sorted(HARMLESS.intersection(given)):
-        log.warning(
-            "These options have no effect in lorgnette and change no answer: %s.",
-            ", ".join(harmless),
-        )
-    return {name: value for name, value in given.items() if name in names}
-
-
-def _device(given: str) -> str:
-    name = "LORGNETTE_DEVICE" if given == "auto" else "device"
-    device = (os.environ.get(name) or given) if given == "auto" else given
+def _check_device(name: str, value: object) -> str:
+    device = str(value)
+    if device == "auto":
+        name = "LORGNETTE_DEVICE"
+        device = os.environ.get(name) or "auto"
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
         raise InputError(
-            f"{name}={checks.show(device)} is not supported. Use auto, cpu, cuda, or a GPU like cuda:1."
+            f"{name}={checks.show(device)} is not supported. "
+            "Use auto, cpu, cuda, or a GPU like cuda:1."
         )
     return device
 
 
-def _speculative_config(given: Any) -> dict[str, Any]:
+def _check_max_model_len(name: str, value: object) -> int | None:
+    if value in (-1, "auto"):
+        return None
+    return checks.integer(name, value, 2)
+
+
+def _check_byte_count(name: str, value: object) -> int:
+    """Scripts write sizes like 4e9, which is a float."""
+    return int(checks.number(name, value, 1))
+
+
+def _check_speculative_config(name: str, value: object) -> dict[str, Any]:
     counts = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-    config = checks.mapping("speculative_config", given, ("method", *counts))
-    if config.get("method", "ngram") != "ngram":
-        raise InputError(
-            f'speculative_config supports only the method "ngram", got {checks.show(config["method"])}.'
-        )
-    for key in config.keys() & counts:
-        least = config.get("prompt_lookup_min", 1) if key == "prompt_lookup_max" else 1
-        checks.integer(
-            f"speculative_config[{key!r}]", config[key], least if isinstance(least, int) else 1, 64
-        )
+    config = checks.mapping(name, value, ("method", *counts))
+    method = config.get("method", "ngram")
+    if method != "ngram":
+        raise InputError(f'{name} supports only the method "ngram", got {checks.show(method)}.')
+    for key in counts:
+        if key in config:
+            least = config.get("prompt_lookup_min", 1) if key == "prompt_lookup_max" else 1
+            checks.integer(f"{name}[{key!r}]", config[key], least, _LONGEST_DRAFT)
     return config
 
 
-def _media_limits(limits: Any) -> dict[str, int]:
-    """vLLM also takes {"count": n, "width": ...}, whose sizes only guide its memory profiling."""
+def _check_default_loras(name: str, value: object) -> dict[str, str]:
+    paths = checks.mapping(name, value, ["image"])
+    return {kind: Text().check(f"{name}[{kind!r}]", path) for kind, path in paths.items()}
+
+
+def _check_media_limits(name: str, value: object) -> dict[str, int]:
     counts = {}
-    for kind, limit in checks.mapping(
-        "limit_mm_per_prompt", limits, ("image", "video", "audio")
-    ).items():
+    for kind, limit in checks.mapping(name, value, ("image", "video", "audio")).items():
+        # vLLM also takes {"count": 2, "width": 512}, whose sizes only guide its memory profiling.
         count = limit.get("count") if isinstance(limit, dict) else limit
-        counts[kind] = checks.integer(f"limit_mm_per_prompt[{kind!r}]", count, 0)
+        counts[kind] = checks.integer(f"{name}[{kind!r}]", count, 0)
     return counts
+
+
+def _check_limits(name: str, value: object) -> dict[str, float]:
+    Limits.of(value)
+    return checks.mapping(name, value)
+
+
+@dataclass(init=False, kw_only=True)
+class EngineArgs:
+    """As in vLLM, a keyword that is None takes its default."""
+
+    # What to load. These count in a job's fingerprint through the files that they name.
+    model: str = option("", Text("MODEL"), "A hub id or a folder.")
+    revision: str | None = option(None, Text(), "The model's branch, tag or commit on the hub.")
+    tokenizer: str | None = option(None, Text(), "A hub id or a folder, if not the model's.")
+    tokenizer_revision: str | None = option(None, Text(), "The tokenizer's branch, tag or commit.")
+    download_dir: str | None = option(None, Text("DIR"), "Where to cache files from the hub.")
+    hf_token: str | bool | None = option(
+        None, TextOrTrue(), "A hub token; alone, the one that `hf auth login` saved.", secret=True
+    )
+
+    # How to load it.
+    hf_overrides: dict[str, Any] = option(
+        {}, Dict(), "Values to lay over config.json.", changes_answers=True
+    )
+    dtype: str = option(
+        "auto",
+        _DTYPE,
+        "auto is fast and float32 is exact; the others need a GPU.",
+        check=_check_dtype,
+        changes_answers=True,
+    )
+    load_format: str = option(
+        "auto",
+        Choice("auto", "safetensors", "dummy"),
+        "dummy gives random weights, for sizing and benchmarks.",
+        changes_answers=True,
+    )
+    seed: int = option(0, Integer(0, 2**64 - 1), "Seeds the requests that have no seed.")
+
+    # Where it runs. These change only rounding, so that a job may be resumed on other hardware.
+    device: str = option(
+        "auto",
+        Text(),
+        "cpu, cuda or cuda:N; auto takes a GPU if there is one.",
+        check=_check_device,
+    )
+    gpu_memory_utilization: float | None = option(
+        None,
+        Number(0.001, 1),
+        f"The share of a GPU's memory to fill. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}.",
+    )
+    tensor_parallel_size: int = option(1, Integer(1), "Split each layer between this many devices.")
+    pipeline_parallel_size: int = option(1, Integer(1), "Split the layers into this many stages.")
+
+    # Scheduling and caches.
+    max_model_len: int | None = option(
+        None,
+        Integer(2),
+        "The most tokens in a prompt and its answer. Default: what the model and the cache allow.",
+        check=_check_max_model_len,
+        changes_answers=True,
+    )
+    max_num_seqs: int = option(64, Integer(1), "The most sequences, or pages, in one step.")
+    max_num_batched_tokens: int = option(1024, Integer(1), "The most tokens in one step.")
+    kv_cache_memory_bytes: int | None = option(
+        None,
+        Integer(1),
+        "The KV cache's size. Default: VLLM_CPU_KVCACHE_SPACE in GiB, or what suits the device.",
+        check=_check_byte_count,
+    )
+    enable_prefix_caching: bool = option(True, Switch(), "Reuse the KV blocks of equal prefixes.")
+    mm_processor_cache_gb: float = option(
+        0.25, Number(0), "The size of the cache of encoded tiles; 0 turns it off."
+    )
+    enforce_eager: bool = option(False, Switch(), "Run each decoding step op by op.")
+    speculation: bool = option(True, Switch(), "Draft tokens, and check several in one step.")
+    speculative_config: dict[str, Any] = option(
+        {},
+        Dict(),
+        "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+        check=_check_speculative_config,
+    )
+    max_logprobs: int = option(20, Integer(-1), "The most top logprobs; -1 lifts the limit.")
+
+    # Adapters. Those that a job uses count in its fingerprint through their files.
+    max_loras: int = option(8, Integer(1), "The most adapters in one step.")
+    max_cpu_loras: int = option(32, Integer(1), "The adapters kept loaded; at least max_loras.")
+    max_lora_rank: int = option(512, Integer(1), "The highest rank of an adapter.")
+    default_mm_loras: dict[str, str] = option(
+        {},
+        Dict(),
+        'An adapter for requests with an image that name none, as {"image": PATH}.',
+        check=_check_default_loras,
+    )
+    use_shipped_lora: bool = option(True, Switch(), "Apply the adapter that comes with a model.")
+
+    # Prompts. Converting is always greedy, so the generation config does not change its answers.
+    generation_config: str = option(
+        "auto", Text(), "Where sampling defaults come from: auto, vllm for none, or a folder."
+    )
+    override_generation_config: dict[str, Any] = option(
+        {}, Dict(), "Values to lay over the generation config."
+    )
+    chat_template: str | None = option(
+        None, Text(), "Jinja text, or a file of it, in place of the model's.", changes_answers=True
+    )
+    default_chat_template_kwargs: dict[str, Any] = option(
+        {}, Dict(), "Variables for the chat template.", changes_answers=True
+    )
+    mm_processor_kwargs: dict[str, Any] = option(
+        {}, Dict(), "The model family's image options.", changes_answers=True
+    )
+
+    # What requests may ask for.
+    limit_mm_per_prompt: dict[str, int] = option(
+        {}, Dict(), 'The most images in a prompt, as {"image": N}.', check=_check_media_limits
+    )
+    allowed_local_media_path: str = option(
+        "", Text("DIR"), "The only folder that images are read from."
+    )
+    allowed_media_domains: list[str] = option(
+        [],
+        ListOf(Text("HOST")),
+        "The only hosts, addresses and ranges that images are downloaded from.",
+        protects=True,
+    )
+    limits: dict[str, float] = option({}, Dict(), "Limits to change.", check=_check_limits)
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        given = _honoured(options)
+        for name, declared in declared_options(EngineArgs).items():
+            setattr(self, name, given.get(name, declared.default))
+        self.model = Text().check("model", model)
+        check_options(self)
+
+        # What follows depends on several options, or on the environment.
+        if self.kv_cache_memory_bytes is None:
+            self.kv_cache_memory_bytes = _cache_bytes_from_environment()
+        if "max_cpu_loras" not in given:
+            self.max_cpu_loras = max(self.max_cpu_loras, self.max_loras)
+        checks.integer("max_cpu_loras", self.max_cpu_loras, self.max_loras)
+        if self.speculative_config and not self.speculation:
+            raise InputError(
+                "speculative_config has no use with speculation off. Leave one of them out."
+            )
+
+
+def _honoured(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords that we act on. Logs the harmless ones, and raises for any other."""
+    declared = declared_options(EngineArgs)
+    for name, value in options.items():
+        if name in REFUSED:
+            REFUSED[name].check(name, value)
+        elif name not in declared and name not in HARMLESS:
+            hint = checks.nearest(name, [*declared, *HARMLESS, *REFUSED]) or " Leave it out."
+            raise InputError(f"{checks.show(name)} is not an option of lorgnette.{hint}")
+    given = {name: value for name, value in options.items() if value is not None}
+    harmless = sorted(given.keys() & HARMLESS.keys())
+    if harmless:
+        names = ", ".join(harmless)
+        log.warning("These options have no effect in lorgnette and change no answer: %s.", names)
+    return {name: value for name, value in given.items() if name in declared}
 
 
 def _cache_bytes_from_environment() -> int | None:
@@ -269,4 +259,5 @@ def _cache_bytes_from_environment() -> int | None:
         gibibytes = float(value)
     except ValueError:
         raise InputError(f"{name} must be a number of GiB, got {checks.show(value)}.") from None
-    return int(checks.number(name, gibibytes, 0) * 2**30) or None
+    size = int(checks.number(name, gibibytes, 0) * 2**30)
+    return size or None

@@ -11,7 +11,7 @@ from lorgnette.documents.transcript import Transcript
 
 if TYPE_CHECKING:
     from lorgnette.core.outputs import RequestOutput
-    from lorgnette.llm import Runtime
+    from lorgnette.runtime import Runtime
 
 Task = tuple[Source, int]  # a page's number
 
@@ -32,7 +32,7 @@ def transcribe(
         if len(running) + len(ready) < engine.scheduler.limits.sequences and (
             task := next(pending, None)
         ):
-            ready.append((task, read_page(runtime, *task, pdfs, prompt=prompt), None))
+            ready.append((task, read_page(runtime.frontend, *task, pdfs, prompt=prompt), None))
         if not (ready or running):
             return
         for task, reading, output in ready:
@@ -40,8 +40,8 @@ def transcribe(
                 yield task, step
                 continue
             try:
-                engine.add(step.request(name := next(ids)))
+                engine.add(runtime.prepare([step])[0].build(name := next(ids)))
             except Exception as error:
-                yield task, failure(runtime, error)
+                yield task, failure(runtime.frontend, error)
             else:
                 running[name] = task, reading

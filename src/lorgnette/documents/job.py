@@ -137,18 +137,19 @@ class Conversion:
     def _start(self) -> tuple["Frontend", Iterator[tuple[Task, Transcript]]]:
         if self._spread:
             return self._start_elsewhere(self._spread)
-        from lorgnette.llm import Runtime  # only now, since torch takes seconds to import
+        from lorgnette.inputs.frontend import Frontend
+        from lorgnette.runtime import Runtime  # only now, since torch takes seconds to import
 
         began = time.perf_counter()
-        runtime = Runtime(self._args)
+        runtime = Runtime(Frontend(self._args))
         self.description = runtime.engine.description
-        self._check_markup(runtime)
+        self._check_markup(runtime.frontend)
         log.info("Loaded %s in %.1f s.", self._args.model, time.perf_counter() - began)
         self._settings = (
-            fingerprint(runtime, self._args, self._options.prompt) if self._folder else ""
+            fingerprint(runtime.frontend, self._args, self._options.prompt) if self._folder else ""
         )
         results = transcribe(runtime, self._tasks(), self._pdfs, self._options.prompt)
-        return runtime, self._stack.enter_context(closing(results))  # type: ignore[type-var]
+        return runtime.frontend, self._stack.enter_context(closing(results))  # type: ignore[type-var]
 
     def _start_elsewhere(
         self, spread: Spread

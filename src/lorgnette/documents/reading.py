@@ -22,12 +22,12 @@ from lorgnette.documents.transcript import Transcript
 from lorgnette.documents.witness import Layer, letters, words
 
 if TYPE_CHECKING:
-    from lorgnette.inputs.frontend import CheckedRequest, Frontend
+    from lorgnette.inputs.frontend import Frontend, RawRequest
     from lorgnette.models.family import PageStyle
 
 log = logging.getLogger(__name__)
 
-Reading = Generator["CheckedRequest", RequestOutput, Transcript]
+Reading = Generator["RawRequest", RequestOutput, Transcript]
 _WHOLE: Box = (0, 0, 1, 1)
 _UNREAD = 0.05  # of a page's glyphs; a good answer's boxes leave out under 0.01
 _UNSURE = -0.35  # a mean logprob; on pages that it can read, granite-docling's is above -0.15
@@ -47,14 +47,17 @@ def page_job(
     params: SamplingParams,
     lora: LoRARequest | None = None,
     prompt: str = "",
-) -> "CheckedRequest":
+) -> "RawRequest":
     content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": image}]
     if prompt := prompt or page_style(front).prompt:
         content.append({"type": "text", "text": prompt})
-    return front.chat_job([{"role": "user", "content": content}], params, lora)
+    from lorgnette.inputs.frontend import RawRequest
+
+    messages = [{"role": "user", "content": content}]
+    return RawRequest(lambda: front.plan_own_chat(messages), params, lora, True)
 
 
-def advance(reading: Reading, output: RequestOutput | None = None) -> "CheckedRequest | Transcript":
+def advance(reading: Reading, output: RequestOutput | None = None) -> "RawRequest | Transcript":
     try:
         return next(reading) if output is None else reading.send(output)
     except StopIteration as end:
@@ -160,7 +163,7 @@ class _Reader:
 
     def _attempt(
         self, turn: int, parts: list[Box]
-    ) -> Generator["CheckedRequest", RequestOutput, _Attempt]:
+    ) -> Generator["RawRequest", RequestOutput, _Attempt]:
         page, answers, texts = upright(self._image, turn), [], []
         # Without other evidence, only the model's own doubt shows that a page is upside down.
         params = SamplingParams(
@@ -168,12 +171,12 @@ class _Reader:
         )
         for part in parts:
             job = page_job(self._front, _view(page, part), params, self._lora, self._prompt)
-            job.draft = self._draft
-            job.watch = (
+            watch = (
                 replace(self._watch, room=max(self._watch.room, 2000), known=None)
                 if self._prompt
                 else self._watch
             )
+            job = replace(job, draft=self._draft, is_looping=watch)
             answers.append(answer := (yield job).outputs[0])
             text = (
                 without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text

@@ -1,19 +1,19 @@
 """One answer in the making: its tokens, its text, and the reason it ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from lorgnette.core.grammar import Constraint
 from lorgnette.core.outputs import CompletionOutput, FinishReason, Logprob
+from lorgnette.core.request import LoopCheck, TokenIds
 from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
 from lorgnette.engine.detokenizer import Detokenizer
-from lorgnette.engine.grammar import Constraint
 from lorgnette.engine.sampler import Draw, Drawn, Sampler, logprobs_of
 
-Watch = Callable[[str], bool]  # whether the answer so far is a loop
 _WATCH_EVERY = 32  # tokens
 
 
@@ -30,7 +30,8 @@ class Completion:
         stop_ids: frozenset[int],
         markup_ids: frozenset[int],
         constraint: Constraint | None = None,
-        watch: Watch | None = None,
+        watch: LoopCheck | None = None,
+        bad_words: Sequence[TokenIds] = (),
     ) -> None:
         self.index, self._watch = index, watch
         self.token_ids: list[int] = []
@@ -55,7 +56,7 @@ class Completion:
             seed=seed,
             index=index,
             stop_ids=stops,
-            tokenizer=tokenizer,
+            bad_words=bad_words,
             constraint=constraint,
         )
         self._detokenizer = (

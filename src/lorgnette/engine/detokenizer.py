@@ -1,23 +1,14 @@
 """From tokens to text, one token at a time, watching for stop strings."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from tokenizers import Tokenizer
 
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.core.tokens import special_tokens
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _CHARACTER = 4  # the most bytes, hence tokens, in a character
-
-
-@lru_cache(maxsize=8)
-def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
-    return {
-        token: added.content
-        for token, added in tokenizer.get_added_tokens_decoder().items()
-        if added.special
-    }
 
 
 class Detokenizer:

@@ -16,13 +16,14 @@ from lorgnette.core.errors import EngineError
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
+from lorgnette.core.request import Request
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.device_sampler import draw_rows
 from lorgnette.engine.encoder import Encoder
 from lorgnette.engine.grammar import Grammars
 from lorgnette.engine.loading import load
-from lorgnette.engine.request import Progress, Request
+from lorgnette.engine.request import Progress
 from lorgnette.engine.runner import LOGIT_ROWS, Logits, Runner
 from lorgnette.engine.sampler import Draw, Drawn
 from lorgnette.engine.scheduler import Chunk, Limits, Scheduler, Step
@@ -30,8 +31,6 @@ from lorgnette.engine.sequence import Sequence
 from lorgnette.engine.speculation import Speculation
 from lorgnette.lora.store import AdapterStore, Ticket
 from lorgnette.models.family import Family
-
-__all__ = ["Engine", "Request"]
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +150,7 @@ class Engine:
         self._decoded_at = time.perf_counter()
         return finished
 
-    def news(self) -> list[RequestOutput]:
+    def deltas(self) -> list[RequestOutput]:
         """What the streaming requests have written since the last call."""
         writing = dict.fromkeys(self._owners.values())
         return [progress.output() for progress in writing if progress.has_news]

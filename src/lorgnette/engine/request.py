@@ -2,12 +2,10 @@
 
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
-from lorgnette.core.lora_request import LoRARequest
+from lorgnette.core.grammar import Constraint
 from lorgnette.core.outputs import (
     CompletionOutput,
     FinishReason,
@@ -15,29 +13,12 @@ from lorgnette.core.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from lorgnette.core.prompt import Prompt
-from lorgnette.core.sampling import SamplingParams
-from lorgnette.engine.completion import Completion, Watch
-from lorgnette.engine.grammar import Constraint
+from lorgnette.core.request import Request
+from lorgnette.engine.completion import Completion
 from lorgnette.engine.sampler import Draw, Drawn, logprobs_of
 from lorgnette.engine.sequence import Sequence
 from lorgnette.lora.store import Ticket
 from lorgnette.models.family import Family
-
-
-@dataclass(frozen=True)
-class Request:
-    """Already checked against the model: the engine trusts it."""
-
-    id: str
-    prompt: Prompt
-    params: SamplingParams
-    adapters: tuple[Path, ...] = ()  # folders, each on top of the one before
-    lora_request: LoRARequest | None = None  # only echoed
-    grammar: str | None = None
-    streaming: bool = False  # whether it is reported on before it ends
-    watch: Watch | None = None
-    draft: str = ""  # a text that the answer is expected to follow, which changes only its speed
 
 
 class Progress:
@@ -79,7 +60,8 @@ class Progress:
                 stop_ids=family.stop_ids,
                 markup_ids=family.markup_ids,
                 constraint=self._grammar.result().copy() if self._grammar else None,
-                watch=self.request.watch,
+                watch=self.request.is_looping,
+                bad_words=self.request.bad_words_token_ids,
             )
             for index in range(params.n)
         }

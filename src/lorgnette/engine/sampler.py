@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from lorgnette.core.grammar import Constraint
 from lorgnette.core.hashing import digest
 from lorgnette.core.outputs import Logprob
+from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.engine.grammar import Constraint
 
 Row = NDArray[np.float32]
 Sparse = tuple[NDArray[np.intp], Row]  # tokens, and a value for each
@@ -58,7 +59,7 @@ class Sampler:
         seed: int,
         index: int,
         stop_ids: Iterable[int],
-        tokenizer: Tokenizer,
+        bad_words: Sequence[TokenIds] = (),
         constraint: Constraint | None = None,
     ) -> None:
         self._params = params
@@ -69,15 +70,7 @@ class Sampler:
         self._listed: NDArray[np.bool_] | None = None  # those as a mask, once a row's size is known
         bias = params.logit_bias or {}
         self._bias = _ids(bias), np.array(list(bias.values()), np.float32)
-        # A word is spelled in other tokens after a space.
-        spellings = (
-            space + word.lstrip() for word in params.bad_words or () for space in ("", " ")
-        )
-        self._bad_words = [
-            ids
-            for word in spellings
-            if (ids := tokenizer.encode(word, add_special_tokens=False).ids)
-        ]
+        self._bad_words = bad_words
         self._prompt_ids = _ids(set(prompt_ids) if params.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()
         self._tallied = 0

@@ -3,7 +3,7 @@
 import os
 
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import GPU_SHARE, EngineArgs
+from lorgnette.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
 from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import Ops
@@ -21,7 +21,11 @@ _TOWER_BYTES = (
 
 def gpu_blocks(shard: Shard, ops: Ops, args: EngineArgs) -> int | None:
     """The blocks that fit on a GPU beside a shard's loaded weights and an estimate of the memory that it works in."""
-    share = 1 if args.kv_cache_memory_bytes else args.gpu_memory_utilization or GPU_SHARE
+    share = (
+        1
+        if args.kv_cache_memory_bytes
+        else args.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
+    )
     if (spare := ops.spare_bytes(share)) is None:
         return None
     config = shard.config

@@ -4,8 +4,8 @@ import logging
 from weakref import WeakSet
 
 from lorgnette.core.options import EngineArgs
+from lorgnette.core.request import Request
 from lorgnette.engine.drafts import Drafter, Vocabulary
-from lorgnette.engine.request import Request
 from lorgnette.engine.scheduler import Step
 from lorgnette.engine.sequence import Sequence
 from lorgnette.models.family import Family

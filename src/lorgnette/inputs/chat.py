@@ -9,7 +9,7 @@ from typing import Any
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.engine.detokenizer import special_tokens
+from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.escaping import Escaper
 from lorgnette.inputs.templates import Allowance, Message, render, understands
 from lorgnette.inputs.tokenizer import Tokenizer

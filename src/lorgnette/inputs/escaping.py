@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from tokenizers import Encoding, Tokenizer
 
-from lorgnette.engine.detokenizer import special_tokens
+from lorgnette.core.tokens import special_tokens
 
 MARK = "\ud800"  # a lone surrogate, which checked input never holds
 _STAND_IN = "\ue000"  # for MARK, which the tokenizer would refuse

@@ -1,6 +1,13 @@
-"""Everything between a caller and an engine that needs no weights: prompts, parameters and adapters, checked."""
+"""Everything between a caller and an engine that needs no weights.
 
-from collections.abc import Mapping, Sequence
+A request takes three forms here. The caller's values are a `RawRequest`. `Frontend.prepare` checks
+them against the model and gives a `CheckedRequest`. Its `build` cuts the images into tiles, and
+gives the `Request` that the engine takes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,114 +16,181 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
+from lorgnette.core.request import LoopCheck, Request, TokenIds
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.engine.completion import Watch
-from lorgnette.engine.request import Request
 from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions
+from lorgnette.inputs.embeddings import check_adapter
+from lorgnette.inputs.grammar_compiler import GrammarCompiler
 from lorgnette.inputs.media.scope import RequestScope
-from lorgnette.inputs.params import check_params, default_params, fit_context
+from lorgnette.inputs.params import check_params, default_params, fit_context, tokenize_bad_words
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
-from lorgnette.inputs.structured import GrammarCompiler
 from lorgnette.inputs.templates import Message
 from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
 
 
+@dataclass(frozen=True)
+class RawRequest:
+    """What a caller asks for. None of it has been checked."""
+
+    plan_prompt: Callable[[], PlannedPrompt]  # calls a method of `Frontend.reader`
+    params: SamplingParams | None = None  # None asks for the model's defaults
+    lora: LoRARequest | None = None
+    # If True, max_tokens shrinks to fit the context, where otherwise the request would be refused.
+    max_tokens_is_default: bool = False
+    draft: str = ""
+    is_looping: LoopCheck | None = None
+
+
+@dataclass(frozen=True)
 class CheckedRequest:
-    """A checked request whose images are not yet cut, so that it costs little to keep waiting."""
+    """A request that the model can honour. It holds no tiles, so thousands can wait cheaply."""
 
-    def __init__(
-        self,
-        front: "Frontend",
-        prompt: PlannedPrompt,
-        params: SamplingParams | None,
-        lora: LoRARequest | None,
-        *,
-        shrink: bool = False,
-    ) -> None:
-        """With `shrink`, max_tokens is only a default, which gives way to the context."""
-        checked = (
-            front.defaults
-            if params is None
-            else check_params(params, front.family, *front.param_limits)
-        )
-        self.params = fit_context(
-            checked, len(prompt.token_ids), front.max_model_len, shrink=shrink or params is None
-        )
-        self.grammar = front.grammars.compile(self.params)
-        self.adapters: tuple[Path, ...] = front.chooser.choose(
-            checked_lora(lora), has_images=bool(prompt.images)
-        )
-        self.prompt, self.lora, self._reader = prompt, lora, front.reader
-        self.watch: Watch | None = None
-        self.draft = ""
+    prompt: PlannedPrompt
+    params: SamplingParams
+    lora: LoRARequest | None
+    adapters: tuple[Path, ...]
+    grammar: str | None
+    bad_words_token_ids: tuple[TokenIds, ...]
+    draft: str
+    is_looping: LoopCheck | None
+    reader: PromptReader
 
-    def request(self, request_id: str) -> Request:
-        prompt = self._reader.cut(self.prompt)
+    @property
+    def image_tokens(self) -> int:
+        return sum(len(plan.tokens) for _, plan, _ in self.prompt.images)
+
+    def check_embeddings(self, vision_digest: bytes) -> None:
+        """Refuses image embeddings that were made with other weights than the loaded adapter's."""
+        for _, _, source in self.prompt.images:
+            check_adapter(source, vision_digest)
+
+    def build(self, request_id: str) -> Request:
+        """Decodes the images and cuts their tiles, which takes time and memory."""
         return Request(
-            request_id,
-            prompt,
-            self.params,
-            self.adapters,
-            self.lora,
-            self.grammar,
-            watch=self.watch,
+            id=request_id,
+            prompt=self.reader.cut(self.prompt),
+            params=self.params,
+            adapters=self.adapters,
+            lora_request=self.lora,
+            grammar=self.grammar,
+            bad_words_token_ids=self.bad_words_token_ids,
+            is_looping=self.is_looping,
             draft=self.draft,
         )
 
 
+@dataclass(frozen=True)
+class _CheckedParams:
+    """What follows from the sampling parameters alone, whatever the prompt."""
+
+    params: SamplingParams
+    grammar: str | None
+    bad_words_token_ids: tuple[TokenIds, ...]
+
+
 class Frontend:
-    """A subclass starts the engine last, so that a bad option is refused before the weights load."""
+    """A model as far as it is known without its weights. Many threads may share one."""
 
-    max_model_len: int  # which the engine knows
-
-    def __init__(self, args: EngineArgs, *, remote: bool = False) -> None:
-        """`remote` callers are strangers, who may not read this machine's files or network."""
+    def __init__(self, args: EngineArgs, *, untrusted: bool = False) -> None:
+        """`untrusted` callers are strangers, who may not read this machine's files or network."""
         show_notices()
+        self.args = args
         self.limits = Limits.of(args.limits)
         self.family = open_family(args)
-        self.reader = PromptReader(self.family, args, remote=remote)
-        self._own_reader = PromptReader(self.family, args) if remote else self.reader
+        self.reader = PromptReader(self.family, args, remote=untrusted)
+        self._trusting_reader = PromptReader(self.family, args) if untrusted else self.reader
         self.chooser = AdapterChooser(self.family, args)
         self.defaults = default_params(self.family, args)
         self.configured_max_tokens = default_params(self.family, args, max_tokens=None).max_tokens
         self.grammars = GrammarCompiler(self.family, self.limits)
-        self.param_limits = args.max_logprobs, self.limits
+
+    def close(self) -> None:
+        self.grammars.close()
+
+    def prepare(self, requests: Sequence[RawRequest], max_model_len: int) -> list[CheckedRequest]:
+        """Checks all the requests of one call, so that a bad one is refused before any starts."""
+        # A thousand prompts may share one SamplingParams, whose lists can be long.
+        checked_params: dict[int, _CheckedParams] = {}
+        refreshed_adapters: set[LoRARequest] = set()
+        checked = []
+        for index, request in enumerate(requests):
+            with numbered_errors(index, len(requests)):
+                lora = checked_lora(request.lora)
+                if lora and lora.load_inplace and lora not in refreshed_adapters:
+                    self.chooser.folder(lora.path, afresh=True)
+                    refreshed_adapters.add(lora)
+                prompt = request.plan_prompt()
+                if id(request.params) not in checked_params:
+                    checked_params[id(request.params)] = self._check_params(request.params)
+                shared = checked_params[id(request.params)]
+                checked.append(self._combine(request, prompt, shared, max_model_len))
+        return checked
+
+    def default_adapters(self) -> tuple[Path, ...]:
+        """The adapters of a request that has an image and names none."""
+        return self.chooser.choose(None, has_images=True)
 
     def chat_options(
-        self, *options: Any, tools: Any = None, variables: Mapping[str, Any] | None = None
+        self,
+        *,
+        template: str | None = None,
+        content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> ChatOptions:
-        """`options` are the first fields of `ChatOptions`, from the template on."""
         variables = checks.mapping("chat_template_kwargs", variables)
         if tools:
-            if "tools" not in self.reader.tokenizer.template(options[0]):
+            if "tools" not in self.reader.tokenizer.template(template):
                 raise InputError(
                     "The chat template has no place for tools. Describe them in a message instead."
                 )
             variables["tools"] = checks.items("tools", tools)
-        return ChatOptions(*options, variables=variables)  # type: ignore[misc]
-
-    def chat_job(
-        self, messages: Sequence[Message], params: SamplingParams, lora: LoRARequest | None = None
-    ) -> CheckedRequest:
-        """For messages that we wrote ourselves, whose images need no download."""
-        return CheckedRequest(
-            self,
-            self._own_reader.chat(messages, ChatOptions(), {}, RequestScope()),
-            params,
-            lora,
-            shrink=True,
+        return ChatOptions(
+            template, content_format, add_generation_prompt, continue_final_message, variables
         )
 
-    def chat_request(
-        self,
-        request_id: str,
-        messages: Sequence[Message],
-        params: SamplingParams,
-        lora: LoRARequest | None = None,
-    ) -> Request:
-        return self.chat_job(messages, params, lora).request(request_id)
+    def plan_own_chat(self, messages: Sequence[Message]) -> PlannedPrompt:
+        """For messages that lorgnette wrote itself, which may hold PIL images but no URLs."""
+        return self._trusting_reader.chat(messages, ChatOptions(), {}, RequestScope())
+
+    def _check_params(self, params: SamplingParams | None) -> _CheckedParams:
+        if params is None:
+            params = self.defaults
+        else:
+            params = check_params(params, self.family, self.args.max_logprobs, self.limits)
+        bad_words = tokenize_bad_words(params.bad_words or (), self.family)
+        return _CheckedParams(params, self.grammars.compile(params), bad_words)
+
+    def _combine(
+        self, request: RawRequest, prompt: PlannedPrompt, shared: _CheckedParams, max_model_len: int
+    ) -> CheckedRequest:
+        shrink = request.max_tokens_is_default or request.params is None
+        return CheckedRequest(
+            prompt=prompt,
+            params=fit_context(shared.params, len(prompt.token_ids), max_model_len, shrink=shrink),
+            lora=request.lora,
+            adapters=self.chooser.choose(request.lora, has_images=bool(prompt.images)),
+            grammar=shared.grammar,
+            bad_words_token_ids=shared.bad_words_token_ids,
+            draft=request.draft,
+            is_looping=request.is_looping,
+            reader=self.reader,
+        )
+
+
+@contextmanager
+def numbered_errors(index: int, count: int) -> Iterator[None]:
+    """Adds to an InputError which of a call's `count` prompts it concerns."""
+    try:
+        yield
+    except InputError as error:
+        if count == 1:
+            raise
+        raise InputError(f"Prompt {index + 1}: {error}") from None
 
 
 def checked_lora(lora: object) -> LoRARequest | None:
@@ -125,8 +199,10 @@ def checked_lora(lora: object) -> LoRARequest | None:
     return lora
 
 
-def refuse_priority(priority: Any) -> None:
-    if any(priority if isinstance(priority, list | tuple) else [priority]):
+def refuse_priority(priority: int | Sequence[int] | None) -> None:
+    priorities = priority if isinstance(priority, list | tuple) else [priority]
+    if any(priorities):
         raise InputError(
-            "priority is not supported. Requests start in the order given, so put urgent ones first."
+            "priority is not supported. "
+            "Requests start in the order given, so put urgent ones first."
         )

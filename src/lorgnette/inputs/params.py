@@ -1,5 +1,6 @@
 """Sampling parameters as one model sees them: its defaults, and its limits."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
+from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.models.family import Family
 
@@ -62,6 +64,12 @@ def check_params(
             max(map(len, params.stop or ()), default=0),
             "stop_string_length",
         ),
+        ("The number of bad_words", len(params.bad_words or ()), "bad_words"),
+        (
+            "The total length of bad_words",
+            sum(map(len, params.bad_words or ())),
+            "bad_words_length",
+        ),
         ("The number of stop_token_ids", len(params.stop_token_ids or ()), "stop_token_ids"),
     ):
         if size > (most := getattr(limits, key)):
@@ -75,14 +83,6 @@ def check_params(
         count = getattr(params, name) or 0
         if 0 <= max_logprobs < (vocab_size if count == -1 else count):
             raise InputError(f"{name} is {count}, but max_logprobs allows {max_logprobs}.")
-    for word in params.bad_words or ():
-        if (
-            max(family.checkpoint.tokenizer.encode(word, add_special_tokens=False).ids, default=0)
-            >= vocab_size
-        ):
-            raise InputError(
-                f"bad_words holds {checks.show(word)}, which the model cannot write. Remove it."
-            )
     stops = family.stop_ids.union(params.stop_token_ids or ())
     if (
         params.min_tokens
@@ -93,6 +93,18 @@ def check_params(
             "allowed_token_ids holds only stop tokens, so min_tokens cannot be met. Allow another."
         )
     return params
+
+
+def tokenize_bad_words(words: Iterable[str], family: Family) -> tuple[TokenIds, ...]:
+    """Each way to spell the words. It is done here, because the engine's loop serves everyone."""
+    # A word is spelled in other tokens after a space.
+    texts = [space + word.lstrip() for word in dict.fromkeys(words) for space in ("", " ")]
+    encodings = family.checkpoint.tokenizer.encode_batch(texts, add_special_tokens=False)
+    for text, encoding in zip(texts, encodings, strict=True):
+        if max(encoding.ids, default=0) >= family.decoder.vocab_size:
+            word = checks.show(text.lstrip())
+            raise InputError(f"bad_words holds {word}, which the model cannot write. Remove it.")
+    return tuple(tuple(encoding.ids) for encoding in encodings if encoding.ids)
 
 
 def fit_context(

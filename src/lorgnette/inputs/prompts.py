@@ -14,7 +14,7 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.prompt import ImagePlan, Prompt, PromptImage, Tile
-from lorgnette.engine.detokenizer import special_tokens
+from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.chat import ChatOptions, ChatWriter, read_template
 from lorgnette.inputs.embeddings import ImageEmbeddings, as_embeddings, checked
 from lorgnette.inputs.escaping import MARK, TextEncoder
@@ -25,10 +25,11 @@ from lorgnette.inputs.media.images import (
     decoding_bytes,
     open_image,
 )
-from lorgnette.inputs.media.scope import Budget, RequestScope
+from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.templates import Allowance
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.models.family import Family
+from lorgnette.system.concurrency import WeightedSemaphore
 
 T = TypeVar("T")
 
@@ -81,8 +82,8 @@ class PromptReader:
         self._longest = max(
             _ALWAYS_COUNTED, _CHARACTERS_PER_TOKEN * (args.max_model_len or family.decoder.context)
         )
-        self._decoding = Budget(self._limits.decoded_image_bytes)
-        self._tokenizing = Budget(
+        self._decoding = WeightedSemaphore(self._limits.decoded_image_bytes)
+        self._tokenizing = WeightedSemaphore(
             2 * self._longest
         )  # which takes hundreds of bytes for each character
         self._writer = ChatWriter(

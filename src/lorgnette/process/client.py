@@ -1,4 +1,4 @@
-"""The parent's side: starts the engine process, hands its outputs to coroutines, and notices when it fails."""
+"""The parent's side of the engine process: it sends requests, and hands outputs to coroutines."""
 
 import asyncio
 import itertools
@@ -17,169 +17,191 @@ from lorgnette.core.errors import EngineError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
-from lorgnette.engine.request import Request
-from lorgnette.process.messages import Abort, Load, Ready, Report, failed
-from lorgnette.system.channel import cause_of_death, spawn
+from lorgnette.core.request import Request
+from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output
+from lorgnette.system.channel import Codec
+from lorgnette.system.worker import Worker, WorkerError, WorkerTimeoutError
 
 log = logging.getLogger(__name__)
 
 
-class _Inbox:
-    """Joins what its reader has not yet taken, so that a slow reader delays nobody and costs one answer's memory."""
+class _OutputCollector:
+    """Holds one request's deltas until its coroutine takes them.
+
+    They are joined rather than queued, so a slow reader delays nobody and costs only the memory of
+    its answer.
+    """
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._held: RequestOutput | Exception | None = None
         self._filled = asyncio.Event()
 
     def put(self, item: RequestOutput | Exception) -> None:
+        """May be called from any thread."""
+        with suppress(RuntimeError):  # The reader's event loop has closed.
+            self._loop.call_soon_threadsafe(self._hold, item)
+
+    async def get(self) -> RequestOutput:
+        await self._filled.wait()
+        self._filled.clear()
+        item = self._held
+        self._held = None
+        if not isinstance(item, RequestOutput):
+            raise item or EngineError()
+        return item
+
+    def _hold(self, item: RequestOutput | Exception) -> None:
         if isinstance(self._held, RequestOutput):
-            if self._held.finished:  # a whole answer stands, whatever becomes of the engine
-                return
+            if self._held.finished:
+                return  # A whole answer stands, whatever becomes of the engine afterwards.
             if isinstance(item, RequestOutput):
                 item = self._held.joined(item)
         self._held = item
         self._filled.set()
 
-    async def get(self) -> RequestOutput:
-        await self._filled.wait()
-        self._filled.clear()
-        item, self._held = self._held, None
-        if not isinstance(item, RequestOutput):
-            raise item or EngineError()
-        return item
-
 
 class EngineClient:
+    """Starts the engine process, which loads the model during `wait_until_ready`."""
+
     def __init__(self, args: EngineArgs) -> None:
-        """Returns at once, while the model loads. `wait` must follow."""
         self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))
         self.failure: EngineError | None = None
-        self.report = Report()  # the latest
-        self._patience = Limits.of(args.limits).step_seconds
-        self._ids = map(str, itertools.count())  # a caller's own may repeat
-        self._inboxes: dict[str, _Inbox] = {}
-        self._loads: dict[str, Future[bytes]] = {}
-        self._lock = (
-            threading.Lock()
-        )  # so that nobody starts to wait after the failure has been announced
-        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.latest_update = EngineUpdate()
+        self._args = args
+        self._timeout = Limits.of(args.limits).step_seconds
+        self._ids = map(str, itertools.count())  # The callers' own ids may repeat.
+        self._collectors: dict[str, _OutputCollector] = {}
+        self._adapter_calls: dict[str, Future[bytes]] = {}
+        # This keeps a caller from starting to wait just after the failure was announced.
+        self._lock = threading.Lock()
+        self._outbox: queue.SimpleQueue[Request | LoadAdapter | Abort | None] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=job, daemon=True) for job in (self._receive, self._send)
+            threading.Thread(target=self._receive_updates, daemon=True),
+            threading.Thread(target=self._send_messages, daemon=True),
         ]
-        self.process, self._channel = spawn("lorgnette.process.worker", self.scratch)
-        self._channel.send(args)
+        self.worker = Worker("lorgnette.process.worker", Codec.PICKLE, self.scratch)
 
-    def wait(self) -> Ready:
+    def wait_until_ready(self) -> Ready:
+        """Raises the error that kept the model from loading, if there was one."""
         try:
-            answer = self._channel.receive()
-        except (EOFError, OSError):
-            raise EngineError(f"The engine {cause_of_death(self.process)}") from None
-        if not isinstance(answer, Ready):
-            raise answer
-        self._channel.connection.settimeout(self._patience)
+            self.worker.send(self._args)
+            reply = self.worker.receive()
+        except WorkerError as error:
+            raise EngineError(f"The engine {error}") from None
+        if not isinstance(reply, Ready):
+            raise reply
         for thread in self._threads:
             thread.start()
-        return answer
+        return reply
 
     async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        """Yields what is new, until the request ends. Leaving early aborts it. `request.id` is only echoed."""
-        key, inbox = next(self._ids), _Inbox()
+        """Yields deltas until the request ends. Closing the iterator early aborts the request."""
+        engine_id = next(self._ids)
+        collector = _OutputCollector()
         with self._lock:
             self.check()
-            self._inboxes[key] = inbox
-        self._outbox.put(replace(request, id=key))
-        name, text, ids = request.id, request.prompt.text, request.prompt.token_ids
-        del request  # and its pixels
+            self._collectors[engine_id] = collector
+        self._outbox.put(replace(request, id=engine_id))
+        callers_id = request.id
+        prompt = request.prompt.text
+        prompt_ids = request.prompt.token_ids
+        del request  # Its pixels would otherwise stay in memory until the answer ends.
         finished = False
         try:
             while not finished:
-                output = await inbox.get()
+                output = await collector.get()
                 finished = output.finished
-                yield replace(output, request_id=name, prompt=text, prompt_token_ids=ids)
+                yield replace(
+                    output, request_id=callers_id, prompt=prompt, prompt_token_ids=prompt_ids
+                )
         finally:
-            del self._inboxes[key]
+            del self._collectors[engine_id]
             if not finished:
-                self._outbox.put(Abort(key))
+                self._outbox.put(Abort(engine_id))
 
-    def load(self, folders: Sequence[Path], *, afresh: bool = False) -> "Future[bytes]":
-        """The adapter's vision digest, or an InputError."""
-        token, future = next(self._ids), Future[bytes]()
-        future.set_running_or_notify_cancel()
+    def load_adapter(self, folders: Sequence[Path], *, afresh: bool = False) -> Future[bytes]:
+        """The future gives the adapter's vision digest, or raises InputError for a bad adapter."""
+        call_id = next(self._ids)
+        future: Future[bytes] = Future()
+        future.set_running_or_notify_cancel()  # It then cannot be cancelled before we answer it.
         with self._lock:
             self.check()
-            self._loads[token] = future
-        self._outbox.put(Load(token, tuple(folders), afresh))
+            self._adapter_calls[call_id] = future
+        self._outbox.put(LoadAdapter(call_id, tuple(folders), afresh))
         return future
 
     def check(self) -> None:
+        """Raises EngineError if the engine is dead, stuck or shut down."""
         if self.failure:
             raise EngineError(str(self.failure))
 
     def close(self) -> None:
         self._fail("has been shut down. Start another.")
-        self.process.wait()
         for thread in self._threads:
-            if thread.ident not in (None, threading.get_ident()):
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
-        self._channel.close()
+        self.worker.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _send(self) -> None:
-        with suppress(OSError):  # the receiving thread meets the same fault, and names it
-            while (message := self._outbox.get()) is not None:
-                try:
-                    self._channel.send(message)
-                except OSError:
-                    raise
-                except Exception:  # in pickling, so the channel is still sound
-                    log.exception("A request could not be sent to the engine.")
-                    if isinstance(message, Request):
-                        self._hand_out(failed(message))
-                    else:
-                        self._fail("cannot be reached. See the log, then restart it.")
-                del message
+    def _send_messages(self) -> None:
+        while (message := self._outbox.get()) is not None:
+            try:
+                self.worker.send(message)
+            except WorkerError:
+                return  # The receiving thread meets the same fault, and reports it.
+            except Exception:  # Pickling failed, so nothing was sent and the channel is intact.
+                log.exception("A request could not be sent to the engine.")
+                if isinstance(message, Request):
+                    self._deliver(failed_output(message))
+                else:
+                    self._fail("cannot be reached. See the log, then restart it.")
+            del message  # Its pixels would otherwise stay in memory until the next one comes.
 
-    def _receive(self) -> None:
+    def _receive_updates(self) -> None:
         try:
-            while isinstance(report := self._channel.receive(), Report):
-                self._deliver(report)
-            self._fail(str(report).removeprefix("The engine "))
-        except TimeoutError:
-            self._fail(
-                f"made no progress for {self._patience:g} s. Restart it, or raise limits.step_seconds."
-            )
+            while isinstance(message := self.worker.receive(self._timeout), EngineUpdate):
+                self._apply(message)
+            # Anything else is the EngineError with which the engine gave up.
+            self._fail(str(message).removeprefix("The engine "))
+        except WorkerTimeoutError:
+            remedy = "Restart it, or raise limits.step_seconds."
+            self._fail(f"made no progress for {self._timeout:g} s. {remedy}")
+        except WorkerError as error:
+            self._fail(str(error))
         except Exception:
-            self._fail(cause_of_death(self.process))
+            log.exception("An update from the engine could not be read.")
+            self._fail("cannot be reached. See the log, then restart it.")
 
-    def _deliver(self, report: Report) -> None:
-        self.report = replace(report, outputs=[], loaded={})
-        for output in report.outputs:
-            self._hand_out(output)
-        for token, answer in report.loaded.items():
-            if future := self._loads.pop(token, None):
-                future.set_exception(answer) if isinstance(
-                    answer, Exception
-                ) else future.set_result(answer)
+    def _apply(self, update: EngineUpdate) -> None:
+        self.latest_update = replace(update, outputs=[], loaded={})
+        for output in update.outputs:
+            self._deliver(output)
+        for call_id, result in update.loaded.items():
+            future = self._adapter_calls.pop(call_id, None)
+            if future is None:
+                continue
+            if isinstance(result, Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
 
-    def _hand_out(self, output: RequestOutput) -> None:
-        if inbox := self._inboxes.get(output.request_id):
-            _post(inbox, output)
+    def _deliver(self, output: RequestOutput) -> None:
+        collector = self._collectors.get(output.request_id)
+        if collector is not None:
+            collector.put(output)
 
     def _fail(self, cause: str) -> None:
+        """Ends the engine and tells everyone who waits. Only the first cause is kept."""
         with self._lock:
             if self.failure:
                 return
             self.failure = EngineError(f"The engine {cause}")
-        self.process.kill()
+        self.worker.kill()
         self._outbox.put(None)
-        for inbox in list(self._inboxes.values()):
-            _post(inbox, EngineError(str(self.failure)))
-        with suppress(KeyError):
-            while True:
-                self._loads.popitem()[1].set_exception(self.failure)
-
-
-def _post(inbox: _Inbox, item: RequestOutput | Exception) -> None:
-    with suppress(RuntimeError):  # its event loop has closed
-        inbox.loop.call_soon_threadsafe(inbox.put, item)
+        for collector in list(self._collectors.values()):
+            collector.put(EngineError(str(self.failure)))
+        for call_id in list(self._adapter_calls):
+            future = self._adapter_calls.pop(call_id, None)
+            if future is not None:
+                future.set_exception(self.failure)

@@ -1,13 +1,10 @@
-"""What passes between an engine process and its parent."""
+"""What passes between an engine process and its parent, beside the `Request` itself."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
-
-if TYPE_CHECKING:
-    from lorgnette.engine.request import Request
+from lorgnette.core.request import Request
 
 
 @dataclass(frozen=True)
@@ -16,39 +13,46 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Load:
-    """Asks for an adapter now, to learn whether it is sound."""
+class LoadAdapter:
+    """Asks the engine to load an adapter now, so that a bad one is refused before any request."""
 
-    token: str
+    call_id: str
     folders: tuple[Path, ...]
-    afresh: bool = False
+    afresh: bool = False  # Read the last folder's files again, even if they look unchanged.
 
 
 @dataclass(frozen=True)
 class Ready:
+    """The engine's first message, once the model is loaded."""
+
     max_model_len: int
     description: str
 
 
 @dataclass
-class Report:
-    """What has happened since the last one. It is also the engine's heartbeat."""
+class EngineUpdate:
+    """What has happened since the last update. It also serves as the engine's heartbeat."""
 
-    outputs: list[RequestOutput] = field(default_factory=list)  # only what is new
-    loaded: dict[str, bytes | Exception] = field(
-        default_factory=dict
-    )  # by token: the vision digest, or the refusal
+    outputs: list[RequestOutput] = field(default_factory=list)  # deltas
+    # For each `LoadAdapter`, by its call_id: the adapter's vision digest, or why it was refused.
+    loaded: dict[str, bytes | Exception] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
-    adapters: tuple[set[str], set[str]] = (
-        set(),
-        set(),
-    )  # names, of running and of waiting requests
+    running_adapters: set[str] = field(default_factory=set)
+    waiting_adapters: set[str] = field(default_factory=set)
     time: float = 0.0
 
 
-def failed(request: "Request") -> RequestOutput:
-    """The end of a request that never got into the engine."""
-    ends = [
+def failed_output(request: Request) -> RequestOutput:
+    """The only output of a request that never got into the engine."""
+    choices = [
         CompletionOutput(index, "", [], finish_reason="error") for index in range(request.params.n)
     ]
-    return RequestOutput(request.id, None, [], None, ends, True, lora_request=request.lora_request)
+    return RequestOutput(
+        request_id=request.id,
+        prompt=None,
+        prompt_token_ids=[],
+        prompt_logprobs=None,
+        outputs=choices,
+        finished=True,
+        lora_request=request.lora_request,
+    )

@@ -1,107 +1,123 @@
-"""The engine process, which `client.py` starts. It lives as long as its channel."""
+"""The engine process, which `client.py` starts: take messages, step, send an update, repeat."""
 
 import logging
 import queue
-import threading
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import NoReturn
 
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.core.limits import Limits
-from lorgnette.process.messages import Abort, Load, Ready, Report, failed
-from lorgnette.system.channel import Channel, attach
+from lorgnette.core.options import EngineArgs
+from lorgnette.core.request import Request
+from lorgnette.engine.engine import Engine
+from lorgnette.lora.store import Ticket
+from lorgnette.models.registry import open_family
+from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output
+from lorgnette.system.child import Parent
 from lorgnette.system.notices import show_notices
 
-if TYPE_CHECKING:
-    from lorgnette.engine.engine import Engine
-    from lorgnette.lora.store import Ticket
+log = logging.getLogger(__name__)
 
-log = logging.getLogger("lorgnette.process.worker")  # __name__ is "__main__"
-
-# Each report wakes the parent, which takes a core from the kernels. No reader notices a wait this short.
-_REPORT_SECONDS = 0.025
+# Each update wakes the parent, which takes a core from the kernels. So streams are sent only this
+# often, which is too short a wait for a reader to notice.
+_STREAM_SECONDS = 0.025
+_LONGEST_HEARTBEAT_SECONDS = 0.5
 
 
-def serve(
-    engine: "Engine", channel: Channel, inbox: "queue.SimpleQueue[Any]", heartbeat: float
-) -> None:
-    report, reported = Report(), 0.0
-    loading: dict[str, Ticket] = {}
-    while True:
-        idle = not (engine.busy or loading)
-        with suppress(queue.Empty):
-            while True:
-                message, idle = inbox.get(idle, heartbeat), False
-                if isinstance(message, Abort):
-                    report.outputs += filter(None, [engine.abort(message.request_id)])
-                elif isinstance(message, Load):
-                    try:
-                        if message.afresh:
-                            engine.adapters.forget(message.folders[-1])
-                        loading[message.token] = engine.adapters.claim(message.folders)
-                    except OSError as error:
-                        report.loaded[message.token] = InputError(
-                            f"Cannot read the adapter ({error.strerror})."
-                        )
-                else:
-                    try:
-                        engine.add(message)
-                    except Exception:  # its adapter's files may be vanishing
-                        log.exception("Request %s failed.", message.id)
-                        report.outputs.append(failed(message))
-        report.outputs += engine.step()
-        report.loaded |= _settled(loading)
-        waited = time.monotonic() - reported
-        if waited >= _REPORT_SECONDS:
-            report.outputs += engine.news()
-        if report.outputs or report.loaded or not engine.busy or waited >= heartbeat:
-            report.metrics, report.adapters, report.time = (
-                engine.metrics(),
-                engine.adapter_names(),
-                time.time(),
-            )
-            channel.send(report)
-            report, reported = Report(), time.monotonic()
-
-
-def _settled(loading: dict[str, "Ticket"]) -> dict[str, bytes | Exception]:
-    """Removes the tickets that have an answer, and returns the answers."""
-    answers: dict[str, bytes | Exception] = {}
-    for token, ticket in list(loading.items()):
-        if ticket.adapter or ticket.error:
-            answers[token] = (
-                ticket.adapter.vision_digest if ticket.adapter else InputError(str(ticket.error))
-            )
-            del loading[token]
-    return answers
-
-
-def main() -> None:
-    channel, inbox = attach()
-    args = inbox.get()
-    from lorgnette.engine.engine import Engine
-    from lorgnette.models.registry import open_family
-
+def main(parent: Parent) -> None:
+    args: EngineArgs = parent.receive()
     show_notices()
-    with suppress(ConnectionError):
-        try:
-            engine = Engine(open_family(args), args, interactive=True)
-        except (InputError, CheckpointError, EngineError, OSError, MemoryError) as error:
-            channel.send(error)
-        else:
-            channel.send(Ready(engine.max_model_len, engine.description))
+    try:
+        engine = Engine(open_family(args), args, interactive=True)
+    except (InputError, CheckpointError, EngineError, OSError, MemoryError) as error:
+        parent.send(error)
+        parent.wait_for_end()
+    parent.send(Ready(engine.max_model_len, engine.description))
+    # The parent takes a silence of step_seconds for a stuck engine.
+    heartbeat = min(_LONGEST_HEARTBEAT_SECONDS, Limits.of(args.limits).step_seconds / 4)
+    try:
+        _EngineLoop(engine, parent, heartbeat).run()
+    except EngineError as error:
+        parent.send(error)
+        parent.wait_for_end()
+
+
+class _EngineLoop:
+    def __init__(self, engine: Engine, parent: Parent, heartbeat: float) -> None:
+        self._engine = engine
+        self._parent = parent
+        self._heartbeat = heartbeat
+        self._loading: dict[str, Ticket] = {}  # by call_id
+        self._update = EngineUpdate()
+        self._sent_at = 0.0
+
+    def run(self) -> NoReturn:
+        while True:
+            self._take_messages()
+            self._update.outputs += self._engine.step()
+            self._collect_loaded_adapters()
+            self._send_update_if_due()
+
+    def _take_messages(self) -> None:
+        """Handles all that have arrived. An idle engine waits for one until the next heartbeat."""
+        idle = not self._engine.busy and not self._loading
+        timeout = self._heartbeat if idle else 0
+        while True:
             try:
-                serve(
-                    engine,
-                    channel,
-                    inbox,
-                    heartbeat=min(0.5, Limits.of(args.limits).step_seconds / 4),
-                )
-            except EngineError as error:
-                channel.send(error)
-    threading.Event().wait()  # for the channel's end
+                message = self._parent.receive(timeout)
+            except queue.Empty:
+                return
+            timeout = 0
+            match message:
+                case Request():
+                    self._add(message)
+                case LoadAdapter():
+                    self._load_adapter(message)
+                case Abort():
+                    self._abort(message)
 
+    def _add(self, request: Request) -> None:
+        try:
+            self._engine.add(request)
+        except Exception:  # Its adapter's files may have been removed since it was checked.
+            log.exception("Request %s failed.", request.id)
+            self._update.outputs.append(failed_output(request))
 
-if __name__ == "__main__":
-    main()
+    def _load_adapter(self, message: LoadAdapter) -> None:
+        try:
+            if message.afresh:
+                self._engine.adapters.forget(message.folders[-1])
+            self._loading[message.call_id] = self._engine.adapters.claim(message.folders)
+        except OSError as error:
+            refusal = InputError(f"Cannot read the adapter ({error.strerror}).")
+            self._update.loaded[message.call_id] = refusal
+
+    def _abort(self, message: Abort) -> None:
+        output = self._engine.abort(message.request_id)
+        if output is not None:
+            self._update.outputs.append(output)
+
+    def _collect_loaded_adapters(self) -> None:
+        for call_id, ticket in list(self._loading.items()):
+            if ticket.adapter:
+                self._update.loaded[call_id] = ticket.adapter.vision_digest
+            elif ticket.error:
+                self._update.loaded[call_id] = InputError(str(ticket.error))
+            else:
+                continue
+            del self._loading[call_id]
+
+    def _send_update_if_due(self) -> None:
+        update = self._update
+        silence = time.monotonic() - self._sent_at
+        if silence >= _STREAM_SECONDS:
+            update.outputs += self._engine.deltas()
+        has_results = update.outputs or update.loaded
+        if self._engine.busy and not has_results and silence < self._heartbeat:
+            return
+        update.metrics = self._engine.metrics()
+        update.running_adapters, update.waiting_adapters = self._engine.adapter_names()
+        update.time = time.time()
+        self._parent.send(update)
+        self._update = EngineUpdate()
+        self._sent_at = time.monotonic()

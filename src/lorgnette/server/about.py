@@ -27,7 +27,7 @@ _PAGE_HEADERS = {
 @router.get("/health")
 @router.get("/ping")
 async def health(service: TheService) -> Response:
-    await service.check_health()
+    service.client.check()
     return Response()
 
 
@@ -48,7 +48,7 @@ async def models(service: TheService) -> Json:
         (name, service.args.model, None) for name in service.names
     ]
     rows += [(name, path, service.names[0]) for name, path in service.adapters.paths.copy().items()]
-    length = service.front.max_model_len
+    length = service.runtime.max_model_len
     cards = [
         {"id": name, **card, "root": root, "parent": parent, "max_model_len": length}
         for name, root, parent in rows
@@ -100,7 +100,7 @@ async def tokenize(body: TokenizeBody, call: ThisCall) -> Response:
         return Reply(
             {
                 "count": len(ids),
-                "max_model_len": front.max_model_len,
+                "max_model_len": call.service.runtime.max_model_len,
                 "tokens": ids,
                 "token_strs": names,
             }

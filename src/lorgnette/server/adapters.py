@@ -88,7 +88,7 @@ class Registry:
             cause = f"No adapter was found at {checks.show(path)}. Name a folder on the server, or a hub id."
             raise HttpError(404, cause, "lora_path") from None
         lora = self._copy(name, folder)
-        self._client.load(
+        self._client.load_adapter(
             self._front.chooser.choose(lora, has_images=True), afresh=replace
         ).result()
         self._served[name], self.paths[name] = lora, path

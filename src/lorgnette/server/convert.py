@@ -56,7 +56,7 @@ async def convert(
     if form.preview and not form.stream:
         raise HttpError(400, "preview needs stream to be true.", "preview")
     selection, lora = Selection.parse(form.pages), await service.adapters.find(form.model)
-    await call.stack.enter_async_context(service.documents.hold())
+    await call.stack.enter_async_context(service.documents.hold_async())
     folder = call.stack.enter_context(
         tempfile.TemporaryDirectory(dir=service.client.scratch, ignore_cleanup_errors=True)
     )
@@ -124,8 +124,9 @@ class _Conversion:
         output: RequestOutput | None = None
         while not isinstance(step := await call.plan(lambda: advance(reading, output)), Transcript):  # noqa: B023
             output, shown = None, 0.0
+            (checked,) = await call.service.runtime.prepare([step])
             async with aclosing(
-                call.run(step, f"page {number}", streaming=form.preview)
+                call.run(checked, f"page {number}", streaming=form.preview)
             ) as outputs:
                 async for new in outputs:
                     output = output.joined(new) if output else new

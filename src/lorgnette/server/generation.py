@@ -9,10 +9,9 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from lorgnette.core.errors import InputError
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.inputs.frontend import CheckedRequest, RawRequest
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.server.choices import ChatWriter, TextWriter, Writer
 from lorgnette.server.protocol import ChatBody, CompletionBody, Conversation
@@ -66,7 +65,11 @@ def plan_chat(
 ) -> PlannedPrompt:
     front, continued = call.service.front, bool(body.continue_final_message)
     opened = not continued if body.add_generation_prompt is None else body.add_generation_prompt
-    chat = front.chat_options(None, "auto", opened, continued, variables=body.chat_template_kwargs)
+    chat = front.chat_options(
+        add_generation_prompt=opened,
+        continue_final_message=continued,
+        variables=body.chat_template_kwargs,
+    )
     options = body.mm_processor_kwargs or {}
     return front.reader.chat(
         messages, chat, options, call.scope, cache_salt=salt, add_special_tokens=special
@@ -87,20 +90,10 @@ async def _answer(
             params, max_tokens=default_max_tokens and max(default_max_tokens, params.min_tokens)
         )
 
-    def check_all() -> list[CheckedRequest]:
-        jobs, draft = [], body.prediction.text if body.prediction else ""
-        for index, plan in enumerate(plans):
-            try:
-                jobs.append(CheckedRequest(service.front, plan(), params, lora, shrink=shrink))
-                jobs[-1].draft = draft
-            except InputError as error:
-                raise InputError(
-                    f"Prompt {index + 1}: {error}" if plans[1:] else str(error)
-                ) from None
-        return jobs
-
-    async with service.constrained.hold() if params.structured_outputs else nullcontext():
-        jobs = await call.plan(check_all)
+    draft = body.prediction.text if body.prediction else ""
+    requests = [RawRequest(plan, params, lora, shrink, draft) for plan in plans]
+    async with service.constrained.hold_async() if params.structured_outputs else nullcontext():
+        jobs = await service.runtime.prepare(requests)
     head = {
         "id": f"{writer.id_prefix}-{body.request_id or uuid.uuid4().hex}",
         "object": writer.chunk_kind if body.stream else writer.whole_kind,

@@ -98,7 +98,7 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        report = self._client.report
+        report = self._client.latest_update
         values = report.metrics | {"http_requests_open": self.open["http"]}
         waiting = self.open["jobs"] - values.get(
             "num_requests_running", 0
@@ -114,7 +114,13 @@ class Metrics:
             "vllm:lora_requests_info", "The adapters of current requests.", labels=labels
         )
         info.add_metric(
-            [str(self._max_loras), *(",".join(sorted(each)) for each in report.adapters)],
+            [
+                str(self._max_loras),
+                *(
+                    ",".join(sorted(each))
+                    for each in (report.running_adapters, report.waiting_adapters)
+                ),
+            ],
             report.time,
         )
         yield info

@@ -12,8 +12,8 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.sampling import (
     RepetitionDetectionParams,
     SamplingParams,
-    StructuredOutputsParams,
 )
+from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.server.responses import HttpError, Json
 
 log = logging.getLogger(__name__)

@@ -51,7 +51,7 @@ class HttpError(Exception):
             case HttpError():
                 return error
             case InputError():
-                return cls(400, str(error))
+                return cls(400, str(error), error.param)
             case EngineError():
                 return cls(503, str(error))
             case RequestValidationError():

@@ -102,7 +102,7 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         service, now = self._service, time.monotonic()
-        if service.errored:
+        if service.client.failure:
             self._deadline = min(self._deadline, now + _LAST_WORDS)
         elif service.draining:
             if self._deadline == math.inf:

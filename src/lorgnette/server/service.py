@@ -7,39 +7,37 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
-from lorgnette.async_llm import AsyncLLMEngine
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.process.runtime import AsyncRuntime
 from lorgnette.server.adapters import Registry
 from lorgnette.server.metrics import Metrics
 from lorgnette.server.responses import HttpError
 from lorgnette.server.settings import Settings
-from lorgnette.system.concurrency import Gate
+from lorgnette.system.concurrency import WeightedSemaphore
 
 T = TypeVar("T")
 _DOCUMENTS = 8  # converted at once, each with a PDF renderer of its own
 _CONSTRAINED = 32  # requests that may wait for the grammar compiler, so that slow schemas leave threads for the others
 
 
-class Service(AsyncLLMEngine):
-    _remote = True
-
+class Service:
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
-        super().__init__(args)
-        self.args, self.settings, self.front, self.client = (
-            args,
-            settings,
-            self._front,
-            self._client,
-        )
-        self.description = self._ready.description
+        self.args = args
+        self.settings = settings
+        self.runtime = AsyncRuntime(args, untrusted=True)
+        self.front = self.runtime.frontend
+        self.client = self.runtime.client
         self.names = settings.served_model_name or [args.model]
         self.started = int(time.time())
         self.draining = False
-        self.documents, self.constrained = Gate(_DOCUMENTS), Gate(_CONSTRAINED)
+        self.documents, self.constrained = (
+            WeightedSemaphore(_DOCUMENTS),
+            WeightedSemaphore(_CONSTRAINED),
+        )
         self.metrics = Metrics(self.client, self.names[0], args.max_loras)
         try:
             self.adapters = Registry(
@@ -50,6 +48,9 @@ class Service(AsyncLLMEngine):
         except BaseException as error:
             self.shutdown()
             raise InputError(error.message) if isinstance(error, HttpError) else error from None
+
+    def shutdown(self) -> None:
+        self.runtime.close()
 
     def explain(self, error: Exception) -> HttpError:
         """An error as a client may see it, without this machine's paths."""
@@ -76,8 +77,7 @@ class Call:
         self.arrived = time.time()
 
     async def plan(self, function: Callable[[], T]) -> T:
-        result: T = await self.service._plan(function)
-        return result
+        return await self.service.runtime.run_blocking(function)
 
     async def run(
         self, job: CheckedRequest, name: str, *, streaming: bool
@@ -86,7 +86,9 @@ class Call:
         metrics, previous, unfinished = self.service.metrics, None, job.params.n
         metrics.open["jobs"] += 1
         try:
-            async with aclosing(self.service._run(job, name, streaming=streaming)) as outputs:
+            async with aclosing(
+                self.service.runtime.generate(job, name, streaming=streaming)
+            ) as outputs:
                 async for output in outputs:
                     metrics.observe(output, self.arrived, previous, now := time.time())
                     previous = now

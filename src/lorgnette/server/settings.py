@@ -1,23 +1,129 @@
 """The options that concern the server and not its engine."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+from lorgnette.core.option import (
+    Choice,
+    Integer,
+    ListOf,
+    Switch,
+    Text,
+    Unsupported,
+    check_options,
+    option,
+)
+
+REFUSED_SETTINGS = {
+    "middleware": Unsupported("Put a proxy in front, or build a service on AsyncLLMEngine.", ([],)),
+    "enable_auto_tool_choice": Unsupported(
+        "Ask for a JSON schema with response_format instead.", (False,), Switch()
+    ),
+    "trust_request_chat_template": Unsupported("Pass --chat-template instead.", (False,), Switch()),
+}
+
+
+def _check_port(name: str, value: object) -> int:
+    return checks.integer("--port", value, 0, 65535)
+
+
+def _check_api_keys(name: str, value: object) -> list[str]:
+    keys = checks.items(name, value)
+    if not all(key.strip() for key in keys):
+        raise InputError("An API key is empty, which would lock nothing. Set it, or leave it out.")
+    return keys
+
+
+def _check_pem_path(name: str, value: object) -> str:
+    if not value:
+        raise InputError(f"{name} is empty, which would turn https off. Set it, or leave it out.")
+    return Text().check(name, value)
+
+
+def _check_origins(name: str, value: object) -> list[str]:
+    origins = []
+    for word in checks.items(name, value):
+        listed = _json_or_none(word)  # vLLM takes one JSON list.
+        origins += listed if isinstance(listed, list) else [word]
+    return [str(origin) for origin in origins]
+
+
+def _check_lora_modules(name: str, value: object) -> dict[str, str]:
+    """Takes words like name=path, or JSON objects with a name and a path."""
+    if isinstance(value, dict):
+        return value  # They have been read already.
+    paths = {}
+    for word in checks.items(name, value):
+        described = _json_or_none(word)
+        if isinstance(described, dict):
+            checks.mapping("--lora-modules", described, ("name", "path", "base_model_name"))
+            adapter = checks.text("The name in --lora-modules", described.get("name"))
+            path = checks.text("The path in --lora-modules", described.get("path"))
+        else:
+            adapter, _, path = word.partition("=")
+        if not adapter or not path or adapter in paths:
+            raise InputError(
+                f"--lora-modules takes name=path, each name once, got {checks.show(word)}."
+            )
+        paths[adapter] = path
+    return paths
+
+
+def _json_or_none(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except ValueError:
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    host: str | None = None  # None is loopback
-    port: int = 8000
-    uds: str | None = None
-    api_key: list[str] = field(default_factory=list, repr=False)
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
-    root_path: str = ""
-    allowed_origins: list[str] = field(default_factory=list)
-    enable_request_id_headers: bool = False
-    enable_prompt_tokens_details: bool = False
-    uvicorn_log_level: str = "info"
-    disable_uvicorn_access_log: bool = False
-    served_model_name: list[str] = field(default_factory=list)
-    lora_modules: dict[str, str] = field(default_factory=dict)  # paths by name
-    allow_runtime_lora_updating: bool = False
-    lora_resolver_cache_dir: str | None = None
+    host: str | None = option(None, Text(), "The address to listen at. Default: 127.0.0.1.")
+    port: int = option(8000, Integer(), "0 picks a free one.", check=_check_port)
+    uds: str | None = option(None, Text("PATH"), "A Unix socket to listen at instead.")
+    api_key: list[str] = option(
+        [],
+        ListOf(Text("KEY")),
+        "Every route but /health asks for one of these. Default: VLLM_API_KEY.",
+        check=_check_api_keys,
+        protects=True,
+        secret=True,
+    )
+    ssl_keyfile: str | None = option(
+        None, Text("PATH"), "The private key, for https.", check=_check_pem_path, protects=True
+    )
+    ssl_certfile: str | None = option(
+        None, Text("PATH"), "The certificate, for https.", check=_check_pem_path, protects=True
+    )
+    root_path: str = option("", Text("PREFIX"), "The prefix that a proxy strips.")
+    allowed_origins: list[str] = option(
+        [], ListOf(Text("SITE")), "Sites whose pages may call the server.", check=_check_origins
+    )
+    enable_request_id_headers: bool = option(False, Switch(), "Answer with X-Request-Id.")
+    enable_prompt_tokens_details: bool = option(False, Switch(), "Report cached tokens in usage.")
+    uvicorn_log_level: str = option(
+        "info",
+        Choice("critical", "error", "warning", "info", "debug", "trace"),
+        "How much the HTTP server logs.",
+    )
+    disable_uvicorn_access_log: bool = option(False, Switch(), "Log no line for each request.")
+    served_model_name: list[str] = option(
+        [], ListOf(Text("NAME")), "What requests call the model. Default: MODEL."
+    )
+    lora_modules: dict[str, str] = option(
+        {}, ListOf(Text("NAME=PATH")), "The adapters to serve.", check=_check_lora_modules
+    )
+    allow_runtime_lora_updating: bool = option(
+        False, Switch(), "Let clients load adapters. Default: VLLM_ALLOW_RUNTIME_LORA_UPDATING."
+    )
+    lora_resolver_cache_dir: str | None = option(
+        None,
+        Text("DIR"),
+        "Adapters to load when first named. Default: VLLM_LORA_RESOLVER_CACHE_DIR.",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)

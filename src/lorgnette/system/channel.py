@@ -1,105 +1,96 @@
-"""A child process and the line to it.
+"""Messages between two processes, over a socket pair that no other process can reach."""
 
-Messages are pickled. The channel is a socket pair that no other process can reach, and it carries only objects that
-we built, never a client's bytes.
-"""
-
-import os
+import json
+import math
 import pickle
-import queue
-import shutil
+import select
 import socket
-import subprocess
-import sys
-import threading
-import weakref
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+import time
+from enum import Enum
 from typing import Any
+
+PAYLOAD = "payload"  # In a JSON message, this key may hold bytes, which travel as they are.
+
+_LENGTH_BYTES = 8
+_LARGEST_JSON_FRAME = 1 << 30  # A child that a bad file has corrupted may claim any length.
+
+
+class Codec(Enum):
+    """How messages are written as bytes.
+
+    Unpickling runs code. So PICKLE is only for a child that we trust as much as ourselves, and a
+    child that parses a stranger's file or grammar must use JSON.
+    """
+
+    PICKLE = "pickle"
+    JSON = "json"
+
+    def encode(self, message: Any) -> bytes:
+        if self is Codec.PICKLE:
+            return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        fields = dict(message)
+        payload: bytes = fields.pop(PAYLOAD, b"")
+        return b"\n".join([json.dumps(fields).encode(), payload])
+
+    def decode(self, frame: bytearray) -> Any:
+        if self is Codec.PICKLE:
+            return pickle.loads(frame)
+        # JSON escapes the newlines in its strings, so the first one ends it.
+        end = frame.index(b"\n")
+        message = json.loads(frame[:end])
+        if not isinstance(message, dict):
+            raise ValueError("A JSON message must be an object.")
+        if end + 1 < len(frame):
+            message[PAYLOAD] = memoryview(frame)[end + 1 :]
+        return message
 
 
 class Channel:
-    """One thread may send while another receives."""
+    """One end of the socket pair. One thread may send while another receives.
 
-    def __init__(self, connection: socket.socket) -> None:
+    A deadline is a value of `time.monotonic()`, and passing it raises TimeoutError. The other
+    end's closing raises EOFError or OSError.
+    """
+
+    def __init__(self, connection: socket.socket, codec: Codec) -> None:
+        connection.setblocking(False)
         self.connection = connection
-        self._file = connection.makefile("rb")
+        self.codec = codec
 
-    def send(self, message: object) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.connection.sendall(len(data).to_bytes(8, "little") + data)
+    def send(self, message: object, deadline: float = math.inf) -> None:
+        frame = self.codec.encode(message)
+        unsent = memoryview(len(frame).to_bytes(_LENGTH_BYTES, "little") + frame)
+        while unsent:
+            self._wait(select.POLLOUT, deadline)
+            unsent = unsent[self.connection.send(unsent) :]
 
-    def receive(self) -> Any:
-        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+    def receive(self, deadline: float = math.inf) -> Any:
+        return self.codec.decode(self.receive_frame(deadline))
 
-    def close(self) -> None:
-        self._file.close()
-        self.connection.close()
+    def receive_frame(self, deadline: float = math.inf) -> bytearray:
+        """Returns the next message without decoding it."""
+        length = int.from_bytes(self._read(_LENGTH_BYTES, deadline), "little")
+        if self.codec is Codec.JSON and length > _LARGEST_JSON_FRAME:
+            raise ValueError(f"A message of {length} bytes is too long.")
+        return self._read(length, deadline)
 
-    def _read(self, count: int) -> bytes:
-        if len(data := self._file.read(count)) < count:
-            raise EOFError
+    def _read(self, count: int, deadline: float) -> bytearray:
+        data = bytearray(count)
+        unfilled = memoryview(data)
+        while unfilled:
+            self._wait(select.POLLIN, deadline)
+            received = self.connection.recv_into(unfilled)
+            if received == 0:
+                raise EOFError
+            unfilled = unfilled[received:]
         return data
 
-
-_to_children: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _let_go() -> None:
-    """A fork of the caller's must not keep our children alive."""
-    for connection in _to_children:
-        if (descriptor := connection.detach()) >= 0:
-            os.close(descriptor)
-
-
-os.register_at_fork(after_in_child=_let_go)
-
-
-def closer(owner: object, close: Callable[[], None]) -> Callable[[], object]:
-    """Closes once: when called, when `owner` is dropped, or at exit. Never in a fork, whose children they are not."""
-    pid = os.getpid()
-    return weakref.finalize(owner, lambda: close() if os.getpid() == pid else None)
-
-
-def spawn(module: str, scratch: Path) -> tuple[subprocess.Popen[bytes], Channel]:
-    """Runs a module that calls `attach`. Whichever process outlives the other removes `scratch`."""
-    ours, theirs = socket.socketpair()
-    _to_children.add(ours)
-    with theirs:
-        # Not multiprocessing, which would run the user's script again. A session of its own leaves Ctrl-C to us.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(theirs.fileno()), scratch],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-            # OpenMP's default spin holds a core for milliseconds, which this process needs too.
-            env={"GOMP_SPINCOUNT": "10000"} | dict(os.environ),
-        )
-    return process, Channel(ours)
-
-
-def attach() -> tuple[Channel, "queue.SimpleQueue[Any]"]:
-    """In the child: the channel, and all that arrives on it. The process ends when the channel does, whatever it is
-    doing, so it should attach before its slow imports."""
-    channel, inbox = Channel(socket.socket(fileno=int(sys.argv[1]))), queue.SimpleQueue[Any]()
-
-    def listen() -> None:
-        try:
-            with suppress(EOFError, ConnectionError):
-                while True:
-                    inbox.put(channel.receive())
-        finally:
-            shutil.rmtree(sys.argv[2], ignore_errors=True)  # the parent may have been killed
-            os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    return channel, inbox
-
-
-def cause_of_death(process: subprocess.Popen[bytes]) -> str:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(2)
-    if process.returncode == -9:
-        return "was killed, perhaps for lack of memory. Restart it with more, or with a smaller model or KV cache."
-    return f"ended with status {process.returncode}. See its log, then restart it."
+    def _wait(self, event: int, deadline: float) -> None:
+        # The socket's own timeout would be shared by the sending and the receiving thread.
+        milliseconds = None
+        if deadline < math.inf:
+            milliseconds = max(0, 1000 * (deadline - time.monotonic()))
+        poll = select.poll()
+        poll.register(self.connection, event)
+        if not poll.poll(milliseconds):
+            raise TimeoutError

@@ -8,6 +8,7 @@ import torch
 
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import DeepstackImage
+from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.engine.parallel.collectives import Collectives
 from lorgnette.engine.parallel.messages import DropAdapters, Forward, LoadAdapter, Setup
@@ -17,6 +18,17 @@ from lorgnette.layers.decoder import Layers
 from lorgnette.layers.loader import Loader
 from lorgnette.lora.sites import Sites, variants
 from lorgnette.ops.choice import choose_ops
+from lorgnette.system.child import Parent
+
+
+def main(parent: Parent) -> None:
+    try:
+        follower = Follower(parent.receive, parent.send)
+    except (InputError, CheckpointError, OSError, MemoryError) as error:
+        parent.send(error)
+        parent.wait_for_end()
+    while True:
+        follower.handle(parent.receive())
 
 
 class Follower:

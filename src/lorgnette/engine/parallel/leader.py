@@ -4,7 +4,7 @@ import itertools
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -26,7 +26,8 @@ from lorgnette.layers.decoder import Layers
 from lorgnette.layers.shard import Shard
 from lorgnette.lora.sites import Sites
 from lorgnette.ops.interface import Ops
-from lorgnette.system.channel import closer
+from lorgnette.system.concurrency import start_thread
+from lorgnette.system.worker import close_once
 
 
 class Leader:
@@ -48,7 +49,7 @@ class Leader:
         self._numbers: dict[Adapter, int] = {}
         self._counter = itertools.count()
         self.workers = Workers(len(self._others), self._patience)
-        self.close = closer(self, self.workers.close)
+        self.close = close_once(self, self.workers.close)
         for other in self._others:
             self.workers.send(
                 other.rank, Setup(other, args, name, tensors, self._threads, self.workers.scratch)
@@ -58,22 +59,12 @@ class Leader:
         """Returns the KV blocks that each worker's GPU has room for."""
         self._sites: list[set[str]] = self.workers.answers()
         sites.shared.update(*self._sites)
-        met, place = (
-            Future[Collectives](),
-            (self._shard, self._ops.device, self.workers.scratch, self._patience),
-        )
-
-        def meet() -> None:
-            try:
-                met.set_result(Collectives(*place))
-            except Exception as error:
-                met.set_exception(error)
-
         with self.workers.exchange():
             self.workers.send_all(None)
-            threading.Thread(
-                target=meet, daemon=True
-            ).start()  # nothing wakes it if a worker never comes
+            # Nothing wakes this thread if a worker never comes.
+            met = start_thread(
+                Collectives, self._shard, self._ops.device, self.workers.scratch, self._patience
+            )
             while not wait([met], 0.1).done:
                 self.check()
             self._links = met.result()

@@ -12,18 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from lorgnette.core.errors import EngineError
-from lorgnette.system.channel import cause_of_death, spawn
+from lorgnette.system.channel import Codec
+from lorgnette.system.worker import Worker, WorkerError
 
 
 class Workers:
     def __init__(self, count: int, patience: float) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))
         self.on_failure: Callable[[], None] = lambda: None
-        started = [spawn("lorgnette.engine.parallel.worker", self.scratch) for _ in range(count)]
-        self.processes, self._channels = (
-            [each[0] for each in started],
-            [each[1] for each in started],
-        )
+        module = "lorgnette.engine.parallel.follower"
+        self.processes = [Worker(module, Codec.PICKLE, self.scratch) for _ in range(count)]
         self._patience, self._cause, self._failing = patience, "", threading.RLock()
         self._deadline = math.inf
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -44,25 +42,22 @@ class Workers:
 
     def send(self, rank: int, order: object) -> None:
         """A failure shows in the next `check`."""
-        channel = self._channels[rank - 1]
         try:
-            channel.connection.settimeout(self._patience)
-            channel.send(order)
-        except OSError as error:
+            self.processes[rank - 1].send(order, self._patience)
+        except WorkerError as error:
             self._fail_with(error)
 
     def send_all(self, order: object) -> None:
-        for index in range(len(self._channels)):
+        for index in range(len(self.processes)):
             self.send(index + 1, order)
 
     def answers(self) -> list[Any]:
         """One from each, while they start. Raises what one of them met."""
         answers = []
-        for channel in self._channels:
+        for worker in self.processes:
             try:
-                channel.connection.settimeout(None)  # weights may come from a slow disk
-                answers.append(channel.receive())
-            except (EOFError, OSError) as error:
+                answers.append(worker.receive())  # no deadline: weights may come from a slow disk
+            except WorkerError as error:
                 raise self._fail_with(error) from None
             if isinstance(answers[-1], Exception):
                 raise answers[-1]
@@ -77,13 +72,13 @@ class Workers:
         self._fail("has been shut down. Start another.")
         if self._watcher is not threading.current_thread():
             self._watcher.join()
-        for channel in self._channels:
-            channel.close()
+        for worker in self.processes:
+            worker.close()
 
     def _watch(self) -> None:
         poll, descriptors = (
             select.poll(),
-            [channel.connection.fileno() for channel in self._channels],
+            [worker.fileno() for worker in self.processes],
         )
         for descriptor in descriptors:
             poll.register(descriptor, select.POLLHUP)
@@ -95,7 +90,7 @@ class Workers:
         index = descriptors.index(ended[0][0])
         if not self._cause:
             self._fail(
-                f"lost its worker of rank {index + 1}, which {cause_of_death(self.processes[index])}"
+                f"lost its worker of rank {index + 1}, which {self.processes[index].cause_of_death()}"
             )
 
     def _fail_with(self, error: Exception) -> EngineError:
@@ -114,5 +109,5 @@ class Workers:
                 process.kill()
             self.on_failure()
             for process in self.processes:
-                process.wait()
+                process.process.wait()
             shutil.rmtree(self.scratch, ignore_errors=True)

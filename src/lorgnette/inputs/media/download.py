@@ -8,7 +8,6 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +19,7 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.inputs.media.hosts import Hosts, host_name
 from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.system.concurrency import start_thread
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _tls = cache(ssl.create_default_context)
@@ -92,17 +92,10 @@ class Downloader:
 
     def _look_up(self, host: str) -> list[str]:
         """In a thread, since the system's resolver has no timeout and cannot be interrupted."""
-        found, done = Future[list[str]](), threading.Event()
-
-        def run() -> None:
-            try:
-                found.set_result(_resolve(host))
-            except Exception as error:
-                found.set_exception(error)
-            done.set()
-
-        with self._scope.waking(done.set):
-            threading.Thread(target=run, daemon=True).start()
+        found = start_thread(_resolve, host)
+        done = threading.Event()
+        found.add_done_callback(lambda _: done.set())
+        with self._scope.on_cancel(done.set):
             done.wait(self._seconds_left())
         if not (addresses := found.result(0)):
             raise OSError("its host has no address")
@@ -127,7 +120,7 @@ class Downloader:
             with suppress(OSError):
                 twin.shutdown(socket.SHUT_RDWR)
 
-        stack.enter_context(self._scope.waking(shut))
+        stack.enter_context(self._scope.on_cancel(shut))
         timer = threading.Timer(self._seconds_left(), shut)
         timer.daemon = True
         timer.start()

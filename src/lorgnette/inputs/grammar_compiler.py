@@ -1,0 +1,149 @@
+"""From a schema, regex, choice or grammar to one that llguidance is known to take.
+
+Each is first compiled in a child process, `grammar_worker.py`, because killing a process is the
+only way to stop a compilation that takes too long.
+"""
+
+import json
+import threading
+from collections import OrderedDict
+from typing import Any
+
+from lorgnette.core.errors import InputError
+from lorgnette.core.grammar import VocabularySpec
+from lorgnette.core.hashing import digest
+from lorgnette.core.limits import Limits
+from lorgnette.core.sampling import SamplingParams
+from lorgnette.core.structured_outputs import StructuredOutputsParams
+from lorgnette.models.family import Family
+from lorgnette.system.worker import RestartingWorker, WorkerError, WorkerTimeoutError
+
+_CACHED_GRAMMARS = 64
+_LARGEST_EXACT_INTEGER = 2**53  # llguidance keeps numbers as floats.
+
+
+class GrammarCompiler:
+    """Many threads may call it. They compile one at a time, but a cached grammar never waits."""
+
+    def __init__(self, family: Family, limits: Limits) -> None:
+        self.process = RestartingWorker(
+            "lorgnette.inputs.grammar_worker", setup=lambda: VocabularySpec.of(family)._asdict()
+        )
+        self._family = family
+        self._limits = limits
+        self._cache: OrderedDict[bytes, str] = OrderedDict()
+        self._cache_lock = threading.Lock()
+        self._compile_lock = threading.Lock()
+
+    def compile(self, params: SamplingParams) -> str | None:
+        """Returns the grammar for `params.structured_outputs`, or None if there is none."""
+        form = params.structured_outputs
+        if form is None:
+            return None
+        if not self._family.stop_ids:
+            raise InputError(
+                "structured_outputs needs an end token. Name one as eos_token_id in hf_overrides."
+            )
+        request = {
+            "kind": form.kind,
+            "source": self._checked_source(form),
+            "whitespace": "" if form.disable_any_whitespace else form.whitespace_pattern,
+        }
+        key = digest(json.dumps(request).encode())
+        grammar = self._cached(key)
+        if grammar is not None:
+            return grammar
+        with self._compile_lock:
+            # Another thread may have compiled the same grammar while this one waited.
+            grammar = self._cached(key) or self._compile_in_child(request)
+            with self._cache_lock:
+                self._cache[key] = grammar
+                if len(self._cache) > _CACHED_GRAMMARS:
+                    self._cache.popitem(last=False)
+        return grammar
+
+    def close(self) -> None:
+        """Ends the child process, and with it any compilation in progress."""
+        self.process.close()
+
+    def _cached(self, key: bytes) -> str | None:
+        with self._cache_lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            return self._cache.get(key)
+
+    def _checked_source(self, form: StructuredOutputsParams) -> str:
+        source = {"type": "object"} if form.json_object else getattr(form, form.kind)
+        if not isinstance(source, str):
+            source = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
+        size = len(source.encode()) + len((form.whitespace_pattern or "").encode())
+        if size > self._limits.schema_bytes:
+            raise InputError(
+                f"structured_outputs.{form.kind} has {size} bytes, "
+                f"but limits.schema_bytes allows {self._limits.schema_bytes}."
+            )
+        if form.kind == "json":
+            _check_schema(source, self._limits.schema_depth)
+        return source
+
+    def _compile_in_child(self, request: dict[str, Any]) -> str:
+        name = f"structured_outputs.{request['kind']}"
+        seconds = self._limits.compile_seconds
+        try:
+            reply = self.process.call(request, seconds)
+        except WorkerTimeoutError:
+            raise InputError(
+                f"{name} took more than limits.compile_seconds of {seconds:g} s to compile. "
+                "Simplify it, or raise the limit."
+            ) from None
+        except WorkerError:
+            raise InputError(
+                f"{name} crashed the grammar compiler. Simplify it, or nest it less deeply."
+            ) from None
+        if "error" in reply:
+            raise InputError(f"{name} cannot be enforced: {reply['error']}")
+        return str(reply["grammar"])
+
+
+def _check_schema(source: str, max_depth: int) -> None:
+    too_deep = InputError(
+        f"structured_outputs.json is nested deeper than limits.schema_depth of {max_depth}. "
+        "Flatten it with $ref."
+    )
+    try:
+        schema = json.loads(source)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"structured_outputs.json is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise InputError(
+            'structured_outputs.json must be a JSON Schema object, such as {"type": "object"}.'
+        )
+    if "x-guidance" in schema:
+        raise InputError(
+            "structured_outputs.json holds x-guidance, which can switch keywords off. Remove it."
+        )
+    containers: list[dict[str, Any] | list[Any]] = [schema]  # all those at one depth
+    for _ in range(max_depth):
+        children: list[Any] = []
+        for container in containers:
+            if isinstance(container, dict):
+                _check_integers_are_exact(container)
+                children += container.values()
+            else:
+                children += container
+        containers = [child for child in children if isinstance(child, dict | list)]
+        if not containers:
+            return
+    raise too_deep
+
+
+def _check_integers_are_exact(schema: dict[str, Any]) -> None:
+    values = [schema.get("const")]
+    if isinstance(schema.get("enum"), list):
+        values += schema["enum"]
+    if any(isinstance(value, int) and abs(value) > _LARGEST_EXACT_INTEGER for value in values):
+        raise InputError(
+            "structured_outputs.json has a const or enum above 2**53. Write it as a string."
+        )

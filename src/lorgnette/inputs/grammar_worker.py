@@ -1,0 +1,80 @@
+"""The process in which `grammar_compiler.py` has each grammar written as Lark and tried."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from lorgnette.core.grammar import GrammarVocabulary, VocabularySpec
+from lorgnette.system.child import Json, Parent, answer_calls
+
+_DEFAULT_WHITESPACE = r"[ ]|\n[ \t]{0,20}"  # enough to indent, and too little to pad for ever
+_LONGEST_REASON = 200  # in characters, since llguidance's errors quote its input
+# Without this option, fixed text must be spelled as the tokenizer would spell it. The tokenizer
+# normalizes text and finds special tokens in it, so the answer could differ from the grammar.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+_LARK_COMMENT_STRING_OR_REGEX = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
+# Special tokens, llguidance's options, and the attributes that would change how we sample.
+_MORE_THAN_TEXT = re.compile(
+    r"<[^<>\s]*>|%llguidance(?!\s*\{\s*\})|\b(?:max_tokens|temperature|stop)\s*="
+)
+
+
+def main(parent: Parent) -> None:
+    answer_calls(parent, _start)
+
+
+def _start(spec: Json) -> Callable[[Json], Json]:
+    try:
+        return partial(_compile, GrammarVocabulary(VocabularySpec(**spec)))
+    except Exception as error:
+        refusal = {"error": f"the model's tokenizer is not supported: {_reason(error)}"}
+        return lambda _: refusal
+
+
+def _compile(vocabulary: GrammarVocabulary, request: Json) -> Json:
+    try:
+        lark = _to_lark(request["kind"], request["source"], request["whitespace"])
+        grammar = LLMatcher.grammar_from_lark(lark + _ANY_SPELLING)
+        vocabulary.constraint(grammar)
+    except Exception as error:
+        return {"error": _reason(error)}
+    return {"grammar": grammar}
+
+
+def _to_lark(kind: str, source: str, whitespace: str | None) -> str:
+    """`whitespace` is the pattern between JSON's parts: None for the default, and "" for none."""
+    if kind == "regex":
+        return f"start: /{regex_to_lark(source)}/"
+    if kind == "choice":
+        # The choices form one terminal, because the parser limits the alternatives of a rule.
+        strings = [json.dumps(choice, ensure_ascii=False) for choice in json.loads(source)]
+        # JSON leaves the DEL character as it is, but Lark takes it only as an escape.
+        return "start: CHOICE\nCHOICE: " + " | ".join(strings).replace("\x7f", r"\u007f")
+    if kind == "grammar":
+        lark = any_to_lark(source)
+        unsupported = _MORE_THAN_TEXT.search(_LARK_COMMENT_STRING_OR_REGEX.sub("", lark))
+        if unsupported:
+            raise ValueError(
+                f"{unsupported[0]} is not supported. "
+                "Describe text alone, without special tokens or options."
+            )
+        return lark
+    options: Json = {"whitespace_pattern": whitespace or _DEFAULT_WHITESPACE}
+    if whitespace == "":
+        options = {"whitespace_flexible": False}
+    return "start: %json " + json.dumps(json.loads(source) | {"x-guidance": options})
+
+
+def _reason(error: Exception) -> str:
+    """Shortens llguidance's message, and drops its pointers into Lark that the user never saw."""
+    before_listing = re.split(r"\n\s*\d+ \||<non-verbose/>", str(error))[0]
+    reason = " ".join(before_listing.split()).removeprefix("at 1(8): ")
+    reason = reason.replace("NoExtensionBias", "no text matches it")
+    if len(reason) <= _LONGEST_REASON:
+        return reason
+    half = _LONGEST_REASON // 2
+    return f"{reason[:half]}...{reason[-half:]}"

@@ -1,0 +1,76 @@
+"""A frontend in this process with its engine in a child, for `AsyncLLMEngine` and the server."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from lorgnette.core.options import EngineArgs
+from lorgnette.core.outputs import RequestOutput
+from lorgnette.inputs.frontend import CheckedRequest, Frontend, RawRequest
+from lorgnette.process.client import EngineClient
+from lorgnette.system.concurrency import WeightedSemaphore, in_thread
+from lorgnette.system.cores import usable_cores
+from lorgnette.system.worker import close_once
+
+T = TypeVar("T")
+
+_BLOCKING_THREADS = 256  # Most of them only wait for downloads.
+# The image tokens of the requests whose tiles the engine holds. This is some sixty pages, and
+# under 1 GB of pixels.
+_IMAGE_TOKENS = 1 << 16
+
+
+class AsyncRuntime:
+    """Use it from one event loop at a time."""
+
+    def __init__(self, args: EngineArgs, *, untrusted: bool = False) -> None:
+        # The frontend comes first, so that a bad option is refused before the weights load.
+        self.frontend = Frontend(args, untrusted=untrusted)
+        self.client = EngineClient(args)
+        self.close = close_once(self, partial(_close, self.client, self.frontend))
+        self._blocking_threads = WeightedSemaphore(_BLOCKING_THREADS)
+        self._image_tokens = WeightedSemaphore(_IMAGE_TOKENS)
+        # Cutting tiles keeps a core busy, and the engine needs the other half of them.
+        self._cutting_threads = WeightedSemaphore(max(1, usable_cores() // 2))
+        try:
+            ready = self.client.wait_until_ready()
+            self.client.load_adapter(self.frontend.default_adapters()).result()
+        except BaseException:
+            self.close()
+            raise
+        self.max_model_len = ready.max_model_len
+        self.description = ready.description
+
+    async def run_blocking(self, function: Callable[[], T]) -> T:
+        """Calls `function` on a thread, so that the event loop stays free."""
+        async with self._blocking_threads.hold_async():
+            self.client.check()
+            return await in_thread(function)
+
+    async def prepare(self, requests: list[RawRequest]) -> list[CheckedRequest]:
+        return await self.run_blocking(partial(self.frontend.prepare, requests, self.max_model_len))
+
+    async def generate(
+        self, checked: CheckedRequest, request_id: str, *, streaming: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields deltas. Without `streaming` there is only one, which holds the whole answer."""
+        async with AsyncExitStack() as stack:
+            if checked.prompt.images:
+                await stack.enter_async_context(self._image_tokens.hold_async(checked.image_tokens))
+                async with self._cutting_threads.hold_async():
+                    self.client.check()
+                    request = await in_thread(checked.build, request_id)
+            else:
+                request = checked.build(request_id)
+            outputs = self.client.generate(replace(request, streaming=streaming))
+            del request  # Its pixels would otherwise stay in memory until the answer ends.
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+
+
+def _close(client: EngineClient, frontend: Frontend) -> None:
+    client.close()
+    frontend.close()

@@ -1,0 +1,31 @@
+"""Lets a test feed the engine itself, below `LLM`."""
+
+from functools import partial
+
+from lorgnette import runtime
+from lorgnette.inputs.frontend import Frontend, RawRequest
+
+
+class Runtime(runtime.Runtime):
+    def __init__(self, args):
+        super().__init__(Frontend(args))
+
+    @property
+    def family(self):
+        return self.frontend.family
+
+    @property
+    def chooser(self):
+        return self.frontend.chooser
+
+    def chat_request(self, request_id, messages, params, lora=None):
+        plan = partial(self.frontend.plan_own_chat, messages)
+        (checked,) = self.prepare([RawRequest(plan, params, lora, max_tokens_is_default=True)])
+        return checked.build(request_id)
+
+    @classmethod
+    def of(cls, llm):
+        """The runtime that an `LLM` holds, with these methods added."""
+        found = cls.__new__(cls)
+        vars(found).update(vars(llm._runtime))
+        return found
