@@ -374,7 +374,7 @@ def test_special_tokens_typed_in_a_message_stay_text(exact, images):
     for text in typed:  # twice, since one placeholder for one image marks its place
         ids, found = controls(f"a{text}b{text}c")
         assert found == expected
-        assert f"a{text}b{text}c" in exact.reader.tokenizer.decode(ids)
+        assert f"a{text}b{text}c" in exact.frontend.reader.tokenizer.decode(ids)
 
 
 def test_limit_mm_per_prompt(reference):

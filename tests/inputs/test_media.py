@@ -176,7 +176,7 @@ def test_a_stranger_learns_nothing_of_other_files(tmp_path, scope):
 
 @pytest.mark.parametrize("piece", range(3, 12))
 def test_a_data_url_may_be_split_anywhere(monkeypatch, scope, piece):
-    monkeypatch.setattr("lorgnette.inputs.media._PIECE", piece)
+    monkeypatch.setattr("lorgnette.inputs.media.fetch._PIECE", piece)
     data = bytes(range(256))
     text = base64.encodebytes(data).decode().replace("+", "%2B").replace("=", "%3D")
     assert Fetcher(MediaRules(), scope).locate(f"data:;base64,{text}") == data

@@ -91,7 +91,7 @@ class Engine:
         pending = iter(requests)
         try:
             while True:
-                while self._has_room() and (request := next(pending, None)):
+                while self.has_room() and (request := next(pending, None)):
                     self.add(request)
                 if not self._requests:
                     return
@@ -363,7 +363,7 @@ class Engine:
     def _release_adapters(self) -> None:
         self._runner.keep_only(self.adapters.held | {ticket.adapter for ticket in self._tickets()})
 
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
         limits = self.scheduler.limits
         seats = len(self._owners) + sum(progress.request.params.n for progress in self._loading)
         if seats >= limits.sequences or len(self._tickets()) > limits.adapters:
