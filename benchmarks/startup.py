@@ -41,7 +41,7 @@ class _StopAtEncoder:
 
         def patched(module: Any) -> None:
             execute(module)
-            module.Encoder.advance = _stop
+            module.ImageEncoder.advance = _stop
 
         spec.loader.exec_module = patched
         return spec

@@ -95,7 +95,7 @@ def test_tiles_of_one_adapter_are_encoded_together(
         (lora, [picture(50, 20, seed)]) for seed, lora in enumerate([None, every_form[0], None])
     ]
     expected, seen, encode = logprobs(exact, asked), [], idefics3._Vision.encode
-    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS", room * 64 * 64)
+    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS_PER_PASS", room * 64 * 64)
     monkeypatch.setattr(
         idefics3._Vision, "encode", lambda *each: seen.append(len(each[1])) or encode(*each)
     )
@@ -115,7 +115,7 @@ def test_a_pass_that_runs_out_of_memory_fails_no_request(gpu, tiny_vlm, exact, m
             raise torch.OutOfMemoryError
         return encode(vision, tiles, routing)
 
-    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS", 12 * 64 * 64)
+    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS_PER_PASS", 12 * 64 * 64)
     monkeypatch.setattr(idefics3._Vision, "encode", small)
     assert_near(logprobs(start(tiny_vlm, **ON_GPU), asked), expected, 1e-4)
     assert seen == [12, 1, 1, 1, 6, 3]

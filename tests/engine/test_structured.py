@@ -14,7 +14,7 @@ from adapters import make_adapter
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.engine.grammar import Grammars
+from lorgnette.engine.grammar import ConstraintBuilder
 from lorgnette.engine.sampler import Sampler
 from lorgnette.inputs.grammar_compiler import GrammarCompiler
 from lorgnette.inputs.params import check_params
@@ -150,7 +150,9 @@ def test_a_grammar_without_an_end_never_stops(llm):
 
 
 def test_a_failed_matcher_or_a_banned_row_gives_no_token(family, compiler):
-    prepared = Grammars(family).prepare(compiler().compile(asking({"regex": "a*"}))).result()
+    prepared = (
+        ConstraintBuilder(family).prepare(compiler().compile(asking({"regex": "a*"}))).result()
+    )
     tokenizer, logits = family.checkpoint.tokenizer, np.zeros(family.decoder.vocab_size, np.float32)
 
     def sample(constraint, logits):
@@ -165,7 +167,7 @@ def test_a_failed_matcher_or_a_banned_row_gives_no_token(family, compiler):
 
 
 def test_constraints_are_shared_bounded_and_leave_no_thread(family):
-    grammars = Grammars(family)
+    grammars = ConstraintBuilder(family)
     first = grammars.prepare('start: "a"')
     assert grammars.prepare('start: "a"') is first
     assert grammars.prepare("start: (").exception()

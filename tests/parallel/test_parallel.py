@@ -1,6 +1,7 @@
-"""One model in several real processes. tests/families holds each family to the same comparison."""
+"""One model in several real processes. tests/families makes this comparison for each family."""
 
 import gc
+import itertools
 import os
 import shutil
 import signal
@@ -21,7 +22,7 @@ from families import granite
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, LoRARequest, SamplingParams
 from lorgnette.core.errors import EngineError
-from lorgnette.engine.parallel.processes import Workers
+from lorgnette.engine.parallel.processes import FollowerProcesses
 from lorgnette.engine.stage import Stage
 from serving import DEADLINE, NAME, Server, alive, until
 from tiny import picture, save_lm
@@ -33,23 +34,24 @@ def split(tensor, pipeline):
     return {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
 
 
-def workers(llm):
-    return [psutil.Process(each.pid) for each in llm._engine._layers.workers.processes]
+def followers(llm):
+    return [psutil.Process(worker.pid) for worker in llm._engine._layers.followers.workers]
 
 
 @pytest.fixture(scope="module")
 def mixed(every_form):
-    return [(None, []), *((lora, [picture(50, 20, 1)]) for lora in (None, *every_form))]
+    with_image = [(lora, [picture(50, 20, 1)]) for lora in [None, *every_form]]
+    return [(None, []), *with_image]
 
 
 @pytest.fixture(scope="module")
 def deepstack(tmp_path_factory):
     """Granite, whose nine layers take features at 0 to 7, and a batch for it."""
     reference = granite.save(tmp_path_factory.mktemp("granite"))
-    make_adapter(
-        reference.model, folder := tmp_path_factory.mktemp("adapter"), target_modules="all-linear"
-    )
-    lora, image = LoRARequest("a", 1, folder), [picture(70, 30, 1)]
+    folder = tmp_path_factory.mktemp("adapter")
+    make_adapter(reference.model, folder, target_modules="all-linear")
+    lora = LoRARequest("a", 1, folder)
+    image = [picture(70, 30, 1)]
     return reference.folder, [(lora, image), (None, image), (lora, [])]
 
 
@@ -62,15 +64,16 @@ def deepstack(tmp_path_factory):
     ],
 )
 def test_every_kind_of_change_is_sharded(tiny_vlm, mixed, tensor, dtype, tolerance):
-    """Four processes share the two heads of keys."""
-    found, expected = (
-        logprobs(start(tiny_vlm, dtype=dtype, **split(size, 1)), mixed) for size in (tensor, 1)
-    )
-    assert_near(found, expected, tolerance)
+    """With four processes, two hold each of the model's two KV heads."""
+    sharded = logprobs(start(tiny_vlm, dtype=dtype, **split(tensor, 1)), mixed)
+    whole = logprobs(start(tiny_vlm, dtype=dtype), mixed)
+    assert_near(sharded, whole, tolerance)
 
 
 def test_stages_of_the_native_path_change_no_bit(tiny_vlm, mixed):
-    assert torch.equal(*(logprobs(start(tiny_vlm, **split(1, size)), mixed) for size in (2, 1)))
+    staged = logprobs(start(tiny_vlm, **split(1, 2)), mixed)
+    whole = logprobs(start(tiny_vlm), mixed)
+    assert torch.equal(staged, whole)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,7 @@ def test_stages_of_the_native_path_change_no_bit(tiny_vlm, mixed):
 def test_four_processes_with_features_for_each_stage(deepstack, tensor, pipeline):
     folder, asked = deepstack
     llm = start(folder, dtype="float32", max_num_batched_tokens=29, **split(tensor, pipeline))
-    assert len(alive(workers(llm))) == 3
+    assert len(alive(followers(llm))) == 3
     assert_near(logprobs(llm, asked), logprobs(start(folder, dtype="float32"), asked), 1e-4)
 
 
@@ -90,7 +93,7 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     expected = logprobs(start(folder, dtype="float32", enforce_eager=True), asked)
     if not torch.cuda.is_available():
         (tmp_path / "sitecustomize.py").write_text(
-            "import fake_cuda\n(kept := fake_cuda.gpus(4)).__enter__()"
+            "import fake_cuda\nkept = fake_cuda.gpus(4)\nkept.__enter__()"
         )
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[1]}")
     with gpus(tensor * pipeline):
@@ -101,21 +104,20 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
 
 def test_biases_and_an_mlp_of_odd_width(tmp_path):
     save_lm(tmp_path, attention_bias=True, mlp_bias=True, intermediate_size=201)
-    assert_near(
-        *(logprobs(start(tmp_path, dtype="float32", **split(n, 1)), [(None, [])]) for n in (2, 1)),
-        1e-4,
-    )
+    sharded = logprobs(start(tmp_path, dtype="float32", **split(2, 1)), [(None, [])])
+    whole = logprobs(start(tmp_path, dtype="float32"), [(None, [])])
+    assert_near(sharded, whole, 1e-4)
 
 
 @pytest.mark.slow
 def test_adapters_that_are_evicted_replaced_or_deleted(tiny_vlm, every_form, tmp_path):
-    one, two = (start(tiny_vlm, max_loras=1, max_cpu_loras=1, **split(1, size)) for size in (1, 2))
-    for lora in *every_form, every_form[0]:
+    whole = start(tiny_vlm, max_loras=1, max_cpu_loras=1)
+    staged = start(tiny_vlm, max_loras=1, max_cpu_loras=1, **split(1, 2))
+    for lora in [*every_form, every_form[0]]:
         shutil.copytree(lora.path, tmp_path, dirs_exist_ok=True)
-        assert torch.equal(
-            logprobs(two, [(LoRARequest("same", 1, tmp_path), [])]), logprobs(one, [(lora, [])])
-        )
-    assert len(two._engine._layers._numbers) == 1
+        replaced = LoRARequest("same", 1, tmp_path)
+        assert torch.equal(logprobs(staged, [(replaced, [])]), logprobs(whole, [(lora, [])]))
+    assert len(staged._engine._layers._adapter_ids) == 1
 
 
 def test_sizes_that_do_not_fit_are_refused_with_those_that_do(tiny_lm, docling):
@@ -139,10 +141,16 @@ def test_a_fault_in_a_workers_weights_is_named_and_leaves_nothing(tiny_lm, tmp_p
 
 
 def at_pass(monkeypatch, number, action):
-    run, count = Stage.run, iter(range(10**6))
-    monkeypatch.setattr(
-        Stage, "run", lambda *a, **k: (next(count) == number and action(), run(*a, **k))[1]
-    )
+    """Calls `action` just before rank 0 runs its layers for the time of that number."""
+    run = Stage.run
+    pass_numbers = itertools.count()
+
+    def run_after_action(*args, **kwargs):
+        if next(pass_numbers) == number:
+            action()
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(Stage, "run", run_after_action)
 
 
 @pytest.mark.parametrize(
@@ -151,24 +159,27 @@ def at_pass(monkeypatch, number, action):
 def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(
     tiny_lm, monkeypatch, tensor, pipeline, victim
 ):
-    llm = LLM(
-        tiny_lm, **split(tensor, pipeline)
-    )  # whose patience of ten minutes would outlast the suite
-    team, scratch = workers(llm), llm._engine._layers.workers.scratch
-    at_pass(monkeypatch, 3, team[victim].kill)
+    # The default timeout of ten minutes would outlast the suite, so the death must be noticed.
+    llm = LLM(tiny_lm, **split(tensor, pipeline))
+    processes = followers(llm)
+    scratch = llm._engine._layers.followers.scratch
+    at_pass(monkeypatch, 3, processes[victim].kill)
     for _ in range(2):
         with pytest.raises(EngineError, match=f"worker of rank {victim + 1}, which was killed"):
             llm.generate(["a", "b"], ENDLESS, use_tqdm=False)
-    assert not any(each.is_running() for each in team) and not scratch.exists()
+    assert not any(process.is_running() for process in processes)
+    assert not scratch.exists()
 
 
 def test_a_worker_that_dies_before_the_ranks_meet(tiny_lm, monkeypatch):
-    send_all, began = Workers.send_all, time.monotonic()
-    monkeypatch.setattr(
-        Workers,
-        "send_all",
-        lambda workers, order: (workers.processes[0].kill(), send_all(workers, order)),
-    )
+    send_all = FollowerProcesses.send_all
+
+    def kill_and_send(processes, message):
+        processes.workers[0].kill()
+        send_all(processes, message)
+
+    monkeypatch.setattr(FollowerProcesses, "send_all", kill_and_send)
+    began = time.monotonic()
     with pytest.raises(EngineError, match="worker of rank 1, which was killed"):
         LLM(tiny_lm, tensor_parallel_size=2)
     assert time.monotonic() - began < DEADLINE  # torch would wait five minutes
@@ -177,7 +188,7 @@ def test_a_worker_that_dies_before_the_ranks_meet(tiny_lm, monkeypatch):
 @pytest.mark.slow
 def test_a_stuck_worker_is_ended(tiny_lm, monkeypatch):
     llm = LLM(tiny_lm, tensor_parallel_size=2, limits={"step_seconds": 3})
-    (worker,) = workers(llm)
+    (worker,) = followers(llm)
     at_pass(monkeypatch, 3, worker.suspend)
     with pytest.raises(EngineError, match=r"limits\.step_seconds"):
         llm.generate("a", ENDLESS, use_tqdm=False)
@@ -186,14 +197,15 @@ def test_a_stuck_worker_is_ended(tiny_lm, monkeypatch):
 
 def test_ctrl_c_leaves_the_engine_usable_and_dropping_it_ends_the_workers(tiny_lm, monkeypatch):
     llm = start(tiny_lm, tensor_parallel_size=2)
-    expected, team = logprobs(llm, [(None, [])]), workers(llm)
+    expected = logprobs(llm, [(None, [])])
+    processes = followers(llm)
     at_pass(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         llm.generate("a", ENDLESS, use_tqdm=False)
     assert torch.equal(logprobs(llm, [(None, [])]), expected)
     del llm
     gc.collect()
-    assert not alive(team)
+    assert not alive(processes)
 
 
 SCRIPT = """
@@ -215,11 +227,11 @@ def test_workers_end_with_a_killed_script_that_has_forked_and_has_no_main_guard(
         "env": os.environ | {"TMPDIR": str(tmp_path)},
     }
     with subprocess.Popen([sys.executable, "-c", SCRIPT, tiny_lm], **options) as process:
-        assert process.stdout.readline() == b"length\n" and list(tmp_path.glob("lorgnette-*"))
-        (worker,) = [
-            each for each in psutil.Process(process.pid).children() if "-m" in each.cmdline()
-        ]
-        assert {each.laddr.ip for each in worker.net_connections()} == {"127.0.0.1"}
+        assert process.stdout.readline() == b"length\n"
+        assert list(tmp_path.glob("lorgnette-*"))
+        children = psutil.Process(process.pid).children()
+        (worker,) = [child for child in children if "-m" in child.cmdline()]
+        assert {connection.laddr.ip for connection in worker.net_connections()} == {"127.0.0.1"}
         process.kill()
         until(lambda: not alive([worker]))
     assert not list(tmp_path.glob("lorgnette-*"))
@@ -228,10 +240,9 @@ def test_workers_end_with_a_killed_script_that_has_forked_and_has_no_main_guard(
 @pytest.mark.slow
 def test_a_server_ends_its_streams_and_itself_when_a_worker_dies(tiny_lm):
     with Server(tiny_lm, "-tp", 2) as server:
-        family = server.children
-        (worker,) = [
-            each for each in family if "lorgnette.engine.parallel.follower" in each.cmdline()
-        ]
+        children = server.children
+        module = "lorgnette.engine.parallel.follower"
+        (worker,) = [child for child in children if module in child.cmdline()]
         stream = server.openai.completions.create(
             model=NAME,
             prompt="a",
@@ -245,4 +256,4 @@ def test_a_server_ends_its_streams_and_itself_when_a_worker_dies(tiny_lm):
         with pytest.raises(openai.APIError, match="worker of rank 1"):
             list(stream)
         assert server.process.wait(180) != 0
-        until(lambda: not alive(family))
+        until(lambda: not alive(children))

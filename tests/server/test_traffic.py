@@ -59,7 +59,7 @@ elif "lorgnette.process.worker" in sys.orig_argv:
             logits.numpy()[0] = float("nan")
 
     before(engine.Engine, "add", lambda _, request: fail(request.prompt.cache_salt == "add", FileNotFoundError))
-    before(encoder.Encoder, "advance", lambda _, image, *__: fail(len({each.key for each in image.tiles}) == 1))
+    before(encoder.ImageEncoder, "advance", lambda _, image, *__: fail(len({each.key for each in image.tiles}) == 1))
     before(runner.Runner, "run", lambda _, step: fail(any(due(each.sequence, "forward") for each in step)))
     before(request.Progress, "read", read)
 """

@@ -8,15 +8,18 @@ from lorgnette.core import checks
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """The name and id are labels. An adapter is known by its content, so new files behind them take effect."""
+    """vLLM's class of the same name.
+
+    The name and the id are only labels. An adapter is known by its content, so new files take
+    effect even if the labels stay the same.
+    """
 
     lora_name: str
     lora_int_id: int
     lora_path: str  # a folder or a hub id
     base_model_name: str | None = None
-    load_inplace: bool = (
-        False  # ask the hub again, and read the files again even if they look unchanged
-    )
+    # If True, the hub is asked again, and the files are read again even if they look unchanged.
+    load_inplace: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.lora_path, os.PathLike):

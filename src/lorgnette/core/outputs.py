@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length", "abort", "error", "repetition"]
 
 @dataclass
 class Logprob:
-    """A token's standing in the model's own distribution, before temperature, penalties and bans."""
+    """How likely the model itself finds a token, before temperature, penalties and bans."""
 
     logprob: float
     rank: int | None = None  # 1 is the likeliest
@@ -23,27 +23,15 @@ class CompletionOutput:
 
     index: int
     text: str
-    token_ids: list[int]  # the token that ended the answer is among them
+    token_ids: list[int]  # including the token that ended the answer
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = (
-        None  # the caller's stop string or id; None for the model's own end token
-    )
+    # The caller's stop string or stop token. It is None if the model wrote its own end token.
+    stop_reason: int | str | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
-
-    def _joined(self, later: "CompletionOutput") -> "CompletionOutput":
-        return replace(
-            later,
-            text=self.text + later.text,
-            token_ids=self.token_ids + later.token_ids,
-            logprobs=None if self.logprobs is None else self.logprobs + (later.logprobs or []),
-            cumulative_logprob=self.cumulative_logprob
-            if later.logprobs is None
-            else later.cumulative_logprob,
-        )
 
 
 @dataclass
@@ -58,6 +46,8 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
+    """A request's answers, or in a stream the delta that has been added to them."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -69,13 +59,31 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
     def joined(self, later: "RequestOutput") -> "RequestOutput":
-        """Two deltas as one."""
-        choices = {each.index: each for each in self.outputs}
-        for each in later.outputs:
-            choices[each.index] = (
-                choices[each.index]._joined(each) if each.index in choices else each
-            )
-        outputs = [choices[index] for index in sorted(choices)]
+        """Returns this delta and a later one as a single delta."""
+        completions = {completion.index: completion for completion in self.outputs}
+        for delta in later.outputs:
+            if delta.index in completions:
+                completions[delta.index] = _join_completions(completions[delta.index], delta)
+            else:
+                completions[delta.index] = delta
         return replace(
-            later, outputs=outputs, prompt_logprobs=self.prompt_logprobs or later.prompt_logprobs
+            later,
+            outputs=[completions[index] for index in sorted(completions)],
+            prompt_logprobs=self.prompt_logprobs or later.prompt_logprobs,
         )
+
+
+def _join_completions(earlier: CompletionOutput, later: CompletionOutput) -> CompletionOutput:
+    logprobs = None
+    if earlier.logprobs is not None:
+        logprobs = earlier.logprobs + (later.logprobs or [])
+    cumulative_logprob = earlier.cumulative_logprob
+    if later.logprobs is not None:
+        cumulative_logprob = later.cumulative_logprob
+    return replace(
+        later,
+        text=earlier.text + later.text,
+        token_ids=earlier.token_ids + later.token_ids,
+        logprobs=logprobs,
+        cumulative_logprob=cumulative_logprob,
+    )

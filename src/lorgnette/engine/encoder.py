@@ -1,9 +1,10 @@
-"""Images to features, a tower layer at a time, through a cache of encoded tiles."""
+"""Turns images into features, one tower layer at a time, through a cache of encoded tiles."""
 
 import logging
 from collections import Counter, OrderedDict, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -17,98 +18,137 @@ from lorgnette.ops.interface import Ops
 
 log = logging.getLogger(__name__)
 
-Key = tuple[bytes, bytes]  # the pixels' content, and that of the adapter's tower and connector
-_GPU_PIXELS = (
-    4 << 20
-)  # in one pass of the tower, about a page's worth. One tile already fills a CPU.
+# A GPU's pass of the tower takes about a page's worth of tiles. One tile already fills a CPU.
+_GPU_PIXELS_PER_PASS = 4 << 20
+# A small entry of the cache costs more than its bytes, because it pins a piece of the heap between
+# large, short-lived buffers. So the number of entries is bounded too, as if each had this size.
+_ASSUMED_ENTRY_BYTES = 64 << 10
+_MIN_CACHE_ENTRIES = 256
 
 
-class Encoder:
+class _ContentKey(NamedTuple):
+    """All that decides the features of a tile or of an image."""
+
+    pixels_digest: bytes
+    vision_digest: bytes  # of what the adapter changes in the tower and the connector
+
+
+class _EncodedTile(NamedTuple):
+    key: _ContentKey
+    rows: Tensor
+
+
+class _ImageInProgress(NamedTuple):
+    key: _ContentKey
+    layers: Generator[None, None, Features]  # pauses after each layer of the tower
+
+
+class _TileCache:
+    """An LRU cache of the rows of encoded tiles."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._max_entries = max(_MIN_CACHE_ENTRIES, max_bytes // _ASSUMED_ENTRY_BYTES)
+        self._used_bytes = 0
+        self._rows: OrderedDict[_ContentKey, Tensor] = OrderedDict()
+
+    def get(self, key: _ContentKey) -> Tensor | None:
+        return self._rows.get(key)
+
+    def put(self, key: _ContentKey, rows: Tensor) -> None:
+        """Adds a tile, or marks it as the most recently used."""
+        if self._rows.pop(key, None) is None:
+            self._used_bytes += rows.nbytes
+        self._rows[key] = rows
+        while self._used_bytes > self._max_bytes or len(self._rows) > self._max_entries:
+            _, evicted = self._rows.popitem(last=False)
+            self._used_bytes -= evicted.nbytes
+
+    def clear(self) -> None:
+        self._rows.clear()
+        self._used_bytes = 0
+
+
+class ImageEncoder:
     def __init__(
         self, vision: Vision | None, ops: Ops, deepstack_layers: Sequence[int], cache_bytes: int
     ) -> None:
         self.counts = Counter(mm_cache_queries=0, mm_cache_hits=0)
-        self._vision, self._deepstack_layers = vision, deepstack_layers
-        self._device, self._pixels = ops.device, _GPU_PIXELS if ops.gpu else 0
-        self._capacity, self._used = cache_bytes, 0
-        self._tiles: OrderedDict[Key, Tensor] = OrderedDict()
-        self._in_use: WeakValueDictionary[Key, Features] = (
-            WeakValueDictionary()
-        )  # for the other choices of a request
-        self._early: WeakKeyDictionary[Tile, tuple[Key, Tensor]] = (
-            WeakKeyDictionary()
-        )  # came along with another image
-        self._job: tuple[Key, Generator[None, None, Features]] | None = None
+        self._vision = vision
+        self._deepstack_layers = deepstack_layers
+        self._device = ops.device
+        self._pixels_per_pass = _GPU_PIXELS_PER_PASS if ops.gpu else 0
+        self._cache = _TileCache(cache_bytes)
+        # The features that sequences still hold, which a request's other choices can then share.
+        self._in_use: WeakValueDictionary[_ContentKey, Features] = WeakValueDictionary()
+        # Tiles that filled up another image's pass. They wait here even if the cache is off.
+        self._encoded_early: WeakKeyDictionary[Tile, _EncodedTile] = WeakKeyDictionary()
+        self._in_progress: _ImageInProgress | None = None
 
     def advance(
-        self, image: PromptImage, adapter: Adapter, ahead: Iterable[Tile] = ()
+        self, image: PromptImage, adapter: Adapter, upcoming_tiles: Iterable[Tile] = ()
     ) -> Features | None:
-        """Runs one more layer, and returns the features once there are none left. Another image cancels this one.
+        """Runs one more layer of the tower, and returns the features after the last one.
 
-        The tiles `ahead` will be asked for under the same tower and connector, and fill up a GPU's pass.
+        A call for another image drops the work on this one. `upcoming_tiles` will be needed later
+        with the same tower and connector, so they may fill up a GPU's pass.
         """
         if image.encoded is not None:
-            return Features.of(
-                torch.from_numpy(image.encoded).to(self._device), self._deepstack_layers
-            )
-        key = (image.key, adapter.vision_digest)
-        if (features := self._in_use.get(key)) is not None:
-            return features
-        job = (
-            self._job[1]
-            if self._job and self._job[0] == key
-            else self._encode(image, adapter, ahead)
-        )
-        self._job = None
-        try:
-            next(job)
-        except StopIteration as end:
-            self._in_use[key] = features = end.value
+            rows = torch.from_numpy(image.encoded).to(self._device)
+            return Features.of(rows, self._deepstack_layers)
+        key = _ContentKey(image.key, adapter.vision_digest)
+        shared = self._in_use.get(key)
+        if shared is not None:
+            return shared
+
+        if self._in_progress is not None and self._in_progress.key == key:
+            layers = self._in_progress.layers
         else:
-            self._job = (key, job)
+            layers = self._encode_image(image, adapter, upcoming_tiles)
+        self._in_progress = None  # A generator that raises an error cannot be resumed.
+        try:
+            next(layers)
+        except StopIteration as end:
+            features: Features = end.value
+            self._in_use[key] = features
+            return features
+        self._in_progress = _ImageInProgress(key, layers)
+        return None
+
+    def encode(
+        self, image: PromptImage, adapter: Adapter, upcoming_tiles: Iterable[Tile] = ()
+    ) -> Features:
+        """Runs all layers of the tower without a pause."""
+        features = None
+        while features is None:
+            features = self.advance(image, adapter, upcoming_tiles)
         return features
 
     @property
     def images_in_use(self) -> int:
-        return len(self._in_use) + bool(self._job)
+        if self._in_progress is None:
+            return len(self._in_use)
+        return len(self._in_use) + 1
 
     def cancel(self) -> None:
-        self._job = None
+        """Drops the work on an image that is partly encoded."""
+        self._in_progress = None
 
-    def clear(self) -> None:
-        self._tiles.clear()
-        self._early.clear()
-        self._used = 0
+    def reset_cache(self) -> None:
+        self._cache.clear()
+        self._encoded_early.clear()
 
-    def _encode(
-        self, image: PromptImage, adapter: Adapter, ahead: Iterable[Tile]
+    def _encode_image(
+        self, image: PromptImage, adapter: Adapter, upcoming_tiles: Iterable[Tile]
     ) -> Generator[None, None, Features]:
         if self._vision is None:
             raise RuntimeError("An image reached a model without a tower.")
-        routing, digest = Routing((adapter,)), adapter.vision_digest
-        encoded: dict[bytes, Tensor] = {}
-        missing: dict[
-            bytes, Tile
-        ] = {}  # equal tiles of one image are encoded once, even with the cache off
-        for tile in image.tiles:
-            key, early = (tile.key, digest), self._early.pop(tile, None)
-            rows = early[1] if early and early[0] == key else self._tiles.get(key)
-            self.counts.update(
-                mm_cache_queries=1,
-                mm_cache_hits=tile.key in missing or (rows is not None and not early),
-            )
-            if rows is None:
-                missing[tile.key] = tile
-            else:
-                encoded[tile.key] = rows
-                self._keep(key, rows)
-        known = encoded.keys() | missing.keys()
-        others = (
-            t
-            for t in ahead
-            if not (t.key in known or t in self._early or (t.key, digest) in self._tiles)
-        )
-        passes = deque(self._passes(missing, others))
+        routing = Routing((adapter,))
+        vision_digest = adapter.vision_digest
+        encoded, missing = self._look_up(image, vision_digest)
+        fillers = self._fillers(image, upcoming_tiles, vision_digest)
+        passes = deque(self._group_into_passes(missing, fillers))
+
         while passes:
             tiles = passes.popleft()
             try:
@@ -121,48 +161,89 @@ class Encoder:
                     len(tiles),
                     repr(error),
                 )
-                self._pixels //= 2 if isinstance(error, torch.OutOfMemoryError) else 1
-                passes += ([tile] for tile in tiles if tile.key in missing)
+                if isinstance(error, torch.OutOfMemoryError):
+                    self._pixels_per_pass //= 2
+                passes.extend([tile] for tile in tiles if tile.key in missing)
                 continue
             for tile, rows in zip(tiles, results, strict=True):
-                rows = (
-                    rows.clone() if len(tiles) > 1 else rows
-                )  # or one kept tile would hold the whole pass's memory
-                self._keep((tile.key, digest), rows)
+                if len(tiles) > 1:
+                    rows = rows.clone()  # A view would keep the whole pass's memory alive.
+                key = _ContentKey(tile.key, vision_digest)
+                self._cache.put(key, rows)
                 if tile.key in missing:
                     encoded[tile.key] = rows
                 else:
-                    self._early[tile] = (tile.key, digest), rows
-        features = self._vision.assemble(
-            image.plan, [encoded[tile.key] for tile in image.tiles], routing
-        )
+                    self._encoded_early[tile] = _EncodedTile(key, rows)
+
+        tile_rows = [encoded[tile.key] for tile in image.tiles]
+        features = self._vision.assemble(image.plan, tile_rows, routing)
         if len(features) != len(image.plan.embedded):
             raise RuntimeError(
                 f"An image gave {len(features)} rows for {len(image.plan.embedded)} placeholders."
             )
         return features
 
-    def _passes(self, missing: dict[bytes, Tile], others: Iterable[Tile]) -> Iterator[list[Tile]]:
-        """Others only fill up the last one."""
+    def _look_up(
+        self, image: PromptImage, vision_digest: bytes
+    ) -> tuple[dict[bytes, Tensor], dict[bytes, Tile]]:
+        """Returns the rows of an image's encoded tiles, and its other tiles, both by `Tile.key`.
+
+        Equal tiles of one image share a key, so they are encoded once even with the cache off.
+        """
+        encoded: dict[bytes, Tensor] = {}
+        missing: dict[bytes, Tile] = {}
+        for tile in image.tiles:
+            key = _ContentKey(tile.key, vision_digest)
+            early = self._encoded_early.pop(tile, None)
+            rows: Tensor | None
+            if early is not None and early.key == key:
+                rows = early.rows
+            else:
+                rows = self._cache.get(key)
+
+            self.counts["mm_cache_queries"] += 1
+            # A tile that was encoded early saved no work, so it does not count as a hit.
+            if tile.key in missing or (rows is not None and early is None):
+                self.counts["mm_cache_hits"] += 1
+
+            if rows is None:
+                missing[tile.key] = tile
+            else:
+                encoded[tile.key] = rows
+                self._cache.put(key, rows)
+        return encoded, missing
+
+    def _fillers(
+        self, image: PromptImage, upcoming_tiles: Iterable[Tile], vision_digest: bytes
+    ) -> Iterator[Tile]:
+        """Yields the upcoming tiles that are neither encoded yet nor part of this image."""
+        own_keys = {tile.key for tile in image.tiles}
+        for tile in upcoming_tiles:
+            if tile.key in own_keys or tile in self._encoded_early:
+                continue
+            if self._cache.get(_ContentKey(tile.key, vision_digest)) is None:
+                yield tile
+
+    def _group_into_passes(
+        self, missing: dict[bytes, Tile], fillers: Iterable[Tile]
+    ) -> list[list[Tile]]:
+        """Groups the missing tiles into passes of the tower. Fillers only fill up the last one."""
+        if not missing or self._pixels_per_pass == 0:
+            return [[tile] for tile in missing.values()]
+        passes = []
         tiles: dict[bytes, Tile] = {}
         pixels = 0
-        for tile in chain(missing.values(), others if missing and self._pixels else ()):
+        for tile in chain(missing.values(), fillers):
             if tile.key in tiles:
                 continue
-            pixels += (size := max(tile.pixels.shape) ** 2)  # some towers pad it to a square
-            if tiles and pixels > self._pixels:
+            tile_pixels = max(tile.pixels.shape) ** 2  # Some towers pad a tile to a square.
+            if tiles and pixels + tile_pixels > self._pixels_per_pass:
                 if tile.key not in missing:
                     break
-                yield list(tiles.values())
-                tiles, pixels = {}, size
+                passes.append(list(tiles.values()))
+                tiles = {}
+                pixels = 0
             tiles[tile.key] = tile
-        if tiles:
-            yield list(tiles.values())
-
-    def _keep(self, key: Key, rows: Tensor) -> None:
-        if self._tiles.pop(key, None) is None:
-            self._used += rows.nbytes
-        self._tiles[key] = rows
-        # Small entries cost more than their bytes: each pins a piece of the heap between large, short-lived buffers.
-        while self._used > self._capacity or len(self._tiles) > max(256, self._capacity >> 16):
-            self._used -= self._tiles.popitem(last=False)[1].nbytes
+            pixels += tile_pixels
+        passes.append(list(tiles.values()))
+        return passes

@@ -20,8 +20,8 @@ from lorgnette.core.request import Request
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.device_sampler import draw_rows
-from lorgnette.engine.encoder import Encoder
-from lorgnette.engine.grammar import Grammars
+from lorgnette.engine.encoder import ImageEncoder
+from lorgnette.engine.grammar import ConstraintBuilder
 from lorgnette.engine.loading import load
 from lorgnette.engine.request import Progress
 from lorgnette.engine.runner import LOGIT_ROWS, Logits, Runner
@@ -57,7 +57,7 @@ class Engine:
             loaded.layers,
             loaded.ops.gpu,
         )
-        self.max_model_len, self.description = loaded.context, loaded.description
+        self.max_model_len, self.description = loaded.cache_size.max_model_len, loaded.description
         limits = Limits(
             args.max_num_seqs,
             args.max_num_batched_tokens,
@@ -65,10 +65,10 @@ class Engine:
             adapters=args.max_loras,
         )
         self.adapters = AdapterStore(self.model.sites, args.max_cpu_loras, args.max_lora_rank)
-        self.scheduler = Scheduler(BlockPool(loaded.blocks), limits)
+        self.scheduler = Scheduler(BlockPool(loaded.cache_size.num_blocks), limits)
         self._family = family
         cache_bytes = int(args.mm_processor_cache_gb * 2**30)
-        self._encoder = Encoder(self.model.vision, ops, family.deepstack_layers, cache_bytes)
+        self._encoder = ImageEncoder(self.model.vision, ops, family.deepstack_layers, cache_bytes)
         self._runner = Runner(
             self.model.decoder,
             self._layers,
@@ -76,7 +76,10 @@ class Engine:
             args.max_loras + 1,
             eager=args.enforce_eager,
         )
-        self._grammars, self._speculation = Grammars(family), Speculation(family, args, gpu=ops.gpu)
+        self._grammars, self._speculation = (
+            ConstraintBuilder(family),
+            Speculation(family, args, gpu=ops.gpu),
+        )
         self._interactive, self._decoded_at = interactive, 0.0
         self._seeds = random.Random(args.seed)
         self._requests: dict[str, Progress] = {}
@@ -191,7 +194,7 @@ class Engine:
         self.scheduler.pool.forget()
 
     def reset_mm_cache(self) -> None:
-        self._encoder.clear()
+        self._encoder.reset_cache()
 
     def metrics(self) -> dict[str, float]:
         scheduler = self.scheduler

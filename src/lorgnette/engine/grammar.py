@@ -7,47 +7,54 @@ from functools import cached_property
 
 from lorgnette.core.grammar import Constraint, GrammarVocabulary, VocabularySpec
 from lorgnette.models.family import Family
+from lorgnette.system.panics import panics_as_errors
 
-_CACHED = 16
+_CACHE_SIZE = 16  # grammars
 
 
-class Grammars:
-    """Builds constraints on a thread that lives only while it has work, so that the engine never waits for one."""
+class ConstraintBuilder:
+    """Builds on a thread of its own, which lives only while it has work."""
 
-    def __init__(self, family: "Family") -> None:
+    def __init__(self, family: Family) -> None:
         self._family = family
+        # By the grammar's text, with the least recently used first.
         self._cache: OrderedDict[str, Future[Constraint]] = OrderedDict()
         self._queue: deque[tuple[str, Future[Constraint]]] = deque()
         self._lock = threading.Lock()
-        self._working = False
+        self._thread_is_running = False
 
     def prepare(self, grammar: str) -> Future[Constraint]:
-        """The result is shared between requests: each answer takes a copy."""
+        """Returns at once. Requests share the future's result, so each answer must copy it."""
         with self._lock:
             future = self._cache.pop(grammar, None)
             if future is None or (future.done() and future.exception()):
-                if not self._working:
-                    threading.Thread(target=self._work, name="lorgnette-grammars").start()
-                    self._working = True
-                future = Future()
-                self._queue.append((grammar, future))
+                future = self._enqueue(grammar)
             self._cache[grammar] = future
-            if len(self._cache) > _CACHED:
+            if len(self._cache) > _CACHE_SIZE:
                 self._cache.popitem(last=False)
             return future
+
+    def _enqueue(self, grammar: str) -> Future[Constraint]:
+        if not self._thread_is_running:
+            threading.Thread(target=self._build_queued, name="lorgnette-grammars").start()
+            self._thread_is_running = True
+        future: Future[Constraint] = Future()
+        self._queue.append((grammar, future))
+        return future
 
     @cached_property
     def _vocabulary(self) -> GrammarVocabulary:
         return GrammarVocabulary(VocabularySpec.of(self._family))
 
-    def _work(self) -> None:
+    def _build_queued(self) -> None:
         while True:
             with self._lock:
                 if not self._queue:
-                    self._working = False
+                    self._thread_is_running = False
                     return
                 grammar, future = self._queue.popleft()
             try:
-                future.set_result(self._vocabulary.constraint(grammar))
-            except BaseException as error:  # a panic in Rust is no Exception
+                with panics_as_errors():
+                    future.set_result(self._vocabulary.constraint(grammar))
+            except Exception as error:
                 future.set_exception(RuntimeError(f"The grammar could not be built: {error}"))

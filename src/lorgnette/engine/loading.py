@@ -9,7 +9,7 @@ import torch
 
 from lorgnette.core.options import EngineArgs
 from lorgnette.engine.parallel.leader import Leader
-from lorgnette.engine.sizing import gpu_blocks, size_cache
+from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache
 from lorgnette.engine.stage import Stage
 from lorgnette.layers.shard import Shard
 from lorgnette.models.family import Family, Model
@@ -22,70 +22,79 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     ops: Ops
     model: Model
-    layers: Stage | Leader
-    blocks: int
-    context: int
-    description: str
+    layers: Stage | Leader  # runs the decoder's layers, in this process or in several
+    cache_size: CacheSize
+    description: str  # of the backend and the processes
 
 
-def load(family: Family, args: EngineArgs) -> Loaded:
-    if not os.environ.keys() & {
-        "OMP_NUM_THREADS",
-        "MKL_NUM_THREADS",
-    }:  # torch ignores a container's quota
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+def load(family: Family, args: EngineArgs) -> LoadedModel:
+    _limit_threads_to_usable_cores()
     shard = Shard(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
     ops = choose_ops(args.device, args.dtype, 0, shard.ranks)
-    size_cache(shard, ops, args)  # so that a bad size is refused before the weights load
-    if args.gpu_memory_utilization and (args.kv_cache_memory_bytes or not ops.gpu):
-        cause = "beside kv_cache_memory_bytes" if ops.gpu else "on a CPU"
-        log.warning("gpu_memory_utilization has no effect %s.", cause)
-    split = (
-        f" in {shard.ranks} processes (tp {shard.tensor}, pp {shard.pipeline})"
-        if shard.ranks > 1
-        else ""
-    )
-    log.info("Loading %s on the %s.", args.model, description := ops.description + split)
-    if args.load_format == "dummy":
-        log.warning("Its weights are random, so its answers mean nothing.")
+    size_cache(shard, ops, args)  # This refuses a bad size before the weights are loaded.
+    description = _describe(shard, ops)
+    _log_start(args, ops, description)
     tensors = open_tensors(family, dummy=args.load_format == "dummy")
 
     with ExitStack() as on_failure:
-        if (
-            team := Leader(shard, ops, args, family.decoder_name, tensors)
-            if shard.ranks > 1
-            else None
-        ):
-            on_failure.callback(team.close)
+        leader = None
+        if shard.ranks > 1:
+            leader = Leader(shard, ops, args, family.decoder_name, tensors)
+            on_failure.callback(leader.close)
         with ops.loading():
             model = load_model(family, ops, tensors(), shard)
-        others = team.connect(model.sites) if team else []
-        fitting = gpu_blocks(shard, ops, args)
-        blocks, context = size_cache(
-            shard, ops, args, None if fitting is None else min([fitting, *others])
-        )
-        layers = team.start(model.decoder.layers, blocks, context) if team else None
-        loaded = Loaded(
-            ops,
-            model,
-            layers or Stage(model.decoder.layers, ops, blocks, context),
-            blocks,
-            context,
-            description,
-        )
+
+        follower_blocks = leader.connect(model.sites) if leader else []
+        fitting_blocks = blocks_fitting_gpu(shard, ops, args)
+        if fitting_blocks is not None:
+            fitting_blocks = min([fitting_blocks, *follower_blocks])
+        cache_size = size_cache(shard, ops, args, fitting_blocks)
+
+        layers: Stage | Leader
+        if leader:
+            leader.allocate_cache(model.decoder.layers, cache_size)
+            layers = leader
+        else:
+            layers = Stage(model.decoder.layers, ops, cache_size)
         on_failure.pop_all()
-    if args.max_model_len is None and context < family.decoder.context:
-        remedy = (
-            "gpu_memory_utilization"
-            if ops.gpu and not args.kv_cache_memory_bytes
-            else "max_model_len"
-        )
-        log.info(
-            "Requests are limited to the %d tokens that the KV cache holds; %s raises that.",
-            context,
-            remedy,
-        )
-    return loaded
+
+    if args.max_model_len is None and cache_size.max_model_len < family.decoder.context:
+        _log_short_context(args, ops, cache_size)
+    return LoadedModel(ops, model, layers, cache_size, description)
+
+
+def _limit_threads_to_usable_cores() -> None:
+    """torch ignores a container's quota of cores. A number that the user has set is left alone."""
+    if "OMP_NUM_THREADS" not in os.environ and "MKL_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+
+
+def _describe(shard: Shard, ops: Ops) -> str:
+    if shard.ranks == 1:
+        return ops.description
+    return f"{ops.description} in {shard.ranks} processes (tp {shard.tensor}, pp {shard.pipeline})"
+
+
+def _log_start(args: EngineArgs, ops: Ops, description: str) -> None:
+    if args.gpu_memory_utilization and not ops.gpu:
+        log.warning("gpu_memory_utilization has no effect on a CPU.")
+    elif args.gpu_memory_utilization and args.kv_cache_memory_bytes:
+        log.warning("gpu_memory_utilization has no effect beside kv_cache_memory_bytes.")
+    log.info("Loading %s on the %s.", args.model, description)
+    if args.load_format == "dummy":
+        log.warning("Its weights are random, so its answers mean nothing.")
+
+
+def _log_short_context(args: EngineArgs, ops: Ops, cache_size: CacheSize) -> None:
+    if ops.gpu and not args.kv_cache_memory_bytes:
+        option = "gpu_memory_utilization"
+    else:
+        option = "max_model_len"
+    log.info(
+        "Requests are limited to the %d tokens that the KV cache holds; %s raises that.",
+        cache_size.max_model_len,
+        option,
+    )

@@ -13,7 +13,7 @@ from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.batch import DeepstackImage, Features, Routing
 from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.scheduler import Chunk, Step
-from lorgnette.engine.stage import Adapters, Layout, Stage
+from lorgnette.engine.stage import BatchAdapters, BatchLayout, Stage
 from lorgnette.layers.decoder import Decoder
 
 LOGIT_ROWS = 128  # at a time: a row of logits is far larger than a row of anything else
@@ -39,7 +39,7 @@ class Runner:
             slots,
             eager,
         )
-        self._mixed: Adapters = ()
+        self._mixed: BatchAdapters = ()
         self._used: set[Adapter] = set()
 
     def run(self, step: Step) -> Iterator[Logits]:
@@ -74,9 +74,9 @@ class Runner:
         if gone := self._used.difference(adapters, [NO_ADAPTER]):
             self._used -= gone
             self._mixed = tuple(adapter for adapter in self._mixed if adapter not in gone)
-            self._layers.forget(gone)
+            self._layers.drop_adapters(gone)
 
-    def _adapters(self, step: Step) -> Adapters:
+    def _adapters(self, step: Step) -> BatchAdapters:
         """Mixed steps keep one list for as long as it serves, since a capture is made for a list."""
         needed = tuple(dict.fromkeys(chunk.sequence.adapter for chunk in step))
         self._used.update(needed)
@@ -102,7 +102,9 @@ class Runner:
             )
 
 
-def _layout(step: Step, starts: list[int], adapters: Adapters, *, replayed: bool) -> Layout:
+def _layout(
+    step: Step, starts: list[int], adapters: BatchAdapters, *, replayed: bool
+) -> BatchLayout:
     tables = np.zeros((len(step), max(len(chunk.sequence.blocks) for chunk in step)), np.int32)
     for table, chunk in zip(tables, step, strict=True):
         table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
@@ -114,7 +116,7 @@ def _layout(step: Step, starts: list[int], adapters: Adapters, *, replayed: bool
         [adapters.index(chunk.sequence.adapter) for chunk in step], [chunk.rows for chunk in step]
     )
     indices = partial(np.asarray, dtype=np.int32)
-    return Layout(
+    return BatchLayout(
         indices(starts), indices(lengths), tables, indices(positions), indices(slots), replayed
     )
 

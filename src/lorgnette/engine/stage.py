@@ -1,9 +1,9 @@
-"""One process's decoder layers at work: their KV caches, and the decoding steps that it has captured."""
+"""Runs one process's decoder layers, and holds their KV caches and captured decoding steps."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,125 +11,140 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
+from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import Batch, BlockTables, Deepstack, Routing
 from lorgnette.core.prompt import BLOCK_SIZE
+from lorgnette.engine.sizing import CacheSize
 from lorgnette.layers.decoder import AllReduce, Layers
-from lorgnette.ops.interface import Ops
+from lorgnette.ops.interface import KVCache, Ops, Replay
 
-Indices = NDArray[np.int32]
-Adapters = tuple[Adapter, ...]
+BatchAdapters = tuple[Adapter, ...]  # what a batch's `slots` are indices into
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A decoder pass without its activations, as plain data that can be sent to another process."""
+class BatchLayout(NamedTuple):
+    """A forward pass without its activations, as plain data that another process can receive."""
 
-    starts: Indices  # these three as in `BlockTables`
-    lengths: Indices
-    tables: Indices
-    positions: Indices  # of each row
-    slots: Indices
-    replayed: bool  # through a capture, which has no place for an image's features
+    # These three are the fields of `BlockTables`.
+    starts: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+    tables: NDArray[np.int32]
+    # These two have an entry for each row.
+    positions: NDArray[np.int32]
+    slots: NDArray[np.int32]
+    # Whether the pass may replay a capture, which has no place for an image's features.
+    may_replay: bool
+
+
+class _Capture(NamedTuple):
+    """A captured decoding step. On a GPU it is a CUDA graph."""
+
+    buffers: Batch  # the tensors from which a replay reads its input
+    replay: Replay
 
 
 class Stage:
     def __init__(
-        self,
-        layers: Layers,
-        ops: Ops,
-        blocks: int,
-        context: int,
-        all_reduce: AllReduce | None = None,
+        self, layers: Layers, ops: Ops, size: CacheSize, all_reduce: AllReduce | None = None
     ) -> None:
-        shard, config = layers.shard, layers.shard.config
-        caches = [ops.kv_cache(blocks, shard.kv_heads, config.head_dim) for _ in shard.layers]
-        self._compute, self._all_reduce = (
-            partial(layers, caches=caches, all_reduce=all_reduce),
-            all_reduce,
-        )
-        self._ops, self._width, self._table_width = ops, config.width, -(-context // BLOCK_SIZE)
-        self._captures_steps = (
-            ops.gpu or all_reduce is None
-        )  # a CPU's capture has no room for a collective
-        # A table, because torch's cosine may differ in the last bit with an angle's place in the batch.
-        angles = torch.outer(torch.arange(context).float(), config.frequencies)
-        self._cos, self._sin = angles.cos().to(ops.device), angles.sin().to(ops.device)
-        self._captures: OrderedDict[tuple[int, Adapters], tuple[Batch, Callable[[int], Tensor]]] = (
-            OrderedDict()
-        )
+        shard = layers.shard
+        config = shard.config
+        self._layers = layers
+        self._ops = ops
+        self._all_reduce = all_reduce
+        self._hidden_size = config.width
+        self._max_blocks_per_sequence = ceil_div(size.max_model_len, BLOCK_SIZE)
+        self._kv_caches: list[KVCache] = [
+            ops.kv_cache(size.num_blocks, shard.kv_heads, config.head_dim) for _ in shard.layers
+        ]
+        # Rope's cosines and sines come from a table, because torch's result may differ in the last
+        # bit with an angle's place in the batch.
+        angles = torch.outer(torch.arange(size.max_model_len).float(), config.frequencies)
+        self._cos = angles.cos().to(ops.device)
+        self._sin = angles.sin().to(ops.device)
+        # A CPU's capture cannot stop in the middle for an all-reduce.
+        self._can_capture = ops.gpu or all_reduce is None
+        # By the number of rows and the adapters, with the least recently used first.
+        self._captures: OrderedDict[tuple[int, BatchAdapters], _Capture] = OrderedDict()
 
-    def run(self, layout: Layout, adapters: Adapters, x: Tensor, deepstack: Deepstack) -> Tensor:
-        """Its last layer's output for every row, valid until the next run."""
-        arrays = layout.starts, layout.lengths, layout.tables, layout.positions, layout.slots
-        starts, lengths, tables, positions, slots = (
-            torch.from_numpy(each).to(x.device) for each in arrays
-        )
-        cos, sin = self._cos.index_select(0, positions), self._sin.index_select(0, positions)
-        if not (layout.replayed and self._captures_steps):
-            return self._compute(
-                Batch(
-                    x,
-                    cos,
-                    sin,
-                    BlockTables(starts, lengths, tables),
-                    Routing(adapters, slots),
-                    deepstack,
-                )
-            )
+    def run(
+        self,
+        layout: BatchLayout,
+        adapters: BatchAdapters,
+        hidden_states: Tensor,
+        deepstack: Deepstack,
+    ) -> Tensor:
+        """Returns the last layer's output for every row. It is valid until the next run."""
+        device = hidden_states.device
+        starts = torch.from_numpy(layout.starts).to(device)
+        lengths = torch.from_numpy(layout.lengths).to(device)
+        tables = torch.from_numpy(layout.tables).to(device)
+        positions = torch.from_numpy(layout.positions).to(device)
+        slots = torch.from_numpy(layout.slots).to(device)
+        cos = self._cos.index_select(0, positions)
+        sin = self._sin.index_select(0, positions)
+        if not (layout.may_replay and self._can_capture):
+            block_tables = BlockTables(starts, lengths, tables)
+            routing = Routing(adapters, slots)
+            batch = Batch(hidden_states, cos, sin, block_tables, routing, deepstack)
+            return self._layers(batch, self._kv_caches, self._all_reduce)
 
-        rows, sequences = len(x), len(lengths)
-        batch, replay = self._captured(self._ops.captured_rows(rows), adapters)
-        block_tables = batch.block_tables
-        block_tables.starts.fill_(rows)[: sequences + 1] = (
-            starts  # the room to spare becomes empty sequences
-        )
-        block_tables.lengths.zero_()[:sequences] = lengths
-        block_tables.tables[:sequences, : tables.shape[1]] = tables
-        for buffer, values in (
-            (batch.embeddings, x),
-            (batch.cos, cos),
-            (batch.sin, sin),
-            (batch.routing.slots, slots),
-        ):
-            if buffer is not None:
-                buffer[:rows] = values
-        return replay(rows)[:rows]
+        num_rows = len(layout.positions)
+        num_sequences, num_blocks = layout.tables.shape
+        buffers, replay = self._capture_for(self._ops.captured_rows(num_rows), adapters)
+        # The buffers may be larger than this batch. Their spare room becomes empty sequences.
+        buffers.block_tables.starts.fill_(num_rows)
+        buffers.block_tables.lengths.zero_()
+        buffers.block_tables.starts[: num_sequences + 1] = starts
+        buffers.block_tables.lengths[:num_sequences] = lengths
+        buffers.block_tables.tables[:num_sequences, :num_blocks] = tables
+        buffers.embeddings[:num_rows] = hidden_states
+        buffers.cos[:num_rows] = cos
+        buffers.sin[:num_rows] = sin
+        if buffers.routing.slots is not None:
+            buffers.routing.slots[:num_rows] = slots
+        return replay(num_rows)[:num_rows]
 
-    def forget(self, adapters: Collection[Adapter]) -> None:
-        """Drops the captures that keep these alive."""
-        for key in [
-            key for key in self._captures if any(adapter in adapters for adapter in key[1])
-        ]:
-            del self._captures[key]
+    def drop_adapters(self, adapters: Collection[Adapter]) -> None:
+        """Drops the captures that would keep these adapters alive."""
+        for num_rows, captured_adapters in list(self._captures):
+            if any(adapter in adapters for adapter in captured_adapters):
+                del self._captures[num_rows, captured_adapters]
 
     def check(self) -> None:
-        """Raises EngineError if it can no longer run, which only layers in other processes come to."""
+        """Does nothing. `Leader` has the same methods, and raises here if a follower has failed."""
 
-    def _captured(self, rows: int, adapters: Adapters) -> tuple[Batch, Callable[[int], Tensor]]:
-        if (key := (rows, adapters)) not in self._captures:
-            floats = partial(torch.zeros, dtype=torch.float32, device=self._ops.device)
-            indices = partial(floats, dtype=torch.int32)
-            block_tables = BlockTables(
-                indices(rows + 1), indices(rows), indices(rows, self._table_width)
-            )
-            cos, sin = floats(2, rows, self._cos.shape[1])
-            batch = Batch(
-                floats(rows, self._width), cos, sin, block_tables, Routing(adapters, indices(rows))
-            )
-            reduce = self._all_reduce and partial(
-                _reduce_in, self._ops, self._all_reduce, floats(rows, self._width)
-            )
-            self._captures[key] = (
-                batch,
-                self._ops.capture(partial(self._compute, batch, all_reduce=reduce)),
-            )
+    def _capture_for(self, num_rows: int, adapters: BatchAdapters) -> _Capture:
+        key = (num_rows, adapters)
+        if key not in self._captures:
+            self._captures[key] = self._capture(num_rows, adapters)
             if len(self._captures) > self._ops.captures:
                 self._captures.popitem(last=False)
         self._captures.move_to_end(key)
         return self._captures[key]
 
+    def _capture(self, num_rows: int, adapters: BatchAdapters) -> _Capture:
+        floats = partial(torch.zeros, dtype=torch.float32, device=self._ops.device)
+        indices = partial(torch.zeros, dtype=torch.int32, device=self._ops.device)
+        block_tables = BlockTables(
+            starts=indices(num_rows + 1),
+            lengths=indices(num_rows),
+            tables=indices(num_rows, self._max_blocks_per_sequence),
+        )
+        embeddings = floats(num_rows, self._hidden_size)
+        cos, sin = floats(2, num_rows, self._cos.shape[1])
+        buffers = Batch(embeddings, cos, sin, block_tables, Routing(adapters, indices(num_rows)))
+        all_reduce = None
+        if self._all_reduce is not None:
+            buffer = floats(num_rows, self._hidden_size)
+            all_reduce = partial(_all_reduce_between_graphs, self._ops, self._all_reduce, buffer)
+        replay = self._ops.capture(partial(self._layers, buffers, self._kv_caches, all_reduce))
+        return _Capture(buffers, replay)
 
-def _reduce_in(ops: Ops, all_reduce: AllReduce, buffer: Tensor, x: Tensor) -> Tensor:
-    """Between graphs, because NCCL cannot abort while a graph holds one of its collectives."""
-    ops.uncaptured(partial(all_reduce, buffer.copy_(x)))
+
+def _all_reduce_between_graphs(
+    ops: Ops, all_reduce: AllReduce, buffer: Tensor, hidden_states: Tensor
+) -> Tensor:
+    """Keeps a collective out of a capture, because NCCL cannot abort while a graph holds one."""
+    buffer.copy_(hidden_states)
+    ops.uncaptured(partial(all_reduce, buffer))
     return buffer

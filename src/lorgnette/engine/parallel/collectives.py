@@ -1,110 +1,98 @@
-"""Tensors between ranks, by NCCL on GPUs and gloo on CPUs.
+"""How tensors travel between the ranks."""
 
-The groups are private, so a program may hold several engines, or use torch.distributed itself.
-"""
-
-import os
 from collections.abc import Callable
-from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lorgnette.engine.parallel.process_group import ProcessGroup, Rendezvous, abort_nccl_groups
 from lorgnette.layers.decoder import AllReduce
 from lorgnette.layers.shard import Shard
 
-distributed: Any = torch.distributed  # its backends are not in its stubs
+_TAG = 0  # Tensors between two ranks arrive in order, so they need no tags to tell them apart.
 
 
 class Collectives:
-    def __init__(self, shard: Shard, device: torch.device, scratch: Path, patience: float) -> None:
-        """All ranks call this together."""
-        self._shard, self._device = shard, device
-        store = distributed.FileStore(str(scratch / "store"), shard.ranks)
-        self._groups = [_group(store, "all", shard.rank, shard.ranks, device, patience)]
+    """One rank's connections to the others. All ranks must create theirs at the same time."""
+
+    def __init__(self, shard: Shard, device: torch.device, scratch: Path, timeout: float) -> None:
+        self._shard = shard
+        self._device = device
+        rendezvous = Rendezvous(scratch / "store", shard.ranks, device, timeout)
+        self._world = rendezvous.join("all", shard.rank, shard.ranks)
+        self._groups = [self._world]
+        # Sums a tensor in place over the ranks of this stage. A stage of one rank needs none.
+        self.all_reduce: AllReduce | None = None
         if shard.tensor > 1:
-            self._groups.append(
-                _group(
-                    store,
-                    str(shard.stage),
-                    shard.rank % shard.tensor,
-                    shard.tensor,
-                    device,
-                    patience,
-                )
-            )
-        self._open()
+            stage_group = rendezvous.join(str(shard.stage), shard.rank % shard.tensor, shard.tensor)
+            self._groups.append(stage_group)
+            self.all_reduce = partial(_all_reduce, stage_group)
+        self._warm_up()
 
-    def _open(self) -> None:
-        """NCCL connects two ranks when they first talk, which takes memory and cannot happen inside a graph."""
-        x = torch.zeros(1, device=self._device)
-        if self._shard.rank:
-            self.receive(1, source=0)
-        else:
-            for rank in range(1, self._shard.ranks):
-                self.send(x, rank)
-        self.relay(x, self.all_reduce or torch.clone)
-
-    @property
-    def all_reduce(self) -> AllReduce | None:
-        return self._all_reduce if self._shard.tensor > 1 else None
-
-    def send(self, x: Tensor, rank: int) -> None:
-        self._groups[0].send([x.contiguous()], rank, 0).wait()
+    def send(self, tensor: Tensor, rank: int) -> None:
+        self._world.send([tensor.contiguous()], rank, _TAG).wait()
 
     def receive(self, *shape: int, source: int) -> Tensor:
-        x = torch.empty(shape, dtype=torch.float32, device=self._device)
-        self._groups[0].recv([x], source, 0).wait()
-        return x
+        tensor = torch.empty(shape, dtype=torch.float32, device=self._device)
+        self._world.recv([tensor], source, _TAG).wait()
+        return tensor
 
-    def relay(self, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        """Takes rank 0's `x` through each stage's `compute` and back to it. Of the others' only the shape counts."""
-        rank, ranks, tensor = self._shard.rank, self._shard.ranks, self._shard.tensor
-        if rank:
-            x = self.receive(*x.shape, source=max(0, rank - tensor))
+    def run_pipeline(self, hidden_states: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        """Takes rank 0's hidden states through every stage's `compute`, and back to rank 0.
+
+        All ranks call this together. The other ranks receive their input, so their argument
+        `hidden_states` only gives its shape.
+        """
+        rank = self._shard.rank
+        stage_size = self._shard.tensor
+        last_stage_start = self._shard.ranks - stage_size  # the first rank of the last stage
+        shape = hidden_states.shape
+
+        if rank == 0:
+            for peer in range(1, stage_size):
+                self.send(hidden_states, peer)
+        elif rank < stage_size:
+            hidden_states = self.receive(*shape, source=0)
         else:
-            for peer in range(1, tensor):
-                self.send(x, peer)
-        y, last = compute(x), ranks - tensor
-        if rank < last:
-            self.send(y, rank + tensor)
-        elif 0 < rank == last:
-            self.send(y, 0)
-        return self.receive(*x.shape, source=last) if rank == 0 < last else y
+            hidden_states = self.receive(*shape, source=rank - stage_size)
+
+        output = compute(hidden_states)
+        if self._shard.pipeline == 1:
+            return output
+
+        if rank < last_stage_start:
+            self.send(output, rank + stage_size)
+        elif rank == last_stage_start:
+            self.send(output, 0)
+        if rank == 0:
+            return self.receive(*shape, source=last_stage_start)
+        return output
 
     def abort(self) -> None:
-        """From any thread. gloo sees a peer's end by itself, but NCCL would wait on."""
+        """Ends all waits for other ranks, and may be called from any thread.
+
+        gloo notices by itself that a peer has ended, but NCCL would keep waiting.
+        """
         if self._device.type == "cuda":
-            self._groups[
-                0
-            ]._group_start()  # as one, or an abort could wait for a kernel of the next group
-            for group in self._groups:
-                group.abort()
-            self._groups[0]._group_end()
+            abort_nccl_groups(self._groups)
 
-    def _all_reduce(self, x: Tensor) -> Tensor:
-        self._groups[1].allreduce([x]).wait()
-        return x
+    def _warm_up(self) -> None:
+        """Uses every connection once.
+
+        NCCL connects two ranks when they first talk. That takes memory, and it cannot happen inside
+        a CUDA graph.
+        """
+        probe = torch.zeros(1, device=self._device)
+        if self._shard.rank == 0:
+            for rank in range(1, self._shard.ranks):
+                self.send(probe, rank)
+        else:
+            self.receive(1, source=0)
+        self.run_pipeline(probe, self.all_reduce or torch.clone)
 
 
-def _group(
-    store: Any, name: str, rank: int, size: int, device: torch.device, patience: float
-) -> Any:
-    backend = (
-        distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
-    )
-    if device.type == "cuda":
-        os.environ.setdefault(
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-        )  # a fault must not end the caller's program
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        options = backend.Options()
-    else:
-        options = backend._Options()
-        options._devices = [backend.create_device(hostname="127.0.0.1")]
-    options._timeout = timedelta(
-        seconds=patience + 10
-    )  # rank 0 gives up first, and names the cause
-    return backend(distributed.PrefixStore(name, store), rank, size, options)
+def _all_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
+    group.allreduce([tensor]).wait()
+    return tensor

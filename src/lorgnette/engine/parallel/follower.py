@@ -1,8 +1,6 @@
-"""A worker's life: it loads its shard, then does as `Leader` says."""
+"""The program of ranks 1 and up: it loads a shard, then handles the leader's messages."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,8 +9,15 @@ from lorgnette.core.batch import DeepstackImage
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.engine.parallel.collectives import Collectives
-from lorgnette.engine.parallel.messages import DropAdapters, Forward, LoadAdapter, Setup
-from lorgnette.engine.sizing import gpu_blocks
+from lorgnette.engine.parallel.messages import (
+    AddAdapter,
+    AllocateCache,
+    DeepstackHeader,
+    DropAdapters,
+    Forward,
+    LoadShard,
+)
+from lorgnette.engine.sizing import blocks_fitting_gpu
 from lorgnette.engine.stage import Stage
 from lorgnette.layers.decoder import Layers
 from lorgnette.layers.loader import Loader
@@ -23,7 +28,7 @@ from lorgnette.system.child import Parent
 
 def main(parent: Parent) -> None:
     try:
-        follower = Follower(parent.receive, parent.send)
+        follower = Follower(parent)
     except (InputError, CheckpointError, OSError, MemoryError) as error:
         parent.send(error)
         parent.wait_for_end()
@@ -32,48 +37,61 @@ def main(parent: Parent) -> None:
 
 
 class Follower:
-    def __init__(self, receive: Callable[[], Any], answer: Callable[[object], None]) -> None:
-        setup: Setup = receive()
-        shard, args = setup.shard, setup.args
-        torch.set_num_threads(setup.threads)
+    def __init__(self, leader: Parent) -> None:
+        """Answers the three messages of the start, which `messages.py` describes."""
+        setup: LoadShard = leader.receive()
+        shard = setup.shard
+        args = setup.args
+        torch.set_num_threads(setup.num_threads)
         ops = choose_ops(args.device, args.dtype, shard.rank, shard.ranks)
         if ops.device.type == "cuda":
             torch.cuda.set_device(ops.device)
-        self._sites, self._device, self._width = Sites(), ops.device, shard.config.width
-        with ops.loading():
-            layers = Layers(Loader(setup.tensors(), ops, self._sites), setup.decoder_name, shard)
-        answer(set(self._sites.by_name))
-
-        receive()  # once all have loaded
-        self._links = Collectives(
-            shard, ops.device, setup.scratch, Limits.of(args.limits).step_seconds
-        )
-        answer(gpu_blocks(shard, ops, args))
-
-        blocks, context = receive()
-        self._stage = Stage(layers, ops, blocks, context, self._links.all_reduce)
+        self._device = ops.device
+        self._hidden_size = shard.config.width
+        self._sites = Sites()
         self._adapters: dict[int, Adapter] = {}
-        answer(None)
+        with ops.loading():
+            layers = Layers(
+                Loader(setup.open_tensors(), ops, self._sites), setup.decoder_name, shard
+            )
+        leader.send(set(self._sites.by_name))
 
-    def handle(self, order: LoadAdapter | DropAdapters | Forward) -> None:
-        if isinstance(order, LoadAdapter):
-            changes = {self._sites.by_name[name]: change for name, change in order.changes.items()}
-            self._adapters[order.adapter] = Adapter(dict(variants(changes)), b"", b"")
-        elif isinstance(order, DropAdapters):
-            self._stage.forget(list(map(self._adapters.pop, order.adapters)))
-        else:
-            deepstack = tuple(
-                DeepstackImage(
-                    torch.from_numpy(rows).to(self._device),
-                    {
-                        number: self._links.receive(len(rows), self._width, source=0)
-                        for number in layers
-                    },
-                )
-                for rows, layers in order.deepstack
-            )
-            adapters = tuple(self._adapters[number] for number in order.adapters)
-            shaped = torch.empty(len(order.layout.positions), self._width, device="meta")
-            self._links.relay(
-                shaped, partial(self._stage.run, order.layout, adapters, deepstack=deepstack)
-            )
+        leader.receive()  # Connect
+        timeout = Limits.of(args.limits).step_seconds
+        self._collectives = Collectives(shard, ops.device, setup.scratch, timeout)
+        leader.send(blocks_fitting_gpu(shard, ops, args))
+
+        allocate: AllocateCache = leader.receive()
+        self._stage = Stage(layers, ops, allocate.size, self._collectives.all_reduce)
+        leader.send(None)
+
+    def handle(self, message: AddAdapter | DropAdapters | Forward) -> None:
+        match message:
+            case AddAdapter():
+                self._add_adapter(message)
+            case DropAdapters():
+                dropped = [self._adapters.pop(adapter_id) for adapter_id in message.adapter_ids]
+                self._stage.drop_adapters(dropped)
+            case Forward():
+                self._forward(message)
+
+    def _add_adapter(self, message: AddAdapter) -> None:
+        changes = {self._sites.by_name[name]: change for name, change in message.changes.items()}
+        # The digests are for the keys of caches, which only the leader computes.
+        adapter = Adapter(dict(variants(changes)), vision_digest=b"", decoder_digest=b"")
+        self._adapters[message.adapter_id] = adapter
+
+    def _forward(self, message: Forward) -> None:
+        deepstack = [self._receive_deepstack(header) for header in message.deepstack]
+        adapters = tuple(self._adapters[adapter_id] for adapter_id in message.adapter_ids)
+        num_rows = len(message.layout.positions)
+        shape_only = torch.empty(num_rows, self._hidden_size, device="meta")
+        compute = partial(self._stage.run, message.layout, adapters, deepstack=deepstack)
+        self._collectives.run_pipeline(shape_only, compute)
+
+    def _receive_deepstack(self, header: DeepstackHeader) -> DeepstackImage:
+        rows = torch.from_numpy(header.rows).to(self._device)
+        by_layer = {}
+        for number in header.layer_numbers:
+            by_layer[number] = self._collectives.receive(len(rows), self._hidden_size, source=0)
+        return DeepstackImage(rows, by_layer)

@@ -1,8 +1,13 @@
-"""What rank 0 tells a worker over its channel. A worker knows an adapter by the number that it came with."""
+"""What the leader sends to a follower over its socket.
+
+A follower starts with three messages, each of which it answers: `LoadShard`, `Connect` and
+`AllocateCache`. After that it takes any number of the other messages, and answers none.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,35 +15,58 @@ from numpy.typing import NDArray
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.options import EngineArgs
-from lorgnette.engine.stage import Layout
+from lorgnette.engine.sizing import CacheSize
+from lorgnette.engine.stage import BatchLayout
 from lorgnette.layers.shard import Shard
 from lorgnette.lora.sites import Change
 
+OpenTensors = Callable[[], Tensors | DummyTensors]
+
 
 @dataclass(frozen=True)
-class Setup:
+class LoadShard:
+    """Answered with the names of the modules that the follower holds."""
+
     shard: Shard
     args: EngineArgs
     decoder_name: str
-    tensors: Callable[[], Tensors | DummyTensors]
-    threads: int
+    open_tensors: OpenTensors
+    num_threads: int
     scratch: Path
 
 
 @dataclass(frozen=True)
-class LoadAdapter:
-    adapter: int
+class Connect:
+    """Sent once all ranks have loaded. Answered with the KV blocks that fit on the GPU, if any."""
+
+
+@dataclass(frozen=True)
+class AllocateCache:
+    """Answered with None, once the follower is ready to run."""
+
+    size: CacheSize
+
+
+@dataclass(frozen=True)
+class AddAdapter:
+    adapter_id: int  # by which later messages name the adapter
     changes: Mapping[str, Change]
 
 
 @dataclass(frozen=True)
 class DropAdapters:
-    adapters: list[int]
+    adapter_ids: list[int]
+
+
+class DeepstackHeader(NamedTuple):
+    """Announces one image's deepstack features, which follow as a tensor for each layer."""
+
+    rows: NDArray[np.int64]  # the image's rows in the batch
+    layer_numbers: list[int]
 
 
 @dataclass(frozen=True)
 class Forward:
-    layout: Layout
-    adapters: list[int]
-    # Each image's rows, and the layers whose features follow as tensors.
-    deepstack: list[tuple[NDArray[np.int64], list[int]]]
+    layout: BatchLayout
+    adapter_ids: list[int]
+    deepstack: list[DeepstackHeader]

@@ -1,4 +1,4 @@
-"""The processes of ranks 1 and up. They live and die together."""
+"""The processes of ranks 1 and up. When one of them fails, all are ended."""
 
 import math
 import select
@@ -15,99 +15,113 @@ from lorgnette.core.errors import EngineError
 from lorgnette.system.channel import Codec
 from lorgnette.system.worker import Worker, WorkerError
 
+_FOLLOWER_MODULE = "lorgnette.engine.parallel.follower"
+_POLL_MILLISECONDS = 1000  # how often the watchdog looks at the deadline
+_DIAGNOSIS_SECONDS = 0.5  # how long the watchdog has to find a dead follower after an error
 
-class Workers:
-    def __init__(self, count: int, patience: float) -> None:
+
+class FollowerProcesses:
+    """Starts the followers, and a watchdog thread that notices a death or a missed deadline."""
+
+    def __init__(self, count: int, timeout: float) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))
+        # Called after the followers are killed, to wake rank 0 if it is waiting for them.
         self.on_failure: Callable[[], None] = lambda: None
-        module = "lorgnette.engine.parallel.follower"
-        self.processes = [Worker(module, Codec.PICKLE, self.scratch) for _ in range(count)]
-        self._patience, self._cause, self._failing = patience, "", threading.RLock()
+        self.workers = [Worker(_FOLLOWER_MODULE, Codec.PICKLE, self.scratch) for _ in range(count)]
+        self._timeout = timeout
         self._deadline = math.inf
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
+        self._failure = ""  # completes the sentence "The engine ..."
+        self._shutdown_lock = threading.RLock()
+        self._watchdog = threading.Thread(target=self._watch, daemon=True)
+        self._watchdog.start()
 
     @contextmanager
-    def exchange(self) -> Iterator[None]:
-        """Work that all ranks do together. After any fault in it they are out of step for good."""
+    def collective_work(self) -> Iterator[None]:
+        """Wraps work that all ranks do together. Any fault leaves them out of step for good."""
         self.check()
-        self._deadline = time.monotonic() + self._patience  # NCCL's own limit would raise nothing
+        # NCCL has a timeout of its own, but passing it would raise nothing.
+        self._deadline = time.monotonic() + self._timeout
         try:
             yield
         except Exception as error:
-            raise self._fail_with(error) from error
+            raise self._fail(error) from error
         finally:
             self._deadline = math.inf
-        self.check()  # an aborted collective leaves wrong numbers, not an error
+        self.check()  # An aborted collective leaves wrong numbers, and raises no error.
 
-    def send(self, rank: int, order: object) -> None:
-        """A failure shows in the next `check`."""
+    def send(self, rank: int, message: object) -> None:
+        """Sends a message. If that fails, it is the next `check` that raises."""
         try:
-            self.processes[rank - 1].send(order, self._patience)
+            self.workers[rank - 1].send(message, self._timeout)
         except WorkerError as error:
-            self._fail_with(error)
+            self._fail(error)
 
-    def send_all(self, order: object) -> None:
-        for index in range(len(self.processes)):
-            self.send(index + 1, order)
+    def send_all(self, message: object) -> None:
+        for rank in range(1, len(self.workers) + 1):
+            self.send(rank, message)
 
-    def answers(self) -> list[Any]:
-        """One from each, while they start. Raises what one of them met."""
+    def receive_answers(self) -> list[Any]:
+        """Returns each follower's answer to a message of the start, or raises one's error."""
         answers = []
-        for worker in self.processes:
+        for worker in self.workers:
             try:
-                answers.append(worker.receive())  # no deadline: weights may come from a slow disk
+                # There is no deadline, because the weights may come from a slow disk.
+                answer = worker.receive()
             except WorkerError as error:
-                raise self._fail_with(error) from None
-            if isinstance(answers[-1], Exception):
-                raise answers[-1]
+                raise self._fail(error) from None
+            if isinstance(answer, Exception):
+                raise answer
+            answers.append(answer)
         return answers
 
     def check(self) -> None:
-        if self._cause:
-            with self._failing:  # until none is left
-                raise EngineError(f"The engine {self._cause}")
+        """Raises EngineError once the followers have failed or been closed."""
+        if self._failure:
+            # Taking the lock waits for the shutdown, so that no process outlives this error.
+            with self._shutdown_lock:
+                raise EngineError(f"The engine {self._failure}")
 
     def close(self) -> None:
-        self._fail("has been shut down. Start another.")
-        if self._watcher is not threading.current_thread():
-            self._watcher.join()
-        for worker in self.processes:
+        self._shut_down("has been shut down. Start another.")
+        if self._watchdog is not threading.current_thread():
+            self._watchdog.join()
+        for worker in self.workers:
             worker.close()
 
     def _watch(self) -> None:
-        poll, descriptors = (
-            select.poll(),
-            [worker.fileno() for worker in self.processes],
-        )
+        """Runs until a follower ends. A missed deadline leads to that too, since it kills them."""
+        descriptors = [worker.fileno() for worker in self.workers]
+        poll = select.poll()
         for descriptor in descriptors:
             poll.register(descriptor, select.POLLHUP)
-        while not (ended := poll.poll(1000)):
+        while not (hang_ups := poll.poll(_POLL_MILLISECONDS)):
             if time.monotonic() > self._deadline:
-                self._fail(
-                    f"waited {self._patience:g} s for its workers. Restart it, or raise limits.step_seconds."
+                self._shut_down(
+                    f"waited {self._timeout:g} s for its workers. "
+                    "Restart it, or raise limits.step_seconds."
                 )
-        index = descriptors.index(ended[0][0])
-        if not self._cause:
-            self._fail(
-                f"lost its worker of rank {index + 1}, which {self.processes[index].cause_of_death()}"
-            )
+        if not self._failure:
+            descriptor, _ = hang_ups[0]
+            index = descriptors.index(descriptor)
+            cause = self.workers[index].cause_of_death()
+            self._shut_down(f"lost its worker of rank {index + 1}, which {cause}")
 
-    def _fail_with(self, error: Exception) -> EngineError:
-        self._watcher.join(
-            0.5
-        )  # a worker's death is the likelier cause, and the more useful one to name
-        self._fail(f"failed in a pass that its processes share ({error}). Restart it.")
-        return EngineError(f"The engine {self._cause}")
+    def _fail(self, error: Exception) -> EngineError:
+        """Shuts down after an error on rank 0, and returns the error to raise in its place."""
+        # A follower's death is the likelier cause, and the more useful one to name.
+        self._watchdog.join(_DIAGNOSIS_SECONDS)
+        self._shut_down(f"failed in a pass that its processes share ({error}). Restart it.")
+        return EngineError(f"The engine {self._failure}")
 
-    def _fail(self, cause: str) -> None:
-        with self._failing:
-            if self._cause:
+    def _shut_down(self, failure: str) -> None:
+        """Ends all followers. Only the first failure is recorded."""
+        with self._shutdown_lock:
+            if self._failure:
                 return
-            self._cause = cause
-            for process in self.processes:
-                process.kill()
+            self._failure = failure
+            for worker in self.workers:
+                worker.kill()
             self.on_failure()
-            for process in self.processes:
-                process.process.wait()
+            for worker in self.workers:
+                worker.process.wait()
             shutil.rmtree(self.scratch, ignore_errors=True)
