@@ -1,33 +1,41 @@
 cmake_minimum_required(VERSION 3.18)
 project(lorgnette LANGUAGES CXX)
 
-option(LORGNETTE_EMULATE "Add the AVX-512 kernels on emulated instructions, for tests on any CPU" OFF)
+option(LORGNETTE_EMULATE "Also build the AVX-512 kernels on emulated instructions, for tests" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_kernels NOSTRIP csrc/bindings.cpp)  # so that a profiler can name the kernels
+# The symbols are kept so that a profiler can name the kernels.
+nanobind_add_module(_kernels NOSTRIP csrc/bindings.cpp)
 install(TARGETS _kernels LIBRARY DESTINATION lorgnette/ops)
 
-# On Linux, torch has already loaded libgomp under the same name, so both share one team of threads.
-# On macOS a second copy of the runtime would abort the process, so the kernels run on one thread there.
+# On Linux, torch has already loaded libgomp under the same name, so both use the same threads.
+# On macOS, a second copy of the OpenMP runtime would abort the process, so the kernels run on one
+# thread there.
 if(NOT APPLE)
   find_package(OpenMP REQUIRED)
   target_link_libraries(_kernels PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-# One source, compiled once per instruction set. Contraction is off because the compiler could fuse a multiply and an
-# add in one tile size and not in another, and a row's result must not depend on its batch.
+# Compiles all kernels for one instruction set, with the compiler flags that follow its name. The
+# bindings learn of the level through the macro HAS_<NAME>.
+#
+# Contraction is off because the compiler could fuse a multiply and an add in one tile size and not
+# in another, and a row's result must not depend on its batch.
 function(add_level name)
   add_library(${name} OBJECT csrc/level.cpp)
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET hidden)
+  target_compile_options(${name} PRIVATE
+    -O3 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
   target_compile_definitions(${name} PRIVATE LEVEL=${name})
   target_link_libraries(_kernels PRIVATE ${name})
-  string(TOUPPER ${name} upper)
-  target_compile_definitions(_kernels PRIVATE HAS_${upper})
+  string(TOUPPER ${name} upper_name)
+  target_compile_definitions(_kernels PRIVATE HAS_${upper_name})
 endfunction()
 
 add_level(portable)

@@ -1,181 +1,289 @@
-// Attention in floats over 16-bit keys and values in blocks: the decoder's, and a tower's where it needs the precision.
+// Attention in floats, over the 16-bit keys and values of kv_cache.h. It serves the decoder, and
+// any tower that needs the precision.
 //
-// Keys are taken in chunks at fixed positions, each with a softmax of its own, and the chunks are merged in order.
-// A masked key adds an exact zero. So a query gets the same bits alone, in a prefill chunk or beside other requests.
+// Keys are taken in chunks at fixed positions. Each chunk has a softmax of its own, and the chunks
+// are merged in order, as in FlashAttention. A masked key adds an exact zero. So a query gets the
+// same bits whether it is decoded alone, in a chunk of a prompt, or beside other requests.
 #pragma once
 
-#include "pointwise.h"
+#include "activation.h"
+#include "kv_cache.h"
+#include "threads.h"
+#include "tiles.h"
 
 namespace lorgnette {
 namespace {
 
-constexpr int kChunk = 128;    // keys and values of a chunk fit L1 at a head size of 64
-constexpr int kTaskRows = 48;  // queries, of all heads that share the keys, that read a chunk while it is there
+// At a head size of 64, the keys and values of a chunk take 32 KiB and so fit in L1.
+constexpr int kChunkKeys = 128;
+// A task has about this many queries, which all read a chunk while it is in L1. Here a query is one
+// head of one token, and a task takes all the heads that share its KV head.
+constexpr int kTaskQueries = 48;
 
-struct Attention {
-  struct Sequence {
-    int index, first_query, first_key, queries, new_keys, length;
+class Attention {
+ public:
+  Attention(const AttentionOp& op, Context& context) : op_(op), cache_(op, context) {
+    heads_per_kv_head_ = op.num_heads / op.num_kv_heads;
+    tokens_per_task_ = max(1, kTaskQueries / heads_per_kv_head_);
+    int max_queries = tokens_per_task_ * heads_per_kv_head_;
+    int padded_dim = cache_.padded_dim();
+    states_ = private_scratch<QueryState>(context, max_queries);
+    queries_ = {private_scratch<float>(context, max_queries * padded_dim), padded_dim};
+    results_ = {private_scratch<float>(context, max_queries * padded_dim), padded_dim};
+    scores_ = {private_scratch<float>(context, kFloatTileRows * kChunkKeys), kChunkKeys};
+  }
+
+  void run(const Context& context) const {
+    cache_.write(context);
+    barrier(context);
+    attend_all(context);
+    barrier(context);
+  }
+
+ private:
+  // The keys that a query sees, and its softmax over the chunks so far.
+  struct QueryState {
+    int first_key;
+    int end_key;
+    float max_score;
+    float total_weight;
   };
-  struct Query {
-    int first, end;  // the keys it sees
-    float max, total;
+
+  // A run of keys of one sequence and KV head, which starts at a multiple of kChunkKeys.
+  struct Chunk {
+    const Sequence& sequence;
+    int kv_head;
+    int first_key;
+    int num_keys;
   };
 
-  const AttentionOp& op;
-  int padded, group, task_tokens, blocks_each;
-  Half* cache;
-  Query* state;
-  Rows<float> queries, results, weights;
+  // The factors that bring a query's result so far, and that of a new chunk, to one maximum score.
+  struct MergeFactors {
+    float previous;
+    float chunk;
+  };
 
-  Attention(const AttentionOp& op, Arena& arena) : op(op) {
-    padded = round_up(op.dim, kWidestLanes);
-    group = op.heads / op.kv_heads;
-    task_tokens = greater(1, kTaskRows / group);
-    blocks_each = ceil_div(op.keys, kBlock);
-    cache = op.cache ? op.cache : shared<Half>(arena, int64_t(op.sequences) * blocks_each * op.kv_heads * 2 * part());
-    int rows = task_tokens * group;
-    state = own<Query>(arena, rows);
-    queries = {own<float>(arena, rows * padded), padded};
-    results = {own<float>(arena, rows * padded), padded};
-    weights = {own<float>(arena, kFloatRows * kChunk), kChunk};
-  }
-
-  int part() const { return padded * kBlock; }  // the keys of a block; its values follow
-
-  Sequence sequence(int s) const {
-    if (!op.cache) return {s, s * op.queries, s * op.keys, op.queries, op.keys, op.keys};
-    int count = op.starts[s + 1] - op.starts[s];
-    return {s, op.starts[s], op.starts[s], count, count, op.lengths[s]};
-  }
-
-  // Past the end it gives the last block, whose surplus keys are masked.
-  Half* block_at(const Sequence& s, int head, int position) const {
-    int number = lesser(position, s.length - 1) / kBlock;
-    int64_t block = op.cache ? row(op.tables, s.index)[number] : s.index * blocks_each + number;
-    return cache + (block * op.kv_heads + head) * 2 * part();
-  }
-
-  void remember(const Sequence& s, int head, int token) const {
-    int position = s.length - s.new_keys + token;
-    Half* block = block_at(s, head, position);
-    const float *k = row(op.k, s.first_key + token) + head * op.dim, *v = row(op.v, s.first_key + token) + head * op.dim;
-    for (int c = 0; c < padded; c += kLanes) {
-      Halves key = to_halves(load(k + c, op.dim - c));
-      for (int i = 0; i < kLanes; ++i) block[(c + i) * kBlock + position % kBlock] = key[i];
-      store(block + part() + position % kBlock * padded + c, to_halves(load(v + c, op.dim - c)));
-    }
-  }
-
-  template <int R>
-  __attribute__((noinline)) void score(const Sequence& s, int head, int chunk, int count, int first) const {
-    constexpr int V = kFloatVectors;
-    for (int at = 0; at < count; at += V * kLanes) {
-      const Half* keys[V];
-      UNROLL for (int v = 0; v < V; ++v)
-        keys[v] = block_at(s, head, chunk + at + v * kLanes) + (at + v * kLanes) % kBlock;
-      F sum[R][V] = {};
-      float_tile(sum, row(queries, first), queries.stride, keys, kBlock, op.dim, part());
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < V; ++v) store(row(weights, r) + at + v * kLanes, sum[r][v]);
-    }
-  }
-
-  // Turns scores into weights, and gives the factors of the old result and of this chunk's.
-  INLINE void softmax(Query& query, float* scores, int chunk, int count, float* factors) const {
-    int first = query.first - chunk, end = query.end - chunk;
-    bool whole = first <= 0 && end >= kChunk;
-    auto seen = [&](int at) { return (kLaneNumbers + at >= first) & (kLaneNumbers + at < end); };
-    if (op.cap)
-      for (int at = 0; at < count; at += kLanes) store(scores + at, soft_cap(load(scores + at), op.cap * kLog2e));
-    F lowest = splat(-__FLT_MAX__), tops = lowest, totals{};
-    for (int at = 0; at < count; at += kLanes)
-      tops = max(tops, whole ? load(scores + at) : seen(at) ? load(scores + at) : lowest);
-    float top = max_of(tops);
-    for (int at = 0; at < count; at += kLanes) {
-      F weight = exp2(load(scores + at) - top);
-      if (!whole) weight = seen(at) ? weight : F{};
-      store(scores + at, weight);
-      totals += weight;
-    }
-    float merged = greater(query.max, top);
-    F both = exp2((kLaneNumbers == 0 ? splat(query.max) : splat(top)) - merged);
-    factors[0] = both[0], factors[1] = both[1];
-    query.max = merged, query.total = query.total * both[0] + sum_of(totals) * both[1];
-  }
-
-  template <int R, int V>
-  __attribute__((noinline)) void gather(const Sequence& s, int head, int chunk, int count, int first, int channel,
-                                        const float (*factors)[2]) const {
-    F sum[R][V] = {};
-    for (int at = 0; at < count; at += kBlock) {
-      const Half *values[V], *block = block_at(s, head, chunk + at) + part();
-      UNROLL for (int v = 0; v < V; ++v) values[v] = block + channel + v * kLanes;
-      float_tile(sum, weights.data + at, kChunk, values, padded, lesser(kBlock, count - at),
-                 block_at(s, head, chunk + at + kChunk) - block);
-    }
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < V; ++v) {
-        float* result = row(results, first + r) + channel + v * kLanes;
-        store(result, fma(sum[r][v], splat(factors[r][1]), load(result) * factors[r][0]));
+  // A task is up to `tokens_per_task_` tokens of one sequence, for one KV head. Tasks are numbered
+  // through all sequences, and each thread walks the sequences as it claims higher numbers.
+  void attend_all(const Context& context) const {
+    int claimed = claim_task(context);
+    int first_task = 0;
+    for (int index = 0; index < op_.num_sequences; ++index) {
+      Sequence sequence = sequence_at(op_, index);
+      int tasks_per_head = ceil_div(sequence.query_tokens, tokens_per_task_);
+      int end_task = first_task + op_.num_kv_heads * tasks_per_head;
+      while (claimed < end_task) {
+        int task = claimed - first_task;
+        // The last tokens see the most keys, so they go first, and short tasks even out the end.
+        int part = tasks_per_head - 1 - task % tasks_per_head;
+        attend(sequence, task / tasks_per_head, part * tokens_per_task_);
+        claimed = claim_task(context);
       }
+      first_task = end_task;
+    }
   }
 
-  void attend(const Sequence& s, int head, int first_token) const {
-    int rows = lesser(task_tokens, s.queries - first_token) * group;
-    auto locate = [&](auto of, int r) {
-      return row(of, s.first_query + first_token + r / group) + (head * group + r % group) * op.dim;
+  // Runs one task. Its queries are numbered by token, and within a token by head.
+  void attend(const Sequence& sequence, int kv_head, int first_token) const {
+    int num_tokens = min(tokens_per_task_, sequence.query_tokens - first_token);
+    int num_queries = num_tokens * heads_per_kv_head_;
+    auto address_in = [&](auto rows, int query) {
+      int token = first_token + query / heads_per_kv_head_;
+      int head = kv_head * heads_per_kv_head_ + query % heads_per_kv_head_;
+      return row(rows, sequence.first_query_row + token) + head * op_.head_dim;
     };
-    for (int r = 0; r < rows; ++r) {
-      int end = op.cache ? s.length - s.queries + first_token + r / group + 1 : s.length;
-      state[r] = {op.window ? greater(0, end - op.window) : 0, end, -__FLT_MAX__, 0};
-      for (int c = 0; c < padded; c += kLanes) {
-        store(row(queries, r) + c, load(locate(op.q, r) + c, op.dim - c) * (op.scale * kLog2e));
-        store(row(results, r) + c, F{});
+
+    for (int query = 0; query < num_queries; ++query) {
+      int token = first_token + query / heads_per_kv_head_;
+      start_query(query, address_in(op_.q, query), end_of_keys(sequence, token));
+    }
+
+    int first_chunk_key = states_[0].first_key / kChunkKeys * kChunkKeys;
+    int end_key = states_[num_queries - 1].end_key;
+    for (int first_key = first_chunk_key; first_key < end_key; first_key += kChunkKeys) {
+      for (int first_query = 0; first_query < num_queries; first_query += kFloatTileRows) {
+        with_constant<kFloatTileRows>(num_queries - first_query, [&](auto queries) {
+          attend_chunk<decltype(queries)::value>(sequence, kv_head, first_key, first_query);
+        });
       }
     }
-    for (int chunk = state[0].first / kChunk * kChunk; chunk < state[rows - 1].end; chunk += kChunk)
-      for (int first = 0; first < rows; first += kFloatRows)
-        with_constant<kFloatRows>(rows - first, [&](auto r_count) {
-          constexpr int R = VALUE(r_count);
-          // Values past the tile's last key are never read: they may be another request's leftovers, even NaN.
-          int count = lesser(kChunk, state[first + R - 1].end - chunk);
-          if (count <= 0 || state[first].first >= chunk + kChunk) return;
-          float factors[R][2];
-          score<R>(s, head, chunk, count, first);
-          for (int r = 0; r < R; ++r) softmax(state[first + r], row(weights, r), chunk, count, factors[r]);
-          for (int c = 0; c < op.dim; c += kFloatVectors * kLanes)
-            with_constant<kFloatVectors>(ceil_div(op.dim - c, kLanes), [&](auto v_count) {
-              gather<R, VALUE(v_count)>(s, head, chunk, count, first, c, factors);
-            });
-        });
-    for (int r = 0; r < rows; ++r)
-      for (int c = 0; c < op.dim; c += kLanes)
-        store(locate(op.out, r) + c, load(row(results, r) + c) / state[r].total, op.dim - c);
+
+    for (int query = 0; query < num_queries; ++query) {
+      float* out = address_in(op_.out, query);
+      for (int c = 0; c < op_.head_dim; c += kLanes) {
+        Floats average = load(row(results_, query) + c) / states_[query].total_weight;
+        store_partial(out + c, average, op_.head_dim - c);
+      }
+    }
   }
 
-  void run(const Arena& arena) const {
-    for (int index = 0, turn = 0; index < op.sequences; ++index) {
-      Sequence s = sequence(index);
-      for (int first = 0; first < s.new_keys; first += kBlock)
-        for (int head = 0; head < op.kv_heads; ++head)
-          if (turn++ % arena.threads == arena.thread)
-            for (int token = first; token < lesser(s.new_keys, first + kBlock); ++token) remember(s, head, token);
+  // Returns the position after the last key that a token's queries see.
+  INLINE int end_of_keys(const Sequence& sequence, int token) const {
+    if (!op_.cache) {
+      return sequence.length;
     }
-    barrier(arena);
-    for (int index = 0, passed = 0, mine = ticket(arena); index < op.sequences; ++index) {
-      Sequence s = sequence(index);
-      int parts = ceil_div(s.queries, task_tokens), tasks = op.kv_heads * parts;
-      for (int task; (task = mine - passed) < tasks; mine = ticket(arena))
-        attend(s, task / parts, (parts - 1 - task % parts) * task_tokens);  // the last queries take longest
-      passed += tasks;
-    }
-    barrier(arena);
+    int position = sequence.length - sequence.query_tokens + token;
+    return position + 1;
   }
+
+  INLINE void start_query(int query, const float* q, int end_key) const {
+    int first_key = op_.window ? max(0, end_key - op_.window) : 0;
+    states_[query] = {first_key, end_key, kLowestFloat, 0};
+    // With kLog2e in the queries, the softmax can take `exp2` of the scores directly.
+    float scale = op_.scale * kLog2e;
+    for (int c = 0; c < cache_.padded_dim(); c += kLanes) {
+      store(row(queries_, query) + c, load_partial(q + c, op_.head_dim - c) * scale);
+      store(row(results_, query) + c, Floats{});
+    }
+  }
+
+  // Merges the chunk at `first_key` into the results of one tile of queries.
+  template <int NumQueries>
+  INLINE void attend_chunk(const Sequence& sequence, int kv_head, int first_key,
+                           int first_query) const {
+    // Values past the tile's last key must not be read. They may be another request's leftovers,
+    // even NaN, which a weight of zero would not cancel.
+    int num_keys = min(kChunkKeys, states_[first_query + NumQueries - 1].end_key - first_key);
+    bool before_window = states_[first_query].first_key >= first_key + kChunkKeys;
+    if (num_keys <= 0 || before_window) {
+      return;
+    }
+    Chunk chunk{sequence, kv_head, first_key, num_keys};
+    compute_scores<NumQueries>(chunk, first_query);
+    MergeFactors factors[NumQueries];
+    for (int r = 0; r < NumQueries; ++r) {
+      factors[r] = softmax(first_key, num_keys, row(scores_, r), states_[first_query + r]);
+    }
+    for (int c = 0; c < op_.head_dim; c += kFloatTileVectors * kLanes) {
+      with_constant<kFloatTileVectors>(ceil_div(op_.head_dim - c, kLanes), [&](auto vectors) {
+        accumulate_values<NumQueries, decltype(vectors)::value>(chunk, first_query, c, factors);
+      });
+    }
+  }
+
+  // Fills `scores_` with the products of a tile of queries and the chunk's keys. It also prefetches
+  // the values of those keys.
+  template <int NumQueries>
+  NOINLINE void compute_scores(const Chunk& chunk, int first_query) const {
+    for (int key = 0; key < chunk.num_keys; key += kFloatTileVectors * kLanes) {
+      const Half* keys[kFloatTileVectors];
+      UNROLL
+      for (int v = 0; v < kFloatTileVectors; ++v) {
+        int offset = key + v * kLanes;
+        keys[v] = chunk_block(chunk, offset) + offset % kBlockSize;
+      }
+      Floats sums[NumQueries][kFloatTileVectors] = {};
+      Rows<const float> queries = rows_from(queries_, first_query);
+      float_tile(sums, queries, keys, kBlockSize, op_.head_dim, cache_.values_offset());
+      UNROLL
+      for (int r = 0; r < NumQueries; ++r) {
+        UNROLL
+        for (int v = 0; v < kFloatTileVectors; ++v) {
+          store(row(scores_, r) + key + v * kLanes, sums[r][v]);
+        }
+      }
+    }
+  }
+
+  // Replaces one query's scores for a chunk by their weights, and adds the chunk to its state.
+  INLINE MergeFactors softmax(int first_key, int num_keys, float* scores, QueryState& state) const {
+    int first_visible = state.first_key - first_key;
+    int end_visible = state.end_key - first_key;
+    bool needs_mask = first_visible > 0 || end_visible < kChunkKeys;
+    auto is_visible = [&](int key) {
+      return (kLaneIndices + key >= first_visible) & (kLaneIndices + key < end_visible);
+    };
+
+    if (op_.cap) {
+      // The scores hold a factor of kLog2e, so the cap needs it too.
+      for (int key = 0; key < num_keys; key += kLanes) {
+        store(scores + key, soft_cap(load(scores + key), op_.cap * kLog2e));
+      }
+    }
+
+    Floats maxima = splat(kLowestFloat);
+    for (int key = 0; key < num_keys; key += kLanes) {
+      Floats score = load(scores + key);
+      if (needs_mask) {
+        score = is_visible(key) ? score : splat(kLowestFloat);
+      }
+      maxima = max(maxima, score);
+    }
+    float chunk_max = reduce_max(maxima);
+
+    Floats weight_sums{};
+    for (int key = 0; key < num_keys; key += kLanes) {
+      Floats weight = exp2(load(scores + key) - chunk_max);
+      if (needs_mask) {
+        weight = is_visible(key) ? weight : Floats{};
+      }
+      store(scores + key, weight);
+      weight_sums += weight;
+    }
+
+    // One `exp2` gives both factors: the previous one in lane 0, and the chunk's in lane 1.
+    float new_max = max(state.max_score, chunk_max);
+    Floats both_maxima = kLaneIndices == 0 ? splat(state.max_score) : splat(chunk_max);
+    Floats both_factors = exp2(both_maxima - new_max);
+    MergeFactors factors{both_factors[0], both_factors[1]};
+    state.max_score = new_max;
+    state.total_weight =
+        state.total_weight * factors.previous + reduce_sum(weight_sums) * factors.chunk;
+    return factors;
+  }
+
+  // Sums the chunk's values under the weights in `scores_`, for NumVectors vectors of channels, and
+  // merges the sums into `results_`. It also prefetches the keys of the next chunk.
+  template <int NumQueries, int NumVectors>
+  NOINLINE void accumulate_values(const Chunk& chunk, int first_query, int first_channel,
+                                  const MergeFactors* factors) const {
+    Floats sums[NumQueries][NumVectors] = {};
+    for (int key = 0; key < chunk.num_keys; key += kBlockSize) {
+      const Half* block_values = chunk_block(chunk, key) + cache_.values_offset();
+      const Half* values[NumVectors];
+      UNROLL
+      for (int v = 0; v < NumVectors; ++v) {
+        values[v] = block_values + first_channel + v * kLanes;
+      }
+      Rows<const float> weights{scores_.data + key, kChunkKeys};
+      int keys_in_block = min(kBlockSize, chunk.num_keys - key);
+      const Half* next_keys = chunk_block(chunk, key + kChunkKeys);
+      int64_t prefetch_distance = next_keys - block_values;
+      float_tile(sums, weights, values, cache_.padded_dim(), keys_in_block, prefetch_distance);
+    }
+    UNROLL
+    for (int r = 0; r < NumQueries; ++r) {
+      UNROLL
+      for (int v = 0; v < NumVectors; ++v) {
+        float* result = row(results_, first_query + r) + first_channel + v * kLanes;
+        Floats previous = load(result) * factors[r].previous;
+        store(result, fma(sums[r][v], splat(factors[r].chunk), previous));
+      }
+    }
+  }
+
+  // `key` counts from the start of the chunk.
+  INLINE const Half* chunk_block(const Chunk& chunk, int key) const {
+    return cache_.block_at(chunk.sequence, chunk.kv_head, chunk.first_key + key);
+  }
+
+  const AttentionOp& op_;
+  PagedCache cache_;
+  int heads_per_kv_head_;
+  int tokens_per_task_;
+
+  // Each thread has its own of these. The first three have an entry for each query of its task.
+  QueryState* states_;
+  Rows<float> queries_;
+  Rows<float> results_;  // the weighted sums of values, not yet divided by the total weight
+  Rows<float> scores_;   // of one tile and one chunk, until the softmax replaces them by weights
 };
 
-void attention(const AttentionOp& op, Arena& arena) {
-  Attention kernel(op, arena);
-  if (arena.base) kernel.run(arena);
+void attention(const AttentionOp& op, Context& context) {
+  Attention kernel(op, context);
+  if (!is_dry_run(context)) {
+    kernel.run(context);
+  }
 }
 
 }  // namespace

@@ -1,7 +1,15 @@
-// What the bindings and the kernels share: plain data, and one table of functions per instruction set.
+// What the bindings and the kernels share: the layout of the weights, the arguments of each op, and
+// the table of kernels that each instruction set fills in. Start reading here.
 //
-// Nothing here or in a kernel may instantiate a function with external linkage (std::vector, std::min): the linker
-// keeps one copy of each, and an AVX-512 copy would crash every other CPU.
+// The folder has two halves, which meet only in this file.
+//   bindings.cpp is compiled once, for any CPU. It checks arguments (arrays.h, calls.h), owns
+//     memory (weights.h, buffer.h) and starts the threads (runtime.h).
+//   level.cpp is compiled once for each instruction set, or "level". It holds the kernels, which
+//     are written once on the vectors of isa.h and simd.h.
+//
+// Nothing in this file or in a kernel may instantiate a function with external linkage, such as
+// std::min, a method of std::vector, or a method of a struct below. The linker keeps one copy of
+// each, and if that were the AVX-512 copy, it would crash every other CPU.
 #pragma once
 
 #include <cstddef>
@@ -9,148 +17,232 @@
 
 namespace lorgnette {
 
-using Half = uint16_t;  // IEEE binary16
+// Both 16-bit floats are stored as their bits.
+using Half = uint16_t;      // IEEE binary16
+using BFloat16 = uint16_t;  // the upper half of a float
 
-constexpr int kGroup = 64;      // inputs that are rotated together; widths are padded to a multiple
-constexpr int kBlock = 16;      // tokens in a KV block
-constexpr int kWidestLanes = 16;
+constexpr int kCacheLineBytes = 64;
+// The floats in a vector of the widest instruction set.
+constexpr int kMaxLanes = 16;
+// Inputs go through the Hadamard transform in groups of this size. The width of a quantized row is
+// padded with zeros to a multiple of it.
+constexpr int kGroupSize = 64;
+// The outputs of a matrix are stored in panels that are this many vectors wide.
+constexpr int kPanelVectors = 2;
+// The tokens in a block of the KV cache.
+constexpr int kBlockSize = 16;
 
+static inline int64_t ceil_div(int64_t dividend, int64_t divisor) {
+  return (dividend + divisor - 1) / divisor;
+}
+
+static inline int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// A view of a matrix whose rows are contiguous and lie `stride` elements apart.
 template <class T>
 struct Rows {
   T* data;
   int64_t stride;
 };
 
-// 8-bit weights in panels of two vectors of outputs: [panel][input / 4][2][lane][4].
+// How the weights of a matrix and its inputs are rounded to integers, which are called codes.
+//
+// A new format is a value here and a case in `with_format` (quantize.h). Its codes are allocated by
+// `OwnedMatrix` (weights.h), written by `pack` (pack.h), and read by `integer_tile` (tiles.h),
+// which is where codes of fewer than 8 bits would be unpacked.
+enum class NumberFormat {
+  careful,  // 8 bits, with a scale for each group of inputs
+  fast,     // one scale for a whole row, and 7-bit weights where the CPU multiplies those quicker
+};
+
+// Quantized weights. Each lane of a vector computes one output, so a panel holds all the weights of
+// kPanelVectors * lanes outputs, in the order in which the matmul reads them.
 struct Matrix {
-  int outputs, inputs;
-  bool gated;  // outputs are gates, then values; a panel holds a vector of each
-  bool fast;   // one scale a row, and 7-bit weights where that is quicker; otherwise 8 bits and a scale per group
-  int8_t* codes;
-  uint16_t* scales;      // [panel][span of groups][lane][2], each the upper half of a float
-  const float* balance;  // inputs are multiplied by this, and the weights were divided by it
+  int outputs;
+  int inputs;
+  // In a gated matrix the first half of the outputs are gates and the second half are values. Each
+  // panel then holds a vector of gates and the vector of their values.
+  bool gated;
+  NumberFormat format;
+  int8_t* codes;     // [panel][input / 4][vector][lane][4]
+  BFloat16* scales;  // [panel][scale of the row][lane][vector]
+  // A factor for each input. The weights were divided by it, so the inputs are multiplied by it.
+  const float* balance;
 };
 
-// The term up * (down * x). Fused layers give a block-diagonal `up`, so each vector of outputs keeps only the ranks
-// that reach it.
+// The width of the layer's result, in which a gate and its value have become one column.
+static inline int result_width(const Matrix& matrix) {
+  return matrix.gated ? matrix.outputs / 2 : matrix.outputs;
+}
+
+static inline int scales_per_row(const Matrix& matrix) {
+  if (matrix.format == NumberFormat::fast) {
+    return 1;
+  }
+  return ceil_div(matrix.inputs, kGroupSize);
+}
+
+static inline int num_panels(const Matrix& matrix, int lanes) {
+  int columns_per_panel = matrix.gated ? lanes : kPanelVectors * lanes;
+  return ceil_div(result_width(matrix), columns_per_panel);
+}
+
+// The output that the first lane of one of a panel's vectors computes.
+static inline int first_output(const Matrix& matrix, int panel, int vector, int lanes) {
+  if (matrix.gated) {
+    return vector * (matrix.outputs / 2) + panel * lanes;
+  }
+  return (panel * kPanelVectors + vector) * lanes;
+}
+
+// An adapter's low-rank term (LoRA), up * (down * x).
 struct LowRank {
-  struct Span {
-    int first, count;
-    int64_t offset;
+  // When layers such as q, k and v are fused, `up` is block-diagonal. So each vector of outputs
+  // keeps only the range of ranks in which it has weights other than zero.
+  struct RankRange {
+    int first;
+    int count;
+    int64_t offset;  // of its weights in `up`
   };
+
   int rank;
-  float down_scale, up_scale;  // the halves are stored normalised, clear of their narrow range
-  Half* down;                  // [rank / lanes][input][lane]
-  Half* up;                    // per span: [count][lane]
-  Span* spans;                 // [panel][2]
+  // Each factor is stored divided by its scale, which keeps it within the narrow range of a half.
+  float down_scale;
+  float up_scale;
+  Half* down;         // [rank / lanes][input][lane]
+  Half* up;           // [rank in the range][lane], for one range after another
+  RankRange* ranges;  // [panel][vector]
 };
 
-// y = scale * (matrix * x + low_rank(x)) + bias. Both vectors are readable for a vector past their end.
+// The map y = scale * (matrix * x + low_rank(x)) + bias.
 struct Projection {
   const Matrix* matrix;
   const LowRank* low_rank;  // may be null
-  const float *scale, *bias;
+  // Both are padded, so that a whole vector can be loaded at any output.
+  const float* scale;
+  const float* bias;
 };
 
 struct Norm {
   int width;
   bool centred;  // LayerNorm rather than RMSNorm
   float eps;
-  const float *weight, *bias;
+  const float* weight;
+  const float* bias;
 };
 
-// A choice of weights for each row. Without `slots` every row takes the first.
+// The weights of each row: row r takes choices[slots[r]]. If `slots` is null, all take the first.
 template <class T>
 struct PerRow {
   const T* const* choices;
   const int32_t* slots;
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, soft_cap };
+enum class Activation {
+  none,
+  silu,
+  gelu,
+  gelu_tanh,
+  soft_cap,
+};
+
+// The arguments of the ops, whose results ops/interface.py describes. An absent residual has null
+// `data`, and an absent norm has null `choices`.
 
 struct LinearOp {
-  int rows;
-  Rows<const float> x, residual;
+  int num_rows;
+  Rows<const float> x;
+  Rows<const float> residual;
   Rows<float> out;
-  PerRow<Norm> norm;  // no choices: no norm
+  PerRow<Norm> norm;
   PerRow<Projection> projection;
-  int widest_rank;
+  int max_rank;  // of all the projections' low-rank terms
   Activation activation;
-  float cap;
+  float cap;  // of Activation::soft_cap
 };
 
 struct NormOp {
-  int rows;
-  Rows<const float> x, residual;
+  int num_rows;
+  Rows<const float> x;
+  Rows<const float> residual;
   Rows<float> out;
   PerRow<Norm> norm;
 };
 
-struct RotateOp {
-  int rows, heads, dim;
+struct RopeOp {
+  int num_rows;
+  int num_heads;
+  int head_dim;
   Rows<float> x;
-  Rows<const float> cos, sin;  // dim / 2 a row
-  PerRow<Norm> norm;           // of each head, first
+  Rows<const float> cos;  // head_dim / 2 values in a row
+  Rows<const float> sin;
+  PerRow<Norm> norm;  // applied to each head before the rotation
 };
 
 struct AttentionOp {
-  int heads, kv_heads, dim, sequences;
-  Rows<const float> q, k, v;
+  int num_heads;
+  int num_kv_heads;
+  int head_dim;
+  int num_sequences;
+  Rows<const float> q;
+  Rows<const float> k;
+  Rows<const float> v;
   Rows<float> out;
-  float scale, cap;
+  float scale;
+  float cap;  // the soft cap on scores, or 0
 
-  // Without a cache: sequences of equal size that see all of their own keys.
-  int queries, keys;
+  // Without a cache, all sequences have these sizes, and a query sees all keys of its sequence.
+  int num_queries;
+  int num_keys;
 
-  // With one: causal, over [block][kv head]{keys [dim][token], values [token][dim]}, dim padded to kWidestLanes.
+  // With a cache, attention is causal. kv_cache.h gives the cache's layout.
   Half* cache;
-  const int32_t *starts, *lengths;  // each sequence's first row, and its tokens with those rows
-  Rows<const int32_t> tables;
-  int window;
+  const int32_t* starts;   // each sequence's first row, and then the number of rows
+  const int32_t* lengths;  // each sequence's tokens, of which these rows are the last
+  Rows<const int32_t> block_tables;
+  int window;  // the sliding window, or 0
 };
 
-struct Team {
-  alignas(64) int arrived;
-  alignas(64) unsigned round;
-  alignas(64) int tickets;
+// What the threads of a parallel region share in order to wait for each other and to divide work.
+// Each field has a cache line to itself, so that writing one does not slow threads that read
+// another.
+struct ThreadSync {
+  alignas(kCacheLineBytes) int arrived;          // the threads that have reached the barrier
+  alignas(kCacheLineBytes) unsigned generation;  // the barriers that have been passed
+  alignas(kCacheLineBytes) int next_task;        // the first task that no thread has claimed
 };
 
-// Every thread of the team calls a kernel with the same arena. Called once with a null `base`, a kernel only counts
-// the bytes it needs, so that nothing is allocated, and nothing can throw, inside a parallel region.
-struct Arena {
-  char* base;
-  int thread, threads;
-  size_t used;
-  Team* team;
+// One thread's view of a parallel region. Every thread calls a kernel with the same scratch memory.
+//
+// A kernel is first called once in a dry run, with null `scratch`, in which it only adds the bytes
+// that it needs to `scratch_used`. So nothing is allocated, and nothing can throw, in the region.
+struct Context {
+  char* scratch;
+  int thread;
+  int num_threads;
+  size_t scratch_used;
+  ThreadSync* sync;
 };
 
+// The kernels of one instruction set.
 struct Level {
   const char* name;
-  int lanes;
-  void (*pack)(const Matrix&, int first, int count, Rows<const float> weights, Arena&);
-  void (*pack_bfloat16)(const Matrix&, int first, int count, Rows<const uint16_t> weights, Arena&);
-  void (*to_half)(const float*, Half*, int64_t count);
-  void (*linear)(const LinearOp&, Arena&);
-  void (*norm)(const NormOp&, Arena&);
-  void (*rotate)(const RotateOp&, Arena&);
-  void (*attention)(const AttentionOp&, Arena&);
-  void (*integer_attention)(const AttentionOp&, Arena&);
+  int lanes;  // the floats in a vector
+  void (*pack)(const Matrix&, int first_row, int num_rows, Rows<const float>, Context&);
+  void (*pack_bfloat16)(const Matrix&, int first_row, int num_rows, Rows<const BFloat16>, Context&);
+  void (*convert_to_halves)(const float* from, Half* to, int64_t count);
+  void (*linear)(const LinearOp&, Context&);
+  void (*norm)(const NormOp&, Context&);
+  void (*rope)(const RopeOp&, Context&);
+  void (*attention)(const AttentionOp&, Context&);
+  void (*integer_attention)(const AttentionOp&, Context&);
 };
 
-extern const Level portable, avx2, avx512, avx512_emulated;
-
-static inline int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
-static inline int64_t round_up(int64_t n, int64_t d) { return ceil_div(n, d) * d; }
-
-static inline int result_width(const Matrix& m) { return m.gated ? m.outputs / 2 : m.outputs; }
-static inline int span_count(const Matrix& m) { return m.fast ? 1 : ceil_div(m.inputs, kGroup); }
-static inline int panel_count(const Matrix& m, int lanes) {
-  return ceil_div(result_width(m), m.gated ? lanes : 2 * lanes);
-}
-
-// The first output in vector `v` of a panel.
-static inline int first_output(const Matrix& m, int panel, int v, int lanes) {
-  return m.gated ? v * (m.outputs / 2) + panel * lanes : (2 * panel + v) * lanes;
-}
+extern const Level portable;
+extern const Level avx2;
+extern const Level avx512;
+extern const Level avx512_emulated;
 
 }  // namespace lorgnette

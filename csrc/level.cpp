@@ -1,13 +1,30 @@
-// All kernels, for the instruction set that this file is compiled with.
+// All kernels, for the instruction set that this file is compiled with. CMakeLists.txt compiles it
+// once for each, with the macro LEVEL set to the name of the table that it is to define.
 #include "attention.h"
 #include "integer_attention.h"
 #include "matmul.h"
-#include "pointwise.h"
+#include "norm.h"
+#include "pack.h"
+#include "rope.h"
 
-#define QUOTE(name) #name
-#define NAME(name) QUOTE(name)
+// It takes two macros to quote the value of a macro rather than its name.
+#define QUOTE(text) #text
+#define QUOTE_VALUE(macro) QUOTE(macro)
 
 namespace lorgnette {
-const Level LEVEL = {NAME(LEVEL), kLanes, pack<float>, pack<uint16_t>, to_half, linear, norm, rotate, attention,
-                     integer_attention};
-}
+
+// The order is that of the fields in kernels.h.
+const Level LEVEL = {
+    QUOTE_VALUE(LEVEL),
+    kLanes,
+    pack<float>,
+    pack<BFloat16>,
+    convert_to_halves,
+    linear,
+    norm,
+    rope,
+    attention,
+    integer_attention,
+};
+
+}  // namespace lorgnette

@@ -1,201 +1,351 @@
-// The linear layer: norm, quantize, integer product, low-rank term, scale, bias, activation and residual in one pass.
-// A row's result depends on that row alone: its scales are its own, and every float sum runs in one order.
+// The linear layer, fused: norm, quantization, integer matmul, low-rank term, scale, bias,
+// activation and residual.
+//
+// It has two phases, with a barrier between them. First the threads divide the rows, and normalize
+// and quantize them into scratch memory. Then they divide the output into tiles of kTileRows rows
+// by one panel of weights, and finish each tile while it is in registers or L1.
+//
+// A row's result depends on that row alone. Its scales are its own, integer sums are exact, and
+// every float sum runs in one order.
 #pragma once
 
+#include "activation.h"
 #include "low_rank.h"
-#include "pointwise.h"
+#include "norm.h"
 #include "quantize.h"
+#include "threads.h"
 
 namespace lorgnette {
 namespace {
 
-INLINE int span_width(const Matrix& m, int span) { return m.fast ? m.inputs : lesser(kGroup, m.inputs - span * kGroup); }
+// The weights stream in from memory, and are prefetched this far ahead.
+constexpr int kPrefetchBytes = 4096;
+// Their scales are prefetched four scales ahead, for each output of a panel.
+constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
+// With no more tiles of rows than this, the speed of memory is the limit.
+constexpr int kMaxMemoryBoundTiles = 2;
+// A thread that has no row to quantize spends the time prefetching this much of its weights.
+constexpr int kIdlePrefetchBytes = 16 * kPrefetchBytes;
 
-INLINE float as_float(float x) { return x; }
-INLINE float as_float(uint16_t bfloat16) {
-  uint32_t bits = uint32_t(bfloat16) << 16;
-  return load<float>(&bits);
-}
+// The codes of a block of rows take about this much, so that they stay in L2 while all panels
+// stream past them once. Very wide rows exceed it, rather than read the weights again for only a
+// few rows.
+constexpr int kRowBlockBytes = 256 << 10;
+constexpr int kMinTilesPerBlock = 4;
 
-template <class T>
-void pack(const Matrix& m, int first, int count, Rows<const T> weights, Arena& arena) {
-  int64_t depth = round_up(m.inputs, kGroup);
-  float* scratch = own<float>(arena, 2 * depth);
-  float* balanced = own<float>(arena, depth);
-  if (!arena.base) return;
-  int width = result_width(m), spans = span_count(m);
-  share(arena, count, [&](int r) {
-    int output = first + r, column = output % width;
-    int panel = column / (m.gated ? kLanes : 2 * kLanes);
-    int lane = m.gated ? output / width * kLanes + column % kLanes : column % (2 * kLanes);
-    for (int i = 0, end = m.inputs; i < end; ++i) balanced[i] = as_float(row(weights, r)[i]) / m.balance[i];
-    auto code = m.fast ? quantize_into_panel<true> : quantize_into_panel<false>;
-    for (int s = 0; s < spans; ++s) {
-      int8_t* codes = m.codes + (panel * depth + s * kGroup) * 2 * kLanes;
-      float scale = code(balanced + s * kGroup, span_width(m, s), scratch, codes, lane);
-      m.scales[((int64_t(panel) * spans + s) * kLanes + lane % kLanes) * 2 + lane / kLanes] = load<uint32_t>(&scale) >> 16;
-    }
-  });
-}
+// Cores differ in pace when a machine is shared. So from this many tiles of rows, threads claim a
+// few tasks at a time instead of taking equal shares.
+constexpr int kMinDynamicTiles = 16;
+constexpr int kQuantizeTasksPerClaim = 8;
+constexpr int kPanelsPerClaim = 6;
 
-// The end of the run of rows from `first` that share `field` of their projections.
-template <class Field>
-INLINE int run_end(const LinearOp& op, int first, int end, Field field) {
-  if (!op.projection.slots) return end;
-  int r = first + 1;
-  while (r < end && choose(op.projection, r)->*field == choose(op.projection, first)->*field) ++r;
-  return r;
-}
+// The codes of one group of inputs, for all rows of a tile.
+constexpr int kTileGroupBytes = kTileRows * kGroupSize;
 
-constexpr int kWeightsAhead = 4096;
-constexpr int kManyTiles = 16;
-
-template <bool Fast>
-struct Linear {
-  const LinearOp& op;
-  const Matrix& shape;
-  int groups, spans;   // a span of groups shares a scale
-  int8_t* codes;       // [tile][group][row][kGroup], so that the kernel reads a tile at constant offsets
-  Scaling* scalings;   // [tile][span][row]
-  Rows<float> ranks;   // each row's low-rank intermediate
-  Rows<float> normed;  // this thread's rows
-  float* turned;
-
-  Linear(const LinearOp& op, Arena& arena) : op(op), shape(*op.projection.choices[0]->matrix) {
-    groups = ceil_div(shape.inputs, kGroup);
-    spans = span_count(shape);
-    int64_t rows = round_up(op.rows, kTileRows), rank = round_up(op.widest_rank, kLanes), depth = groups * kGroup;
-    codes = shared<int8_t>(arena, rows * depth);
-    scalings = shared<Scaling>(arena, rows * spans);
-    ranks = {shared<float>(arena, rows * rank), rank};
-    normed = {own<float>(arena, kFloatRows * depth), depth};
-    turned = own<float>(arena, depth);
+template <NumberFormat Format>
+class Linear {
+ public:
+  Linear(const LinearOp& op, Context& context)
+      : op_(op), shape_(*op.projection.choices[0]->matrix) {
+    num_groups_ = ceil_div(shape_.inputs, kGroupSize);
+    num_scales_ = scales_per_row(shape_);
+    int64_t padded_rows = round_up(op.num_rows, kTileRows);
+    int64_t padded_rank = round_up(op.max_rank, kLanes);
+    int64_t padded_inputs = num_groups_ * kGroupSize;
+    codes_ = shared_scratch<int8_t>(context, padded_rows * padded_inputs);
+    scalings_ = shared_scratch<Scaling>(context, padded_rows * num_scales_);
+    shrunk_ = {shared_scratch<float>(context, padded_rows * padded_rank), padded_rank};
+    normed_ = {private_scratch<float>(context, kFloatTileRows * padded_inputs), padded_inputs};
+    transformed_ = private_scratch<float>(context, padded_inputs);
   }
 
-  int8_t* codes_of(int r) const { return codes + (int64_t(r / kTileRows) * groups * kTileRows + r % kTileRows) * kGroup; }
-  Scaling* scalings_of(int r) const { return scalings + int64_t(r / kTileRows) * spans * kTileRows + r % kTileRows; }
-
-  void read_rows(int first, int end) const {
-    Rows<const float> x{row(op.x, first), op.x.stride};
-    if (op.norm.choices) x = {normed.data, normed.stride};
-    for (int r = first; r < end; ++r) {
-      if (op.norm.choices) normalize(*choose(op.norm, r), row(op.x, r), row(normed, r - first));
-      const float* balance = choose(op.projection, r)->matrix->balance;
-      for (int s = 0; s < spans; ++s)
-        scalings_of(r)[s * kTileRows] =
-            quantize<Fast>(row(x, r - first) + s * kGroup, balance + s * kGroup, span_width(shape, s), turned,
-                           codes_of(r) + s * kTileRows * kGroup, kTileRows * kGroup);
+  void run(const Context& context) const {
+    int num_tiles = ceil_div(op_.num_rows, kTileRows);
+    if (num_tiles <= kMaxMemoryBoundTiles) {
+      prefetch_first_weights(context);
     }
-    for (int r = first, next; r < end; r = next) {
-      next = run_end(op, r, end, &Projection::low_rank);
-      if (const LowRank* term = choose(op.projection, r)->low_rank)
-        low_rank_down(*term, shape.inputs, next - r, {row(x, r - first), x.stride}, {row(ranks, r), ranks.stride});
+    quantize_all_rows(context, num_tiles);
+    compute_all_tiles(context, num_tiles);
+  }
+
+ private:
+  static constexpr bool kOneScalePerRow = Format == NumberFormat::fast;
+
+  // Starts to read this thread's weights, so that memory does not idle while rows are quantized.
+  void prefetch_first_weights(const Context& context) const {
+    int first_panel = num_panels(shape_, kLanes) * context.thread / context.num_threads;
+    const int8_t* weights = panel_codes(shape_, first_panel);
+    // `parallel_for_static` gives a single task to the last thread.
+    bool is_idle = op_.num_rows == 1 && context.thread < context.num_threads - 1;
+    int bytes = is_idle ? kIdlePrefetchBytes : kPrefetchBytes;
+    for (int offset = 0; offset < bytes; offset += kCacheLineBytes) {
+      prefetch_to_l2(weights + offset);
     }
   }
 
-  template <int R>
-  __attribute__((noinline)) void multiply(const Matrix& m, int panel, int first, F (*y)[2]) const {
-    const int8_t* weights = m.codes + int64_t(panel) * groups * kPanelGroupBytes;
-    const int8_t* inputs = codes_of(first);
-    const Scaling* scaling = scalings_of(first);
-    const uint16_t* scales = m.scales + int64_t(panel) * spans * 2 * kLanes;
-    if (!Fast) UNROLL for (int r = 0; r < R; ++r) y[r][0] = y[r][1] = F{};
-    for (int s = 0; s < spans; ++s, scaling += kTileRows, scales += 2 * kLanes) {
-      prefetch(scales + 8 * kLanes);
-      I sum[R][2];
-      UNROLL for (int r = 0; r < R; ++r) sum[r][0] = sum[r][1] = I{} + scaling[r].start;
-      int g = Fast ? groups : 1;
-      do {
-        integer_tile<Fast, kGroup, 4, kWeightsAhead>(sum, weights, inputs);
-        weights += kPanelGroupBytes, inputs += kTileRows * kGroup;
-      } while (--g);
-      F steps[2] = {(F)(load<U>(scales) << 16), (F)(load<U>(scales) & 0xFFFF0000)};
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < 2; ++v) {
-          F product = to_float(sum[r][v]), scale = steps[v] * scaling[r].scale;
-          y[r][v] = Fast ? product * scale : fma(product, scale, y[r][v]);
-        }
-    }
-  }
-
-  template <Activation A>
-  INLINE void write_rows(int panel, int first, int end, F (*y)[2]) const {
-    int column[2] = {first_output(shape, panel, 0, kLanes), first_output(shape, panel, 1, kLanes)};
-    int width = result_width(shape);
-    for (int r = first; r < end; ++r, ++y) {
-      const Projection& p = *choose(op.projection, r);
-      auto value = [&](int v) { return fma((*y)[v], load(p.scale + column[v]), load(p.bias + column[v])); };
-      auto write = [&](int at, F result) {
-        if (op.residual.data) result += load(row(op.residual, r) + at, width - at);
-        store(row(op.out, r) + at, result, width - at);
-      };
-      F left = activate(value(0), A, op.cap);
-      write(column[0], shape.gated ? left * value(1) : left);
-      if (!shape.gated && column[1] < width) write(column[1], activate(value(1), A, op.cap));
-    }
-  }
-
-  void tile(int panel, int first, int end) const {
-    // A panel's columns lie far apart in each row, where no hardware prefetcher follows.
-    int column = first_output(shape, panel, 0, kLanes);
-    for (int r = first; r < end; ++r)
-      for (int at = column; at < column + 2 * kLanes; at += 16) {
-        __builtin_prefetch(row(op.out, r) + at, 1);
-        if (op.residual.data) __builtin_prefetch(row(op.residual, r) + at);
-      }
-    for (int v = 0; v < 2; ++v) {
-      __builtin_prefetch(choose(op.projection, first)->scale + first_output(shape, panel, v, kLanes));
-      __builtin_prefetch(choose(op.projection, first)->bias + first_output(shape, panel, v, kLanes));
-    }
-    F y[kTileRows][2];
-    for (int r = first, next; r < end; r = next) {
-      next = run_end(op, r, end, &Projection::matrix);
-      with_constant<kTileRows>(next - r, [&](auto count) {
-        multiply<VALUE(count)>(*choose(op.projection, r)->matrix, panel, r, y + (r - first));
-      });
-    }
-    for (int r = first, next; op.widest_rank && r < end; r = next) {
-      next = run_end(op, r, end, &Projection::low_rank);
-      if (const LowRank* term = choose(op.projection, r)->low_rank)
-        low_rank_up(*term, panel, next - r, {row(ranks, r), ranks.stride}, y + (r - first));
-    }
-    with_constant<int(Activation::soft_cap) + 1>(int(op.activation) + 1, [&](auto number) {
-      write_rows<Activation(VALUE(number) - 1)>(panel, first, end, y);
-    });
-  }
-
-  void run(const Arena& arena) const {
-    int tiles = ceil_div(op.rows, kTileRows), panels = panel_count(shape, kLanes);
-    int batch = lesser(kFloatRows, greater(1, op.rows / (2 * arena.threads)));
-    auto read = [&](int i) { read_rows(i * batch, lesser(op.rows, (i + 1) * batch)); };
-    if (tiles <= 2) {  // memory is the limit, so it should not idle while the rows are coded
-      const int8_t* mine = shape.codes + int64_t(panels * arena.thread / arena.threads) * groups * kPanelGroupBytes;
-      bool waits = op.rows == 1 && arena.thread < arena.threads - 1;
-      for (int at = 0; at < (waits ? 16 : 1) * kWeightsAhead; at += 64) prefetch(mine + at);
-    }
-    if (tiles < kManyTiles) share(arena, ceil_div(op.rows, batch), read);
-    else deal(arena, ceil_div(op.rows, batch), 8, read);
-
-    // A block of rows stays in L2 while the panels stream past it once.
-    constexpr int kBlockBytes = 256 << 10;
-    int blocks = ceil_div(tiles, greater(4, kBlockBytes / (groups * kGroup * kTileRows)));
-    int block_rows = ceil_div(tiles, blocks) * kTileRows;
-    auto work = [&](int task) {
-      int begin = task / panels * block_rows, end = lesser(op.rows, begin + block_rows);
-      for (int first = begin; first < end; first += kTileRows)
-        tile(task % panels, first, lesser(end, first + kTileRows));
+  void quantize_all_rows(const Context& context, int num_tiles) const {
+    // A task fills a float tile for the low-rank term, unless a thread would get under two tasks.
+    int rows_per_task = min(kFloatTileRows, max(1, op_.num_rows / (2 * context.num_threads)));
+    int num_tasks = ceil_div(op_.num_rows, rows_per_task);
+    auto run_task = [&](int task) {
+      int first_row = task * rows_per_task;
+      quantize_rows(first_row, min(op_.num_rows, first_row + rows_per_task));
     };
-    if (tiles < kManyTiles) share(arena, blocks * panels, work);
-    else deal(arena, blocks * panels, 6, work);  // cores differ in pace when a machine is shared
+    if (num_tiles < kMinDynamicTiles) {
+      parallel_for_static(context, num_tasks, run_task);
+    } else {
+      parallel_for_dynamic(context, num_tasks, kQuantizeTasksPerClaim, run_task);
+    }
   }
+
+  // A task is one panel for one block of rows.
+  void compute_all_tiles(const Context& context, int num_tiles) const {
+    int panels = num_panels(shape_, kLanes);
+    int tiles_that_fit = kRowBlockBytes / (num_groups_ * kTileGroupBytes);
+    int num_blocks = ceil_div(num_tiles, max(kMinTilesPerBlock, tiles_that_fit));
+    int rows_per_block = ceil_div(num_tiles, num_blocks) * kTileRows;
+    auto run_task = [&](int task) {
+      int panel = task % panels;
+      int block_start = task / panels * rows_per_block;
+      int block_end = min(op_.num_rows, block_start + rows_per_block);
+      for (int first_row = block_start; first_row < block_end; first_row += kTileRows) {
+        compute_tile(panel, first_row, min(block_end, first_row + kTileRows));
+      }
+    };
+    if (num_tiles < kMinDynamicTiles) {
+      parallel_for_static(context, num_blocks * panels, run_task);
+    } else {
+      parallel_for_dynamic(context, num_blocks * panels, kPanelsPerClaim, run_task);
+    }
+  }
+
+  // Normalizes and quantizes up to kFloatTileRows rows, and projects them down to their ranks.
+  void quantize_rows(int first_row, int end_row) const {
+    Rows<const float> x = op_.norm.choices ? rows_from(normed_, 0) : rows_from(op_.x, first_row);
+    for (int r = first_row; r < end_row; ++r) {
+      if (op_.norm.choices) {
+        normalize(weights_of_row(op_.norm, r), row(op_.x, r), row(normed_, r - first_row));
+      }
+      const float* values = row(x, r - first_row);
+      const float* balance = projection(r).matrix->balance;
+      int8_t* codes = row_codes(r);
+      Scaling* scalings = row_scalings(r);
+      for (int s = 0; s < num_scales_; ++s) {
+        int first_input = s * kGroupSize;
+        scalings[s * kTileRows] = quantize<Format, Side::broadcast>(
+            values + first_input, balance + first_input, inputs_of_scale(shape_, s), transformed_,
+            codes + s * kTileGroupBytes, kTileGroupBytes);
+      }
+    }
+    for (int r = first_row; r < end_row;) {
+      int num_rows = count_rows_sharing(&Projection::low_rank, r, end_row);
+      if (const LowRank* term = projection(r).low_rank) {
+        Rows<float> shrunk{row(shrunk_, r), shrunk_.stride};
+        low_rank_down(*term, shape_.inputs, num_rows, rows_from(x, r - first_row), shrunk);
+      }
+      r += num_rows;
+    }
+  }
+
+  // Computes and writes the outputs of one panel for up to kTileRows rows.
+  void compute_tile(int panel, int first_row, int end_row) const {
+    prefetch_for_write_rows(panel, first_row, end_row);
+    PanelFloats y[kTileRows];
+    for (int r = first_row; r < end_row;) {
+      int num_rows = count_rows_sharing(&Projection::matrix, r, end_row);
+      with_constant<kTileRows>(num_rows, [&](auto rows) {
+        multiply<decltype(rows)::value>(*projection(r).matrix, panel, r, y + (r - first_row));
+      });
+      r += num_rows;
+    }
+    if (op_.max_rank > 0) {
+      add_low_rank_terms(panel, first_row, end_row, y);
+    }
+    // Each activation has its own copy of the loop, which is then free of this choice.
+    switch (op_.activation) {
+      case Activation::none:
+        write_rows<Activation::none>(panel, first_row, end_row, y);
+        break;
+      case Activation::silu:
+        write_rows<Activation::silu>(panel, first_row, end_row, y);
+        break;
+      case Activation::gelu:
+        write_rows<Activation::gelu>(panel, first_row, end_row, y);
+        break;
+      case Activation::gelu_tanh:
+        write_rows<Activation::gelu_tanh>(panel, first_row, end_row, y);
+        break;
+      case Activation::soft_cap:
+        write_rows<Activation::soft_cap>(panel, first_row, end_row, y);
+        break;
+    }
+  }
+
+  // A panel's columns of successive rows lie far apart, where no hardware prefetcher follows. They
+  // are fetched here, and arrive while the tile is multiplied.
+  INLINE void prefetch_for_write_rows(int panel, int first_row, int end_row) const {
+    int first_column = first_output(shape_, panel, 0, kLanes);
+    for (int r = first_row; r < end_row; ++r) {
+      for (int offset = 0; offset < kPanelWidth; offset += kCacheLineFloats) {
+        prefetch_for_writing(row(op_.out, r) + first_column + offset);
+        if (op_.residual.data) {
+          prefetch_to_l1(row(op_.residual, r) + first_column + offset);
+        }
+      }
+    }
+    for (int v = 0; v < kPanelVectors; ++v) {
+      int output = first_output(shape_, panel, v, kLanes);
+      prefetch_to_l1(projection(first_row).scale + output);
+      prefetch_to_l1(projection(first_row).bias + output);
+    }
+  }
+
+  // Sets `y` to the product of one panel with NumRows rows of one tile. Products are summed as
+  // integers for as long as they share their scales, and only then converted to floats.
+  template <int NumRows>
+  NOINLINE void multiply(const Matrix& matrix, int panel, int first_row, PanelFloats* y) const {
+    const int8_t* weights = panel_codes(matrix, panel);
+    const int8_t* inputs = row_codes(first_row);
+    const Scaling* input_scalings = row_scalings(first_row);
+    const BFloat16* weight_scales = matrix.scales + int64_t(panel) * num_scales_ * kPanelWidth;
+    if constexpr (!kOneScalePerRow) {
+      UNROLL
+      for (int r = 0; r < NumRows; ++r) {
+        y[r][0] = Floats{};
+        y[r][1] = Floats{};
+      }
+    }
+    for (int s = 0; s < num_scales_; ++s) {
+      prefetch_to_l2(weight_scales + kScalePrefetchDistance);
+      PanelInts sums[NumRows];
+      start_sums(sums, input_scalings);
+      int groups_left = kOneScalePerRow ? num_groups_ : 1;
+      do {
+        integer_tile<Format, kGroupSize, kCodesPerLane, kPrefetchBytes>(sums, weights, inputs);
+        weights += kPanelGroupBytes;
+        inputs += kTileGroupBytes;
+        --groups_left;
+      } while (groups_left != 0);
+
+      // Each 32-bit lane holds the bfloat16 scales of both vectors, so one load gives them all.
+      Uints scale_pairs = load<Uints>(weight_scales);
+      PanelFloats scales = {(Floats)(scale_pairs << 16), (Floats)(scale_pairs & kBFloat16Mask)};
+      UNROLL
+      for (int r = 0; r < NumRows; ++r) {
+        UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          Floats product = to_floats(sums[r][v]);
+          Floats scale = scales[v] * input_scalings[r].scale;
+          if constexpr (kOneScalePerRow) {
+            y[r][v] = product * scale;
+          } else {
+            y[r][v] = fma(product, scale, y[r][v]);
+          }
+        }
+      }
+      input_scalings += kTileRows;
+      weight_scales += kPanelWidth;
+    }
+  }
+
+  INLINE void add_low_rank_terms(int panel, int first_row, int end_row, PanelFloats* y) const {
+    for (int r = first_row; r < end_row;) {
+      int num_rows = count_rows_sharing(&Projection::low_rank, r, end_row);
+      if (const LowRank* term = projection(r).low_rank) {
+        low_rank_up(*term, panel, num_rows, rows_from(shrunk_, r), y + (r - first_row));
+      }
+      r += num_rows;
+    }
+  }
+
+  // Applies the scale, the bias, the activation and the residual to a tile, and stores it.
+  template <Activation Kind>
+  INLINE void write_rows(int panel, int first_row, int end_row, const PanelFloats* y) const {
+    int left = first_output(shape_, panel, 0, kLanes);
+    int right = first_output(shape_, panel, 1, kLanes);
+    int width = result_width(shape_);
+    for (int r = first_row; r < end_row; ++r) {
+      const Projection& weights = projection(r);
+      const PanelFloats& products = y[r - first_row];
+      Floats left_result = activate(scale_and_bias(weights, left, products[0]), Kind, op_.cap);
+      if (shape_.gated) {
+        Floats values = scale_and_bias(weights, right, products[1]);
+        write_vector(r, left, width, left_result * values);
+        continue;
+      }
+      write_vector(r, left, width, left_result);
+      if (right < width) {
+        Floats right_result = activate(scale_and_bias(weights, right, products[1]), Kind, op_.cap);
+        write_vector(r, right, width, right_result);
+      }
+    }
+  }
+
+  static INLINE Floats scale_and_bias(const Projection& weights, int output, Floats product) {
+    return fma(product, load(weights.scale + output), load(weights.bias + output));
+  }
+
+  INLINE void write_vector(int r, int column, int width, Floats result) const {
+    if (op_.residual.data) {
+      result += load_partial(row(op_.residual, r) + column, width - column);
+    }
+    store_partial(row(op_.out, r) + column, result, width - column);
+  }
+
+  INLINE const Projection& projection(int r) const {
+    return weights_of_row(op_.projection, r);
+  }
+
+  // Returns how many consecutive rows, from `first_row` on, have the same `field` of their
+  // projections. Such rows can share each load of those weights.
+  template <class Field>
+  INLINE int count_rows_sharing(Field field, int first_row, int end_row) const {
+    if (!op_.projection.slots) {
+      return end_row - first_row;
+    }
+    int r = first_row + 1;
+    while (r < end_row && projection(r).*field == projection(first_row).*field) {
+      ++r;
+    }
+    return r - first_row;
+  }
+
+  INLINE const int8_t* panel_codes(const Matrix& matrix, int panel) const {
+    return matrix.codes + int64_t(panel) * num_groups_ * kPanelGroupBytes;
+  }
+
+  INLINE int8_t* row_codes(int r) const {
+    int64_t tile = r / kTileRows;
+    return codes_ + (tile * num_groups_ * kTileRows + r % kTileRows) * kGroupSize;
+  }
+
+  INLINE Scaling* row_scalings(int r) const {
+    int64_t tile = r / kTileRows;
+    return scalings_ + tile * num_scales_ * kTileRows + r % kTileRows;
+  }
+
+  const LinearOp& op_;
+  const Matrix& shape_;  // the first slot's matrix, whose shape and format all the others have
+  int num_groups_;
+  int num_scales_;  // in a row
+
+  // All threads share these. The layout of the codes lets a tile read its rows at constant offsets.
+  int8_t* codes_;       // [tile][group][row][kGroupSize]
+  Scaling* scalings_;   // [tile][scale of the row][row]
+  Rows<float> shrunk_;  // down * x, for each row that has a low-rank term
+
+  // Each thread has its own of these.
+  Rows<float> normed_;  // the rows of one task, after their norm
+  float* transformed_;  // one row, after the Hadamard transform
 };
 
-void linear(const LinearOp& op, Arena& arena) {
-  auto run = [&](auto layer) {
-    if (arena.base) layer.run(arena);
-  };
-  if (op.projection.choices[0]->matrix->fast) run(Linear<true>(op, arena));
-  else run(Linear<false>(op, arena));
+void linear(const LinearOp& op, Context& context) {
+  with_format(op.projection.choices[0]->matrix->format, [&](auto format) {
+    Linear<decltype(format)::value> kernel(op, context);
+    if (!is_dry_run(context)) {
+      kernel.run(context);
+    }
+  });
 }
 
 }  // namespace

@@ -1,106 +1,149 @@
-// Floats to 8-bit codes, and the products of codes.
+// Rounds rows of floats to 8-bit codes, after the transform of hadamard.h.
 //
-// Both sides of a product are first turned by the same orthogonal matrix, a group at a time. The product is unchanged,
-// but an outlier is spread over its group and no longer sets the step for everything else.
+// Rounding is symmetric: a code stands for code * scale, and the scale is chosen so that the value
+// of the largest magnitude gets the largest code. Weights and activations go through the same
+// function, and differ only in the side of the integer product that they are meant for.
 #pragma once
 
-#include "simd.h"
+#include "hadamard.h"
+#include "tiles.h"
 
 namespace lorgnette {
 namespace {
 
-constexpr int kGroupVectors = kGroup / kLanes;
-constexpr int kGroupSteps = kGroup / 4;
-constexpr int kPanelGroupBytes = kGroup * 2 * kLanes;
+// A row of zeros gets this scale, so that the scale's inverse is finite.
+constexpr float kMinScale = 1e-30f;
+// The bits of a float that a bfloat16 keeps.
+constexpr uint32_t kBFloat16Mask = 0xFFFF0000;
 
-// A Hadamard matrix alone would gather a constant input, such as white paper, into one outlier.
-// These signs, a bent function of the index, make its transform perfectly flat instead.
-struct Signs {
-  float value[kGroup];
-  constexpr Signs() : value() {
-    for (int i = 0; i < kGroup; ++i) value[i] = __builtin_popcount(i >> 3 & i) % 2 ? -0.125f : 0.125f;
+// Calls `body` with the format as a std::integral_constant, to select a kernel's template.
+template <class Body>
+INLINE void with_format(NumberFormat format, Body body) {
+  switch (format) {
+    case NumberFormat::careful:
+      body(std::integral_constant<NumberFormat, NumberFormat::careful>{});
+      break;
+    case NumberFormat::fast:
+      body(std::integral_constant<NumberFormat, NumberFormat::fast>{});
+      break;
   }
+}
+
+// The two sides of `Dot::add`.
+enum class Side {
+  lanes,
+  broadcast,
 };
-constexpr Signs kSigns;
 
-template <int Distance = 1>
-INLINE F butterflies(F v) {
-  if constexpr (Distance == kLanes) return v;
-  else return butterflies<Distance * 2>(fma(v, (kLaneNumbers & Distance) ? splat(-1) : splat(1), exchange<Distance>(v)));
-}
-
-INLINE void turn_group(F (&v)[kGroupVectors]) {
-  UNROLL for (int i = 0; i < kGroupVectors; ++i) v[i] = butterflies(v[i] * load(kSigns.value + i * kLanes));
-  UNROLL for (int distance = 1; distance < kGroupVectors; distance *= 2)
-    UNROLL for (int i = 0; i < kGroupVectors; ++i)
-      if (!(i & distance)) {
-        F a = v[i], b = v[i + distance];
-        v[i] = a + b, v[i + distance] = a - b;
-      }
-}
-
-// Codes stand for code * scale. A product starts from `start`, which cancels the offset of the other side.
+// What a product needs to know about a run of codes on the broadcast side.
 struct Scaling {
   float scale;
-  int32_t start;
+  // The codes on the other side carry kLaneOffset, which adds kLaneOffset times the sum of these
+  // codes to the product. A sum that starts from this value cancels that.
+  int32_t initial_sum;
 };
 
-// Turns `width` floats, padded with zeros, and codes them with one scale. Group g goes to codes + g * stride.
-// The floats are first multiplied by `factors`, if given. A scale for `Lanes` fits the upper half of a float.
-template <bool Fast, bool Lanes = false>
-INLINE Scaling quantize(const float* x, const float* factors, int width, float* turned, int8_t* codes, int64_t stride) {
+// Starts each row of a tile's sums from that row's `initial_sum`.
+template <int NumRows>
+INLINE void start_sums(PanelInts (&sums)[NumRows], const Scaling* scalings) {
+  UNROLL
+  for (int r = 0; r < NumRows; ++r) {
+    Ints initial_sum = splat_int(scalings[r].initial_sum);
+    sums[r][0] = initial_sum;
+    sums[r][1] = initial_sum;
+  }
+}
+
+// Returns the least float that is not below `scale` and that a bfloat16 holds exactly. Rounding
+// down would push the largest code past its limit.
+INLINE float round_up_to_bfloat16(float scale) {
+  if (__builtin_isnan(scale)) {
+    return scale;
+  }
+  uint32_t bits = (load<uint32_t>(&scale) + ~kBFloat16Mask) & kBFloat16Mask;
+  return load<float>(&bits);
+}
+
+// Transforms `width` floats into `transformed`, padded with zeros to whole groups, and returns
+// their largest magnitude. They are first multiplied by `balance`, unless that is null.
+INLINE float transform_row(const float* x, const float* balance, int width, float* transformed) {
+  int num_groups = ceil_div(width, kGroupSize);
+  Floats magnitudes{};
+  for (int g = 0; g < num_groups; ++g) {
+    Floats group[kGroupVectors];
+    UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) {
+      int input = g * kGroupSize + i * kLanes;
+      group[i] = load_partial(x + input, width - input);
+      if (balance) {
+        group[i] *= load(balance + input);
+      }
+    }
+    hadamard(group);
+    UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) {
+      magnitudes = max_magnitude(magnitudes, group[i]);
+      store(transformed + g * kGroupSize + i * kLanes, group[i]);
+    }
+  }
+  return reduce_max_magnitude(magnitudes);
+}
+
+// Transforms `width` floats and rounds them to signed codes with one scale.
+//
+// The codes of group g go to `codes + g * group_stride`. `scratch` must hold the padded width. For
+// the side of the lanes, the scale fits a bfloat16, which is how a matrix stores it.
+template <NumberFormat Format, Side ForSide>
+INLINE Scaling quantize(const float* x, const float* balance, int width, float* scratch,
+                        int8_t* codes, int64_t group_stride) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  int groups = ceil_div(width, kGroup);
-  F magnitude{};
-  for (int g = 0; g < groups; ++g) {
-    F v[kGroupVectors];
-    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      int at = g * kGroup + i * kLanes;
-      v[i] = load(x + at, width - at);
-      if (factors) v[i] *= load(factors + at);
-    }
-    turn_group(v);
-    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      magnitude = larger_magnitude(magnitude, v[i]);
-      store(turned + g * kGroup + i * kLanes, v[i]);
+  constexpr int kLimit = ForSide == Side::lanes ? Dot<Format>::kLaneLimit : kBroadcastLimit;
+
+  float largest = transform_row(x, balance, width, scratch);
+  float scale = max(kMinScale, largest / kLimit);
+  if constexpr (ForSide == Side::lanes) {
+    scale = round_up_to_bfloat16(scale);
+  }
+
+  int num_groups = ceil_div(width, kGroupSize);
+  Floats inverse_scale = splat(1 / scale);
+  Uints code_sums{};  // These are unsigned so that the garbage of a NaN row may wrap around.
+  for (int g = 0; g < num_groups; ++g) {
+    UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) {
+      Floats values = load(scratch + g * kGroupSize + i * kLanes);
+      Uints rounded = (Uints)fma(values, inverse_scale, splat(kRoundingBias)) - kRoundingBiasBits;
+      code_sums += rounded;
+      store(codes + g * group_stride + i * kLanes, __builtin_convertvector(rounded, Bytes));
     }
   }
-  float scale = greater(1e-30f, largest_magnitude(magnitude) / (Lanes ? Dot<Fast>::kLaneLimit : kBroadcastLimit));
-  if (Lanes && scale == scale) store(&scale, (load<uint32_t>(&scale) + 0xFFFF) & 0xFFFF0000);
-  F inverse = splat(1 / scale);
-  U total{};
-  for (int g = 0; g < groups; ++g)
-    UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      U code = (U)fma(load(turned + g * kGroup + i * kLanes), inverse, splat(kRound)) - kRoundBits;
-      total += code;
-      store(codes + g * stride + i * kLanes, __builtin_convertvector(code, Bytes));
-    }
-  return {scale, int32_t(sum_of(total) * -Dot<Fast>::kOffset)};
+  int32_t initial_sum = reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
+  return {scale, initial_sum};
 }
 
-// Codes one row into lane `lane` (of 2 * kLanes) of a panel. `scratch` holds twice the padded width.
-template <bool Fast>
-float quantize_into_panel(const float* x, int width, float* scratch, int8_t* panel, int lane) {
-  int depth = round_up(width, kGroup);
-  auto codes = reinterpret_cast<int8_t*>(scratch + depth);
-  float scale = quantize<Fast, true>(x, nullptr, width, scratch, codes, kGroup).scale;
-  for (int i = 0; i < depth; ++i) codes[i] += Dot<Fast>::kOffset;
-  for (int step = 0; step < depth / 4; ++step) memcpy(panel + (step * 2 * kLanes + lane) * 4, codes + step * 4, 4);
-  return scale;
-}
-
-// Adds the products of one group: a panel's two vectors with R rows of codes. `Ahead` of the panel is fetched meanwhile.
-template <bool Fast, int RowBytes, int StepBytes, int Ahead = 0, int R>
-INLINE void integer_tile(I (&sum)[R][2], const int8_t* panel, const int8_t* codes) {
-#pragma GCC unroll 1
-  for (int step = 0; step < kGroupSteps; ++step, panel += 2 * sizeof(I)) {
-    I lanes[2] = {load<I>(panel), load<I>(panel + sizeof(I))};
-    if (Ahead) UNROLL for (size_t at = 0; at < 2 * sizeof(I); at += 64) prefetch(panel + at + Ahead);
-    UNROLL for (int r = 0; r < R; ++r) {
-      I broadcast = I{} + load<int32_t>(codes + r * RowBytes + step * StepBytes);
-      UNROLL for (int v = 0; v < 2; ++v) sum[r][v] = Dot<Fast>::add(sum[r][v], lanes[v], broadcast);
-    }
+// Quantizes `width` floats into one of the kPanelWidth columns of a panel, and returns their scale.
+// `scratch` must hold twice the padded width.
+template <NumberFormat Format>
+float quantize_into_panel(const float* x, int width, float* scratch, int8_t* panel, int column) {
+  int padded_width = round_up(width, kGroupSize);
+  int8_t* codes = reinterpret_cast<int8_t*>(scratch + padded_width);
+  Scaling scaling = quantize<Format, Side::lanes>(x, nullptr, width, scratch, codes, kGroupSize);
+  for (int i = 0; i < padded_width; ++i) {
+    codes[i] += Dot<Format>::kLaneOffset;
   }
+  for (int step = 0; step < padded_width / kCodesPerLane; ++step) {
+    int8_t* lane = panel + (step * kPanelWidth + column) * kCodesPerLane;
+    memcpy(lane, codes + step * kCodesPerLane, kCodesPerLane);
+  }
+  return scaling.scale;
+}
+
+// Returns how many inputs of a row share the scale of this index.
+INLINE int inputs_of_scale(const Matrix& matrix, int scale_index) {
+  if (matrix.format == NumberFormat::fast) {
+    return matrix.inputs;
+  }
+  return min(kGroupSize, matrix.inputs - scale_index * kGroupSize);
 }
 
 }  // namespace

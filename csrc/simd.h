@@ -1,128 +1,220 @@
-// Loads, reductions and small tools on the vectors of isa.h.
+// Loads, stores, reductions and other small tools on the vectors of isa.h.
+//
+// These are the compiler's vector types. Operators work lane by lane, a scalar operand is repeated
+// in every lane, a comparison gives a mask, and `mask ? a : b` selects by lane. A cast between
+// vectors keeps their bits, while `__builtin_convertvector` converts their values.
 #pragma once
 
+#include <cstring>
 #include <utility>
 
 #include "isa.h"
-#include "team.h"
 
 namespace lorgnette {
 namespace {
 
-template <class T>
-INLINE T lesser(T a, T b) { return a < b ? a : b; }
-template <class T>
-INLINE T greater(T a, T b) { return a > b ? a : b; }
+constexpr int kCacheLineFloats = kCacheLineBytes / sizeof(float);
 
+// These take the place of std::min and std::max, which a kernel may not use (see kernels.h). Like
+// the versions for vectors, they return `b` if either value is NaN.
 template <class T>
-INLINE T* row(Rows<T> rows, int64_t index) { return rows.data + index * rows.stride; }
-template <class T>
-INLINE const T* choose(PerRow<T> from, int index) { return from.choices[from.slots ? from.slots[index] : 0]; }
-
-// Calls `body` with n, 1 to Most, as a compile-time constant, so that a tile's accumulators stay in registers.
-template <int Most, class Body>
-INLINE void with_constant(int n, Body body) {
-  if constexpr (Most > 1)
-    if (n < Most) return with_constant<Most - 1>(n, body);
-  body(std::integral_constant<int, Most>{});
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
 }
-#define VALUE(constant) decltype(constant)::value
 
-template <class V = F>
-INLINE V load(const void* from) {
-  V v;
-  memcpy(&v, from, sizeof v);
-  return v;
+template <class T>
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
 }
-template <class V>
-INLINE void store(void* to, V v) { memcpy(to, &v, sizeof v); }
 
-// Only the first `count` lanes, which may be none or more than all.
-INLINE F load(const float* from, int count) {
-  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+template <class T>
+INLINE T* row(Rows<T> rows, int64_t index) {
+  return rows.data + index * rows.stride;
+}
+
+// Returns the rows from `first` on.
+template <class T>
+INLINE Rows<const T> rows_from(Rows<T> rows, int64_t first) {
+  return {row(rows, first), rows.stride};
+}
+
+template <class T>
+INLINE const T& weights_of_row(PerRow<T> weights, int index) {
+  int slot = weights.slots ? weights.slots[index] : 0;
+  return *weights.choices[slot];
+}
+
+// Calls `body` with min(count, Max), which must be at least 1, as a std::integral_constant. A
+// tile's sums can stay in registers only if their number is known when it is compiled.
+template <int Max, class Body>
+INLINE void with_constant(int count, Body body) {
+  if constexpr (Max > 1) {
+    if (count < Max) {
+      with_constant<Max - 1>(count, body);
+      return;
+    }
+  }
+  body(std::integral_constant<int, Max>{});
+}
+
+// Loads a value of any type from an address of any alignment.
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+// Loads the first `count` lanes and sets the rest to zero. `count` is what remains of a row, so it
+// may also be negative or more than kLanes.
+INLINE Floats load_partial(const float* from, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) {
+    return load(from);
+  }
   float lanes[kLanes] = {};
-  for (int i = 0; i < count; ++i) lanes[i] = from[i];
+  for (int i = 0; i < count; ++i) {
+    lanes[i] = from[i];
+  }
   return load(lanes);
 }
-INLINE void store(float* to, F v, int count) {
-  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+
+// Stores the first `count` lanes. As above, `count` may be negative or more than kLanes.
+INLINE void store_partial(float* to, Floats value, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) {
+    store(to, value);
+    return;
+  }
   float lanes[kLanes];
-  store(lanes, v);
-  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+  store(lanes, value);
+  for (int i = 0; i < count; ++i) {
+    to[i] = lanes[i];
+  }
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
+// A prefetch never faults, so its address may lie past the end of an array.
+INLINE void prefetch_to_l2(const void* address) {
+  __builtin_prefetch(address, /*rw=*/0, /*locality=*/2);
+}
 
-INLINE F splat(float x) { return x - F{}; }
-INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
-INLINE F abs(F x) { return (F)((I)x & 0x7FFFFFFF); }
+INLINE void prefetch_to_l1(const void* address) {
+  __builtin_prefetch(address, /*rw=*/0, /*locality=*/3);
+}
 
-// Like the instructions, max and min return their second argument if either is NaN, so this lets NaN through.
-INLINE F clamp(F x, float limit) { return min(splat(limit), max(splat(-limit), x)); }
+INLINE void prefetch_for_writing(const void* address) {
+  __builtin_prefetch(address, /*rw=*/1, /*locality=*/3);
+}
 
-// Compares bit patterns, under which NaN is the largest: a poisoned row stays poisoned through quantization.
-INLINE F larger_magnitude(F magnitude, F x) { return (F)((I)magnitude > (I)abs(x) ? (I)magnitude : (I)abs(x)); }
+// Repeats a value in every lane. Subtracting zero leaves every float as it is, so the compiler
+// drops the subtraction. Adding zero would turn -0 into 0, and would have to be computed.
+INLINE Floats splat(float x) {
+  return x - Floats{};
+}
+
+INLINE Ints splat_int(int32_t x) {
+  return x + Ints{};
+}
+
+INLINE Floats to_floats(Ints x) {
+  return __builtin_convertvector(x, Floats);
+}
+
+INLINE Floats abs(Floats x) {
+  return (Floats)((Ints)x & kFloatMagnitudeMask);
+}
+
+// NaN passes through, because `x` is the second argument of both `max` and `min`.
+INLINE Floats clamp(Floats x, float limit) {
+  return min(splat(limit), max(splat(-limit), x));
+}
+
+// Returns the larger of `magnitude` and |x|. It compares their bits as integers, by which NaN is
+// the largest. A row that holds NaN thus gets a scale of NaN, and quantizing does not hide it.
+INLINE Floats max_magnitude(Floats magnitude, Floats x) {
+  return (Floats)max((Ints)magnitude, (Ints)abs(x));
+}
 
 template <size_t... Lane>
-constexpr I lane_numbers(std::index_sequence<Lane...>) { return I{Lane...}; }
-constexpr I kLaneNumbers = lane_numbers(std::make_index_sequence<kLanes>{});
+constexpr Ints lane_indices(std::index_sequence<Lane...>) {
+  return Ints{Lane...};
+}
 
-// Exchanges lanes that lie `Distance` apart.
-template <int Distance, class V, size_t... Lane>
-INLINE V exchange(V v, std::index_sequence<Lane...>) {
+// The vector {0, 1, 2, ...}.
+constexpr Ints kLaneIndices = lane_indices(std::make_index_sequence<kLanes>{});
+
+template <int Distance, class Vector, size_t... Lane>
+INLINE Vector swap_lanes(Vector x, std::index_sequence<Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
 #else
-  return __builtin_shuffle(v, I{(Lane ^ Distance)...});
+  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
 #endif
 }
-template <int Distance, class V>
-INLINE V exchange(V v) { return exchange<Distance>(v, std::make_index_sequence<kLanes>{}); }
 
-template <int Distance = kLanes / 2, class V, class Combine>
-INLINE auto reduce(V v, Combine combine) {
-  if constexpr (Distance == 0) return v[0];
-  else return reduce<Distance / 2>(combine(v, exchange<Distance>(v)), combine);
+// Swaps each lane i with lane i ^ Distance, where Distance is a power of two.
+template <int Distance, class Vector>
+INLINE Vector swap_lanes(Vector x) {
+  return swap_lanes<Distance>(x, std::make_index_sequence<kLanes>{});
 }
-template <class V>
-INLINE auto sum_of(V v) { return reduce(v, [](V a, V b) { return a + b; }); }
-INLINE float max_of(F v) { return reduce(v, [](F a, F b) { return max(a, b); }); }
-INLINE float largest_magnitude(F v) { return reduce(v, [](F a, F b) { return larger_magnitude(a, b); }); }
 
+// Combines all lanes into one value, always in the same order.
+template <int Distance = kLanes / 2, class Vector, class Combine>
+INLINE auto reduce(Vector x, Combine combine) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    return reduce<Distance / 2>(combine(x, swap_lanes<Distance>(x)), combine);
+  }
+}
+
+template <class Vector>
+INLINE auto reduce_sum(Vector x) {
+  return reduce(x, [](Vector a, Vector b) { return a + b; });
+}
+
+INLINE float reduce_max(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+INLINE float reduce_max_magnitude(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max_magnitude(a, b); });
+}
+
+// e^x is exp2(x * kLog2e).
 constexpr float kLog2e = 1.44269504f;
-constexpr float kLeastExponent = -80;  // far enough from subnormals, which are slow, for products too
+// Arithmetic on subnormal floats is slow. 2^-80 is far enough above them that products with it do
+// not become subnormal either.
+constexpr float kMinExponent = -80;
 
-// 2^x to 2e-7, for x up to 127. It is exactly 1 at 0.
-INLINE F exp2(F x) {
-  x = max(splat(kLeastExponent), x);
-  F f = fraction(x), y = splat(1.8671301e-3f);
+// Returns 2^x with a relative error of 2e-7, for x up to 127. It is exactly 1 at 0.
+INLINE Floats exp2(Floats x) {
+  x = max(splat(kMinExponent), x);
+  // A polynomial gives 2^f for the fraction f, and the whole part goes into the exponent.
+  Floats f = fraction(x);
+  Floats y = splat(1.8671301e-3f);
   y = fma(y, f, splat(9.0170307e-3f));
   y = fma(y, f, splat(5.5799913e-2f));
   y = fma(y, f, splat(2.4016444e-1f));
   y = fma(y, f, splat(6.9315131e-1f));
-  return times_two_to_floor(fma(y, f, splat(1)), x);
+  y = fma(y, f, splat(1));
+  return scale_by_exponent(y, x);
 }
 
-INLINE Halves to_halves(F x) { return narrow(clamp(x, 65504)); }
+constexpr float kLargestHalf = 65504;
 
-void to_half(const float* from, Half* to, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) store(to + i, to_halves(load(from + i)));
+// Values beyond the range of a half become its largest value rather than infinity.
+INLINE Halves to_halves(Floats x) {
+  return narrow(clamp(x, kLargestHalf));
 }
 
-// sum[r][v] += a[r][k] * b[v][k], one k after another whatever the tile's size. `ahead` of b is fetched meanwhile.
-template <int R, int V>
-INLINE void float_tile(F (&sum)[R][V], const float* a, int64_t a_stride, const Half* const* b, int64_t b_stride,
-                       int depth, int64_t ahead) {
-  for (int k = 0; k < depth; ++k) {
-    F column[V];
-    UNROLL for (int v = 0; v < V; ++v) {
-      column[v] = widen(load<Halves>(b[v] + k * b_stride));
-      prefetch(b[v] + k * b_stride + ahead);
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-      F factor = splat(a[r * a_stride + k]);
-      UNROLL for (int v = 0; v < V; ++v) sum[r][v] = fma(factor, column[v], sum[r][v]);
-    }
+// `count` must be a multiple of kLanes.
+void convert_to_halves(const float* from, Half* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(to + i, to_halves(load(from + i)));
   }
 }
 

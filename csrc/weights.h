@@ -1,145 +1,220 @@
-// The owners of what the kernels read: packed matrices, low-rank terms, norms and KV caches.
+// The objects that Python holds: packed matrices, projections, norms and KV caches.
+//
+// The kernels see only the plain structs of kernels.h, which point to memory that they do not own.
+// Each `Owned` struct here extends one of those with the buffers that it points to, and fills them
+// from numpy arrays.
 #pragma once
 
-#include <nanobind/ndarray.h>
-
+#include <algorithm>
 #include <cmath>
-#include <optional>
-#include <stdexcept>
-#include <string>
+#include <memory>
+#include <vector>
 
+#include "arrays.h"
+#include "buffer.h"
 #include "runtime.h"
 
 namespace lorgnette {
 
-namespace nb = nanobind;
-
-template <class T>
-using Array2 = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
-template <class T>
-using Array1 = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-inline void require(bool condition, const char* what) {
-  if (!condition) throw std::invalid_argument(what);
-}
-
-template <class T>
-Rows<T> rows_of(const Array2<T>& array, size_t rows, size_t columns, const char* name) {
-  if (array.shape(0) != rows || array.shape(1) != columns || (columns > 1 && array.stride(1) != 1))
-    throw std::invalid_argument(std::string(name) + " must be " + std::to_string(rows) + " contiguous rows of " +
-                                std::to_string(columns) + ", not " + std::to_string(array.shape(0)) + " of " +
-                                std::to_string(array.shape(1)));
-  return {array.data(), array.stride(0)};
-}
-
-// A copy that whole vectors can be loaded from, up to a group past its end.
-inline const float* padded(Buffer& buffer, const std::optional<Array1<float>>& values, size_t count, float otherwise) {
-  require(!values || values->shape(0) == count, "a scale or bias must have one value for each output");
-  float* copy = buffer.allocate<float>(count + kGroup);
-  for (size_t i = 0; i < count; ++i) copy[i] = values ? values->data()[i] : otherwise;
+// Copies `count` values into the buffer, or repeats `fallback` if there are none. A group of zeros
+// follows them, so that kernels can load whole vectors past their end.
+inline const float* padded_copy(Buffer& buffer, const OptionalVector& values, size_t count,
+                                float fallback) {
+  require(!values || values->shape(0) == count,
+          "a scale or bias must have one value for each output");
+  float* copy = buffer.allocate<float>(count + kGroupSize);
+  if (values) {
+    std::copy_n(values->data(), count, copy);
+  } else {
+    std::fill_n(copy, count, fallback);
+  }
   return copy;
 }
 
 struct OwnedMatrix : Matrix {
-  const Level& level;
-  Buffer code_buffer, scale_buffer, balance_buffer;
+  const Level& level;  // The layout of the codes depends on the level that packed them.
+  Buffer code_buffer;
+  Buffer scale_buffer;
+  Buffer balance_buffer;
 
-  OwnedMatrix(const Level& level, int outputs, Array1<float> factors, bool gated, bool fast)
-      : Matrix{outputs, int(factors.shape(0)), gated, fast, nullptr, nullptr, nullptr}, level(level) {
-    require(outputs > 0 && inputs > 0 && !(gated && outputs % 2), "a matrix needs a size, and a value for each gate");
-    int64_t lanes = int64_t(panel_count(*this, level.lanes)) * 2 * level.lanes;
-    codes = code_buffer.allocate_together<int8_t>(lanes * round_up(inputs, kGroup));
-    scales = scale_buffer.allocate_together<uint16_t>(lanes * span_count(*this));
-    balance = padded(balance_buffer, factors, inputs, 1);
+  // Allocates a matrix with an input for each of `balance_factors`. `fill` then gives it weights.
+  OwnedMatrix(const Level& level, int num_outputs, Array1<float> balance_factors, bool is_gated,
+              bool is_fast)
+      : Matrix{}, level(level) {
+    outputs = num_outputs;
+    inputs = balance_factors.shape(0);
+    gated = is_gated;
+    format = is_fast ? NumberFormat::fast : NumberFormat::careful;
+    bool gates_have_values = !gated || outputs % 2 == 0;
+    require(outputs > 0 && inputs > 0 && gates_have_values,
+            "a matrix needs a size, and a value for each gate");
+    int64_t padded_outputs = int64_t(num_panels(*this, level.lanes)) * kPanelVectors * level.lanes;
+    codes = code_buffer.allocate_in_slab<int8_t>(padded_outputs * round_up(inputs, kGroupSize));
+    scales = scale_buffer.allocate_in_slab<BFloat16>(padded_outputs * scales_per_row(*this));
+    balance = padded_copy(balance_buffer, balance_factors, inputs, 1);
   }
 
-  template <class T>  // float, or the bits of a bfloat16
-  void fill(int first, Array2<const T> weights) {
-    int count = weights.shape(0);
-    require(first >= 0 && first + count <= outputs, "these rows lie outside the matrix");
-    Rows<const T> rows = rows_of(weights, count, inputs, "weights");
-    Call call{[&](Arena& arena, int) {
-      if constexpr (std::is_same_v<T, float>) level.pack(*this, first, count, rows, arena);
-      else level.pack_bfloat16(*this, first, count, rows, arena);
-    }};
+  // Quantizes `weights` as the outputs from `first_row` on. T is float or BFloat16.
+  template <class T>
+  void fill(int first_row, Array2<const T> weights) {
+    int num_rows = weights.shape(0);
+    require(first_row >= 0 && first_row + num_rows <= outputs, "these rows lie outside the matrix");
+    Rows<const T> rows = checked_rows(weights, num_rows, inputs, "weights");
+    Call call;
+    call.kernel = [&](Context& context, int /* max_rows */) {
+      if constexpr (std::is_same_v<T, float>) {
+        level.pack(*this, first_row, num_rows, rows, context);
+      } else {
+        level.pack_bfloat16(*this, first_row, num_rows, rows, context);
+      }
+    };
     run({&call});
   }
 };
 
 struct OwnedLowRank : LowRank {
-  Buffer down_buffer, up_buffer;
-  std::vector<Span> span_list;
+  Buffer down_buffer;
+  Buffer up_buffer;
+  std::vector<RankRange> range_list;
 
-  OwnedLowRank(const OwnedMatrix& m, const Array2<const float>& down_array, const Array2<const float>& up_array) {
+  OwnedLowRank(const OwnedMatrix& matrix, const Input& down_array, const Input& up_array) {
     rank = down_array.shape(0);
-    int lanes = m.level.lanes;
-    Rows<const float> a = rows_of(down_array, rank, m.inputs, "down"), b = rows_of(up_array, m.outputs, rank, "up");
-    std::vector<float> values(round_up(rank, lanes) * m.inputs);
-    for (int64_t r = 0; r < rank; ++r)
-      for (int k = 0; k < m.inputs; ++k) values[(r / lanes * m.inputs + k) * lanes + r % lanes] = a.data[r * a.stride + k];
-    down = halve(m.level, values, down_buffer, down_scale);
-
-    values.clear();
-    for (int vector = 0; vector < 2 * panel_count(m, lanes); ++vector) {
-      int output = first_output(m, vector / 2, vector % 2, lanes);
-      int limit = m.gated && vector % 2 == 0 ? m.outputs / 2 : m.outputs;
-      auto at = [&](int r, int lane) { return output + lane < limit ? b.data[(output + lane) * b.stride + r] : 0.f; };
-      int first = rank, end = 0;
-      for (int lane = 0; lane < lanes; ++lane)
-        for (int r = 0; r < rank; ++r)
-          if (at(r, lane) != 0) first = std::min(first, r), end = std::max(end, r + 1);
-      span_list.push_back({first, std::max(0, end - first), int64_t(values.size())});
-      for (int r = first; r < end; ++r)
-        for (int lane = 0; lane < lanes; ++lane) values.push_back(at(r, lane));
-    }
-    up = halve(m.level, values, up_buffer, up_scale);
-    spans = span_list.data();
+    Rows<const float> down_rows = checked_rows(down_array, rank, matrix.inputs, "down");
+    Rows<const float> up_rows = checked_rows(up_array, matrix.outputs, rank, "up");
+    pack_down(matrix, down_rows);
+    pack_up(matrix, up_rows);
   }
 
-  static Half* halve(const Level& level, std::vector<float>& values, Buffer& buffer, float& scale) {
-    float largest = 1e-12f;
-    for (float value : values) largest = std::max(largest, std::abs(value));
-    scale = largest / 1024;
-    for (float& value : values) value /= scale;
+ private:
+  void pack_down(const OwnedMatrix& matrix, Rows<const float> weights) {
+    int lanes = matrix.level.lanes;
+    std::vector<float> packed(round_up(rank, lanes) * matrix.inputs);
+    for (int64_t r = 0; r < rank; ++r) {
+      int64_t vector = r / lanes;
+      int64_t lane = r % lanes;
+      for (int input = 0; input < matrix.inputs; ++input) {
+        float weight = weights.data[r * weights.stride + input];
+        packed[(vector * matrix.inputs + input) * lanes + lane] = weight;
+      }
+    }
+    down_scale = normalize(packed);
+    down = copy_as_halves(matrix.level, packed, down_buffer);
+  }
+
+  void pack_up(const OwnedMatrix& matrix, Rows<const float> weights) {
+    std::vector<float> packed;
+    for (int panel = 0; panel < num_panels(matrix, matrix.level.lanes); ++panel) {
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        range_list.push_back(append_up_vector(matrix, weights, panel, vector, packed));
+      }
+    }
+    ranges = range_list.data();
+    up_scale = normalize(packed);
+    up = copy_as_halves(matrix.level, packed, up_buffer);
+  }
+
+  // Appends to `packed` the weights of one vector of outputs, for the range of ranks in which any
+  // of them is not zero. Returns that range.
+  RankRange append_up_vector(const OwnedMatrix& matrix, Rows<const float> weights, int panel,
+                             int vector, std::vector<float>& packed) const {
+    int lanes = matrix.level.lanes;
+    int first = first_output(matrix, panel, vector, lanes);
+    bool holds_gates = matrix.gated && vector == 0;
+    int end_output = holds_gates ? matrix.outputs / 2 : matrix.outputs;
+    auto weight_at = [&](int r, int lane) {
+      int output = first + lane;
+      return output < end_output ? weights.data[output * weights.stride + r] : 0.f;
+    };
+
+    int first_rank = rank;
+    int end_rank = 0;
+    for (int lane = 0; lane < lanes; ++lane) {
+      for (int r = 0; r < rank; ++r) {
+        if (weight_at(r, lane) != 0) {
+          first_rank = std::min(first_rank, r);
+          end_rank = std::max(end_rank, r + 1);
+        }
+      }
+    }
+
+    int64_t offset = packed.size();
+    for (int r = first_rank; r < end_rank; ++r) {
+      for (int lane = 0; lane < lanes; ++lane) {
+        packed.push_back(weight_at(r, lane));
+      }
+    }
+    return {first_rank, std::max(0, end_rank - first_rank), offset};
+  }
+
+  // Divides the values by a scale that suits them to 16 bits, and returns that scale.
+  static float normalize(std::vector<float>& values) {
+    // This is well below the largest half, 65504, and leaves 24 powers of two above the subnormals.
+    constexpr float kLargestStored = 1024;
+    float largest = 1e-12f;  // A factor of zeros must not get a scale of zero.
+    for (float value : values) {
+      largest = std::max(largest, std::abs(value));
+    }
+    float scale = largest / kLargestStored;
+    for (float& value : values) {
+      value /= scale;
+    }
+    return scale;
+  }
+
+  static Half* copy_as_halves(const Level& level, const std::vector<float>& values,
+                              Buffer& buffer) {
     Half* halves = buffer.allocate<Half>(values.size());
-    level.to_half(values.data(), halves, values.size());
+    level.convert_to_halves(values.data(), halves, values.size());
     return halves;
   }
 };
 
 struct OwnedProjection : Projection {
-  std::shared_ptr<OwnedMatrix> owned_matrix;
-  std::unique_ptr<OwnedLowRank> owned_term;
-  Buffer scale_buffer, bias_buffer;
+  std::shared_ptr<OwnedMatrix> owned_matrix;  // The base model and its adapters share a matrix.
+  std::unique_ptr<OwnedLowRank> owned_low_rank;
+  Buffer scale_buffer;
+  Buffer bias_buffer;
 
-  OwnedProjection(std::shared_ptr<OwnedMatrix> m, std::optional<Array2<const float>> down,
-                  std::optional<Array2<const float>> up, std::optional<Array1<float>> scales,
-                  std::optional<Array1<float>> biases)
-      : owned_matrix(m) {
+  OwnedProjection(std::shared_ptr<OwnedMatrix> shared_matrix, OptionalInput down, OptionalInput up,
+                  OptionalVector scales, OptionalVector biases)
+      : owned_matrix(shared_matrix) {
     require(down.has_value() == up.has_value(), "a low-rank term needs both factors");
-    if (down) owned_term = std::make_unique<OwnedLowRank>(*m, *down, *up);
-    matrix = m.get(), low_rank = owned_term.get();
-    scale = padded(scale_buffer, scales, m->outputs, 1), bias = padded(bias_buffer, biases, m->outputs, 0);
+    if (down) {
+      owned_low_rank = std::make_unique<OwnedLowRank>(*owned_matrix, *down, *up);
+    }
+    matrix = owned_matrix.get();
+    low_rank = owned_low_rank.get();
+    scale = padded_copy(scale_buffer, scales, matrix->outputs, 1);
+    bias = padded_copy(bias_buffer, biases, matrix->outputs, 0);
   }
 };
 
 struct OwnedNorm : Norm {
-  Buffer weight_buffer, bias_buffer;
+  Buffer weight_buffer;
+  Buffer bias_buffer;
 
-  OwnedNorm(Array1<float> weights, std::optional<Array1<float>> biases, float eps, bool centred)
-      : Norm{int(weights.shape(0)), centred, eps, nullptr, nullptr} {
-    weight = padded(weight_buffer, weights, width, 1), bias = padded(bias_buffer, biases, width, 0);
+  OwnedNorm(Array1<float> weights, OptionalVector biases, float epsilon, bool is_centred) {
+    width = weights.shape(0);
+    centred = is_centred;
+    eps = epsilon;
+    weight = padded_copy(weight_buffer, weights, width, 1);
+    bias = padded_copy(bias_buffer, biases, width, 0);
   }
 };
 
-struct Cache {
-  int blocks, kv_heads, dim;
+// One layer's keys and values, in the layout that kv_cache.h gives.
+struct KVCache {
+  int num_blocks;
+  int num_kv_heads;
+  int head_dim;
   Buffer buffer;
   Half* data;
 
-  Cache(int blocks, int kv_heads, int dim) : blocks(blocks), kv_heads(kv_heads), dim(dim) {
-    require(blocks > 0 && kv_heads > 0 && dim > 0, "a cache needs a size");
-    data = buffer.allocate<Half>(int64_t(blocks) * kv_heads * 2 * kBlock * round_up(dim, kWidestLanes));
+  KVCache(int num_blocks, int num_kv_heads, int head_dim)
+      : num_blocks(num_blocks), num_kv_heads(num_kv_heads), head_dim(head_dim) {
+    require(num_blocks > 0 && num_kv_heads > 0 && head_dim > 0, "a cache needs a size");
+    int64_t keys_and_values = 2 * kBlockSize * round_up(head_dim, kMaxLanes);
+    data = buffer.allocate<Half>(int64_t(num_blocks) * num_kv_heads * keys_and_values);
   }
 };
 

@@ -1,0 +1,47 @@
+// What the headers of all instruction sets build on: hints to the compiler, the fields of a float,
+// and the contract of the integer product.
+#pragma once
+
+#include "kernels.h"
+
+// A tile's sums stay in registers only if every function that touches them is inlined and every
+// loop over them is unrolled.
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+// This marks a function whose inner loop needs all the registers, and so is compiled on its own.
+#define NOINLINE __attribute__((noinline))
+
+namespace lorgnette {
+namespace {
+
+constexpr int kFloatMantissaBits = 23;
+constexpr int kFloatExponentBias = 127;
+constexpr int32_t kFloatMagnitudeMask = 0x7FFFFFFF;
+constexpr float kLowestFloat = -__FLT_MAX__;
+
+// Floats near 1.5 * 2^23 lie exactly 1 apart. So adding this to a value of magnitude below 2^22
+// rounds it to the nearest integer, and the sum's bits are kRoundingBiasBits plus that integer.
+constexpr float kRoundingBias = 0x1.8p23f;
+constexpr int32_t kRoundingBiasBits = 0x4B400000;
+
+// The integer product works on 8-bit codes, of which a 32-bit lane holds this many.
+constexpr int kCodesPerLane = 4;
+
+// `Dot<Format>::add(sum, lanes, broadcast)` multiplies the four codes in each lane of `lanes` by
+// those of `broadcast`, and adds the four products to that lane of `sum`. In a matmul, `lanes` has
+// weights of a different output in each lane, and `broadcast` repeats four inputs of one row.
+//
+// Each instruction set also states which codes it can take on the side of `lanes`:
+//   kLaneLimit      They lie within plus or minus this limit.
+//   kLaneOffset     They are stored with this added, because x86 wants that side unsigned.
+//   kUnsignedLimit  In the fast format, codes that are never negative may instead run from 0 to
+//                   this limit, without an offset.
+template <NumberFormat Format>
+struct Dot;
+
+// Codes on the side of `broadcast` are always signed, and lie within plus or minus this limit.
+constexpr int kBroadcastLimit = 127;
+
+}  // namespace
+}  // namespace lorgnette
