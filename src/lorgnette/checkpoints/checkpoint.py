@@ -20,36 +20,32 @@ class Checkpoint:
     name: str  # as the user wrote it
     folder: Path
     tokenizer_folder: Path
-    fetch_weights: Callable[
-        [], Path
-    ]  # the folder again, with its weights; put off until the config is accepted
-    overrides: Json = field(default_factory=dict)  # laid over config.json
+    # Downloads the weights if need be, and returns their folder. It is a function so that nothing
+    # large is downloaded before the config has been accepted.
+    fetch_weights: Callable[[], Path]
+    overrides: Json = field(default_factory=dict)  # `hf_overrides`, which win over config.json
 
     def read(self, file: str) -> Json:
-        """A JSON file of the checkpoint, or an empty dict if there is none."""
+        """Returns a JSON file of the checkpoint, or an empty dict if there is none."""
         return read_json(self.folder / file)
 
     @cached_property
     def config(self) -> Json:
+        """config.json with the overrides applied."""
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(
                 f"{self.name} has no config.json. Name a model in the Hugging Face layout."
             )
         config = self.read("config.json")
-        if decoder := next((key for key in ("text_config", "llm_config") if key in config), None):
-            for key in self.overrides.keys() & config[decoder].keys() - config.keys() - {
-                "eos_token_id"
-            }:
-                raise CheckpointError(
-                    f"hf_overrides names {key}, which this model keeps in {decoder}. Put it there."
-                )
-        return _overlay(config, self.overrides)
+        _refuse_misplaced_overrides(config, self.overrides)
+        return _merge(config, self.overrides)
 
     @cached_property
     def image_processor(self) -> Json:
-        settings: Json = self.read("processor_config.json").get("image_processor") or self.read(
-            "preprocessor_config.json"
-        )
+        """The image processor's settings, from either of the files that may hold them."""
+        settings: Json | None = self.read("processor_config.json").get("image_processor")
+        if not settings:
+            settings = self.read("preprocessor_config.json")
         if not settings:
             raise CheckpointError(
                 f"{self.name} has no preprocessor_config.json. Save the processor beside the model."
@@ -66,20 +62,23 @@ class Checkpoint:
 
     @cached_property
     def chat_template(self) -> str | None:
-        """The template that transformers would choose: the newest file format first."""
+        """The template that transformers would choose, which looks in the newest format first."""
         for folder in (self.tokenizer_folder, self.folder):
-            if (path := folder / "chat_template.jinja").is_file():
+            path = folder / "chat_template.jinja"
+            if path.is_file():
                 return path.read_text(encoding="utf-8")
-            if template := read_json(folder / "chat_template.json").get("chat_template"):
+            template = read_json(folder / "chat_template.json").get("chat_template")
+            if template:
                 return str(template)
+
         template = self.tokenizer_config.get("chat_template")
-        if isinstance(template, list):
-            return next(
-                (entry["template"] for entry in template if entry["name"] == "default"), None
-            )
-        return template
+        if not isinstance(template, list):
+            return template
+        defaults = (entry["template"] for entry in template if entry["name"] == "default")
+        return next(defaults, None)
 
     def token_id(self, token: str) -> int:
+        """Returns the id of a token that the model cannot do without."""
         token_id: int | None = self.tokenizer.token_to_id(token)
         if token_id is None:
             raise CheckpointError(
@@ -89,6 +88,7 @@ class Checkpoint:
 
 
 def read_json(path: Path) -> Json:
+    """Returns the object in a JSON file, or an empty dict if there is no such file."""
     if not path.is_file():
         return {}
     try:
@@ -102,10 +102,25 @@ def read_json(path: Path) -> Json:
     return content
 
 
-def _overlay(base: Json, top: Json) -> Json:
-    return base | {
-        key: _overlay(base[key], value)
-        if isinstance(value, dict) and isinstance(base.get(key), dict)
-        else value
-        for key, value in top.items()
-    }
+def _refuse_misplaced_overrides(config: Json, overrides: Json) -> None:
+    """Refuses a decoder's setting that is given at the top level, where it would have no effect."""
+    section = "text_config" if "text_config" in config else "llm_config"
+    if section not in config:
+        return
+    for key in overrides:
+        # The end token is the exception: `Family.stop_ids` reads it from the overrides first.
+        if key in config[section] and key not in config and key != "eos_token_id":
+            raise CheckpointError(
+                f"hf_overrides names {key}, which this model keeps in {section}. Put it there."
+            )
+
+
+def _merge(base: Json, overrides: Json) -> Json:
+    """Returns a copy of `base` with the overrides applied. Nested dicts are merged key by key."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merge(base[key], value)
+        else:
+            merged[key] = value
+    return merged

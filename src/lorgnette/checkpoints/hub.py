@@ -17,15 +17,18 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from lorgnette.core.errors import CheckpointError
 
+# The patterns of a model's files. The small ones come first, so that a model can be refused before
+# its weights are downloaded.
 SETTINGS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHTS = ("*.safetensors",)
 
 
-class _LateBar(tqdm):
-    """Appears only if there is something to wait for, so a cached model loads silently."""
+class _DelayedProgressBar(tqdm):
+    """Appears only if there is something to wait for, so that a cached model loads silently."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
+        options |= {"delay": 1, "leave": False}
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 
 def locate(
@@ -36,7 +39,11 @@ def locate(
     cache: str | None = None,
     token: str | bool | None = None,
 ) -> Path:
-    """A folder as it is; of a hub repository, the top-level `files`, downloaded with a progress bar unless cached."""
+    """Returns the folder that `name` stands for, which is a path or a hub id.
+
+    Of a hub repository, it downloads the top-level files that match the patterns in `files`, with
+    a progress bar, unless they are in the cache.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -56,7 +63,7 @@ def locate(
             token=token,
             allow_patterns=list(files),
             ignore_patterns="*/*",
-            tqdm_class=_LateBar,
+            tqdm_class=_DelayedProgressBar,
         )
     except GatedRepoError as error:
         raise CheckpointError(
@@ -68,7 +75,8 @@ def locate(
         ) from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise CheckpointError(
-            f"{name} is neither a folder nor a hub repository. Check the spelling; a private one needs HF_TOKEN."
+            f"{name} is neither a folder nor a hub repository. "
+            "Check the spelling; a private one needs HF_TOKEN."
         ) from error
     except LocalEntryNotFoundError as error:
         raise CheckpointError(
@@ -76,7 +84,8 @@ def locate(
             "Check the spelling, connect once with HF_HUB_OFFLINE unset, or name a local folder."
         ) from error
     except Exception as error:  # the HTTP client's own errors pass through the hub library
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else type(error).__name__
         raise CheckpointError(
             f"Cannot download {name}: {cause}. Try again, or name a local folder."
         ) from error

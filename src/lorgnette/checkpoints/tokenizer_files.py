@@ -20,142 +20,187 @@ from lorgnette.core.errors import CheckpointError
 Json = dict[str, Any]
 
 _ADVICE = "Save the tokenizer there with transformers' save_pretrained, or pass tokenizer=."
+# The tokenizer classes that can be built without tokenizer.json, and the files that they then need.
 _OLDER_FILES = {"Qwen2Tokenizer": "vocab.json and merges.txt", "LlamaTokenizer": "tokenizer.model"}
-_QWEN_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# Qwen2Tokenizer cuts text into words by this pattern before it merges their bytes.
+_QWEN_WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def load_tokenizer(name: str, folder: Path, config: Json) -> Tokenizer:
-    """`config` is the folder's tokenizer_config.json; `name` is for error messages."""
-    kind = str(config.get("tokenizer_class") or "unnamed").removesuffix("Fast")
-    whole = (folder / "tokenizer.json").is_file()
-    if not whole and kind not in _OLDER_FILES:
-        raise CheckpointError(
-            f"{name} has no tokenizer.json, which its tokenizer class ({kind}) needs. {_ADVICE}"
-        )
-    try:
-        if whole:
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        else:
-            tokenizer = (
-                _qwen(folder, config) if kind == "Qwen2Tokenizer" else _llama(folder, config)
-            )
-    except Exception as error:  # the library raises nothing narrower
-        files = "tokenizer.json" if whole else _OLDER_FILES[kind]
-        raise CheckpointError(f"Cannot read {files} of {name}: {error}. {_ADVICE}") from error
-    # A tokenizer saved after training may remember these, and would cut prompts without a word.
+    """Loads the tokenizer in a folder, whose tokenizer_config.json is `config`.
+
+    `name` is the model's, for error messages.
+    """
+    tokenizer_class = str(config.get("tokenizer_class") or "unnamed").removesuffix("Fast")
+    tokenizer = _read_tokenizer(name, folder, config, tokenizer_class)
+
+    # A tokenizer that was saved after training may remember these two settings, and would then cut
+    # or pad prompts silently.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    # transformers, which vLLM serves with and adapters are trained with, drops SmolLM's splitting at digits.
-    rules = tokenizer.pre_tokenizer
-    smollm = isinstance(rules, pre_tokenizers.Sequence) and isinstance(
-        rules[0], pre_tokenizers.Digits
-    )
-    if smollm and config.get("tokenizer_class") == "GPT2Tokenizer":
+
+    # SmolLM's tokenizer.json splits text at every digit, but transformers drops that rule. We do
+    # too, because vLLM serves with transformers' tokenizer and adapters are trained with it.
+    if _splits_digits_first(tokenizer) and config.get("tokenizer_class") == "GPT2Tokenizer":
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    # Some byte-level tokenizers name this class too; their rules have nothing to do with "▁".
-    if kind == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+
+    # Some byte-level tokenizers also name LlamaTokenizer as their class. They have no byte
+    # fallback and do not write a space as "▁", so their rules must be left alone.
+    if tokenizer_class == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
         _set_llama_spaces(tokenizer, config)
     return tokenizer
 
 
-def _qwen(folder: Path, config: Json) -> Tokenizer:
+def _read_tokenizer(name: str, folder: Path, config: Json, tokenizer_class: str) -> Tokenizer:
+    json_path = folder / "tokenizer.json"
+    has_json = json_path.is_file()
+    if not has_json and tokenizer_class not in _OLDER_FILES:
+        raise CheckpointError(
+            f"{name} has no tokenizer.json, which its tokenizer class ({tokenizer_class}) needs. "
+            f"{_ADVICE}"
+        )
+    try:
+        if has_json:
+            return Tokenizer.from_file(str(json_path))
+        if tokenizer_class == "Qwen2Tokenizer":
+            return _from_vocab_and_merges(folder, config)
+        return _from_sentencepiece(folder, config)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        files = "tokenizer.json" if has_json else _OLDER_FILES[tokenizer_class]
+        raise CheckpointError(f"Cannot read {files} of {name}: {error}. {_ADVICE}") from error
+
+
+def _splits_digits_first(tokenizer: Tokenizer) -> bool:
+    steps = tokenizer.pre_tokenizer
+    if not isinstance(steps, pre_tokenizers.Sequence):
+        return False
+    return isinstance(steps[0], pre_tokenizers.Digits)
+
+
+def _from_vocab_and_merges(folder: Path, config: Json) -> Tokenizer:
+    """Builds what transformers' Qwen2Tokenizer does."""
     vocab, merges = models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    config = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>") | config
-    tokenizer = _assemble(vocab, merges, _added_tokens(folder, config), config)
+    defaults = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
+    config = defaults | config
+    tokenizer = _build_bpe(vocab, merges, _added_tokens(folder, config), config)
+
+    split_words = pre_tokenizers.Split(Regex(_QWEN_WORD_PATTERN), "isolated")
+    add_prefix_space = bool(config.get("add_prefix_space"))
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
     tokenizer.normalizer = normalizers.NFC()
-    to_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes]
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split_words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _llama(folder: Path, config: Json) -> Tokenizer:
+def _from_sentencepiece(folder: Path, config: Json) -> Tokenizer:
+    """Builds what transformers' LlamaTokenizer does, but for its handling of spaces."""
     from sentencepiece import SentencePieceProcessor
 
-    pieces = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
-    vocab = {pieces.id_to_piece(index): index for index in range(pieces.get_piece_size())}
-    # Any two pieces that spell a third merge. transformers ranks merges by that piece's id, not by its score.
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in vocab
-        for cut in range(1, len(piece))
-        if piece[:cut] in vocab and piece[cut:] in vocab
-    ]
-    controls = [piece for piece, index in vocab.items() if pieces.is_control(index)]
+    model = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    vocab = {model.id_to_piece(token_id): token_id for token_id in range(model.get_piece_size())}
+
+    # Any two pieces that spell a third one merge into it. transformers ranks the merges by the id
+    # of that third piece, not by its score.
+    merges = []
+    for piece in vocab:
+        for cut in range(1, len(piece)):
+            if piece[:cut] in vocab and piece[cut:] in vocab:
+                merges.append((piece[:cut], piece[cut:]))
+
+    control_pieces = [piece for piece, token_id in vocab.items() if model.is_control(token_id)]
     defaults = {
         "unk_token": "<unk>",
         "bos_token": "<s>",
         "eos_token": "</s>",
-        "additional_special_tokens": controls,
+        "additional_special_tokens": control_pieces,
     }
     config = defaults | config
-    return _assemble(vocab, merges, _added_tokens(folder, config), config, byte_fallback=True)
+    return _build_bpe(vocab, merges, _added_tokens(folder, config), config, byte_fallback=True)
 
 
 def _set_llama_spaces(tokenizer: Tokenizer, config: Json) -> None:
-    """Whatever tokenizer.json says, tokenizer_config.json decides where a space is put in front."""
-    prefix = config.get("add_prefix_space") is not False
-    scheme = "never" if not prefix else "always" if config.get("legacy") else "first"
+    """Puts a space before text where tokenizer_config.json says, whatever tokenizer.json does."""
+    add_prefix_space = config.get("add_prefix_space") is not False
+    if not add_prefix_space:
+        prepend_scheme = "never"
+    elif config.get("legacy"):
+        prepend_scheme = "always"
+    else:
+        prepend_scheme = "first"
     tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme, split=False)
+
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(
-        [*steps, decoders.Strip(" ", left=1)] if prefix else steps
-    )
+    if add_prefix_space:
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.decoder = decoders.Sequence(steps)
 
 
 def _added_tokens(folder: Path, config: Json) -> dict[int, AddedToken]:
+    """Returns the added tokens by id, from tokenizer_config.json or else added_tokens.json."""
     if "added_tokens_decoder" in config:
-        return {
-            int(index): AddedToken(**token)
-            for index, token in config["added_tokens_decoder"].items()
-        }
-    if not (path := folder / "added_tokens.json").is_file():
+        listed = config["added_tokens_decoder"]
+        return {int(token_id): AddedToken(**token) for token_id, token in listed.items()}
+    path = folder / "added_tokens.json"
+    if not path.is_file():
         return {}
     special = _special_tokens(config)
-    return {
-        index: AddedToken(text, special=text in special)
-        for text, index in json.loads(path.read_bytes()).items()
-    }
+    ids = json.loads(path.read_bytes())
+    return {token_id: AddedToken(text, special=text in special) for text, token_id in ids.items()}
 
 
-def _assemble(
+def _build_bpe(
     vocab: dict[str, int],
     merges: list[tuple[str, str]],
-    added: dict[int, AddedToken],
+    added_tokens: dict[int, AddedToken],
     config: Json,
     *,
     byte_fallback: bool = False,
 ) -> Tokenizer:
-    # An added token keeps its id only if the vocabulary has it; otherwise it would get the next free one.
-    vocab = vocab | {token.content: index for index, token in added.items()}
+    # An added token keeps its id only if the vocabulary has it. Otherwise the library would give
+    # it the next free id.
+    added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
+    vocab = vocab | added_ids
     tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=byte_fallback))
-    unlisted = _special_tokens(config) - {token.content for token in added.values()}
-    tokenizer.add_special_tokens([text for text in unlisted if text in vocab])
-    tokenizer.add_tokens(list(added.values()))
-    bos, eos = _spelling(config.get("bos_token")), _spelling(config.get("eos_token"))
-    before = [bos] if bos and config.get("add_bos_token") else []
-    after = [eos] if eos and config.get("add_eos_token") else []
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after],
-        special_tokens=[(text, vocab[text]) for text in {*before, *after}],
-    )
+    other_special = _special_tokens(config) - added_ids.keys()
+    tokenizer.add_special_tokens([text for text in other_special if text in vocab])
+    tokenizer.add_tokens(list(added_tokens.values()))
+    tokenizer.post_processor = _bos_and_eos_processor(vocab, config)
     return tokenizer
 
 
+def _bos_and_eos_processor(vocab: dict[str, int], config: Json) -> processors.TemplateProcessing:
+    """Returns the step that puts BOS before a text and EOS after it, if the config asks for it."""
+    bos = _token_text(config.get("bos_token"))
+    eos = _token_text(config.get("eos_token"))
+    before = []
+    if bos and config.get("add_bos_token"):
+        before.append(bos)
+    after = []
+    if eos and config.get("add_eos_token"):
+        after.append(eos)
+    return processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(text, vocab[text]) for text in {*before, *after}],
+    )
+
+
 def _special_tokens(config: Json) -> set[str]:
-    named = [
-        token
-        for key, token in config.items()
-        if key.endswith("_token") and isinstance(token, str | dict)
-    ]
+    """Returns the text of every token that tokenizer_config.json names or lists as special."""
     listed = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    return {_spelling(token) for token in (*named, *listed)}
+    special = {_token_text(token) for token in listed}
+    for key, token in config.items():
+        if key.endswith("_token") and isinstance(token, str | dict):
+            special.add(_token_text(token))
+    return special
 
 
-def _spelling(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token or "")
+def _token_text(token: str | Json | None) -> str:
+    """Returns a token's text, which a config gives as a string or as an AddedToken's fields."""
+    if isinstance(token, dict):
+        return str(token["content"])
+    return str(token or "")

@@ -1,17 +1,32 @@
-"""`lorgnette inspect`: a model's modules, and what an adapter does to them."""
+"""`lorgnette inspect`: a model's modules, and what an adapter does to them.
+
+The imports that need torch are inside the functions, so that `lorgnette --help` is quick.
+"""
 
 import argparse
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lorgnette.lora.binding import Findings
-    from lorgnette.lora.peft import SavedModule
+    from lorgnette.lora.matching import MatchReport
+    from lorgnette.lora.peft import Role, SavedModule
+    from lorgnette.lora.sites import Sites
+    from lorgnette.models.family import Family
+
+# How the report describes a module that has a tensor in one of these roles.
+_ROLE_LABELS: "dict[Role, str]" = {
+    "magnitude": "DoRA",
+    "up_bias": "LoRA bias",
+    "weight": "whole weight",
+    "bias": "bias",
+    "rows": "some rows",
+}
 
 
-def register(commands: "argparse._SubParsersAction[Any]") -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "List the modules that an adapter can target, or check an adapter against a model."
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("model", help="a hub id or a folder")
@@ -21,77 +36,99 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lorgnette.core.errors import CheckpointError, InputError
+    """Prints the listing or the report. Returns 1 if the adapter would be refused, and else 0."""
     from lorgnette.core.options import EngineArgs
     from lorgnette.inputs.adapters import AdapterChooser
-    from lorgnette.lora.binding import Binding
-    from lorgnette.lora.peft import PeftFolder
-    from lorgnette.lora.sites import PARTS
-    from lorgnette.models.registry import load_model, open_family
-    from lorgnette.ops.native import Native
+    from lorgnette.models.registry import list_sites, open_family
 
-    options = EngineArgs(args.model, revision=args.revision)
-    family = open_family(options)
-    folder = None if args.lora is None else AdapterChooser(family, options).folder(args.lora)
-    sites = load_model(family, Native()).sites
-    if not folder:
-        print(
-            "Give PEFT's target_modules the last words of these names, or a regular expression over whole ones."
-        )
-        for part in PARTS:
-            found = [
-                site
-                for site in sites.by_name.values()
-                if site.part == part and site.kind in ("linear", "table")
-            ]
-            targets = dict.fromkeys(map(family.target_name, found))
-            _section(part, _grouped(filter(None, targets)))
+    engine_args = EngineArgs(args.model, revision=args.revision)
+    family = open_family(engine_args)
+    if args.lora is None:
+        _print_targets(family, list_sites(family))
         return 0
-    binding = Binding(sites, options.max_lora_rank)
+
+    folder = AdapterChooser(family, engine_args).folder(args.lora)
+    report = _match_adapter(folder, list_sites(family), engine_args.max_lora_rank)
+    _print_report(report)
+    return 1 if report.problems else 0
+
+
+def _print_targets(family: "Family", sites: "Sites") -> None:
+    from lorgnette.lora.sites import LORA_KINDS, PARTS
+
+    print(
+        "Give PEFT's target_modules the last words of these names, "
+        "or a regular expression over whole ones."
+    )
+    for part in PARTS:
+        targets = []
+        for site in sites.by_name.values():
+            if site.part != part or site.kind not in LORA_KINDS:
+                continue
+            # PEFT has no name for a site that is a bare parameter in the checkpoint, and it has
+            # one name for all the sites of a fused module.
+            target = family.target_name(site)
+            if target and target not in targets:
+                targets.append(target)
+        _print_section(part.capitalize(), _collapse_layers(targets))
+
+
+def _match_adapter(folder: Path, sites: "Sites", max_rank: int) -> "MatchReport":
+    from lorgnette.core.errors import CheckpointError, InputError
+    from lorgnette.lora.matching import Matcher
+    from lorgnette.lora.peft import PeftFolder
+
+    matcher = Matcher(sites, max_rank)
     try:
-        for _ in binding.add(PeftFolder(folder)):
+        for _ in matcher.add(PeftFolder(folder)):
             pass
     except (InputError, CheckpointError) as error:
-        binding.findings.problems.append(str(error))
-    _report(binding.findings)
-    return 1 if binding.findings.problems else 0
+        matcher.report.problems.append(str(error))
+    return matcher.report
 
 
-def _report(findings: "Findings") -> None:
-    for part, modules in findings.modules.items():
-        size = sum(
-            tensor.nbytes for module in modules.values() for tensor in module.tensors.values()
-        )
-        lines = _grouped(f"{module.path}: {_form(module)}" for module in modules.values())
-        _section(f"{part}: {len(modules)} modules, {size / 1e6:.2f} MB", lines)
-    if findings.unused:
-        _section("never run, so without effect", _grouped(findings.unused))
-    if findings.problems:
-        _section("refused", findings.problems)
-    print(
-        "\nThe adapter would be refused." if findings.problems else "\nThe adapter can be served."
-    )
+def _print_report(report: "MatchReport") -> None:
+    for part, modules in report.modules.items():
+        lines = []
+        num_bytes = 0
+        for module in modules.values():
+            lines.append(f"{module.path}: {_describe(module)}")
+            num_bytes += sum(tensor.nbytes for tensor in module.tensors.values())
+        title = f"{part.capitalize()}: {len(modules)} modules, {num_bytes / 1e6:.2f} MB"
+        _print_section(title, _collapse_layers(lines))
+    if report.unused:
+        _print_section("Never run, so without effect", _collapse_layers(report.unused))
+    if report.problems:
+        _print_section("Refused", report.problems)
+        print("\nThe adapter would be refused.")
+    else:
+        print("\nThe adapter can be served.")
 
 
-def _form(module: "SavedModule") -> str:
-    words = {
-        "magnitude": "DoRA",
-        "up_bias": "LoRA bias",
-        "weight": "whole weight",
-        "bias": "bias",
-        "rows": "some rows",
-    }
-    rank = [f"rank {len(module.tensors['down'])}"] if "down" in module.tensors else []
-    return ", ".join(rank + [word for role, word in words.items() if role in module.tensors])
+def _describe(module: "SavedModule") -> str:
+    """Says what an adapter holds for a module, such as "rank 8, DoRA"."""
+    labels = []
+    if "down" in module.tensors:
+        labels.append(f"rank {len(module.tensors['down'])}")
+    for role, label in _ROLE_LABELS.items():
+        if role in module.tensors:
+            labels.append(label)
+    return ", ".join(labels)
 
 
-def _grouped(lines: Iterable[str]) -> list[str]:
-    """Lines that differ only in a layer's number, once."""
-    counts = Counter(
-        re.sub(r"(layers?|blocks|projectors)\.\d+\.", r"\1.N.", line) for line in lines
-    )
-    return [f"{line} (x{count})" if ".N." in line else line for line, count in counts.items()]
+def _collapse_layers(lines: Iterable[str]) -> list[str]:
+    """Joins the lines that differ only in a layer's number into one, with N and their count."""
+    layer_number = re.compile(r"(layers?|blocks|projectors)\.\d+\.")
+    counts = Counter(layer_number.sub(r"\1.N.", line) for line in lines)
+    collapsed = []
+    for line, count in counts.items():
+        if ".N." in line:
+            line += f" (x{count})"
+        collapsed.append(line)
+    return collapsed
 
 
-def _section(title: str, lines: list[str]) -> None:
-    print("\n  ".join([f"\n{title.capitalize().replace(' mb', ' MB')}", *(lines or ["none"])]))
+def _print_section(title: str, lines: list[str]) -> None:
+    print(f"\n{title}")
+    for line in lines or ["none"]:
+        print(f"  {line}")

@@ -1,13 +1,78 @@
-"""The tensors of one pass. Everything about a request travels in these; models hold only weights."""
+"""The tensors of one forward pass. Models hold only weights, so these carry all of a request."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.adapter import NO_ADAPTER, AdaptableLayer, Adapter
+
+Weights = TypeVar("Weights")
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Which adapter each row takes."""
+
+    adapters: tuple[Adapter, ...] = (NO_ADAPTER,)
+    # Each row's index into `adapters`, as int32. It is not needed when there is only one adapter.
+    slots: Tensor | None = None
+
+    def choices(self, layer: AdaptableLayer[Weights] | None) -> list[Weights]:
+        """Returns a layer's weights for each slot, or a list of one if all slots agree."""
+        if layer is None:
+            return []
+        by_slot = [adapter.variants.get(layer, layer.base) for adapter in self.adapters]
+        if all(weights is by_slot[0] for weights in by_slot):
+            by_slot = by_slot[:1]
+        return cast("list[Weights]", by_slot)
+
+    def select(self, rows: Tensor | slice) -> "Routing":
+        """Returns the routing of some of the rows."""
+        if self.slots is None:
+            return self
+        return Routing(self.adapters, self.slots[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """An encoded image, with a row for each of its plan's embedded tokens."""
+
+    embeddings: Tensor  # these replace the tokens' own embeddings
+    # What is added to the tokens' hidden states before the decoder layer of each number.
+    deepstack: Mapping[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Tensor, layers: Sequence[int]) -> Self:
+        """Unpacks features from one matrix.
+
+        Without deepstack `layers`, the matrix is the embeddings. With them, it holds the features
+        for those layers side by side, and the embeddings are zeros.
+        """
+        if not layers:
+            return cls(rows)
+        streams = rows.chunk(len(layers), dim=1)
+        deepstack = dict(zip(layers, streams, strict=True))
+        return cls(torch.zeros_like(streams[0]), deepstack)
+
+    def matrix(self) -> Tensor:
+        """Packs the features into a new matrix, from which `of` restores them."""
+        if not self.deepstack:
+            return self.embeddings.clone(memory_format=torch.contiguous_format)
+        return torch.cat(list(self.deepstack.values()), dim=1)
+
+    def __len__(self) -> int:
+        return len(self.embeddings)
+
+    def __getitem__(self, rows: slice) -> "Features":
+        deepstack = {layer: stream[rows] for layer, stream in self.deepstack.items()}
+        return Features(self.embeddings[rows], deepstack)
+
+    @property
+    def nbytes(self) -> int:
+        return self.embeddings.nbytes + sum(stream.nbytes for stream in self.deepstack.values())
 
 
 class DeepstackImage(NamedTuple):
@@ -20,75 +85,25 @@ class DeepstackImage(NamedTuple):
 Deepstack = Sequence[DeepstackImage]
 
 
-class Module(Protocol):
-    base: Any
-
-
-@dataclass(frozen=True, eq=False)
-class Routing:
-    """Which adapter each row takes."""
-
-    adapters: tuple[Adapter, ...] = (NO_ADAPTER,)
-    slots: Tensor | None = None  # int32 indices into `adapters`; not needed when there is only one
-
-    def choices(self, module: Module | None) -> list[Any]:
-        """A module's weights by slot, or just one if all rows agree."""
-        if module is None:
-            return []
-        chosen = [adapter.variants.get(module, module.base) for adapter in self.adapters]
-        return chosen[:1] if all(weights is chosen[0] for weights in chosen) else chosen
-
-    def select(self, rows: Tensor | slice) -> "Routing":
-        return self if self.slots is None else Routing(self.adapters, self.slots[rows])
-
-
-@dataclass(frozen=True, eq=False)
-class Features:
-    """An encoded image: a row for each of its plan's embedded tokens."""
-
-    embeddings: Tensor  # replace the tokens' own
-    deepstack: Mapping[int, Tensor] = field(
-        default_factory=dict
-    )  # added before the decoder layer of that number
-
-    @classmethod
-    def of(cls, rows: Tensor, layers: Sequence[int]) -> "Features":
-        """From one matrix: the embeddings, or else, side by side, what is added at each of `layers` to zeros."""
-        if not layers:
-            return cls(rows)
-        streams = rows.chunk(len(layers), dim=1)
-        return cls(torch.zeros_like(streams[0]), dict(zip(layers, streams, strict=True)))
-
-    def matrix(self) -> Tensor:
-        """The inverse of `of`."""
-        return torch.cat(list(self.deepstack.values()) or [self.embeddings], dim=1)
-
-    def __len__(self) -> int:
-        return len(self.embeddings)
-
-    def __getitem__(self, rows: slice) -> "Features":
-        return Features(
-            self.embeddings[rows], {layer: added[rows] for layer, added in self.deepstack.items()}
-        )
-
-    @property
-    def nbytes(self) -> int:
-        return self.embeddings.nbytes + sum(added.nbytes for added in self.deepstack.values())
-
-
 @dataclass(frozen=True, eq=False)
 class BlockTables:
-    """Where the sequences of a batch keep their keys and values. All int32."""
+    """Where the sequences of a batch keep their keys and values. All three tensors are int32."""
 
-    starts: Tensor  # each sequence's first row, then the row count
-    lengths: Tensor  # its tokens, with those of this batch, which are the last
-    tables: Tensor  # its blocks
+    # Each sequence's first row in the batch, and then the number of rows: vLLM's query_start_loc.
+    starts: Tensor
+    # Each sequence's number of tokens, of which this batch holds the last: vLLM's seq_lens.
+    lengths: Tensor
+    # A row for each sequence that lists its blocks of the KV cache: vLLM's block_table.
+    tables: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """The input of the decoder's layers, with a row for each token of every sequence."""
+
     embeddings: Tensor
-    cos: Tensor  # of each row's position
+    # The cosines and sines of the rope angles at each row's position.
+    cos: Tensor
     sin: Tensor
     block_tables: BlockTables
     routing: Routing

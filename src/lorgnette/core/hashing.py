@@ -9,17 +9,20 @@ import numpy as np
 
 def digest(*fields: bytes | memoryview) -> bytes:
     """Hashes each field with its length, so that no two lists of fields share a key."""
-    state = hashlib.sha256()
+    hasher = hashlib.sha256()
     for field in fields:
-        state.update(memoryview(field).nbytes.to_bytes(8, "little"))
-        state.update(field)
-    return state.digest()
+        length = memoryview(field).nbytes
+        hasher.update(length.to_bytes(8, "little"))
+        hasher.update(field)
+    return hasher.digest()
 
 
 def integers(values: Iterable[int]) -> bytes:
+    """Packs integers as a field for `digest`, in the same way on every machine."""
     return np.fromiter(values, dtype="<i8").tobytes()
 
 
 def file_digest(path: Path) -> str:
+    """Returns the SHA-256 of a file's content in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

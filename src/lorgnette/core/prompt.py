@@ -12,15 +12,14 @@ from lorgnette.core.hashing import digest, integers
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
-BLOCK = BLOCK_SIZE  # the name that `ops` imports
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """What a vision tower sees in one pass."""
+    """One input of a vision tower: an image, or a part of one, at the tower's size."""
 
     pixels: Pixels
-    key: bytes
+    key: bytes  # a digest of the pixels, by which the encoder's cache knows the tile
 
     @classmethod
     def of(cls, pixels: Pixels) -> Self:
@@ -30,25 +29,29 @@ class Tile:
 
 @dataclass(frozen=True)
 class ImagePlan:
-    """How an image of some size is cut and written into a prompt. It needs no pixels, so it is cheap to check."""
+    """How an image of some size is cut into tiles and written into a prompt.
+
+    A plan needs no pixels, so a request is cheap to check before its images are cut.
+    """
 
     layout: tuple[int, ...]  # the family's own description of the cut
-    tokens: tuple[int, ...]  # what replaces the placeholder
-    embedded: tuple[
-        int, ...
-    ]  # ascending indices into `tokens` that take a row of the image's features
+    tokens: tuple[int, ...]  # the token ids that replace the image's placeholder
+    embedded: tuple[int, ...]  # the ascending indices of the tokens that take a row of features
 
     @classmethod
     def of_rows(cls, token: int, count: int) -> Self:
-        return cls((), (token,) * count, tuple(range(count)))
+        """Returns a plan of `count` copies of a token, each of which takes a row of features."""
+        return cls(layout=(), tokens=(token,) * count, embedded=tuple(range(count)))
 
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
-    offset: int  # of the plan's first token in the prompt
+    """An image at its place in a prompt."""
+
+    offset: int  # the position in the prompt of the plan's first token
     plan: ImagePlan
     tiles: tuple[Tile, ...]
-    encoded: NDArray[np.float32] | None = None  # the caller's own rows, in place of tiles
+    encoded: NDArray[np.float32] | None = None  # the caller's own embeddings, in place of tiles
 
     @property
     def end(self) -> int:
@@ -57,9 +60,11 @@ class PromptImage:
 
     @cached_property
     def key(self) -> bytes:
+        """A digest of the image's content, for the keys of the prefix cache."""
         if self.encoded is not None:
             return digest(b"rows", self.encoded.data)
-        return digest(integers(self.plan.layout), *(tile.key for tile in self.tiles))
+        tile_keys = [tile.key for tile in self.tiles]
+        return digest(integers(self.plan.layout), *tile_keys)
 
 
 @dataclass(frozen=True, eq=False)

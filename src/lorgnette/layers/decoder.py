@@ -6,107 +6,154 @@ from torch import Tensor
 
 from lorgnette.core.batch import Batch, Routing
 from lorgnette.layers.decoder_config import DecoderConfig
-from lorgnette.layers.linear import Linear, Norm
+from lorgnette.layers.embedding import Embedding
+from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.norm import GemmaRMSNorm, Norm, RMSNorm
 from lorgnette.layers.shard import Shard
-from lorgnette.layers.tables import Embedding
-from lorgnette.ops.interface import Handle
+from lorgnette.ops.interface import KVCache
 
-AllReduce = Callable[
-    [Tensor], Tensor
-]  # sums a branch's output over the shards of a layer, in place
+# Sums a tensor over the tensor-parallel shards of a layer, in place, and returns it.
+AllReduce = Callable[[Tensor], Tensor]
 
 
-def _norm(loader: Loader, config: DecoderConfig, name: str, width: int | None = None) -> Norm:
-    return Norm(loader, name, width or config.width, config.eps, plus_one=config.gemma_norms)
+def _norm(loader: Loader, config: DecoderConfig, name: str) -> Norm:
+    """Loads one of the decoder's norms of the hidden states."""
+    norm_class = GemmaRMSNorm if config.gemma_norms else RMSNorm
+    return norm_class(loader, name, config.width, config.eps)
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, decoder: str, number: int, shard: Shard) -> None:
-        config, name = shard.config, f"{decoder}.layers.{number}"
-        self._ops, self._attention = (
-            loader.ops,
-            (config.attention_scale, config.attention_cap, config.windows[number]),
-        )
-        width, q, kv = (
-            config.width,
-            config.heads * config.head_dim,
-            config.kv_heads * config.head_dim,
-        )
-        self._widths = [part.stop - part.start for part in (shard.queries, shard.keys, shard.keys)]
-        attention, mlp, gain = f"{name}.self_attn", f"{name}.mlp", config.branch_gain
-        before_mlp = _norm(loader, config, f"{name}.post_attention_layernorm")
-        self.after_attention = self.after_mlp = None
-        if config.gemma_norms:  # here that name means what it says
-            self.after_attention, before_mlp = (
-                before_mlp,
-                _norm(loader, config, f"{name}.pre_feedforward_layernorm"),
-            )
-            self.after_mlp = _norm(loader, config, f"{name}.post_feedforward_layernorm")
-        self.head_norms = [
-            _norm(loader, config, f"{attention}.{part}_norm", config.head_dim)
-            for part in "qk"
-            if config.qk_norm
-        ]
-        self.qkv = Linear(
+    """Self-attention and then a gated MLP, each of which adds its output to the hidden states."""
+
+    def __init__(self, loader: Loader, decoder_name: str, number: int, shard: Shard) -> None:
+        self._ops = loader.ops
+        self._config = shard.config
+        self._sliding_window = shard.config.sliding_windows[number]
+        name = f"{decoder_name}.layers.{number}"
+        self._load_attention(loader, name, shard)
+        self._load_mlp(loader, name, shard)
+
+    def _load_attention(self, loader: Loader, name: str, shard: Shard) -> None:
+        config = shard.config
+        q_width = config.heads * config.head_dim
+        kv_width = config.kv_heads * config.head_dim
+        shard_rows = (shard.queries, shard.keys, shard.keys)
+        self._qkv_widths = [rows.stop - rows.start for rows in shard_rows]
+        self.qkv_proj = Linear(
             loader,
-            {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv},
-            width,
+            {
+                f"{name}.self_attn.q_proj": q_width,
+                f"{name}.self_attn.k_proj": kv_width,
+                f"{name}.self_attn.v_proj": kv_width,
+            },
+            config.width,
             bias=config.qkv_bias,
             norm=_norm(loader, config, f"{name}.input_layernorm"),
-            rows=(shard.queries, shard.keys, shard.keys),
+            rows=shard_rows,
         )
-        self.out = Linear(
+        if config.qk_norm:
+            self.q_norm = RMSNorm(loader, f"{name}.self_attn.q_norm", config.head_dim, config.eps)
+            self.k_norm = RMSNorm(loader, f"{name}.self_attn.k_norm", config.head_dim, config.eps)
+        self.o_proj = Linear(
             loader,
-            {f"{attention}.o_proj": width},
-            q,
+            {f"{name}.self_attn.o_proj": config.width},
+            q_width,
             bias=config.out_bias,
-            gain=gain,
+            multiplier=config.residual_multiplier,
             columns=shard.queries,
         )
-        self.up = Linear(
+        self.attention_output_norm: Norm | None = None
+        if config.gemma_norms:
+            self.attention_output_norm = _norm(loader, config, f"{name}.post_attention_layernorm")
+
+    def _load_mlp(self, loader: Loader, name: str, shard: Shard) -> None:
+        config = shard.config
+        # In Llama, `post_attention_layernorm` is the norm of the MLP's input. Gemma 2 gives that
+        # name to a norm of the attention's output, and has two more norms around the MLP.
+        self.mlp_output_norm: Norm | None = None
+        if config.gemma_norms:
+            input_norm = _norm(loader, config, f"{name}.pre_feedforward_layernorm")
+            self.mlp_output_norm = _norm(loader, config, f"{name}.post_feedforward_layernorm")
+        else:
+            input_norm = _norm(loader, config, f"{name}.post_attention_layernorm")
+        self.gate_up_proj = Linear(
             loader,
-            {f"{mlp}.gate_proj": config.mlp_width, f"{mlp}.up_proj": config.mlp_width},
-            width,
+            {f"{name}.mlp.gate_proj": config.mlp_width, f"{name}.mlp.up_proj": config.mlp_width},
+            config.width,
             bias=config.mlp_bias,
-            norm=before_mlp,
+            norm=input_norm,
             activation=config.activation,
             gated=True,
             rows=(shard.mlp, shard.mlp),
         )
-        self.down = Linear(
+        self.down_proj = Linear(
             loader,
-            {f"{mlp}.down_proj": width},
+            {f"{name}.mlp.down_proj": config.width},
             config.mlp_width,
             bias=config.mlp_bias,
-            gain=gain,
+            multiplier=config.residual_multiplier,
             columns=shard.mlp,
         )
 
     def __call__(
-        self, x: Tensor, batch: Batch, cache: Handle, all_reduce: AllReduce | None
+        self, hidden_states: Tensor, batch: Batch, kv_cache: KVCache, all_reduce: AllReduce | None
     ) -> Tensor:
         routing = batch.routing
+        attended = self._attend(hidden_states, batch, kv_cache)
+        hidden_states = _project_and_add(
+            attended, self.o_proj, self.attention_output_norm, hidden_states, routing, all_reduce
+        )
+        activated = self.gate_up_proj(hidden_states, routing)
+        return _project_and_add(
+            activated, self.down_proj, self.mlp_output_norm, hidden_states, routing, all_reduce
+        )
 
-        def join(branch: Linear, inner: Tensor, norm: Norm | None, residual: Tensor) -> Tensor:
-            if all_reduce is None and norm is None:
-                return branch(inner, routing, residual)
-            y = all_reduce(branch(inner, routing)) if all_reduce else branch(inner, routing)
-            return norm(y, routing, residual) if norm else residual + y
+    def _attend(self, hidden_states: Tensor, batch: Batch, kv_cache: KVCache) -> Tensor:
+        config = self._config
+        routing = batch.routing
+        qkv = self.qkv_proj(hidden_states, routing)
+        q, k, v = qkv.split(self._qkv_widths, dim=1)
+        # Rope works in place, and applies the heads' norms first if there are any.
+        if config.qk_norm:
+            self._ops.rotate(q, batch.cos, batch.sin, routing.choices(self.q_norm), routing.slots)
+            self._ops.rotate(k, batch.cos, batch.sin, routing.choices(self.k_norm), routing.slots)
+        else:
+            q_and_k = qkv[:, : q.shape[1] + k.shape[1]]
+            self._ops.rotate(q_and_k, batch.cos, batch.sin)
+        return self._ops.paged_attention(
+            q,
+            k,
+            v,
+            kv_cache,
+            batch.block_tables,
+            config.attention_scale,
+            config.attention_soft_cap,
+            self._sliding_window,
+        )
 
-        qkv = self.qkv(x, routing)
-        q, k, v = qkv.split(self._widths, dim=1)
-        for heads, norm in zip((q, k), self.head_norms, strict=False):
-            self._ops.rotate(heads, batch.cos, batch.sin, routing.choices(norm), routing.slots)
-        if not self.head_norms:
-            self._ops.rotate(qkv[:, : -v.shape[1]], batch.cos, batch.sin)
-        attended = self._ops.paged_attention(q, k, v, cache, batch.block_tables, *self._attention)
-        x = join(self.out, attended, self.after_attention, x)
-        return join(self.down, self.up(x, routing), self.after_mlp, x)
+
+def _project_and_add(
+    x: Tensor,
+    projection: Linear,
+    output_norm: Norm | None,
+    residual: Tensor,
+    routing: Routing,
+    all_reduce: AllReduce | None,
+) -> Tensor:
+    """Returns `residual + output_norm(all_reduce(projection(x)))`, in as few ops as it can."""
+    if all_reduce is None and output_norm is None:
+        return projection(x, routing, residual)
+    output = projection(x, routing)
+    if all_reduce is not None:
+        output = all_reduce(output)
+    if output_norm is None:
+        return residual + output
+    return output_norm(output, routing, residual)
 
 
 class Layers:
-    """A shard's part of the decoder's layers."""
+    """The decoder layers that one process runs."""
 
     def __init__(self, loader: Loader, name: str, shard: Shard) -> None:
         self.shard = shard
@@ -115,36 +162,38 @@ class Layers:
         }
 
     def __call__(
-        self, batch: Batch, caches: Sequence[Handle], all_reduce: AllReduce | None = None
+        self, batch: Batch, caches: Sequence[KVCache], all_reduce: AllReduce | None = None
     ) -> Tensor:
-        x = batch.embeddings
-        for (number, layer), cache in zip(self.by_number.items(), caches, strict=True):
+        """Returns the last layer's hidden states. `caches` has a KV cache for each layer."""
+        hidden_states = batch.embeddings
+        for (number, layer), kv_cache in zip(self.by_number.items(), caches, strict=True):
             for image in batch.deepstack:
                 if number in image.by_layer:
-                    x = x.index_add(0, image.rows, image.by_layer[number])
-            x = layer(x, batch, cache, all_reduce)
-        return x
+                    hidden_states = hidden_states.index_add(0, image.rows, image.by_layer[number])
+            hidden_states = layer(hidden_states, batch, kv_cache, all_reduce)
+        return hidden_states
 
 
 class Decoder:
-    """What the first process of a model holds: both ends whole, and its shard of the layers between them."""
+    """What a model's first process holds: the whole embedding and head, and its shard of layers."""
 
     def __init__(self, loader: Loader, name: str, shard: Shard) -> None:
-        self.config = config = shard.config
-        # The head before the layers: its unpacked copy is the largest, so it should come and go while little is loaded.
-        self.embedding = Embedding(loader, f"{name}.embed_tokens", config.vocab_size, config.width)
+        config = shard.config
+        self.config = config
+        embedding_name = f"{name}.embed_tokens"
+        self.embedding = Embedding(loader, embedding_name, config.vocab_size, config.width)
+        # The head is loaded before the layers to lower the peak of memory. Its unquantized weight
+        # is the largest, so it should come and go while little else is loaded.
         self.head = Linear(
             loader,
             {"lm_head": config.vocab_size},
             config.width,
             norm=_norm(loader, config, f"{name}.norm"),
-            gain=config.logit_gain,
-            cap=config.logit_cap,
-            tied_to=f"{name}.embed_tokens" if config.tied else None,
+            multiplier=config.logit_multiplier,
+            soft_cap=config.logit_soft_cap,
+            tied_to=embedding_name if config.tie_word_embeddings else None,
         )
         self.layers = Layers(loader, name, shard)
-        for number in range(shard.layers.stop, config.layers):
-            DecoderLayer(loader.elsewhere(), name, number, shard)
 
-    def embed(self, tokens: Tensor, routing: Routing) -> Tensor:
-        return self.embedding(tokens, routing) * self.config.embedding_gain
+    def embed(self, token_ids: Tensor, routing: Routing) -> Tensor:
+        return self.embedding(token_ids, routing) * self.config.embedding_multiplier

@@ -1,14 +1,13 @@
 """A language model's config.json, reduced to the data by which decoders differ."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.errors import CheckpointError
+from lorgnette.layers.rope import rope_frequencies
 from lorgnette.ops.interface import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -16,15 +15,17 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_ATTENTION_LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 
-# transformers may leave out a value that is its class's default.
-_COMMON: Json = {
+# transformers may leave a value out of config.json if it is the default of the config's class, so
+# we need the same defaults. The keys of `_DEFAULTS` are also the model types that we support.
+_COMMON_DEFAULTS: Json = {
     "num_attention_heads": 32,
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
     "hidden_act": "silu",
 }
-_QWEN = {
+_QWEN_DEFAULTS: Json = {
     "num_key_value_heads": 32,
     "max_position_embeddings": 32768,
     "sliding_window": 4096,
@@ -32,21 +33,33 @@ _QWEN = {
 }
 _DEFAULTS: dict[str, Json] = {
     "llama": {},
-    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
+    "mistral": {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
     "gemma2": {
-        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 8192,
-        "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096,
-        "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "tie_word_embeddings": True,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 8192,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
     },
     "granite": {"attention_multiplier": 1.0},
     "granite4_vision_text": {"attention_multiplier": 1.0},
     "granitemoehybrid": {"attention_multiplier": 1.0, "num_local_experts": 8},
-}  # fmt: skip
+}
 
 
 def activation_named(name: str) -> Activation:
+    """Returns the activation that a config calls `name`, or refuses it."""
     if name not in _ACTIVATIONS:
         raise CheckpointError(
             f"Activation {name!r} is not supported. Use a model with {', '.join(_ACTIVATIONS)}."
@@ -57,46 +70,59 @@ def activation_named(name: str) -> Activation:
 @dataclass(frozen=True, eq=False)
 class DecoderConfig:
     vocab_size: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
+    width: int  # hidden_size
+    mlp_width: int  # intermediate_size
+    layers: int  # num_hidden_layers
+    heads: int  # num_attention_heads
+    kv_heads: int  # num_key_value_heads
     head_dim: int
-    context: int
-    eps: float
+    context: int  # max_position_embeddings
+    eps: float  # rms_norm_eps
     activation: Activation
-    frequencies: Tensor  # radians a position, for each pair of a head's channels
-    windows: tuple[int, ...]  # the keys that each layer sees; 0 is all
-    tied: bool
+    frequencies: Tensor  # rope's inv_freq
+    sliding_windows: tuple[int, ...]  # how many keys each layer attends to, where 0 means all
+    tie_word_embeddings: bool
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
-    qk_norm: bool
-    gemma_norms: bool  # they scale by 1 + weight, and also follow each branch
+    qk_norm: bool  # whether each head's queries and keys pass through an RMSNorm
+    gemma_norms: bool  # whether norms scale by 1 + weight, and also follow attention and MLP
     attention_scale: float
-    attention_cap: float
-    logit_cap: float
-    embedding_gain: float
-    branch_gain: float
-    logit_gain: float
+    attention_soft_cap: float  # 0 means none
+    logit_soft_cap: float  # 0 means none
+    embedding_multiplier: float
+    residual_multiplier: float  # a factor on the outputs of attention and MLP
+    logit_multiplier: float
 
     @classmethod
     def parse(cls, config: Json) -> Self:
-        if (kind := config.get("model_type", "llama")) not in _DEFAULTS:
+        model_type = config.get("model_type", "llama")
+        if model_type not in _DEFAULTS:
             raise CheckpointError(
-                f"Decoder type {kind!r} is not supported. Use a model with {', '.join(_DEFAULTS)}."
+                f"Decoder type {model_type!r} is not supported. "
+                f"Use a model with {', '.join(_DEFAULTS)}."
             )
-        config = _COMMON | _DEFAULTS[kind] | config
-        if (
-            config.get("num_local_experts")
-            or config.get("position_embedding_type", "rope") != "rope"
-        ):
+        config = _COMMON_DEFAULTS | _DEFAULTS[model_type] | config
+        uses_rope = config.get("position_embedding_type", "rope") == "rope"
+        if config.get("num_local_experts") or not uses_rope:
             raise CheckpointError(
                 "Decoders with experts or without rotary positions are not supported. Use another."
             )
-        width, heads, gemma = config["hidden_size"], config["num_attention_heads"], kind == "gemma2"
+
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
         head_dim = config.get("head_dim") or width // heads
+        if model_type == "qwen2":
+            qkv_bias = True
+            out_bias = False
+        else:
+            qkv_bias = config.get("attention_bias", False)
+            out_bias = qkv_bias
+        if model_type == "gemma2":
+            embedding_multiplier = width**0.5
+        else:
+            embedding_multiplier = config.get("embedding_multiplier", 1.0)
+
         return cls(
             vocab_size=config["vocab_size"],
             width=width,
@@ -108,59 +134,53 @@ class DecoderConfig:
             context=config["max_position_embeddings"],
             eps=config["rms_norm_eps"],
             activation=activation_named(config.get("hidden_activation") or config["hidden_act"]),
-            frequencies=frequencies(config, head_dim),
-            windows=_windows(kind, config),
-            tied=config.get("tie_word_embeddings", False),
-            qkv_bias=kind == "qwen2" or config.get("attention_bias", False),
-            out_bias=kind != "qwen2" and config.get("attention_bias", False),
+            frequencies=rope_frequencies(config, head_dim),
+            sliding_windows=_sliding_windows(model_type, config),
+            tie_word_embeddings=config.get("tie_word_embeddings", False),
+            qkv_bias=qkv_bias,
+            out_bias=out_bias,
             mlp_bias=config.get("mlp_bias", False),
-            qk_norm=kind == "qwen3",
-            gemma_norms=gemma,
-            attention_scale=config.get("attention_multiplier")
-            or (config.get("query_pre_attn_scalar") or head_dim) ** -0.5,
-            attention_cap=config.get("attn_logit_softcapping") or 0.0,
-            logit_cap=config.get("final_logit_softcapping") or 0.0,
-            embedding_gain=width**0.5 if gemma else config.get("embedding_multiplier", 1.0),
-            branch_gain=config.get("residual_multiplier", 1.0),
-            logit_gain=1 / config.get("logits_scaling", 1.0),
+            qk_norm=model_type == "qwen3",
+            gemma_norms=model_type == "gemma2",
+            attention_scale=_attention_scale(config, head_dim),
+            attention_soft_cap=config.get("attn_logit_softcapping") or 0.0,
+            logit_soft_cap=config.get("final_logit_softcapping") or 0.0,
+            embedding_multiplier=embedding_multiplier,
+            residual_multiplier=config.get("residual_multiplier", 1.0),
+            logit_multiplier=1 / config.get("logits_scaling", 1.0),
         )
 
 
-def _windows(kind: str, config: Json) -> tuple[int, ...]:
-    layers = range(config["num_hidden_layers"])
-    if types := config.get("layer_types"):
-        if other := set(types) - {"attention", "full_attention", "sliding_attention"}:
-            raise CheckpointError(
-                f"Layers of type {min(other)!r} are not supported. Use a model with attention only."
-            )
-        sliding = [types[i] == "sliding_attention" for i in layers]
-    elif kind.startswith("qwen"):
-        sliding = [
-            config.get("use_sliding_window", False) and i >= config["max_window_layers"]
-            for i in layers
-        ]
-    else:
-        sliding = [kind == "mistral" or (kind == "gemma2" and i % 2 == 0) for i in layers]
-    return tuple((config["sliding_window"] or 0) if each else 0 for each in sliding)
+def _attention_scale(config: Json, head_dim: int) -> float:
+    """Returns 1/sqrt(head_dim), unless Granite's or Gemma's own setting replaces that."""
+    scale: float | None = config.get("attention_multiplier")
+    if scale:
+        return scale
+    return float((config.get("query_pre_attn_scalar") or head_dim) ** -0.5)
 
 
-def frequencies(config: Json, head_dim: int) -> Tensor:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    # Dynamic scaling begins only past max_position_embeddings, where no request goes.
-    if kind not in ("default", "dynamic", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+def _sliding_windows(model_type: str, config: Json) -> tuple[int, ...]:
+    unsupported = set(config.get("layer_types") or ()) - _ATTENTION_LAYER_TYPES
+    if unsupported:
         raise CheckpointError(
-            f"Rotary settings {rope} are not supported. Use a model with plain or llama3 ones."
+            f"Layers of type {min(unsupported)!r} are not supported. "
+            "Use a model with attention only."
         )
-    theta = config.get("rope_theta") or rope.get(
-        "rope_theta", 1e4
-    )  # the older spelling, or an override, comes first
-    plain: Tensor = 1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if kind != "llama3":
-        return plain
-    # Slow waves are stretched by `factor`, fast ones are kept, and those between are blended.
-    turns = plain * rope["original_max_position_embeddings"] / math.tau
-    kept = (
-        (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-    ).clamp(0, 1)
-    return torch.lerp(plain / rope["factor"], plain, kept)
+    windows = []
+    for layer in range(config["num_hidden_layers"]):
+        if _is_sliding(model_type, config, layer):
+            windows.append(config["sliding_window"] or 0)
+        else:
+            windows.append(0)
+    return tuple(windows)
+
+
+def _is_sliding(model_type: str, config: Json, layer: int) -> bool:
+    """Tells whether a layer has a sliding window. Older configs leave that to the model's type."""
+    if config.get("layer_types"):
+        return bool(config["layer_types"][layer] == "sliding_attention")
+    if model_type.startswith("qwen"):
+        return bool(config.get("use_sliding_window") and layer >= config["max_window_layers"])
+    if model_type == "gemma2":
+        return layer % 2 == 0
+    return model_type == "mistral"

@@ -1,51 +1,21 @@
-"""The modules that own weights. Each keeps its own in `base`; an adapter may hold a variant of that for its rows."""
+"""The one linear layer of tower, connector and decoder."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from lorgnette.core.adapter import LowRank, WeightChange
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
-from lorgnette.lora.sites import Change
-from lorgnette.ops.interface import Activation, Handle, NumberFormat
+from lorgnette.layers.norm import Norm
+from lorgnette.ops.interface import Activation, Matrix, NumberFormat, Projection
 
 _ALL = slice(0, None)
 
 
-def _either(changed: Tensor | None, base: Tensor) -> Tensor:
-    return base if changed is None else changed
-
-
-class Norm:
-    def __init__(
-        self,
-        loader: Loader,
-        name: str,
-        width: int,
-        eps: float,
-        *,
-        centred: bool = False,
-        plus_one: bool = False,
-    ) -> None:
-        """A LayerNorm, with a bias, if `centred`; else an RMSNorm."""
-        self._ops, self._eps, self._centred = loader.ops, eps, centred
-        self._offset = int(plus_one)
-        self._site = loader.site(self, "plain", name, (width,), bias=centred)
-        self.base = self.variant({name: Change()})
-
-    def variant(self, changes: Mapping[str, Change]) -> Handle:
-        change = changes[self._site.name]
-        bias = self._site.bias if change.bias is None else change.bias
-        weight = self._site.weight(change).float() + self._offset
-        return self._ops.norm_weights(weight, bias, self._eps, centred=self._centred)
-
-    def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
-        return self._ops.norm(x, routing.choices(self), routing.slots, residual)
-
-
 class Linear:
-    """Every projection of tower, connector and decoder, with the norm before it and the activation after it."""
+    """A projection, fused with the norm before it and the activation after it."""
 
     def __init__(
         self,
@@ -58,81 +28,118 @@ class Linear:
         activation: Activation = "none",
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
-        gain: float = 1.0,
-        cap: float = 0.0,
+        multiplier: float = 1.0,
+        soft_cap: float = 0.0,
         tied_to: str | None = None,
         rows: Sequence[slice] = (),
         columns: slice = _ALL,
     ) -> None:
-        """`outputs` names the checkpoint's modules that share this input, with their widths; they run as one.
+        """Loads the checkpoint's modules that share one input, to run them as one matrix.
 
-        A patch convolution gives its kernel's shape as `inputs`. The result is multiplied by `gain`, and
-        soft-capped at `cap` unless that is 0. A shard keeps some `rows` of each module's weight, or else some
-        `columns`, and then gives a part of a sum.
+        Args:
+            outputs: The name and the output width of each module.
+            inputs: The input width, or the shape of the kernel for a patch convolution.
+            gated: The first module's outputs are activated and multiply the second module's.
+            multiplier: A constant factor on the result.
+            soft_cap: Unless it is 0, the result is `soft_cap * tanh(result / soft_cap)`.
+            tied_to: The module whose weight is used if the checkpoint has none for this one.
+            rows: The rows of each module's weight that this shard keeps, as in vLLM's
+                ColumnParallelLinear.
+            columns: The columns of the weight that this shard keeps, as in vLLM's
+                RowParallelLinear. The result must then be summed over the shards.
         """
-        self._ops, self._norm, self._gain, self._cap = loader.ops, norm, gain, cap
-        self._activation: Activation = "soft_cap" if cap else activation
-        shape = (inputs,) if isinstance(inputs, int) else inputs
+        self._ops = loader.ops
+        self._norm = norm
+        self._activation: Activation = "soft_cap" if soft_cap else activation
+        self._gated = gated
+        self._number_format = number_format
+        self._multiplier = multiplier
+        self._soft_cap = soft_cap
+        self._rows = rows or [_ALL] * len(outputs)
+        self._columns = columns
+
+        input_shape = (inputs,) if isinstance(inputs, int) else inputs
         self._sites = [
-            loader.site(self, "linear", name, (width, *shape), bias=bias, tied_to=tied_to)
+            loader.site(self, "linear", name, (width, *input_shape), bias=bias, tied_to=tied_to)
             for name, width in outputs.items()
         ]
-        self._gated, self._number_format = gated, number_format
-        self._rows, self._columns = rows or [_ALL] * len(outputs), columns
-        if loader.holds:
-            self._matrix = self._packed({})
+        if loader.with_weights:
+            self._base_matrix = self._matrix({})
             self.base = self.variant({})
 
-    def variant(self, changes: Mapping[str, Change]) -> Handle:
-        """Shares the base's matrix unless a weight is replaced outright: low-rank terms are never merged into it."""
-        replaced = any(change.weight is not None for change in changes.values())
-        scales, biases, terms = [], [], []
-        for site, rows in zip(self._sites, self._rows, strict=True):
-            change, ones = (
-                changes.get(site.name, Change()),
-                torch.ones(site.shape[0], dtype=torch.float32),
-            )
-            scales.append(_either(change.scale, ones)[rows])
-            biases.append(_either(change.bias, _either(site.bias, 0 * ones))[rows])
-            terms.append(
-                (len(scales[-1]), [(down[:, self._columns], up[rows]) for down, up in change.terms])
-            )
-        scale, bias = torch.cat(scales) * self._gain, torch.cat(biases) * self._gain
-        return self._ops.projection(
-            self._packed(changes) if replaced else self._matrix,
-            _stack(terms),
-            scale if (scale != 1).any() else None,
-            bias if bias.any() and not self._columns.start else None,  # a sum takes it once
-        )
-
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
-        projections, norms = routing.choices(self), routing.choices(self._norm)
+        """Returns `activation(projection(norm(x)))`, plus `residual` if that is given."""
         return self._ops.linear(
             x,
-            projections,
+            routing.choices(self),
             routing.slots,
-            norms=norms,
+            norms=routing.choices(self._norm),
             activation=self._activation,
-            cap=self._cap,
+            cap=self._soft_cap,
             residual=residual,
         )
 
-    def _packed(self, changes: Mapping[str, Change]) -> Handle:
-        weights = (site.weight(changes.get(site.name, Change())).flatten(1) for site in self._sites)
-        parts = [
-            weight[rows, self._columns] for weight, rows in zip(weights, self._rows, strict=True)
-        ]
+    def variant(self, changes: Mapping[str, WeightChange]) -> Projection:
+        """Builds an adapter's projection.
+
+        Low-rank terms are never merged into the matrix, so the base model's matrix is shared
+        unless the adapter replaces a whole weight.
+        """
+        if any(change.weight is not None for change in changes.values()):
+            matrix = self._matrix(changes)
+        else:
+            matrix = self._base_matrix
+        low_rank = self._low_rank(changes)
+        return self._ops.projection(matrix, low_rank, self._scale(changes), self._bias(changes))
+
+    def _matrix(self, changes: Mapping[str, WeightChange]) -> Matrix:
+        """Reads the weights and has the backend prepare them, which may quantize them."""
+        parts = []
+        for site, rows in zip(self._sites, self._rows, strict=True):
+            weight = site.weight(changes.get(site.name, WeightChange()))
+            parts.append(weight.flatten(1)[rows, self._columns])
         return self._ops.matrix(parts, gated=self._gated, number_format=self._number_format)
 
+    def _low_rank(self, changes: Mapping[str, WeightChange]) -> LowRank | None:
+        """Joins the terms of all the modules into one, whose `up` is block-diagonal."""
+        if not any(change.terms for change in changes.values()):
+            return None
+        downs = []
+        up_blocks = []
+        for site, rows in zip(self._sites, self._rows, strict=True):
+            # A module without terms still needs its rows in `up`, as a block of no columns.
+            ups = [torch.zeros(site.shape[0], 0, dtype=torch.float32)]
+            for term in changes.get(site.name, WeightChange()).terms:
+                downs.append(term.down[:, self._columns])
+                ups.append(term.up)
+            up_blocks.append(torch.cat(ups, dim=1)[rows])
+        return LowRank(torch.cat(downs), torch.block_diag(*up_blocks))
 
-def _stack(
-    slices: Sequence[tuple[int, Sequence[tuple[Tensor, Tensor]]]],
-) -> tuple[Tensor, Tensor] | None:
-    """One low-rank term for all slices, given each one's width and terms: its `up` is block-diagonal."""
-    if not (downs := [down for _, terms in slices for down, _ in terms]):
-        return None
-    ups = [
-        torch.cat([downs[0].new_zeros(width, 0), *(up for _, up in terms)], dim=1)
-        for width, terms in slices
-    ]
-    return torch.cat(downs), torch.block_diag(*ups)
+    def _scale(self, changes: Mapping[str, WeightChange]) -> Tensor | None:
+        """Returns the factor on each output, or None if they are all 1."""
+        parts = []
+        for site, rows in zip(self._sites, self._rows, strict=True):
+            scale = changes.get(site.name, WeightChange()).scale
+            if scale is None:
+                scale = torch.ones(site.shape[0], dtype=torch.float32)
+            parts.append(scale[rows])
+        scale = torch.cat(parts) * self._multiplier
+        if (scale == 1).all():
+            return None
+        return scale
+
+    def _bias(self, changes: Mapping[str, WeightChange]) -> Tensor | None:
+        """Returns what is added to each output, or None if nothing is."""
+        # The results of shards that split the columns are summed, so only the first adds the bias.
+        if self._columns.start > 0:
+            return None
+        parts = []
+        for site, rows in zip(self._sites, self._rows, strict=True):
+            bias = site.bias(changes.get(site.name, WeightChange()))
+            if bias is None:
+                bias = torch.zeros(site.shape[0], dtype=torch.float32)
+            parts.append(bias[rows])
+        bias = torch.cat(parts) * self._multiplier
+        if not bias.any():
+            return None
+        return bias

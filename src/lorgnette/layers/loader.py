@@ -1,4 +1,4 @@
-"""Hands a checkpoint's tensors to the layers, notices any that no layer took, and lists where adapters can attach."""
+"""Hands a checkpoint's tensors to the layers, and registers the sites where adapters attach."""
 
 import copy
 from functools import partial
@@ -9,86 +9,135 @@ from torch import Tensor
 
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
+from lorgnette.core.adapter import AdaptableLayer
 from lorgnette.core.errors import CheckpointError
-from lorgnette.lora.sites import Kind, Owner, Part, Site, Sites
+from lorgnette.lora.sites import Part, Site, SiteKind, Sites
 from lorgnette.ops.interface import Ops
 
-
-def _read(
-    tensors: Tensors | DummyTensors,
-    alive: "WeakValueDictionary[str, Tensor]",
-    name: str,
-    shape: tuple[int, ...],
-) -> Tensor:
-    """A tied head takes the table that the embedding holds already."""
-    if (tensor := alive.get(name)) is None or tensor.shape != shape:
-        tensor = alive[name] = tensors.read(name, shape)
-    return tensor
+_LEFTOVERS_NAMED = 5  # the most tensors that a message lists
 
 
 class Loader:
-    def __init__(self, tensors: Tensors | DummyTensors, ops: Ops, sites: Sites) -> None:
+    """What every layer is built with.
+
+    Unless `with_weights`, the layers register their sites but read no tensor, and so cannot run.
+    """
+
+    def __init__(
+        self, tensors: Tensors | DummyTensors, ops: Ops, sites: Sites, *, with_weights: bool = True
+    ) -> None:
         self.ops = ops
-        self.holds = True  # whether this process runs the modules
-        self._tensors, self._sites = tensors, sites
+        self.with_weights = with_weights
+        self._tensors = tensors
+        self._sites = sites
         self._part: Part = "language model"
-        self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
-        # Older transformers saved the rotary frequencies, which follow from the config.
-        self._left = {name for name in tensors.names if not name.endswith("rotary_emb.inv_freq")}
+        self._weights_in_memory: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        # The tensors that no site has taken yet. Older releases of transformers also saved the
+        # rope frequencies, which need no site because they follow from the config.
+        self._leftovers = {
+            name for name in tensors.names if not name.endswith("rotary_emb.inv_freq")
+        }
 
     def of(self, part: Part) -> Self:
-        """The same loader, for the modules of another part."""
+        """Returns a view of this loader whose sites belong to another part of the model."""
         view = copy.copy(self)
         view._part = part
         return view
 
-    def elsewhere(self) -> Self:
-        """For modules that another process runs. Adapters are still fitted to them here."""
-        view = copy.copy(self)
-        view.holds = False
-        return view
-
     def site(
         self,
-        owner: Owner,
-        kind: Kind,
+        owner: AdaptableLayer[object],
+        kind: SiteKind,
         name: str,
         shape: tuple[int, ...],
         *,
         bias: bool = False,
         tied_to: str | None = None,
     ) -> Site:
-        """`tied_to` names the module to take the weight from when the checkpoint does not store it again."""
-        stored = name if kind == "bare" else f"{name}.weight"
-        spelled = self._tensors.stored_name(stored)
-        spelled = spelled.removesuffix(".weight") if spelled.endswith(".weight") else ""
-        if tied_to is not None and stored not in self._tensors.names:
-            stored = f"{tied_to}.weight"
-            wrapper, nested, _ = self._tensors.stored_name(stored).partition(".model.")
-            spelled = f"{wrapper}.{name}" if nested else name
-        self._left -= {stored, f"{name}.bias"} if bias else {stored}
-        biases = self._tensors.read(f"{name}.bias", shape[:1]).float() if bias else None
-        read = partial(_read, self._tensors, self._alive, stored, shape)
-        held = owner if self.holds else None
-        site = self._sites.by_name[name] = Site(
-            name, self._part, kind, shape, held, read, biases, tied_to, spelled
+        """Registers a module as a site, after checking its tensors by their headers.
+
+        `tied_to` names the module to take the weight from if the checkpoint stores it only once.
+        """
+        weight_name = name if kind == "parameter" else f"{name}.weight"
+        if tied_to is not None and weight_name not in self._tensors.names:
+            weight_name = f"{tied_to}.weight"
+            stored_name = self._stored_name_of_tied_head(name, weight_name)
+        else:
+            stored_name = self._stored_name_of_module(weight_name)
+
+        read_bias = None
+        if bias:
+            self._take(f"{name}.bias", shape[:1])
+            read_bias = partial(self._tensors.read, f"{name}.bias", shape[:1])
+        self._take(weight_name, shape)
+        read_weight = partial(
+            _read_weight, self._tensors, self._weights_in_memory, weight_name, shape
         )
+
+        site = Site(
+            name=name,
+            part=self._part,
+            kind=kind,
+            shape=shape,
+            owner=owner if self.with_weights else None,
+            read_weight=read_weight,
+            read_bias=read_bias,
+            tied_to=tied_to,
+            stored_name=stored_name,
+        )
+        self._sites.by_name[name] = site
         return site
 
     def skip(self, *modules: str) -> None:
-        """These are in the checkpoint, and maybe in adapters, but never run."""
-        self._sites.unused += modules
+        """Notes modules that the checkpoint has, and adapters may have, but that never run."""
+        self._sites.unused.update(modules)
 
-    def finish(self) -> None:
-        if left := sorted(
-            {
-                self._tensors.stored_name(name)
-                for name in self._left
-                if not self._sites.is_unused(name)
-            }
-        ):
-            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
-            raise CheckpointError(
-                f"The model has no place for tensor {', '.join(left[:5])}{more}. "
-                "Check that the weights belong to this config.json."
-            )
+    def refuse_leftovers(self) -> None:
+        """Refuses a checkpoint with a tensor that no site has taken and that was not skipped."""
+        unexpected = [name for name in self._leftovers if not self._sites.is_unused(name)]
+        if not unexpected:
+            return
+        stored_names = sorted({self._tensors.stored_name(name) for name in unexpected})
+        listing = ", ".join(stored_names[:_LEFTOVERS_NAMED])
+        if len(stored_names) > _LEFTOVERS_NAMED:
+            listing += f" and {len(stored_names) - _LEFTOVERS_NAMED} more"
+        raise CheckpointError(
+            f"The model has no place for tensor {listing}. "
+            "Check that the weights belong to this config.json."
+        )
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> None:
+        self._tensors.check(name, shape)
+        self._leftovers.discard(name)
+
+    def _stored_name_of_module(self, weight_name: str) -> str:
+        """Returns what the files call a weight's module, or "" if it is a bare parameter there."""
+        stored_name = self._tensors.stored_name(weight_name)
+        if not stored_name.endswith(".weight"):
+            return ""
+        return stored_name.removesuffix(".weight")
+
+    def _stored_name_of_tied_head(self, head_name: str, embedding_weight_name: str) -> str:
+        """Returns what the files would call a head that they leave out.
+
+        It lies beside the decoder's `model`: `llm.model.embed_tokens` implies `llm.lm_head`.
+        """
+        stored_embedding = self._tensors.stored_name(embedding_weight_name)
+        if ".model." not in stored_embedding:
+            return head_name
+        wrapper = stored_embedding.split(".model.")[0]
+        return f"{wrapper}.{head_name}"
+
+
+def _read_weight(
+    tensors: Tensors | DummyTensors,
+    in_memory: WeakValueDictionary[str, Tensor],
+    name: str,
+    shape: tuple[int, ...],
+) -> Tensor:
+    """Reads a weight unless it is still in memory, as the embedding's is when a tied head asks."""
+    weight = in_memory.get(name)
+    if weight is None or weight.shape != shape:
+        weight = tensors.read(name, shape)
+        in_memory[name] = weight
+    return weight

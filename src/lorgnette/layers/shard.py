@@ -8,35 +8,28 @@ from lorgnette.layers.decoder_config import DecoderConfig
 
 @dataclass(frozen=True)
 class Shard:
-    """Layers are cut into `pipeline` stages, and each layer between `tensor` processes. Ranks count stage by stage."""
+    """The part of one rank.
+
+    The layers are divided into `pipeline` stages, and each layer is split between the `tensor`
+    ranks of its stage. The ranks of one stage have consecutive numbers.
+    """
 
     config: DecoderConfig
-    tensor: int = 1
-    pipeline: int = 1
+    tensor: int = 1  # tensor_parallel_size
+    pipeline: int = 1  # pipeline_parallel_size
     rank: int = 0
 
     def __post_init__(self) -> None:
-        heads, kv_heads, layers = self.config.heads, self.config.kv_heads, self.config.layers
-        # Where there are more processes than heads of keys, several hold the same one.
-        sizes = [
-            n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)
-        ]
-        if self.tensor not in sizes:
-            raise InputError(
-                f"tensor_parallel_size={self.tensor} does not divide this model's {heads} heads, {kv_heads} of them "
-                f"for keys. Choose from {', '.join(map(str, sizes))}, or use pipeline_parallel_size."
-            )
-        if self.pipeline > layers:
-            raise InputError(
-                f"pipeline_parallel_size={self.pipeline} exceeds this model's {layers} layers. Choose 1 to {layers}."
-            )
+        check_parallel_sizes(self.config, self.tensor, self.pipeline)
 
     @property
     def ranks(self) -> int:
+        """The number of processes, which torch.distributed calls the world size."""
         return self.tensor * self.pipeline
 
     @property
     def all(self) -> list["Shard"]:
+        """The shard of every rank, in order."""
         return [replace(self, rank=rank) for rank in range(self.ranks)]
 
     @property
@@ -45,28 +38,61 @@ class Shard:
 
     @property
     def layers(self) -> range:
-        """The first stage, which also holds the rest of the model, never has more than another."""
-        return range(
-            *(self.config.layers * stage // self.pipeline for stage in (self.stage, self.stage + 1))
-        )
+        """The numbers of this stage's layers.
+
+        The first stage also holds the rest of the model, so it never gets more than another.
+        """
+        first = self.config.layers * self.stage // self.pipeline
+        end = self.config.layers * (self.stage + 1) // self.pipeline
+        return range(first, end)
 
     @property
     def queries(self) -> slice:
-        return self._part(self.config.heads, self.config.head_dim)
+        """This rank's channels of the queries."""
+        return self._channels(self.config.heads, self.config.head_dim)
 
     @property
     def keys(self) -> slice:
-        return self._part(self.config.kv_heads, self.config.head_dim)
+        """This rank's channels of the keys, and likewise of the values."""
+        return self._channels(self.config.kv_heads, self.config.head_dim)
 
     @property
     def kv_heads(self) -> int:
+        """The number of KV heads that this rank holds."""
         return max(1, self.config.kv_heads // self.tensor)
 
     @property
     def mlp(self) -> slice:
-        return self._part(self.config.mlp_width, 1)
+        """This rank's channels of the MLP's hidden layer."""
+        return self._channels(self.config.mlp_width, 1)
 
-    def _part(self, count: int, width: int) -> slice:
-        index = self.rank % self.tensor
-        first, end = count * index // self.tensor, count * (index + 1) // self.tensor
-        return slice(first * width, max(end, first + 1) * width)
+    def _channels(self, num_groups: int, group_width: int) -> slice:
+        """Returns this rank's share of some groups of channels, which is at least one group."""
+        tensor_rank = self.rank % self.tensor
+        first = num_groups * tensor_rank // self.tensor
+        end = num_groups * (tensor_rank + 1) // self.tensor
+        end = max(end, first + 1)
+        return slice(first * group_width, end * group_width)
+
+
+def check_parallel_sizes(config: DecoderConfig, tensor: int, pipeline: int) -> None:
+    """Refuses sizes by which this decoder cannot be split."""
+    tensor_sizes = [size for size in range(1, config.heads + 1) if _divides_heads(size, config)]
+    if tensor not in tensor_sizes:
+        raise InputError(
+            f"tensor_parallel_size={tensor} does not divide this model's {config.heads} heads, "
+            f"{config.kv_heads} of them for keys. Choose from {', '.join(map(str, tensor_sizes))}, "
+            "or use pipeline_parallel_size."
+        )
+    if pipeline > config.layers:
+        raise InputError(
+            f"pipeline_parallel_size={pipeline} exceeds this model's {config.layers} layers. "
+            f"Choose 1 to {config.layers}."
+        )
+
+
+def _divides_heads(size: int, config: DecoderConfig) -> bool:
+    if config.heads % size != 0:
+        return False
+    # If there are more ranks than KV heads, several ranks hold a copy of the same KV head.
+    return config.kv_heads % size == 0 or size % config.kv_heads == 0

@@ -1,266 +1,266 @@
-"""The parts that vision towers share."""
+"""The vision transformer (ViT) that all towers are variations of."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.batch import Routing
 from lorgnette.core.errors import CheckpointError
-from lorgnette.core.prompt import Tile
 from lorgnette.layers.decoder_config import activation_named
-from lorgnette.layers.linear import Linear, Norm
+from lorgnette.layers.embedding import Embedding, Parameter
+from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
-from lorgnette.layers.tables import Embedding, Parameter
+from lorgnette.layers.norm import LayerNorm, Norm, RMSNorm
 from lorgnette.ops.interface import Activation, NumberFormat
-
-SIGLIP_DEFAULTS = {
-    "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
-    "image_size": 224, "patch_size": 16, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class TowerConfig:
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    tile: int
-    patch: int
+    width: int  # hidden_size
+    mlp_width: int  # intermediate_size
+    layers: int  # num_hidden_layers
+    heads: int  # num_attention_heads
+    tile: int  # image_size: the side of a tile in pixels
+    patch: int  # patch_size: the side of a patch in pixels
     eps: float
     activation: Activation
 
     @classmethod
     def parse(cls, config: Json) -> Self:
-        tile, patch = (
-            min(n) if isinstance(n, list) else n
-            for n in (config["image_size"], config["patch_size"])
-        )
         return cls(
+            tile=_shorter_side(config["image_size"]),
+            patch=_shorter_side(config["patch_size"]),
             width=config["hidden_size"],
             mlp_width=config["intermediate_size"],
             layers=config["num_hidden_layers"],
             heads=config["num_attention_heads"],
-            tile=tile,
-            patch=patch,
             eps=config.get("rms_norm_eps") or config["layer_norm_eps"],
             activation=activation_named(config["hidden_act"]),
         )
 
     @property
     def side(self) -> int:
-        """Patches along a tile's edge."""
+        """The number of patches along a tile's side."""
         return self.tile // self.patch
 
-    def depth(self, state: object) -> int:
-        """The layers that lead to a state, numbered as a list of the embeddings and then each layer's output."""
-        if not isinstance(state, int) or not -self.layers - 1 <= state <= self.layers:
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    def depth(self, feature_layer: object) -> int:
+        """Returns how many layers must run to give the hidden state that a config asks for.
+
+        `feature_layer` is an index, perhaps negative, into transformers' `hidden_states`: a list
+        of the embeddings and then each layer's output.
+        """
+        num_states = self.layers + 1
+        if not isinstance(feature_layer, int) or feature_layer not in range(
+            -num_states, num_states
+        ):
             raise CheckpointError(
-                f"A tower of {self.layers} layers has no single state {state}. Correct config.json."
+                f"A tower of {self.layers} layers has no single state {feature_layer}. "
+                "Correct config.json."
             )
-        return state % (self.layers + 1)
+        return feature_layer % num_states
+
+
+def _shorter_side(size: int | list[int]) -> int:
+    """Reads a size that a config gives as one number or as a height and a width."""
+    return min(size) if isinstance(size, list) else size
 
 
 @dataclass(frozen=True)
-class Block:
-    """The names of a block's modules, and its variations. The defaults are SigLIP's."""
+class TowerLayerSpec:
+    """How a tower's layers name their modules, and how they vary. The defaults are SigLIP's."""
 
-    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
-    attention: str = "self_attn"  # holds q_proj, k_proj and v_proj
-    out: str = "self_attn.out_proj"
-    up: tuple[str, ...] = ("mlp.fc1",)  # two are a gate and a value
-    down: str = "mlp.fc2"
-    centred: bool = True  # LayerNorm rather than RMSNorm
+    attention_norm: str = "layer_norm1"
+    attention: str = "self_attn"  # the module that holds q_proj, k_proj and v_proj
+    out_proj: str = "self_attn.out_proj"
+    mlp_norm: str = "layer_norm2"
+    gate_proj: str | None = None  # None if the MLP is not gated
+    up_proj: str = "mlp.fc1"
+    down_proj: str = "mlp.fc2"
+    # LayerScale: parameters that multiply the outputs of attention and MLP, if there are any.
+    attention_layer_scale: str | None = None
+    mlp_layer_scale: str | None = None
+    norm_class: type[Norm] = LayerNorm
     qkv_bias: bool = True
     out_bias: bool = True
     mlp_bias: bool = True
-    qk_norm: bool = False  # an RMSNorm over all heads together
-    gains: tuple[str, ...] = ()  # a vector for each branch
+    qk_norm: bool = False  # whether queries and keys each take an RMSNorm over all heads together
     number_format: NumberFormat = NumberFormat.CAREFUL
 
 
-def patches(
-    tiles: Sequence[Tile],
-    size: int,
-    processor: Json,
-    device: torch.device,
-    canvas: int | None = None,
-) -> Tensor:
-    """Each tile's normalized patches in raster order, flattened as a convolution's kernel is: (channel, y, x).
+class Rope(NamedTuple):
+    """The cosines and sines of each patch's rope angles."""
 
-    With `canvas`, the normalized pixels are first centred on a square of zeros.
-    """
-    mean, spread = (
-        torch.tensor(processor[key]).view(-1, 1, 1).to(device)
-        for key in ("image_mean", "image_std")
-    )
-
-    def of(tile: Tile) -> Tensor:
-        x = (
-            torch.tensor(tile.pixels)
-            .to(device)
-            .permute(2, 0, 1)
-            .contiguous()
-            .float()
-            .div_(255)
-            .sub_(mean)
-            .div_(spread)
-        )
-        if canvas is not None:
-            tall, wide = canvas - x.shape[1], canvas - x.shape[2]
-            x = functional.pad(x, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
-        return x.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
-
-    return torch.stack([of(tile) for tile in tiles]).view(-1, 3 * size * size)
+    cos: Tensor
+    sin: Tensor
 
 
-def merge_patches(x: Tensor, columns: int, factor: int) -> Tensor:
-    """Joins each `factor` by `factor` square of a grid into one row, ordered (y, x, channel). Grids may be stacked."""
-    squares = x.reshape(-1, factor, columns // factor, factor, x.shape[1]).transpose(1, 2)
-    return squares.reshape(-1, factor * factor * x.shape[1])
+def patch_embedding(loader: Loader, config: TowerConfig, name: str, *, bias: bool) -> Linear:
+    """Loads the patch convolution, as a `Linear` over the rows that `patchify` gives."""
+    kernel_shape = (3, config.patch, config.patch)
+    return Linear(loader, {name: config.width}, kernel_shape, bias=bias)
+
+
+class PositionEmbedding:
+    """A learned embedding for each position of a patch in a tile."""
+
+    def __init__(self, loader: Loader, config: TowerConfig, name: str) -> None:
+        self._num_patches = config.side**2
+        self.embedding = Embedding(loader, name, self._num_patches, config.width)
+
+    def __call__(self, routing: Routing, num_tiles: int) -> Tensor:
+        """Returns a row for each patch of that many tiles."""
+        positions = torch.arange(self._num_patches).repeat(num_tiles)
+        return self.embedding(positions, routing)
 
 
 class TowerLayer:
-    """A pre-norm block that attends over a whole tile."""
+    """A pre-norm transformer layer, in which each patch attends to all the patches of its tile."""
 
-    def __init__(self, loader: Loader, config: TowerConfig, name: str, block: Block) -> None:
-        self._ops, self._head_dim, self._number_format = (
-            loader.ops,
-            config.width // config.heads,
-            block.number_format,
+    def __init__(
+        self, loader: Loader, config: TowerConfig, name: str, spec: TowerLayerSpec
+    ) -> None:
+        self._ops = loader.ops
+        self._config = config
+        self._spec = spec
+        self._load_attention(loader, name)
+        self._load_mlp(loader, name)
+        self.attention_layer_scale = self._load_scale(loader, name, spec.attention_layer_scale)
+        self.mlp_layer_scale = self._load_scale(loader, name, spec.mlp_layer_scale)
+
+    def _load_attention(self, loader: Loader, name: str) -> None:
+        spec = self._spec
+        width = self._config.width
+        eps = self._config.eps
+        attention = f"{name}.{spec.attention}"
+        self.qkv_proj = Linear(
+            loader,
+            {f"{attention}.{module}": width for module in ("q_proj", "k_proj", "v_proj")},
+            width,
+            bias=spec.qkv_bias,
+            norm=spec.norm_class(loader, f"{name}.{spec.attention_norm}", width, eps),
+            number_format=spec.number_format,
         )
-        width, attention, number_format = (
+        if spec.qk_norm:
+            self.q_norm = RMSNorm(loader, f"{attention}.q_norm", width, eps)
+            self.k_norm = RMSNorm(loader, f"{attention}.k_norm", width, eps)
+        self.out_proj = Linear(
+            loader,
+            {f"{name}.{spec.out_proj}": width},
+            width,
+            bias=spec.out_bias,
+            number_format=spec.number_format,
+        )
+
+    def _load_mlp(self, loader: Loader, name: str) -> None:
+        spec = self._spec
+        config = self._config
+        up_outputs = {}
+        if spec.gate_proj is not None:
+            up_outputs[f"{name}.{spec.gate_proj}"] = config.mlp_width
+        up_outputs[f"{name}.{spec.up_proj}"] = config.mlp_width
+        self.up_proj = Linear(
+            loader,
+            up_outputs,
             config.width,
-            f"{name}.{block.attention}",
-            block.number_format,
-        )
-        first, second = (
-            Norm(loader, f"{name}.{n}", width, config.eps, centred=block.centred)
-            for n in block.norms
-        )
-        qkv = {f"{attention}.{part}_proj": width for part in "qkv"}
-        self.qkv = Linear(
-            loader, qkv, width, bias=block.qkv_bias, norm=first, number_format=number_format
-        )
-        self.qk_norms = [
-            Norm(loader, f"{attention}.{part}_norm", width, config.eps)
-            for part in "qk"
-            if block.qk_norm
-        ]
-        self.out = Linear(
-            loader,
-            {f"{name}.{block.out}": width},
-            width,
-            bias=block.out_bias,
-            number_format=number_format,
-        )
-        self.up = Linear(
-            loader,
-            {f"{name}.{part}": config.mlp_width for part in block.up},
-            width,
-            bias=block.mlp_bias,
-            norm=second,
+            bias=spec.mlp_bias,
+            norm=spec.norm_class(loader, f"{name}.{spec.mlp_norm}", config.width, config.eps),
             activation=config.activation,
-            gated=len(block.up) == 2,
-            number_format=number_format,
+            gated=spec.gate_proj is not None,
+            number_format=spec.number_format,
         )
-        self.down = Linear(
+        self.down_proj = Linear(
             loader,
-            {f"{name}.{block.down}": width},
+            {f"{name}.{spec.down_proj}": config.width},
             config.mlp_width,
-            bias=block.mlp_bias,
-            number_format=number_format,
+            bias=spec.mlp_bias,
+            number_format=spec.number_format,
         )
-        self.gains = [Parameter(loader, f"{name}.{gain}", width) for gain in block.gains]
+
+    def _load_scale(self, loader: Loader, name: str, parameter: str | None) -> Parameter | None:
+        if parameter is None:
+            return None
+        return Parameter(loader, f"{name}.{parameter}", (self._config.width,))
 
     def __call__(
-        self, x: Tensor, routing: Routing, tiles: int, turn: tuple[Tensor, Tensor] | None = None
+        self, hidden_states: Tensor, routing: Routing, num_tiles: int, rope: Rope | None = None
     ) -> Tensor:
-        """`x` holds that many tiles of one size. `turn` is the cosines and sines of rotary positions."""
-
-        def join(index: int, branch: Linear, inner: Tensor, residual: Tensor) -> Tensor:
-            if not self.gains:
-                return branch(inner, routing, residual)
-            return branch(inner, routing).mul_(self.gains[index](routing)).add_(residual)
-
-        qkv = self.qkv(x, routing)
-        if turn:
-            self._ops.rotate(qkv[:, : 2 * x.shape[1]], *turn)
-        q, k, v = qkv.chunk(3, dim=1)
-        if self.qk_norms:
-            q, k = self.qk_norms[0](q, routing), self.qk_norms[1](k, routing)
-        attended = self._ops.attention(
-            q,
-            k,
-            v,
-            self._head_dim,
-            self._head_dim**-0.5,
-            segments=tiles,
-            number_format=self._number_format,
+        """Runs the layer on the patches of `num_tiles` tiles, which must all be of one size."""
+        attended = self._attend(hidden_states, routing, num_tiles, rope)
+        hidden_states = _project_and_add(
+            attended, self.out_proj, self.attention_layer_scale, hidden_states, routing
         )
-        x = join(0, self.out, attended, x)
-        return join(1, self.down, self.up(x, routing), x)
+        activated = self.up_proj(hidden_states, routing)
+        return _project_and_add(
+            activated, self.down_proj, self.mlp_layer_scale, hidden_states, routing
+        )
+
+    def _attend(
+        self, hidden_states: Tensor, routing: Routing, num_tiles: int, rope: Rope | None
+    ) -> Tensor:
+        qkv = self.qkv_proj(hidden_states, routing)
+        if rope is not None:
+            q_and_k = qkv[:, : 2 * self._config.width]
+            self._ops.rotate(q_and_k, rope.cos, rope.sin)  # in place
+        q, k, v = qkv.chunk(3, dim=1)
+        if self._spec.qk_norm:
+            q = self.q_norm(q, routing)
+            k = self.k_norm(k, routing)
+        head_dim = self._config.head_dim
+        scale = head_dim**-0.5
+        return self._ops.attention(
+            q, k, v, head_dim, scale, segments=num_tiles, number_format=self._spec.number_format
+        )
 
 
-class Tower:
-    """A stack of blocks, as far as the deepest of the states that are wanted from it."""
+def _project_and_add(
+    x: Tensor, projection: Linear, layer_scale: Parameter | None, residual: Tensor, routing: Routing
+) -> Tensor:
+    """Returns `residual + layer_scale * projection(x)`."""
+    if layer_scale is None:
+        return projection(x, routing, residual)
+    output = projection(x, routing)
+    return output.mul_(layer_scale(routing)).add_(residual)
+
+
+class TowerEncoder:
+    """A tower's stack of layers. It loads only as many as the deepest of `depths` needs.
+
+    `depths` lists the hidden states to return, each as the number of layers that lead to it. By
+    default that is the last layer's output alone.
+    """
 
     def __init__(
         self,
         loader: Loader,
         config: TowerConfig,
         name: str,
-        block: Block,
+        spec: TowerLayerSpec,
         depths: Sequence[int] = (),
     ) -> None:
         self._depths = depths or [config.layers]
+        names = [f"{name}.{number}" for number in range(config.layers)]
+        needed = max(self._depths)
         self.layers = [
-            TowerLayer(loader, config, f"{name}.{i}", block) for i in range(max(self._depths))
+            TowerLayer(loader, config, layer_name, spec) for layer_name in names[:needed]
         ]
-        loader.skip(*(f"{name}.{i}" for i in range(len(self.layers), config.layers)))
+        loader.skip(*names[needed:])
 
     def __call__(
-        self, x: Tensor, routing: Routing, tiles: int, turn: tuple[Tensor, Tensor] | None = None
+        self, hidden_states: Tensor, routing: Routing, num_tiles: int, rope: Rope | None = None
     ) -> Generator[None, None, list[Tensor]]:
-        states = {0: x}
-        for depth, layer in enumerate(self.layers, 1):
-            x = layer(x, routing, tiles, turn)
+        """Yields after each layer, and returns the hidden states at each of the depths."""
+        by_depth = {0: hidden_states}
+        for depth, layer in enumerate(self.layers, start=1):
+            hidden_states = layer(hidden_states, routing, num_tiles, rope)
             if depth in self._depths:
-                states[depth] = x
+                by_depth[depth] = hidden_states
             yield
-        return [states[depth] for depth in self._depths]
-
-
-class Siglip:
-    """Up to its last block."""
-
-    def __init__(
-        self,
-        loader: Loader,
-        config: TowerConfig,
-        name: str,
-        depths: Sequence[int] = (),
-        *,
-        number_format: NumberFormat = NumberFormat.CAREFUL,
-    ) -> None:
-        kernel = (3, config.patch, config.patch)
-        self.patch = Linear(
-            loader, {f"{name}.embeddings.patch_embedding": config.width}, kernel, bias=True
-        )
-        self.positions = Embedding(
-            loader, f"{name}.embeddings.position_embedding", config.side**2, config.width
-        )
-        self.blocks = Tower(
-            loader, config, f"{name}.encoder.layers", Block(number_format=number_format), depths
-        )
-
-    def __call__(
-        self, x: Tensor, routing: Routing, tiles: int
-    ) -> Generator[None, None, list[Tensor]]:
-        positions = self.positions(torch.arange(len(x) // tiles).repeat(tiles), routing)
-        return self.blocks(self.patch(x, routing, positions), routing, tiles)
+        return [by_depth[depth] for depth in self._depths]

@@ -1,12 +1,14 @@
-"""Reads a folder that PEFT saved. The tensors decide what is adapted; `target_modules` is never consulted."""
+"""Reads a folder that PEFT saved.
+
+The saved tensors decide what is adapted. `target_modules` is never consulted.
+"""
 
 import json
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -16,64 +18,74 @@ from lorgnette.core import checks
 from lorgnette.core.errors import CheckpointError, InputError
 
 CONFIG = "adapter_config.json"
-_WEIGHTS = (
-    "adapter_model.safetensors",
-    "vit.safetensors",
-)  # ms-swift saves a fully trained tower in the second
-_PICKLES = ("vit.bin", "non_lora_trainables.bin")
-HUB_FILES = (
-    CONFIG,
-    "tokenizer.json",
-    "[!m]*.safetensors",
-    *_PICKLES,
-)  # all but a model's own weights
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_TOWER_WEIGHTS = "vit.safetensors"  # where ms-swift saves a fully trained tower
+_WEIGHT_FILES = (_ADAPTER_WEIGHTS, _TOWER_WEIGHTS)
+_PICKLED_WEIGHT_FILES = ("vit.bin", "non_lora_trainables.bin")
+# What to download of an adapter's repository. The third pattern leaves out a model's own weights.
+HUB_FILES = (CONFIG, "tokenizer.json", "[!m]*.safetensors", *_PICKLED_WEIGHT_FILES)
 
-Role = Literal["down", "up", "up_bias", "magnitude", "rows", "weight", "bias"]
-_NAME = r"(?:\.(?!weight$|bias$)\w+)?"  # the adapter's own, which a raw state dict keeps
-_SUFFIXES: dict[str, Role] = {
-    rf"\.lora_(?:A{_NAME}\.weight|embedding_A{_NAME})": "down",
-    rf"\.lora_(?:B{_NAME}\.weight|embedding_B{_NAME})": "up",
-    rf"\.lora_B{_NAME}\.bias": "up_bias",
-    rf"\.lora_magnitude_vector{_NAME}(?:\.weight)?": "magnitude",
-    rf"(?:\.token_adapter)?\.trainable_tokens_delta{_NAME}": "rows",
+# What a saved tensor is to its module.
+Role = Literal[
+    "down",  # lora_A
+    "up",  # lora_B
+    "up_bias",  # the bias of lora_B
+    "magnitude",  # DoRA's magnitude vector
+    "rows",  # new rows for some tokens, from trainable_token_indices
+    "weight",  # a whole weight, which replaces the base model's
+    "bias",  # a whole bias, which replaces the base model's
+]
+# A raw state dict keeps the adapter's own name, such as ".default", in its keys.
+_ADAPTER_NAME = r"(?:\.(?!weight$|bias$)\w+)?"
+# The first of these patterns that matches the end of a key gives the tensor's role. A key that none
+# of them matches is a bare parameter.
+_ROLE_BY_SUFFIX: dict[str, Role] = {
+    rf"\.lora_(?:A{_ADAPTER_NAME}\.weight|embedding_A{_ADAPTER_NAME})": "down",
+    rf"\.lora_(?:B{_ADAPTER_NAME}\.weight|embedding_B{_ADAPTER_NAME})": "up",
+    rf"\.lora_B{_ADAPTER_NAME}\.bias": "up_bias",
+    rf"\.lora_magnitude_vector{_ADAPTER_NAME}(?:\.weight)?": "magnitude",
+    rf"(?:\.token_adapter)?\.trainable_tokens_delta{_ADAPTER_NAME}": "rows",
     r"(?:\.token_adapter)?(?:\.base_layer)?\.weight": "weight",
     r"(?:\.base_layer)?\.bias": "bias",
-    "": "weight",  # a bare parameter
-}
-_EXTRAS: dict[str, tuple[Role, str]] = {
-    "use_dora": ("magnitude", "lora_magnitude_vector"),
-    "lora_bias": ("up_bias", "lora_B.bias"),
 }
 
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-_UNDERSTOOD = frozenset({
-    "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices", "peft_type",
-    "init_lora_weights", "use_dora", "lora_bias",
-    # These chose which tensors were saved, or mattered only in training.
-    "astra_config", "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "ensure_weight_tying",
-    "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern", "layers_to_transform",
-    "loftq_config", "lora_dropout", "lora_dtype", "lora_ga_config", "lorap_emb_lr", "lorap_lr_ratio",
-    "megatron_config", "megatron_core", "modules_to_save", "peft_version", "qalora_group_size", "revision",
-    "runtime_config", "target_modules", "task_type", "unsloth_fixed", "velora_config",
+_DEFAULT_RANK_AND_ALPHA = 8  # as in PEFT's LoraConfig
+# The values of init_lora_weights that leave the base model's weights as they are.
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_APPLIED_OPTIONS = frozenset({
+    "alpha_pattern", "init_lora_weights", "lora_alpha", "lora_bias", "peft_type", "r",
+    "rank_pattern", "trainable_token_indices", "use_dora", "use_rslora",
+})  # fmt: skip
+# These options chose which tensors were saved, or mattered only in training.
+_IGNORED_OPTIONS = frozenset({
+    "astra_config", "auto_mapping", "base_model_name_or_path", "bias", "corda_config",
+    "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode",
+    "layers_pattern", "layers_to_transform", "loftq_config", "lora_dropout", "lora_dtype",
+    "lora_ga_config", "lorap_emb_lr", "lorap_lr_ratio", "megatron_config", "megatron_core",
+    "modules_to_save", "peft_version", "qalora_group_size", "revision", "runtime_config",
+    "target_modules", "task_type", "unsloth_fixed", "velora_config",
 })  # fmt: skip
 
 
 @dataclass
 class SavedModule:
-    path: str  # in the class that was trained
-    keys: dict[Role, str] = field(default_factory=dict)
+    """The tensors that an adapter holds for one module."""
+
+    path: str  # the module's name in the class that was trained
+    keys: dict[Role, str] = field(default_factory=dict)  # the tensors' names in the files
+    # `PeftFolder.read` fills in the fields below.
     tensors: dict[Role, Tensor] = field(default_factory=dict)
-    scaling: float = 1.0
-    row_ids: list[int] = field(default_factory=list)
+    scaling: float = 1.0  # multiplies the low-rank term
+    row_ids: list[int] = field(default_factory=list)  # the token ids that "rows" belong to
 
     @property
     def in_place(self) -> bool:
-        """Whether PEFT loads the weight into the base's own tensor, and so into any that is tied to it."""
+        """Whether PEFT loads the weight into the base's own tensor, and so into any tied to it."""
         return ".base_layer." in self.keys.get("weight", "")
 
 
 class PeftFolder:
-    """Opens the files at once, so that what is read later is what was there now."""
+    """An adapter's folder. Its files are opened at once, so replacing them later has no effect."""
 
     def __init__(self, folder: Path) -> None:
         self.config = read_json(folder / CONFIG)
@@ -85,137 +97,198 @@ class PeftFolder:
         self._tensors = Tensors(_weight_files(folder))
         self.added_tokens = _added_tokens(folder / "tokenizer.json")
 
-    def modules(self) -> Iterator[SavedModule]:
-        """Without their tensors, which `read` adds."""
-        found: dict[str, SavedModule] = {}
+    def modules(self) -> list[SavedModule]:
+        """Returns the saved modules with the keys of their tensors, but reads no tensor."""
+        modules: dict[str, SavedModule] = {}
         for key in sorted(self._tensors.names):
-            name = re.sub(
-                r"\.modules_to_save(?:\.\w+)?(?=\.)", "", key.removeprefix("base_model.model.")
-            )
-            path, role = next(
-                (match[1], role)
-                for end, role in _SUFFIXES.items()
-                if (match := re.fullmatch(f"(.*?){end}", name, re.S))
-            )
-            if (
-                other := found.setdefault(path, SavedModule(path)).keys.setdefault(role, key)
-            ) != key:
+            path, role = _parse_key(key)
+            module = modules.setdefault(path, SavedModule(path))
+            if role in module.keys:
                 raise InputError(
-                    f"Tensors {other} and {key} name the same weight. Save one adapter to a folder."
+                    f"Tensors {module.keys[role]} and {key} name the same weight. "
+                    "Save one adapter to a folder."
                 )
-        if not found:
+            module.keys[role] = key
+        if not modules:
             raise InputError(
                 "It holds no tensors. Gather a sharded model's weights before saving it."
             )
-        return iter(found.values())
+        return list(modules.values())
 
     def read(self, module: SavedModule) -> None:
+        """Fills in a module's tensors and settings, and checks that they agree."""
         for role, key in module.keys.items():
-            module.tensors[role] = tensor = self._tensors.read(key)
+            tensor = self._tensors.read(key)
             if not tensor.isfinite().all():
                 raise InputError(
-                    f"Tensor {key} holds NaN or infinity. Use a checkpoint from before training diverged."
+                    f"Tensor {key} holds NaN or infinity. "
+                    "Use a checkpoint from before training diverged."
                 )
-        if "down" in module.keys:
-            rank, alpha = (
-                self._setting(module.path, *keys)
-                for keys in (("rank", "r"), ("alpha", "lora_alpha"))
-            )
-            down, key = module.tensors["down"], module.keys["down"]
-            if down.ndim < 2 or not down.numel():
-                raise InputError(
-                    f"Tensor {key} is empty or flat. Gather a sharded model's weights before saving it."
-                )
-            if len(down) != rank:
-                raise InputError(
-                    f"Tensor {key} has rank {len(down)}, but {CONFIG} says {rank:g}. Save both together."
-                )
-            for option, (role, suffix) in _EXTRAS.items():
-                if bool(self.config.get(option)) != (role in module.keys):
-                    raise InputError(
-                        f"Tensor {key} has {'a' if role in module.keys else 'no'} {suffix} beside it, which disagrees "
-                        f"with {option} in {CONFIG}. Save both together."
-                    )
-            module.scaling = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        if "rows" in module.keys:
-            ids = self.config.get("trainable_token_indices")
-            if isinstance(
-                ids, dict
-            ):  # a tied head is saved under its own name, with the embedding's rows
-                saved = [
-                    each
-                    for end, each in ids.items()
-                    if any(f"{end}.token_" in k for k in self._tensors.names)
-                ]
-                only = saved[0] if len(saved) == 1 else None
-                ids = next((each for end, each in ids.items() if module.path.endswith(end)), only)
-            name = f"trainable_token_indices for {module.keys['rows']}"
-            module.row_ids = [checks.integer(name, each, 0) for each in checks.items(name, ids)]
+            module.tensors[role] = tensor
 
-    def _setting(self, path: str, kind: str, default: str) -> float:
-        """The first pattern that matches the path as it was saved."""
-        for pattern, value in checks.mapping(
-            f"{kind}_pattern", self.config.get(f"{kind}_pattern")
-        ).items():
+        if "down" in module.keys:
+            rank = self._setting(module.path, "rank_pattern", "r")
+            alpha = self._setting(module.path, "alpha_pattern", "lora_alpha")
+            _check_rank(module, rank)
+            self._check_optional_tensor(module, "use_dora", "magnitude", "lora_magnitude_vector")
+            self._check_optional_tensor(module, "lora_bias", "up_bias", "lora_B.bias")
+            if self.config.get("use_rslora"):
+                module.scaling = alpha / math.sqrt(rank)
+            else:
+                module.scaling = alpha / rank
+
+        if "rows" in module.keys:
+            name = f"trainable_token_indices for {module.keys['rows']}"
+            token_ids = checks.items(name, self._trainable_token_indices(module.path))
+            module.row_ids = [checks.integer(name, token_id, 0) for token_id in token_ids]
+
+    def _setting(self, path: str, pattern_option: str, default_option: str) -> float:
+        """Returns the value of the first pattern that matches a saved path, or else the default."""
+        patterns = checks.mapping(pattern_option, self.config.get(pattern_option))
+        for pattern, value in patterns.items():
             try:
-                if re.match(rf"(.*\.)?({pattern})$", path):
-                    return checks.number(f"{kind}_pattern[{pattern!r}]", value)
+                matches = re.match(rf"(.*\.)?({pattern})$", path)
             except re.error as error:
                 raise InputError(
-                    f"{kind}_pattern has a bad pattern {pattern!r} ({error}). Correct it."
+                    f"{pattern_option} has a bad pattern {pattern!r} ({error}). Correct it."
                 ) from None
-        return checks.number(default, self.config.get(default, 8))
+            if matches:
+                return checks.number(f"{pattern_option}[{pattern!r}]", value)
+        default = self.config.get(default_option, _DEFAULT_RANK_AND_ALPHA)
+        return checks.number(default_option, default)
+
+    def _check_optional_tensor(
+        self, module: SavedModule, option: str, role: Role, suffix: str
+    ) -> None:
+        """Checks that a tensor was saved if, and only if, the option that makes it is set."""
+        is_saved = role in module.keys
+        if is_saved != bool(self.config.get(option)):
+            article = "a" if is_saved else "no"
+            raise InputError(
+                f"Tensor {module.keys['down']} has {article} {suffix} beside it, which disagrees "
+                f"with {option} in {CONFIG}. Save both together."
+            )
+
+    def _trainable_token_indices(self, path: str) -> object:
+        """Returns what the config lists for a module, unchecked, or None if it lists nothing."""
+        indices = self.config.get("trainable_token_indices")
+        if not isinstance(indices, dict):
+            return indices
+        for module_suffix, token_ids in indices.items():
+            if path.endswith(module_suffix):
+                return token_ids
+
+        # A tied head is saved under its own name with the embedding's rows, but the config lists
+        # only the embedding. If just one listed module was saved, that is the embedding.
+        of_saved_modules = []
+        for module_suffix, token_ids in indices.items():
+            if any(f"{module_suffix}.token_" in key for key in self._tensors.names):
+                of_saved_modules.append(token_ids)
+        if len(of_saved_modules) == 1:
+            return of_saved_modules[0]
+        return None
 
 
-def signature(folder: Path) -> tuple[object, ...]:
-    """Changes whenever the adapter's files do. It only saves reading them again: caches go by content."""
-    found = (path.stat() for name in (CONFIG, *_WEIGHTS) if (path := folder / name).is_file())
-    return (
-        folder.resolve(),
-        *((each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found),
-    )
+class FolderSignature(NamedTuple):
+    """A value that changes whenever an adapter's files do.
+
+    It only saves reading the files again. The caches know an adapter by its content.
+    """
+
+    folder: Path
+    file_stats: tuple[tuple[int, ...], ...]
+
+
+def signature(folder: Path) -> FolderSignature:
+    file_stats = []
+    for name in (CONFIG, *_WEIGHT_FILES):
+        path = folder / name
+        if path.is_file():
+            stat = path.stat()
+            file_stats.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return FolderSignature(folder.resolve(), tuple(file_stats))
+
+
+def _parse_key(key: str) -> tuple[str, Role]:
+    """Returns the path of the module that a saved tensor belongs to, and the tensor's role."""
+    name = key.removeprefix("base_model.model.")
+    name = re.sub(r"\.modules_to_save(?:\.\w+)?(?=\.)", "", name)
+    for suffix, role in _ROLE_BY_SUFFIX.items():
+        match = re.fullmatch(f"(.*?){suffix}", name, re.DOTALL)
+        if match:
+            return match[1], role
+    return name, "weight"
+
+
+def _check_rank(module: SavedModule, rank: float) -> None:
+    down = module.tensors["down"]
+    key = module.keys["down"]
+    if down.ndim < 2 or down.numel() == 0:
+        raise InputError(
+            f"Tensor {key} is empty or flat. Gather a sharded model's weights before saving it."
+        )
+    if len(down) != rank:
+        raise InputError(
+            f"Tensor {key} has rank {len(down)}, but {CONFIG} says {rank:g}. Save both together."
+        )
 
 
 def _check_config(config: Json) -> None:
-    if config.get("peft_type", "LORA") != "LORA":
+    peft_type = config.get("peft_type", "LORA")
+    if peft_type != "LORA":
         raise InputError(
-            f"Its peft_type is {checks.show(config['peft_type'])}, not LORA. Merge it into the model."
+            f"Its peft_type is {checks.show(peft_type)}, not LORA. Merge it into the model."
         )
-    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+    init = config.get("init_lora_weights")
+    if init not in _INITS_THAT_KEEP_THE_BASE:
         raise InputError(
-            f"With init_lora_weights={checks.show(start)} it was trained on a changed base. Convert it to a plain "
-            "adapter with save_pretrained(..., path_initial_model_for_weight_conversion=...), or merge it."
+            f"With init_lora_weights={checks.show(init)} it was trained on a changed base. "
+            "Convert it to a plain adapter with "
+            "save_pretrained(..., path_initial_model_for_weight_conversion=...), or merge it."
         )
-    for key, value in config.items():
-        if value and key not in _UNDERSTOOD:
+    for option, value in config.items():
+        is_known = option in _APPLIED_OPTIONS or option in _IGNORED_OPTIONS
+        if value and not is_known:
             raise InputError(
-                f"Its option {checks.show(key)} is not supported. Merge the adapter into the model, or, if the option "
-                f"mattered only in training, remove it from {CONFIG}."
+                f"Its option {checks.show(option)} is not supported. Merge the adapter into the "
+                f"model, or, if the option mattered only in training, remove it from {CONFIG}."
             )
 
 
 def _added_tokens(path: Path) -> dict[str, int]:
-    """Parses only that list, since the whole file would keep running requests waiting."""
-    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    """Returns the ids of the added tokens in a tokenizer.json, if there is one.
+
+    It parses only that list, because parsing the whole file would keep running requests waiting.
+    """
+    if not path.is_file():
+        return {}
+    text = path.read_text(encoding="utf-8", errors="replace")
+    list_key = re.search(r'"added_tokens":\s*', text)
+    if not list_key:
+        return {}
     try:
-        start = re.search(r'"added_tokens":\s*', text)
-        tokens = json.JSONDecoder().raw_decode(text, start.end())[0] if start else []
+        tokens, _ = json.JSONDecoder().raw_decode(text, list_key.end())
         return {token["content"]: token["id"] for token in tokens}
     except (ValueError, TypeError, KeyError):
         raise InputError("Its tokenizer.json is damaged. Save it again, or remove it.") from None
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if not (folder / _WEIGHTS[0]).is_file():
+    """Returns the files to read, and refuses a folder with weights in any other file."""
+    if not (folder / _ADAPTER_WEIGHTS).is_file():
         raise CheckpointError(
-            f"It has no {_WEIGHTS[0]}. Pickles, such as adapter_model.bin, can run code and are never read: "
-            "load the adapter with PEFT and call save_pretrained(safe_serialization=True)."
+            f"It has no {_ADAPTER_WEIGHTS}. Pickles, such as adapter_model.bin, can run code and "
+            "are never read: load the adapter with PEFT and call "
+            "save_pretrained(safe_serialization=True)."
         )
-    beside_model = (folder / "config.json").is_file()
+    is_model_folder = (folder / "config.json").is_file()
     for path in sorted(folder.iterdir()):
-        known = path.name in _WEIGHTS or (beside_model and path.name.startswith("model"))
-        if path.name in _PICKLES or (path.suffix == ".safetensors" and not known):
+        belongs_to_model = is_model_folder and path.name.startswith("model")
+        if path.name in _WEIGHT_FILES or belongs_to_model:
+            continue
+        if path.name in _PICKLED_WEIGHT_FILES or path.suffix == ".safetensors":
             raise InputError(
-                f"The weights in {path.name} would be left out. Save them in {_WEIGHTS[1]}, or remove it."
+                f"The weights in {path.name} would be left out. "
+                f"Save them in {_TOWER_WEIGHTS}, or remove it."
             )
-    return [folder / name for name in _WEIGHTS if (folder / name).is_file()]
+    return [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]

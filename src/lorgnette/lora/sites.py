@@ -1,37 +1,26 @@
-"""What the layers and the adapters know of each other."""
+"""The places in a model where adapters attach. The layers register them as they are built."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from functools import cached_property
+from typing import Literal
 
 from torch import Tensor
 
-from lorgnette.checkpoints.names import Respelling
+from lorgnette.checkpoints.names import Rename
+from lorgnette.core.adapter import AdaptableLayer, WeightChange
+
+Change = WeightChange  # the name that `engine` imports
 
 Part = Literal["tower", "connector", "language model"]
-Kind = Literal[
-    "linear", "table", "plain", "bare"
-]  # the last two can only be replaced; a bare one is no module
 PARTS: tuple[Part, ...] = ("tower", "connector", "language model")
 
-
-@dataclass
-class Change:
-    """What a list of adapters makes of one site: `scale * (weight @ x + up @ down @ x) + bias`. None is unchanged.
-
-    A table counts as the map from a row's number to that row, so its `down` has a column for each of its rows.
-    """
-
-    weight: Tensor | None = None  # in the site's own shape
-    terms: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (down, up)
-    scale: Tensor | None = None
-    bias: Tensor | None = None
-
-
-class Owner(Protocol):
-    def variant(self, changes: Mapping[str, Change]) -> Any:
-        """What to use in place of its base weights, given the changes to some of its sites."""
+# A "linear" or an "embedding" site can take low-rank terms. The other two can only be replaced
+# whole: a "module" is any other module with a `weight`, such as a norm, and a "parameter" is a
+# tensor that is stored under its own name, as no module's `weight`.
+SiteKind = Literal["linear", "embedding", "module", "parameter"]
+LORA_KINDS: tuple[SiteKind, ...] = ("linear", "embedding")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,37 +29,65 @@ class Site:
 
     name: str
     part: Part
-    kind: Kind
-    shape: tuple[int, ...]
-    owner: Owner | None  # None if only other processes run it
-    read: Callable[[], Tensor]  # the base weight as it is in the checkpoint, unquantized
-    bias: Tensor | None = None
-    tied_to: str | None = None
-    stored_name: str = ""  # as the checkpoint's files spell it; empty if it is no module there
+    kind: SiteKind
+    shape: tuple[int, ...]  # of its weight
+    owner: AdaptableLayer[object] | None  # None if this process holds no weights for it
+    # These read the base model's tensors from the checkpoint, unquantized.
+    read_weight: Callable[[], Tensor]
+    read_bias: Callable[[], Tensor] | None  # None if the module has no bias
+    tied_to: str | None  # the name of the site whose weight it shares
+    stored_name: str  # what the checkpoint's files call the module; empty if it is no module there
 
-    def weight(self, change: Change) -> Tensor:
-        return self.read() if change.weight is None else change.weight
+    @property
+    def has_bias(self) -> bool:
+        return self.read_bias is not None
 
+    @cached_property
+    def base_bias(self) -> Tensor | None:
+        """The base model's bias in float32. Unlike a weight, it is small enough to keep."""
+        if self.read_bias is None:
+            return None
+        return self.read_bias().float()
 
-def variants(changes: Mapping[Site, Change]) -> Iterator[tuple[Owner, Any]]:
-    by_owner: dict[Owner, dict[str, Change]] = defaultdict(dict)
-    for site, change in changes.items():
-        if site.owner is not None:
-            by_owner[site.owner][site.name] = change
-    return ((owner, owner.variant(its_own)) for owner, its_own in by_owner.items())
+    def weight(self, change: WeightChange) -> Tensor:
+        """Returns the weight that the change brings, or else the base model's."""
+        if change.weight is None:
+            return self.read_weight()
+        return change.weight
+
+    def bias(self, change: WeightChange) -> Tensor | None:
+        """Returns the bias that the change brings, or else the base model's if it has one."""
+        if change.bias is None:
+            return self.base_bias
+        return change.bias
 
 
 @dataclass
 class Sites:
+    """All that is needed of a model to fit an adapter to it."""
+
     by_name: dict[str, Site] = field(default_factory=dict)
-    unused: list[str] = field(
-        default_factory=list
-    )  # modules that the checkpoint has but that never run
-    shared: set[str] = field(
-        default_factory=set
-    )  # names of those that other processes run, whole or in part
-    spellings: Sequence[Respelling] = ()
+    # The modules that the checkpoint has but that never run.
+    unused: set[str] = field(default_factory=set)
+    # The names of the sites that other processes run, whole or in part.
+    shared: set[str] = field(default_factory=set)
+    # These translate the names in an adapter's files into the names of the sites.
+    renames: Sequence[Rename] = ()
+    # Looks a token up in the model's tokenizer.
     token_id: Callable[[str], int | None] = lambda _: None
 
     def is_unused(self, name: str) -> bool:
+        """Tells whether a module or tensor is, or lies inside, a module that never runs."""
         return any(f"{name}.".startswith(f"{module}.") for module in self.unused)
+
+
+def variants(
+    changes: Mapping[Site, WeightChange],
+) -> Iterator[tuple[AdaptableLayer[object], object]]:
+    """Yields each layer that the changes touch with its new weights, building one at a time."""
+    by_layer: dict[AdaptableLayer[object], dict[str, WeightChange]] = defaultdict(dict)
+    for site, change in changes.items():
+        if site.owner is not None:
+            by_layer[site.owner][site.name] = change
+    for layer, layer_changes in by_layer.items():
+        yield layer, layer.variant(layer_changes)

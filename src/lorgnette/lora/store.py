@@ -1,9 +1,9 @@
-"""Loaded adapters, least recently used first, and those on their way in."""
+"""An LRU cache of loaded adapters, which also loads new ones between decoding steps."""
 
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,141 +11,171 @@ from weakref import WeakValueDictionary
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.errors import CheckpointError, InputError
-from lorgnette.lora.binding import Binding
-from lorgnette.lora.peft import PeftFolder, signature
+from lorgnette.lora.building import build_adapter
+from lorgnette.lora.matching import Matcher
+from lorgnette.lora.peft import FolderSignature, PeftFolder, signature
 from lorgnette.lora.sites import Sites
 
 log = logging.getLogger(__name__)
 
-Key = tuple[tuple[object, ...], ...]  # a signature for each folder
-_SLICE_SECONDS = 0.005
+_StackKey = tuple[FolderSignature, ...]
+_SLICE_SECONDS = 0.005  # how long loading may keep running requests waiting at each step
 
 
 @dataclass(eq=False)
-class Ticket:
-    """A claim on an adapter. Whoever holds one keeps those weights, whatever becomes of the files or the store."""
+class AdapterHandle:
+    """A request's hold on an adapter. Both fields are None while the adapter is loading.
+
+    Whoever has the handle keeps those weights, whatever becomes of the files or of the store.
+    """
 
     adapter: Adapter | None = None
     error: Exception | None = None
 
 
+Ticket = AdapterHandle  # the name that `engine` and `process` import
+
+
 class AdapterStore:
     def __init__(self, sites: Sites, capacity: int, max_rank: int) -> None:
-        self._sites, self._capacity, self._max_rank = sites, capacity, max_rank
-        self._held: OrderedDict[Key, Ticket] = OrderedDict()
-        self._alive: WeakValueDictionary[Key, Ticket] = (
-            WeakValueDictionary()
-        )  # also evicted ones still in use
-        self._loading: dict[Ticket, Generator[None, None, None]] = {}
-        self._none = Ticket(NO_ADAPTER)
+        self._sites = sites
+        self._capacity = capacity
+        self._max_rank = max_rank
+        # The loaded adapters that the store keeps, with the least recently used first.
+        self._cache: OrderedDict[_StackKey, AdapterHandle] = OrderedDict()
+        # Every handle that anyone has, also if its adapter is loading or has been evicted.
+        self._alive: WeakValueDictionary[_StackKey, AdapterHandle] = WeakValueDictionary()
+        # The work that is left for each adapter that is loading.
+        self._loading: dict[AdapterHandle, Iterator[None]] = {}
+        self._base_model = AdapterHandle(NO_ADAPTER)
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._cache)
 
     @property
     def held(self) -> set[Adapter | None]:
-        return {ticket.adapter for ticket in self._held.values()}
+        """The adapters in the cache."""
+        return {handle.adapter for handle in self._cache.values()}
 
     @property
     def pinned(self) -> int:
-        """Adapters that only requests keep alive."""
-        return len(self._alive.keys() - self._held.keys())
+        """The number of adapters that only requests keep alive."""
+        return len(self._alive.keys() - self._cache.keys())
 
-    def claim(self, folders: Sequence[Path]) -> Ticket:
-        """The adapter that stacks these, in order. If it is not ready, `work` will fill in the ticket."""
+    def claim(self, folders: Sequence[Path]) -> AdapterHandle:
+        """Returns a handle for the adapter that stacks these folders in order.
+
+        If that adapter is not loaded yet, later calls of `work` fill in the handle.
+        """
         if not folders:
-            return self._none
-        key = tuple(map(signature, folders))
-        ticket = self._alive.get(key)
-        if ticket is None or ticket.error:
-            ticket = self._alive[key] = Ticket()
-            job = self._load(folders, key, ticket)
-            self._loading[ticket] = job
-            self._advance(ticket)  # opens the files
-        elif ticket.adapter:
-            self._hold(key, ticket)
-        return ticket
+            return self._base_model
+        key = tuple(signature(folder) for folder in folders)
+        handle = self._alive.get(key)
+        if handle is None or handle.error:
+            handle = AdapterHandle()
+            self._alive[key] = handle
+            self._loading[handle] = self._load_in_steps(folders, key, handle)
+            # The first step opens the files, so that the request gets what they hold at this time.
+            self._step(handle)
+        elif handle.adapter:
+            self._keep(key, handle)
+        return handle
 
     def work(self) -> None:
-        """Loads for a few milliseconds, so that running requests are not kept waiting."""
+        """Loads for a few milliseconds only, so that running requests are not kept waiting."""
         deadline = time.perf_counter() + _SLICE_SECONDS
         while self._loading:
-            self._advance(next(iter(self._loading)))
+            oldest = next(iter(self._loading))
+            self._step(oldest)
             if time.perf_counter() > deadline:
                 break
 
     def load(self, folders: Sequence[Path]) -> Adapter:
-        ticket = self.claim(folders)
-        while ticket.adapter is None:
-            if ticket.error:
-                raise ticket.error
-            self._advance(ticket)
-        return ticket.adapter
+        """Returns the adapter that stacks these folders, loading it at once if need be."""
+        handle = self.claim(folders)
+        while handle.adapter is None:
+            if handle.error:
+                raise handle.error
+            self._step(handle)
+        return handle.adapter
 
     def forget(self, folder: Path) -> None:
-        for key in [key for key in self._alive if any(each[0] == folder.resolve() for each in key)]:
-            del self._alive[key]
-            self._held.pop(key, None)
+        """Drops every adapter that was read from this folder, so that it will be read again."""
+        folder = folder.resolve()
+        for key in list(self._alive):
+            if any(stacked.folder == folder for stacked in key):
+                self._alive.pop(key, None)
+                self._cache.pop(key, None)
 
-    def _advance(self, ticket: Ticket) -> None:
+    def _step(self, handle: AdapterHandle) -> None:
+        """Does the next piece of an adapter's loading, and leaves any error in its handle."""
         try:
-            next(self._loading[ticket])
+            next(self._loading[handle])
         except StopIteration:
-            del self._loading[ticket]
-        except BaseException as error:
-            del self._loading[ticket]
-            ticket.error = (
-                error
-                if isinstance(error, Exception)
-                else InputError("Loading the adapter was interrupted.")
-            )
-            if not isinstance(error, Exception):
-                raise
-            if isinstance(
-                error, InputError
-            ):  # its frames hold the ticket and the tensors, in a cycle
-                ticket.error = InputError(str(error))
+            del self._loading[handle]
+        except InputError as error:
+            del self._loading[handle]
+            # The error's traceback holds the handle and the tensors. Keeping the error itself in
+            # the handle would make a cycle, and so delay freeing them.
+            handle.error = InputError(str(error))
+        except Exception as error:
+            del self._loading[handle]
+            handle.error = error
+        except BaseException:
+            del self._loading[handle]
+            handle.error = InputError("Loading the adapter was interrupted.")
+            raise
 
-    def _load(
-        self, folders: Sequence[Path], key: Key, ticket: Ticket
-    ) -> Generator[None, None, None]:
-        opened = []
+    def _load_in_steps(
+        self, folders: Sequence[Path], key: _StackKey, handle: AdapterHandle
+    ) -> Iterator[None]:
+        peft_folders = []
         for folder in folders:
-            with _naming(folder):
-                opened.append(PeftFolder(folder))
+            with _errors_name_the_adapter(folder):
+                peft_folders.append(PeftFolder(folder))
         yield
-        binding = Binding(self._sites, self._max_rank)
-        for folder, saved in zip(folders, opened, strict=True):
-            with _naming(folder):
-                yield from binding.add(saved)
-                if problems := binding.findings.problems:
-                    more = (
-                        f" `lorgnette inspect` lists {len(problems) - 1} more."
-                        if len(problems) > 1
-                        else ""
-                    )
-                    raise InputError(problems[0] + more)
-        ticket.adapter = yield from binding.finish()
-        log.info("Loaded adapter %s; %s.", " + ".join(map(_label, folders)), binding.findings)
-        self._hold(key, ticket)
 
-    def _hold(self, key: Key, ticket: Ticket) -> None:
-        self._held[key] = ticket
-        self._held.move_to_end(key)
-        while len(self._held) > self._capacity:
-            self._held.popitem(last=False)
+        matcher = Matcher(self._sites, self._max_rank)
+        for folder, peft_folder in zip(folders, peft_folders, strict=True):
+            with _errors_name_the_adapter(folder):
+                yield from matcher.add(peft_folder)
+                _raise_first(matcher.report.problems)
+
+        handle.adapter = yield from build_adapter(matcher.matches, self._sites)
+        names = " + ".join(_display_name(folder) for folder in folders)
+        log.info("Loaded adapter %s; %s.", names, matcher.report)
+        self._keep(key, handle)
+
+    def _keep(self, key: _StackKey, handle: AdapterHandle) -> None:
+        """Caches an adapter as the most recently used, and evicts those beyond the capacity."""
+        self._cache[key] = handle
+        self._cache.move_to_end(key)
+        while len(self._cache) > self._capacity:
+            self._cache.popitem(last=False)
 
 
-def _label(folder: Path) -> str:
-    """The hub's cache names a folder by its commit, under the repository's name."""
+def _raise_first(problems: Sequence[str]) -> None:
+    """Raises the first of an adapter's problems, if it has any, and counts the others."""
+    if not problems:
+        return
+    message = problems[0]
+    if len(problems) > 1:
+        message += f" `lorgnette inspect` lists {len(problems) - 1} more."
+    raise InputError(message)
+
+
+def _display_name(folder: Path) -> str:
+    """Returns an adapter's hub id if it is in the hub's cache, or else its folder's name."""
+    # The cache keeps a repository's files in models--OWNER--NAME/snapshots/COMMIT.
     if folder.parent.name == "snapshots":
-        return folder.parents[1].name.removeprefix("models--").replace("--", "/")
+        repository = folder.parent.parent.name
+        return repository.removeprefix("models--").replace("--", "/")
     return folder.resolve().name
 
 
 @contextmanager
-def _naming(folder: Path) -> Generator[None, None, None]:
+def _errors_name_the_adapter(folder: Path) -> Iterator[None]:
     try:
         yield
     except (InputError, CheckpointError) as error:
-        raise InputError(f"Adapter {_label(folder)} is refused. {error}") from None
+        raise InputError(f"Adapter {_display_name(folder)} is refused. {error}") from None

@@ -3,13 +3,13 @@
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from PIL.Image import Image
 from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import Checkpoint
-from lorgnette.checkpoints.names import Respelling
+from lorgnette.checkpoints.names import Rename
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import InputError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
@@ -17,7 +17,7 @@ from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
 from lorgnette.lora.sites import Site, Sites
-from lorgnette.models.shared import DECODER
+from lorgnette.models.renames import DECODER
 
 
 class Vision(Protocol):
@@ -26,13 +26,19 @@ class Vision(Protocol):
     def encode(
         self, tiles: Sequence[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
-        """Each tile's rows. Yields after each layer, so that the engine can pause or cancel there."""
+        """Returns a matrix of features for each tile.
 
-    def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features: ...
+        It yields after each layer, so that the engine can pause or cancel the work there.
+        """
+
+    def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
+        """Joins the encoded tiles of one image into a row for each of its embedded tokens."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A family with its weights loaded."""
+
     decoder: Decoder
     vision: Vision | None
     sites: Sites  # where adapters attach
@@ -40,7 +46,7 @@ class Model:
 
 @dataclass(frozen=True)
 class PageStyle:
-    """How a model is asked to read a page, and the language it answers in."""
+    """How a model is asked to read a page, and the markup that it answers in."""
 
     prompt: str
     markup: Literal["doctags", "markdown"]
@@ -51,26 +57,46 @@ class PageStyle:
     unsure_logprob: float = -0.35
 
 
+# This is for the general-purpose models, which were trained on no prompt of their own for pages.
+MARKDOWN_PAGE = PageStyle(
+    prompt="Convert this page to Markdown. Keep all of its text, in reading order.",
+    markup="markdown",
+)
+
+
 class Family:
-    """A checkpoint as far as it is known without its weights. The defaults are those of a text-only model."""
+    """A checkpoint as far as it is known without its weights.
+
+    The defaults here are those of a model that reads text only.
+    """
 
     decoder: DecoderConfig
-    decoder_name = DECODER  # the module that holds its layers
-    placeholder: str | None = None  # stands for one image in a raw prompt
-    placeholder_token: str | None = (
-        None  # a special token that does too, where the placeholder is plain text
-    )
-    stop_tokens: Sequence[str] = ()  # end a turn, whatever the configs say
-    content_format = "auto"  # what the chat template is given: strings, lists of parts ("openai"), or what it takes
-    task_tags: frozenset[str] = frozenset()  # special tokens that users may type in a chat message
-    markup_ids: frozenset[int] = frozenset()  # special tokens that are part of the answer's text
+    # The name of the module that holds the decoder's layers.
+    decoder_name = DECODER
+    # The decoder layers before which image features are added, if they do not replace embeddings.
+    deepstack_layers: tuple[int, ...] = ()
+
+    # The text that stands for one image in a raw prompt.
+    placeholder: str | None = None
+    # A special token that also stands for an image, in a family whose placeholder is plain text.
+    placeholder_token: str | None = None
+    # The tokens that end an answer, whatever the configs say.
+    stop_tokens: Sequence[str] = ()
+    # How the chat template is given a message's content: as a "string", as a list of parts
+    # ("openai"), or in whichever of the two forms it takes ("auto").
+    content_format = "auto"
+    # The special tokens that users may type in a chat message.
+    task_tags: frozenset[str] = frozenset()
+    # The ids of the special tokens that are part of an answer's text.
+    markup_ids: frozenset[int] = frozenset()
     page: PageStyle | None = None
-    spellings: Sequence[Respelling] = ()  # from other names of its modules to ours
-    trained_as_stored = False  # whether PEFT sees the names in its files, rather than ours
-    ships_adapter = False  # whether an adapter beside its weights belongs to requests with images
-    deepstack_layers: tuple[
-        int, ...
-    ] = ()  # where features are added, if they do not replace the embeddings
+
+    # These translate other names for its modules, in checkpoints and in adapters, into ours.
+    renames: Sequence[Rename] = ()
+    # Whether PEFT sees the module names that the checkpoint's files use, rather than ours.
+    trained_as_stored = False
+    # Whether an adapter may lie beside its weights, which then applies to requests with images.
+    ships_adapter = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -81,43 +107,44 @@ class Family:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """generation_config.json comes first: SmolVLM's text config names another model's end token."""
+        """The ids of the configs' end tokens and of the `stop_tokens` that the tokenizer has."""
+        stop_ids = set(self._eos_token_ids())
+        for token in self.stop_tokens:
+            token_id = self.checkpoint.tokenizer.token_to_id(token)
+            if token_id is not None:
+                stop_ids.add(token_id)
+        return frozenset(stop_ids)
+
+    def _eos_token_ids(self) -> list[int]:
         config = self.checkpoint.config
-        generation = self.checkpoint.read("generation_config.json")
-        sources = (
-            self.checkpoint.overrides,
-            generation,
-            config,
-            config.get("text_config") or config.get("llm_config", {}),
-        )
-        ids: Any = next(
-            (
-                source["eos_token_id"]
-                for source in sources
-                if source.get("eos_token_id") is not None
-            ),
-            [],
-        )
-        named = map(self.checkpoint.tokenizer.token_to_id, self.stop_tokens)
-        return frozenset(
-            [
-                *(ids if isinstance(ids, list) else [ids]),
-                *(each for each in named if each is not None),
-            ]
-        )
+        generation_config = self.checkpoint.read("generation_config.json")
+        text_config = config.get("text_config") or config.get("llm_config", {})
+        # generation_config.json must come before config.json, because SmolVLM's text config names
+        # the end token of another model.
+        for source in (self.checkpoint.overrides, generation_config, config, text_config):
+            eos_token_id = source.get("eos_token_id")
+            if isinstance(eos_token_id, list):
+                return eos_token_id
+            if eos_token_id is not None:
+                return [eos_token_id]
+        return []
 
     @property
     def feature_width(self) -> int:
+        """The width of an image's features, with any deepstack streams side by side."""
         return self.decoder.width * max(1, len(self.deepstack_layers))
 
     def target_name(self, site: Site) -> str:
-        """What PEFT calls a module when it trains on this checkpoint."""
+        """Returns what PEFT calls a module when it trains on this checkpoint."""
         return site.stored_name if self.trained_as_stored else site.name
 
     def plan(
-        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:
-        """Lays out an image of (width, height). `options` are `mm_processor_kwargs`; unknown ones are refused."""
+        """Lays out an image of (width, height), which is one of `image_count` in its request.
+
+        `options` are the `mm_processor_kwargs`. Those that the family does not know are refused.
+        """
         raise InputError(
             f"{self.checkpoint.name} reads text only. Remove the image, or load a vision model."
         )
@@ -125,12 +152,14 @@ class Family:
     def plan_rows(self, count: int) -> ImagePlan:
         """Lays out an image of which only the number of encoded rows is known."""
         raise InputError(
-            "This model's prompt depends on an image's shape. Pass what encode_images returns, whole."
+            "This model's prompt depends on an image's shape. "
+            "Pass what encode_images returns, whole."
         )
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
-        """The tiles of an RGB image, in the order that `Vision.assemble` expects."""
+        """Returns the tiles of an RGB image, in the order that `Vision.assemble` expects."""
         raise NotImplementedError
 
     def load_vision(self, loader: Loader) -> Vision | None:
+        """Builds the tower and the connector, if the family has them."""
         return None

@@ -1,32 +1,32 @@
-"""Granite Vision 4: window Q-Formers read a SigLIP2 tower at several depths and feed several decoder layers."""
+"""Granite Vision 4.
+
+An image is cut as in LLaVA-NeXT: it is fitted, with black padding, onto the best of some canvases,
+the canvas is split into tiles, and a thumbnail comes before them. `granite_vision.py` encodes the
+tiles into streams of features, each of which is added before another layer of the decoder.
+"""
 
 import math
-import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import PIL.Image
-import torch
 from PIL.Image import Image, Resampling
-from torch import Tensor
 
-from lorgnette.checkpoints.checkpoint import Checkpoint
-from lorgnette.core.batch import Features, Routing
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json
+from lorgnette.checkpoints.names import Rename
 from lorgnette.core.errors import CheckpointError, InputError
-from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder_config import DecoderConfig, activation_named
-from lorgnette.layers.linear import Linear, Norm
+from lorgnette.core.prompt import ImagePlan, Pixels
+from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
-from lorgnette.layers.tables import Parameter
-from lorgnette.layers.vit import SIGLIP_DEFAULTS, Siglip, TowerConfig, merge_patches, patches
 from lorgnette.lora.sites import Site
-from lorgnette.models import shared
-from lorgnette.models.family import Family, PageStyle
+from lorgnette.models.family import MARKDOWN_PAGE, Family
+from lorgnette.models.granite_vision import GraniteLayout, GraniteVision, GraniteVisionConfig
 from lorgnette.models.options import require_standard_pixels, tile_count, with_options
+from lorgnette.models.renames import LLAVA_RENAMES
+from lorgnette.models.tiling import Grid, split_into_tiles, thumbnail
 
-_TOWER = "model.vision_tower"
+# Some configs, such as that of version 4.0, have these keys in place of the ones that we read.
 _OLDER_KEYS = {
     "image_token_id": "image_token_index",
     "vision_layer_to_llm_layer": "deepstack_layer_map",
@@ -35,258 +35,171 @@ _OLDER_KEYS = {
     "checkerboard_vision_layer": "spatial_vision_layer",
     "checkerboard_llm_layers": "spatial_target_layers",
 }
+_TASK_TAGS = (
+    "<chart2code>",
+    "<chart2csv>",
+    "<chart2summary>",
+    "<tables_json>",
+    "<tables_html>",
+    "<tables_otsl>",
+)
+
+
+class _Canvas(NamedTuple):
+    """A size in pixels that an image may be fitted onto. Both sides are whole tiles."""
+
+    width: int
+    height: int
+
+    @property
+    def area(self) -> int:
+        return self.width * self.height
 
 
 class Granite(Family):
     placeholder = "<image>"
-    task_tags = frozenset(
-        {
-            "<chart2code>",
-            "<chart2csv>",
-            "<chart2summary>",
-            "<tables_json>",
-            "<tables_html>",
-            "<tables_otsl>",
-        }
-    )
-    page = PageStyle(
-        "Convert this page to Markdown. Keep all of its text, in reading order.", "markdown"
-    )
+    stop_tokens = ("<|end_of_text|>",)
     content_format = "openai"  # its template indents content that comes as a plain string
+    task_tags = frozenset(_TASK_TAGS)
+    page = MARKDOWN_PAGE
     ships_adapter = True
-    spellings = (
-        *shared.DECODER_SPELLINGS,
-        (r"\.vision_tower\.vision_model\.", ".vision_tower."),
-        (r"\.shared_mlp\.input_linear\b", (".mlp.gate_proj", ".mlp.up_proj")),
-        (r"\.shared_mlp\.output_linear\b", ".mlp.down_proj"),
+    renames = (
+        *LLAVA_RENAMES,
+        Rename(r"\.vision_tower\.vision_model\.", ".vision_tower."),
+        # The decoder of version 4.0 has another name for its MLP, and fuses gate and up.
+        Rename(r"\.shared_mlp\.input_linear\b", (".mlp.gate_proj", ".mlp.up_proj")),
+        Rename(r"\.shared_mlp\.output_linear\b", ".mlp.down_proj"),
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        given = {key: value for key, value in checkpoint.config.items() if value is not None}
-        self.config = config = {
-            _OLDER_KEYS[key]: given[key] for key in _OLDER_KEYS if key in given
-        } | given
-        decoder = DecoderConfig.parse({"model_type": "granite"} | config["text_config"])
-        self.decoder = replace(
-            decoder, tied=decoder.tied or config.get("tie_word_embeddings", False)
-        )
-        self.tower = TowerConfig.parse(SIGLIP_DEFAULTS | config["vision_config"])
-        self.processor: dict[str, Any] = {
-            "resample": Resampling.BICUBIC
-        } | checkpoint.image_processor
-        require_standard_pixels(self.processor, self.tower.tile)
-        # Queries and patches along a window's side. The fraction must not be reduced.
-        rate = re.fullmatch(r"([1-9]\d*)/([1-9]\d*)", str(config["downsample_rate"]))
-        if not rate or int(rate[2]) != 2 * int(rate[1]) or self.tower.side % int(rate[2]):
-            raise CheckpointError(
-                f"downsample_rate {config['downsample_rate']} must halve whole windows. Correct it."
-            )
-        self.queries, self.window = map(int, rate.groups())
-        self.side = self.tower.side // self.window * self.queries  # rows along a tile's side
-        for key, value in ("vision_feature_select_strategy", "full"), ("spatial_stride", 2):
-            if config.get(key, value) != value:
-                raise CheckpointError(
-                    f"{key} must be {value!r}, not {config[key]!r}. Correct config.json."
-                )
-        # For each stream: its projector, the tower's depth, the corner that it samples if any, and the decoder's layer.
-        self.streams: list[tuple[str, int, int | None, int]] = [
-            (f"model.layerwise_projectors.{i}", self.tower.depth(state), None, layer)
-            for i, (state, layer) in enumerate(config["deepstack_layer_map"])
-        ]
-        if config.get("use_spatial_sampling", True):
-            depth, layers = (
-                self.tower.depth(config.get("spatial_vision_layer", -1)),
-                config["spatial_target_layers"],
-            )
-            self.streams += [
-                (f"model.spatial_projectors.{i}", depth, i, layer) for i, layer in enumerate(layers)
-            ]
-        self.deepstack_layers = layers = tuple(stream[3] for stream in self.streams)
-        if len(set(layers).intersection(range(decoder.layers))) != len(layers):
+        config = _with_current_keys(checkpoint.config)
+        self.decoder = DecoderConfig.parse({"model_type": "granite"} | config["text_config"])
+        if config.get("tie_word_embeddings"):
+            self.decoder = replace(self.decoder, tie_word_embeddings=True)
+        self.vision_config = GraniteVisionConfig.parse(config)
+        self._tile = self.vision_config.tower.tile
+        self.processor: Json = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
+        require_standard_pixels(self.processor, self._tile)
+
+        layers = tuple(stream.decoder_layer for stream in self.vision_config.streams)
+        are_distinct = len(set(layers)) == len(layers)
+        all_exist = all(layer in range(self.decoder.layers) for layer in layers)
+        if not (are_distinct and all_exist):
             raise CheckpointError(
                 f"Image features need distinct decoder layers, not {layers}. Correct config.json."
             )
-        self.newlines = config.get("use_image_newline_parameter", True)
-        self._canvases = [(width, height) for height, width in config["image_grid_pinpoints"]]
-        self._image_id = config["image_token_index"]
-        self.stop_tokens = ("<|end_of_text|>",)
+        self.deepstack_layers = layers
+
+        pinpoints = config["image_grid_pinpoints"]
+        self._canvases = [_Canvas(width, height) for height, width in pinpoints]
+        self._image_id: int = config["image_token_index"]
 
     def target_name(self, site: Site) -> str:
-        """4.0 trains its MLP fused. transformers renames the tower as it loads it."""
-        return site.stored_name if ".shared_mlp." in site.stored_name else site.name
+        """PEFT sees our names, as transformers renames the tower, but for 4.0's fused MLP."""
+        if ".shared_mlp." in site.stored_name:
+            return site.stored_name
+        return site.name
 
     def plan(
-        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:
-        """The layout is the columns and rows of tiles, then the columns and rows of padding trimmed from each edge."""
-        (width, height), tile, canvases = size, self.tower.tile, self._canvases
-        most = tile_count(
-            with_options({"max_tiles": max(w * h for w, h in canvases) // tile**2}, options),
-            "max_tiles",
-        )
-        if not (canvases := [(w, h) for w, h in canvases if w * h <= most * tile**2]):
+        """The layout holds the fields of a `GraniteLayout`."""
+        canvas = _best_canvas(size, self._allowed_canvases(options))
+        columns = canvas.width // self._tile
+        rows = canvas.height // self._tile
+
+        # The tiles' tokens form one grid, from which the tokens that show only padding are trimmed.
+        tokens_per_side = self.vision_config.tokens_per_side
+        grid_width = columns * tokens_per_side
+        grid_height = rows * tokens_per_side
+        trim_x, trim_y = _padding(size, grid_width, grid_height)
+        line_length = grid_width - 2 * trim_x
+        num_lines = grid_height - 2 * trim_y
+        if self.vision_config.newlines:
+            line_length += 1
+
+        thumbnail_tokens = tokens_per_side**2
+        plan = self.plan_rows(thumbnail_tokens + num_lines * line_length)
+        return replace(plan, layout=tuple(GraniteLayout(columns, rows, trim_x, trim_y)))
+
+    def _allowed_canvases(self, options: Mapping[str, object]) -> list[_Canvas]:
+        tile_area = self._tile**2
+        largest_area = max(canvas.area for canvas in self._canvases)
+        settings = with_options({"max_tiles": largest_area // tile_area}, options)
+        max_tiles = tile_count(settings, "max_tiles")
+        canvases = [canvas for canvas in self._canvases if canvas.area <= max_tiles * tile_area]
+        if not canvases:
             raise InputError(
-                f"mm_processor_kwargs max_tiles={most} is below this model's smallest grid. Raise it."
+                f"mm_processor_kwargs max_tiles={max_tiles} is below this model's smallest grid. "
+                "Raise it."
             )
-
-        def merit(canvas: tuple[int, int]) -> tuple[int, int]:
-            scale = min(canvas[0] / width, canvas[1] / height)
-            useful = min(int(width * scale) * int(height * scale), width * height)
-            return useful, useful - canvas[0] * canvas[1]
-
-        columns, rows = (side // tile for side in max(canvases, key=merit))
-        wide, tall, trim_x, trim_y = columns * self.side, rows * self.side, 0, 0
-        if width / height > wide / tall:
-            trim_y = (tall - int(round(height * (wide / width), 7))) // 2
-        else:
-            trim_x = (wide - int(round(width * (tall / height), 7))) // 2
-        count = self.side**2 + (tall - 2 * trim_y) * (wide - 2 * trim_x + self.newlines)
-        return replace(self.plan_rows(count), layout=(columns, rows, trim_x, trim_y))
+        return canvases
 
     def plan_rows(self, count: int) -> ImagePlan:
         return ImagePlan.of_rows(self._image_id, count)
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
-        (columns, rows, *_), tile, resample = (
-            plan.layout,
-            self.tower.tile,
-            self.processor["resample"],
-        )
-        canvas = PIL.Image.new("RGB", (columns * tile, rows * tile))
-        across, down = canvas.width / image.width, canvas.height / image.height
-        width = canvas.width if across < down else min(math.ceil(image.width * down), canvas.width)
-        height = (
-            min(math.ceil(image.height * across), canvas.height) if across < down else canvas.height
-        )
-        canvas.paste(
-            image.resize((width, height), resample),
-            ((canvas.width - width) // 2, (canvas.height - height) // 2),
-        )
-        return [
-            np.asarray(image.resize((tile, tile), resample)),
-            *shared.grid_tiles(canvas, columns, rows),
-        ]
+        layout = GraniteLayout(*plan.layout)
+        resample = self.processor["resample"]
+        canvas = _Canvas(layout.columns * self._tile, layout.rows * self._tile)
+        padded = _fit_and_pad(image, canvas, resample)
+        tiles = split_into_tiles(padded, Grid(layout.columns, layout.rows))
+        return [thumbnail(image, self._tile, resample), *tiles]
 
-    def load_vision(self, loader: Loader) -> "_Vision":
-        return _Vision(loader, self)
+    def load_vision(self, loader: Loader) -> GraniteVision:
+        return GraniteVision(loader, self.vision_config, self.processor, self.decoder.width)
 
 
-class _Projector:
-    """A Q-Former of one post-norm layer, in which a window's pooled patches query all of that window's patches."""
-
-    def __init__(self, loader: Loader, family: Granite, name: str, corner: int | None) -> None:
-        self._ops, self._family, self._corner = loader.ops, family, corner
-        width, config = family.tower.width, family.config.get("qformer_config", {})
-        layer, inner = f"{name}.qformer.encoder.layer.0", config.get("intermediate_size", 3072)
-        self._head_dim = width // config.get("num_attention_heads", width // 64)
-
-        def linear(*modules: str, inputs: int = width) -> Linear:
-            return Linear(
-                loader, {f"{layer}.{module}": width for module in modules}, inputs, bias=True
-            )
-
-        def norm(module: str) -> Norm:
-            return Norm(loader, module, width, config.get("layer_norm_eps", 1e-12), centred=True)
-
-        self.norm = Norm(loader, f"{name}.norm", width, 1e-6, centred=True)
-        self.query = Parameter(loader, f"{name}.query", 1, family.queries**2, width)
-        self.positions = Parameter(loader, f"{name}.image_positions", 1, family.window**2, width)
-        self.first_norm = norm(f"{name}.qformer.layernorm")
-        self.attentions = [
-            (
-                linear(f"{kind}.attention.query"),
-                linear(f"{kind}.attention.key", f"{kind}.attention.value"),
-                linear(f"{kind}.output.dense"),
-                norm(f"{layer}.{kind}.output.LayerNorm"),
-            )
-            for kind in ("attention", "crossattention")
-        ]
-        activation = activation_named(config.get("hidden_act", "gelu"))
-        self.up = Linear(
-            loader,
-            {f"{layer}.intermediate_query.dense": inner},
-            width,
-            bias=True,
-            activation=activation,
-        )
-        self.down = linear("output_query.dense", inputs=inner)
-        last = norm(f"{layer}.output_query.LayerNorm")
-        self.out = Linear(
-            loader, {f"{name}.out_linear": family.decoder.width}, width, bias=True, norm=last
-        )
-
-    def __call__(self, state: Tensor, routing: Routing, tiles: int) -> Tensor:
-        """The tiles' grids of (side, side, decoder width), one above another."""
-        family, width = self._family, state.shape[1]
-        across = family.tower.side // family.window
-        down, dim = across * tiles, self._head_dim
-
-        def windows(x: Tensor, side: int, added: Parameter) -> Tensor:
-            grouped: Tensor = merge_patches(x, across * side, side).unflatten(1, (-1, width))
-            return (grouped + added(routing)).flatten(0, 1)
-
-        state = self.norm(state, routing)
-        squares = merge_patches(state, family.tower.side, 2).unflatten(1, (4, width))
-        pooled = squares.mean(1) if self._corner is None else squares[:, self._corner]
-        x = self.first_norm(windows(pooled, family.queries, self.query), routing)
-        contexts = (x, windows(state, family.window, self.positions))
-        for (query, key_value, out, norm), context in zip(self.attentions, contexts, strict=True):
-            k, v = key_value(context, routing).chunk(2, dim=1)
-            y = self._ops.attention(query(x, routing), k, v, dim, dim**-0.5, segments=across * down)
-            x = norm(out(y, routing, x), routing)
-        return _join(
-            self.out(self.down(self.up(x, routing), routing, x), routing),
-            across,
-            down,
-            family.queries,
-        )
+def _with_current_keys(config: Json) -> Json:
+    """Returns the config without its nulls, and with the older keys' values under ours."""
+    config = {key: value for key, value in config.items() if value is not None}
+    for older_key, key in _OLDER_KEYS.items():
+        if older_key in config:
+            config.setdefault(key, config[older_key])
+    return config
 
 
-def _join(squares: Tensor, columns: int, rows: int, side: int) -> Tensor:
-    """Squares of `side` by `side` rows, one after another, as one grid."""
-    return (
-        squares.reshape(rows, columns, side, side, -1)
-        .transpose(1, 2)
-        .reshape(rows * side, columns * side, -1)
-    )
+def _best_canvas(size: tuple[int, int], canvases: list[_Canvas]) -> _Canvas:
+    """Returns the canvas that keeps the most of an image's pixels, and then wastes the fewest."""
+    width, height = size
+
+    def merit(canvas: _Canvas) -> tuple[int, int]:
+        scale = min(canvas.width / width, canvas.height / height)
+        scaled_area = int(width * scale) * int(height * scale)
+        kept = min(scaled_area, width * height)
+        wasted = canvas.area - kept
+        return kept, -wasted
+
+    return max(canvases, key=merit)
 
 
-class _Vision:
-    def __init__(self, loader: Loader, family: Granite) -> None:
-        self._family, self._device = family, loader.ops.device
-        self.tower = Siglip(
-            loader.of("tower"), family.tower, _TOWER, [stream[1] for stream in family.streams]
-        )
-        loader.skip(f"{_TOWER}.post_layernorm", f"{_TOWER}.head")
-        loader = loader.of("connector")
-        self.projectors = [
-            _Projector(loader, family, name, corner) for name, _, corner, _ in family.streams
-        ]
-        self.newline = (
-            Parameter(loader, "model.image_newline", family.decoder.width)
-            if family.newlines
-            else None
-        )
+def _padding(size: tuple[int, int], grid_width: int, grid_height: int) -> tuple[int, int]:
+    """Returns how many of a grid's columns and rows lie at each side of an image fitted into it.
 
-    def encode(
-        self, tiles: Sequence[Tile], routing: Routing
-    ) -> Generator[None, None, Sequence[Tensor]]:
-        """The streams lie side by side in each row."""
-        x = patches(tiles, self._family.tower.patch, self._family.processor, self._device)
-        states = yield from self.tower(x, routing, len(tiles))
-        streams = []
-        for projector, state in zip(self.projectors, states, strict=True):
-            streams.append(projector(state, routing, len(tiles)))
-            yield
-        return torch.cat(streams, dim=2).flatten(0, 1).chunk(len(tiles))
+    Like transformers, it rounds to seven decimals before it truncates, so that a float's error
+    does not cost a whole row.
+    """
+    width, height = size
+    if width / height > grid_width / grid_height:
+        image_height = int(round(height * (grid_width / width), 7))
+        return 0, (grid_height - image_height) // 2
+    image_width = int(round(width * (grid_height / height), 7))
+    return (grid_width - image_width) // 2, 0
 
-    def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
-        columns, rows, trim_x, trim_y = plan.layout
-        grid = _join(torch.cat(list(tiles[1:])), columns, rows, self._family.side)
-        grid = grid[trim_y : grid.shape[0] - trim_y, trim_x : grid.shape[1] - trim_x]
-        if self.newline:
-            grid = torch.cat(
-                [grid, self.newline(routing).repeat(len(grid), 1, len(self.projectors))], dim=1
-            )
-        return Features.of(torch.cat([tiles[0], grid.flatten(0, 1)]), self._family.deepstack_layers)
+
+def _fit_and_pad(image: Image, canvas: _Canvas, resample: Resampling) -> Image:
+    """Scales an image to the largest size that fits a black canvas, and centres it there."""
+    width_scale = canvas.width / image.width
+    height_scale = canvas.height / image.height
+    if width_scale < height_scale:
+        width = canvas.width
+        height = min(math.ceil(image.height * width_scale), canvas.height)
+    else:
+        width = min(math.ceil(image.width * height_scale), canvas.width)
+        height = canvas.height
+    left = (canvas.width - width) // 2
+    top = (canvas.height - height) // 2
+    padded = PIL.Image.new("RGB", (canvas.width, canvas.height))
+    padded.paste(image.resize((width, height), resample), (left, top))
+    return padded

@@ -1,28 +1,36 @@
-"""Idefics3 (granite-docling, SmolVLM): a SigLIP tower over a grid of tiles, a pixel shuffle and a Llama decoder."""
+"""Idefics3, the family of granite-docling and SmolVLM.
+
+An image is stretched to a grid of tiles, and a thumbnail of it follows them. A SigLIP tower encodes
+each tile, a pixel shuffle merges squares of patches, and one projection leads to a Llama decoder.
+"""
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json
+from lorgnette.checkpoints.names import Rename
+from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
 from lorgnette.layers.decoder_config import DecoderConfig
-from lorgnette.layers.linear import Linear, Norm
+from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
-from lorgnette.layers.vit import Siglip, TowerConfig, merge_patches, patches
+from lorgnette.layers.norm import LayerNorm
+from lorgnette.layers.patches import merge_patches, patchify
+from lorgnette.layers.siglip import Siglip
+from lorgnette.layers.vit import TowerConfig
 from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, longest_edge, require_standard_pixels, with_options
-from lorgnette.models.shared import grid_tiles
+from lorgnette.models.tiling import ONE_TILE, Grid, resize_to_grid, split_into_tiles, thumbnail
 from lorgnette.ops.interface import NumberFormat
 
-_TOWER_DEFAULTS = {
+# The defaults of transformers' classes, which the checkpoint's files may leave out.
+_TOWER_DEFAULTS: Json = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,
@@ -32,149 +40,180 @@ _TOWER_DEFAULTS = {
     "layer_norm_eps": 1e-6,
     "hidden_act": "gelu_pytorch_tanh",
 }
-_PROCESSOR_DEFAULTS: dict[str, Any] = {
+_PROCESSOR_DEFAULTS: Json = {
     "size": {"longest_edge": 1456},
     "do_image_splitting": True,
     "resample": Resampling.LANCZOS,
-    "image_mean": (0.5,) * 3,
-    "image_std": (0.5,) * 3,
+    "image_mean": (0.5, 0.5, 0.5),
+    "image_std": (0.5, 0.5, 0.5),
 }
-# The width and depth of the tower whose real weights passed the quality gate in the fast number format.
-_GATED_TOWER = (768, 12)
-_FAKE, _GLOBAL = "<fake_token_around_image>", "<global-img>"
-_CONTROL = (
-    "<|",
-    "<row_",
-    "<image>",
-    _FAKE,
-    _GLOBAL,
-)  # granite-docling's other special tokens are DocTags
+_MAX_LONGEST_EDGE = 4096  # transformers' processor scales no image beyond this
+
+# Any tower of this width and this many layers gets the fast number format. The rule goes by shape
+# alone, so it covers granite-docling, SmolVLM-256M and every fine-tune of either, although only
+# granite-docling's weights have been through the quality gate.
+_FAST_TOWER_WIDTH = 768
+_FAST_TOWER_LAYERS = 12
+
+_IMAGE = "<image>"
+_AROUND_IMAGE = "<fake_token_around_image>"
+_GLOBAL_IMAGE = "<global-img>"
+# The added tokens that begin like this lay out a prompt. granite-docling's others are DocTags.
+_CONTROL_TOKEN_PREFIXES = ("<|", "<row_", _IMAGE, _AROUND_IMAGE, _GLOBAL_IMAGE)
 
 
 class Idefics3(Family):
-    placeholder = "<image>"
+    placeholder = _IMAGE
     decoder_name = "model.text_model"
-    spellings = (
-        (
-            r"^(?:model\.)?(?=(?:layers|embed_tokens|norm)\b)",
-            "model.text_model.",
-        ),  # the decoder, trained alone
-        (r"^(?=vision_model|connector|text_model)", "model."),
+    renames = (
+        # An adapter may have been trained on the decoder alone, or on the model without its head.
+        Rename(r"^(?:model\.)?(?=(?:layers|embed_tokens|norm)\b)", "model.text_model."),
+        Rename(r"^(?=vision_model|connector|text_model)", "model."),
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = checkpoint.config
-        decoder = DecoderConfig.parse(config["text_config"])
-        self.decoder = replace(
-            decoder, tied=decoder.tied or config.get("tie_word_embeddings", False)
-        )
+        self.decoder = DecoderConfig.parse(config["text_config"])
+        if config.get("tie_word_embeddings"):
+            self.decoder = replace(self.decoder, tie_word_embeddings=True)
         self.tower = TowerConfig.parse(_TOWER_DEFAULTS | config["vision_config"])
-        self.shuffle = config.get("scale_factor", 2)
+        self.scale_factor = config.get("scale_factor", 2)  # the side of the pixel shuffle's squares
+
         self.processor = _PROCESSOR_DEFAULTS | checkpoint.image_processor
         require_standard_pixels(self.processor)
-        rows = (self.tower.side // self.shuffle) ** 2
-        stated = self.processor | checkpoint.read("processor_config.json")
-        for key, value in (
-            ("max_image_size", {"longest_edge": self.tower.tile}),
-            ("image_seq_len", rows),
-        ):
-            if stated.get(key, value) != value:
-                raise CheckpointError(
-                    f"The processor's {key} is {stated[key]}, but the tower needs {value}. Set that."
-                )
-        self._one_tile = "<image>" * rows
-        self._image_id = checkpoint.token_id("<image>")
-        added = {
-            token.content: i for i, token in checkpoint.tokenizer.get_added_tokens_decoder().items()
-        }
-        if "<doctag>" in added:
+        self._tokens_per_tile: int = (self.tower.side // self.scale_factor) ** 2
+        self._check_processor_fits_tower()
+        self._image_id = checkpoint.token_id(_IMAGE)
+
+        added_tokens = checkpoint.tokenizer.get_added_tokens_decoder()
+        added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
+        if "<doctag>" in added_ids:
             self.page = PageStyle("Convert this page to docling.", "doctags")
             self.task_tags = frozenset({"<chart>", "<formula>", "<code>", "<otsl>"})
-            self.markup_ids = frozenset(
-                i for token, i in added.items() if not token.startswith(_CONTROL)
-            )
+            doctags = [text for text in added_ids if not text.startswith(_CONTROL_TOKEN_PREFIXES)]
+            self.markup_ids = frozenset(added_ids[text] for text in doctags)
         else:
             self.page = PageStyle("Transcribe the text on this page.", "markdown")
 
-    def plan(
-        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
-    ) -> ImagePlan:
-        """The layout is the size after the first resize, then the columns and rows of tiles."""
-        settings = with_options(
-            {key: self.processor[key] for key in ("size", "do_image_splitting")}, options
-        )
-        tile = self.tower.tile
-        width, height = _fit(size, longest_edge(settings, 4096))
-        if size[0] >= size[1]:  # the short side is made even, and a square's height counts as short
-            height = max(1, height + height % 2)
-        else:
-            width = max(1, width + width % 2)
-        columns = rows = 1
-        if flag(settings, "do_image_splitting"):
-            whole_tiles = _fit((width, height), -(-max(width, height) // tile) * tile)
-            columns, rows = (max(1, -(-side // tile)) for side in whole_tiles)
+    def _check_processor_fits_tower(self) -> None:
+        stated = self.processor | self.checkpoint.read("processor_config.json")
+        needed = {
+            "max_image_size": {"longest_edge": self.tower.tile},
+            "image_seq_len": self._tokens_per_tile,
+        }
+        for key, value in needed.items():
+            if key in stated and stated[key] != value:
+                raise CheckpointError(
+                    f"The processor's {key} is {stated[key]}, but the tower needs {value}. "
+                    "Set that."
+                )
 
-        one_tile = self._one_tile
-        text = f"{_FAKE}{_GLOBAL}{one_tile}{_FAKE}"
-        if columns * rows > 1:
-            lines = (
-                "".join(f"{_FAKE}<row_{r + 1}_col_{c + 1}>{one_tile}" for c in range(columns))
-                for r in range(rows)
-            )
-            text = "\n".join(lines) + "\n\n" + text
+    def plan(
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
+    ) -> ImagePlan:
+        """The layout is the width and height after the first resize, and then the grid."""
+        defaults = {key: self.processor[key] for key in ("size", "do_image_splitting")}
+        settings = with_options(defaults, options)
+        width, height = _first_resize(size, longest_edge(settings, _MAX_LONGEST_EDGE))
+        grid = ONE_TILE
+        if flag(settings, "do_image_splitting"):
+            grid = self._grid(width, height)
+
+        text = self._image_text(grid)
         tokens = self.checkpoint.tokenizer.encode(text, add_special_tokens=False).ids
-        embedded = tuple(i for i, token in enumerate(tokens) if token == self._image_id)
-        return ImagePlan((width, height, columns, rows), tuple(tokens), embedded)
+        embedded = [index for index, token in enumerate(tokens) if token == self._image_id]
+        layout = (width, height, grid.columns, grid.rows)
+        return ImagePlan(layout, tuple(tokens), tuple(embedded))
+
+    def _grid(self, width: int, height: int) -> Grid:
+        """Scales the long side up to whole tiles, and then rounds the short side up to them."""
+        tile = self.tower.tile
+        long_side = ceil_div(max(width, height), tile) * tile
+        width, height = _scale_long_side((width, height), long_side)
+        return Grid(columns=max(1, ceil_div(width, tile)), rows=max(1, ceil_div(height, tile)))
+
+    def _image_text(self, grid: Grid) -> str:
+        """Returns an image's text in a prompt: its tiles row by row, then its thumbnail."""
+        tile_tokens = _IMAGE * self._tokens_per_tile
+        text = ""
+        if grid.num_tiles > 1:
+            for row in range(1, grid.rows + 1):
+                for column in range(1, grid.columns + 1):
+                    text += f"{_AROUND_IMAGE}<row_{row}_col_{column}>{tile_tokens}"
+                text += "\n"
+            text += "\n"
+        return f"{text}{_AROUND_IMAGE}{_GLOBAL_IMAGE}{tile_tokens}{_AROUND_IMAGE}"
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
         width, height, columns, rows = plan.layout
-        tile, resample = self.tower.tile, self.processor["resample"]
-        image = image.resize((width, height), resample).resize(
-            (columns * tile, rows * tile), resample
-        )
-        tiles = grid_tiles(image, columns, rows)
-        return (
-            tiles if len(tiles) == 1 else [*tiles, np.asarray(image.resize((tile, tile), resample))]
-        )
+        grid = Grid(columns, rows)
+        resample = self.processor["resample"]
+        # The authors resize twice, and one resize would give other pixels.
+        image = image.resize((width, height), resample)
+        image = resize_to_grid(image, grid, self.tower.tile, resample)
+        tiles = split_into_tiles(image, grid)
+        if grid.num_tiles > 1:
+            tiles.append(thumbnail(image, self.tower.tile, resample))
+        return tiles
 
     def load_vision(self, loader: Loader) -> "_Vision":
         return _Vision(loader, self)
 
 
-def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """Scales the long side to `edge`, truncating through the float ratio exactly as the model's authors do."""
-    ratio = size[0] / size[1]
-    return (edge, int(edge / ratio)) if size[0] >= size[1] else (int(edge * ratio), edge)
+def _first_resize(size: tuple[int, int], long_side: int) -> tuple[int, int]:
+    """Scales the long side and makes the short side even. A square's height counts as short."""
+    width, height = _scale_long_side(size, long_side)
+    original_width, original_height = size
+    if original_width >= original_height:
+        return width, max(1, height + height % 2)
+    return max(1, width + width % 2), height
+
+
+def _scale_long_side(size: tuple[int, int], long_side: int) -> tuple[int, int]:
+    """Scales a size. It goes through the ratio as a float and truncates, as the authors do."""
+    width, height = size
+    aspect_ratio = width / height
+    if width >= height:
+        return long_side, int(long_side / aspect_ratio)
+    return int(long_side * aspect_ratio), long_side
+
+
+def _number_format(tower: TowerConfig) -> NumberFormat:
+    if tower.width == _FAST_TOWER_WIDTH and tower.layers == _FAST_TOWER_LAYERS:
+        return NumberFormat.FAST
+    return NumberFormat.CAREFUL
 
 
 class _Vision:
     def __init__(self, loader: Loader, family: Idefics3) -> None:
-        self._family, self._device, config = family, loader.ops.device, family.tower
-        loader = loader.of("tower")
+        self._family = family
+        self._device = loader.ops.device
+        tower = family.tower
+        tower_loader = loader.of("tower")
         self.tower = Siglip(
-            loader,
-            config,
-            "model.vision_model",
-            number_format=NumberFormat.FAST
-            if (config.width, config.layers) == _GATED_TOWER
-            else NumberFormat.CAREFUL,
+            tower_loader, tower, "model.vision_model", number_format=_number_format(tower)
         )
-        self.norm = Norm(
-            loader, "model.vision_model.post_layernorm", config.width, config.eps, centred=True
+        self.post_layernorm = LayerNorm(
+            tower_loader, "model.vision_model.post_layernorm", tower.width, tower.eps
         )
-        outputs = {"model.connector.modality_projection.proj": family.decoder.width}
-        self.connector = Linear(loader.of("connector"), outputs, config.width * family.shuffle**2)
+        self.connector = Linear(
+            loader.of("connector"),
+            {"model.connector.modality_projection.proj": family.decoder.width},
+            tower.width * family.scale_factor**2,
+        )
 
     def encode(
         self, tiles: Sequence[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
-        config, processor = self._family.tower, self._family.processor
-        (x,) = yield from self.tower(
-            patches(tiles, config.patch, processor, self._device), routing, len(tiles)
-        )
-        x = merge_patches(self.norm(x, routing), config.side, self._family.shuffle)
-        return self.connector(x, routing).chunk(len(tiles))
+        family = self._family
+        (hidden_states,) = yield from self.tower(self._patches(tiles), routing, len(tiles))
+        hidden_states = self.post_layernorm(hidden_states, routing)
+        hidden_states = merge_patches(hidden_states, family.tower.side, family.scale_factor)
+        return self.connector(hidden_states, routing).chunk(len(tiles))
+
+    def _patches(self, tiles: Sequence[Tile]) -> Tensor:
+        return patchify(tiles, self._family.tower.patch, self._family.processor, self._device)
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         return Features(torch.cat(list(tiles)))

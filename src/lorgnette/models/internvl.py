@@ -1,306 +1,254 @@
-"""InternVL and H2OVL-Mississippi: InternViT over dynamic tiles, a pixel shuffle and a two-layer MLP.
+"""InternVL and H2OVL-Mississippi.
 
-Our names are those of transformers' class. The original layout fuses q, k and v, and formats prompts in code.
+An image is stretched to the grid of tiles that is nearest to its shape, and a thumbnail follows the
+tiles. `internvl_vision.py` encodes them.
+
+Checkpoints come in two layouts: the authors' original one, and transformers', whose hub ids end in
+-hf. Our module names are transformers'. The original layout fuses q, k and v, and ships neither an
+image processor nor the chat template that its authors use.
 """
 
 import logging
-from collections.abc import Generator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-import torch
 from PIL.Image import Image, Resampling
-from torch import Tensor
-from torch.nn import functional
 
-from lorgnette.checkpoints.checkpoint import Checkpoint
-from lorgnette.core.batch import Features, Routing
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json
+from lorgnette.checkpoints.names import Rename
 from lorgnette.core.errors import CheckpointError, InputError
-from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder_config import DecoderConfig, activation_named
-from lorgnette.layers.linear import Linear, Norm
+from lorgnette.core.prompt import ImagePlan, Pixels
+from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
-from lorgnette.layers.tables import Parameter
-from lorgnette.layers.vit import Block, Tower, TowerConfig, merge_patches, patches
-from lorgnette.models import shared
-from lorgnette.models.family import Family, PageStyle
+from lorgnette.models.family import MARKDOWN_PAGE, Family
+from lorgnette.models.internvl_vision import CONNECTOR, TOWER, InternVLVision, InternVLVisionConfig
 from lorgnette.models.options import flag, require_standard_pixels, tile_count, with_options
+from lorgnette.models.renames import LLAVA_RENAMES, SPLIT_QKV
+from lorgnette.models.templates import CHATML_MESSAGE, chat_template
+from lorgnette.models.tiling import ONE_TILE, Grid, resize_to_grid, split_into_tiles
 
 log = logging.getLogger(__name__)
 
-_TOWER, _CONNECTOR = "model.vision_tower", "model.multi_modal_projector"
-_TOWER_DEFAULTS = {
-    "image_size": 448,
-    "patch_size": 14,
-    "layer_norm_eps": 1e-6,
-    "hidden_act": "gelu",
-}
-_PIXELS = {
+_EMBEDDINGS = f"{TOWER}.embeddings"
+_ORIGINAL_RENAMES = (
+    Rename(r"^mlp1\.0\b", f"{CONNECTOR}.layer_norm"),
+    Rename(r"^mlp1\.1\b", f"{CONNECTOR}.linear_1"),
+    Rename(r"^mlp1\.3\b", f"{CONNECTOR}.linear_2"),
+    Rename(r"^vision_model\.encoder\.layers\b", f"{TOWER}.encoder.layer"),
+    Rename(r"^vision_model\.embeddings\.class_embedding", f"{_EMBEDDINGS}.cls_token"),
+    Rename(r"^vision_model\.embeddings\.position_embedding", f"{_EMBEDDINGS}.position_embeddings"),
+    Rename(
+        r"^vision_model\.embeddings\.patch_embedding", f"{_EMBEDDINGS}.patch_embeddings.projection"
+    ),
+    SPLIT_QKV,
+    Rename(r"\.attn\.proj\b", ".attention.projection_layer"),
+    Rename(r"\.attn\.", ".attention."),
+    Rename(r"\.norm1\b", ".layernorm_before"),
+    Rename(r"\.norm2\b", ".layernorm_after"),
+    Rename(r"\.ls([12])$", r".lambda_\1"),
+)
+
+# The authors' code normalizes by ImageNet's statistics.
+_PROCESSOR_DEFAULTS: Json = {
     "image_mean": (0.485, 0.456, 0.406),
     "image_std": (0.229, 0.224, 0.225),
     "resample": Resampling.BICUBIC,
 }
-_HF_OPTIONS = {
+# The authors' tiling settings with their defaults. What they call a patch here is a tile.
+_ORIGINAL_TILING: Json = {
+    "min_dynamic_patch": 1,
+    "dynamic_image_size": False,
+    "use_thumbnail": False,
+    "use_msac": False,
+    "max_dynamic_patch": 6,
+}
+# `mm_processor_kwargs` may also give those settings under transformers' names.
+_ORIGINAL_OPTION_NAMES = {
     "min_patches": "min_dynamic_patch",
     "max_patches": "max_dynamic_patch",
     "crop_to_patches": "dynamic_image_size",
 }
-_SYSTEM = "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"  # noqa: RUF001
-_H2O_TURN = "{{ '<|prompt|>' if role == 'user' else '<|answer|>' }}{{ text | trim }}<|end|>"
+_MSAC_MIN_TILES = 3  # the fewest tiles that H2OVL's authors allow MSAC's second grid
 
-Grid = tuple[int, int]  # columns, rows
+_INTERNVL_SYSTEM = (
+    "你是书生·万象，英文名是InternVL，"  # noqa: RUF001
+    "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+)
+_H2OVL_MESSAGE = "{{ '<|prompt|>' if role == 'user' else '<|answer|>' }}{{ text | trim }}<|end|>"
 
 
 class InternVL(Family):
     placeholder = "<image>"
     placeholder_token = "<IMG_CONTEXT>"
-    page = PageStyle(
-        "Convert this page to Markdown. Keep all of its text, in reading order.", "markdown"
-    )
-    spellings = (
-        (r"^mlp1\.0\b", f"{_CONNECTOR}.layer_norm"),
-        (r"^mlp1\.1\b", f"{_CONNECTOR}.linear_1"),
-        (r"^mlp1\.3\b", f"{_CONNECTOR}.linear_2"),
-        (r"^vision_model\.encoder\.layers\b", f"{_TOWER}.encoder.layer"),
-        (r"^vision_model\.embeddings\.class_embedding", f"{_TOWER}.embeddings.cls_token"),
-        (
-            r"^vision_model\.embeddings\.position_embedding",
-            f"{_TOWER}.embeddings.position_embeddings",
-        ),
-        (
-            r"^vision_model\.embeddings\.patch_embedding",
-            f"{_TOWER}.embeddings.patch_embeddings.projection",
-        ),
-        (r"\.attn\.qkv\b", shared.split_qkv(".attention")),
-        (r"\.attn\.proj\b", ".attention.projection_layer"),
-        (r"\.attn\.", ".attention."),
-        (r"\.norm1\b", ".layernorm_before"),
-        (r"\.norm2\b", ".layernorm_after"),
-        (r"\.ls([12])$", r".lambda_\1"),
-        *shared.DECODER_SPELLINGS,
-    )
+    page = MARKDOWN_PAGE
+    renames = (*_ORIGINAL_RENAMES, *LLAVA_RENAMES)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        config, vision = checkpoint.config, checkpoint.config["vision_config"]
-        self.trained_as_stored = original = "llm_config" in config
-        self.decoder = DecoderConfig.parse(config["llm_config" if original else "text_config"])
-        self.tower = TowerConfig.parse(_TOWER_DEFAULTS | vision)
-        self.shuffle = round(1 / config.get("downsample_ratio", 0.5))
-        self.tiling: dict[str, Any] = {
-            "min_dynamic_patch": 1,
+        config = checkpoint.config
+        self.original_layout = "llm_config" in config
+        # An original checkpoint is trained with its authors' code, which uses the files' names.
+        self.trained_as_stored = self.original_layout
+        if self.original_layout:
+            self._parse_original_layout(config)
+        else:
+            self._parse_hf_layout(config)
+
+        self._start_id = checkpoint.token_id("<img>")
+        self._context_id = checkpoint.token_id("<IMG_CONTEXT>")
+        self._end_id = checkpoint.token_id("</img>")
+        if config.get("template") == "h2ogpt2":
+            self.stop_tokens = ("<|end|>",)
+        else:
+            self.stop_tokens = ("<|im_end|>",)
+
+    def _parse_original_layout(self, config: Json) -> None:
+        self.decoder = DecoderConfig.parse(config["llm_config"])
+        self.vision_config = InternVLVisionConfig.parse(config, original_layout=True)
+        if config.get("use_backbone_lora") or config.get("use_llm_lora"):
+            raise CheckpointError(
+                "use_backbone_lora or use_llm_lora is set, so the LoRA is unmerged. Merge it."
+            )
+        if config.get("pad2square"):
+            raise CheckpointError("pad2square is not supported. Use a model that tiles its images.")
+        self.processor = _PROCESSOR_DEFAULTS
+        stated = {key: config[key] for key in _ORIGINAL_TILING if config.get(key) is not None}
+        self._tiling = _ORIGINAL_TILING | stated
+
+    def _parse_hf_layout(self, config: Json) -> None:
+        self.decoder = DecoderConfig.parse(config["text_config"])
+        if config.get("tie_word_embeddings", True):
+            self.decoder = replace(self.decoder, tie_word_embeddings=True)
+        self.vision_config = InternVLVisionConfig.parse(config, original_layout=False)
+        if config.get("vision_feature_select_strategy", "default") != "default":
+            raise CheckpointError(
+                "vision_feature_select_strategy must be 'default'. Correct config.json."
+            )
+        self.processor = _PROCESSOR_DEFAULTS | self.checkpoint.image_processor
+        require_standard_pixels(self.processor)
+        self._tiling = {
+            "min_dynamic_patch": self.processor.get("min_patches", 1),
+            # The file says that crop_to_patches is off, but transformers' processor overrides it.
             "dynamic_image_size": True,
             "use_thumbnail": True,
             "use_msac": False,
+            "max_dynamic_patch": self.processor.get("max_patches", 12),
         }
-        if original:
-            h2ovl = config.get("model_type") == "h2ovl_chat"
-            if config.get("use_backbone_lora") or config.get("use_llm_lora"):
-                raise CheckpointError(
-                    "use_backbone_lora or use_llm_lora is set, so the LoRA is unmerged. Merge it."
-                )
-            if config.get("pad2square"):
-                raise CheckpointError(
-                    "pad2square is not supported. Use a model that tiles its images."
-                )
-            self.processor: dict[str, Any] = _PIXELS
-            self.tiling |= {
-                "max_dynamic_patch": 6,
-                "dynamic_image_size": False,
-                "use_thumbnail": False,
-            }
-            self.tiling |= {key: config[key] for key in self.tiling if config.get(key) is not None}
-            self.depth = self.tower.depth(config.get("select_layer", -4 if h2ovl else -1))
-            self.by_columns = config.get("ps_version", "v1") == "v1"
-        else:
-            self.decoder = replace(
-                self.decoder, tied=self.decoder.tied or config.get("tie_word_embeddings", True)
-            )
-            self.processor = _PIXELS | checkpoint.image_processor
-            require_standard_pixels(self.processor)
-            # The file says crop_to_patches is off, but transformers' processor always turns it on.
-            self.tiling["min_dynamic_patch"] = self.processor.get("min_patches", 1)
-            self.tiling["max_dynamic_patch"] = self.processor.get("max_patches", 12)
-            self.depth, self.by_columns = (
-                self.tower.depth(config.get("vision_feature_layer", -1)),
-                False,
-            )
-            if config.get("vision_feature_select_strategy", "default") != "default":
-                raise CheckpointError(
-                    "vision_feature_select_strategy must be 'default'. Correct config.json."
-                )
-        self.tile = config.get("force_image_size") or self.tower.tile
-        self._rows = (self.tile // self.tower.patch // self.shuffle) ** 2
-        self._ids = [checkpoint.token_id(token) for token in ("<img>", "<IMG_CONTEXT>", "</img>")]
-        self.stop_tokens = ("<|end|>",) if config.get("template") == "h2ogpt2" else ("<|im_end|>",)
 
     @property
     def chat_template(self) -> str | None:
         config = self.checkpoint.config
-        if config.get("template") == "h2ogpt2":
-            return shared.chat_template(_H2O_TURN)
-        if config.get("template") == "internvl2_5":
-            return shared.chat_template(
-                shared.CHATML_TURN, system=config.get("system_message") or _SYSTEM
-            )
-        if self.trained_as_stored:
-            log.warning(
-                "Template %r is unknown, so the tokenizer's own is used.", config.get("template")
-            )
+        template_name = config.get("template")
+        if template_name == "h2ogpt2":
+            return chat_template(_H2OVL_MESSAGE)
+        if template_name == "internvl2_5":
+            system = config.get("system_message") or _INTERNVL_SYSTEM
+            return chat_template(CHATML_MESSAGE, default_system=system)
+        if self.original_layout:
+            log.warning("Template %r is unknown, so the tokenizer's own is used.", template_name)
         return super().chat_template
 
     def plan(
-        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:
-        """The layout is the columns and rows of each pass. The thumbnail is a last pass of one tile."""
-        settings = with_options(
-            self.tiling, {_HF_OPTIONS.get(key, key): value for key, value in options.items()}
-        )
-        fewest, most = (
-            tile_count(settings, "min_dynamic_patch"),
-            tile_count(settings, "max_dynamic_patch"),
-        )
-        if fewest > most:
+        """The layout is the columns and rows of each grid. A thumbnail is a grid of one tile."""
+        options = {_ORIGINAL_OPTION_NAMES.get(key, key): value for key, value in options.items()}
+        settings = with_options(self._tiling, options)
+        min_tiles = tile_count(settings, "min_dynamic_patch")
+        max_tiles = tile_count(settings, "max_dynamic_patch")
+        if min_tiles > max_tiles:
             raise InputError(
-                f"mm_processor_kwargs min_dynamic_patch is {fewest}, above max_dynamic_patch. Lower it."
+                f"mm_processor_kwargs min_dynamic_patch is {min_tiles}, above max_dynamic_patch. "
+                "Lower it."
             )
-        thumbnail, msac = flag(settings, "use_thumbnail"), flag(settings, "use_msac")
+        use_thumbnail = flag(settings, "use_thumbnail")
+        use_msac = flag(settings, "use_msac")
         if not flag(settings, "dynamic_image_size"):
-            fewest = most = 1
-        if msac and image_count == 1:
-            first = self._closest(size, _grids(1, most))
-            second = self._closest(
-                size, [g for g in _grids(3, most) if first[0] % g[0] and first[1] % g[1]]
-            )
-            passes = [*(grid for grid in (second, first) if grid != (1, 1)), (1, 1)]
+            min_tiles = 1
+            max_tiles = 1
+
+        if use_msac and image_count == 1:
+            grids = self._msac_grids(size, max_tiles)
         else:
-            first = self._closest(size, _grids(fewest, most))
-            passes = [first, (1, 1)] if thumbnail and first != (1, 1) else [first]
-        plan = self.plan_rows(sum(columns * rows for columns, rows in passes) * self._rows)
-        return replace(plan, layout=tuple(side for grid in passes for side in grid))
+            grids = [self._closest_grid(size, _all_grids(min_tiles, max_tiles))]
+            if use_thumbnail and grids[0] != ONE_TILE:
+                grids.append(ONE_TILE)
+
+        num_tiles = sum(grid.num_tiles for grid in grids)
+        plan = self.plan_rows(num_tiles * self.vision_config.tokens_per_tile)
+        return replace(plan, layout=_layout_of(grids))
 
     def plan_rows(self, count: int) -> ImagePlan:
-        if count % self._rows:
+        tokens_per_tile = self.vision_config.tokens_per_tile
+        if count % tokens_per_tile != 0:
             raise InputError(
-                f"Image embeddings must have {self._rows} rows for each tile, got {count}."
+                f"Image embeddings must have {tokens_per_tile} rows for each tile, got {count}."
             )
-        start, context, end = self._ids
-        return ImagePlan((), (start, *[context] * count, end), tuple(range(1, count + 1)))
+        context = [self._context_id] * count
+        tokens = (self._start_id, *context, self._end_id)
+        return ImagePlan(layout=(), tokens=tokens, embedded=tuple(range(1, count + 1)))
 
-    def _closest(self, size: tuple[int, int], grids: Sequence[Grid]) -> Grid:
-        """The grid nearest in shape. Of equals, a larger one wins if the image fills over half of it."""
-        best, least = (1, 1), float("inf")
-        for columns, rows in grids:
-            gap = abs(size[0] / size[1] - columns / rows)
-            if gap < least or (
-                gap == least and size[0] * size[1] > self.tile**2 * columns * rows / 2
-            ):
-                best, least = (columns, rows), gap
-        return best
+    def _msac_grids(self, size: tuple[int, int], max_tiles: int) -> list[Grid]:
+        """Returns the grids of H2OVL's multi-scale adaptive cropping (MSAC).
+
+        Before the usual grid comes a second one whose columns and rows do not divide the usual
+        grid's, so that it cuts the image in other places. The thumbnail is always last.
+        """
+        usual = self._closest_grid(size, _all_grids(1, max_tiles))
+        unaligned = []
+        for grid in _all_grids(_MSAC_MIN_TILES, max_tiles):
+            if usual.columns % grid.columns != 0 and usual.rows % grid.rows != 0:
+                unaligned.append(grid)
+        second = self._closest_grid(size, unaligned)
+        grids = [grid for grid in (second, usual) if grid != ONE_TILE]
+        return [*grids, ONE_TILE]
+
+    def _closest_grid(self, size: tuple[int, int], grids: Sequence[Grid]) -> Grid:
+        """Returns the grid with the closest aspect ratio, or one tile if `grids` is empty.
+
+        Of two that are equally close, the later and larger wins if the image fills over half of it.
+        """
+        width, height = size
+        best_grid = ONE_TILE
+        best_distance = math.inf
+        for grid in grids:
+            distance = abs(width / height - grid.columns / grid.rows)
+            grid_area = self.vision_config.tile**2 * grid.num_tiles
+            fills_over_half = width * height > grid_area / 2
+            if distance < best_distance or (distance == best_distance and fills_over_half):
+                best_grid = grid
+                best_distance = distance
+        return best_grid
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
+        resample = self.processor["resample"]
         tiles: list[Pixels] = []
-        for columns, rows in np.reshape(plan.layout, (-1, 2)).tolist():
-            resized = image.resize(
-                (columns * self.tile, rows * self.tile), self.processor["resample"]
-            )
-            tiles += shared.grid_tiles(resized, columns, rows)
+        for grid in _grids_in(plan.layout):
+            resized = resize_to_grid(image, grid, self.vision_config.tile, resample)
+            tiles += split_into_tiles(resized, grid)
         return tiles
 
-    def load_vision(self, loader: Loader) -> "_Vision":
-        return _Vision(loader, self)
+    def load_vision(self, loader: Loader) -> InternVLVision:
+        return InternVLVision(loader, self.vision_config, self.processor, self.decoder.width)
 
 
-def _grids(fewest: int, most: int) -> list[Grid]:
-    return [
-        (c, count // c)
-        for count in range(fewest, most + 1)
-        for c in range(1, count + 1)
-        if count % c == 0
-    ]
+def _all_grids(min_tiles: int, max_tiles: int) -> list[Grid]:
+    """Returns every grid within those limits, ordered by its tiles and then by its columns."""
+    grids = []
+    for num_tiles in range(min_tiles, max_tiles + 1):
+        for columns in range(1, num_tiles + 1):
+            if num_tiles % columns == 0:
+                grids.append(Grid(columns, num_tiles // columns))
+    return grids
 
 
-class _Vision:
-    def __init__(self, loader: Loader, family: InternVL) -> None:
-        self._family, config, vision = (
-            family,
-            family.tower,
-            family.checkpoint.config["vision_config"],
-        )
-        original, width, embeddings = family.trained_as_stored, config.width, f"{_TOWER}.embeddings"
-        block = Block(
-            norms=("layernorm_before", "layernorm_after"),
-            attention="attention",
-            out="attention.projection_layer",
-            centred=vision.get("norm_type", "rms_norm" if original else "layer_norm")
-            == "layer_norm",
-            qkv_bias=vision.get("qkv_bias" if original else "attention_bias", False),
-            qk_norm=vision.get("qk_normalization" if original else "use_qk_norm", original),
-            gains=("lambda_1", "lambda_2"),
-        )
-        loader, self._device = loader.of("tower"), loader.ops.device
-        kernel = (3, config.patch, config.patch)
-        self.patch = Linear(
-            loader, {f"{embeddings}.patch_embeddings.projection": width}, kernel, bias=True
-        )
-        self.first_row = Parameter(loader, f"{embeddings}.cls_token", 1, 1, width)
-        self.positions = Parameter(
-            loader, f"{embeddings}.position_embeddings", 1, config.side**2 + 1, width
-        )
-        self.blocks = Tower(loader, config, f"{_TOWER}.encoder.layer", block, [family.depth])
-        self.norm = None
-        if (
-            vision.get("use_mean_pooling", True)
-            or family.checkpoint.config.get("vision_feature_layer", -1) != -1
-        ):
-            loader.skip(f"{_TOWER}.layernorm")
-        else:
-            self.norm = Norm(loader, f"{_TOWER}.layernorm", width, config.eps, centred=True)
+def _layout_of(grids: Sequence[Grid]) -> tuple[int, ...]:
+    layout = []
+    for grid in grids:
+        layout += [grid.columns, grid.rows]
+    return tuple(layout)
 
-        loader, merged, out = (
-            loader.of("connector"),
-            width * family.shuffle**2,
-            family.decoder.width,
-        )
-        activation = activation_named(family.checkpoint.config.get("projector_hidden_act", "gelu"))
-        norm = Norm(loader, f"{_CONNECTOR}.layer_norm", merged, 1e-5, centred=True)
-        self.up = Linear(
-            loader,
-            {f"{_CONNECTOR}.linear_1": out},
-            merged,
-            bias=True,
-            norm=norm,
-            activation=activation,
-        )
-        self.down = Linear(loader, {f"{_CONNECTOR}.linear_2": out}, out, bias=True)
 
-    def encode(
-        self, tiles: Sequence[Tile], routing: Routing
-    ) -> Generator[None, None, Sequence[Tensor]]:
-        family, config = self._family, self._family.tower
-        side, positions = family.tile // config.patch, self.positions(routing)[0]
-        if side != config.side:
-            grid = positions[1:].T.reshape(1, -1, config.side, config.side)
-            positions = torch.cat(
-                [positions[:1], functional.interpolate(grid, side, mode="bicubic")[0].flatten(1).T]
-            )
-        count, x = (
-            len(tiles),
-            self.patch(patches(tiles, config.patch, family.processor, self._device), routing),
-        )
-        x = (
-            torch.cat(
-                [self.first_row(routing).expand(count, 1, -1), x.unflatten(0, (count, -1))], dim=1
-            )
-            + positions
-        )
-        (x,) = yield from self.blocks(x.flatten(0, 1), routing, count)
-        x = (self.norm(x, routing) if self.norm else x).unflatten(0, (count, -1))[:, 1:]
-        x = merge_patches(x.flatten(0, 1), side, family.shuffle)
-        if family.by_columns:
-            x = x.unflatten(0, (count, side // family.shuffle, -1)).transpose(1, 2).flatten(0, 2)
-        return self.down(self.up(x, routing), routing).chunk(count)
-
-    def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
-        return Features(torch.cat(list(tiles)))
+def _grids_in(layout: tuple[int, ...]) -> list[Grid]:
+    return [Grid(layout[index], layout[index + 1]) for index in range(0, len(layout), 2)]

@@ -1,37 +1,50 @@
-"""LightOnOCR 1 and 2: a Pixtral tower over the whole image at its own size, a patch merger and a Qwen3 decoder."""
+"""LightOnOCR 1 and 2.
+
+A Pixtral tower with two-dimensional rope encodes the whole image at its own size, as one tile. A
+patch merger joins squares of patches, and an MLP of two layers leads to a Qwen3 decoder.
+"""
 
 import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json
+from lorgnette.checkpoints.names import Rename
+from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import CheckpointError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
-from lorgnette.layers.decoder_config import DecoderConfig, activation_named, frequencies
-from lorgnette.layers.linear import Linear, Norm
+from lorgnette.layers.decoder_config import DecoderConfig, activation_named
+from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
-from lorgnette.layers.vit import Block, Tower, TowerConfig, merge_patches, patches
+from lorgnette.layers.norm import RMSNorm
+from lorgnette.layers.patches import merge_patches, patchify
+from lorgnette.layers.rope import rope_frequencies
+from lorgnette.layers.vit import Rope, TowerConfig, TowerEncoder, TowerLayerSpec, patch_embedding
 from lorgnette.lora.sites import Site
-from lorgnette.models import shared
 from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import longest_edge, require_standard_pixels, with_options
+from lorgnette.models.renames import LLAVA_RENAMES
 
-_TOWER, _CONNECTOR = "model.vision_encoder", "model.vision_projection"
-_BLOCK = Block(
-    norms=("attention_norm", "ffn_norm"),
+_TOWER = "model.vision_encoder"
+_CONNECTOR = "model.vision_projection"
+_DEFAULT_IMAGE_TOKEN_ID = 151655  # <|image_pad|> in Qwen's vocabulary
+_PIXTRAL_EPS = 1e-5  # Pixtral's norms use this whatever the config says
+_PIXTRAL_LAYER = TowerLayerSpec(
+    attention_norm="attention_norm",
     attention="attention",
-    out="attention.o_proj",
-    up=("feed_forward.gate_proj", "feed_forward.up_proj"),
-    down="feed_forward.down_proj",
-    centred=False,
+    out_proj="attention.o_proj",
+    mlp_norm="ffn_norm",
+    gate_proj="feed_forward.gate_proj",
+    up_proj="feed_forward.up_proj",
+    down_proj="feed_forward.down_proj",
+    norm_class=RMSNorm,
     qkv_bias=False,
     out_bias=False,
     mlp_bias=False,
@@ -39,129 +52,171 @@ _BLOCK = Block(
 
 
 class LightOnOcr(Family):
-    spellings = (
-        *shared.DECODER_SPELLINGS,
-        (r"^model\.vision_tower\b", _TOWER),
-        (r"^model\.multi_modal_projector\b", _CONNECTOR),
+    stop_tokens = ("<|im_end|>", "<|endoftext|>")
+    renames = (
+        *LLAVA_RENAMES,
+        # Some checkpoints were saved from transformers' Mistral3 class.
+        Rename(r"^model\.vision_tower\b", _TOWER),
+        Rename(r"^model\.multi_modal_projector\b", _CONNECTOR),
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = checkpoint.config
-        vision, text = config["vision_config"], {"model_type": "qwen3"} | config["text_config"]
-        if (kinds := (vision.get("model_type", "pixtral"), text["model_type"])) != (
-            "pixtral",
-            "qwen3",
-        ):
+        vision_config = {"model_type": "pixtral", "hidden_act": "gelu"} | config["vision_config"]
+        text_config = {"model_type": "qwen3"} | config["text_config"]
+        tower_type = vision_config["model_type"]
+        decoder_type = text_config["model_type"]
+        if tower_type != "pixtral" or decoder_type != "qwen3":
             raise CheckpointError(
-                f"{checkpoint.name} joins {kinds[0]} and {kinds[1]}, as LightOnOCR 3 or Mistral 3 may, which is not "
-                "supported. Use LightOnOCR 1 or 2, which join pixtral and qwen3."
+                f"{checkpoint.name} joins {tower_type} and {decoder_type}, as LightOnOCR 3 or "
+                "Mistral 3 may, which is not supported. Use LightOnOCR 1 or 2, which join pixtral "
+                "and qwen3."
             )
-        self.decoder = replace(
-            DecoderConfig.parse(text), tied=config.get("tie_word_embeddings", True)
-        )
-        self.tower = TowerConfig.parse({"hidden_act": "gelu"} | vision | {"rms_norm_eps": 1e-5})
-        self.merge = config.get("spatial_merge_size", 2)
-        self.processor: dict[str, Any] = {
-            "resample": Resampling.BICUBIC
-        } | checkpoint.image_processor
+        tied = config.get("tie_word_embeddings", True)
+        self.decoder = replace(DecoderConfig.parse(text_config), tie_word_embeddings=tied)
+        self.tower = TowerConfig.parse(vision_config | {"rms_norm_eps": _PIXTRAL_EPS})
+        self.merge_size = config.get("spatial_merge_size", 2)
+        self.processor: Json = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
         require_standard_pixels(self.processor)
-        self._image_id: int = config.get("image_token_index") or config.get(
-            "image_token_id", 151655
-        )
-        self.placeholder = checkpoint.tokenizer.id_to_token(self._image_id)
+
+        # Mistral3's config has the first of these keys, and LightOnOCR's has the second.
+        image_id = config.get("image_token_index")
+        if not image_id:
+            image_id = config.get("image_token_id", _DEFAULT_IMAGE_TOKEN_ID)
+        self._image_id: int = image_id
+        self.placeholder = checkpoint.tokenizer.id_to_token(image_id)
         if self.placeholder is None:
             raise CheckpointError(
-                f"The tokenizer lacks the image token {self._image_id}. Use the model's own."
+                f"The tokenizer lacks the image token {image_id}. Use the model's own."
             )
-        self.stop_tokens = ("<|im_end|>", "<|endoftext|>")
-        # No words: the model tends to echo an instruction.
-        self.page = PageStyle("", "markdown", long_side=self.processor["size"]["longest_edge"])
+
+        # The prompt is empty because the model tends to echo an instruction.
+        long_side = self.processor["size"]["longest_edge"]
+        self.page = PageStyle(prompt="", markup="markdown", long_side=long_side)
 
     def target_name(self, site: Site) -> str:
-        """Mistral3's spelling stays in memory, under `model`."""
-        return (
-            site.name
-            if site.part == "language model"
-            else f"model.{site.stored_name.removeprefix('model.')}"
-        )
+        """transformers keeps the stored names of tower and connector, but under `model`."""
+        if site.part == "language model":
+            return site.name
+        return "model." + site.stored_name.removeprefix("model.")
 
     def plan(
-        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:
-        """The layout is the size in pixels: whole merged patches, so that the merger drops no row or column."""
-        edge = longest_edge(
-            with_options({"size": self.processor["size"]}, options), self.tower.tile
-        )
-        unit, shrink = self.tower.patch * self.merge, max(1, max(size) / edge)
-        columns, rows = (max(1, -(-math.floor(side / shrink) // unit)) for side in size)
-        return replace(self.plan_rows(columns * rows), layout=(columns * unit, rows * unit))
+        """The layout is the width and height in pixels that the image is resized to.
+
+        Both are rounded up to whole merged patches, so that the merger drops no row or column.
+        """
+        settings = with_options({"size": self.processor["size"]}, options)
+        max_side = longest_edge(settings, self.tower.tile)
+        shrink = max(1, max(size) / max_side)
+        pixels_per_token = self.tower.patch * self.merge_size
+        width, height = size
+        columns = max(1, ceil_div(math.floor(width / shrink), pixels_per_token))
+        rows = max(1, ceil_div(math.floor(height / shrink), pixels_per_token))
+        layout = (columns * pixels_per_token, rows * pixels_per_token)
+        return replace(self.plan_rows(columns * rows), layout=layout)
 
     def plan_rows(self, count: int) -> ImagePlan:
         return ImagePlan.of_rows(self._image_id, count)
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
-        return [np.asarray(image.resize(list(plan.layout), self.processor["resample"]))]
+        width, height = plan.layout
+        resized = image.resize((width, height), self.processor["resample"])
+        return [np.asarray(resized)]
 
-    def load_vision(self, loader: Loader) -> "_Vision":
-        return _Vision(loader, self)
+    def load_vision(self, loader: Loader) -> "LightOnOcrVision":
+        return LightOnOcrVision(loader, self)
 
 
-class _Vision:
+class LightOnOcrVision:
     def __init__(self, loader: Loader, family: LightOnOcr) -> None:
-        self._family, config, settings = family, family.tower, family.checkpoint.config
-        width, out, loader = config.width, family.decoder.width, loader.of("tower")
-        vision = settings["vision_config"]
-        if (rope := vision.get("rope_parameters") or {}).get(
-            "rope_type"
-        ) == "axial":  # transformers' name for these
-            vision = vision | {"rope_parameters": rope | {"rope_type": "default"}}
-        self.frequencies = frequencies(vision, width // config.heads).to(loader.ops.device)
-        self.patch = Linear(
-            loader, {f"{_TOWER}.patch_conv": width}, (3, config.patch, config.patch)
+        self._family = family
+        self._device = loader.ops.device
+        self._load_tower(loader.of("tower"), family.checkpoint.config)
+        self._load_connector(loader.of("connector"), family.checkpoint.config)
+
+    def _load_tower(self, loader: Loader, config: Json) -> None:
+        tower = self._family.tower
+        frequencies = _pixtral_frequencies(config["vision_config"], tower.head_dim)
+        self._frequencies = frequencies.to(self._device)
+        self.patch_conv = patch_embedding(loader, tower, f"{_TOWER}.patch_conv", bias=False)
+        self.ln_pre = RMSNorm(loader, f"{_TOWER}.ln_pre", tower.width, tower.eps)
+        depth = tower.depth(config.get("vision_feature_layer", -1))
+        self.encoder = TowerEncoder(
+            loader, tower, f"{_TOWER}.transformer.layers", _PIXTRAL_LAYER, [depth]
         )
-        self.first_norm = Norm(loader, f"{_TOWER}.ln_pre", width, config.eps)
-        depth = config.depth(settings.get("vision_feature_layer", -1))
-        self.blocks = Tower(loader, config, f"{_TOWER}.transformer.layers", _BLOCK, [depth])
-        loader, bias = loader.of("connector"), settings.get("multimodal_projector_bias", False)
-        activation = activation_named(settings.get("projector_hidden_act", "gelu"))
-        self.norm = Norm(loader, f"{_CONNECTOR}.norm", width, family.decoder.eps)
-        self.merger = Linear(
-            loader, {f"{_CONNECTOR}.patch_merger.merging_layer": width}, width * family.merge**2
+
+    def _load_connector(self, loader: Loader, config: Json) -> None:
+        tower_width = self._family.tower.width
+        decoder = self._family.decoder
+        bias = config.get("multimodal_projector_bias", False)
+        activation = activation_named(config.get("projector_hidden_act", "gelu"))
+        self.norm = RMSNorm(loader, f"{_CONNECTOR}.norm", tower_width, decoder.eps)
+        self.patch_merger = Linear(
+            loader,
+            {f"{_CONNECTOR}.patch_merger.merging_layer": tower_width},
+            tower_width * self._family.merge_size**2,
         )
-        self.up = Linear(
-            loader, {f"{_CONNECTOR}.linear_1": out}, width, bias=bias, activation=activation
+        self.linear_1 = Linear(
+            loader,
+            {f"{_CONNECTOR}.linear_1": decoder.width},
+            tower_width,
+            bias=bias,
+            activation=activation,
         )
-        self.down = Linear(loader, {f"{_CONNECTOR}.linear_2": out}, out, bias=bias)
+        self.linear_2 = Linear(
+            loader, {f"{_CONNECTOR}.linear_2": decoder.width}, decoder.width, bias=bias
+        )
 
     def encode(
         self, tiles: Sequence[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
+        # Attention needs tiles of one size, so only neighbours of one size are encoded together.
         encoded: list[Tensor] = []
-        for _, alike in groupby(tiles, lambda tile: tile.pixels.shape):
-            encoded += yield from self._encode_alike(list(alike), routing)
+        for _, same_size in groupby(tiles, key=lambda tile: tile.pixels.shape):
+            encoded += yield from self._encode_same_size(list(same_size), routing)
         return encoded
 
-    def _encode_alike(
+    def _encode_same_size(
         self, tiles: list[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
-        family, size, device = self._family, self._family.tower.patch, self.frequencies.device
-        x = self.first_norm(
-            self.patch(patches(tiles, size, family.processor, device), routing), routing
-        )
-        # Even frequencies turn with a patch's row, odd ones with its column.
-        columns = tiles[0].pixels.shape[1] // size
-        index = torch.arange(len(x) // len(tiles), device=device).repeat(len(tiles))[:, None]
-        angles = torch.cat(
-            [index // columns * self.frequencies[::2], index % columns * self.frequencies[1::2]],
-            dim=1,
-        )
-        (x,) = yield from self.blocks(x, routing, len(tiles), (angles.cos(), angles.sin()))
-        x = merge_patches(self.norm(x, routing), columns, family.merge)
-        x = (
-            x.unflatten(1, (family.merge**2, -1)).transpose(1, 2).flatten(1)
-        )  # this merger wants the channel first
-        return self.down(self.up(self.merger(x, routing), routing), routing).chunk(len(tiles))
+        patch_size = self._family.tower.patch
+        merge_size = self._family.merge_size
+        height, width, _ = tiles[0].pixels.shape
+        columns = width // patch_size
+        rope = self._rope(columns, height // patch_size, len(tiles))
+
+        x = patchify(tiles, patch_size, self._family.processor, self._device)
+        x = self.patch_conv(x, routing)
+        x = self.ln_pre(x, routing)
+        (x,) = yield from self.encoder(x, routing, len(tiles), rope)
+
+        x = self.norm(x, routing)
+        x = merge_patches(x, columns, merge_size)
+        # This merger's weight expects each row in the order (channel, y, x).
+        x = x.unflatten(1, (merge_size**2, -1)).transpose(1, 2).flatten(1)
+        x = self.patch_merger(x, routing)
+        x = self.linear_1(x, routing)
+        x = self.linear_2(x, routing)
+        return x.chunk(len(tiles))
+
+    def _rope(self, columns: int, rows: int, num_tiles: int) -> Rope:
+        """Rotates by a patch's row at the even frequencies, and by its column at the odd ones."""
+        patch_index = torch.arange(rows * columns, device=self._device).repeat(num_tiles)[:, None]
+        row_angles = (patch_index // columns) * self._frequencies[::2]
+        column_angles = (patch_index % columns) * self._frequencies[1::2]
+        angles = torch.cat([row_angles, column_angles], dim=1)
+        return Rope(angles.cos(), angles.sin())
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         return Features(tiles[0])
+
+
+def _pixtral_frequencies(vision_config: Json, head_dim: int) -> Tensor:
+    # transformers calls Pixtral's rope "axial", but its frequencies are the default ones.
+    rope = vision_config.get("rope_parameters") or {}
+    if rope.get("rope_type") == "axial":
+        vision_config = vision_config | {"rope_parameters": rope | {"rope_type": "default"}}
+    return rope_frequencies(vision_config, head_dim)

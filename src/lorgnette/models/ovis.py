@@ -1,354 +1,273 @@
-"""Ovis1.6 and Ovis2: a tower's patches become probabilities over a visual vocabulary, which weight a table's rows.
+"""Ovis1.6 and Ovis2.
 
-Our names are those of transformers' Ovis2. An original checkpoint runs as its authors run it. An -hf one runs as
-transformers does, which also applies the tower's final norm, stretches cells, and transposes the grid that it chose.
+An image is cut into the grid of cells that covers it best, and a thumbnail comes before the cells.
+`ovis_vision.py` encodes each as a tile, and puts indicator tokens between them.
+
+Checkpoints come in two layouts: the authors' original one, and transformers', whose hub ids end in
+-hf. Our module names are those of transformers' Ovis2. An original checkpoint runs as its authors
+run it. An -hf one runs as transformers runs it, which differs in three ways: it applies the tower's
+final norm, it stretches cells rather than padding them, and it transposes the grid that it chose.
 """
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL.Image import Image, Resampling
-from torch import Tensor
-from torch.nn import functional
 
-from lorgnette.checkpoints.checkpoint import Checkpoint
-from lorgnette.core.batch import Features, Routing
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json
+from lorgnette.checkpoints.names import Rename
 from lorgnette.core.errors import CheckpointError
-from lorgnette.core.prompt import ImagePlan, Pixels, Tile
+from lorgnette.core.prompt import ImagePlan, Pixels
 from lorgnette.layers.decoder_config import DecoderConfig
-from lorgnette.layers.linear import Linear, Norm
 from lorgnette.layers.loader import Loader
-from lorgnette.layers.tables import Embedding
-from lorgnette.layers.vit import (
-    SIGLIP_DEFAULTS,
-    Block,
-    Siglip,
-    Tower,
-    TowerConfig,
-    merge_patches,
-    patches,
-)
-from lorgnette.lora.sites import Change
-from lorgnette.models import shared
-from lorgnette.models.family import Family, PageStyle
+from lorgnette.models.family import MARKDOWN_PAGE, Family
 from lorgnette.models.options import flag, require_standard_pixels, tile_count, with_options
-from lorgnette.ops.interface import Handle
-
-_VISUAL, _TOWER, _TABLE = (
-    "model.vision_tower",
-    "model.vision_tower.transformer",
-    "model.visual_embeddings_table",
+from lorgnette.models.ovis_vision import (
+    TOWER,
+    VISUAL_EMBEDDINGS,
+    VISUAL_TOKENIZER,
+    ImagePiece,
+    OvisVision,
+    OvisVisionConfig,
+    image_pieces,
 )
-_AIM_DEFAULTS = {"image_size": 224, "patch_size": 14, "rms_norm_eps": 1e-5, "hidden_act": "silu"}
-_INDICATORS = 5  # the table's last rows
-_START, _GRID, _COLUMN, _ROW, _END, _TILE = range(6)
-# By formatter: the template, the token that ends a turn, and the id that vLLM writes where the model takes image rows.
-_FORMATS = {
-    "QwenConversationFormatter": (
-        shared.chat_template(shared.CHATML_TURN, system="You are a helpful assistant."),
-        "<|im_end|>",
-        "<|image_pad|>",
+from lorgnette.models.renames import LLAVA_RENAMES, SPLIT_QKV
+from lorgnette.models.templates import CHATML_MESSAGE, chat_template
+from lorgnette.models.tiling import Grid, resize_to_grid, split_into_tiles, thumbnail
+
+_ORIGINAL_RENAMES = (
+    Rename(r"^vte\b", VISUAL_EMBEDDINGS),
+    Rename(r"^visual_tokenizer\.head\.0\b", f"{VISUAL_TOKENIZER}.head_linear"),
+    Rename(r"^visual_tokenizer\.head\.1\b", f"{VISUAL_TOKENIZER}.head_norm"),
+    Rename(r"^visual_tokenizer\.backbone\.(?:vision_model\.)?", f"{TOWER}."),
+    # The rest are AIMv2's own names.
+    Rename(r"\.preprocessor\.patchifier\.proj\b", ".embeddings.patch_embedding"),
+    Rename(r"\.preprocessor\.patchifier\.norm\b", ".embeddings.rms_norm"),
+    Rename(r"\.preprocessor\.pos_embed$", ".embeddings.position_embedding.weight"),
+    Rename(r"\.trunk\.post_trunk_norm\b", ".rms_norm"),
+    Rename(r"(\.trunk\.blocks\.\d+)\.mlp\.fc1\b", r"\1.ffn.gate_proj"),
+    Rename(r"(\.trunk\.blocks\.\d+)\.mlp\.fc3\b", r"\1.ffn.up_proj"),
+    Rename(r"(\.trunk\.blocks\.\d+)\.mlp\.fc2\b", r"\1.ffn.down_proj"),
+    Rename(r"\.trunk\.blocks\.", ".encoder.layers."),
+    SPLIT_QKV,
+    Rename(r"\.attn\.proj\b", ".attention.out_proj"),
+    Rename(r"\.norm_([12])\b", r".rms_norm\1"),
+)
+
+# The authors take the grid with the fewest cells that keeps more than this share of the pixels.
+_GOOD_COVERAGE = 0.9
+
+
+class _ConversationFormat(NamedTuple):
+    """What one of the authors' formatter classes does."""
+
+    template: str
+    stop_token: str
+    # The token that vLLM writes into a prompt wherever the model takes a row of an image.
+    image_token: str
+
+
+_CONVERSATION_FORMATS = {
+    "QwenConversationFormatter": _ConversationFormat(
+        template=chat_template(CHATML_MESSAGE, default_system="You are a helpful assistant."),
+        stop_token="<|im_end|>",
+        image_token="<|image_pad|>",
     ),
-    "GemmaConversationFormatter": (
-        shared.chat_template(
+    "GemmaConversationFormatter": _ConversationFormat(
+        template=chat_template(
             "<start_of_turn>{{ role }}\n{{ text | trim }}<end_of_turn>\n",
             start="<bos>",
-            assistant="model",
+            assistant_role="model",
         ),
-        "<end_of_turn>",
-        "<unused0>",
+        stop_token="<end_of_turn>",
+        image_token="<unused0>",
     ),
-    "Llama3ConversationFormatter": (
-        shared.chat_template(
+    "Llama3ConversationFormatter": _ConversationFormat(
+        template=chat_template(
             "<|start_header_id|>{{ role }}<|end_header_id|>\n\n{{ text | trim }}<|eot_id|>",
             start="<|begin_of_text|>",
-            system="You are a helpful and honest multimodal assistant.",
+            default_system="You are a helpful and honest multimodal assistant.",
         ),
-        "<|eot_id|>",
-        "<|reserved_special_token_0|>",
+        stop_token="<|eot_id|>",
+        image_token="<|reserved_special_token_0|>",
     ),
 }
 
 
+class _CellBox(NamedTuple):
+    """A cell's part of an image, in pixels."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
 class Ovis(Family):
     placeholder = "<image>"
-    page = PageStyle(
-        "Convert this page to Markdown. Keep all of its text, in reading order.", "markdown"
-    )
-    spellings = (
-        (r"^vte\b", _TABLE),
-        (r"^visual_tokenizer\.head\.0\b", f"{_VISUAL}.head_linear"),
-        (r"^visual_tokenizer\.head\.1\b", f"{_VISUAL}.head_norm"),
-        (r"^visual_tokenizer\.backbone\.(?:vision_model\.)?", f"{_TOWER}."),
-        (r"\.preprocessor\.patchifier\.proj\b", ".embeddings.patch_embedding"),
-        (r"\.preprocessor\.patchifier\.norm\b", ".embeddings.rms_norm"),
-        (r"\.preprocessor\.pos_embed$", ".embeddings.position_embedding.weight"),
-        (r"\.trunk\.post_trunk_norm\b", ".rms_norm"),
-        (r"(\.trunk\.blocks\.\d+)\.mlp\.fc1\b", r"\1.ffn.gate_proj"),
-        (r"(\.trunk\.blocks\.\d+)\.mlp\.fc3\b", r"\1.ffn.up_proj"),
-        (r"(\.trunk\.blocks\.\d+)\.mlp\.fc2\b", r"\1.ffn.down_proj"),
-        (r"\.trunk\.blocks\.", ".encoder.layers."),
-        (r"\.attn\.qkv\b", shared.split_qkv(".attention")),
-        (r"\.attn\.proj\b", ".attention.out_proj"),
-        (r"\.norm_([12])\b", r".rms_norm\1"),
-        *shared.DECODER_SPELLINGS,
-    )
+    page = MARKDOWN_PAGE
+    renames = (*_ORIGINAL_RENAMES, *LLAVA_RENAMES)
+
+    _tiling: Json  # the `mm_processor_kwargs` that it takes, with their defaults
+    _token_ids: list[int]  # what stands in the prompt for each `ImagePiece`, by its value
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = checkpoint.config
-        self.trained_as_stored = original = "llm_config" in config
-        self.visual = visual = config["visual_tokenizer_config" if original else "vision_config"]
-        self.backbone = backbone = visual["backbone_config"] if original else visual
-        kind = backbone.get("model_type") if original else "aimv2"
-        if kind not in ("aimv2", "siglip_vision_model") or visual.get("depths"):
-            raise CheckpointError(
-                f"An Ovis tower of type {kind!r}, or with depths, is not supported. Use 1.6 or 2."
-            )
-        if (function := visual.get("tokenize_function", "softmax")) not in ("softmax", "st_argmax"):
-            raise CheckpointError(
-                f"tokenize_function {function!r} is random. Set it to softmax with hf_overrides."
-            )
-        self.siglip = kind == "siglip_vision_model"
-        self.tower = TowerConfig.parse(
-            (SIGLIP_DEFAULTS if self.siglip else _AIM_DEFAULTS) | backbone
-        )
-        self.stride = visual.get("hidden_stride", 1)
-        self.processor: dict[str, Any] = {
-            "resample": Resampling.BICUBIC
-        } | checkpoint.image_processor
-        require_standard_pixels(self.processor, self.tower.tile)
-        decoder = DecoderConfig.parse(config["llm_config" if original else "text_config"])
-        if original:
-            if (formatter := config["conversation_formatter_class"]) not in _FORMATS:
-                raise CheckpointError(
-                    f"{formatter} is not supported. Use a model with {', '.join(_FORMATS)}."
-                )
-            self._template, end, filler = _FORMATS[formatter]
-            self.stop_tokens, self._ids = (
-                (end,),
-                [checkpoint.tokenizer.token_to_id(filler) or 0] * 6,
-            )
-            self._tiling: dict[str, Any] = {"max_partition": 9}
-            tied = decoder.tied and not config.get("disable_tie_weight")
+        self.original_layout = "llm_config" in config
+        # An original checkpoint is trained with its authors' code, which uses the files' names.
+        self.trained_as_stored = self.original_layout
+        self.vision_config = OvisVisionConfig.parse(config, original_layout=self.original_layout)
+        self._tile = self.vision_config.tower.tile
+        self.processor: Json = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
+        require_standard_pixels(self.processor, self._tile)
+
+        if self.original_layout:
+            self._parse_original_layout(config)
         else:
-            if not self.processor.get("use_covering_area_grid", True):
-                raise CheckpointError(
-                    "use_covering_area_grid=false is not supported. Restore it in the processor."
-                )
-            self._template, self.stop_tokens, self.placeholder_token = (
-                "",
-                ("<|im_end|>",),
-                "<IMG_ATOM>",
+            self._parse_hf_layout(config)
+        max_length = config.get("multimodal_max_length") or self.decoder.context
+        self.decoder = replace(self.decoder, context=min(self.decoder.context, max_length))
+
+    def _parse_original_layout(self, config: Json) -> None:
+        self.decoder = DecoderConfig.parse(config["llm_config"])
+        if config.get("disable_tie_weight"):
+            self.decoder = replace(self.decoder, tie_word_embeddings=False)
+        formatter = config["conversation_formatter_class"]
+        if formatter not in _CONVERSATION_FORMATS:
+            raise CheckpointError(
+                f"{formatter} is not supported. "
+                f"Use a model with {', '.join(_CONVERSATION_FORMATS)}."
             )
-            self._ids = [*config["visual_indicator_token_ids"], config["image_token_id"]]
-            most, crop = (
-                self.processor.get("max_patches", 12),
-                self.processor.get("crop_to_patches", False),
+        self._format = _CONVERSATION_FORMATS[formatter]
+        self.stop_tokens = (self._format.stop_token,)
+        # Every one of an image's tokens takes a row of features, so any id would give that result.
+        image_id = self.checkpoint.tokenizer.token_to_id(self._format.image_token) or 0
+        self._token_ids = [image_id] * len(ImagePiece)
+        self._tiling = {"max_partition": 9}
+
+    def _parse_hf_layout(self, config: Json) -> None:
+        tied = config.get("tie_word_embeddings", True)
+        self.decoder = replace(DecoderConfig.parse(config["text_config"]), tie_word_embeddings=tied)
+        if not self.processor.get("use_covering_area_grid", True):
+            raise CheckpointError(
+                "use_covering_area_grid=false is not supported. Restore it in the processor."
             )
-            self._tiling = {"max_patches": most, "crop_to_patches": crop}
-            tied = config.get("tie_word_embeddings", True)
-        context = min(decoder.context, config.get("multimodal_max_length") or decoder.context)
-        self.decoder = replace(decoder, tied=tied, context=context)
+        self.stop_tokens = ("<|im_end|>",)
+        self.placeholder_token = "<IMG_ATOM>"
+        self._token_ids = [*config["visual_indicator_token_ids"], config["image_token_id"]]
+        self._tiling = {
+            "max_patches": self.processor.get("max_patches", 12),
+            "crop_to_patches": self.processor.get("crop_to_patches", False),
+        }
 
     @property
     def chat_template(self) -> str | None:
-        return self._template or super().chat_template
+        if self.original_layout:
+            return self._format.template
+        return super().chat_template
 
     def plan(
-        self, size: tuple[int, int], image_count: int, options: Mapping[str, Any]
+        self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:
         """The layout is the columns and rows of cells."""
-        settings = with_options(self._tiling, options)
-        if self.trained_as_stored:
-            rows, columns = self._covering(size, tile_count(settings, "max_partition"))
-        else:
-            most = tile_count(settings, "max_patches")
-            columns, rows = self._covering(size, most if flag(settings, "crop_to_patches") else 1)
-        per_tile = (-(-self.tower.side // self.stride)) ** 2
-        tokens = [
-            self._ids[piece]
-            for piece in _pieces(columns, rows)
-            for _ in range(per_tile if piece == _TILE else 1)
-        ]
-        return ImagePlan((columns, rows), tuple(tokens), tuple(range(len(tokens))))
+        grid = self._grid(size, with_options(self._tiling, options))
+        tokens = []
+        for piece in image_pieces(grid):
+            if piece is ImagePiece.TILE:
+                tokens += [self._token_ids[piece]] * self.vision_config.tokens_per_tile
+            else:
+                tokens.append(self._token_ids[piece])
+        return ImagePlan(tuple(grid), tuple(tokens), embedded=tuple(range(len(tokens))))
+
+    def _grid(self, size: tuple[int, int], settings: Mapping[str, object]) -> Grid:
+        if self.original_layout:
+            return _covering_grid(size, self._tile, tile_count(settings, "max_partition"))
+        max_cells = tile_count(settings, "max_patches")
+        if not flag(settings, "crop_to_patches"):
+            max_cells = 1
+        grid = _covering_grid(size, self._tile, max_cells)
+        return Grid(columns=grid.rows, rows=grid.columns)  # as transformers does
 
     def plan_rows(self, count: int) -> ImagePlan:
-        return ImagePlan.of_rows(self._ids[_TILE], count)
-
-    def _covering(self, size: tuple[int, int], most: int) -> tuple[int, int]:
-        """The rows and columns of the fewest cells that keep over 90% of the pixels, or else that keep most."""
-
-        def kept(grid: tuple[int, int]) -> float:
-            sides = (
-                sorted((right - left, bottom - top))
-                for left, top, right, bottom in _cells(size, grid[1], grid[0])
-            )
-            tile = self.tower.tile
-            return sum(b * a if a <= tile else b / a * tile * tile for b, a in sides) / (
-                size[0] * size[1]
-            )
-
-        shares = {(r, c): kept((r, c)) for r in range(1, most + 1) for c in range(1, most // r + 1)}
-        if enough := [grid for grid, share in shares.items() if share > 0.9]:
-            return min(enough, key=lambda grid: (grid[0] * grid[1], -shares[grid]))
-        return min(shares, key=lambda grid: (-shares[grid], grid[0] * grid[1]))
+        return ImagePlan.of_rows(self._token_ids[ImagePiece.TILE], count)
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:
-        (columns, rows), tile, resample = plan.layout, self.tower.tile, self.processor["resample"]
-        if not self.trained_as_stored:
-            cells = shared.grid_tiles(
-                image.resize((columns * tile, rows * tile), resample), columns, rows
-            )
-            return (
-                cells
-                if len(cells) == 1
-                else [np.asarray(image.resize((tile, tile), resample)), *cells]
-            )
-        crops = [
-            image,
-            *(map(image.crop, _cells(image.size, columns, rows)) if columns * rows > 1 else ()),
-        ]
-        sizes = (
-            [max(1, int(side / max(crop.size) * tile)) for side in crop.size] for crop in crops
-        )
-        return [
-            np.asarray(crop.resize(size, resample)) for crop, size in zip(crops, sizes, strict=True)
-        ]
+        grid = Grid(*plan.layout)
+        resample = self.processor["resample"]
+        if self.original_layout:
+            return _fitted_tiles(image, grid, self._tile, resample)
+        return _stretched_tiles(image, grid, self._tile, resample)
 
-    def load_vision(self, loader: Loader) -> "_Vision":
-        return _Vision(loader, self)
+    def load_vision(self, loader: Loader) -> OvisVision:
+        return OvisVision(loader, self.vision_config, self.processor, self.decoder)
 
 
-def _cells(size: tuple[int, int], columns: int, rows: int) -> list[tuple[int, int, int, int]]:
-    """Boxes row by row. The last column and row take the remainder."""
-    xs, ys = (
-        [*(side // n * i for i in range(n)), side]
-        for side, n in zip(size, (columns, rows), strict=True)
-    )
-    return [
-        (left, top, right, bottom) for top, bottom in pairwise(ys) for left, right in pairwise(xs)
-    ]
+def _covering_grid(size: tuple[int, int], tile: int, max_cells: int) -> Grid:
+    """Returns the smallest grid with a good coverage, or else the one with the best coverage."""
+    coverage = {}
+    for rows in range(1, max_cells + 1):
+        for columns in range(1, max_cells // rows + 1):
+            grid = Grid(columns, rows)
+            coverage[grid] = _coverage(size, grid, tile)
+    good_grids = [grid for grid in coverage if coverage[grid] > _GOOD_COVERAGE]
+    if good_grids:
+        return min(good_grids, key=lambda grid: (grid.num_tiles, -coverage[grid]))
+    return min(coverage, key=lambda grid: (-coverage[grid], grid.num_tiles))
 
 
-def _pieces(columns: int, rows: int) -> list[int]:
-    line = [_TILE, *[_COLUMN, _TILE] * (columns - 1)]
-    cells = [*line, *[_ROW, *line] * (rows - 1)] if columns * rows > 1 else []
-    return [_START, _TILE, _GRID, *cells, _END]
+def _coverage(size: tuple[int, int], grid: Grid, tile: int) -> float:
+    """Returns the share of an image's pixels that is left when each cell must fit a tile."""
+    width, height = size
+    pixels_kept = sum(_pixels_kept(cell, tile) for cell in _cells(size, grid))
+    return pixels_kept / (width * height)
 
 
-class _Aim:
-    """AIMv2, up to its last block."""
-
-    def __init__(self, loader: Loader, family: Ovis) -> None:
-        config, backbone, embeddings = family.tower, family.backbone, f"{_TOWER}.embeddings"
-        kernel = (3, config.patch, config.patch)
-        self.patch = Linear(
-            loader, {f"{embeddings}.patch_embedding": config.width}, kernel, bias=True
-        )
-        self.norm = Norm(loader, f"{embeddings}.rms_norm", config.width, config.eps)
-        self.positions = Embedding(
-            loader, f"{embeddings}.position_embedding", config.side**2, config.width
-        )
-        block = Block(
-            norms=("rms_norm1", "rms_norm2"),
-            attention="attention",
-            out="attention.out_proj",
-            up=("ffn.gate_proj", "ffn.up_proj"),
-            down="ffn.down_proj",
-            centred=False,
-            qkv_bias=backbone.get("qkv_bias", False),
-            out_bias=backbone.get("use_bias" if family.trained_as_stored else "qkv_bias", False),
-            mlp_bias=backbone.get("use_bias" if family.trained_as_stored else "mlp_bias", False),
-        )
-        self.blocks = Tower(loader, config, f"{_TOWER}.encoder.layers", block)
-
-    def __call__(
-        self, x: Tensor, routing: Routing, tiles: int
-    ) -> Generator[None, None, list[Tensor]]:
-        positions = self.positions(torch.arange(len(x) // tiles).repeat(tiles), routing)
-        return self.blocks(self.norm(self.patch(x, routing), routing, positions), routing, tiles)
+def _pixels_kept(cell: _CellBox, tile: int) -> float:
+    short_side, long_side = sorted((cell.right - cell.left, cell.bottom - cell.top))
+    if long_side <= tile:
+        return short_side * long_side
+    return short_side / long_side * tile * tile
 
 
-class _Table:
-    """The visual words as a projection from their probabilities, and the indicators as plain rows."""
-
-    def __init__(self, loader: Loader, rows: int, width: int, gain: float) -> None:
-        self._ops, self._gain = loader.ops, gain
-        self._site = loader.site(self, "plain", _TABLE, (rows, width))
-        self.base = self.variant({_TABLE: Change()})
-
-    def variant(self, changes: Mapping[str, Change]) -> tuple[Handle, Tensor]:
-        table = self._site.weight(changes[_TABLE])
-        indicators = table[-_INDICATORS:].float() * self._gain
-        matrix = self._ops.matrix([table[:-_INDICATORS].T])
-        projection = self._ops.projection(matrix, scale=torch.full_like(indicators[0], self._gain))
-        return projection, indicators.to(self._ops.device)
-
-    def __call__(self, probabilities: Tensor, routing: Routing) -> Tensor:
-        return self._ops.linear(probabilities, [routing.choices(self)[0][0]])
-
-    def indicators(self, routing: Routing) -> Tensor:
-        rows: Tensor = routing.choices(self)[0][1]
-        return rows
+def _cells(size: tuple[int, int], grid: Grid) -> list[_CellBox]:
+    """Returns the boxes of a grid's cells, row by row."""
+    width, height = size
+    x_edges = _edges(width, grid.columns)
+    cells = []
+    for top, bottom in pairwise(_edges(height, grid.rows)):
+        for left, right in pairwise(x_edges):
+            cells.append(_CellBox(left, top, right, bottom))
+    return cells
 
 
-class _Vision:
-    def __init__(self, loader: Loader, family: Ovis) -> None:
-        self._family, self._device, config = family, loader.ops.device, family.tower
-        loader = loader.of("tower")
-        self.tower = Siglip(loader, config, _TOWER) if family.siglip else _Aim(loader, family)
-        self.norm = None
-        if family.trained_as_stored:
-            loader.skip(f"{_TOWER}.rms_norm", f"{_TOWER}.post_layernorm", f"{_TOWER}.head")
-        else:
-            self.norm = Norm(loader, f"{_TOWER}.rms_norm", config.width, config.eps)
-        loader, words = loader.of("connector"), family.visual["vocab_size"] - _INDICATORS
-        self.head = Linear(
-            loader, {f"{_VISUAL}.head_linear": words}, config.width * family.stride**2
-        )
-        self.head_norm = Norm(loader, f"{_VISUAL}.head_norm", words, 1e-5, centred=True)
-        # The authors hand these rows to the decoder before it scales its input, so Gemma2 scales them too.
-        self.table = _Table(
-            loader, words + _INDICATORS, family.decoder.width, family.decoder.embedding_gain
-        )
+def _edges(length: int, num_cells: int) -> list[int]:
+    """Divides a length into equal cells, of which the last also takes the remainder."""
+    step = length // num_cells
+    starts = [index * step for index in range(num_cells)]
+    return [*starts, length]
 
-    def encode(
-        self, tiles: Sequence[Tile], routing: Routing
-    ) -> Generator[None, None, Sequence[Tensor]]:
-        family, config = self._family, self._family.tower
-        x = patches(tiles, config.patch, family.processor, self._device, config.tile)
-        (x,) = yield from self.tower(x, routing, len(tiles))
-        grids = (self.norm(x, routing) if self.norm else x).unflatten(
-            0, (-1, config.side, config.side)
-        )
-        extra = -config.side % family.stride
-        x = functional.pad(grids, (0, 0, 0, extra, 0, extra)).flatten(0, 2)
-        merged = merge_patches(x, config.side + extra, family.stride)
-        encoded = []
-        for rows in merged.chunk(
-            len(tiles)
-        ):  # one at a time, since its scores are as wide as the visual vocabulary
-            scores = self.head_norm(self.head(rows, routing), routing)
-            yield
-            encoded.append(self._words(scores, routing))
-        return encoded
 
-    def _words(self, scores: Tensor, routing: Routing) -> Tensor:
-        if self._family.visual.get("tokenize_function") == "st_argmax":
-            return self.table(
-                torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1), routing
-            )
-        return self.table(scores.softmax(1), routing)
+def _fitted_tiles(image: Image, grid: Grid, tile: int, resample: Resampling) -> list[Pixels]:
+    """Scales the image and its cells to a long side of `tile`. The tower pads them to squares."""
+    crops = [image]
+    if grid.num_tiles > 1:
+        crops += [image.crop(cell) for cell in _cells(image.size, grid)]
+    tiles = []
+    for crop in crops:
+        long_side = max(crop.size)
+        width = max(1, int(crop.width / long_side * tile))
+        height = max(1, int(crop.height / long_side * tile))
+        tiles.append(np.asarray(crop.resize((width, height), resample)))
+    return tiles
 
-    def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
-        indicators, encoded = self.table.indicators(routing), iter(tiles)
-        rows = [
-            next(encoded) if piece == _TILE else indicators[piece, None]
-            for piece in _pieces(*plan.layout)
-        ]
-        return Features(torch.cat(rows))
+
+def _stretched_tiles(image: Image, grid: Grid, tile: int, resample: Resampling) -> list[Pixels]:
+    """Stretches the image and its cells to squares."""
+    tiles = [thumbnail(image, tile, resample)]
+    if grid.num_tiles > 1:
+        tiles += split_into_tiles(resize_to_grid(image, grid, tile, resample), grid)
+    return tiles
