@@ -1,15 +1,19 @@
-"""Adapters made and saved by PEFT itself, for any transformers model, and a probe that holds us to their logits."""
+"""Adapters that PEFT itself makes and saves, and a probe that holds us to their logits."""
 
 import copy
 import json
 import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import peft
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from lorgnette import EngineArgs, SamplingParams
-from oracle import Oracle, conversation
+from oracle import Oracle, continuation_logits, conversation
 from runtimes import Runtime
 
 WEIGHTS = "adapter_model.safetensors"
@@ -17,12 +21,14 @@ CONFIG = "adapter_config.json"
 
 
 def make_adapter(model, folder, seed=0, *, strength=0.3, **lora_config):
-    """Wraps a copy of `model`, moves every trainable tensor by about `strength` of its size, and saves the adapter."""
+    """Saves an adapter for a copy of `model`, and returns PEFT's model of the two.
+
+    In place of training, every trainable tensor moves by about `strength` of its size.
+    """
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | lora_config)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter(
-            "ignore", UserWarning
-        )  # PEFT warns of tied weights and saved tables; both are meant
+        # PEFT warns of tied weights and of saved tables, both of which the tests mean to have.
+        warnings.simplefilter("ignore", UserWarning)
         torch.manual_seed(seed)
         adapted = peft.get_peft_model(copy.deepcopy(model), config)
         for name, weight in adapted.named_parameters():
@@ -51,14 +57,41 @@ def read_tensors(folder):
 
 
 def write_tensors(folder, tensors, name=WEIGHTS):
-    save_file(
-        {key: tensor.detach().contiguous().clone() for key, tensor in tensors.items()},
-        folder / name,
-    )
+    copies = {key: tensor.detach().contiguous().clone() for key, tensor in tensors.items()}
+    save_file(copies, folder / name)
 
 
 def edit_config(folder, **changes):
-    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | changes))
+    config = json.loads((folder / CONFIG).read_text())
+    (folder / CONFIG).write_text(json.dumps(config | changes))
+
+
+@contextmanager
+def model_tensors_read():
+    """Gives a list that collects the name of every tensor that is read from a model's files.
+
+    Only the headers and `get_tensor` are offered, so no other way to read can go unseen. Nothing
+    can be quantized without being read first.
+    """
+    names = []
+
+    def open_and_record(path, **options):
+        file = safe_open(path, **options)
+        if path.name == WEIGHTS:
+            return file
+
+        def get_header(name):
+            header = file.get_slice(name)
+            return SimpleNamespace(get_dtype=header.get_dtype, get_shape=header.get_shape)
+
+        def get_tensor(name):
+            names.append(name)
+            return file.get_tensor(name)
+
+        return SimpleNamespace(keys=file.keys, get_slice=get_header, get_tensor=get_tensor)
+
+    with patch("lorgnette.checkpoints.tensors.safe_open", open_and_record):
+        yield names
 
 
 class Probe:
@@ -67,7 +100,8 @@ class Probe:
     def __init__(self, checkpoint, images=(), text="what is in the picture?", **options):
         self.checkpoint = checkpoint
         oracle = Oracle(checkpoint, vision=bool(images))
-        self.model, self._inputs = oracle.model, dict(oracle.inputs(text, images, **options))
+        self.model = oracle.model
+        self._inputs = dict(oracle.inputs(text, images, **options))
         self._options = {"mm_processor_kwargs": options} if options else {}
         self.messages = conversation(text, images)
         self.tokens = [70, 71, 72, 73]
@@ -77,11 +111,8 @@ class Probe:
     def start(self, **args):
         return Runtime(EngineArgs(self.checkpoint, **self._options, **args))
 
-    @torch.no_grad()
     def theirs(self, model):
-        ids = torch.cat([self._inputs["input_ids"], torch.tensor([self.tokens[:-1]])], dim=1)
-        inputs = self._inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        return model(**inputs, use_cache=False).logits[0, -len(self.tokens) :]
+        return continuation_logits(model, self._inputs, self.tokens)
 
     def ours(self, *folders, runtime=None):
         runtime = runtime or self.runtime
@@ -92,7 +123,7 @@ class Probe:
         return runtime.engine.score(request.prompt, self.tokens, adapter)
 
     def check(self, reference, *folders, tolerance=2e-4):
-        """`reference` differs clearly from the base model, and the adapters in `folders` give its logits."""
+        """Asserts that the adapters give the logits of `reference`, and not the base model's."""
         expected = self.theirs(reference)
         assert (expected - self.base).abs().max() > 50 * tolerance, (
             "the adapter changes too little to prove anything"

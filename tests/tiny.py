@@ -9,8 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 END = "<|end|>"
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message['role'] }}:"
-    "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
-    "{{ '<image>' if part['type'] == 'image' else part['text'] }}{% endfor %}{% endif %}<|end|>\n{% endfor %}"
+    "{% if message['content'] is string %}{{ message['content'] }}"
+    "{% else %}{% for part in message['content'] %}"
+    "{{ '<image>' if part['type'] == 'image' else part['text'] }}"
+    "{% endfor %}{% endif %}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 )
 DECODER = {
@@ -24,7 +26,8 @@ DECODER = {
 
 
 def make_tokenizer(special=(), template=TEMPLATE, **named):
-    """Bytes, a few merges (two newlines are one token, as in the real ones), then the special tokens."""
+    """Its vocabulary is the bytes, a few merges, and then the special tokens."""
+    # The first merge makes two newlines one token, as the published tokenizers do.
     merges = [("Ċ", "Ċ"), ("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n")]
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in merges]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
@@ -38,15 +41,21 @@ def make_tokenizer(special=(), template=TEMPLATE, **named):
 
 
 def randomize(model, seed=0):
-    """Every weight matters: constant norms and zero biases would hide mistakes, and tiny weights would hide images."""
+    """Makes every weight matter.
+
+    Constant norms and zero biases would hide mistakes, and tiny weights would hide images.
+    """
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             if weight.ndim == 1:
-                weight.copy_(0.2 * noise + (0 if name.endswith("bias") else 1))
+                mean = 0 if name.endswith("bias") else 1
+                weight.copy_(0.2 * noise + mean)
+            elif "embed_tokens" in name:
+                weight.copy_(noise * 0.3)
             else:
-                weight.copy_(noise * (0.3 if "embed_tokens" in name else weight[0].numel() ** -0.5))
+                weight.copy_(noise * weight[0].numel() ** -0.5)
     return model.eval()
 
 
@@ -61,9 +70,8 @@ def token_settings(tokenizer):
 
 def save_lm(folder, kind="llama", **changes):
     tokenizer = make_tokenizer()
-    config = transformers.AutoConfig.for_model(
-        kind, **DECODER | token_settings(tokenizer) | changes
-    )
+    settings = DECODER | token_settings(tokenizer) | changes
+    config = transformers.AutoConfig.for_model(kind, **settings)
     randomize(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -96,9 +104,10 @@ def save_vlm(folder):
     images = transformers.Idefics3ImageProcessorPil(
         size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
     )
-    transformers.Idefics3Processor(
+    processor = transformers.Idefics3Processor(
         images, tokenizer, image_seq_len=4, chat_template=TEMPLATE
-    ).save_pretrained(folder)
+    )
+    processor.save_pretrained(folder)
     return folder
 
 

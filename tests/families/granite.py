@@ -1,4 +1,4 @@
-"""Small Granite Vision checkpoints in the layouts of 4.0 and 4.1, with transformers as their reference."""
+"""Small Granite Vision checkpoints of versions 4.0 and 4.1, with transformers as reference."""
 
 import json
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from transformers.models.granite4_vision.modeling_granite4_vision import (
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
 import tiny
+from oracle import chat_prompt, continuation_logits
 
 TILE = 32
 TAGS = (
@@ -24,28 +25,35 @@ TAGS = (
     "<tables_html>",
     "<tables_otsl>",
 )
-# It has the published template's habits: a tag replaces its message, and a plain string is indented.
+# As in the published template, a tag replaces its message, and a plain string is indented.
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}"
     "<|start_of_role|>system<|end_of_role|>Be helpful.<|end_of_text|>\n{% endif %}"
     "{% for message in messages %}{% set turn = namespace(text='') %}"
     "{% if message.content is string %}{% set turn.text = ' ' * 8 + message.content %}{% else %}"
     "{% for part in message.content %}"
-    "{% set turn.text = turn.text + {'image': '<image>\\n', 'text': part.text}.get(part.type, '') %}"
+    "{% set piece = {'image': '<image>\\n', 'text': part.text}.get(part.type, '') %}"
+    "{% set turn.text = turn.text + piece %}"
     "{% endfor %}{% endif %}"
     f"{{% for tag in {list(TAGS)} if tag in turn.text and turn.text.index(tag) >= 0 %}}"
     "{% set turn.text = '<image>\\nDo ' + tag[1:-1] + '.' %}{% endfor %}"
-    "<|start_of_role|>{{ message.role }}<|end_of_role|>{{ turn.text }}<|end_of_text|>\n{% endfor %}"
+    "<|start_of_role|>{{ message.role }}<|end_of_role|>{{ turn.text }}<|end_of_text|>\n"
+    "{% endfor %}"
     "{% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}"
 )
 
 
-def pinpoints(tile, most):
-    return [[tile * r, tile * c] for r in range(1, most + 1) for c in range(1, most // r + 1)]
+def pinpoints(tile, max_tiles):
+    """The height and width of every grid of at most that many tiles."""
+    sizes = []
+    for rows in range(1, max_tiles + 1):
+        for columns in range(1, max_tiles // rows + 1):
+            sizes.append([tile * rows, tile * columns])
+    return sizes
 
 
 @dataclass
-class Reference:
+class GraniteReference:
     folder: Path
     model: torch.nn.Module
     processor: transformers.Granite4VisionProcessor
@@ -55,44 +63,33 @@ class Reference:
         return {
             "tower": r".*vision_tower\..*encoder\.layers\..*\.(._proj|out_proj|fc1|fc2)",
             "connector": r".*_projectors\..*\.(attention\.(query|key|value)|dense|out_linear)",
-            "language model": r".*language_model\.layers\..*\.(\w+_proj|input_linear|output_linear)",
+            "language model": r".*language_model\.layers\..*\.(\w+_proj|(in|out)put_linear)",
         }
 
     def inputs(self, text, images=()):
-        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        prompt = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
+        prompt = chat_prompt(self.processor, text, images)
         return dict(self.processor(text=prompt, images=list(images) or None, return_tensors="pt"))
 
     def tiles(self, inputs):
         grids = self.model.config.image_grid_pinpoints
-        return [
-            ((tile * 0.5 + 0.5) * 255).round().byte().permute(1, 2, 0).numpy()
-            for padded, size in zip(
-                inputs.get("pixel_values", ()), inputs.get("image_sizes", ()), strict=True
-            )
-            for tile in padded[: image_size_to_num_patches(size, grids, TILE)]
-        ]
+        tiles = []
+        for padded, size in zip(inputs["pixel_values"], inputs["image_sizes"], strict=True):
+            for tile in padded[: image_size_to_num_patches(size, grids, TILE)]:
+                pixels = (tile * 0.5 + 0.5) * 255
+                tiles.append(pixels.round().byte().permute(1, 2, 0).numpy())
+        return tiles
 
-    @torch.no_grad()
     def logits(self, model, inputs, continuation):
-        ids = torch.cat(
-            [inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1
-        )
-        inputs = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        return model(**inputs, use_cache=False).logits[0, -len(continuation) :]
+        return continuation_logits(model, inputs, continuation)
 
 
 class _SharedMlp(torch.nn.Module):
     def __init__(self, mlp):
         super().__init__()
-        self.input_linear = torch.nn.Linear(
-            mlp.up_proj.in_features, 2 * mlp.up_proj.out_features, bias=False
-        )
-        self.input_linear.weight.data = torch.cat(
-            [mlp.gate_proj.weight, mlp.up_proj.weight]
-        ).detach()
+        fused = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).detach()
+        outputs, inputs = fused.shape
+        self.input_linear = torch.nn.Linear(inputs, outputs, bias=False)
+        self.input_linear.weight.data = fused
         self.output_linear = mlp.down_proj
 
     def forward(self, x):
@@ -145,9 +142,9 @@ def save(folder, hybrid=False):
             "image_size": TILE,
             "patch_size": 4,
         },
-        text_config=tiny.DECODER
-        | tiny.token_settings(tokenizer)
-        | {
+        text_config={
+            **tiny.DECODER,
+            **tiny.token_settings(tokenizer),
             "num_hidden_layers": 9,
             "max_position_embeddings": 2048,
             "rms_norm_eps": 1e-5,
@@ -175,9 +172,8 @@ def save(folder, hybrid=False):
         architectures=["Granite4VisionForConditionalGeneration"],
     )
     model = tiny.randomize(transformers.Granite4VisionForConditionalGeneration(config))
-    model.model.language_model.norm.weight.data[
-        ::2
-    ] *= -1  # or the tied head would only repeat the last token
+    # Without these flipped signs, the tied head would only repeat the last token.
+    model.model.language_model.norm.weight.data[::2] *= -1
     images = transformers.LlavaNextImageProcessorPil(
         size={"height": TILE, "width": TILE},
         crop_size={"height": TILE, "width": TILE},
@@ -205,7 +201,7 @@ def save(folder, hybrid=False):
         for name, weight in model.named_parameters()
     }
     save_file(tensors, folder / "model.safetensors")
-    return Reference(folder, model.eval(), processor)
+    return GraniteReference(folder, model.eval(), processor)
 
 
 CASES = {"granite-4.1": save, "granite-4.0": partial(save, hybrid=True)}

@@ -1,4 +1,7 @@
-"""Small H2OVL and InternVL checkpoints. transformers has a class for the -hf layout; the original is assembled here."""
+"""Small H2OVL and InternVL checkpoints.
+
+transformers has a class for the -hf layout. The original layout's model is assembled here.
+"""
 
 import json
 from functools import partial
@@ -9,32 +12,38 @@ from safetensors.torch import save_model
 from torch import nn
 from torch.nn import functional
 
+from oracle import chat_prompt, with_continuation
 from tiny import DECODER, make_tokenizer, randomize, token_settings
 
-TILE, PATCH, ROWS = 32, 8, 4
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+TILE = 32
+PATCH = 8
+TOKENS_PER_TILE = 4
+MEAN = [0.485, 0.456, 0.406]
+STD = [0.229, 0.224, 0.225]
 TOWER = {
     "hidden_size": 64,
     "intermediate_size": 150,
     "num_hidden_layers": 3,
     "num_attention_heads": 2,
 }
-SYSTEM = "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+SYSTEM = (
+    "你是书生·万象，英文名是InternVL，"
+    "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+)
 SPECIAL = ["<img>", "</img>", "<IMG_CONTEXT>", "<|im_start|>", "<|im_end|>", "<video>", "</s>"]
 HF_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n"
-    "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
-    "{{ '<IMG_CONTEXT>\n' if part['type'] == 'image' else part['text'] }}{% endfor %}{% endif %}<|im_end|>\n"
+    "{% if message['content'] is string %}{{ message['content'] }}"
+    "{% else %}{% for part in message['content'] %}"
+    "{{ '<IMG_CONTEXT>\n' if part['type'] == 'image' else part['text'] }}"
+    "{% endfor %}{% endif %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
 
 def decoder_config(kind, tokenizer):
-    settings = (
-        DECODER
-        | token_settings(tokenizer)
-        | {"max_position_embeddings": 2048, "tie_word_embeddings": False}
-    )
+    settings = DECODER | token_settings(tokenizer)
+    settings |= {"max_position_embeddings": 2048, "tie_word_embeddings": False}
     if kind == "mistral":
         settings["sliding_window"] = None
     config = transformers.AutoConfig.for_model(kind, **settings)
@@ -42,24 +51,21 @@ def decoder_config(kind, tokenizer):
     return config
 
 
-def image_processor(most):
+def image_processor(max_tiles):
     return transformers.GotOcr2ImageProcessorPil(
-        size={"height": TILE, "width": TILE}, max_patches=most, image_mean=MEAN, image_std=STD
+        size={"height": TILE, "width": TILE}, max_patches=max_tiles, image_mean=MEAN, image_std=STD
     )
 
 
-class Checkpoint:
+class InternVLReference:
     def tiles(self, inputs):
         pixels = inputs["pixel_values"].permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN)
         return list((pixels * 255).round().byte().numpy())
 
     def logits(self, model, inputs, continuation):
-        ids = torch.cat(
-            [inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1
-        )
-        return model(input_ids=ids, pixel_values=inputs.get("pixel_values")).logits[
-            0, -len(continuation) :
-        ]
+        ids = with_continuation(inputs["input_ids"], continuation)
+        output = model(input_ids=ids, pixel_values=inputs.get("pixel_values"))
+        return output.logits[0, -len(continuation) :]
 
 
 class StillProcessor(transformers.InternVLProcessor):
@@ -69,7 +75,7 @@ class StillProcessor(transformers.InternVLProcessor):
         return None
 
 
-class Converted(Checkpoint):
+class HfInternVL(InternVLReference):
     """The -hf layout."""
 
     def __init__(self, folder, **tower):
@@ -91,13 +97,14 @@ class Converted(Checkpoint):
             vision_config=TOWER | {"image_size": [TILE] * 2, "patch_size": [PATCH] * 2} | tower,
             text_config=decoder_config("qwen2", tokenizer),
             image_token_id=tokenizer.context_image_token_id,
-            image_seq_length=ROWS,
+            image_seq_length=TOKENS_PER_TILE,
             tie_word_embeddings=False,
         )
         self.model = randomize(transformers.InternVLForConditionalGeneration(config))
         self.model.save_pretrained(folder)
         saved = json.loads((folder / "config.json").read_text())
-        for part in saved, saved["text_config"]:  # as published, though the head is its own
+        # The published configs leave this setting out, although their head is not tied.
+        for part in saved, saved["text_config"]:
             part.pop("tie_word_embeddings", None)
         (folder / "config.json").write_text(json.dumps(saved))
         images = image_processor(12)
@@ -105,44 +112,46 @@ class Converted(Checkpoint):
         tokenizer.save_pretrained(folder)
         (folder / "chat_template.jinja").write_text(HF_TEMPLATE)
         self.processor = StillProcessor(
-            images, tokenizer, image_seq_length=ROWS, chat_template=HF_TEMPLATE
+            images, tokenizer, image_seq_length=TOKENS_PER_TILE, chat_template=HF_TEMPLATE
         )
 
     def inputs(self, text, images):
-        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        prompt = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
+        prompt = chat_prompt(self.processor, text, images)
         return dict(self.processor(text=prompt, images=list(images) or None, return_tensors="pt"))
 
 
-class Layer(nn.Module):
+class InternViTLayer(nn.Module):
     def __init__(self, config):
         super().__init__()
-        width, inner = config["hidden_size"], config["intermediate_size"]
-        norm = partial(
-            nn.LayerNorm if config["norm_type"] == "layer_norm" else nn.RMSNorm, width, eps=1e-6
-        )
-        self.heads, self.norm1, self.norm2 = config["num_attention_heads"], norm(), norm()
-        self.ls1, self.ls2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        width = config["hidden_size"]
+        inner = config["intermediate_size"]
+        norm_class = nn.LayerNorm if config["norm_type"] == "layer_norm" else nn.RMSNorm
+        self.heads = config["num_attention_heads"]
+        self.norm1 = norm_class(width, eps=1e-6)
+        self.norm2 = norm_class(width, eps=1e-6)
+        self.ls1 = nn.Parameter(torch.ones(width))
+        self.ls2 = nn.Parameter(torch.ones(width))
         self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width, config["qkv_bias"])})
         self.attn["proj"] = nn.Linear(width, width)
         for name in "q_norm", "k_norm":
-            self.attn[name] = (
-                nn.RMSNorm(width, eps=1e-6) if config["qk_normalization"] else nn.Identity()
-            )
+            if config["qk_normalization"]:
+                self.attn[name] = nn.RMSNorm(width, eps=1e-6)
+            else:
+                self.attn[name] = nn.Identity()
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
 
     def forward(self, x):
         q, k, v = self.attn.qkv(self.norm1(x)).chunk(3, dim=-1)
-        heads = (
-            t.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for t in (self.attn.q_norm(q), self.attn.k_norm(k), v)
-        )
-        x = x + self.ls1 * self.attn.proj(
-            functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-        )
-        return x + self.ls2 * self.mlp.fc2(functional.gelu(self.mlp.fc1(self.norm2(x))))
+        q = self._split_heads(self.attn.q_norm(q))
+        k = self._split_heads(self.attn.k_norm(k))
+        v = self._split_heads(v)
+        attended = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        x = x + self.ls1 * self.attn.proj(attended)
+        activated = functional.gelu(self.mlp.fc1(self.norm2(x)))
+        return x + self.ls2 * self.mlp.fc2(activated)
+
+    def _split_heads(self, x):
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 
 class ChatModel(nn.Module):
@@ -150,13 +159,16 @@ class ChatModel(nn.Module):
 
     def __init__(self, settings, decoder, context_id):
         super().__init__()
-        self.settings, self.context_id = settings, context_id
-        tower, out = settings["vision_config"], decoder.hidden_size
-        width, self.side = tower["hidden_size"], tower["image_size"] // PATCH
+        self.settings = settings
+        self.context_id = context_id
+        tower = settings["vision_config"]
+        width = tower["hidden_size"]
+        out = decoder.hidden_size
+        self.side = tower["image_size"] // PATCH
         embeddings = nn.ModuleDict({"patch_embedding": nn.Conv2d(3, width, PATCH, PATCH)})
         embeddings.class_embedding = nn.Parameter(torch.zeros(1, 1, width))
         embeddings.position_embedding = nn.Parameter(torch.zeros(1, self.side**2 + 1, width))
-        layers = nn.ModuleList(Layer(tower) for _ in range(tower["num_hidden_layers"]))
+        layers = nn.ModuleList(InternViTLayer(tower) for _ in range(tower["num_hidden_layers"]))
         self.vision_model = nn.ModuleDict(
             {"embeddings": embeddings, "encoder": nn.ModuleDict({"layers": layers})}
         )
@@ -168,23 +180,21 @@ class ChatModel(nn.Module):
     def features(self, pixels):
         embeddings = self.vision_model.embeddings
         x = embeddings.patch_embedding(pixels)
-        grid = (
-            embeddings.position_embedding[:, 1:]
-            .unflatten(1, (self.side, self.side))
-            .permute(0, 3, 1, 2)
-        )
-        x = x + functional.interpolate(grid, x.shape[2:], mode="bicubic", align_corners=False)
-        first = (embeddings.class_embedding + embeddings.position_embedding[:, :1]).expand(
-            len(x), -1, -1
-        )
-        states = [torch.cat([first, x.flatten(2).transpose(1, 2)], dim=1)]
+        grid_shape = x.shape[2:]
+        positions = embeddings.position_embedding[:, 1:].unflatten(1, (self.side, self.side))
+        positions = positions.permute(0, 3, 1, 2)
+        x = x + functional.interpolate(positions, grid_shape, mode="bicubic", align_corners=False)
+        class_token = embeddings.class_embedding + embeddings.position_embedding[:, :1]
+        x = torch.cat([class_token.expand(len(x), -1, -1), x.flatten(2).transpose(1, 2)], dim=1)
+
+        hidden_states = [x]
         for layer in self.vision_model.encoder.layers:
-            states.append(layer(states[-1]))
-        x = states[self.settings["select_layer"]][:, 1:].unflatten(1, x.shape[2:])
+            hidden_states.append(layer(hidden_states[-1]))
+        x = hidden_states[self.settings["select_layer"]][:, 1:].unflatten(1, grid_shape)
         x = transformers.InternVLModel.pixel_shuffle(None, x)
-        return self.mlp1(x.transpose(1, 2) if self.settings["ps_version"] == "v1" else x).flatten(
-            0, 2
-        )
+        if self.settings["ps_version"] == "v1":
+            x = x.transpose(1, 2)
+        return self.mlp1(x).flatten(0, 2)
 
     def forward(self, input_ids, pixel_values=None):
         x = self.language_model.get_input_embeddings()(input_ids)
@@ -193,15 +203,17 @@ class ChatModel(nn.Module):
         return self.language_model(inputs_embeds=x, use_cache=False)
 
 
-class Original(Checkpoint):
+class OriginalInternVL(InternVLReference):
     def __init__(self, folder, kind="llama", tower=None, **changes):
-        self.folder, self.h2ovl = folder, kind != "qwen2"
+        self.folder = folder
+        self.h2ovl = kind != "qwen2"
         self.targets = {
             "tower": r"vision_model.*\.(qkv|proj|fc\d|patch_embedding)",
             "connector": r"mlp1\.[13]",
             "language model": r"language_model.*_proj",
         }
-        # The configs name an end token that does not end a turn, and the tokenizer's template is not the one in use.
+        # As published, the configs name an end token that does not end an answer, and the
+        # tokenizer's template is not the one that the authors use.
         self.tokenizer = make_tokenizer(SPECIAL, eos_token="</s>")
         decoder = decoder_config(kind, self.tokenizer)
         vision = {
@@ -209,8 +221,6 @@ class Original(Checkpoint):
             "image_size": TILE,
             "patch_size": PATCH,
             "hidden_act": "gelu",
-        }
-        vision |= {
             "norm_type": "layer_norm",
             "qkv_bias": True,
             "qk_normalization": False,
@@ -231,28 +241,34 @@ class Original(Checkpoint):
             "min_dynamic_patch": 1,
             "max_dynamic_patch": 6 if self.h2ovl else 12,
         } | changes
-        self.model = randomize(
-            ChatModel(self.config, decoder, self.tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>"))
-        )
+        context_id = self.tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>")
+        self.model = randomize(ChatModel(self.config, decoder, context_id))
         save_model(self.model, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(self.config))
         self.tokenizer.save_pretrained(folder)
 
     def inputs(self, text, images):
-        cut = self._msac if self.config.get("use_msac") and len(images) == 1 else self._tiled
-        pixels = [cut(image) for image in images]
-        text = (
-            "".join(f"<img>{'<IMG_CONTEXT>' * ROWS * len(tiles)}</img>\n" for tiles in pixels)
-            + text
-        )
-        if self.h2ovl:
-            prompt = f"<|prompt|>{text}<|end|><|answer|>"
+        if self.config.get("use_msac") and len(images) == 1:
+            pixels = [self._msac(images[0])]
         else:
-            prompt = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
-        inputs = {
-            "input_ids": torch.tensor([self.tokenizer.encode(prompt, add_special_tokens=False)])
-        }
-        return inputs | ({"pixel_values": torch.cat(pixels)} if images else {})
+            pixels = [self._tiled(image) for image in images]
+        query = ""
+        for tiles in pixels:
+            context = "<IMG_CONTEXT>" * TOKENS_PER_TILE * len(tiles)
+            query += f"<img>{context}</img>\n"
+        query += text
+        if self.h2ovl:
+            prompt = f"<|prompt|>{query}<|end|><|answer|>"
+        else:
+            prompt = (
+                f"<|im_start|>system\n{SYSTEM}<|im_end|>\n"
+                f"<|im_start|>user\n{query}<|im_end|>\n<|im_start|>assistant\n"
+            )
+        ids = self.tokenizer.encode(prompt, add_special_tokens=False)
+        inputs = {"input_ids": torch.tensor([ids])}
+        if images:
+            inputs["pixel_values"] = torch.cat(pixels)
+        return inputs
 
     def _tiled(self, image, crop=True):
         processor = image_processor(self.config["max_dynamic_patch"])
@@ -260,41 +276,41 @@ class Original(Checkpoint):
 
     def _msac(self, image):
         """A second, unaligned grid comes before the usual tiles, whose last is the thumbnail."""
-        most, (width, height) = self.config["max_dynamic_patch"], image.size
-        grids = [(c, r) for c in range(1, most + 1) for r in range(1, most + 1) if c * r <= most]
+        max_tiles = self.config["max_dynamic_patch"]
+        counts = range(1, max_tiles + 1)
+        grids = [(c, r) for c in counts for r in counts if c * r <= max_tiles]
 
-        def nearest(grids):
-            def rank(grid):
-                count = grid[0] * grid[1]
-                return abs(
-                    width / height - grid[0] / grid[1]
-                ), -count if 2 * width * height > TILE**2 * count else count
+        def rank(grid):
+            columns, rows = grid
+            num_tiles = columns * rows
+            distance = abs(image.width / image.height - columns / rows)
+            fills_over_half = 2 * image.width * image.height > TILE**2 * num_tiles
+            return distance, -num_tiles if fills_over_half else num_tiles
 
-            return min(grids, key=rank, default=(0, 0))
-
-        first = nearest(grids)
-        columns, rows = nearest(
-            [(c, r) for c, r in grids if c * r >= 3 and first[0] % c and first[1] % r]
-        )
-        boxes = [
-            (c * TILE, r * TILE, (c + 1) * TILE, (r + 1) * TILE)
-            for r in range(rows)
-            for c in range(columns)
+        usual_columns, usual_rows = min(grids, key=rank)
+        unaligned = [
+            (c, r) for c, r in grids if c * r >= 3 and usual_columns % c and usual_rows % r
         ]
-        crops = [image.resize((columns * TILE, rows * TILE)).crop(box) for box in boxes]
-        return torch.cat([*(self._tiled(crop, crop=False) for crop in crops), self._tiled(image)])
+        columns, rows = min(unaligned, key=rank, default=(0, 0))
+        tiles = []
+        for top in range(0, rows * TILE, TILE):
+            for left in range(0, columns * TILE, TILE):
+                resized = image.resize((columns * TILE, rows * TILE))
+                crop = resized.crop((left, top, left + TILE, top + TILE))
+                tiles.append(self._tiled(crop, crop=False))
+        return torch.cat([*tiles, self._tiled(image)])
 
 
 LARGE = {"norm_type": "rms_norm", "qkv_bias": False, "qk_normalization": True, "image_size": 48}
 CASES = {
-    "h2ovl-llama": Original,
+    "h2ovl-llama": OriginalInternVL,
     "h2ovl-mistral-msac": partial(
-        Original, kind="mistral", use_msac=True, ps_version="v1", select_layer=-2
+        OriginalInternVL, kind="mistral", use_msac=True, ps_version="v1", select_layer=-2
     ),
-    "internvl": partial(Original, kind="qwen2"),
-    "internvl-6b": partial(Original, kind="qwen2", tower=LARGE),
-    "internvl-hf": partial(Converted, attention_bias=True),
+    "internvl": partial(OriginalInternVL, kind="qwen2"),
+    "internvl-6b": partial(OriginalInternVL, kind="qwen2", tower=LARGE),
+    "internvl-hf": partial(HfInternVL, attention_bias=True),
     "internvl-hf-6b": partial(
-        Converted, norm_type="rms_norm", use_qk_norm=True, use_mean_pooling=False
+        HfInternVL, norm_type="rms_norm", use_qk_norm=True, use_mean_pooling=False
     ),
 }

@@ -9,13 +9,17 @@ import torch
 import transformers
 
 import tiny
+from oracle import chat_prompt, continuation_logits, text_prompt
 
-PATCH, EDGE = 6, 132  # so an image takes at most 11 by 11 tokens
+PATCH = 6
+EDGE = 132  # so an image takes at most 11 by 11 tokens
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|im_start|>system<|im_end|>\n{% endif %}"
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '<|image_pad|>' if part.type == 'image' else part.text + '\\n' }}{% endfor %}{% endif %}<|im_end|>\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
+    "{{ '<|image_pad|>' if part.type == 'image' else part.text + '\\n' }}"
+    "{% endfor %}{% endif %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 IMAGE_TOKENS = {
@@ -26,7 +30,7 @@ IMAGE_TOKENS = {
 
 
 @dataclass
-class Reference:
+class LightOnOcrReference:
     folder: Path
     model: torch.nn.Module
     processor: transformers.LightOnOcrProcessor
@@ -40,38 +44,28 @@ class Reference:
         }
 
     def inputs(self, text, images=(), **options):
-        content = (
-            [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-            if images
-            else text
-        )
-        prompt = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        # The authors round to whole merged patches; left to itself, transformers rounds to single ones.
-        options |= {"images": list(images), "patch_size": 2 * PATCH} if images else {}
+        if images:
+            prompt = chat_prompt(self.processor, text, images)
+            # The authors round sizes to whole merged patches. Left to itself, transformers would
+            # round them to single ones.
+            options |= {"images": list(images), "patch_size": 2 * PATCH}
+        else:
+            prompt = text_prompt(self.processor, text)
         return dict(self.processor(text=prompt, return_tensors="pt", **options))
 
     def tiles(self, inputs):
-        images = self.processor.image_processor
-        mean, std = torch.tensor(images.image_mean), torch.tensor(images.image_std)
-        return [
-            ((padded[:, :height, :width].permute(1, 2, 0) * std + mean) * 255)
-            .round()
-            .byte()
-            .numpy()
-            for padded, (height, width) in zip(
-                inputs.get("pixel_values", ()), inputs.get("image_sizes", ()), strict=True
-            )
-        ]
+        mean = torch.tensor(self.processor.image_processor.image_mean)
+        std = torch.tensor(self.processor.image_processor.image_std)
+        tiles = []
+        for padded, size in zip(inputs["pixel_values"], inputs["image_sizes"], strict=True):
+            height, width = size
+            normalized = padded[:, :height, :width].permute(1, 2, 0)
+            pixels = (normalized * std + mean) * 255
+            tiles.append(pixels.round().byte().numpy())
+        return tiles
 
-    @torch.no_grad()
     def logits(self, model, inputs, continuation):
-        ids = torch.cat(
-            [inputs["input_ids"], torch.tensor([continuation[:-1]], dtype=torch.long)], dim=1
-        )
-        inputs = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        return model(**inputs, use_cache=False).logits[0, -len(continuation) :]
+        return continuation_logits(model, inputs, continuation)
 
 
 def save(folder, mistral=False):
@@ -91,9 +85,9 @@ def save(folder, mistral=False):
             "image_size": EDGE,
             "patch_size": PATCH,
         },
-        "text_config": tiny.DECODER
-        | tiny.token_settings(tokenizer)
-        | {
+        "text_config": {
+            **tiny.DECODER,
+            **tiny.token_settings(tokenizer),
             "model_type": "qwen3",
             "head_dim": 32,
             "max_position_embeddings": 2048,
@@ -107,14 +101,12 @@ def save(folder, mistral=False):
         config = transformers.LightOnOcrConfig(**parts, image_token_id=tokenizer.image_token_id)
         model = transformers.LightOnOcrForConditionalGeneration(config)
     tiny.randomize(model)
-    model.model.language_model.norm.weight.data[
-        ::2
-    ] *= -1  # or the tied head would only repeat the last token
+    # Without these flipped signs, the tied head would only repeat the last token.
+    model.model.language_model.norm.weight.data[::2] *= -1
     model.save_pretrained(folder)
     published = {"architectures": ["LightOnOCRForConditionalGeneration"], "model_type": "mistral3"}
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | published)
-    )
+    saved = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(saved | published))
     images = transformers.PixtralImageProcessorPil(patch_size=PATCH, size={"longest_edge": EDGE})
     processor = transformers.LightOnOcrProcessor(
         images, tokenizer, patch_size=PATCH, chat_template=TEMPLATE
@@ -124,7 +116,7 @@ def save(folder, mistral=False):
     else:
         images.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    return Reference(folder, model, processor)
+    return LightOnOcrReference(folder, model, processor)
 
 
 CASES = {"lightonocr": save, "lightonocr-mistral3": partial(save, mistral=True)}

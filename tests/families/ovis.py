@@ -1,8 +1,12 @@
-"""Small Ovis checkpoints. The original layout has no class in transformers, so it is assembled here from parts."""
+"""Small Ovis checkpoints.
+
+transformers has a class for the -hf layout. The original layout's model is assembled here.
+"""
 
 import json
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -12,9 +16,11 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
+from oracle import chat_prompt, with_continuation
 from tiny import DECODER, make_tokenizer, randomize, token_settings
 
-WORDS, STRIDE = 72, 2
+WORDS = 72
+STRIDE = 2
 TILE, START, GRID, COLUMN, ROW, END = range(-300, -306, -1)  # the authors' ids
 CLIP = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -34,10 +40,9 @@ DECODER_TARGETS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
 class Formatter:
     name: str
     prompt: str  # around one user message
-    strips: bool
-    special: tuple[
-        str, ...
-    ]  # the end of a text, the end of a turn, what stands for an image's row, and others
+    strips: bool  # whether it strips a message of spaces
+    # The special tokens. The first three end a text, end a message, and stand for an image's row.
+    special: tuple[str, ...]
 
 
 FORMATTERS = {
@@ -51,7 +56,8 @@ FORMATTERS = {
         "Llama3ConversationFormatter",
         "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n"
         "You are a helpful and honest multimodal assistant.<|eot_id|>"
-        "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\n",
         True,
         (
             "<|end_of_text|>",
@@ -90,7 +96,7 @@ def holder(**parts):
     return module
 
 
-class Siglip(nn.Module):
+class SiglipBackbone(nn.Module):
     """Five patches a side, and six pixels to spare as in the real one."""
 
     config = TOWER | {"model_type": "siglip_vision_model", "image_size": 76}
@@ -105,13 +111,15 @@ class Siglip(nn.Module):
         return self.vision_model.encoder(self.vision_model.embeddings(pixels)).last_hidden_state
 
 
-class Aim(nn.Module):
+class AimBackbone(nn.Module):
     config = TOWER | {"model_type": "aimv2", "image_size": 56, "qkv_bias": False, "use_bias": False}
 
     def __init__(self):
         super().__init__()
-        width, inner = TOWER["hidden_size"], TOWER["intermediate_size"]
-        norm, linear = partial(nn.RMSNorm, width, 1e-5), partial(nn.Linear, bias=False)
+        width = TOWER["hidden_size"]
+        inner = TOWER["intermediate_size"]
+        norm = partial(nn.RMSNorm, width, 1e-5)
+        linear = partial(nn.Linear, bias=False)
         patchifier = holder(proj=nn.Conv2d(3, width, 14, 14), norm=norm())
         self.preprocessor = holder(
             patchifier=patchifier, pos_embed=nn.Parameter(torch.zeros(1, 16, width))
@@ -133,9 +141,8 @@ class Aim(nn.Module):
         patchifier = self.preprocessor.patchifier
         x = patchifier.norm(patchifier.proj(pixels).flatten(2).mT) + self.preprocessor.pos_embed
         for block in self.trunk.blocks:
-            qkv = block.attn.qkv(block.norm_1(x)).unflatten(
-                2, (3, TOWER["num_attention_heads"], -1)
-            )
+            qkv = block.attn.qkv(block.norm_1(x))
+            qkv = qkv.unflatten(2, (3, TOWER["num_attention_heads"], -1))
             mixed = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
             x = x + block.attn.proj(mixed.transpose(1, 2).flatten(2))
             normed = block.norm_2(x)
@@ -167,71 +174,81 @@ class OriginalModel(nn.Module):
             gain = rows.shape[1] ** 0.5 if self.llm.config.model_type == "gemma2" else 1
             features = self.visual_tokenizer.backbone(pixels)
             side = round(features.shape[1] ** 0.5)
-            grid = features.new_zeros(
-                len(pixels), side + side % 2, side + side % 2, features.shape[2]
-            )
+            even_side = side + side % 2
+            grid = features.new_zeros(len(pixels), even_side, even_side, features.shape[2])
             grid[:, :side, :side] = features.unflatten(1, (side, side))
-            blocks = torch.cat(
-                [grid[:, y::2, x::2] for y in (0, 1) for x in (0, 1)], dim=3
-            ).flatten(0, 2)
-            rows[ids == TILE] = gain * self.vte(
-                functional.pad(self.visual_tokenizer.head(blocks).softmax(1), (0, 5))
-            )
+            corners = [grid[:, y::2, x::2] for y in (0, 1) for x in (0, 1)]
+            squares = torch.cat(corners, dim=3).flatten(0, 2)
+            probabilities = self.visual_tokenizer.head(squares).softmax(1)
+            rows[ids == TILE] = gain * self.vte(functional.pad(probabilities, (0, 5)))
             for word, indicator in enumerate((START, GRID, COLUMN, ROW, END), WORDS - 5):
                 rows[ids == indicator] = gain * self.vte(torch.eye(WORDS)[word])
         return self.llm(inputs_embeds=rows[None], use_cache=False).logits[0]
 
 
 def boxes(width, height, rows, columns):
-    wide, tall = width // columns, height // rows
-    return [
-        (
-            c * wide,
-            r * tall,
-            width if c == columns - 1 else (c + 1) * wide,
-            height if r == rows - 1 else (r + 1) * tall,
-        )
-        for r in range(rows)
-        for c in range(columns)
-    ]
+    cell_width = width // columns
+    cell_height = height // rows
+    cells = []
+    for row in range(rows):
+        for column in range(columns):
+            right = width if column == columns - 1 else (column + 1) * cell_width
+            bottom = height if row == rows - 1 else (row + 1) * cell_height
+            cells.append((column * cell_width, row * cell_height, right, bottom))
+    return cells
 
 
 def best_grid(width, height, side):
+    """The rows and columns that the authors choose for tiles of `side` pixels."""
     ranked = []
-    for rows, columns in ((r, c) for r in range(1, 10) for c in range(1, 10) if r * c <= 9):
+    for rows, columns in product(range(1, 10), repeat=2):
+        cells = rows * columns
+        if cells > 9:
+            continue
         covered = 0
         for left, top, right, bottom in boxes(width, height, rows, columns):
-            long, short = max(right - left, bottom - top), min(right - left, bottom - top)
+            long = max(right - left, bottom - top)
+            short = min(right - left, bottom - top)
             covered += long * short if long <= side else short / long * side * side
-        ratio, cells = covered / (width * height), rows * columns
-        ranked.append(((0, cells, -ratio) if ratio > 0.9 else (1, -ratio, cells), rows, columns))
-    return min(ranked)[1:]
+        ratio = covered / (width * height)
+        rank = (0, cells, -ratio) if ratio > 0.9 else (1, -ratio, cells)
+        ranked.append((rank, rows, columns))
+    _, rows, columns = min(ranked)
+    return rows, columns
 
 
-def sharpen(model, head_norm, table):
+def sharpen(head_norm, table):
     """Nearly uniform probabilities would give every patch the table's mean row."""
     with torch.no_grad():
         head_norm.weight.mul_(3)
         table.weight.mul_(4)
-    return model
 
 
-class Original:
+def flip_half_the_final_norm(decoder):
+    """Without these flipped signs, a tied head would only repeat the last token."""
+    weight = decoder.norm.weight.data
+    if decoder.config.model_type == "gemma2":  # whose norms scale by 1 + weight
+        weight[::2] = -2 - weight[::2]
+    else:
+        weight[::2] *= -1
+
+
+class OriginalOvis:
     def __init__(self, kind, folder):
-        self.folder, self.formatter = folder, FORMATTERS[kind]
+        self.folder = folder
+        self.formatter = FORMATTERS[kind]
         # The tokenizer's own template is not the authors' format, and must not be used.
         self.tokenizer = make_tokenizer(self.formatter.special, eos_token=self.formatter.special[0])
-        settings = (
-            DECODER
-            | token_settings(self.tokenizer)
-            | DECODERS[kind]
-            | {"max_position_embeddings": 4096}
-        )
+        settings = DECODER | token_settings(self.tokenizer) | DECODERS[kind]
+        settings["max_position_embeddings"] = 4096
         decoder = transformers.AutoConfig.for_model(kind, **settings)
-        backbone = Aim() if kind == "qwen2" else Siglip()
-        self.model = model = randomize(OriginalModel(decoder, backbone))
-        sharpen(model, model.visual_tokenizer.head[1], model.vte)
-        self.side = side = backbone.config["image_size"]
+        backbone = AimBackbone() if kind == "qwen2" else SiglipBackbone()
+        model = randomize(OriginalModel(decoder, backbone))
+        sharpen(model.visual_tokenizer.head[1], model.vte)
+        flip_half_the_final_norm(model.llm.model)
+        self.model = model
+        side = backbone.config["image_size"]
+        self.side = side
         if kind == "qwen2":
             self.pixels = CLIP | {
                 "size": {"shortest_edge": side},
@@ -271,35 +288,31 @@ class Original:
         self.tokenizer.save_pretrained(folder)
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "preprocessor_config.json").write_text(json.dumps(self.pixels | {"resample": 3}))
-        save_file(
-            {name: weight.detach() for name, weight in model.named_parameters()},
-            folder / "model.safetensors",
-        )
+        tensors = {name: weight.detach() for name, weight in model.named_parameters()}
+        save_file(tensors, folder / "model.safetensors")
 
     def inputs(self, text, images=()):
         query = "<image>\n" * len(images) + text
-        prompt = self.formatter.prompt.format(query.strip() if self.formatter.strips else query)
-        ids, *texts = (
-            self.tokenizer.encode(piece, add_special_tokens=False)
-            for piece in prompt.split("<image>")
-        )
-        tile, crops = [TILE] * ((self.side // 14 + 1) // 2) ** 2, []
-        for image, after in zip(images, texts, strict=True):
-            rows, columns = best_grid(*image.size, self.side)
+        if self.formatter.strips:
+            query = query.strip()
+        pieces = self.formatter.prompt.format(query).split("<image>")
+        ids, *texts = [self.tokenizer.encode(piece, add_special_tokens=False) for piece in pieces]
+        tokens_per_side = (self.side // 14 + 1) // 2
+        tile = [TILE] * tokens_per_side**2
+        crops = []
+        for image, text_after in zip(images, texts, strict=True):
             ids += [START, *tile, GRID]
             crops.append(self._fit(image))
-            for index, box in enumerate(
-                boxes(*image.size, rows, columns) if rows * columns > 1 else [], 1
-            ):
-                ids += tile + (
-                    [] if index == rows * columns else [COLUMN if index % columns else ROW]
-                )
+            rows, columns = best_grid(*image.size, self.side)
+            cells = boxes(*image.size, rows, columns) if rows * columns > 1 else []
+            for number, box in enumerate(cells, start=1):
+                ids += tile
+                if number < len(cells):
+                    ids.append(ROW if number % columns == 0 else COLUMN)
                 crops.append(self._fit(image.crop(box)))
-            ids += [END, *after]
-        ids, filler = (
-            torch.tensor(ids),
-            self.tokenizer.convert_tokens_to_ids(self.formatter.special[2]),
-        )
+            ids += [END, *text_after]
+        ids = torch.tensor(ids)
+        filler = self.tokenizer.convert_tokens_to_ids(self.formatter.special[2])
         pixels = torch.stack([self._canvas(crop) for crop in crops]) if crops else None
         return {
             "input_ids": ids.where(ids >= 0, filler)[None],
@@ -314,8 +327,10 @@ class Original:
         return np.array(crop.convert("RGB").resize(size, Image.Resampling.BICUBIC))
 
     def _canvas(self, crop):
-        canvas, (height, width, _) = torch.zeros(self.side, self.side, 3), crop.shape
-        top, left = (self.side - height) // 2, (self.side - width) // 2
+        canvas = torch.zeros(self.side, self.side, 3)
+        height, width, _ = crop.shape
+        top = (self.side - height) // 2
+        left = (self.side - width) // 2
         normalized = (crop / 255 - self.pixels["image_mean"]) / self.pixels["image_std"]
         canvas[top : top + height, left : left + width] = torch.from_numpy(normalized)
         return canvas.permute(2, 0, 1)
@@ -329,21 +344,23 @@ class Original:
         return model(ids, inputs["pixels"])[-len(continuation) :]
 
 
-class Converted:
+class HfOvis:
     """The -hf layout, with transformers' own model and processor."""
 
     template = (
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
         "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-        "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-        "{{ '<image>\n' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+        "{% if message.content is string %}{{ message.content }}"
+        "{% else %}{% for part in message.content %}"
+        "{{ '<image>\n' if part.type == 'image' else part.text }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
     )
 
     def __init__(self, folder):
         self.folder = folder
         self.targets = {
-            "tower": r"model\.vision_tower\.transformer\.encoder\.layers\.\d+\.(attention|ffn)\.\w+_proj",
+            "tower": r"model\.vision_tower\.transformer\.encoder\..*\.(attention|ffn)\.\w+_proj",
             "connector": r"model\.vision_tower\.head_linear",
             "language model": rf"model\.language_model{DECODER_TARGETS}",
         }
@@ -352,11 +369,8 @@ class Converted:
             [*FORMATTERS["qwen2"].special, *marks], self.template, eos_token="<|im_end|>"
         )
         atom, *indicators = tokenizer.convert_tokens_to_ids(marks)
-        decoder = (
-            DECODER
-            | token_settings(tokenizer)
-            | {"max_position_embeddings": 2048, "tie_word_embeddings": True}
-        )
+        decoder = DECODER | token_settings(tokenizer)
+        decoder |= {"max_position_embeddings": 2048, "tie_word_embeddings": True}
         config = transformers.Ovis2Config(
             vision_config=TOWER | {"image_size": 56, "hidden_stride": STRIDE, "vocab_size": WORDS},
             text_config={"model_type": "qwen2", **decoder},
@@ -365,10 +379,12 @@ class Converted:
             vocab_size=len(tokenizer),
             hidden_size=decoder["hidden_size"],
         )
-        self.model = model = randomize(transformers.Ovis2ForConditionalGeneration(config))
-        sharpen(
-            model, model.model.vision_tower.head_norm, model.model.visual_embeddings_table
-        ).save_pretrained(folder)
+        # The seed must give greedy answers that differ by image and hold no indicator token, since
+        # `logits` would take an indicator that the model wrote for a part of the image.
+        self.model = randomize(transformers.Ovis2ForConditionalGeneration(config), seed=2)
+        sharpen(self.model.model.vision_tower.head_norm, self.model.model.visual_embeddings_table)
+        flip_half_the_final_norm(self.model.model.language_model)
+        self.model.save_pretrained(folder)
         images = transformers.Ovis2ImageProcessorPil(
             size={"height": 56, "width": 56}, crop_to_patches=True, **CLIP
         )
@@ -378,29 +394,24 @@ class Converted:
         self.processor.save_pretrained(folder)
 
     def inputs(self, text, images=()):
-        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        prompt = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
+        prompt = chat_prompt(self.processor, text, images)
         return dict(self.processor(text=prompt, images=list(images) or None, return_tensors="pt"))
 
     def tiles(self, inputs):
-        tiles = (tile.permute(1, 2, 0).numpy() for tile in inputs.get("pixel_values", ()))
-        return [
-            ((tile * CLIP["image_std"] + CLIP["image_mean"]) * 255).round().astype(np.uint8)
-            for tile in tiles
-        ]
+        normalized = inputs["pixel_values"].permute(0, 2, 3, 1).numpy()
+        pixels = (normalized * CLIP["image_std"] + CLIP["image_mean"]) * 255
+        return list(pixels.round().astype(np.uint8))
 
     @torch.no_grad()
     def logits(self, model, inputs, continuation):
-        ids = torch.tensor([[*inputs["input_ids"][0].tolist(), *continuation[:-1]]])
+        ids = with_continuation(inputs["input_ids"], continuation)
         output = model(input_ids=ids, pixel_values=inputs.get("pixel_values"), use_cache=False)
         return output.logits[0, -len(continuation) :]
 
 
 CASES = {
-    "ovis1.6-gemma2": partial(Original, "gemma2"),
-    "ovis1.6-llama": partial(Original, "llama"),
-    "ovis2": partial(Original, "qwen2"),
-    "ovis2-hf": Converted,
+    "ovis1.6-gemma2": partial(OriginalOvis, "gemma2"),
+    "ovis1.6-llama": partial(OriginalOvis, "llama"),
+    "ovis2": partial(OriginalOvis, "qwen2"),
+    "ovis2-hf": HfOvis,
 }

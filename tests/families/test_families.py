@@ -1,6 +1,7 @@
 """One suite for every family and layout, on small random checkpoints.
 
-Each module beside this one exports `CASES`, functions that save a checkpoint in a folder and return its `Reference`.
+Each module beside this one exports `CASES`: functions that save a checkpoint in a folder and return
+its `FamilyReference`.
 """
 
 import importlib
@@ -8,34 +9,35 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
-from adapters import make_adapter
+from adapters import make_adapter, model_tensors_read
 from fake_cuda import gpus
 from forced import assert_near, logprobs, start
-from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
+from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams, convert
 from lorgnette.cli.main import main
 from lorgnette.core.batch import Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.core.tokens import special_tokens
-from oracle import Oracle, conversation
+from oracle import Oracle, conversation, mean_kl_divergence
 from runtimes import Runtime
 from tiny import picture
 
 
-class Reference(Protocol):
+class FamilyReference(Protocol):
     folder: Path
     model: torch.nn.Module  # in float32, under the names that PEFT would train
     targets: dict[str, str]  # for each of PARTS, a regular expression for PEFT's target_modules
 
     def inputs(self, text, images):
-        """The model's inputs, with "input_ids", for one user message of the images and then the text."""
+        """The model's inputs, with "input_ids", for a message of the images and then the text."""
 
     def tiles(self, inputs):
         """What the tower sees, as 8-bit pixels."""
@@ -44,14 +46,20 @@ class Reference(Protocol):
         """Row i predicts continuation[i]. `model` is `self.model`, or PEFT's wrap of a copy."""
 
 
-MODULES = sorted(
-    path.stem for path in Path(__file__).parent.glob("*.py") if not path.stem.startswith("test_")
-)
-CASES = {
-    name: save
-    for each in MODULES
-    for name, save in importlib.import_module(f"families.{each}").CASES.items()
-}
+class TrainedAdapter(NamedTuple):
+    request: LoRARequest | None
+    model: torch.nn.Module  # PEFT's own
+
+
+def all_cases():
+    cases = {}
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        if not path.stem.startswith("test_"):
+            cases |= importlib.import_module(f"families.{path.stem}").CASES
+    return cases
+
+
+CASES = all_cases()
 PARTS = ("tower", "connector", "language model")
 TEXT = "what is in the picture?"
 IMAGES = {
@@ -83,15 +91,14 @@ def native(reference):
 
 @pytest.fixture(scope="module")
 def adapters(reference, tmp_path_factory):
-    """For each part and for all of them, a request and PEFT's own model."""
-    targets = reference.targets | {
-        "all": "|".join(f"(?:{reference.targets[part]})" for part in PARTS)
-    }
-    made = {None: (None, reference.model)}
+    """An adapter for each part, one for "all" of them, and the base model under None."""
+    all_parts = "|".join(f"(?:{reference.targets[part]})" for part in PARTS)
+    targets = reference.targets | {"all": all_parts}
+    made = {None: TrainedAdapter(None, reference.model)}
     for number, (part, pattern) in enumerate(targets.items(), 1):
         folder = tmp_path_factory.mktemp("adapter")
         model = make_adapter(reference.model, folder, number, target_modules=pattern)
-        made[part] = LoRARequest(part, number, folder), model
+        made[part] = TrainedAdapter(LoRARequest(part, number, folder), model)
     return made
 
 
@@ -107,9 +114,9 @@ def solo(native, adapters):
         ("all", "one"),
     ]
     asked += [(part, "one") for part in PARTS]
-    found = {case: answers(native, adapters, [case])[case] for case in asked}
-    assert len({str(answer) for answer in found.values()}) == len(asked)
-    return found
+    by_case = {case: answers(native, adapters, [case])[case] for case in asked}
+    assert len({str(answer) for answer in by_case.values()}) == len(asked)
+    return by_case
 
 
 def ask(llm, images, lora=None, text=TEXT):
@@ -118,9 +125,8 @@ def ask(llm, images, lora=None, text=TEXT):
 
 def answers(llm, adapters, asked):
     chats = [conversation(TEXT, IMAGES[images]) for _, images in asked]
-    outputs = llm.chat(
-        chats, GREEDY, use_tqdm=False, lora_request=[adapters[part][0] for part, _ in asked]
-    )
+    loras = [adapters[part].request for part, _ in asked]
+    outputs = llm.chat(chats, GREEDY, use_tqdm=False, lora_request=loras)
     return {case: output.outputs[0].logprobs for case, output in zip(asked, outputs, strict=True)}
 
 
@@ -130,26 +136,25 @@ def request_for(runtime, images, lora=None):
 
 def ours(runtime, images, lora=None, tokens=TOKENS):
     folders = runtime.chooser.choose(lora, has_images=bool(IMAGES[images]))
-    return runtime.engine.score(
-        request_for(runtime, images).prompt, tokens, runtime.engine.adapters.load(folders)
-    )
+    adapter = runtime.engine.adapters.load(folders)
+    return runtime.engine.score(request_for(runtime, images).prompt, tokens, adapter)
 
 
 @torch.no_grad()
 def theirs(reference, images, model=None, tokens=TOKENS):
-    return reference.logits(
-        reference.model if model is None else model, reference.inputs(TEXT, IMAGES[images]), tokens
-    )
+    if model is None:
+        model = reference.model
+    return reference.logits(model, reference.inputs(TEXT, IMAGES[images]), tokens)
 
 
 @pytest.mark.parametrize("images", ["text", "one", "several"])
 def test_token_ids_and_pixels(reference, exact, images):
-    prompt, inputs = request_for(exact, images).prompt, reference.inputs(TEXT, IMAGES[images])
+    prompt = request_for(exact, images).prompt
+    inputs = reference.inputs(TEXT, IMAGES[images])
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
     tiles = [tile.pixels for image in prompt.images for tile in image.tiles]
-    for tile, expected in zip(
-        tiles, reference.tiles(inputs) if IMAGES[images] else [], strict=True
-    ):
+    expected_tiles = reference.tiles(inputs) if IMAGES[images] else []
+    for tile, expected in zip(tiles, expected_tiles, strict=True):
         np.testing.assert_array_equal(tile, expected, strict=True)
 
 
@@ -179,10 +184,9 @@ def test_adapters_match_peft(reference, exact, adapters, part):
 
 @pytest.mark.parametrize("part", [None, "all"])
 def test_the_native_path_is_close_to_float32(exact, native, adapters, part):
-    expected, found = (
-        ours(runtime, "several", adapters[part][0]) for runtime in (exact, Runtime.of(native))
-    )
-    assert (found - expected).norm() / expected.norm() < 0.05
+    expected = ours(exact, "several", adapters[part].request)
+    actual = ours(Runtime.of(native), "several", adapters[part].request)
+    assert (actual - expected).norm() / expected.norm() < 0.05
 
 
 def test_a_mixed_batch_equals_the_solo_runs(reference, adapters, solo):
@@ -197,7 +201,7 @@ def mixed_batch(adapters):
         ("tower", "one"),
         (None, "text"),
     ]
-    return [(adapters[part][0], IMAGES[images]) for part, images in asked]
+    return [(adapters[part].request, IMAGES[images]) for part, images in asked]
 
 
 @pytest.mark.slow_but_for("ovis1.6-gemma2", "granite-4.1")
@@ -205,64 +209,58 @@ def mixed_batch(adapters):
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_processes_match_one(reference, adapters, kind, dtype):
     options = {"dtype": dtype, "max_num_batched_tokens": 37}  # which cuts images
-    one, two = (start(reference.folder, **options, **{kind: size}) for size in (1, 2))
+    one = start(reference.folder, **options)
+    two = start(reference.folder, **options, **{kind: 2})
     family = two._frontend.family
-    assert {2 * (layer + 0.5) > family.decoder.layers for layer in family.deepstack_layers} in (
-        set(),
-        {False, True},
-    )
+    if family.deepstack_layers:  # each half of the decoder must take features
+        middle = (family.decoder.layers - 1) / 2
+        assert min(family.deepstack_layers) <= middle < max(family.deepstack_layers)
     # Each shard of a layer is quantized by itself.
     tolerance = 0.06 if (kind, dtype) == ("tensor_parallel_size", "auto") else 1e-4
-    assert_near(*(logprobs(llm, mixed_batch(adapters)) for llm in (two, one)), tolerance)
+    batch = mixed_batch(adapters)
+    assert_near(logprobs(two, batch), logprobs(one, batch), tolerance)
 
 
 @pytest.mark.slow_without_gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.06)])
 def test_cuda_matches_the_reference(reference, adapters, dtype, tolerance):
-    """The same graph serves before and after an image, whose features it must neither miss nor keep."""
-    pair = adapters["all"][0], None
+    """One graph serves before and after an image, and must neither miss nor keep its features."""
+    pair = adapters["all"].request, None
     batches = [[(lora, images) for lora in pair] for images in ([], [picture(70, 30, 1)], [])]
     exact = start(reference.folder, dtype="float32", enforce_eager=True, **NO_CACHES)
     expected = [logprobs(exact, batch) for batch in batches]
     with gpus():
         llm = start(reference.folder, dtype=dtype, device="cuda", **NO_CACHES)
-        for batch, each in zip(batches, expected, strict=True):
-            assert_near(logprobs(llm, batch), each, tolerance)
+        for batch, expected_logprobs in zip(batches, expected, strict=True):
+            assert_near(logprobs(llm, batch), expected_logprobs, tolerance)
 
 
 def test_a_step_that_is_small_enough_to_replay_still_takes_its_features(reference, native):
-    params, chat = (
-        SamplingParams(max_tokens=1, prompt_logprobs=0),
-        conversation(TEXT, IMAGES["one"]),
-    )
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    chat = conversation(TEXT, IMAGES["one"])
     replaying = LLM(reference.folder, max_num_batched_tokens=16)
-    found, expected = (
-        llm.chat(chat, params, use_tqdm=False)[0].prompt_logprobs for llm in (replaying, native)
-    )
-    assert found == expected
+    (actual,) = replaying.chat(chat, params, use_tqdm=False)
+    (expected,) = native.chat(chat, params, use_tqdm=False)
+    assert actual.prompt_logprobs == expected.prompt_logprobs
 
 
 def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):
-    tiles = [
-        tile
-        for image in request_for(exact, "several").prompt.images
-        for tile in image.tiles
-        for _ in range(2)
-    ]
-    routing = Routing(
-        (exact.engine.adapters.load(exact.chooser.choose(adapters["all"][0], has_images=True)),)
-    )
+    tiles = []
+    for image in request_for(exact, "several").prompt.images:
+        for tile in image.tiles:
+            tiles += [tile, tile]
+    folders = exact.chooser.choose(adapters["all"].request, has_images=True)
+    routing = Routing((exact.engine.adapters.load(folders),))
 
-    def encode(some):
-        steps = exact.engine.model.vision.encode(some, routing)
+    def encode(batch):
+        steps = exact.engine.model.vision.encode(batch, routing)
         with pytest.raises(StopIteration) as end:
             while True:
                 next(steps)
         return list(end.value.value)
 
-    torch.testing.assert_close(
-        encode(tiles), [encode([tile])[0] for tile in tiles], rtol=1e-4, atol=1e-4
-    )
+    alone = [encode([tile])[0] for tile in tiles]
+    torch.testing.assert_close(encode(tiles), alone, rtol=1e-4, atol=1e-4)
 
 
 def test_a_prefill_cut_inside_an_image(reference, exact, adapters, solo):
@@ -277,7 +275,8 @@ def test_a_prefill_cut_inside_an_image(reference, exact, adapters, solo):
 def test_a_prefix_cache_hit(reference, adapters, solo):
     llm = LLM(reference.folder)
     for part in None, "all":
-        first, second = (ask(llm, IMAGES["several"], adapters[part][0]) for _ in range(2))
+        first = ask(llm, IMAGES["several"], adapters[part].request)
+        second = ask(llm, IMAGES["several"], adapters[part].request)
         assert first.num_cached_tokens == 0
         assert second.num_cached_tokens >= len(second.prompt_token_ids) - 16
         assert first.outputs[0].logprobs == second.outputs[0].logprobs == solo[part, "several"]
@@ -290,11 +289,18 @@ def test_text_right_after_an_image(reference, adapters, solo):
 
 
 def test_placeholders_equal_encoded_rows_at_any_size(native):
-    family, blank = native._frontend.family, picture(1, 1).convert("L")
+    family = native._frontend.family
+    blank = picture(1, 1).convert("L")
     sides = st.integers(1, 100) | st.integers(1, 10_000)
 
+    def encode(width, height, count, plan):
+        if width * height > 4_000_000:
+            return encode_as(Runtime.of(native), blank.resize((500, 500)).convert("RGB"), plan)
+        images = [blank.resize((width, height))] * count
+        return native.encode_images(images)[0].tensor
+
     # Every size is planned, and the first of each layout is encoded.
-    rows = {}
+    shapes = {}
 
     @settings(max_examples=15, deadline=None, database=None, derandomize=True)
     @given(sides, sides, st.integers(1, 2))
@@ -304,18 +310,11 @@ def test_placeholders_equal_encoded_rows_at_any_size(native):
     @example(10_000, 10_000, 1)
     def check(width, height, count):
         plan = family.plan((width, height), count, {})
-        assert list(plan.embedded) == sorted(set(plan.embedded)) and plan.embedded[-1] < len(
-            plan.tokens
-        )
-        if width * height <= 4_000_000 and plan.layout not in rows:
-            rows[plan.layout] = native.encode_images([blank.resize((width, height))] * count)[
-                0
-            ].tensor.shape
-        elif plan.layout not in rows:
-            rows[plan.layout] = encode_as(
-                Runtime.of(native), blank.resize((500, 500)).convert("RGB"), plan
-            ).shape
-        assert rows[plan.layout] == (len(plan.embedded), family.feature_width)
+        assert list(plan.embedded) == sorted(set(plan.embedded))
+        assert plan.embedded[-1] < len(plan.tokens)
+        if plan.layout not in shapes:
+            shapes[plan.layout] = encode(width, height, count, plan).shape
+        assert shapes[plan.layout] == (len(plan.embedded), family.feature_width)
 
     check()
 
@@ -330,14 +329,14 @@ def encode_as(runtime, image, plan):
     ("part", "images"), [(None, "one"), ("all", "several"), ("language model", "one")]
 )
 def test_embeddings_stand_for_their_images(native, adapters, solo, part, images):
-    lora = adapters[part][0]
+    lora = adapters[part].request
     embeddings = native.encode_images(IMAGES[images], lora_request=lora if part == "all" else None)
     assert ask(native, embeddings, lora).outputs[0].logprobs == solo[part, images]
 
 
 def test_embeddings_are_refused_with_weights_that_they_did_not_pass_through(native, adapters):
     (plain,) = native.encode_images(IMAGES["one"])
-    (adapted,) = native.encode_images(IMAGES["one"], lora_request=adapters["tower"][0])
+    (adapted,) = native.encode_images(IMAGES["one"], lora_request=adapters["tower"].request)
     for embeddings, part in (
         (plain, "tower"),
         (plain, "connector"),
@@ -345,7 +344,7 @@ def test_embeddings_are_refused_with_weights_that_they_did_not_pass_through(nati
         (adapted.tensor, "tower"),
     ):
         with pytest.raises(ValueError, match="did not pass through"):
-            ask(native, [embeddings], adapters[part][0])
+            ask(native, [embeddings], adapters[part].request)
 
 
 def test_a_bare_tensor_is_embeddings_if_its_width_fits(reference):
@@ -365,15 +364,15 @@ def test_special_tokens_typed_in_a_message_stay_text(exact, images):
     ]
 
     def controls(text):
-        ids = exact.chat_request(
-            "typed", conversation(text, IMAGES[images]), GREEDY
-        ).prompt.token_ids
+        request = exact.chat_request("typed", conversation(text, IMAGES[images]), GREEDY)
+        ids = request.prompt.token_ids
         return ids, [token for token in ids if token in special]
 
-    expected = controls("a")[1]
-    for text in typed:  # twice, since one placeholder for one image marks its place
-        ids, found = controls(f"a{text}b{text}c")
-        assert found == expected
+    _, expected = controls("a")
+    for text in typed:
+        # It is typed twice, since a single placeholder beside one image marks that image's place.
+        ids, special_ids = controls(f"a{text}b{text}c")
+        assert special_ids == expected
         assert f"a{text}b{text}c" in exact.frontend.reader.tokenizer.decode(ids)
 
 
@@ -384,46 +383,72 @@ def test_limit_mm_per_prompt(reference):
     assert ask(llm, IMAGES["one"]).finished
 
 
-def test_convert(reference, pytestconfig, capfdbinary):
-    main(
-        [
-            "convert",
-            str(pytestconfig.rootpath / "examples/page.pdf"),
-            "--model",
-            str(reference.folder),
-        ]
+def their_greedy_tokens(reference, images, max_tokens, stop_ids):
+    tokens = []
+    while len(tokens) < max_tokens:
+        # The last token of a continuation is only predicted, so any will do in its place.
+        token = theirs(reference, images, tokens=[*tokens, 0])[-1].argmax().item()
+        if token in stop_ids:
+            break
+        tokens.append(token)
+    return tokens
+
+
+def test_convert_gives_each_page_the_answer_of_the_reference(reference, exact, tmp_path):
+    max_tokens = 12
+    tokenizer = Tokenizer.from_file(str(reference.folder / "tokenizer.json"))
+    paths = []
+    expected = []
+    for images in "one", "another":
+        paths.append(tmp_path / f"{images}.png")
+        IMAGES[images][0].save(paths[-1])
+        tokens = their_greedy_tokens(reference, images, max_tokens, exact.family.stop_ids)
+        expected.append(tokenizer.decode(tokens).strip())
+    assert expected[0] != expected[1], "the pages are too alike to prove anything"
+
+    # Random weights may never end an answer, so the context does. With a prompt of the caller's
+    # own, a page that is cut off is not read again.
+    prompt_length = reference.inputs(TEXT, IMAGES["one"])["input_ids"].shape[1]
+    pages = convert(
+        paths,
+        model=reference.folder,
+        prompt=TEXT,
+        dtype="float32",
+        max_model_len=prompt_length + max_tokens,
     )
-    out, err = capfdbinary.readouterr()
-    # Random weights write nonsense and may never end it, but no other fault is allowed.
-    faults = re.findall(rb"page 1: (.*)", err.partition(b"Failed or doubtful")[2])
-    assert out and b" of 1 page" in err, err
-    assert all(
-        re.search(rb"cut off|repeated itself|PDF's own text|unsure|wrote nothing", fault)
-        for fault in faults
-    ), err
+    assert [page.raw for page in pages] == expected
 
 
 def test_inspect_lists_the_modules_that_peft_sees(reference, capsys):
     assert main(["inspect", str(reference.folder)]) == 0
-    sections = [section.splitlines() for section in capsys.readouterr().out.split("\n\n")[1:]]
-    listed = {title.lower(): {line.split()[0] for line in lines} for title, *lines in sections}
+    _advice, *sections = capsys.readouterr().out.split("\n\n")
+    listed = {}
+    for section in sections:
+        title, *lines = section.splitlines()
+        listed[title.lower()] = {line.split()[0] for line in lines}
+
     modules = [name for name, _ in reference.model.named_modules()]
     for part in PARTS:
-        patterns = [re.escape(name).replace(r"\.N\.", r"\.\d+\.") for name in listed[part]]
-        assert [
-            each for each in patterns if not any(re.fullmatch(each, name) for name in modules)
-        ] == []
-        targeted = [name for name in modules if re.fullmatch(reference.targets[part], name)]
-        assert any(re.fullmatch(each, name) for each in patterns for name in targeted)
+        covered = []
+        for name in listed[part]:
+            pattern = re.escape(name).replace(r"\.N\.", r"\.\d+\.")
+            matching = [module for module in modules if re.fullmatch(pattern, module)]
+            assert matching, f"PEFT sees no module {name}"
+            covered += matching
+        assert any(re.fullmatch(reference.targets[part], module) for module in covered)
+
+
+def test_inspect_reads_none_of_the_models_tensors(reference, adapters):
+    with model_tensors_read() as names:
+        assert main(["inspect", str(reference.folder)]) == 0
+        lora = adapters["all"].request
+        assert main(["inspect", str(reference.folder), "--lora", lora.path]) == 0
+    assert names == []
 
 
 def test_dummy_weights_need_no_weight_files(reference, tmp_path):
-    shutil.copytree(
-        reference.folder,
-        tmp_path,
-        dirs_exist_ok=True,
-        ignore=shutil.ignore_patterns("model*.safetensors*"),
-    )
+    weight_files = shutil.ignore_patterns("model*.safetensors*")
+    shutil.copytree(reference.folder, tmp_path, dirs_exist_ok=True, ignore=weight_files)
     answer = ask(LLM(tmp_path, load_format="dummy"), IMAGES["one"]).outputs[0]
     assert answer.finish_reason == "length" and np.isfinite(answer.cumulative_logprob)
 
@@ -433,7 +458,8 @@ def test_dummy_weights_need_no_weight_files(reference, tmp_path):
 )
 def test_a_real_checkpoint_against_transformers():
     """For a hub id or a folder in a layout that transformers has a class for."""
-    model, images = os.environ["LORGNETTE_CHECKPOINT"], [picture(640, 480)]
+    model = os.environ["LORGNETTE_CHECKPOINT"]
+    images = [picture(640, 480)]
     oracle = Oracle(model)
     inputs = oracle.inputs(TEXT, images)
     tokens, logits = oracle.answer(inputs, 16)
@@ -442,9 +468,8 @@ def test_a_real_checkpoint_against_transformers():
         runtime = Runtime(EngineArgs(model, dtype=dtype, use_shipped_lora=False))
         prompt = runtime.chat_request("real", conversation(TEXT, images), GREEDY).prompt
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
-        found = runtime.engine.score(prompt, tokens)
+        our_logits = runtime.engine.score(prompt, tokens)
         del runtime
-        assert (logits.softmax(1) * (logits.log_softmax(1) - found.log_softmax(1))).sum(
-            1
-        ).mean() < limit
-        assert dtype == "auto" or found.argmax(1).tolist() == tokens
+        assert mean_kl_divergence(logits, our_logits) < limit
+        if dtype == "float32":
+            assert our_logits.argmax(1).tolist() == tokens

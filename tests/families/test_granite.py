@@ -33,7 +33,7 @@ def runtime(base):
 
 @pytest.fixture(scope="module")
 def shipped(base, tmp_path_factory):
-    """The checkpoint with a decoder adapter of the published rank beside its weights, and PEFT's model of the two."""
+    """The checkpoint with a decoder adapter of the published rank beside its weights."""
     folder = shutil.copytree(base.folder, tmp_path_factory.mktemp("shipped") / "model")
     model = make_adapter(
         base.model, folder, target_modules=base.targets["language model"], r=256, lora_alpha=256
@@ -59,15 +59,15 @@ def start(reference, **options):
     return Runtime(EngineArgs(reference.folder, dtype="float32", **options))
 
 
-def ask(runtime, text, images, adapter=None):
-    lora = adapter and LoRARequest("own", 1, str(adapter))
-    return runtime.chat_request(
-        "0", conversation(text, images), SamplingParams(max_tokens=len(TOKENS)), lora
-    ).prompt, lora
+def prompt_for(runtime, text, images):
+    params = SamplingParams(max_tokens=len(TOKENS))
+    return runtime.chat_request("0", conversation(text, images), params).prompt
 
 
 def check(runtime, reference, model, images=IMAGES, adapter=None):
-    prompt, lora = ask(runtime, "read it", images, adapter)
+    """Asserts that a request with that adapter gets `model`'s logits, and returns ours."""
+    prompt = prompt_for(runtime, "read it", images)
+    lora = None if adapter is None else LoRARequest("own", 1, str(adapter))
     folders = runtime.chooser.choose(lora, has_images=bool(images))
     ours = runtime.engine.score(prompt, TOKENS, runtime.engine.adapters.load(folders))
     theirs = reference.logits(model, reference.inputs("read it", images), TOKENS)
@@ -98,9 +98,8 @@ def test_worked_examples(published, size, rows, columns, placeholders):
     plan = published.plan(size, 1, {})
     assert plan.layout[:2] == (columns, rows)
     assert len(plan.tokens) == len(plan.embedded) == placeholders
-    assert [tile.shape for tile in published.cut(picture(*size), plan)] == [(384, 384, 3)] * (
-        1 + rows * columns
-    )
+    tiles = published.cut(picture(*size), plan)
+    assert [tile.shape for tile in tiles] == [(384, 384, 3)] * (1 + rows * columns)
 
 
 def test_an_image_so_thin_that_its_whole_grid_is_trimmed(base, runtime):
@@ -116,14 +115,14 @@ def test_max_tiles_limits_the_grid(published):
 
 @pytest.mark.parametrize("tag", granite.TAGS)
 def test_task_tags_reach_the_template(base, runtime, tag):
-    prompt, _ = ask(runtime, tag, IMAGES)
+    prompt = prompt_for(runtime, tag, IMAGES)
     assert f"<image>\nDo {tag[1:-1]}.<|end_of_text|>" in prompt.text
     assert prompt.token_ids == base.inputs(tag, IMAGES)["input_ids"][0].tolist()
 
 
 def test_a_plain_string_is_handed_over_as_parts(base, runtime):
     assert " " * 8 + "hello" in base.processor.apply_chat_template(conversation("hello"))
-    assert "<|end_of_role|>hello<|end_of_text|>" in ask(runtime, "hello", ())[0].text
+    assert "<|end_of_role|>hello<|end_of_text|>" in prompt_for(runtime, "hello", ()).text
 
 
 def test_the_shipped_adapter_applies_to_images_only(base, shipped, runtime):
@@ -148,9 +147,8 @@ def test_an_own_adapter_lies_on_top_of_the_shipped_one(base, shipped, tmp_path):
     merged = copy.deepcopy(shipped.model).merge_and_unload()
     model = make_adapter(merged, tmp_path, seed=1, target_modules="|".join(base.targets.values()))
     runtime = start(shipped)
-    assert differ(
-        check(runtime, base, model, adapter=tmp_path), check(runtime, base, shipped.model)
-    )
+    stacked = check(runtime, base, model, adapter=tmp_path)
+    assert differ(stacked, check(runtime, base, shipped.model))
     check(runtime, base, model, images=(), adapter=tmp_path)
     check(start(shipped, default_mm_loras={"image": str(tmp_path)}), base, model)
 
@@ -158,12 +156,8 @@ def test_an_own_adapter_lies_on_top_of_the_shipped_one(base, shipped, tmp_path):
 def test_the_shipped_adapter_can_be_turned_off(base, shipped, tmp_path):
     runtime = start(shipped, use_shipped_lora=False)
     check(runtime, base, base.model)
-    check(
-        runtime,
-        base,
-        make_adapter(base.model, tmp_path, target_modules=["q_proj"]),
-        adapter=tmp_path,
-    )
+    model = make_adapter(base.model, tmp_path, target_modules=["q_proj"])
+    check(runtime, base, model, adapter=tmp_path)
     check(runtime, base, shipped.model, adapter=shipped.folder)
 
 

@@ -14,7 +14,8 @@ from oracle import conversation
 from tiny import picture
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=1)
-# Width and height; grid and placeholders for at most 12 tiles, then for 6; MSAC's second grid and placeholders.
+# Each has a width and height, the grid and placeholders for at most 12 tiles, the same for at most
+# 6, and MSAC's second grid and placeholders.
 EXAMPLES = [
     ((300, 300), (1, 1), 256, (1, 1), 256, (2, 2), 1280),
     ((448, 448), (1, 1), 256, (1, 1), 256, (2, 2), 1280),
@@ -42,20 +43,16 @@ def internvl(tmp_path_factory):
 def test_tiling_at_the_published_size(h2ovl, example):
     size, of_12, rows_12, of_6, rows_6, second, rows_msac = example
     vision = h2ovl.config["vision_config"] | {"image_size": 448, "patch_size": 14}
-    family = open_family(
-        EngineArgs(h2ovl.folder, hf_overrides={"force_image_size": 448, "vision_config": vision})
-    )
+    overrides = {"force_image_size": 448, "vision_config": vision}
+    family = open_family(EngineArgs(h2ovl.folder, hf_overrides=overrides))
 
     def planned(count, **options):
         plan = family.plan(size, count, options)
         assert len(plan.tokens) == len(plan.embedded) + 2
         return plan.layout[:2], len(plan.embedded)
 
-    assert (
-        planned(1, use_msac=False, max_dynamic_patch=12)
-        == planned(2, max_patches=12)
-        == (of_12, rows_12)
-    )
+    assert planned(1, use_msac=False, max_dynamic_patch=12) == (of_12, rows_12)
+    assert planned(2, max_patches=12) == (of_12, rows_12)
     assert planned(1, use_msac=False) == planned(2) == (of_6, rows_6)
     assert planned(1) == (second or of_6, rows_msac)
     assert planned(2, dynamic_image_size=False) == ((1, 1), 256)
@@ -76,32 +73,30 @@ def test_bad_image_options_are_refused_by_name(h2ovl, options):
 
 
 def test_caches_tell_an_image_alone_from_the_same_beside_another(h2ovl):
-    images, cached = [picture(150, 100), picture(40, 90, 1)], LLM(h2ovl.folder)
+    images = [picture(150, 100), picture(40, 90, 1)]
+    cached = LLM(h2ovl.folder)
     for count in 1, 2, 1:
         chat = conversation("what?", images[:count])
-        assert (
-            cached.chat(chat, GREEDY)[0].outputs == LLM(h2ovl.folder).chat(chat, GREEDY)[0].outputs
-        )
+        fresh = LLM(h2ovl.folder)
+        assert cached.chat(chat, GREEDY)[0].outputs == fresh.chat(chat, GREEDY)[0].outputs
 
 
 def test_templates(h2ovl, internvl):
-    turns = [
-        {"role": role, "content": text}
-        for role, text in [("user", " a "), ("assistant", "b"), ("user", "c")]
+    messages = [
+        {"role": "user", "content": " a "},
+        {"role": "assistant", "content": "b"},
+        {"role": "user", "content": "c"},
     ]
     system = {"role": "system", "content": "s"}
     llm = LLM(h2ovl.folder)
-    assert (
-        llm.chat(turns, GREEDY)[0].prompt
-        == "<|prompt|>a<|end|><|answer|>b<|end|><|prompt|>c<|end|><|answer|>"
-    )
+    (output,) = llm.chat(messages, GREEDY)
+    assert output.prompt == "<|prompt|>a<|end|><|answer|>b<|end|><|prompt|>c<|end|><|answer|>"
     with pytest.raises(ValueError, match="no system message"):
-        llm.chat([system, *turns])
+        llm.chat([system, *messages])
     rest = "<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n"
-    prompts = [
-        output.prompt
-        for output in LLM(internvl.folder).chat([turns[2:], [system, turns[2]]], GREEDY)
-    ]
+    question = messages[-1]
+    outputs = LLM(internvl.folder).chat([[question], [system, question]], GREEDY)
+    prompts = [output.prompt for output in outputs]
     assert prompts == [f"<|im_start|>system\n{text}{rest}" for text in (SYSTEM, "s")]
 
 
@@ -153,18 +148,16 @@ def test_the_assembled_oracle_agrees_with_transformers(tmp_path_factory, internv
     for name, weight in internvl.model.state_dict().items():
         for old, new in renames:
             name = re.sub(old, new, name)
-        names = (
-            [name.replace("attn.qkv", f"attention.{part}_proj") for part in "qkv"]
-            if "qkv" in name
-            else [name]
-        )
-        weights |= dict(zip(names, weight.chunk(len(names)), strict=True))
+        if "qkv" in name:
+            for part, chunk in zip("qkv", weight.chunk(3), strict=True):
+                weights[name.replace("attn.qkv", f"attention.{part}_proj")] = chunk
+        else:
+            weights[name] = weight
     converted.load_state_dict(weights)
     inputs = internvl.inputs("what?", [picture(150, 100)])
     with torch.no_grad():
-        ours, theirs = (
-            internvl.logits(model, inputs, [70, 71]) for model in (internvl.model, converted)
-        )
+        ours = internvl.logits(internvl.model, inputs, [70, 71])
+        theirs = internvl.logits(converted, inputs, [70, 71])
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 

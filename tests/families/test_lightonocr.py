@@ -25,21 +25,16 @@ def reference(tmp_path_factory):
 def published(reference, tmp_path_factory):
     folder = shutil.copytree(reference.folder, tmp_path_factory.mktemp("published") / "model")
     path = folder / "preprocessor_config.json"
-    path.write_text(
-        json.dumps(
-            json.loads(path.read_text()) | {"patch_size": 14, "size": {"longest_edge": 1540}}
-        )
-    )
-    return open_family(
-        EngineArgs(folder, hf_overrides={"vision_config": {"image_size": 1540, "patch_size": 14}})
-    )
+    settings = json.loads(path.read_text()) | {"patch_size": 14, "size": {"longest_edge": 1540}}
+    path.write_text(json.dumps(settings))
+    overrides = {"vision_config": {"image_size": 1540, "patch_size": 14}}
+    return open_family(EngineArgs(folder, hf_overrides=overrides))
 
 
 def prompt_for(reference, images, **options):
     runtime = Runtime(EngineArgs(reference.folder, dtype="float32", mm_processor_kwargs=options))
-    return runtime.chat_request(
-        "0", conversation("read", images), SamplingParams(max_tokens=1)
-    ).prompt
+    params = SamplingParams(max_tokens=1)
+    return runtime.chat_request("0", conversation("read", images), params).prompt
 
 
 @pytest.mark.parametrize(
@@ -58,7 +53,9 @@ def prompt_for(reference, images, **options):
 def test_worked_examples(published, size, resized, placeholders):
     plan = published.plan(size, 1, {})
     assert len(plan.tokens) == len(plan.embedded) == placeholders
-    assert [tile.shape for tile in published.cut(picture(*size), plan)] == [(*resized[::-1], 3)]
+    (tile,) = published.cut(picture(*size), plan)
+    width, height = resized
+    assert tile.shape == (height, width, 3)
 
 
 def test_no_break_or_end_tokens_are_inserted(reference):
@@ -71,11 +68,10 @@ def test_no_break_or_end_tokens_are_inserted(reference):
 
 @pytest.mark.parametrize("edge", [48, 50])
 def test_the_size_option(reference, edge):
-    images, size = [picture(200, 130)], {"longest_edge": edge}
-    prompt, inputs = (
-        prompt_for(reference, images, size=size),
-        reference.inputs("read", images, size=size),
-    )
+    images = [picture(200, 130)]
+    size = {"longest_edge": edge}
+    prompt = prompt_for(reference, images, size=size)
+    inputs = reference.inputs("read", images, size=size)
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
     assert len(prompt.token_ids) < reference.inputs("read", images)["input_ids"].shape[1]
     np.testing.assert_array_equal(prompt.images[0].tiles[0].pixels, reference.tiles(inputs)[0])
@@ -97,15 +93,17 @@ def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(
     plan_own_chat = Frontend.plan_own_chat
 
     def record(frontend, messages):
-        seen.append(
-            (messages[0]["content"][0]["image_pil"].size, plan_own_chat(frontend, messages).text)
-        )
+        image = messages[0]["content"][0]["image_pil"]
+        seen.append((image.size, plan_own_chat(frontend, messages).text))
         raise InputError("Only the prompt matters here.")
 
     monkeypatch.setattr(Frontend, "plan_own_chat", record)
     (tmp_path / "page.pdf").write_bytes(pdf(text(5, 10, "one", size=30), size=(200, 400)))
     main(["convert", str(tmp_path / "page.pdf"), "--model", str(reference.folder)])
-    prompt = "<|im_start|>system<|im_end|>\n<|im_start|>user\n<|image_pad|><|im_end|>\n<|im_start|>assistant\n"
+    prompt = (
+        "<|im_start|>system<|im_end|>\n"
+        "<|im_start|>user\n<|image_pad|><|im_end|>\n<|im_start|>assistant\n"
+    )
     assert seen[0] == ((lightonocr.EDGE // 2, lightonocr.EDGE), prompt)
 
 

@@ -1,4 +1,4 @@
-"""What is particular to Ovis: its grids at the published sizes, its formatters, and its visual table."""
+"""What is particular to Ovis: its grids, its formatters, and its visual table."""
 
 import functools
 import json
@@ -48,9 +48,8 @@ def prompt_of(runtime, messages):
 def with_tile(case, folder, side):
     CASES[case](folder)
     config = json.loads((folder / "config.json").read_text())
-    (config.get("vision_config") or config["visual_tokenizer_config"]["backbone_config"])[
-        "image_size"
-    ] = side
+    tower = config.get("vision_config") or config["visual_tokenizer_config"]["backbone_config"]
+    tower["image_size"] = side
     (folder / "config.json").write_text(json.dumps(config))
     for path in folder.glob("*processor_config.json"):
         settings = json.loads(path.read_text())
@@ -69,7 +68,8 @@ def test_grids_at_the_published_tile_sizes(tmp_path, column, case, side):
         rows, columns, tokens = expected[column]
         plan = family.plan(size, 1, {})
         assert (plan.layout, len(plan.tokens)) == ((columns, rows), tokens), size
-        assert len(family.cut(picture(*size), plan)) == rows * columns + (rows * columns > 1)
+        cells = rows * columns if rows * columns > 1 else 0
+        assert len(family.cut(picture(*size), plan)) == 1 + cells  # with the thumbnail
 
 
 @pytest.mark.parametrize("case", ["ovis1.6-gemma2", "ovis2", "ovis2-hf"])
@@ -78,12 +78,11 @@ def test_grids_of_random_sizes_match_the_reference(start, case):
     family = open_family(EngineArgs(reference.folder))
     for size in np.random.default_rng(0).integers(8, 400, (150, 2)).tolist():
         if case in ORIGINALS:
-            grid = list(best_grid(*size, reference.side))
+            rows, columns = best_grid(*size, reference.side)
         else:
-            grid = np.asarray(reference.processor.image_processor(picture(*size))["grids"])[
-                0
-            ].tolist()
-        assert list(family.plan(tuple(size), 1, {}).layout) == grid[::-1], size
+            processed = reference.processor.image_processor(picture(*size))
+            rows, columns = np.asarray(processed["grids"])[0].tolist()
+        assert family.plan(tuple(size), 1, {}).layout == (columns, rows), size
 
 
 @pytest.mark.parametrize(
@@ -100,12 +99,14 @@ def test_grids_of_random_sizes_match_the_reference(start, case):
             "You are a helpful and honest multimodal assistant.<|eot_id|>"
             "<|start_header_id|>user<|end_header_id|>\n\na<|eot_id|>"
             "<|start_header_id|>assistant<|end_header_id|>\n\nb<|eot_id|>"
-            "<|start_header_id|>user<|end_header_id|>\n\nc<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+            "<|start_header_id|>user<|end_header_id|>\n\nc<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\n",
         ),
         (
             "ovis2",
-            "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n a\n<|im_end|>\n"
-            "<|im_start|>assistant\nb <|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n",
+            "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+            "<|im_start|>user\n a\n<|im_end|>\n<|im_start|>assistant\nb <|im_end|>\n"
+            "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n",
         ),
     ],
     ids=list(ORIGINALS),
@@ -130,7 +131,8 @@ def test_a_system_message_replaces_the_default_and_gemma_refuses_it(start):
 @pytest.mark.parametrize("case", ORIGINALS)
 def test_the_end_of_a_turn_stops_though_no_config_names_it(start, case):
     reference, _ = start(case)
-    ends = reference.tokenizer.convert_tokens_to_ids(list(FORMATTERS[ORIGINALS[case]].special[:2]))
+    end_of_text, end_of_turn, *_ = FORMATTERS[ORIGINALS[case]].special
+    ends = reference.tokenizer.convert_tokens_to_ids([end_of_text, end_of_turn])
     assert open_family(EngineArgs(reference.folder)).stop_ids == set(ends)
 
 

@@ -16,6 +16,7 @@ PREFIX = "base_model.model."
 
 
 def on(targets, **config):
+    """The arguments of PEFT's LoraConfig for an adapter on those modules."""
     return {"target_modules": targets, **config}
 
 
@@ -116,7 +117,8 @@ def test_logits_match_peft(probe, native, tmp_path, form):
     probe.check(adapted, tmp_path)
     torch.testing.assert_close(probe.ours(), probe.base, rtol=0, atol=2e-4)
 
-    expected, logits = probe.theirs(adapted), probe.ours(tmp_path, runtime=native)
+    expected = probe.theirs(adapted)
+    logits = probe.ours(tmp_path, runtime=native)
     rounding = (probe.ours(runtime=native) - probe.base).norm()
     assert (logits - expected).norm() < 3 * rounding + 1e-3
     assert (logits - expected).norm() < (logits - probe.base).norm()
@@ -154,9 +156,8 @@ def test_decoder_alone_with_patterns_on_its_own_paths(probe, tmp_path):
 
 def test_half_precision_factors(probe, tmp_path):
     adapted = make_adapter(probe.model, tmp_path, **on(ALL))
-    write_tensors(
-        tmp_path, {key: tensor.bfloat16() for key, tensor in read_tensors(tmp_path).items()}
-    )
+    rounded = {key: tensor.bfloat16() for key, tensor in read_tensors(tmp_path).items()}
+    write_tensors(tmp_path, rounded)
     for name, weight in adapted.named_parameters():
         if "lora_" in name:
             weight.data = weight.data.bfloat16().float()
@@ -242,6 +243,5 @@ def test_a_second_adapter_trained_on_top_of_a_first(probe, tmp_path, first, seco
 @pytest.mark.slow
 def test_all_parts_on_real_weights(smolvlm, tmp_path):
     probe = Probe(smolvlm, [tiny.picture(200, 200)], do_image_splitting=False)
-    probe.check(
-        make_adapter(probe.model, tmp_path, strength=0.02, **on(ALL)), tmp_path, tolerance=3e-3
-    )
+    adapted = make_adapter(probe.model, tmp_path, strength=0.02, **on(ALL))
+    probe.check(adapted, tmp_path, tolerance=3e-3)

@@ -30,14 +30,22 @@ IMAGES = [[], [picture(90, 90, 1)], [picture(200, 30, 2), picture(90, 90, 1), pi
 
 @pytest.fixture(scope="module")
 def folders(tiny_vlm, tmp_path_factory):
-    root, model = tmp_path_factory.mktemp("adapters"), Oracle(tiny_vlm).model
+    root = tmp_path_factory.mktemp("adapters")
+    model = Oracle(tiny_vlm).model
     for seed, (name, config) in enumerate(CONFIGS.items()):
         make_adapter(model, root / name, seed, **config)
     return {name: root / name for name in CONFIGS}
 
 
+def lora_request(folders, name):
+    if name is None:
+        return None
+    return LoRARequest("one name for all", 1, folders[name])
+
+
 def answers(llm, folders, cases):
-    loras = [name and LoRARequest("one name for all", 1, folders[name]) for name, _ in cases]
+    """The logprobs for each case, which is an adapter's name and an index into IMAGES."""
+    loras = [lora_request(folders, name) for name, _ in cases]
     chats = [conversation("what is in the picture?", IMAGES[images]) for _, images in cases]
     outputs = llm.chat(chats, PARAMS, use_tqdm=False, lora_request=loras)
     assert [output.lora_request for output in outputs] == loras
@@ -48,10 +56,11 @@ def answers(llm, folders, cases):
 def solo(tiny_vlm, folders):
     llm = LLM(tiny_vlm, enforce_eager=True, **NO_CACHES)
     cases = [(name, images) for images in (1, 0, 2) for name in (None, *CONFIGS)]
-    found = {case: answers(llm, folders, [case])[case] for case in cases}
-    assert len({str(found[name, 1]) for name in (None, *CONFIGS)}) == 6
-    assert found["tower", 0] == found[None, 0] != found["decoder", 0]
-    return found
+    by_case = {case: answers(llm, folders, [case])[case] for case in cases}
+    assert len({str(by_case[name, 1]) for name in (None, *CONFIGS)}) == 6
+    assert by_case["tower", 0] == by_case[None, 0]
+    assert by_case["decoder", 0] != by_case[None, 0]
+    return by_case
 
 
 def count(llm, name):
@@ -90,8 +99,8 @@ def test_decoder_adapters_share_encoded_images(tiny_vlm, folders):
 def test_the_default_applies_to_images_unless_an_adapter_is_named(tiny_vlm, folders, solo, caplog):
     llm = LLM(tiny_vlm, default_mm_loras={"image": folders["all"]})
     assert "12 in the tower, 1 in the connector, 14 in the language model" in caplog.text
-    found = answers(llm, folders, [(None, 1), (None, 0), ("tower", 1)])
-    assert list(found.values()) == [solo["all", 1], solo[None, 0], solo["tower", 1]]
+    by_case = answers(llm, folders, [(None, 1), (None, 0), ("tower", 1)])
+    assert list(by_case.values()) == [solo["all", 1], solo[None, 0], solo["tower", 1]]
 
 
 def test_requests_run_on_while_an_adapter_loads_and_keep_the_weights_they_came_with(
@@ -114,9 +123,10 @@ def test_requests_run_on_while_an_adapter_loads_and_keep_the_weights_they_came_w
 def test_an_adapter_that_fails_to_load_fails_its_request_alone(tiny_vlm, tmp_path):
     runtime = Runtime(EngineArgs(tiny_vlm))
     loras = {"bad": LoRARequest("x", 1, tmp_path), "good": None}
-    outputs = runtime.engine.run(
-        runtime.chat_request(i, conversation("a"), PARAMS, loras[i]) for i in loras
-    )
+    requests = [
+        runtime.chat_request(name, conversation("a"), PARAMS, loras[name]) for name in loras
+    ]
+    outputs = runtime.engine.run(requests)
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
 
@@ -134,10 +144,11 @@ def test_tokens_that_only_the_adapter_knows_are_refused_until_its_tokenizer_is_u
 
 def test_the_least_recently_used_adapter_is_freed(tiny_vlm, folders):
     llm = LLM(tiny_vlm, max_loras=1, max_cpu_loras=2)
+    store = llm._engine.adapters
     held = {}
     for name in "tower", "decoder", "tower", "all":
         answers(llm, folders, [(name, 0)])
-        held.setdefault(name, weakref.ref(llm._engine.adapters.load([folders[name]])))
+        held.setdefault(name, weakref.ref(store.load([folders[name]])))
     gc.collect()
     assert [name for name, adapter in held.items() if adapter()] == ["tower", "all"]
 
@@ -149,14 +160,3 @@ def test_convert_takes_an_adapter(tiny_vlm, folders, tmp_path, capfdbinary):
         main(["convert", str(tmp_path / "page.png"), "--model", str(tiny_vlm), *flags])
         printed.append(capfdbinary.readouterr().out)
     assert all(printed) and printed[0] != printed[1]
-
-
-def test_inspect(tiny_vlm, tiny_lm, folders, capsys):
-    assert main(["inspect", str(tiny_vlm)]) == 0
-    assert "Connector\n  model.connector.modality_projection.proj\n" in capsys.readouterr().out
-    assert main(["inspect", str(tiny_vlm), "--lora", str(folders["all"])]) == 0
-    out = capsys.readouterr().out
-    assert "Tower: 12 modules, 0.06 MB" in out
-    assert "model.text_model.layers.N.mlp.up_proj: rank 4, DoRA (x2)" in out
-    assert main(["inspect", str(tiny_lm), "--lora", str(folders["connector"])]) == 1
-    assert "no place for tensor base_model.model.model.connector" in capsys.readouterr().out

@@ -2,6 +2,8 @@
 
 import copy
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,7 +14,13 @@ from lorgnette import LLM, LoRARequest, SamplingParams
 
 MODULE = "model.text_model.layers.1.self_attn.q_proj"
 KEY = f"base_model.model.{MODULE}"
-A, B = f"{KEY}.lora_A.weight", f"{KEY}.lora_B.weight"
+A = f"{KEY}.lora_A.weight"
+B = f"{KEY}.lora_B.weight"
+
+
+class SoundAdapter(NamedTuple):
+    folder: Path
+    model: torch.nn.Module  # PEFT's own
 
 
 @pytest.fixture(scope="module")
@@ -23,23 +31,39 @@ def probe(tiny_vlm):
 @pytest.fixture(scope="module")
 def sound(probe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sound")
-    return folder, make_adapter(probe.model, folder, target_modules=["q_proj", "fc1"])
+    return SoundAdapter(folder, make_adapter(probe.model, folder, target_modules=["q_proj", "fc1"]))
 
 
 @pytest.fixture
 def folder(sound, tmp_path):
-    return shutil.copytree(sound[0], tmp_path / "copy")
+    return shutil.copytree(sound.folder, tmp_path / "copy")
 
 
 @pytest.fixture
 def refusal(probe, sound):
+    """Gives the message that refuses some folders, and checks that a sound adapter still works."""
+
     def message(*folders):
         with pytest.raises(ValueError) as error:
             probe.runtime.engine.adapters.load(list(folders))
-        probe.check(sound[1], sound[0])
+        probe.check(sound.model, sound.folder)
         return str(error.value).replace(str(folders[0].parent), "")
 
     return message
+
+
+def describe(changes):
+    words = []
+    for key, tensor in changes.items():
+        shape = "removed" if tensor is None else list(tensor.shape)
+        words.append(f"{key.split('q_proj.')[1]} {shape}")
+    return ", ".join(words)
+
+
+def move_tensors(folder, new_module):
+    """Saves the tensors of MODULE under another module's name."""
+    tensors = read_tensors(folder)
+    write_tensors(folder, {key.replace(MODULE, new_module): tensors[key] for key in tensors})
 
 
 def spoiled(value):
@@ -70,19 +94,11 @@ def spoiled(value):
         {f"{KEY}.base_layer.bias": torch.ones(1)},
         {f"{MODULE}.lora_A.weight": torch.ones(4, 96)},
     ],
-    ids=lambda changes: " ".join(
-        f"{k.split('q_proj.')[1]}{getattr(v, 'shape', '')}" for k, v in changes.items()
-    ),
+    ids=describe,
 )
 def test_a_bad_tensor_is_named(folder, refusal, changes):
-    write_tensors(
-        folder,
-        {
-            key: value
-            for key, value in (read_tensors(folder) | changes).items()
-            if value is not None
-        },
-    )
+    tensors = read_tensors(folder) | changes
+    write_tensors(folder, {key: tensor for key, tensor in tensors.items() if tensor is not None})
     assert MODULE in refusal(folder)
 
 
@@ -90,9 +106,7 @@ def test_a_bad_tensor_is_named(folder, refusal, changes):
     "wrong", [MODULE.replace("q_proj", "q_prj"), MODULE.replace("layers.1", "layers.11")]
 )
 def test_an_unplaceable_tensor_is_named_with_the_nearest_module(folder, refusal, wrong):
-    write_tensors(
-        folder, {key.replace(MODULE, wrong): value for key, value in read_tensors(folder).items()}
-    )
+    move_tensors(folder, wrong)
     message = refusal(folder)
     assert wrong in message
     assert MODULE in message
@@ -100,9 +114,7 @@ def test_an_unplaceable_tensor_is_named_with_the_nearest_module(folder, refusal,
 
 def test_factors_on_a_norm(folder, refusal):
     norm = "model.text_model.norm"
-    write_tensors(
-        folder, {key.replace(MODULE, norm): value for key, value in read_tensors(folder).items()}
-    )
+    move_tensors(folder, norm)
     assert norm in refusal(folder)
 
 
@@ -122,7 +134,7 @@ def test_excess_rank(probe, sound, tmp_path):
     with pytest.raises(ValueError, match="max_lora_rank") as error:
         store.load([tmp_path])
     assert "fc1" in str(error.value)
-    store.load([sound[0]])
+    store.load([sound.folder])
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, CONFIG])
@@ -137,7 +149,7 @@ def test_a_cut_or_missing_file(folder, refusal, name, kept):
 
 def test_no_tensors(folder, refusal):
     write_tensors(folder, {})
-    refusal(folder)
+    assert "holds no tensors" in refusal(folder)
 
 
 def test_pickled_weights(folder, refusal):
@@ -150,9 +162,8 @@ def test_pickled_weights(folder, refusal):
 
 def test_resized_vocabulary(probe, tmp_path, refusal):
     model = copy.deepcopy(probe.model)
-    model.resize_token_embeddings(
-        model.get_input_embeddings().num_embeddings + 3, mean_resizing=False
-    )
+    vocab_size = model.get_input_embeddings().num_embeddings
+    model.resize_token_embeddings(vocab_size + 3, mean_resizing=False)
     make_adapter(
         model, tmp_path, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"]
     )
@@ -181,10 +192,10 @@ def test_a_changed_base_is_refused_with_the_remedy(folder, refusal, start):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        *(
-            ("init_lora_weights", start)
-            for start in ("astra", "loftq", "lora_ga", "not_yet_invented")
-        ),
+        ("init_lora_weights", "astra"),
+        ("init_lora_weights", "loftq"),
+        ("init_lora_weights", "lora_ga"),
+        ("init_lora_weights", "not_yet_invented"),
         ("alora_invocation_tokens", [1, 2]),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("use_qalora", True),
@@ -220,13 +231,10 @@ def test_the_llm_answers_as_before_after_a_refusal(tiny_vlm, probe, sound, folde
 
     def answer(request):
         params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-        return (
-            llm.chat(probe.messages, params, use_tqdm=False, lora_request=request)[0]
-            .outputs[0]
-            .token_ids
-        )
+        (output,) = llm.chat(probe.messages, params, use_tqdm=False, lora_request=request)
+        return output.outputs[0].token_ids
 
-    good = LoRARequest("good", 1, str(sound[0]))
+    good = LoRARequest("good", 1, str(sound.folder))
     before = answer(None), answer(good)
     assert before[0] != before[1]
     write_tensors(folder, read_tensors(folder) | {B: spoiled(float("nan"))})

@@ -52,16 +52,16 @@ IDS = [7 * i % 250 for i in range(70)]
 )
 def test_logits_match_transformers(tmp_path, kind, changes):
     save_lm(tmp_path, kind, **changes)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(
-            torch.tensor([IDS])
-        )
-    exact, native = (
-        Runtime(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30)).engine.score(
-            Prompt(IDS[:1]), IDS[1:]
-        )
-        for dtype in ("float32", "auto")
-    )
+        expected = model(torch.tensor([IDS]))
+
+    def score(dtype):
+        runtime = Runtime(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30))
+        return runtime.engine.score(Prompt(IDS[:1]), IDS[1:])
+
+    exact = score("float32")
+    native = score("auto")
     torch.testing.assert_close(exact, expected.logits[0, :-1], rtol=1e-4, atol=1e-4)
     assert (native - exact).norm() / exact.norm() < 0.05
 
@@ -71,19 +71,23 @@ def test_features_are_added_before_their_layer_and_each_branch_is_reduced(tiny_l
     ops = ops()
     layers = load_model(open_family(EngineArgs(tiny_lm)), ops).decoder.layers
     caches = [ops.kv_cache(1, 2, 24) for _ in layers.by_number]
-    pages = BlockTables(
-        *(torch.tensor(values, dtype=torch.int32) for values in ([0, 5], [5], [[0]]))
+    block_tables = BlockTables(
+        starts=torch.tensor([0, 5], dtype=torch.int32),
+        lengths=torch.tensor([5], dtype=torch.int32),
+        tables=torch.tensor([[0]], dtype=torch.int32),
     )
-    batch = Batch(torch.randn(5, 96), torch.ones(5, 12), torch.zeros(5, 12), pages, Routing())
-    rows, added = torch.tensor([1, 3]), torch.randn(2, 96)
+    batch = Batch(
+        torch.randn(5, 96), torch.ones(5, 12), torch.zeros(5, 12), block_tables, Routing()
+    )
+    rows = torch.tensor([1, 3])
+    added = torch.randn(2, 96)
 
     first, second = layers.by_number.values()
     between = first(batch.embeddings, batch, caches[0], None)
     between[rows] += added
     expected = second(between, batch, caches[1], None)
-    assert torch.equal(
-        layers(replace(batch, deepstack=[DeepstackImage(rows, {1: added})]), caches), expected
-    )
+    with_image = replace(batch, deepstack=[DeepstackImage(rows, {1: added})])
+    assert torch.equal(layers(with_image, caches), expected)
 
     assert torch.equal(layers(batch, caches, all_reduce=torch.clone), layers(batch, caches))
     assert torch.equal(layers(batch, caches, all_reduce=torch.zeros_like), batch.embeddings)

@@ -30,20 +30,15 @@ def test_ids_pixels_and_logits_match_transformers(tiny_vlm, oracle, sizes, optio
     inputs = oracle.inputs("what is in the picture?", images, **options)
     tokens, logits = oracle.answer(inputs, 12)
     runtime = Runtime(EngineArgs(tiny_vlm, dtype="float32", mm_processor_kwargs=options))
-    request = runtime.chat_request(
-        "a",
-        conversation("what is in the picture?", images),
-        SamplingParams(temperature=0, max_tokens=12),
-    )
+    params = SamplingParams(temperature=0, max_tokens=12)
+    request = runtime.chat_request("a", conversation("what is in the picture?", images), params)
     assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
     if images:
         pixels = np.stack([tile.pixels for image in request.prompt.images for tile in image.tiles])
-        assert np.array_equal(
-            pixels, ((inputs["pixel_values"][0] + 1) * 127.5).round().permute(0, 2, 3, 1)
-        )
-    torch.testing.assert_close(
-        runtime.engine.score(request.prompt, tokens), logits, rtol=1e-4, atol=1e-4
-    )
+        expected_pixels = ((inputs["pixel_values"][0] + 1) * 127.5).round()
+        assert np.array_equal(pixels, expected_pixels.permute(0, 2, 3, 1))
+    our_logits = runtime.engine.score(request.prompt, tokens)
+    torch.testing.assert_close(our_logits, logits, rtol=1e-4, atol=1e-4)
     assert next(runtime.engine.run([request])).outputs[0].token_ids == tokens
 
 
@@ -60,11 +55,9 @@ def test_ids_pixels_and_logits_match_transformers(tiny_vlm, oracle, sizes, optio
 )
 def test_plans_of_the_real_model(docling, size, columns, rows, placeholders, span):
     plan = open_family(EngineArgs(docling)).plan(size, 1, {})
-    assert (plan.layout[2:], len(plan.embedded), len(plan.tokens)) == (
-        (columns, rows),
-        placeholders,
-        span,
-    )
+    assert plan.layout[2:] == (columns, rows)
+    assert len(plan.embedded) == placeholders
+    assert len(plan.tokens) == span
 
 
 @pytest.mark.parametrize(

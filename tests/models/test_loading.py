@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from lorgnette import LLM, SamplingParams
+from lorgnette.cli.main import main
 
 NAME = "model.vision_model.encoder.layers.1.mlp.fc1.bias"
 
@@ -20,12 +22,9 @@ def folder(tiny_vlm, tmp_path):
 
 
 def answer(model, **options):
-    return (
-        LLM(model, **options)
-        .generate("the", SamplingParams(temperature=0), use_tqdm=False)[0]
-        .outputs[0]
-        .token_ids
-    )
+    llm = LLM(model, **options)
+    (output,) = llm.generate("the", SamplingParams(temperature=0), use_tqdm=False)
+    return output.outputs[0].token_ids
 
 
 @pytest.mark.parametrize(
@@ -44,12 +43,14 @@ def answer(model, **options):
         (lambda tensors: tensors.update({NAME: tensors[NAME].to(torch.int8)}), f"{NAME} is I8"),
     ],
 )
-def test_a_wrong_tensor_is_refused_by_name(folder, change, message):
+def test_a_wrong_tensor_is_refused_by_name(folder, change, message, capsys):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         LLM(folder)
+    assert main(["inspect", str(folder)]) == 2
+    assert re.search(message, capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,8 @@ import torch, lorgnette, PIL.Image
 torch.set_default_dtype(torch.float64)
 prompt = dict(prompt="<image>", multi_modal_data=dict(image=PIL.Image.new("RGB", (9, 9))))
 for dtype in "auto", "float32":
-    print(lorgnette.LLM({str(tiny_vlm)!r}, dtype=dtype).generate(prompt)[0].outputs[0].finish_reason)
+    llm = lorgnette.LLM({str(tiny_vlm)!r}, dtype=dtype)
+    print(llm.generate(prompt)[0].outputs[0].finish_reason)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.split() == ["length", "length"]
@@ -117,9 +119,8 @@ for dtype in "auto", "float32":
 
 def test_shards(tiny_vlm, folder):
     (folder / "model.safetensors").unlink()
-    AutoModelForImageTextToText.from_pretrained(tiny_vlm).save_pretrained(
-        folder, max_shard_size="300KB"
-    )
+    model = AutoModelForImageTextToText.from_pretrained(tiny_vlm)
+    model.save_pretrained(folder, max_shard_size="300KB")
     shards = sorted(folder.glob("model-*.safetensors"))
     assert len(shards) > 2
     assert answer(folder) == answer(tiny_vlm)
@@ -148,15 +149,14 @@ def test_a_cached_revision_loads_offline(tiny_lm, tiny_vlm, tmp_path):
 from lorgnette import LLM, SamplingParams
 for revision in None, "v2":
     llm = LLM("acme/reader", revision=revision)
-    print(llm.generate("the", SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids)
+    (output,) = llm.generate("the", SamplingParams(temperature=0), use_tqdm=False)
+    print(output.outputs[0].token_ids)
 LLM("acme/other")
 """
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     result = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True
     )
-    assert [json.loads(line) for line in result.stdout.splitlines()] == [
-        answer(tiny_lm),
-        answer(tiny_vlm),
-    ]
+    printed = [json.loads(line) for line in result.stdout.splitlines()]
+    assert printed == [answer(tiny_lm), answer(tiny_vlm)]
     assert "acme/other is not in the cache" in result.stderr

@@ -1,4 +1,4 @@
-"""The published models: float32 equals transformers token for token, and the default path stays close to it."""
+"""On published models, float32 gives transformers' tokens and the default path stays close."""
 
 from pathlib import Path
 
@@ -6,9 +6,10 @@ import pypdfium2
 import pytest
 
 from lorgnette import EngineArgs, SamplingParams
-from oracle import Oracle, conversation
+from oracle import Oracle, conversation, mean_kl_divergence
 from runtimes import Runtime
 
+PAGE = Path(__file__).parents[2] / "examples/page.pdf"
 ONE_TILE = {"do_image_splitting": False}
 CONVERT = "Convert this page to docling."
 
@@ -25,24 +26,17 @@ CONVERT = "Convert this page to docling."
 )
 def test_against_transformers(request, name, text, options, max_tokens):
     model = request.getfixturevalue(name)
-    page = (
-        pypdfium2.PdfDocument(Path(__file__).parents[2] / "examples/page.pdf")[0]
-        .render(scale=2)
-        .to_pil()
-    )
+    page = pypdfium2.PdfDocument(PAGE)[0].render(scale=2).to_pil()
     images = [] if options is None else [page.convert("RGB")]
     oracle = Oracle(model, vision=bool(images))
-    inputs = oracle.inputs(text, images, **options or {})
+    inputs = oracle.inputs(text, images, **(options or {}))
     tokens, logits = oracle.answer(inputs, max_tokens)
 
     exact = Runtime(EngineArgs(model, dtype="float32", mm_processor_kwargs=options))
-    asked = exact.chat_request(
-        "a", conversation(text, images), SamplingParams(temperature=0, max_tokens=max_tokens)
-    )
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    asked = exact.chat_request("a", conversation(text, images), params)
     assert asked.prompt.token_ids == inputs["input_ids"][0].tolist()
     assert next(exact.engine.run([asked])).outputs[0].token_ids == tokens
 
     native = Runtime(EngineArgs(model)).engine.score(asked.prompt, tokens)
-    assert (logits.softmax(1) * (logits.log_softmax(1) - native.log_softmax(1))).sum(
-        1
-    ).mean() < 0.02
+    assert mean_kl_divergence(logits, native) < 0.02

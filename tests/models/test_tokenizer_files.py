@@ -33,9 +33,8 @@ def load(folder):
 
 def configure(folder, size=0, listed_in=None, **config):
     if listed_in == "added_tokens.json":
-        (folder / listed_in).write_text(
-            json.dumps({text: size + n for n, text in enumerate(ADDED)})
-        )
+        ids = {text: size + n for n, text in enumerate(ADDED)}
+        (folder / listed_in).write_text(json.dumps(ids))
     elif listed_in:
         config[listed_in] = {
             size + n: {"content": text, "special": special, "normalized": False}
@@ -76,14 +75,14 @@ def train_llama(folder):
 
 
 def assert_same(folder):
-    ours, theirs = load(folder), AutoTokenizer.from_pretrained(folder)
+    ours = load(folder)
+    theirs = AutoTokenizer.from_pretrained(folder)
     for text in TEXTS:
         ids = theirs.encode(text)
         assert ours.encode(text).ids == ids, text
         for skip in (False, True):
-            assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(
-                ids, skip_special_tokens=skip
-            )
+            expected = theirs.decode(ids, skip_special_tokens=skip)
+            assert ours.decode(ids, skip_special_tokens=skip) == expected
 
 
 @pytest.mark.parametrize("listed_in", ["added_tokens_decoder", "added_tokens.json"])
