@@ -17,10 +17,12 @@ args = parser.parse_args()
 content = [{"type": "image_url", "image_url": {"url": image}} for image in args.images]
 if args.question:
     content.append({"type": "text", "text": args.question})
-(output,) = LLM(args.model).chat(
-    [{"role": "user", "content": content}],
-    SamplingParams(temperature=0, max_tokens=args.max_tokens),
-    use_tqdm=False,
-    lora_request=LoRARequest("adapter", 1, args.lora) if args.lora else None,
-)
+messages = [{"role": "user", "content": content}]
+lora_request = None
+if args.lora:
+    lora_request = LoRARequest("adapter", 1, args.lora)
+
+llm = LLM(args.model)
+params = SamplingParams(temperature=0, max_tokens=args.max_tokens)
+(output,) = llm.chat(messages, params, use_tqdm=False, lora_request=lora_request)
 print(output.outputs[0].text)

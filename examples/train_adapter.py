@@ -1,4 +1,4 @@
-"""Trains a LoRA adapter for SmolVLM with PEFT on a CPU, then serves it with lorgnette and measures its accuracy.
+"""Trains a LoRA adapter for SmolVLM with PEFT on a CPU, and measures its accuracy in lorgnette.
 
 The task is to name a part's material from its hatching, by a drawing office's own convention.
 """
@@ -10,58 +10,73 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BatchFeature,
+    PreTrainedModel,
+    ProcessorMixin,
+)
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZE = 512
 ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": SIZE}}
 MATERIALS = {"Steel": "dots", "Wood": "grid", "Glass": "waves", "Copper": "diagonals"}
-QUESTION = "Which material is the hatched part made of: Steel, Wood, Glass or Copper? Answer with one word."
+QUESTION = (
+    "Which material is the hatched part made of: Steel, Wood, Glass or Copper? "
+    "Answer with one word."
+)
 # Adapting only the last three of the tower's twelve layers keeps the backward pass short.
 TARGETS = r".*(vision_model.*\.(9|10|11)\..*(_proj|fc1|fc2)|connector.*\.proj|text_model.*_proj)"
 BATCH = 2
+WARMUP_STEPS = 4
 
-Sample = tuple[Image.Image, str]
+
+class Sample(NamedTuple):
+    image: Image.Image
+    material: str
 
 
 def hatch(
     pen: ImageDraw.ImageDraw, pattern: str, ink: tuple[int, ...], gap: int, width: int
 ) -> None:
-    for at in range(0, 2 * SIZE, gap):
+    for offset in range(0, 2 * SIZE, gap):
         if pattern == "dots":
             for x in range(0, SIZE, gap):
-                pen.circle((x, at), width + 2, ink)
+                pen.circle((x, offset), width + 2, ink)
         elif pattern == "grid":
-            pen.line((0, at, SIZE, at), ink, width)
-            pen.line((at, 0, at, SIZE), ink, width)
+            pen.line((0, offset, SIZE, offset), ink, width)
+            pen.line((offset, 0, offset, SIZE), ink, width)
         elif pattern == "waves":
-            pen.line(
-                [(x, at + gap / 3 * math.sin(3 * x / gap)) for x in range(0, SIZE, 2)], ink, width
-            )
+            wave = [(x, offset + gap / 3 * math.sin(3 * x / gap)) for x in range(0, SIZE, 2)]
+            pen.line(wave, ink, width)
         else:
-            pen.line((at, 0, 0, at), ink, width)
+            pen.line((offset, 0, 0, offset), ink, width)
 
 
 def drawing(pattern: str, rng: random.Random) -> Image.Image:
     """A hatched part on a sheet. Everything but the pattern is random."""
     paper = tuple(rng.randint(225, 255) for _ in range(3))
     ink = tuple(rng.randint(0, 120) for _ in range(3))
-    sheet, fill = (Image.new("RGB", (SIZE, SIZE), paper) for _ in range(2))
+    sheet = Image.new("RGB", (SIZE, SIZE), paper)
+    fill = sheet.copy()
     hatch(ImageDraw.Draw(fill), pattern, ink, gap=rng.randint(18, 30), width=rng.randint(2, 4))
     radius = rng.randint(170, 230)
-    x, y = (rng.randint(radius, SIZE - radius) for _ in range(2))
-    shape = ((x, y, radius), rng.choice([4, 5, 6, 8, 60]), rng.randrange(360))
+    x = rng.randint(radius, SIZE - radius)
+    y = rng.randint(radius, SIZE - radius)
+    sides = rng.choice([4, 5, 6, 8, 60])
+    rotation = rng.randrange(360)
     mask = Image.new("1", sheet.size)
-    ImageDraw.Draw(mask).regular_polygon(*shape, fill=1)
+    ImageDraw.Draw(mask).regular_polygon((x, y, radius), sides, rotation, fill=1)
     sheet.paste(fill, mask=mask)
     pen = ImageDraw.Draw(sheet)
-    pen.regular_polygon(*shape, outline=ink, width=4)
+    pen.regular_polygon((x, y, radius), sides, rotation, outline=ink, width=4)
     pen.circle((x, y), rng.randint(10, 40), paper, ink, 3)
     for _ in range(2):
         label = (rng.randrange(SIZE - 50), rng.choice([16, SIZE - 16]))
@@ -73,30 +88,28 @@ def drawing(pattern: str, rng: random.Random) -> Image.Image:
 def dataset(count: int, seed: int) -> list[Sample]:
     """Every four consecutive samples hold each material once."""
     rng = random.Random(seed)
-    labels = [
-        label
-        for _ in range(count // len(MATERIALS))
-        for label in rng.sample(list(MATERIALS), len(MATERIALS))
-    ]
-    return [(drawing(MATERIALS[label], rng), label) for label in labels]
+    materials = []
+    for _ in range(count // len(MATERIALS)):
+        materials += rng.sample(list(MATERIALS), len(MATERIALS))
+    return [Sample(drawing(MATERIALS[material], rng), material) for material in materials]
 
 
 def conversation(image_part: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [image_part, {"type": "text", "text": QUESTION}]}]
 
 
-def encode(processor: Any, image: Image.Image, answer: str = "") -> Any:
+def encode(processor: ProcessorMixin, image: Image.Image, answer: str = "") -> BatchFeature:
     prompt = processor.apply_chat_template(
         conversation({"type": "image"}), add_generation_prompt=True
     )
     return processor(text=prompt + answer, images=[image], return_tensors="pt", **ONE_TILE)
 
 
-def base_model() -> Any:
+def base_model() -> PreTrainedModel:
     return AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
 
 
-def train(processor: Any, samples: list[Sample], folder: Path) -> None:
+def train(processor: ProcessorMixin, samples: list[Sample], folder: Path) -> None:
     if any(len(processor.tokenizer.tokenize(f" {material}")) != 1 for material in MATERIALS):
         raise ValueError(
             "the loss and the PEFT evaluation need materials whose names are one token long"
@@ -107,13 +120,19 @@ def train(processor: Any, samples: list[Sample], folder: Path) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=5e-4, betas=(0.9, 0.95), fused=True)
     steps = len(samples) // BATCH
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda s: min((s + 1) / 4, 1, 2 * (1 - s / steps))
-    )
+
+    def learning_rate_factor(step: int) -> float:
+        """Rises during the warm-up, stays at 1, and falls to 0 over the second half."""
+        warm_up = (step + 1) / WARMUP_STEPS
+        decay = 2 * (1 - step / steps)
+        return min(warm_up, 1, decay)
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, learning_rate_factor)
     for step in range(steps):
         total = 0.0
-        for image, label in samples[step * BATCH : (step + 1) * BATCH]:
-            inputs = encode(processor, image, f" {label}<end_of_utterance>")
+        for image, material in samples[step * BATCH : (step + 1) * BATCH]:
+            inputs = encode(processor, image, f" {material}<end_of_utterance>")
+            # The loss covers the answer's two tokens: the material and the end of the message.
             logits = model(**inputs, logits_to_keep=3, use_cache=False).logits[0, :-1]
             loss = torch.nn.functional.cross_entropy(logits, inputs.input_ids[0, -2:]) / BATCH
             loss.backward()
@@ -127,25 +146,24 @@ def train(processor: Any, samples: list[Sample], folder: Path) -> None:
 
 
 def report(name: str, answers: list[str], samples: list[Sample]) -> None:
-    """An answer is right when it names the material, in any case and any position, and no other material."""
-    named = (
-        [material for material in MATERIALS if material.lower() in answer.lower()]
-        for answer in answers
-    )
-    right = sum(found == [label] for found, (_, label) in zip(named, samples, strict=True))
-    print(
-        f"{name}: {right}/{len(samples)} = {right / len(samples):.1%}, first answers {answers[:4]}",
-        flush=True,
-    )
+    """Prints the share of answers that name the right material, in any case, and no other."""
+    right = 0
+    for answer, sample in zip(answers, samples, strict=True):
+        named = [material for material in MATERIALS if material.lower() in answer.lower()]
+        if named == [sample.material]:
+            right += 1
+    score = f"{right}/{len(samples)} = {right / len(samples):.1%}"
+    print(f"{name}: {score}, first answers {answers[:4]}", flush=True)
 
 
 @torch.no_grad()
-def evaluate_peft(processor: Any, samples: list[Sample], folder: Path) -> None:
+def evaluate_peft(processor: ProcessorMixin, samples: list[Sample], folder: Path) -> None:
     model = PeftModel.from_pretrained(base_model(), folder)
-    tokens = [
-        model(**encode(processor, image), logits_to_keep=1).logits.argmax() for image, _ in samples
-    ]
-    report("PEFT, whole adapter", [processor.decode([int(token)]) for token in tokens], samples)
+    answers = []
+    for sample in samples:
+        logits = model(**encode(processor, sample.image), logits_to_keep=1).logits
+        answers.append(processor.decode([int(logits.argmax())]))
+    report("PEFT, whole adapter", answers, samples)
 
 
 def evaluate_lorgnette(samples: list[Sample], folder: Path) -> None:
@@ -158,14 +176,14 @@ def evaluate_lorgnette(samples: list[Sample], folder: Path) -> None:
         weights = load_file(folder / "adapter_model.safetensors")
         decoder = {name: weight for name, weight in weights.items() if ".text_model." in name}
         save_file(decoder, Path(stripped, "adapter_model.safetensors"))
-        for name, adapter in {
+        adapters = {
             "base": None,
             "whole adapter": LoRARequest("whole", 1, str(folder)),
             "without tower and connector": LoRARequest("decoder", 2, stripped),
-        }.items():
-            outputs = llm.chat(
-                chats, SamplingParams(temperature=0, max_tokens=12), lora_request=adapter
-            )
+        }
+        params = SamplingParams(temperature=0, max_tokens=12)
+        for name, adapter in adapters.items():
+            outputs = llm.chat(chats, params, lora_request=adapter)
             report(f"lorgnette, {name}", [output.outputs[0].text for output in outputs], samples)
 
 
