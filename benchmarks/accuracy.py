@@ -9,6 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from lorgnette.documents.doctags import plain_text
+from lorgnette.documents.pdf import PdfReader
+from lorgnette.documents.selection import Selection
+
 import lorgnette
 from benchmarks import checks
 from benchmarks.convert import measure
@@ -17,9 +21,6 @@ from benchmarks.scoring import words
 from benchmarks.tables import number, table
 from lorgnette.core.errors import InputError
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.doctags import plain_text
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import inspect
 from lorgnette.system.cores import usable_cores
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.selection import Selection
-from lorgnette.documents.sources import inspect
+from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.selection import Selection
+from lorgnette.documents.sources.source import open_source
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,12 @@ def load_pages(files: Sequence[Path]) -> list[Page]:
     pages = []
     with PdfReader() as pdfs:
         for path in files:
-            source = inspect(path, Selection(), pdfs)
-            if source.problem:
-                raise SystemExit(f"{path}: {source.problem}")
+            source = open_source(path, Selection(), pdfs)
+            if source.error:
+                raise SystemExit(f"{path}: {source.error}")
             for number in source.pages:
-                text = pdfs.text(path, number - 1) if source.is_pdf else ""
-                pages.append(Page(f"{path.name}:{number}", source.image(number, pdfs), text))
+                text = PageLoader(pdfs).text_layer(source, number).text
+                pages.append(
+                    Page(f"{path.name}:{number}", PageLoader(pdfs).image(source, number), text)
+                )
     return pages

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from lorgnette.documents.doctags import plain_text
-from lorgnette.documents.witness import unbroken
+from lorgnette.documents.markup import doctags
+from lorgnette.documents.output.text import render_text
+from lorgnette.documents.sources.text_layer import join_broken_words
 
 MIN_AGREEMENT = 0.99
 MAX_KL = 0.003
@@ -15,9 +16,13 @@ MAX_MEAN_F1_LOSS = 0.005
 MAX_PAGE_F1_LOSS = 0.03
 
 
+def plain_text(answer: str) -> str:
+    return "\n".join(map(render_text, doctags.parse(answer)))
+
+
 def words(text: str) -> Counter[str]:
     """Runs of letters and digits."""
-    text = unicodedata.normalize("NFKC", unbroken(text))
+    text = unicodedata.normalize("NFKC", join_broken_words(text))
     return Counter(re.findall(r"[^\W_]+", text.casefold()))
 
 

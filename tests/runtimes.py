@@ -3,7 +3,8 @@
 from functools import partial
 
 from lorgnette import runtime
-from lorgnette.inputs.frontend import Frontend, RawRequest
+from lorgnette.inputs.frontend import Frontend
+from lorgnette.inputs.raw_request import RawRequest
 
 
 class Runtime(runtime.Runtime):

@@ -6,6 +6,9 @@ from time import perf_counter
 from unittest.mock import patch
 
 import torch
+from lorgnette.documents.batch import transcribe
+from lorgnette.documents.pdf import PdfReader
+from lorgnette.documents.selection import Selection
 
 from benchmarks.engines.lorgnette import load
 from benchmarks.job import PROMPT, TEXT, TEXT_CONTEXT, TEXT_TOKENS, TRIALS, Answer, Job, Run
@@ -14,9 +17,6 @@ from benchmarks.machine import peak_bytes
 from lorgnette import LLM, SamplingParams
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
-from lorgnette.documents.batch import transcribe
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.selection import Selection
 from lorgnette.documents.sources import inspect
 
 

@@ -7,6 +7,8 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.documents.elements import Cell
+from lorgnette.documents.page import Block, Page
 from lorgnette.inputs import TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
@@ -21,9 +23,12 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "Block",
+    "Cell",
     "CompletionOutput",
     "EngineArgs",
     "LoRARequest",
+    "Page",
     "RequestOutput",
     "SamplingParams",
     "TextPrompt",
@@ -32,8 +37,15 @@ __all__ = [
 ]
 
 
+# These import torch, which takes seconds, so each is imported only when it is asked for.
+_LAZY_MODULES = {
+    "LLM": "lorgnette.llm",
+    "AsyncLLMEngine": "lorgnette.async_llm",
+    "convert": "lorgnette.conversion",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """These bring torch, which takes seconds to import, so they wait until they are asked for."""
-    if module := {"LLM": "llm", "AsyncLLMEngine": "async_llm", "convert": "conversion"}.get(name):
-        return getattr(import_module(f"lorgnette.{module}"), name)
-    raise AttributeError(f"module 'lorgnette' has no attribute {name!r}")
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'lorgnette' has no attribute {name!r}")
+    return getattr(import_module(_LAZY_MODULES[name]), name)

@@ -14,9 +14,10 @@ from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import RequestOutputKind, SamplingParams
 from lorgnette.inputs import PromptType
-from lorgnette.inputs.frontend import RawRequest, refuse_priority
+from lorgnette.inputs.frontend import refuse_priority
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
+from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.inputs.templates import Message
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.process.runtime import AsyncRuntime

@@ -1,13 +1,16 @@
-"""`lorgnette.convert`, in this process or on a cluster."""
+"""`lorgnette.convert`, in this process or on a Ray cluster."""
 
 import atexit
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from lorgnette.cluster import Cluster, RayOptions
 from lorgnette.core.errors import InputError
+from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.job import Conversion, Options, PathLike, engine_args
+from lorgnette.documents.job import Conversion
+from lorgnette.documents.options import ConvertOptions, PathLike, engine_args
 from lorgnette.documents.page import Page
 
 
@@ -28,31 +31,61 @@ def convert(
     replicas: int | None = None,
     **engine_options: Any,
 ) -> Iterator[Page]:
-    """Yields each page of some files and folders, in order. With `output` it also writes files, and can resume."""
+    """Yields each page of some files and folders, in order.
+
+    With `output` it also writes files there, and a later call resumes from them.
+    """
     if output is None and (format != "md" or page_markers):
         raise InputError(
             "format and page_markers shape the files that are written. Pass output too."
         )
-    options = Options(
-        output, format, pages, password or "", prompt or "", headers, page_markers, pictures
+    options = ConvertOptions(
+        output=output,
+        format=format,
+        pages=pages,
+        password=password or "",
+        prompt=prompt or "",
+        headers=bool(headers),
+        page_markers=bool(page_markers),
+        pictures=bool(pictures),
     )
     args = engine_args(model, lora, **engine_options)
-    cluster = Cluster.of(RayOptions(ray, replicas), args, "ray.data")
-    conversion = Conversion(inputs, options, args, cluster.spread if cluster else None)
+    conversion = plan_conversion(inputs, options, args, RayOptions(ray, replicas))
+    return _closed_before_exit(_pages(conversion))
 
-    def run() -> Generator[Page, None, None]:
-        with conversion:
-            yield from conversion.pages()
 
-    return _closed_before_exit(run())
+def plan_conversion(
+    inputs: PathLike | Sequence[PathLike],
+    options: ConvertOptions,
+    args: EngineArgs,
+    ray_options: RayOptions,
+) -> Conversion:
+    """Checks the options, and starts nothing."""
+    cluster = Cluster.of(ray_options, args, "ray.data")
+    if cluster is None:
+        return Conversion(inputs, options, args)
+    from lorgnette.cluster.convert import read_on_ray
+
+    return Conversion(inputs, options, args, partial(read_on_ray, cluster))
+
+
+def _pages(conversion: Conversion) -> Generator[Page, None, None]:
+    with conversion:
+        yield from conversion.pages()
 
 
 def _closed_before_exit(pages: Generator[Page, None, None]) -> Iterator[Page]:
-    """For a caller who stops reading: by the time Python collects it, the modules that it needs may be gone."""
-    close, unregister = pages.close, atexit.unregister
+    """Ends a conversion that its caller stopped reading, before the interpreter shuts down.
+
+    Left to the garbage collector, it could be closed after the modules that it needs are gone. For
+    that reason, the last lines here use only local names.
+    """
+    close = pages.close
+    unregister = atexit.unregister
     try:
         for index, page in enumerate(pages):
-            if not index:  # only now, so that it runs before the hook that importing Ray adds
+            if index == 0:
+                # Hooks run in reverse order, so this one runs before any that Ray has added by now.
                 atexit.register(close)
             yield page
     finally:

@@ -25,13 +25,13 @@ from lorgnette.inputs.embeddings import ImageEmbeddings, check_adapter
 from lorgnette.inputs.frontend import (
     CheckedRequest,
     Frontend,
-    RawRequest,
     checked_lora,
     numbered_errors,
     refuse_priority,
 )
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
+from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.inputs.templates import Message
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.runtime import Runtime

@@ -1,7 +1,8 @@
 """A frontend with its engine in this process, for `LLM` and for converting documents."""
 
 from lorgnette.engine.engine import Engine
-from lorgnette.inputs.frontend import CheckedRequest, Frontend, RawRequest
+from lorgnette.inputs.frontend import CheckedRequest, Frontend
+from lorgnette.inputs.raw_request import RawRequest
 
 
 class Runtime:

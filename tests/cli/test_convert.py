@@ -12,7 +12,8 @@ import pytest
 
 from examples.make_page import pdf, text
 from lorgnette.cli.main import main
-from pdfs import locked
+from pdfs import locked, slow_page
+from serving import alive, until
 from tiny import picture
 
 COMMAND = [sys.executable, "-m", "lorgnette"]
@@ -181,3 +182,33 @@ def test_an_early_end_leaves_no_traceback_and_no_worker(folder, tiny_vlm, event,
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == status
     assert not any(worker.is_running() for worker in workers)
+
+
+def test_no_child_outlives_a_command_that_is_killed_during_a_slow_page(folder, tiny_vlm):
+    (folder / "slow.pdf").write_bytes(slow_page())
+    with subprocess.Popen([*COMMAND, "convert", "slow.pdf", "--model", tiny_vlm]) as process:
+        try:
+            (renderer,) = until(psutil.Process(process.pid).children)
+            until(lambda: renderer.cpu_times().user > 1.5)
+        finally:
+            process.kill()
+    # The page's own time limit is 120 s, so that cannot be what ends the renderer.
+    until(lambda: not alive([renderer]), 30)
+
+
+def test_a_files_name_cannot_command_the_terminal_or_forge_a_line(convert, folder):
+    name = "a\x1b[2J\nConverted 9 of 9 pages\u202e"
+    (folder / "in").mkdir()
+    (folder / "in" / f"{name}.pdf").touch()
+    (folder / "in" / f"{name}.txt").touch()
+    _, out, err = convert("in")
+    for shown in out, err:
+        assert r"a\x1b[2J\nConverted 9 of 9 pages\u202e.pdf" in shown
+        assert not re.search("\x1b|\u202e|^Converted", shown, re.MULTILINE)
+
+
+def test_a_terminal_is_told_the_time_left(convert, folder, tiny_vlm, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    _, _, err = convert("three.pdf", "--model", tiny_vlm, "--prompt", "Read.")
+    assert re.search(r"about \d:\d\d:\d\d left", err)

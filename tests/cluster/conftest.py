@@ -7,7 +7,7 @@ import pytest
 def nodes():
     from ray.cluster_utils import Cluster
 
-    from lorgnette.cluster.session import confined
+    from lorgnette.cluster.local import confined
 
     with confined():
         cluster = Cluster(shutdown_at_exit=False)

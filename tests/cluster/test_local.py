@@ -73,9 +73,11 @@ def test_ctrl_c_leaves_no_process(tiny_vlm, tmp_path):
 OVERLAPPING = """
 import sys, lorgnette, ray
 start = ray.init
-ray.init = lambda address, **options: start(address, **options)  # so that Ray cannot start itself, on its defaults
+# With a required argument, Ray cannot start itself on its defaults.
+ray.init = lambda address, **options: start(address, **options)
+options = {"model": sys.argv[1], "prompt": "x", "max_model_len": 80, "ray": True}
 first, second, third = (
-    lorgnette.convert("a.pdf", pages=pages, model=sys.argv[1], prompt="x", max_model_len=80, ray=True)
+    lorgnette.convert("a.pdf", pages=pages, **options)
     for pages in ("1", "1-", "1-")
 )
 next(first), next(second), first.close()

@@ -6,7 +6,12 @@ import pytest
 
 from lorgnette import EngineArgs, convert
 from lorgnette.cli.main import main
-from lorgnette.cluster.placement import Plan, fitted, plan, portable
+from lorgnette.cluster.placement import (
+    ReplicaPlan,
+    fit_to_reservation,
+    plan_replicas,
+    with_absolute_paths,
+)
 from lorgnette.core.errors import InputError
 
 
@@ -16,7 +21,7 @@ def any_device(monkeypatch):
 
 
 def planned(sizes, replicas=None, most=1000, **options):
-    return plan(
+    return plan_replicas(
         [{"CPU": cores, "GPU": gpus} for cores, gpus in sizes],
         EngineArgs("m", **options),
         replicas,
@@ -27,18 +32,18 @@ def planned(sizes, replicas=None, most=1000, **options):
 @pytest.mark.parametrize(
     ("sizes", "options", "expected"),
     [
-        ([(2, 0)], {}, Plan(1, 2, 0)),
-        ([(0, 0), (16, 0), (16, 0)], {}, Plan(4, 8, 0)),
-        ([(16, 0), (16, 0)], {"most": 2}, Plan(2, 16, 0)),
-        ([(3, 0), (3, 0)], {"replicas": 3}, Plan(3, 1, 0)),
-        ([(4, 0), (1, 0)], {"tensor_parallel_size": 2}, Plan(1, 4, 0)),
-        ([(64, 0), (16, 4)], {}, Plan(4, 4, 1)),
-        ([(16, 4)], {"device": "cpu"}, Plan(2, 8, 0)),
-        ([(16, 1)], {"replicas": 3}, Plan(3, 5, 0.3333)),
+        ([(2, 0)], {}, ReplicaPlan(1, 2, 0)),
+        ([(0, 0), (16, 0), (16, 0)], {}, ReplicaPlan(4, 8, 0)),
+        ([(16, 0), (16, 0)], {"most": 2}, ReplicaPlan(2, 16, 0)),
+        ([(3, 0), (3, 0)], {"replicas": 3}, ReplicaPlan(3, 1, 0)),
+        ([(4, 0), (1, 0)], {"tensor_parallel_size": 2}, ReplicaPlan(1, 4, 0)),
+        ([(64, 0), (16, 4)], {}, ReplicaPlan(4, 4, 1)),
+        ([(16, 4)], {"device": "cpu"}, ReplicaPlan(2, 8, 0)),
+        ([(16, 1)], {"replicas": 3}, ReplicaPlan(3, 5, 0.3333)),
         (
             [(16, 5), (16, 3)],
             {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
-            Plan(1, 16, 4),
+            ReplicaPlan(1, 16, 4),
         ),
     ],
 )
@@ -63,9 +68,11 @@ def test_replicas_that_could_never_start_are_refused(sizes, options):
 
 
 def test_a_replica_keeps_within_what_it_holds():
-    args, threads = fitted(EngineArgs("m", gpu_memory_utilization=0.8), {"CPU": 3, "GPU": 0.25})
+    args, threads = fit_to_reservation(
+        EngineArgs("m", gpu_memory_utilization=0.8), {"CPU": 3, "GPU": 0.25}
+    )
     assert (args.device, args.gpu_memory_utilization, threads) == ("cuda", 0.2, 3)
-    args, threads = fitted(EngineArgs("m", tensor_parallel_size=2), {"CPU": 8})
+    args, threads = fit_to_reservation(EngineArgs("m", tensor_parallel_size=2), {"CPU": 8})
     assert (args.device, args.gpu_memory_utilization, threads) == ("cpu", None, 8)
 
 
@@ -73,7 +80,7 @@ def test_paths_become_absolute_and_hub_ids_stay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "lora", "auto":
         Path(name).mkdir()
-    args = portable(
+    args = with_absolute_paths(
         EngineArgs("org/model", default_mm_loras={"image": "lora"}, chat_template="{{ x }}" * 999)
     )
     assert (args.model, args.generation_config, args.chat_template) == (
@@ -130,7 +137,8 @@ def test_without_ray_the_extra_is_named(monkeypatch, capsys):
 
 
 def test_nothing_imports_ray_unasked():
-    code = "import sys, lorgnette.cli.main, lorgnette.conversion, lorgnette.ray_serve; sys.exit('ray' in sys.modules)"
+    modules = "lorgnette.cli.main, lorgnette.conversion, lorgnette.ray_serve"
+    code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -142,3 +150,10 @@ def test_a_size_that_does_not_divide_is_refused_before_ray_starts(
     monkeypatch.setattr("ray.init", None)
     assert main([*command, str(tiny_vlm), "-tp", "3", "--ray"]) == 2
     assert "Choose from 1, 2, 4" in capsys.readouterr().err
+
+
+def test_an_untested_ray_is_not_started_locally(tiny_vlm, pytestconfig, monkeypatch):
+    monkeypatch.setattr("ray.__version__", "2.999.0")
+    monkeypatch.setattr("ray.init", None)
+    with pytest.raises(InputError, match=r"this is 2\.999\.0"):
+        list(convert(pytestconfig.rootpath / "examples/page.pdf", model=tiny_vlm, ray=True))

@@ -4,7 +4,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -101,10 +100,10 @@ def test_a_killed_worker_changes_nothing(nodes, docling):
     with subprocess.Popen([*command, "-o", "two", "--ray", nodes.address], **pipes) as process:
         try:
             # A worker starts its renderer for its first page.
-            readers = until(lambda: all(found := parents(nodes, "pdf_worker.py")) and found)
+            readers = until(lambda: all(found := parents(nodes, "pdf_worker")) and found)
             (victim := readers[1][0]).kill()
             # Only pages left unread would make the next worker on that node start one.
-            until(lambda: set(parents(nodes, "pdf_worker.py")[1]) - {victim})
+            until(lambda: set(parents(nodes, "pdf_worker")[1]) - {victim})
             out, err = process.communicate(timeout=300)
         finally:
             process.kill()
@@ -121,21 +120,25 @@ def test_a_deadly_page_costs_only_itself_and_inputs_need_not_be_shared(nodes, te
     copies = Path("copies").absolute()
 
     def setup():
-        from lorgnette.cluster import desk
-        from lorgnette.documents.sources import Source
+        from lorgnette.documents.sources.loader import PageLoader
+        from lorgnette.documents.sources.source import Source
 
-        holds, layer = desk._holds, Source.layer
+        has_changed = Source.has_changed
+        text_layer = PageLoader.text_layer
 
-        def deadly(source, number, pdfs):
+        def as_on_another_machine(source):
+            return source.path.suffix != "" or has_changed(source)
+
+        def deadly(loader, source, number):
             with copies.open("a") as file:
-                print(source.path.parent, file=file)
-            found = layer(source, number, pdfs)
-            return os._exit(1) if "deadly" in found.text else found
+                print(source.path.readlink(), file=file)
+            layer = text_layer(loader, source, number)
+            if "deadly" in layer.text:
+                os._exit(1)
+            return layer
 
-        desk._holds = lambda source: (
-            source.path.suffix == "" and holds(source)
-        )  # as if on another machine
-        Source.layer = deadly
+        Source.has_changed = as_on_another_machine
+        PageLoader.text_layer = deadly
 
     write("in/a.pdf", "one", "two", "deadly", "four", "five")
     picture(60, 40).save("in/b.png")
@@ -148,9 +151,8 @@ def test_a_deadly_page_costs_only_itself_and_inputs_need_not_be_shared(nodes, te
         set(expected)
     ) > 2
     assert "died 3 times" in pages[2].problems[0]
-    folders = set(map(Path, copies.read_text().splitlines()))
-    assert {folder.parent for folder in folders} == {Path(tempfile.gettempdir())}
-    until(lambda: not any(map(Path.exists, folders)), 30)
+    # The copies have no name, so nothing is left of them when a worker dies.
+    assert {line.split()[-1] for line in copies.read_text().splitlines()} == {"(deleted)"}
 
     for folder, flags, finished in ("two", [], 5), ("one", ["--ray", nodes.address], 6):
         main(["convert", "in", "-o", folder, "--model", "terse", "--prompt", "x", *flags])
@@ -177,14 +179,14 @@ def test_an_engine_that_dies_while_loading_is_tried_three_times(nodes, terse):
     tries = Path("tries").absolute()
 
     def setup():
-        from lorgnette.cluster import worker
+        from lorgnette.cluster import page_worker
 
         def dying(_):
             with tries.open("a") as file:
                 file.write("x")
             raise EngineError("The engine lost its worker.")
 
-        worker.Runtime = dying
+        page_worker.Runtime = dying
 
     with joined(nodes, setup), pytest.raises(EngineError, match="died 3 times while loading"):
         list(convert("a.pdf", model=terse, ray=True))

@@ -20,9 +20,11 @@ from examples.make_page import pdf, text
 from lorgnette import convert
 from lorgnette.cli.main import main
 from lorgnette.core.errors import InputError
-from lorgnette.documents import batch, job
+from lorgnette.documents import job
+from lorgnette.documents.pipeline import Pipeline
 from lorgnette.documents.transcript import Transcript
 from oracle import Oracle
+from pdfs import form
 from tiny import picture
 
 STATE_FILES = {"lock", "record.sqlite"}
@@ -56,15 +58,18 @@ def script(monkeypatch):
     """A page reads as its text layer, unless `answers` has something else for that text."""
     script = SimpleNamespace(read=[], answers={})
 
-    def read_page(front, source, number, pdfs, prompt):
-        script.read.append(words := source.layer(number, pdfs).text or f"image {number}")
+    def read(pipeline, task):
+        words = pipeline._loader.text_layer(*task).text or f"image {task.number}"
+        script.read.append(words)
         yield from ()
         return script.answers.get(words, Transcript("doctags", f"<text>{words}</text>"))
 
-    monkeypatch.setattr(batch, "read_page", read_page)
-    monkeypatch.setattr(
-        job, "page_style", lambda runtime: replace(runtime.family.page, markup="doctags")
-    )
+    def doctags_style(frontend):
+        return replace(frontend.family.page, markup="doctags")
+
+    monkeypatch.setattr(Pipeline, "_read", read)
+    monkeypatch.setattr(job, "page_style", doctags_style)
+    monkeypatch.setattr("lorgnette.documents.pipeline._MOST_THREADS", 1)  # for a fixed order
     return script
 
 
@@ -173,7 +178,8 @@ def test_json_has_pages_boxes_and_problems(run, script):
 
 def test_html_shows_each_page_and_escapes_all_text(run, script):
     write("<b>.pdf", "one", "two")
-    raw = "<script>x</script>\n\n[a](javascript:x)\n\n$$<b>$$\n\n<table><tr><td>&lt;b&gt;</td></tr></table>"
+    raw = "<script>x</script>\n\n[a](javascript:x)\n\n$$<b>$$\n\n"
+    raw += "<table><tr><td>&lt;b&gt;</td></tr></table>"
     script.answers["one"] = Transcript("markdown", raw, problems=("<b>",))
     run("<b>.pdf", "--format", "html")
     html = files()["<b>.html"]
@@ -244,23 +250,76 @@ def test_other_content_model_adapter_or_prompt_is_read_again(run, script, tiny_v
     assert files() == {"x.md": "two\n"}
 
 
-def test_a_first_version_record_opens_and_a_newer_one_is_refused(run, script, monkeypatch, capsys):
-    write("x.pdf", "one", "two")
-    monkeypatch.setattr(job.Conversion, "_key", lambda self, source: "key")
-    Path("out/.lorgnette").mkdir(parents=True)
+def test_a_newer_record_is_refused(run, capsys):
+    write("x.pdf", "one")
+    run("x.pdf")
     with closing(sqlite3.connect("out/.lorgnette/record.sqlite")) as record:
-        record.executescript("""
-            CREATE TABLE pages (key TEXT, number INTEGER, failed INTEGER, transcript TEXT, PRIMARY KEY (key, number));
-            CREATE TABLE outputs (path BLOB, digest TEXT, source BLOB, source_digest TEXT,
-                UNIQUE (path, digest, source));
-            INSERT INTO pages VALUES ('key', 1, 0, '{"markup": "markdown", "raw": "kept", "rotation": 0,
-                "problems": [], "fields": [["name", "Alice"]], "failed": false}');
-            PRAGMA user_version = 1;
-        """)
-        assert (run("x.pdf"), files()) == (0, {"x.md": "kept\n\nname: Alice\n\ntwo\n"})
         record.execute("PRAGMA user_version = 2")
     assert run("x.pdf") == 2
     assert "newer lorgnette" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("format", ["md", "text", "json", "html", "doctags"])
+def test_hidden_words_in_a_record_of_the_first_release_reach_no_output(run, capsys, format):
+    field = "/T (bid) /V (crowns) /Rect [60 390 200 410]"
+    Path("x.pdf").write_bytes(form(text(60, 700, "one"), field, colour="1 g"))
+    run("x.pdf")
+    problem = "lacks 24% of the PDF's own text, such as 'the sealed bid'"
+    stored = {"markup": "doctags", "raw": "kept", "rotation": 0, "failed": False}
+    stored |= {"problems": [problem], "fields": [["bid", "crowns"]]}
+    with closing(sqlite3.connect("out/.lorgnette/record.sqlite")) as record, record:
+        record.execute("UPDATE pages SET transcript = ?", [json.dumps(stored)])
+    assert run("x.pdf", "--format", format) == 1
+    shown = "".join(files().values()) + capsys.readouterr().err
+    shown = re.sub("base64,[^>]*", "", shown)
+    assert "kept" in shown
+    assert "lacks 24%" in shown
+    assert not re.search("sealed|crowns", shown)
+
+
+def test_a_finished_job_loads_no_weights_for_another_format(run, monkeypatch, capsys):
+    write("x.pdf", "one", "two")
+    run("x.pdf")
+    monkeypatch.setattr("lorgnette.checkpoints.tensors.Tensors.__init__", None)
+    monkeypatch.setattr("lorgnette.engine.engine.Engine.__init__", None)
+    capsys.readouterr()
+    assert run("x.pdf", "--format", "text") == 0
+    assert files()["x.txt"] == "one\n\ntwo\n"
+    assert "Load" not in capsys.readouterr().err
+
+
+def test_a_file_that_is_saved_during_the_job_fails_and_its_copy_stays_right(run, tiny_vlm):
+    write("a.pdf", "1", "2", "3", "4")
+    write("b.pdf", "old")
+    write("copy.pdf", "old")
+    pages = convert(["a.pdf", "b.pdf", "copy.pdf"], output="out", model=tiny_vlm)
+    next(pages)
+    write("b.pdf", "new")
+    *_, changed, copy = pages
+    assert (copy.text, copy.problems) == ("old", ())
+    assert "changed while it was being converted" in changed.problems[0]
+    assert run("a.pdf", "b.pdf", "copy.pdf") == 0
+    assert (files()["b.md"], files()["copy.md"]) == ("new\n", "old\n")
+
+
+def test_a_file_that_is_only_touched_during_the_job_is_read(run, tiny_vlm):
+    write("a.pdf", "1", "2", "3", "4")
+    pages = convert("a.pdf", model=tiny_vlm)
+    next(pages)
+    next(pages)
+    os.utime("a.pdf", (0, 0))
+    assert list(pages)[-1].text == "4"
+
+
+def test_inputs_of_one_name_keep_their_files_when_they_are_moved(run):
+    for folder in "abc":
+        write(f"{folder}/x.pdf", folder)
+    run("a/x.pdf", "b/x.pdf", "c/x.pdf")
+    before = files()
+    for folder in "abc":
+        Path(folder).rename(folder * 2)
+    run("cc/x.pdf", "bb/x.pdf", "aa/x.pdf")
+    assert files() == before
 
 
 def test_a_second_run_on_a_folder_is_refused_and_harms_nothing(run, tiny_vlm):
@@ -301,31 +360,34 @@ def test_a_full_disk_takes_one_line_and_leaves_results_whole(
     assert (run("x.pdf"), files()["x.md"][:3]) == (0, "new")
 
 
-# Each run is forked from a process that has imported torch, which saves seconds, but has started no thread.
+# Each run is forked from a process that has imported torch, which saves seconds. That process has
+# started no thread, so it is safe to fork.
 KILLER = """
 import os, random, shutil, signal, sqlite3, sys, time
-import lorgnette.llm
+import lorgnette.runtime
 from lorgnette.cli.main import main
-from lorgnette.documents import batch
+from lorgnette.documents.pipeline import Pipeline
 
 def finished():
     if not os.path.exists("out/.lorgnette/record.sqlite"):
         return set()
     shutil.rmtree("copy", ignore_errors=True)  # so that recovery is left to the command
     record = sqlite3.connect(shutil.copytree("out/.lorgnette", "copy") + "/record.sqlite")
-    return {f"{key.split(':')[1]}:{number}" for key, number in record.execute("SELECT key, number FROM pages")}
+    rows = record.execute("SELECT key, number FROM pages")
+    return {f"{key.split(':')[1]}:{number}" for key, number in rows}
 
 def start(output):
     events, report = os.pipe()
     if pid := os.fork():
         os.close(report)
         return pid, os.fdopen(events)
-    def read_page(front, source, number, *args, real=batch.read_page, **options):
-        os.write(report, f"page {source.digest}:{number}\\n".encode())
-        return real(front, source, number, *args, **options)
-    batch.read_page = read_page
+    def read(pipeline, task, real=Pipeline._read):
+        os.write(report, f"page {task.source.digest}:{task.number}\\n".encode())
+        return real(pipeline, task)
+    Pipeline._read = read
     sys.addaudithook(lambda event, args: event == "os.rename" and os.write(report, b"rename -\\n"))
-    os._exit(main(["convert", "in", "-o", output, "--model", "terse", "--prompt", "Read.", "--page-markers"]))
+    flags = ["--model", "terse", "--prompt", "Read.", "--page-markers"]
+    os._exit(main(["convert", "in", "-o", output, *flags]))
 
 pid, events = start("unbroken")
 events.read()

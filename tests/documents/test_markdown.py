@@ -4,25 +4,36 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from lorgnette.documents import blocks
-from lorgnette.documents.page import Cell
-from lorgnette.documents.transcript import Transcript
+from lorgnette import Cell
+from lorgnette.documents.assemble import assemble
+from lorgnette.documents.elements import PageContent
+from lorgnette.documents.markup import parse_answer
+from lorgnette.documents.output.html import render_html
+from lorgnette.documents.output.pages import to_page
 
 BOX = "<loc_1><loc_2><loc_30><loc_40>"
 PAGE = (
-    f"<doctag><page_header>{BOX}Running head</page_header><section_header_level_1>{BOX}Lenses</section_header_level_1>"
+    f"<doctag><page_header>{BOX}Running head</page_header>"
+    f"<section_header_level_1>{BOX}Lenses</section_header_level_1>"
     f"<text>{BOX}Some prose.</text>"
     f"<otsl>{BOX}<ched>Name<ched>Price<nl><fcel>Lens<fcel>1.50<nl><fcel>Case<fcel>007<nl>"
     f"<caption>{BOX}Prices</caption></otsl>"
     f"<formula>{BOX}a_1 <b & c_2> d</formula>"
     f"<code>{BOX}<_C++_>#include <vector>\nint a_b = x & y;</code>"
-    f"<unordered_list><list_item>{BOX}First</list_item><list_item>{BOX}Second</list_item></unordered_list>"
+    f"<unordered_list><list_item>{BOX}First</list_item>"
+    f"<list_item>{BOX}Second</list_item></unordered_list>"
     f"<picture>{BOX}<logo><caption>{BOX}Figure one</caption></picture></doctag>"
 )
 
 
+def rendered(answer, markup):
+    content = PageContent(None, 1, tuple(parse_answer(answer, markup)))
+    (assembled,) = assemble([content], keep_headers=False)
+    return to_page(assembled)
+
+
 def convert(doctags):
-    return Transcript("doctags", doctags).page(None, 1).markdown
+    return rendered(doctags, "doctags").markdown
 
 
 def cells(markdown):
@@ -96,7 +107,8 @@ def test_a_page_cut_anywhere_keeps_its_text():
         ("<text>one<text>two</text>three", "one\n\ntwo\n\nthree"),
         ("<list_item>alone</list_item>", "- alone"),
         (
-            "<key_value_region><key_0>Name<link_1></key_0><value_1>Alice</value_1></key_value_region>",
+            "<key_value_region><key_0>Name<link_1></key_0>"
+            "<value_1>Alice</value_1></key_value_region>",
             "Name\n\nAlice",
         ),
         ("<code><title>Hi</title></code>", "```\n<title>Hi</title>\n```"),
@@ -120,7 +132,7 @@ def test_a_ragged_table_stays_a_table():
 
 
 def test_spans_and_boxes_are_kept():
-    (table,) = blocks.parse(
+    (table,) = parse_answer(
         f"<otsl>{BOX}<ched>a<lcel><nl><ucel><xcel><nl><fcel>b<ecel><nl></otsl>", "doctags"
     )
     assert table.box == (0.002, 0.004, 0.06, 0.08)
@@ -129,8 +141,10 @@ def test_spans_and_boxes_are_kept():
 
 def test_a_models_own_markdown_is_split_but_not_changed():
     html = "<table><tr><td rowspan=2>a</td><td>b &amp; c</td></tr><tr><td>d</td></tr></table>"
-    raw = f"# Title\n\nSome *prose*.\n\n[1]: note\n\n{html}\n\n| x |\n|---|\n| y |\n\n$$a_1 * b_1$$\n\n- one\n- two"
-    page = Transcript("markdown", raw).page(None, 1)
+    pipes = "| x |\n|---|\n| y |"
+    parts = ["# Title", "Some *prose*.", "[1]: note", html, pipes, "$$a_1 * b_1$$", "- one\n- two"]
+    raw = "\n\n".join(parts)
+    page = rendered(raw, "markdown")
     assert page.markdown == raw
     assert [block.kind for block in page.blocks] == [
         "heading",
@@ -182,4 +196,37 @@ def test_a_listing_may_hold_its_own_tag():
     assert (
         convert(f"<code>{BOX}{listing}</code><text>{BOX}a</text><text>b</text>")
         == f"```\n{listing}\n```\n\na\n\nb"
+    )
+
+
+def test_elements_hold_data_and_no_markup():
+    items = "<list_item>one</list_item><list_item>7) *seven*</list_item>"
+    heading, first, second, box, code = parse_answer(
+        "<section_header_level_2>a_ b</section_header_level_2>"
+        f"<ordered_list>{items}</ordered_list>"
+        "<checkbox_selected>paid</checkbox_selected><code><_Python_>x</code>",
+        "doctags",
+    )
+    assert (heading.kind, heading.level, heading.text) == ("heading", 3, "a_ b")
+    assert [(item.number, item.text) for item in (first, second)] == [
+        ("1.", "one"),
+        ("7)", "*seven*"),
+    ]
+    assert (box.checked, box.text) == (True, "paid")
+    assert (code.language, code.text) == ("python", "x")
+    assert parse_answer("#### Deep", "markdown")[0].level == 4
+
+
+def test_html_keeps_each_items_own_number():
+    items = "".join(f"<list_item>{text}</list_item>" for text in ("1. a", "3. b", "c"))
+    html = render_html(parse_answer(items, "doctags")).replace("\n", "")
+    assert html == '<ol><li value="1">a</li><li value="3">b</li></ol><ul><li>c</li></ul>'
+
+
+def test_html_of_a_models_markdown_keeps_formulas_and_tables_beside_text():
+    answer = "# T\n\n*so* $a_{1}*b_{2}*c$\n\n<table><tr><td>x</table> after"
+    html = render_html(parse_answer(answer, "markdown")).replace("\n", "")
+    assert html == (
+        "<h3>T</h3><p><em>so</em> $a_{1}*b_{2}*c$</p>"
+        "<table><tr><td rowspan=1 colspan=1>x</td></tr></table><p>after</p>"
     )

@@ -8,13 +8,16 @@ import pytest
 from PIL import Image
 
 from examples.make_page import pdf, rule, text
-from lorgnette import CompletionOutput, EngineArgs, RequestOutput, SamplingParams, convert
-from lorgnette.documents import reading
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.selection import Selection
-from lorgnette.documents.sources import inspect
+from lorgnette import CompletionOutput, EngineArgs, SamplingParams, convert
+from lorgnette.documents.markup import parse_answer
+from lorgnette.documents.pipeline import page_request
+from lorgnette.documents.reading.prepare import PreparedPage
+from lorgnette.documents.reading.reader import Question, read_page
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
-from lorgnette.inputs.frontend import Frontend
+from lorgnette.models.family import PageStyle
+from pdfs import form
 from runtimes import Runtime
 
 
@@ -47,43 +50,44 @@ def rows(count):
 GOOD = tagged(LINES)
 
 
-@pytest.fixture(scope="module")
-def front(tiny_vlm):
-    front = Frontend(EngineArgs(tiny_vlm))
-    front.family.page = replace(front.family.page, markup="doctags")
-    return front
-
-
 @pytest.fixture
-def read(front, tmp_path):
-    """Gives the transcript and the jobs. The last answer repeats."""
+def read(tmp_path):
+    """Gives the transcript, and each question's image with the length of its answer.
+
+    The last of `answers` repeats. With `scan` the page is an image, turned by that many degrees.
+    """
+
+    def answer(question, text, end, logprob):
+        ends = range(100, len(text), 100)
+        cut = next((length for length in ends if question.is_looping(text[:length])), None)
+        score = 10 * logprob if question.wants_logprobs else None
+        reason = "repetition" if cut else end
+        return CompletionOutput(0, text[:cut], [0] * 10, score, finish_reason=reason)
 
     def read(content, *answers, scan=None, end="stop", logprob=-0.05):
-        (path := tmp_path / "page").write_bytes(pdf(content))
+        path = tmp_path / "page"
+        path.write_bytes(content if isinstance(content, bytes) else pdf(content))
         with PdfReader() as pdfs:
-            if scan is not None:
-                pdfs.render(path, 0).rotate(scan, expand=True).save(
-                    path := tmp_path / "scan", "PNG"
-                )
-            steps, jobs, output = (
-                reading.read_page(front, inspect(path, Selection(), pdfs), 1, pdfs),
-                [],
-                None,
-            )
-            while not isinstance(job := reading.advance(steps, output), Transcript):
-                whole = answers[min(len(jobs), len(answers) - 1)]
-                cut = next(
-                    (n for n in range(100, len(whole), 100) if job.is_looping(whole[:n])), None
-                )
-                score = None if job.params.logprobs is None else 10 * logprob
-                answer = CompletionOutput(
-                    0, whole[:cut], [0] * 10, score, finish_reason="repetition" if cut else end
-                )
-                output = RequestOutput("", None, [], None, [answer], True)
-                jobs.append((job.plan_prompt().images[0][2], len(answer.text)))
-        return job, jobs
+            if scan is None:
+                page = PreparedPage(pdfs.render(path, 0), pdfs.text_layer(path, 0))
+            else:
+                page = PreparedPage(pdfs.render(path, 0).rotate(scan, expand=True), TextLayer())
+        reading = read_page(page, PageStyle("Read.", "doctags"))
+        jobs = []
+        output = None
+        while True:
+            try:
+                question = reading.send(output)
+            except StopIteration as finished:
+                return finished.value, jobs
+            output = answer(question, answers[min(len(jobs), len(answers) - 1)], end, logprob)
+            jobs.append((question.image, len(output.text)))
 
     return read
+
+
+def elements(transcript):
+    return parse_answer(transcript.raw, transcript.markup)
 
 
 @pytest.mark.parametrize("scan", [None, 0])
@@ -120,7 +124,7 @@ def test_a_bad_answer_is_retried_another_way_and_then_flagged(read, fault, scan)
         assert transcript.raw.count(LINES[3]) <= 4
 
     transcript, jobs = read(PROSE, answer, tagged(LINES[:15]), tagged(LINES[15:]), scan=scan)
-    assert (transcript.page(None, 1).text.split("\n\n"), transcript.problems, len(jobs)) == (
+    assert ([element.text for element in elements(transcript)], transcript.problems, len(jobs)) == (
         LINES,
         (),
         3,
@@ -130,7 +134,7 @@ def test_a_bad_answer_is_retried_another_way_and_then_flagged(read, fault, scan)
 def test_the_boxes_of_halves_are_placed_on_the_whole_page(read):
     transcript, jobs = read(PROSE, "", tagged(LINES[:15]), tagged(LINES[15:]))
     cut = jobs[1][0].height / jobs[0][0].height
-    assert transcript.page(None, 1).blocks[15].box[:2] == pytest.approx((0.1, cut), abs=0.002)
+    assert elements(transcript)[15].box[:2] == pytest.approx((0.1, cut), abs=0.002)
 
 
 def test_a_cut_off_answer_keeps_its_text(read):
@@ -169,6 +173,45 @@ def test_the_labels_of_a_picture_may_be_left_out(read):
     assert "lacks 33%" in read(PROSE, tagged(LINES[10:]), "", "", "")[0].problems[0]
 
 
+SECRET = "The sealed bid for the northern plot was forty thousand crowns"
+FEW_LINES = "".join(text(60, 780 - 22 * n, line) for n, line in enumerate(LINES[:3]))
+HIDING = {
+    "under a black box": text(60, 400, SECRET) + "0 g 55 395 400 18 re f",
+    "under a white box": text(60, 400, SECRET) + "1 g 55 395 400 18 re f",
+    "in white": "1 g " + text(60, 400, SECRET),
+    "invisible": "3 Tr " + text(60, 400, SECRET),
+    "clipped": "0 0 1 1 re W n " + text(60, 400, SECRET),
+}
+
+
+@pytest.mark.parametrize("way", HIDING)
+def test_hidden_words_are_not_quoted(read, way):
+    transcript, _ = read(FEW_LINES + HIDING[way], tagged(LINES[:3]), "")
+    assert "52% of the way down the page" in transcript.problems[0]
+    assert not [word for word in ("sealed", "northern", "forty") if word in repr(transcript)]
+
+
+FIELD = "/T (bid) /V (40000) /Rect [60 390 200 410]"
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        (form(FEW_LINES, FIELD), (("bid", "40000"),)),
+        (form(FEW_LINES, FIELD + " /MK << /BC [0] /BG [0.9] >>"), (("bid", "40000"),)),
+        (form(FEW_LINES + "0 g 55 385 150 30 re f", FIELD), ()),
+        (form(FEW_LINES, FIELD + " /MK << /BC [0] >>", colour="1 g"), ()),
+        (form(FEW_LINES, "/T (bid) /V (40000) /Rect [-300 390 -100 410]"), ()),
+        (form(FEW_LINES, "/T (bid) /V (40000) /Rect [60 390 60 390]"), ()),
+        (form(FEW_LINES, FIELD + " /F 2"), ()),
+        (form("", FIELD, colour="1 g"), ()),
+    ],
+    ids=["plain", "framed", "on black", "white", "off the page", "no size", "flagged", "blank"],
+)
+def test_a_forms_value_is_added_only_if_it_can_be_seen(read, document, expected):
+    assert read(document, tagged(LINES[:3]))[0].fields == expected
+
+
 def test_a_blank_page_never_reaches_the_model(read):
     assert read("0.95 0.9 0.7 rg 0 0 595 842 re f", GOOD) == (Transcript("doctags"), [])
 
@@ -190,16 +233,19 @@ def test_without_evidence_a_page_that_the_model_is_unsure_of_is_tried_upside_dow
 
 def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
     runtime = Runtime(EngineArgs(tiny_vlm))
-    job = reading.page_job(
-        runtime.frontend, Image.new("RGB", (9, 9)), SamplingParams(max_tokens=500, ignore_eos=True)
-    )
-    (job,) = runtime.prepare([replace(job, is_looping=lambda answer: len(answer) > 40)])
+    question = Question(Image.new("RGB", (9, 9)), "Read.", is_looping=lambda text: len(text) > 40)
+    raw = page_request(runtime.frontend, question)
+    (job,) = runtime.prepare([replace(raw, params=SamplingParams(max_tokens=500, ignore_eos=True))])
     (answer,) = next(runtime.engine.run([job.build("a")])).outputs
     assert answer.finish_reason == "repetition" and len(answer.token_ids) <= 96
 
 
 @pytest.mark.parametrize(
-    "step", ["lorgnette.documents.ink.measure", "lorgnette.inputs.frontend.CheckedRequest.build"]
+    "step",
+    [
+        "lorgnette.documents.reading.pixels.measure_ink",
+        "lorgnette.inputs.frontend.CheckedRequest.build",
+    ],
 )
 def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, step):
     original, faults = pkgutil.resolve_name(step), [MemoryError()]
@@ -211,6 +257,7 @@ def test_an_unforeseen_fault_costs_one_page(tiny_vlm, tmp_path, monkeypatch, ste
 
     monkeypatch.setattr(step, faulty)
     (tmp_path / "two.pdf").write_bytes(pdf(PROSE, TABLE))
+    monkeypatch.setattr("lorgnette.documents.pipeline._MOST_THREADS", 1)
     first, second = convert(tmp_path / "two.pdf", model=tiny_vlm, prompt="Read.", max_model_len=128)
     assert "MemoryError" in first.problems[0] and second.raw
 

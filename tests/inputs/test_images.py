@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 from lorgnette.core.errors import InputError
-from lorgnette.inputs.media.images import count_pages, open_image
+from lorgnette.inputs.media.images import open_image
 
 GREY = np.kron(np.array([[0, 60, 120], [180, 220, 250]], np.uint8), np.ones((16, 16), np.uint8))
 RGB = np.dstack([GREY, GREY[::-1], GREY[:, ::-1]])
@@ -99,16 +99,11 @@ def test_a_fax_gets_its_true_proportions():
     assert open_image(saved(fax, "TIFF", dpi=(200, 100), tiffinfo={0x0112: 6})).size == (64, 48)
 
 
-def test_tiff_pages(tmp_path):
+def test_a_tiff_of_several_pages_is_refused(tmp_path):
     path = tmp_path / "pages.png"  # the content decides, not the name
     PICTURE.save(path, "TIFF", save_all=True, append_images=[Image.new("L", (5, 7), 9)])
-    assert count_pages(path) == 2
-    assert np.array_equal(open_image(open_image(path, page=0)), RGB)
-    assert open_image(path, page=1).tobytes() == bytes([9]) * 5 * 7 * 3
     with pytest.raises(InputError, match="2 pages"):
         open_image(path)
-    with pytest.raises(InputError, match="page must be an integer from 0 to 1"):
-        open_image(path, page=2)
 
 
 def test_arrays_follow_their_library_and_not_their_shape():

@@ -9,6 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import serving
+from lorgnette.documents.markup import parse_answer
+from lorgnette.documents.output.html import render_html
 from tiny import picture
 
 pytestmark = pytest.mark.slow
@@ -95,13 +97,14 @@ def script(page, *events):
     )
 
 
+def rendered(markdown):
+    """What the server sends for a model's answer."""
+    return {"markdown": markdown, "html": render_html(parse_answer(markdown, "markdown"))}
+
+
 def show(page, markdown, problems=(), name="photo.png"):
-    script(
-        page,
-        DOCUMENT,
-        {"type": "page", "page": 1, "markdown": markdown, "problems": problems},
-        "[DONE]",
-    )
+    event = {"type": "page", "page": 1, "problems": problems, **rendered(markdown)}
+    script(page, DOCUMENT, event | {"markdown_with_problems": markdown}, "[DONE]")
     read(page, name)
     expect(page.get_by_role("status")).to_contain_text("Done")
     return page.locator(".markdown")
@@ -154,16 +157,16 @@ def test_markdown_is_rendered(page):
         f"# Title\n\n{text}\n\n3. three\n    - inner\n4. four\n\n1\\. no list\n\n<!-- image -->",
     )
     expected = {
-        "h4": ["Title"],
+        "h3": ["Title"],
         "strong": ["bold"],
         "em": ["slanted"],
         "code": ["a*b*"],
-        "ol[start='3'] > li > p": ["three", "four"],
+        "ol[start='3'] > li": ["three\n\ninner\n\n", "four"],
         "ol ul > li": ["inner"],
         "> p": [
             "bold slanted a*b* *plain* snake_case_name $x_1 * y_2$ R&D",
             "1. no list",
-            "Picture",
+            "[picture]",
         ],
     }
     assert {
@@ -212,7 +215,7 @@ def test_a_refusal_is_shown(page, server):
     ("end", "message"), [([], "broke off"), ([{"error": {"message": "It died."}}], "It died.")]
 )
 def test_an_unfinished_answer_is_kept_and_marked(page, end, message):
-    script(page, DOCUMENT, {"type": "partial", "page": 1, "markdown": "So far"}, *end)
+    script(page, DOCUMENT, {"type": "partial", "page": 1, **rendered("So far")}, *end)
     read(page)
     expect(page.get_by_role("alert")).to_contain_text(message)
     expect(page.locator(".markdown")).to_have_text("So far")

@@ -1,1 +1,4 @@
-"""The `lorgnette` command. Each subcommand imports what it needs when it runs, so --help is instant."""
+"""The `lorgnette` command.
+
+Each subcommand imports what it needs only when it runs, so that --help answers at once.
+"""

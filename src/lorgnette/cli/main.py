@@ -5,48 +5,67 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from lorgnette import __version__
 from lorgnette.cli import convert, flags, inspect, serve
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
+from lorgnette.system.notices import printable
+
+_CANNOT_RUN = 2
+_INTERRUPTED = 130  # A shell gives 128 plus the signal's number, here SIGINT,
+_STDOUT_CLOSED = 141  # and here SIGPIPE.
 
 
 def launch() -> int:
-    """As a program. Importing torch makes a million objects, and searching them for garbage is a fifth of its time."""
+    """The entry point of the program. Unlike `main`, it changes the whole process."""
+    # Importing torch makes a million objects, and searching them for garbage takes a fifth of the
+    # import's time.
     gc.set_threshold(200_000, 5, 5)
     return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="lorgnette", description="Run vision-language and OCR models."
-    )
-    parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in convert, serve, inspect:
-        command.register(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["run-batch"]:
             raise InputError(
-                "run-batch is not supported. Send the requests to `lorgnette serve`, or use LLM.chat."
+                "run-batch is not supported. "
+                "Send the requests to `lorgnette serve`, or use LLM.chat."
             )
-        args = parser.parse_args(flags.normalize(words) if words[:1] == ["serve"] else words)
-        return int(args.run(args))
+        if words[:1] == ["serve"]:
+            words = flags.normalize(words)
+        namespace = _parser().parse_args(words)
+        return int(namespace.run(namespace))
     except KeyboardInterrupt:
-        print("lorgnette: interrupted.", file=sys.stderr)
-        return 130
+        _complain("interrupted.")
+        return _INTERRUPTED
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python's last flush fails again
-        return 141
+        # Python flushes stdout once more as it exits, which would fail with a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _STDOUT_CLOSED
     except MemoryError:
-        print(
-            "lorgnette: out of memory. Close other programs, or choose a smaller model.",
-            file=sys.stderr,
-        )
-        return 2
+        _complain("out of memory. Close other programs, or choose a smaller model.")
+        return _CANNOT_RUN
     except (InputError, CheckpointError, EngineError, OSError) as error:
-        print("lorgnette:", *str(error).split(), file=sys.stderr)
-        return 2
+        _complain(" ".join(str(error).split()))
+        return _CANNOT_RUN
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # The message repeats the words at fault, which a shell's * may have taken from file names.
+        super().error(printable(message))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lorgnette", description="Run vision-language and OCR models.")
+    parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in convert, serve, inspect:
+        command.register(commands)
+    return parser
+
+
+def _complain(message: str) -> None:
+    print(f"lorgnette: {printable(message)}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Self
+from typing import Self
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
@@ -68,8 +68,3 @@ class Cluster:
             ) from None
         address = None if options.ray is True else options.ray
         return cls(address, options.replicas)
-
-    def spread(self, *job: Any) -> Any:
-        from lorgnette.cluster.convert import spread
-
-        return spread(self, *job)

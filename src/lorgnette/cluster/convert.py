@@ -1,63 +1,52 @@
 """Reads a conversion's pages on a cluster, with Ray Data."""
 
 import logging
-import math
 import pickle
-from collections.abc import Generator
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import ray
 
 from lorgnette.cluster import Cluster
-from lorgnette.cluster.desk import Desk
-from lorgnette.cluster.placement import portable
-from lorgnette.cluster.session import connected, reserve
-from lorgnette.cluster.worker import Brief, Worker
+from lorgnette.cluster.driver import DriverActor, DriverHandle
+from lorgnette.cluster.page_worker import NumberedResult, NumberedTask, PageWorker, WorkerConfig
+from lorgnette.cluster.placement import with_absolute_paths
+from lorgnette.cluster.session import connected, plan_on_cluster
+from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.errors import EngineError
 from lorgnette.core.options import EngineArgs
-from lorgnette.documents.batch import Task
-from lorgnette.documents.job import Options
-from lorgnette.documents.transcript import Transcript
+from lorgnette.documents.options import ConvertOptions
+from lorgnette.documents.pipeline import PageResult, PageResults, PageTask
 
 log = logging.getLogger(__name__)
 
-_BLOCKS = (
-    4096  # Ray Data keeps books on each, so only a longer job has more than one page in a block
-)
+# Pages travel in groups, each a block of Ray Data's. It keeps books on every block, so only a job
+# of more pages than this has several in a group.
+_MOST_GROUPS = 4096
 
 
-def spread(
-    cluster: Cluster, tasks: list[Task], args: EngineArgs, options: Options, fingerprint: str
-) -> Generator[tuple[Task, Transcript], None, None]:
-    """Yields every page once, as it finishes."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            quiet = logging.getLogger(ray.data.__name__)
-            stack.callback(quiet.setLevel, quiet.level)
-            quiet.setLevel(logging.CRITICAL)
-        stack.enter_context(connected(cluster.address))
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        actor = ray.remote(Desk).options(
-            num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1
-        )
-        desk: Any = actor.remote()
-        stack.callback(
-            lambda: ray.is_initialized() and ray.kill(desk)
-        )  # any call would start another Ray
-        brief = Brief(args, portable(args), fingerprint, options.prompt, options.password)
-        rows = _pipeline(cluster, tasks, brief, desk).iter_batches(
-            batch_size=None, prefetch_batches=0
-        )
+def read_on_ray(
+    cluster: Cluster,
+    tasks: list[PageTask],
+    args: EngineArgs,
+    options: ConvertOptions,
+    fingerprint: str,
+) -> PageResults:
+    """Yields each page once, as it finishes."""
+    if args.load_format == "dummy":  # The workers say so too, but their logs are not shown.
+        log.warning("The model's weights are random, so its answers mean nothing.")
+    config = WorkerConfig(args, with_absolute_paths(args), options, fingerprint)
+    with _quiet_ray_data(), connected(cluster.address), _driver_actor() as driver:
+        dataset = _dataset(cluster, tasks, config, driver)
         try:
-            for batch in rows:
-                for index, answer in (
-                    each for row in batch["answers"] for each in pickle.loads(row)
-                ):
-                    if isinstance(answer, EngineError):
-                        raise answer
-                    yield tasks[index], answer
+            for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                for row in batch["results"]:
+                    results: list[NumberedResult] = pickle.loads(row)
+                    for position, outcome in results:
+                        if isinstance(outcome, EngineError):
+                            raise outcome
+                        yield PageResult(tasks[position], outcome)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise EngineError(
@@ -65,40 +54,73 @@ def spread(
             ) from error
 
 
-def _pipeline(cluster: Cluster, tasks: list[Task], brief: Brief, desk: Any) -> "ray.data.Dataset":
-    plan = reserve(brief.args, cluster.replicas, len(tasks))
-    log.info("Reading with %s.", plan)
-    sources = {
-        source: replace(source, path=source.path.absolute(), pages=()) for source in dict(tasks)
-    }
-    size = math.ceil(len(tasks) / max(_BLOCKS, plan.replicas))
-    blocks = [
-        {
-            "pages": pickle.dumps(
-                [(i, sources[s], n) for i, (s, n) in enumerate(tasks[start : start + size], start)]
-            )
-        }
-        for start in range(0, len(tasks), size)
-    ]
-    dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks))
-    dataset.context.enable_progress_bars = False
-    dataset.context.execution_no_progress_timeout_s = (
-        -1
-    )  # a block of a long job can take hours on a CPU
-    # Enough calls to fill the engine's seats, with one to spare; but the first worker up must not take a short job.
-    calls = min(
-        math.ceil(brief.args.max_num_seqs / size) + 1, math.ceil(len(blocks) / plan.replicas)
+@contextmanager
+def _quiet_ray_data() -> Iterator[None]:
+    """A caller who started Ray keeps the logging that they set up."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            logger = logging.getLogger(ray.data.__name__)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextmanager
+def _driver_actor() -> Iterator[DriverHandle]:
+    this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    actor_class = ray.remote(DriverActor).options(
+        num_cpus=0, label_selector=this_node, max_restarts=-1, max_task_retries=-1
     )
+    driver: DriverHandle = actor_class.remote()
+    try:
+        yield driver
+    finally:
+        if ray.is_initialized():  # If Ray has been shut down, this call would start another.
+            ray.kill(driver)
+
+
+def _dataset(
+    cluster: Cluster, tasks: list[PageTask], config: WorkerConfig, driver: DriverHandle
+) -> "ray.data.Dataset":
+    plan = plan_on_cluster(config.args, cluster.replicas, most_replicas=len(tasks))
+    log.info("Reading with %s.", plan)
+    group_size = ceil_div(len(tasks), max(_MOST_GROUPS, plan.replicas))
+    numbered = _for_workers(tasks)
+    groups = [
+        {"tasks": pickle.dumps(numbered[start : start + group_size])}
+        for start in range(0, len(tasks), group_size)
+    ]
+    dataset = ray.data.from_items(groups, override_num_blocks=len(groups))
+    dataset.context.enable_progress_bars = False
+    # On a CPU, one group of a long job can take hours.
+    dataset.context.execution_no_progress_timeout_s = -1
+
+    # A worker gets enough calls to fill its batch, and one to spare. But it gets no more than its
+    # share, or the first worker that is up would take the whole of a short job.
+    calls_to_fill = ceil_div(config.args.max_num_seqs, group_size) + 1
+    calls = min(calls_to_fill, ceil_div(len(groups), plan.replicas))
     pool = ray.data.ActorPoolStrategy(
-        size=min(plan.replicas, len(blocks)),
+        size=min(plan.replicas, len(groups)),
         max_tasks_in_flight_per_actor=calls,
         max_concurrent_calls_per_actor=calls,
         enable_true_multi_threading=True,
     )
     return dataset.map_batches(
-        Worker,
+        PageWorker,
         compute=pool,
-        fn_constructor_args=(brief, desk),
+        fn_constructor_args=(config, driver),
         num_cpus=plan.cores,
         num_gpus=plan.gpus,
     )
+
+
+def _for_workers(tasks: list[PageTask]) -> list[NumberedTask]:
+    """A worker has another working folder, and no use for a source's list of pages."""
+    sent_sources = {
+        source: replace(source, path=source.path.absolute(), pages=(), error=None)
+        for source in {task.source for task in tasks}
+    }
+    return [
+        NumberedTask(position, PageTask(sent_sources[task.source], task.number))
+        for position, task in enumerate(tasks)
+    ]

@@ -7,37 +7,46 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
+import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 
 from lorgnette.cluster import Cluster
-from lorgnette.cluster.placement import anchored, portable, processes
-from lorgnette.cluster.session import confine_replica, connected, reserve, settle
+from lorgnette.cluster.placement import absolute_if_path, count_processes, with_absolute_paths
+from lorgnette.cluster.ray_internals import running_http_options
+from lorgnette.cluster.session import apply_reservation, connected, plan_on_cluster
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.server.run import bound, check_certificate
 from lorgnette.server.settings import Settings
-from lorgnette.system.notices import show_notices
 
 log = logging.getLogger(__name__)
 
-NAME = "lorgnette"  # of the application and of its deployment
-# Serve's default would fill the replicas on the proxy's node, thousands of requests deep, before it used any other.
+NAME = "lorgnette"  # of the application, and of its deployment
+_LOOPBACK = "127.0.0.1"
+# Serve's default router would fill the replicas on the proxy's node, thousands of requests deep,
+# before it used any other.
 _ROUTER = "ray.serve.experimental.round_robin_router.RoundRobinRouter"
-_SPARE = 64  # requests beyond the guard's limit, so that it is the guard that refuses them
+# Serve lets this many requests more through than our guard does, so that it is our guard that
+# refuses them, with a message.
+_SPARE_REQUESTS = 64
+# A replica whose engine has died gets requests until three health checks have failed.
+_HEALTH_CHECK_SECONDS = 1
+_STATUS_SECONDS = 2
 
 
 class Replica:
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
-        from lorgnette.server.service import (
-            Service,
-        )  # only here, since torch takes seconds to import
+        from lorgnette.server.service import Service  # Only a replica needs torch.
 
-        confine_replica()
-        self._service = Service(settle(args), settings)
+        if ray.util.get_node_ip_address() == _LOOPBACK:
+            from lorgnette.cluster.local import confine_replica
+
+            confine_replica()
+        self._service = Service(apply_reservation(args), settings)
 
     def __serve_build_asgi_app__(self) -> Any:
         from lorgnette.server.app import build_app
@@ -48,92 +57,102 @@ class Replica:
         self._service.client.check()
 
     def __del__(self) -> None:
-        with suppress(AttributeError):  # it never loaded
+        with suppress(AttributeError):  # The model never loaded.
             self._service.shutdown()
 
 
 def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.Application:
-    """`options` are the deployment's."""
-    if settings.allow_runtime_lora_updating:
-        remedy = "Use --lora-modules or --lora-resolver-cache-dir."
-        raise InputError(
-            f"--allow-runtime-lora-updating would reach only one of Ray's replicas. {remedy}"
-        )
+    """`options` are those of `serve.deployment`, and replace our defaults."""
+    _check_settings(settings)
+    resolver = settings.lora_resolver_cache_dir
     settings = replace(
         settings,
         served_model_name=settings.served_model_name or [args.model],
-        lora_modules={name: anchored(path) for name, path in settings.lora_modules.items()},
-        lora_resolver_cache_dir=settings.lora_resolver_cache_dir
-        and anchored(settings.lora_resolver_cache_dir),
-        enable_request_id_headers=False,  # the proxy always sends one
+        lora_modules={name: absolute_if_path(path) for name, path in settings.lora_modules.items()},
+        lora_resolver_cache_dir=_absolute_or_none(resolver),
+        enable_request_id_headers=False,  # Ray's proxy always sends one.
     )
-    limits, ranks = Limits.of(args.limits), processes(args)
+    limits = Limits.of(args.limits)
+    processes = count_processes(args)
+    gpus = processes if args.device == "cuda" else 0
     defaults: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": ranks, "num_gpus": ranks * (args.device == "cuda")},
-        "max_ongoing_requests": args.max_num_seqs + limits.waiting_requests + _SPARE,
+        "ray_actor_options": {"num_cpus": processes, "num_gpus": gpus},
+        "max_ongoing_requests": args.max_num_seqs + limits.waiting_requests + _SPARE_REQUESTS,
         "request_router_config": {"request_router_class": _ROUTER},
         "graceful_shutdown_timeout_s": limits.drain_seconds,
-        "health_check_period_s": 1,  # three must fail before a dead engine's replica gets no more requests
+        "health_check_period_s": _HEALTH_CHECK_SECONDS,
         "logging_config": {
             "log_level": settings.uvicorn_log_level.replace("trace", "debug").upper(),
             "enable_access_log": not settings.disable_uvicorn_access_log,
         },
     }
     deployment = serve.deployment(name=NAME, **defaults | options)(serve.ingress()(Replica))
-    return deployment.bind(portable(args), settings)
+    return deployment.bind(with_absolute_paths(args), settings)
 
 
 def serve_on_ray(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
-    """Serves until a signal. Returns the exit status."""
-    show_notices()
-    application(args, settings)  # for its refusals, before Ray starts
-    if processes(args) > 1:
+    """Serves until a signal comes. Returns the exit status."""
+    # All that can be refused is refused before Ray starts, which takes long.
+    _check_settings(settings)
+    if count_processes(args) > 1:
         from lorgnette.models.registry import open_family
 
-        open_family(args)  # likewise
-    http = _http_options(cluster, settings)
+        open_family(args)  # This refuses a split that the model's heads or layers do not allow.
+    http_options = _http_options(cluster, settings)
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with connected(cluster.address, relay_logs=True), ExitStack() as stack:
-        plan = reserve(args, cluster.replicas)
+        plan = plan_on_cluster(args, cluster.replicas)
         log.info("Starting %s.", plan)
-        resources = {"num_cpus": plan.cores, "num_gpus": plan.gpus}
         app = application(
             args,
             settings,
             num_replicas=plan.replicas,
-            ray_actor_options=resources,
+            ray_actor_options={"num_cpus": plan.cores, "num_gpus": plan.gpus},
             max_constructor_retry_count=1,
         )
         try:
-            _start_proxy(http, stack)
+            _start_proxy(http_options, stack)
             stack.callback(serve.delete, NAME)
             serve.run(app, name=NAME)
         except RuntimeError as error:
             raise EngineError(f"Ray Serve cannot start the server: {_cause(error)}") from None
-        host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
-        url = f"{'https' if settings.ssl_certfile else 'http'}://{host}:{http['port']}"
         with suppress(KeyboardInterrupt):
-            log.info(
-                "Serving %s at %s on Ray's head node.",
-                (settings.served_model_name or [args.model])[0],
-                url,
-            )
+            model_name = (settings.served_model_name or [args.model])[0]
+            log.info("Serving %s at %s on Ray's head node.", model_name, _url(http_options))
             while NAME in serve.status().applications:
-                time.sleep(2)
+                time.sleep(_STATUS_SECONDS)
             raise EngineError(f"The application {NAME} was removed from Ray Serve. Start it again.")
         log.info("Finishing the open requests. A second signal exits at once.")
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(
-                number, lambda number, _: os._exit(128 + number)
-            )  # a local Ray ends with its parent
+        signal.signal(signal.SIGINT, _exit_at_once)
+        signal.signal(signal.SIGTERM, _exit_at_once)
     return 0
+
+
+def _exit_at_once(signal_number: int, frame: FrameType | None) -> None:
+    os._exit(128 + signal_number)  # A local Ray ends with its parent.
+
+
+def _check_settings(settings: Settings) -> None:
+    if settings.allow_runtime_lora_updating:
+        raise InputError(
+            "--allow-runtime-lora-updating would reach only one of Ray's replicas. "
+            "Use --lora-modules or --lora-resolver-cache-dir."
+        )
+
+
+def _absolute_or_none(path: str | None) -> str | None:
+    return absolute_if_path(path) if path else None
 
 
 def _cause(error: RuntimeError) -> str:
     """The last line of a replica's traceback, which only the deployment's status has."""
+    text = ""
     status = serve.status().applications.get(NAME)
-    text = status.deployments[NAME].message if status and NAME in status.deployments else ""
-    return re.sub(r"^[\w.]+Error: ", "", (text.strip() or str(error).strip()).splitlines()[-1])
+    if status is not None and NAME in status.deployments:
+        text = status.deployments[NAME].message.strip()
+    last_line = (text or str(error).strip()).splitlines()[-1]
+    return re.sub(r"^[\w.]+Error: ", "", last_line)
 
 
 def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:
@@ -147,35 +166,54 @@ def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:
         )
     port = settings.port
     if cluster.address is None:
+        # The head node will be this machine, so the certificate and the port can be tried now.
         check_certificate(settings)
         with bound(settings) as listener:
             port = listener.getsockname()[1]
-    elif not port:
+    elif port == 0:
         raise InputError("--port 0 cannot find a free port on a cluster's head node. Name one.")
     return {
-        "host": settings.host or "127.0.0.1",
+        "host": settings.host or _LOOPBACK,
         "port": port,
         "root_path": settings.root_path,
-        "ssl_certfile": settings.ssl_certfile and anchored(settings.ssl_certfile),
-        "ssl_keyfile": settings.ssl_keyfile and anchored(settings.ssl_keyfile),
+        "ssl_certfile": _absolute_or_none(settings.ssl_certfile),
+        "ssl_keyfile": _absolute_or_none(settings.ssl_keyfile),
     }
 
 
-def _start_proxy(http: dict[str, Any], stack: ExitStack) -> None:
-    """A cluster has one Serve, whose proxy keeps the options that it started with."""
-    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
-        stack.callback(lambda: serve.status().applications or serve.shutdown())
-        serve.start(
-            proxy_location="HeadOnly", http_options=http, logging_config={"log_level": "WARNING"}
-        )
-    elif NAME in serve.status().applications:
-        remedy = f'Stop the command that runs it, or call ray.serve.delete("{NAME}").'
-        raise InputError(f"This cluster already serves an application named {NAME}. {remedy}")
-    elif theirs := [
-        f"--{name.replace('_', '-')} is {value!r}"
-        for name in http
-        if (value := getattr(client.http_config, name)) != http[name]
-    ]:
+def _url(http_options: dict[str, Any]) -> str:
+    scheme = "https" if http_options["ssl_certfile"] else "http"
+    host = http_options["host"]
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{http_options['port']}"
+
+
+def _start_proxy(http_options: dict[str, Any], stack: ExitStack) -> None:
+    """A cluster has only one Ray Serve, whose proxy keeps the options that it started with."""
+    running = running_http_options()
+    if running is None:
+        stack.callback(_shut_down_if_unused)
+        logging_config = {"log_level": "WARNING"}
+        serve.start("HeadOnly", http_options=http_options, logging_config=logging_config)
+        return
+    if NAME in serve.status().applications:
         raise InputError(
-            f"Ray Serve already runs on this cluster, and its {', '.join(theirs)}. Pass the same."
+            f"This cluster already serves an application named {NAME}. "
+            f'Stop the command that runs it, or call ray.serve.delete("{NAME}").'
         )
+    differences = [
+        f"--{name.replace('_', '-')} is {running[name]!r}"
+        for name, value in http_options.items()
+        if running[name] != value
+    ]
+    if differences:
+        raise InputError(
+            f"Ray Serve already runs on this cluster, and its {', '.join(differences)}. "
+            "Pass the same."
+        )
+
+
+def _shut_down_if_unused() -> None:
+    if not serve.status().applications:
+        serve.shutdown()

@@ -1,157 +1,141 @@
-"""Joining a Ray cluster, or starting one on loopback."""
+"""Joins a Ray cluster or starts a local one, and plans replicas for what it has."""
 
 import logging
 import math
 import os
-import secrets
 import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from unittest.mock import patch
+from typing import Any
 
 import ray
-from ray._private import ray_constants, state
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-from lorgnette.cluster.placement import Plan, fitted, plan
+from lorgnette.cluster.placement import ReplicaPlan, fit_to_reservation, plan_replicas
+from lorgnette.cluster.ray_internals import free_resources
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
 from lorgnette.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
 
+_CONNECT_SECONDS = 10
+
 
 @dataclass
-class _Connection:
-    """Overlapping conversions share it: were it closed under one, Ray would start a cluster on its defaults."""
+class _SharedConnection:
+    """Conversions that overlap share one connection, and the last to end closes it.
+
+    If it were closed while one still ran, Ray would start a new cluster with its own defaults.
+    """
 
     users: int = 0
-    ending: ExitStack = field(default_factory=ExitStack)
+    cleanup: ExitStack = field(default_factory=ExitStack)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
-_connection = _Connection()
+_connection = _SharedConnection()
 
 
 @contextmanager
 def connected(address: str | None, *, relay_logs: bool = False) -> Iterator[None]:
-    """A caller's own connection is used, and left open."""
-    with _connection.lock, ExitStack() as stack:
+    """None starts a local Ray. If the program has connected to Ray itself, that stays open."""
+    with _connection.lock:
         if ray.is_initialized():
-            if address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
-                raise InputError(
-                    f"This process has joined the Ray at {joined}, not {address}. Pass ray=True."
-                )
+            _check_is_connected_to(address)
         else:
-            if address is None:
-                stack.enter_context(confined())
-            stack.callback(ray.shutdown, wait_for_processes=True)
-            _join(address, relay_logs)
-            _connection.ending.push(stack.pop_all())
+            _connection.cleanup.push(_connect(address, relay_logs))
         _connection.users += 1
     try:
         yield
     finally:
         with _connection.lock:
             _connection.users -= 1
-            if not _connection.users:
-                _connection.ending.close()
+            if _connection.users == 0:
+                _connection.cleanup.close()
 
 
-def _join(address: str | None, relay_logs: bool) -> None:
-    # With TPUs, Ray would ask a cloud's metadata service about them.
-    local = (
-        {}
-        if address
-        else {"num_cpus": usable_cores(), "resources": {"TPU": 0}, "include_dashboard": False}
-    )
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        if address and address != "auto":  # Ray would keep trying for many minutes
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=relay_logs, **local)  # type: ignore[arg-type]
-    except (OSError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
-        what = f"join the Ray cluster at {address}" if address else "start a local Ray"
-        remedy = (
-            "Check the address, Ray's version and its token"
-            if address
-            else "Its logs are in Ray's temp folder"
+def _check_is_connected_to(address: str | None) -> None:
+    current = ray.get_runtime_context().gcs_address
+    if address not in (None, "auto", current):
+        raise InputError(
+            f"This process has joined the Ray at {current}, not {address}. Pass ray=True."
         )
-        raise InputError(f"Cannot {what} ({error}). {remedy}.") from None
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # which Ray replaces
+
+
+def _connect(address: str | None, relay_logs: bool) -> ExitStack:
+    """Returns the stack that disconnects again."""
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": relay_logs}
+    with ExitStack() as stack:
+        if address is None:
+            from lorgnette.cluster.local import confined
+
+            stack.enter_context(confined())
+            options["num_cpus"] = usable_cores()
+            options["include_dashboard"] = False
+            # If it found TPUs, Ray would ask a cloud's metadata service about them.
+            options["resources"] = {"TPU": 0}
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        try:
+            with _keeping_sigterm_handler():
+                _check_is_listening(address)
+                ray.init(address or "local", **options)
+        except (OSError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+            if address is None:
+                raise InputError(
+                    f"Cannot start a local Ray ({error}). Its logs are in Ray's temp folder."
+                ) from None
+            raise InputError(
+                f"Cannot join the Ray cluster at {address} ({error}). "
+                "Check the address, Ray's version and its token."
+            ) from None
+        return stack.pop_all()
+
+
+def _check_is_listening(address: str | None) -> None:
+    """Ray itself would keep trying a dead address for many minutes."""
+    if address not in (None, "auto"):
+        host, _, port = str(address).rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
 
 
 @contextmanager
-def confined() -> Iterator[None]:
-    """Nodes started meanwhile listen on loopback, ask for a token that only their family has, and contact nobody."""
-    environment = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-
-    def reread() -> None:
-        Config.initialize("")
-        AuthenticationTokenLoader.instance().reset_cache()
-
-    def restore(before: dict[str, str]) -> None:
-        for name in environment:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-        reread()
-
-    with ExitStack() as stack:
-        stack.callback(
-            restore, {name: os.environ[name] for name in environment if name in os.environ}
-        )
-        os.environ.update(environment)
-        reread()
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        # Even without the dashboard and usage statistics, this process starts and probes three clouds' metadata
-        # services. Ray has no option against that.
-        stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
-        yield
-
-
-def confine_replica() -> None:
-    """In a Serve replica, before it opens its gRPC port, which Ray binds to every interface even on such a node."""
-    from ray.serve._private import replica
-
-    if (host := ray.util.get_node_ip_address()) == "127.0.0.1":
-        bind = vars(replica)["add_port_to_grpc_server"]
-        vars(replica)["add_port_to_grpc_server"] = lambda server, address: bind(
-            server, address.replace("[::]", host)
-        )
-
-
-def reserve(args: EngineArgs, replicas: int | None, most: float = math.inf) -> Plan:
-    """Plans for what is free, or else for what the cluster has once others have finished."""
-    whole = plan([node["Resources"] for node in ray.nodes() if node["Alive"]], args, replicas, most)
-    if args.gpu_memory_utilization and not whole.gpus:
-        log.warning("gpu_memory_utilization has no effect on a CPU.")
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """`ray.init` replaces the program's handler with its own."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        free = plan(list(state.available_resources_per_node().values()), args, replicas, most)
-        if bool(free.gpus) == bool(whole.gpus):
-            return free
-    except InputError:
-        pass
-    log.warning("The cluster is busy, so some of %s may have to wait.", whole)
-    return whole
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
-def settle(args: EngineArgs) -> EngineArgs:
-    """In a replica: keeps it, and the processes that it starts, within what it has reserved."""
+def plan_on_cluster(
+    args: EngineArgs, replicas: int | None, most_replicas: float = math.inf
+) -> ReplicaPlan:
+    """Plans for what is free now, or else for what will be free once other work has ended."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    for_whole = plan_replicas(nodes, args, replicas, most_replicas)
+    if args.gpu_memory_utilization and not for_whole.gpus:
+        # The replicas say so too, but their logs are not shown.
+        log.warning("gpu_memory_utilization has no effect on a CPU.")
+    with suppress(InputError):
+        for_free = plan_replicas(free_resources(), args, replicas, most_replicas)
+        # It is better to wait for busy GPUs than to run on the CPUs beside them.
+        if bool(for_free.gpus) == bool(for_whole.gpus):
+            return for_free
+    log.warning("The cluster is busy, so some of %s may have to wait.", for_whole)
+    return for_whole
+
+
+def apply_reservation(args: EngineArgs) -> EngineArgs:
+    """Keeps this replica, and the processes that it starts, within what Ray has given it."""
     import torch
 
-    args, threads = fitted(args, ray.get_runtime_context().get_assigned_resources())
-    os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it only if the node has not
+    reserved = ray.get_runtime_context().get_assigned_resources()
+    args, threads = fit_to_reservation(args, reserved)
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it only if the node has not.
     torch.set_num_threads(threads)
     return args

@@ -9,6 +9,18 @@ class InputError(ValueError):
         self.param = param  # the option or request field at fault, where that is known
 
 
+class OptionError(InputError):
+    """An InputError that names an option to change. Each interface spells that name its own way."""
+
+    def __init__(self, template: str, param: str) -> None:
+        """`template` has "{option}" where the option is named. By default that is its flag."""
+        self.template = template
+        super().__init__(self.worded(f"--{param}"), param)
+
+    def worded(self, option: str) -> str:
+        return self.template.replace("{option}", option)
+
+
 class CheckpointError(ValueError):
     """A model that cannot be found or loaded whole."""
 

@@ -1,6 +1,19 @@
-"""Pages from PDFs and images, and a model's answers as Markdown files."""
+"""From PDFs and images to Markdown and other formats.
+
+Every page takes the same way, whether the command, the server or Ray converts it:
+
+1. `sources/` finds the files, and gives each page's pixels and text layer.
+2. `reading/` prepares a page, asks the model, checks the answer, and tries again if in doubt.
+   `pipeline.py` runs this for many pages at once. The result is a `Transcript`.
+3. `record.py` stores the transcript, so that a job can be resumed.
+4. `reconcile.py` parses it with `markup/`, and adds what the file itself knows.
+5. `assemble.py` decides what belongs to the document's running text.
+6. `output/` renders the elements, and writes the files.
+
+Steps 4 to 6 need no model. `job.py` runs all six for `lorgnette convert`.
+"""
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
-BATCH_PAGES = (
-    12  # enough rows to share each read of the weights, while their KV stays a few hundred MB
-)
+# This many pages share each read of the weights, while their KV cache stays a few hundred MB.
+BATCH_PAGES = 12
+STATE_FOLDER = ".lorgnette"  # in an output folder, for the job's record

@@ -1,4 +1,8 @@
-"""A name for everything, beside the page itself, that decides what the model writes."""
+"""A name for everything, beside the page itself, that decides what the model writes.
+
+The record files each page under it. If the same job got another fingerprint in a later release, all
+its pages would be read again.
+"""
 
 import hashlib
 import json
@@ -6,47 +10,63 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorgnette.core.hashing import file_digest
+from lorgnette.core.option import declared_options
 from lorgnette.core.options import EngineArgs
+from lorgnette.documents.options import ConvertOptions
 
 if TYPE_CHECKING:
     from lorgnette.inputs.frontend import Frontend
 
-_MODEL_FILES = (".json", ".jinja", ".model", ".safetensors")
-# The engine's options that can change what a page says. The model and the adapter count by their files.
-# The device and the split are left out: they change only rounding, and a job may be resumed on other hardware.
-_DECISIVE = (
-    "hf_overrides", "dtype", "load_format", "max_model_len", "chat_template", "default_chat_template_kwargs",
+_MODEL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".safetensors")
+_HEX_DIGITS = 32
+# The first release hashed these options whatever their value. Any other option that changes answers
+# is hashed only when it is off its default, so that adding one keeps the old fingerprints.
+_ALWAYS_HASHED = {
+    "hf_overrides",
+    "dtype",
+    "load_format",
+    "max_model_len",
+    "chat_template",
+    "default_chat_template_kwargs",
     "mm_processor_kwargs",
-)  # fmt: skip
+}
 
 
-def fingerprint(front: "Frontend", args: EngineArgs, prompt: str) -> str:
-    checkpoint = front.family.checkpoint
-    folders = [
-        checkpoint.folder,
-        checkpoint.tokenizer_folder,
-        *front.chooser.choose(None, has_images=True),
-    ]
-    files = [
-        [
-            (path.name, _file_identity(path))
-            for path in sorted(folder.iterdir())
-            if path.suffix in _MODEL_FILES
-        ]
-        for folder in folders
-    ]
-    settings = [
-        files,
-        prompt,
-        front.reader.tokenizer.chat_template,
-        {name: getattr(args, name) for name in _DECISIVE},
-    ]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[
-        :32
-    ]
+def fingerprint(frontend: "Frontend", args: EngineArgs, options: ConvertOptions) -> str:
+    """Downloads the weights if they are not yet cached, but does not load them.
+
+    `args` are as the user gave them. A Ray worker's own have other paths and another device.
+    """
+    checkpoint = frontend.family.checkpoint
+    if args.load_format != "dummy":
+        checkpoint.fetch_weights()
+    folders = [checkpoint.folder, checkpoint.tokenizer_folder, *frontend.default_adapters()]
+    # The tokenizer's folder is most often the model's, and hashing its weights once is enough.
+    identities = {folder: _folder_identity(folder) for folder in set(folders)}
+    values = _deciding_values(args) | _deciding_values(options)
+    prompt = values.pop("prompt", "")
+    template = frontend.reader.tokenizer.chat_template
+    settings = [[identities[folder] for folder in folders], prompt, template, values]
+    encoded = json.dumps(settings, sort_keys=True, default=str).encode()
+    return hashlib.sha256(encoded).hexdigest()[:_HEX_DIGITS]
+
+
+def _deciding_values(options: EngineArgs | ConvertOptions) -> dict[str, object]:
+    values = {}
+    for name, declared in declared_options(type(options)).items():
+        value = getattr(options, name)
+        if declared.changes_answers and (name in _ALWAYS_HASHED or value != declared.default):
+            values[name] = value
+    return values
+
+
+def _folder_identity(folder: Path) -> list[tuple[str, str]]:
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix in _MODEL_FILE_SUFFIXES]
+    return [(path.name, _file_identity(path)) for path in paths]
 
 
 def _file_identity(path: Path) -> str:
-    if (real := path.resolve()).parent.name == "blobs":
-        return real.name  # the hub's cache names a file by its hash
+    target = path.resolve()
+    if target.parent.name == "blobs":
+        return target.name  # The hub's cache names a file by its hash.
     return file_digest(path)

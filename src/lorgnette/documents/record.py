@@ -2,119 +2,144 @@
 
 import fcntl
 import json
+import re
 import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorgnette.core.errors import InputError
-from lorgnette.documents.sources import STATE
+from lorgnette.documents import STATE_FOLDER
 from lorgnette.documents.transcript import Transcript
 
 VERSION = 1
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE pages (key TEXT, number INTEGER, failed INTEGER, transcript TEXT, PRIMARY KEY (key, number));
-CREATE TABLE outputs (path BLOB, digest TEXT, source BLOB, source_digest TEXT, UNIQUE (path, digest, source));
+CREATE TABLE pages (
+    key TEXT, number INTEGER, failed INTEGER, transcript TEXT, PRIMARY KEY (key, number)
+);
+CREATE TABLE outputs (
+    path BLOB, digest TEXT, source BLOB, source_digest TEXT, UNIQUE (path, digest, source)
+);
 CREATE INDEX outputs_by_source ON outputs (source);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+# The first release quoted the text layer in this problem, and those words may be hidden ones.
+_QUOTE_OF_TEXT_LAYER = re.compile(r"(?<=of the PDF's own text), such as .*", re.DOTALL)
+
+
+class Origin(NamedTuple):
+    """The input that an output file was written for."""
+
+    path: bytes
+    digest: str  # of its content; empty if it could not be read
 
 
 class Record:
-    """A page's key names its file's content and all that decides the answer. Paths are relative to the folder."""
+    """A page's key joins the job's fingerprint and the digest of the page's file.
+
+    Paths are relative to the output folder, so that it can be moved together with the inputs.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def has(self, key: str, number: int) -> bool:
+    def has_page(self, key: str, number: int) -> bool:
         return bool(self._run("SELECT 1 FROM pages WHERE key = ? AND number = ?", key, number))
 
-    def get(self, key: str, number: int) -> Transcript:
-        ((stored,),) = self._run(
-            "SELECT transcript FROM pages WHERE key = ? AND number = ?", key, number
+    def get_page(self, key: str, number: int) -> Transcript | None:
+        rows = self._run("SELECT transcript FROM pages WHERE key = ? AND number = ?", key, number)
+        if not rows:
+            return None
+        stored = Transcript(**json.loads(rows[0][0]))
+        # JSON has turned the tuples into lists.
+        return replace(
+            stored,
+            problems=tuple(_QUOTE_OF_TEXT_LAYER.sub("", problem) for problem in stored.problems),
+            fields=tuple((name, value) for name, value in stored.fields),
         )
-        return Transcript(**json.loads(stored))
 
-    def put(self, key: str, number: int, transcript: Transcript) -> None:
-        self._run(
-            "REPLACE INTO pages VALUES (?, ?, ?, ?)",
-            key,
-            number,
-            transcript.failed,
-            json.dumps(asdict(transcript)),
-        )
+    def put_page(self, key: str, number: int, transcript: Transcript) -> None:
+        stored = json.dumps(asdict(transcript))
+        self._run("REPLACE INTO pages VALUES (?, ?, ?, ?)", key, number, transcript.failed, stored)
 
     def outputs_of(self, source: bytes) -> list[bytes]:
-        """The latest first."""
-        return [
-            path
-            for (path,) in self._run(
-                "SELECT path FROM outputs WHERE source = ? ORDER BY rowid DESC", source
-            )
-        ]
+        """The files that were written for an input, the latest first."""
+        rows = self._run("SELECT path FROM outputs WHERE source = ? ORDER BY rowid DESC", source)
+        return [path for (path,) in rows]
 
-    def wrote(self, path: bytes, digest: str, source: bytes, source_digest: str) -> bool:
-        query = "SELECT 1 FROM outputs WHERE path = ? AND digest = ? AND (source = ? OR source_digest = NULLIF(?, ''))"
-        return bool(self._run(query, path, digest, source, source_digest))
+    def origins_of(self, path: bytes, digest: str) -> list[Origin]:
+        """The inputs for which we wrote this file with this content. An edited file has none."""
+        query = "SELECT source, source_digest FROM outputs WHERE path = ? AND digest = ?"
+        return [Origin(*row) for row in self._run(query, path, digest)]
 
-    def will_write(self, path: bytes, digest: str, source: bytes, source_digest: str) -> None:
-        """Before the rename, and beside the old digest, so that the file is known as ours whenever the job stops."""
-        self._run("REPLACE INTO outputs VALUES (?, ?, ?, ?)", path, digest, source, source_digest)
+    def put_output(self, path: bytes, digest: str, origin: Origin) -> None:
+        """The row of the file's old content stays, so the file is ours whichever one it holds."""
+        self._run("REPLACE INTO outputs VALUES (?, ?, ?, ?)", path, digest, *origin)
 
-    def _run(self, query: str, *values: Any) -> list[Any]:
-        with _explained():
+    def _run(self, query: str, *values: object) -> list[Any]:
+        with _explaining_errors():
             return self._database.execute(query, values).fetchall()
 
 
+def unfinished_folder(output_folder: Path) -> Path:
+    """Where files are written before they get their final names."""
+    return output_folder / STATE_FOLDER / "unfinished"
+
+
 @contextmanager
-def open_record(folder: Path | None) -> Iterator[Record]:
-    """Without a folder it is temporary, and only holds the pages that finish before their turn."""
+def open_record(output_folder: Path | None) -> Iterator[Record]:
+    """Without a folder the record is temporary, and only holds pages until their turn comes."""
     with ExitStack() as stack:
-        if folder:
-            _lock(folder, stack)
-        with _explained():
-            path = folder / STATE / "record.sqlite" if folder else ""
-            database = stack.enter_context(
-                closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False))
-            )
-            if (version := database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+        path = ""  # This asks sqlite for a temporary file.
+        if output_folder is not None:
+            stack.enter_context(_locked(output_folder))
+            path = str(output_folder / STATE_FOLDER / "record.sqlite")
+        with _explaining_errors():
+            # A caller may take the pages of one conversion from different threads in turn.
+            database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            stack.enter_context(closing(database))
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
                 raise InputError(
-                    f"{path} has version {version}, from a newer lorgnette. Upgrade, or choose another -o."
+                    f"{path} has version {version}, from a newer lorgnette. "
+                    "Upgrade, or choose another -o."
                 )
-            if not version:
+            if version == 0:
                 database.executescript(_SCHEMA)
-            database.execute("DELETE FROM pages WHERE failed")
+            database.execute("DELETE FROM pages WHERE failed")  # This run tries them again.
         yield Record(database)
 
 
-def _lock(folder: Path, stack: ExitStack) -> None:
-    try:
-        (folder / STATE).mkdir(parents=True, exist_ok=True)
-        fcntl.flock(
-            stack.enter_context((folder / STATE / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB
-        )
-        shutil.rmtree(
-            unfinished := folder / STATE / "unfinished", ignore_errors=True
-        )  # a killed run's
-        unfinished.mkdir()
-    except BlockingIOError:
-        raise InputError(
-            f"Another conversion is writing to {folder}. Wait for it, or choose another -o."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the folder {folder} ({error.strerror}). Choose another with -o."
-        ) from None
-    stack.callback(shutil.rmtree, unfinished, ignore_errors=True)
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps other conversions out of the folder, and provides an empty `unfinished_folder`."""
+    unfinished = unfinished_folder(folder)
+    with ExitStack() as stack:
+        try:
+            (folder / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / STATE_FOLDER / "lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(unfinished, ignore_errors=True)  # A killed run may have left it.
+            unfinished.mkdir()
+        except BlockingIOError:
+            raise InputError(
+                f"Another conversion is writing to {folder}. Wait for it, or choose another -o."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to the folder {folder} ({error.strerror}). Choose another with -o."
+            ) from None
+        stack.callback(shutil.rmtree, unfinished, ignore_errors=True)
+        yield
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explaining_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
@@ -123,5 +148,5 @@ def _explained() -> Iterator[None]:
         ) from None
     except sqlite3.DatabaseError as error:
         raise InputError(
-            f"The job's record is damaged ({error}). Remove {STATE} from the output folder."
+            f"The job's record is damaged ({error}). Remove {STATE_FOLDER} from the output folder."
         ) from None

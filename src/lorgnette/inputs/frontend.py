@@ -5,7 +5,7 @@ them against the model and gives a `CheckedRequest`. Its `build` cuts the images
 gives the `Request` that the engine takes.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,22 +25,10 @@ from lorgnette.inputs.grammar_compiler import GrammarCompiler
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.params import check_params, default_params, fit_context, tokenize_bad_words
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
+from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.inputs.templates import Message
 from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
-
-
-@dataclass(frozen=True)
-class RawRequest:
-    """What a caller asks for. None of it has been checked."""
-
-    plan_prompt: Callable[[], PlannedPrompt]  # calls a method of `Frontend.reader`
-    params: SamplingParams | None = None  # None asks for the model's defaults
-    lora: LoRARequest | None = None
-    # If True, max_tokens shrinks to fit the context, where otherwise the request would be refused.
-    max_tokens_is_default: bool = False
-    draft: str = ""
-    is_looping: LoopCheck | None = None
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from PIL.Image import Image
 
@@ -186,8 +185,8 @@ class PromptReader:
         )
         return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
 
-    def decode_page(self, path: Path, page: int, use: Callable[[Image], T]) -> T:
-        return self._decoded(path, RequestScope(), use, page)
+    def decode_page(self, file: BinaryIO, use: Callable[[Image], T]) -> T:
+        return self._decoded(file, RequestScope(), use)
 
     def _tiles(self, plan: ImagePlan, image: Image) -> tuple[Tile, ...]:
         return tuple(map(Tile.of, self._family.cut(image, plan)))
@@ -197,14 +196,13 @@ class PromptReader:
         source: ImageSource,
         scope: RequestScope,
         use: Callable[[Image], T],
-        page: int | None = None,
     ) -> T:
         """The picture lives only during `use`, which is how long it counts against the budget."""
         most = self._limits.image_pixels
         try:
             scope.check()
             with self._decoding.hold(decoding_bytes(source, max_pixels=most), scope):
-                return use(open_image(source, page, max_pixels=most))
+                return use(open_image(source, max_pixels=most))
         except UnreadableFileError:
             scope.check()
             if self._remote:

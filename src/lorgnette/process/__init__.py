@@ -1,1 +1,1 @@
-"""The engine in a process of its own, so that HTTP, images and templates never take the GIL from it."""
+"""The engine in a process of its own, where HTTP, images and templates cannot take its GIL."""

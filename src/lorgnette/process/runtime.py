@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
-from lorgnette.inputs.frontend import CheckedRequest, Frontend, RawRequest
+from lorgnette.inputs.frontend import CheckedRequest, Frontend
+from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.process.client import EngineClient
 from lorgnette.system.concurrency import WeightedSemaphore, in_thread
 from lorgnette.system.cores import usable_cores

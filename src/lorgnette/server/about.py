@@ -135,7 +135,9 @@ async def page() -> Response:
 
 
 @router.get("/web/{name}", include_in_schema=False)
-async def page_part(name: Literal["page.css", "page.js", "markdown.js"]) -> Response:
+async def page_part(
+    name: Literal["page.css", "page.js", "api.js", "dom.js", "reading.js"],
+) -> Response:
     return _file(name)
 
 

@@ -1,12 +1,12 @@
-"""/v1/convert: an uploaded PDF or image to Markdown, page by page."""
+"""/v1/convert: an uploaded PDF or image to Markdown, through the same pipeline as the command."""
 
-import re
+import asyncio
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,24 +14,30 @@ from typing import Annotated
 from fastapi import APIRouter, Form, Response, UploadFile
 from pydantic import BaseModel, ConfigDict
 
-from lorgnette.core.errors import InputError
+from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.documents import BATCH_PAGES
-from lorgnette.documents.formats import Format, described, preview
-from lorgnette.documents.page import Page
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.reading import advance, page_style, read_page
-from lorgnette.documents.selection import Selection
-from lorgnette.documents.sources import Source, inspect
+from lorgnette.documents.assemble import assemble
+from lorgnette.documents.document import finish_pages
+from lorgnette.documents.elements import PageContent
+from lorgnette.documents.output.formats import MarkdownFormat
+from lorgnette.documents.output.html import preview_url, render_html
+from lorgnette.documents.output.pages import to_json
+from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
+from lorgnette.documents.reconcile import reconcile
+from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.selection import Selection
+from lorgnette.documents.sources.source import Source, open_source
 from lorgnette.documents.transcript import Transcript
+from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.server.responses import Events, HttpError, Json, Reply
 from lorgnette.server.service import Call, ThisCall
-from lorgnette.system.concurrency import merge
 
 router = APIRouter()
 
-_PARTIAL_SECONDS = 0.4  # between drafts of a page, each of which is parsed from its start
+_PARTIAL_SECONDS = 0.4  # between a page's partial results, each of which is parsed from its start
 
 
 class Upload(BaseModel):
@@ -44,7 +50,7 @@ class Upload(BaseModel):
     password: str = ""
     headers: bool = False
     stream: bool = False
-    preview: bool = False  # a stream also carries each page's picture, and its Markdown as it grows
+    preview: bool = False  # whether a stream also carries what the web page shows
 
 
 @router.post("/v1/convert")
@@ -52,115 +58,170 @@ async def convert(
     form: Annotated[Upload, Form(media_type="multipart/form-data")], call: ThisCall
 ) -> Response:
     service = call.service
-    page_style(service.front)
+    page_style(service.front)  # This refuses a model that reads text only.
     if form.preview and not form.stream:
         raise HttpError(400, "preview needs stream to be true.", "preview")
-    selection, lora = Selection.parse(form.pages), await service.adapters.find(form.model)
+    selection = Selection.parse(form.pages)
+    lora = await service.adapters.find(form.model)
+
     await call.stack.enter_async_context(service.documents.hold_async())
     folder = call.stack.enter_context(
         tempfile.TemporaryDirectory(dir=service.client.scratch, ignore_cleanup_errors=True)
     )
-    pdfs = call.stack.enter_context(PdfReader(service.front.limits.render_seconds, form.password))
+    pdfs = PdfReader(service.front.limits.render_seconds, form.password, preparing_threads())
+    call.stack.enter_context(pdfs)
+    source = await call.plan(partial(_save, form.file, Path(folder, "upload"), selection, pdfs))
+    if source.error is not None:
+        raise _refusal(source.error)
 
-    def save() -> Source:
-        with (path := Path(folder, "upload")).open("wb") as file:
-            shutil.copyfileobj(form.file.file, file)
-        return inspect(path, selection, pdfs)
-
-    if (source := await call.plan(save)).problem:
-        raise HttpError(400, f"file: {_reworded(source.problem, source).rstrip('.')}.", "file")
-    conversion = _Conversion(call, form, source, pdfs, lora)
-    return Events(conversion.events(), service.explain) if form.stream else await conversion.whole()
+    loader = PageLoader(pdfs, service.front.reader.decode_page)
+    conversion = _UploadConversion(call, form, source, loader, lora)
+    call.stack.callback(conversion.close)
+    if form.stream:
+        return Events(conversion.events(), service.explain)
+    return await conversion.whole()
 
 
-class _Conversion:
+def _save(upload: UploadFile, path: Path, selection: Selection, pdfs: PdfReader) -> Source:
+    with path.open("wb") as file:
+        shutil.copyfileobj(upload.file, file)
+    return open_source(path, selection, pdfs)
+
+
+def _refusal(error: InputError) -> HttpError:
+    message = str(error)
+    if isinstance(error, OptionError):
+        message = error.worded(f"the field {error.param}")
+    return HttpError(400, f"file: {message.rstrip('.')}.", "file")
+
+
+class _UploadConversion:
+    """Runs a `Pipeline` on a thread, and is its `PageEngine` on the event loop."""
+
     def __init__(
-        self, call: Call, form: Upload, source: Source, pdfs: PdfReader, lora: LoRARequest | None
+        self, call: Call, form: Upload, source: Source, loader: PageLoader, lora: LoRARequest | None
     ) -> None:
-        self._call, self._form, self._source, self._pdfs, self._lora = (
-            call,
-            form,
-            source,
-            pdfs,
-            lora,
-        )
+        self.max_model_len = call.service.runtime.max_model_len
+        self._call = call
+        self._form = form
+        self._source = source
+        self._loader = loader
         self._model = form.model or call.service.names[0]
+        self._loop = asyncio.get_running_loop()
+        self._closed = False
+        self._answering: set[asyncio.Task[object]] = set()
+        # Preview events, and after them the future of the next page once that is done.
+        self._updates: asyncio.Queue[Json | asyncio.Future[PageContent | None]] = asyncio.Queue()
+        self._markdown = MarkdownFormat(source.path)
+        self._pipeline = Pipeline(call.service.front, self, loader, form.prompt, lora)
 
     async def whole(self) -> Response:
-        async with aclosing(self._in_order()) as items:
-            pages = [item async for item in items if isinstance(item, Page)]
-        document = Format(self._source.path)
-        markdown = "".join(document.add(page, lambda: None) for page in pages) + document.end()
-        return Reply(
-            {"model": self._model, "markdown": markdown, "pages": list(map(described, pages))}
-        )
+        async with aclosing(self._pages_and_previews()) as items:
+            pages = [page async for page in items if isinstance(page, PageContent)]
+
+        def reply() -> Response:
+            markdown = "".join(map(self._markdown.add, pages)) + self._markdown.finish()
+            described = list(map(to_json, pages))
+            return Reply({"model": self._model, "markdown": markdown, "pages": described})
+
+        return await self._call.plan(reply)
 
     async def events(self) -> AsyncGenerator[Json, None]:
         yield {"type": "document", "model": self._model, "pages": self._source.pages}
-        async with aclosing(self._in_order()) as items:
+        async with aclosing(self._pages_and_previews()) as items:
             async for item in items:
-                yield {"type": "page"} | described(item) if isinstance(item, Page) else item
-
-    async def _in_order(self) -> AsyncGenerator[Page | Json, None]:
-        ready: dict[int, Page] = {}
-        given = 0
-        async with aclosing(merge(map(self._read, self._source.pages), BATCH_PAGES)) as items:
-            async for place, item in items:
-                if isinstance(item, Page):
-                    ready[place] = item
+                if isinstance(item, PageContent):
+                    yield await self._call.plan(partial(self._page_event, item))
                 else:
                     yield item
-                while given in ready:
-                    yield ready.pop(given)
-                    given += 1
 
-    async def _read(self, number: int) -> AsyncGenerator[Page | Json, None]:
-        call, form = self._call, self._form
-        if form.preview and (url := await call.plan(lambda: self._picture(number))):
-            yield {"type": "image", "page": number, "url": url}
-        reading = read_page(
-            call.service.front, self._source, number, self._pdfs, self._lora, form.prompt
-        )
-        output: RequestOutput | None = None
-        while not isinstance(step := await call.plan(lambda: advance(reading, output)), Transcript):  # noqa: B023
-            output, shown = None, 0.0
-            (checked,) = await call.service.runtime.prepare([step])
-            async with aclosing(
-                call.run(checked, f"page {number}", streaming=form.preview)
-            ) as outputs:
-                async for new in outputs:
-                    output = output.joined(new) if output else new
-                    if not output.finished and time.monotonic() > shown + _PARTIAL_SECONDS:
-                        yield {
-                            "type": "partial",
-                            "page": number,
-                            "markdown": await call.plan(partial(self._draft, output)),
-                        }
-                        shown = time.monotonic()
-        step = replace(
-            step, problems=tuple(_reworded(each, self._source) for each in step.problems)
-        )
-        yield await call.plan(partial(step.page, self._source.path, number, headers=form.headers))
+    def close(self) -> None:
+        """Stops all work on the document, also when the client has left."""
+        self._closed = True
+        self._pipeline.close()
+        for task in self._answering:
+            task.cancel()
 
-    def _draft(self, output: RequestOutput) -> str:
-        markup = page_style(self._call.service.front).markup
-        return (
-            Transcript(markup, output.outputs[0].text)
-            .page(self._source.path, 0, headers=self._form.headers)
-            .markdown
-        )
+    # The pipeline calls these three from its threads.
 
-    def _picture(self, number: int) -> str | None:
-        try:
-            return preview(
-                self._source.image(
-                    number, self._pdfs, decode=self._call.service.front.reader.decode_page
-                )
-            )
-        except InputError:
-            return None  # the page's own result names the problem
+    def has_room(self, open_pages: int) -> bool:
+        return open_pages < BATCH_PAGES and not self._closed
 
+    def submit(self, task: PageTask, request: CheckedRequest) -> Future[RequestOutput]:
+        return asyncio.run_coroutine_threadsafe(self._answer(task.number, request), self._loop)
 
-def _reworded(problem: str, source: Source) -> str:
-    """The command's words, for a client that knows neither our copy of its file nor the command's flags."""
-    return re.sub("--(?=pages|password)", "the field ", problem.replace(str(source.path), "it"))
+    def step(self) -> bool:
+        return False  # The engine works in its own process.
+
+    async def _pages_and_previews(self) -> AsyncGenerator[PageContent | Json, None]:
+        """Yields the pages in order. The pipeline starts no new page while the client lags."""
+        pages = self._finished_pages()
+        while True:
+            next_page = asyncio.ensure_future(self._call.plan(lambda: next(pages, None)))
+            next_page.add_done_callback(self._updates.put_nowait)
+            try:
+                while isinstance(update := await self._updates.get(), dict):
+                    yield update
+            finally:
+                next_page.cancel()
+            page = next_page.result()
+            if page is None:
+                return
+            yield page
+
+    def _finished_pages(self) -> Iterator[PageContent]:
+        results = self._pipeline.transcribe(self._tasks())
+        early: dict[int, Transcript] = {}  # pages that finished before their turn
+
+        def transcript_of(number: int) -> Transcript:
+            while number not in early:
+                result = next(results, None)
+                if result is None:
+                    raise InputError("The request was cancelled.")
+                early[result.task.number] = result.transcript
+            return early.pop(number)
+
+        keep_headers = self._form.headers
+        return finish_pages(self._source, transcript_of, self._loader, keep_headers=keep_headers)
+
+    def _tasks(self) -> Iterator[PageTask]:
+        for number in self._source.pages:
+            if self._form.preview:
+                with suppress(InputError):  # The page's own result names the problem.
+                    url = preview_url(self._loader.image(self._source, number))
+                    event = {"type": "image", "page": number, "url": url}
+                    self._loop.call_soon_threadsafe(self._updates.put_nowait, event)
+            yield PageTask(self._source, number)
+
+    async def _answer(self, number: int, request: CheckedRequest) -> RequestOutput:
+        task = asyncio.current_task()
+        if self._closed or task is None:
+            raise asyncio.CancelledError
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
+        previewed_at = 0.0
+        deltas = self._call.run(request, f"page {number}", streaming=self._form.preview)
+        async with aclosing(deltas):
+            output = await anext(deltas)
+            while not output.finished:
+                if time.monotonic() > previewed_at + _PARTIAL_SECONDS:
+                    event = partial(self._partial_event, number, output.outputs[0].text)
+                    self._updates.put_nowait(await self._call.plan(event))
+                    previewed_at = time.monotonic()
+                output = output.joined(await anext(deltas))
+        return output
+
+    def _page_event(self, page: PageContent) -> Json:
+        event = {"type": "page"} | to_json(page)
+        if self._form.preview:
+            event["html"] = render_html(page.body)
+            event["markdown_with_problems"] = self._markdown.render_page(page)
+        return event
+
+    def _partial_event(self, number: int, answer: str) -> Json:
+        transcript = Transcript(page_style(self._call.service.front).markup, answer)
+        unfinished = reconcile(transcript, self._source, number, self._loader)
+        (page,) = assemble([unfinished], keep_headers=self._form.headers)
+        markdown = self._markdown.body(page)
+        html = render_html(page.body)
+        return {"type": "partial", "page": number, "markdown": markdown, "html": html}

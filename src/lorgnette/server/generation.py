@@ -11,8 +11,9 @@ from fastapi import APIRouter, Response
 
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.inputs.frontend import CheckedRequest, RawRequest
+from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.prompts import PlannedPrompt
+from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.server.choices import ChatWriter, TextWriter, Writer
 from lorgnette.server.protocol import ChatBody, CompletionBody, Conversation
 from lorgnette.server.responses import Events, HttpError, Json, Reply

@@ -18,7 +18,7 @@ from lorgnette.core.limits import Limits
 if TYPE_CHECKING:
     from torch import Tensor
 
-ImageSource: TypeAlias = "Image.Image | NDArray[Any] | Tensor | bytes | Path"
+ImageSource: TypeAlias = "Image.Image | NDArray[Any] | Tensor | bytes | Path | BinaryIO"
 
 _STRIP = 1 << 22  # pixels in one call of a function that keeps other threads waiting
 # Pillow has many more decoders, some little tested and one that runs Ghostscript.
@@ -55,36 +55,35 @@ class UnreadableFileError(InputError):
     """Its message names a path, which a remote caller must not see."""
 
 
-def open_image(
-    source: ImageSource, page: int | None = None, *, max_pixels: int = Limits.image_pixels
-) -> Image.Image:
-    """Decodes `source` whole. A TIFF of several pages needs `page`, counted from 0; animations give their first frame.
+class UnknownFormatError(InputError):
+    """No decoder recognizes the file."""
 
-    The caller's own PIL image keeps its pixels and metadata, and is returned itself if it needs no change.
+
+def open_image(source: ImageSource, *, max_pixels: int = Limits.image_pixels) -> Image.Image:
+    """Decodes `source` whole. An animation gives its first frame.
+
+    A caller's own PIL image is never changed, and is returned itself if it needs no change.
     """
     with _opened(source, max_pixels) as image:
         pages = _pages(image)
-        if page is None and pages > 1:
+        if pages > 1:
             raise InputError(
                 f"This TIFF has {pages} pages, but an image slot takes one. "
                 "Read it with `lorgnette convert`, or pass a .copy() of each page."
             )
-        if page is not None:
-            checks.integer("page", page, 0, pages - 1)
-            if pages > 1:
-                image.seek(page)
         _check_size(image.size, max_pixels)
         picture = _as_viewed(image, max_pixels)
-        if picture is image and (image is not source or pages > 1):
-            picture = image.copy()  # a plain picture, tied to no file and no other pages
+        if picture is image and image is not source:
+            picture = image.copy()  # a plain picture, tied to no file
         if picture is not source:
             picture.info = {}  # so that a second pass turns and stretches nothing
         return picture
 
 
-def count_pages(source: ImageSource) -> int:
-    with _opened(source, Limits.image_pixels) as image:
-        return _pages(image)
+def check_format(source: ImageSource) -> None:
+    """Reads only the header. Raises InputError unless it is that of an image that we decode."""
+    with _opened(source, Limits.image_pixels):
+        pass
 
 
 def decoding_bytes(source: ImageSource, *, max_pixels: int = Limits.image_pixels) -> int:
@@ -110,6 +109,9 @@ def _opened(source: ImageSource, max_pixels: int) -> Iterator[Image.Image]:
         elif isinstance(source, bytes | Path):
             with _file(source) as file:
                 yield _identify(file)
+        elif isinstance(source, io.BufferedReader):  # Its opener closes it.
+            source.seek(0)
+            yield _identify(source)
         else:
             yield _from_array(source, max_pixels)
     except (InputError, MemoryError):
@@ -166,7 +168,7 @@ def _identify(file: BinaryIO) -> Image.Image:
     for sign, message in _NOT_IMAGES.items():
         if sign in head.lower():
             raise InputError(message)
-    raise InputError(
+    raise UnknownFormatError(
         f"The image is damaged or in an unsupported format. Save it as one of {', '.join(FORMATS)}."
     )
 

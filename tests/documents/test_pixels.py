@@ -2,9 +2,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from lorgnette.documents.ink import halves, measure
+from lorgnette.documents.reading.halves import find_halves
+from lorgnette.documents.reading.pixels import find_strokes, measure_ink
 
-PROSE = "The little boat drifted back to the harbour while all the children looked for shells and driftwood behind it"
+PROSE = (
+    "The little boat drifted back to the harbour while all the children looked for shells and "
+    "driftwood behind it"
+)
 
 
 def page(line="", lefts=(100,), lines=40, fill="black", paper="white"):
@@ -16,24 +20,36 @@ def page(line="", lefts=(100,), lines=40, fill="black", paper="white"):
     return image
 
 
-@pytest.mark.parametrize("turn", [0, 90, 180, 270])
-def test_finds_the_turn_and_the_amount_of_skewed_prose(turn):
-    ink = measure(
-        page(PROSE).rotate(1, Image.Resampling.BICUBIC, fillcolor="white").rotate(turn, expand=True)
+def halves(image):
+    parts = find_halves(find_strokes(image), image.size)
+    return parts and [part.in_pixels(image.size) for part in parts]
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_finds_the_turn_and_the_amount_of_skewed_prose(rotation):
+    ink = measure_ink(
+        page(PROSE)
+        .rotate(1, Image.Resampling.BICUBIC, fillcolor="white")
+        .rotate(rotation, expand=True)
     )
-    assert (ink.blank, ink.turn, ink.sure, ink.sideways) == (False, turn, True, turn in (90, 270))
+    assert (ink.blank, ink.rotation, ink.rotation_is_sure, ink.is_sideways) == (
+        False,
+        rotation,
+        True,
+        rotation in (90, 270),
+    )
     assert 0.5 < ink.glyphs / (40 * len(PROSE)) < 2
 
 
 @pytest.mark.parametrize("line", [PROSE.upper(), "0123456789 " * 8])
 def test_capitals_and_digits_leave_doubt(line):
-    assert not measure(page(line)).sure
+    assert not measure_ink(page(line)).rotation_is_sure
 
 
 def test_a_dirty_scan_of_nothing_is_blank():
     shade = np.linspace(190, 235, 1224) + np.random.default_rng(0).normal(0, 3, (1584, 1224))
     shade[:, :15] = shade[400:402, 500:502] = 30
-    assert measure(
+    assert measure_ink(
         ImageOps.colorize(Image.fromarray(shade.astype(np.uint8)), "black", "#fff8dc")
     ).blank
 
@@ -42,13 +58,13 @@ def test_a_dirty_scan_of_nothing_is_blank():
     "colours", [("black", "white"), ("#ddd", "white"), ("white", "black"), ("yellow", "white")]
 )
 def test_a_page_number_is_not_blank(colours):
-    assert not measure(page("1", lines=1, fill=colours[0], paper=colours[1])).blank
+    assert not measure_ink(page("1", lines=1, fill=colours[0], paper=colours[1])).blank
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 900), (900, 1), (500, 12000)])
 def test_any_size(size):
     image = Image.new("RGB", size, "white")
-    assert measure(image).blank
+    assert measure_ink(image).blank
     assert halves(image) is None
 
 

@@ -1,0 +1,46 @@
+"""Serves a `Pipeline` with an engine in this process, on the thread that iterates the pipeline."""
+
+import itertools
+from collections import deque
+from concurrent.futures import Future
+
+from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.request import Request
+from lorgnette.documents.pipeline import PageTask, preparing_threads
+from lorgnette.engine.engine import Engine
+from lorgnette.inputs.frontend import CheckedRequest
+
+
+class LocalEngine:
+    def __init__(self, engine: Engine) -> None:
+        self.max_model_len = engine.max_model_len
+        self._engine = engine
+        self._lookahead = preparing_threads()
+        self._request_ids = itertools.count()
+        # The pool's threads append to this, and `step` takes from it.
+        self._submitted: deque[tuple[Request, Future[RequestOutput]]] = deque()
+        self._running: dict[str, Future[RequestOutput]] = {}
+
+    def has_room(self, open_pages: int) -> bool:
+        """Keeps one page for each thread ahead of the engine, whose own limits bound the rest."""
+        return open_pages - len(self._running) < self._lookahead
+
+    def submit(self, task: PageTask, request: CheckedRequest) -> Future[RequestOutput]:
+        future: Future[RequestOutput] = Future()
+        self._submitted.append((request.build(str(next(self._request_ids))), future))
+        return future
+
+    def step(self) -> bool:
+        if not self._submitted and not self._running:
+            return False
+        while self._submitted and self._engine.has_room():
+            request, future = self._submitted.popleft()
+            try:
+                self._engine.add(request)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                self._running[request.id] = future
+        for output in self._engine.step():
+            self._running.pop(output.request_id).set_result(output)
+        return True

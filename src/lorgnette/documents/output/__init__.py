@@ -1,0 +1,1 @@
+"""Renders elements as Markdown, text, HTML or JSON, and writes the files."""

@@ -1,0 +1,107 @@
+"""Writes the output folder. Each file appears whole or not at all, whenever the machine stops."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from PIL.Image import Image
+
+from lorgnette.core.errors import InputError
+from lorgnette.core.hashing import file_digest
+from lorgnette.documents.output.names import OutputNames
+from lorgnette.documents.record import Record, unfinished_folder
+from lorgnette.documents.sources.source import Source
+
+_PICTURE_HASH_DIGITS = 12
+
+
+class OutputFolder:
+    def __init__(
+        self, root: Path, record: Record, output_paths: Mapping[Path, Path], suffix: str
+    ) -> None:
+        self.root = root
+        self.record = record
+        self.names = OutputNames(root, record, output_paths, suffix)
+
+    @contextmanager
+    def open(self, source: Source) -> Iterator["OutputFile"]:
+        """One file can be open at a time. Unless it is committed, nothing changes."""
+        with _explaining_errors(self.root):
+            target = self.names.claim(source)
+            stream = (unfinished_folder(self.root) / "text").open("wb", buffering=0)
+        with stream:
+            yield OutputFile(self, source, target, stream)
+
+
+class OutputFile:
+    def __init__(
+        self, folder: OutputFolder, source: Source, target: Path, stream: io.FileIO
+    ) -> None:
+        self.target = target
+        self._folder = folder
+        self._source = source
+        self._stream = stream
+
+    def write(self, content: bytes) -> None:
+        with _explaining_errors(self.target):
+            while content:
+                written = self._stream.write(content)
+                content = content[written:]
+
+    def save_picture(self, page_number: int, picture: Image) -> str:
+        """Returns its path from this file. It is named by its content, so it replaces nothing."""
+        encoded = io.BytesIO()
+        picture.save(encoded, "PNG")
+        digest = hashlib.sha256(encoded.getvalue()).hexdigest()[:_PICTURE_HASH_DIGITS]
+        relative_path = f"{self.target.stem}_pictures/page-{page_number}-{digest}.png"
+        path = self.target.parent / relative_path
+        with _explaining_errors(path):
+            if not path.exists():
+                temporary = unfinished_folder(self._folder.root) / "picture"
+                temporary.write_bytes(encoded.getvalue())
+                _move_into_place(temporary, path)
+        return relative_path
+
+    def commit(self) -> None:
+        """Gives the file its final name."""
+        names = self._folder.names
+        temporary = Path(self._stream.name)
+        with _explaining_errors(self.target):
+            # The user may have edited or created a file of that name while the pages were read.
+            if not names.is_free(self.target, self._source):
+                self.target = names.claim(self._source)
+            digest = file_digest(temporary)
+            # The record comes first, so that the file is known as ours even after a crash.
+            origin = names.origin(self._source)
+            self._folder.record.put_output(names.in_record(self.target), digest, origin)
+            if not self.target.exists() or file_digest(self.target) != digest:
+                _move_into_place(temporary, self.target)
+
+
+def _move_into_place(temporary: Path, target: Path) -> None:
+    _sync(temporary)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary.replace(target)
+    with suppress(OSError):  # Some file systems cannot sync a folder.
+        _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _explaining_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {target} ({error.strerror}). Make room, or choose another -o."
+        ) from None

@@ -1,0 +1,145 @@
+"""The output formats. Each turns one file's pages into text, a page at a time.
+
+To add one, subclass `Format` and list it in `FORMATS`. The `--format` flag takes its choices there.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import ClassVar
+
+from PIL.Image import Image
+
+from lorgnette.documents.elements import PageContent
+from lorgnette.documents.output import html
+from lorgnette.documents.output.markdown import comment, render_markdown
+from lorgnette.documents.output.pages import to_json
+from lorgnette.documents.output.text import join_elements, render_text
+from lorgnette.system.notices import printable
+
+JSON_VERSION = 1
+
+
+class Format(ABC):
+    """A file is its `head`, its pages with `separator` between them, and its `tail`."""
+
+    suffix: ClassVar[str]
+    separator: ClassVar[str] = "\n\n"
+    shows_page_images: ClassVar[bool] = False  # whether `render_page` is given the page's image
+    links_pictures: ClassVar[bool] = False  # whether it can refer to pictures saved beside it
+
+    def __init__(self, source: Path, *, page_markers: bool = False) -> None:
+        self.source = source
+        self.page_markers = page_markers
+        self._has_pages = False
+
+    def add(self, page: PageContent, image: Image | None = None) -> str:
+        """Returns what this page adds to the file."""
+        text = self.render_page(page, image)
+        if not text:
+            return ""
+        before = self.separator if self._has_pages else self.head()
+        self._has_pages = True
+        return before + text
+
+    def finish(self) -> str:
+        """Returns the rest of the file."""
+        if self._has_pages:
+            return self.tail()
+        return self.head() + self.tail()
+
+    @abstractmethod
+    def render_page(self, page: PageContent, image: Image | None) -> str:
+        """It must show the page's problems, so that nothing goes missing unnoticed."""
+
+    def head(self) -> str:
+        return ""
+
+    def tail(self) -> str:
+        return "\n"
+
+
+class _RunningText(Format):
+    """A format that is the pages' text, with a note wherever something is missing or doubtful."""
+
+    def render_page(self, page: PageContent, image: Image | None = None) -> str:
+        place = self.source.name if page.number is None else f"page {page.number}"
+        parts = []
+        if self.page_markers and page.number is not None:
+            parts.append(self.note(place))
+        parts.append(self.body(page))
+        parts += [self.note(printable(f"lorgnette: {place}: {text}")) for text in page.problems]
+        return "\n\n".join(part for part in parts if part)
+
+    @abstractmethod
+    def body(self, page: PageContent) -> str: ...
+
+    def note(self, text: str) -> str:
+        return comment(text)
+
+
+class MarkdownFormat(_RunningText):
+    suffix = "md"
+    links_pictures = True
+
+    def body(self, page: PageContent) -> str:
+        return join_elements(page.body, render_markdown)
+
+
+class TextFormat(_RunningText):
+    suffix = "txt"
+
+    def body(self, page: PageContent) -> str:
+        return join_elements(page.body, render_text)
+
+    def note(self, text: str) -> str:
+        return f"[{text}]"
+
+
+class DocTagsFormat(_RunningText):
+    suffix = "doctags"
+
+    def body(self, page: PageContent) -> str:
+        fields = [element for element in page.elements if element.kind == "form_field"]
+        return page.raw + "".join(f"\n<text>{field.text}</text>" for field in fields)
+
+
+class JsonFormat(Format):
+    suffix = "json"
+    separator = ",\n"
+    links_pictures = True
+    _file_problems: tuple[str, ...] = ()
+
+    def render_page(self, page: PageContent, image: Image | None) -> str:
+        if page.number is None:
+            self._file_problems = page.problems
+            return ""
+        return json.dumps(to_json(page), ensure_ascii=False)
+
+    def head(self) -> str:
+        source = json.dumps(str(self.source))
+        return f'{{"version": {JSON_VERSION}, "source": {source}, "pages": [\n'
+
+    def tail(self) -> str:
+        return f'\n], "problems": {json.dumps(self._file_problems)}}}\n'
+
+
+class HtmlFormat(Format):
+    suffix = "html"
+    separator = "\n"
+    shows_page_images = True
+
+    def render_page(self, page: PageContent, image: Image | None) -> str:
+        return html.review_section(page.number, page.problems, image, page.elements)
+
+    def head(self) -> str:
+        return html.review_head(printable(self.source.name))
+
+
+FORMATS: dict[str, type[Format]] = {
+    "md": MarkdownFormat,
+    "json": JsonFormat,
+    "html": HtmlFormat,
+    "text": TextFormat,
+    "doctags": DocTagsFormat,
+}

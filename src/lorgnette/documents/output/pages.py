@@ -1,0 +1,44 @@
+"""Renders a page's content as the `Page` that Python callers get, and as its JSON object."""
+
+from dataclasses import asdict
+from typing import Any
+
+from lorgnette.documents.elements import Element, PageContent
+from lorgnette.documents.output.markdown import render_markdown
+from lorgnette.documents.output.text import join_elements, render_text
+from lorgnette.documents.page import Block, Page
+
+
+def to_page(content: PageContent) -> Page:
+    return Page(
+        source=content.source,
+        number=content.number,
+        markdown=join_elements(content.body, render_markdown),
+        text=join_elements(content.body, render_text),
+        blocks=tuple(map(_to_block, content.elements)),
+        problems=content.problems,
+        rotation=content.rotation,
+        raw=content.raw,
+    )
+
+
+def to_json(content: PageContent) -> dict[str, Any]:
+    """This is a released format, so keys may be added but not changed."""
+    page = to_page(content)
+    blocks = [asdict(block) for block in page.blocks]
+    for block in blocks:
+        if not block["cells"]:
+            del block["cells"]
+    return {
+        "page": page.number,
+        "problems": page.problems,
+        "rotation": page.rotation,
+        "markdown": page.markdown,
+        "blocks": blocks,
+    }
+
+
+def _to_block(element: Element) -> Block:
+    box = None if element.box is None else element.box[:]  # The slice is a plain tuple.
+    cells = element.cells if element.kind == "table" else ()
+    return Block(element.kind, render_markdown(element), render_text(element), box, cells)

@@ -1,0 +1,197 @@
+"""Reads many pages at once, on any engine.
+
+Rendering a page, cutting its tiles and checking its answer run on a small pool of threads, so the
+engine never waits for them. The command and Ray give the pipeline an engine in their own process
+(`local_engine.py`), and the server gives it the one that all its requests share.
+"""
+
+import logging
+import queue
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from lorgnette.core.errors import EngineError, InputError
+from lorgnette.core.lora_request import LoRARequest
+from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.sampling import SamplingParams
+from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.documents.reading.prepare import PreparedPage
+from lorgnette.documents.reading.reader import Question, Reading, read_page
+from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.documents.sources.source import Source
+from lorgnette.documents.transcript import Transcript
+from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.system.cores import usable_cores
+from lorgnette.system.panics import panics_as_errors
+
+if TYPE_CHECKING:  # These import torch, which a job whose inputs are all missing need not wait for.
+    from lorgnette.inputs.frontend import CheckedRequest, Frontend
+    from lorgnette.models.family import PageStyle
+
+log = logging.getLogger(__name__)
+
+# On a CPU, preparing takes about a twentieth of a page's time. So one thread serves four cores with
+# room to spare, and more than a few would only hold more pages in memory.
+_CORES_PER_THREAD = 4
+_MOST_THREADS = 4
+
+
+class PageTask(NamedTuple):
+    source: Source
+    number: int
+
+
+class PageResult(NamedTuple):
+    task: PageTask
+    transcript: Transcript
+
+
+PageResults = Generator[PageResult, None, None]
+
+
+class PageEngine(Protocol):
+    """What the pipeline needs of an engine."""
+
+    max_model_len: int
+
+    def has_room(self, open_pages: int) -> bool:
+        """Whether to start another page, beside those that are started and not yet finished."""
+
+    def submit(self, task: PageTask, request: "CheckedRequest") -> Future[RequestOutput]:
+        """Starts a request. This is called on the pool's threads."""
+
+    def step(self) -> bool:
+        """Does a little work on the calling thread. Returns False if there was none to do."""
+
+
+def preparing_threads() -> int:
+    return min(_MOST_THREADS, max(1, usable_cores() // _CORES_PER_THREAD))
+
+
+def page_style(frontend: "Frontend") -> "PageStyle":
+    if frontend.family.page is None:
+        raise InputError(
+            f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}."
+        )
+    return frontend.family.page
+
+
+def page_request(
+    frontend: "Frontend", question: Question, lora: LoRARequest | None = None
+) -> RawRequest:
+    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": question.image}]
+    if question.prompt:  # Some models are given the image alone.
+        content.append({"type": "text", "text": question.prompt})
+    logprobs = 0 if question.wants_logprobs else None
+    return RawRequest(
+        partial(frontend.plan_own_chat, [{"role": "user", "content": content}]),
+        SamplingParams(temperature=0, max_tokens=None, logprobs=logprobs),
+        lora,
+        draft=question.draft,
+        is_looping=question.is_looping,
+    )
+
+
+def failed_transcript(frontend: "Frontend", error: Exception) -> Transcript:
+    """Whatever goes wrong with a page costs only that page."""
+    cause = str(error)
+    if not isinstance(error, InputError):
+        log.error("A page failed.", exc_info=error)
+        cause = f"failed with {type(error).__name__}. The log has more"
+    return Transcript(page_style(frontend).markup, problems=(cause,), failed=True)
+
+
+@dataclass(frozen=True)
+class _OpenPage:
+    task: PageTask
+    reading: Reading
+
+
+class Pipeline:
+    def __init__(
+        self,
+        frontend: "Frontend",
+        engine: PageEngine,
+        loader: PageLoader,
+        prompt: str = "",
+        lora: LoRARequest | None = None,
+    ) -> None:
+        self._frontend = frontend
+        self._style = page_style(frontend)
+        self._engine = engine
+        self._loader = loader
+        self._prompt = prompt
+        self._lora = lora
+        self._pool = ThreadPoolExecutor(preparing_threads(), thread_name_prefix="lorgnette-pages")
+        # What the pool tells `transcribe`. None only wakes it, to give the engine a new request.
+        self._events: queue.SimpleQueue[PageResult | EngineError | None] = queue.SimpleQueue()
+
+    def transcribe(self, tasks: Iterable[PageTask | None]) -> PageResults:
+        """Yields each page once, as it finishes. Raises EngineError if the engine is lost.
+
+        Among `tasks`, None says that there is no task for now. It ends the iteration only if no
+        page is open either.
+        """
+        unstarted = iter(tasks)
+        open_pages = 0
+        while True:
+            while self._engine.has_room(open_pages):
+                task = next(unstarted, None)
+                if task is None:
+                    break
+                self._schedule(_OpenPage(task, self._read(task)), None)
+                open_pages += 1
+            if open_pages == 0:
+                return
+            is_working = self._engine.step()
+            try:
+                event = self._events.get(block=not is_working)
+            except queue.Empty:
+                continue
+            if isinstance(event, EngineError):
+                raise event
+            if event is not None:
+                open_pages -= 1
+                yield event
+
+    def close(self) -> None:
+        """Drops the open pages. It may be called from any thread, and does not wait."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._events.put(EngineError("The conversion was stopped."))
+
+    def _read(self, task: PageTask) -> Reading:
+        """This is a generator, so even its first lines run only once the pool advances it."""
+        image = self._loader.image(task.source, task.number, self._style.long_side)
+        text_layer = self._loader.text_layer(task.source, task.number)
+        return (yield from read_page(PreparedPage(image, text_layer), self._style, self._prompt))
+
+    def _schedule(self, page: _OpenPage, output: Future[RequestOutput] | None) -> None:
+        if output is not None and output.cancelled():
+            return
+        with suppress(RuntimeError):  # The pipeline has been closed.
+            self._pool.submit(self._advance, page, output)
+
+    def _advance(self, page: _OpenPage, output: Future[RequestOutput] | None) -> None:
+        """On the pool: takes a page from one answer to its next question, or to its end."""
+        try:
+            with panics_as_errors():
+                if output is None:
+                    question = next(page.reading)
+                else:
+                    question = page.reading.send(output.result().outputs[0])
+                raw = page_request(self._frontend, question, self._lora)
+                (request,) = self._frontend.prepare([raw], self._engine.max_model_len)
+                next_output = self._engine.submit(page.task, request)
+        except StopIteration as end:
+            self._events.put(PageResult(page.task, end.value))
+        except EngineError as error:
+            self._events.put(error)
+        except Exception as error:
+            self._events.put(PageResult(page.task, failed_transcript(self._frontend, error)))
+        else:
+            next_output.add_done_callback(partial(self._schedule, page))
+            self._events.put(None)

@@ -1,0 +1,165 @@
+"""The reasons to doubt a model's answer for a page. docs/convert.md lists them for users."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lorgnette.core.outputs import CompletionOutput
+from lorgnette.documents.elements import Element
+from lorgnette.documents.output.text import render_text
+from lorgnette.documents.reading import pixels
+from lorgnette.documents.reading.prepare import PreparedPage
+from lorgnette.documents.reading.words import count_letters, find_unmatched, split_words
+
+_COMPARE = "Compare it with the original"
+
+# What the answer lacks of the text layer. It is doubtful from this share and this many letters on.
+_MISSED_SHARE = 0.1
+_MISSED_LETTERS = 40
+_MISSED_LETTERS_OF_A_SHORT_PAGE = 10  # These suffice if they are half of the page.
+_LARGEST_PICTURE = 0.5  # of the page's area
+_PICTURE_MARGIN = 0.01  # of the page's sides
+
+# What the answer adds to the text layer.
+_ADDED_PASSAGE_SHARE = 0.6
+_ADDED_LETTERS = 25
+_QUOTED_WORDS = 6
+_QUOTED_CHARACTERS = 80
+
+# Without a text layer, the answer's letters are held against the glyphs that the ink suggests.
+_FEWEST_LETTERS_PER_GLYPH = 0.3
+_FEWEST_LETTERS_SLACK = 30
+_MOST_LETTERS_PER_GLYPH = 2.5
+_MOST_LETTERS_SLACK = 8
+_UNREAD_SHARE = 0.05  # of the glyphs; a good answer's boxes leave out less than 0.01
+_FEWEST_GLYPHS = (
+    500  # A sparser page counts as this full, or one stray mark would be a large share.
+)
+
+_SHORTEST_TELLING_VALUE = 4  # letters of a form's value
+
+
+class Doubt(NamedTuple):
+    message: str
+    cost: float  # roughly the share of the page that is wrong, by which attempts are ranked
+
+
+def doubts_about_ending(answer: CompletionOutput) -> Iterator[Doubt]:
+    if answer.finish_reason == "repetition":
+        message = (
+            "the model repeated itself and was stopped, so the rest of the page may be missing"
+        )
+        yield Doubt(message, 0.5)
+    elif answer.finish_reason == "length":
+        tokens = len(answer.token_ids)
+        yield Doubt(f"cut off at the model's limit, after {tokens} tokens. {_COMPARE}", 0.4)
+    elif answer.finish_reason != "stop":
+        yield Doubt(f"the model failed on it ({answer.finish_reason})", 10)
+
+
+def doubts_about_content(
+    page: PreparedPage, rotation: int, elements: Sequence[Element]
+) -> Iterator[Doubt]:
+    for doubt in _missing_text(page, rotation, elements), _added_text(page, elements):
+        if doubt is not None:
+            yield doubt
+
+
+def doubts_about_confidence(
+    answers: Sequence[CompletionOutput], elements: Sequence[Element], unsure_logprob: float
+) -> Iterator[Doubt]:
+    """Finds nothing unless the answers were asked for their logprobs."""
+    tokens = sum(len(answer.token_ids) for answer in answers)
+    mean_logprob = sum(answer.cumulative_logprob or 0 for answer in answers) / max(1, tokens)
+    if mean_logprob < unsure_logprob and _written_words(elements):
+        message = "the model was unsure of it, so it may be upside down or illegible"
+        yield Doubt(message, min(1, -mean_logprob))
+
+
+def overlooked_fields(
+    page: PreparedPage, elements: Sequence[Element]
+) -> tuple[tuple[str, str], ...]:
+    """The name and value of each field of a form that the answer does not surely hold."""
+    written = f" {' '.join(_written_words(elements))} "
+    overlooked = []
+    for name, value, _ in page.fields:
+        words = split_words(value)
+        # A short value, or a tick, proves nothing by appearing somewhere on the page.
+        is_telling = count_letters(words) >= _SHORTEST_TELLING_VALUE and not value.startswith("[x]")
+        if not is_telling or f" {' '.join(words)} " not in written:
+            overlooked.append((name, value))
+    return tuple(overlooked)
+
+
+def _written_words(elements: Sequence[Element]) -> list[str]:
+    return split_words(" ".join(map(render_text, elements)))
+
+
+def _missing_text(page: PreparedPage, rotation: int, elements: Sequence[Element]) -> Doubt | None:
+    written = _written_words(elements)
+    if not elements:
+        return Doubt(f"has ink, but the model wrote nothing. {_COMPARE}", 2)
+    if not written and not page.layer_words and page.ink.has_lines:
+        return Doubt(f"has lines of text, but the model saw only a picture. {_COMPARE}", 1)
+    doubt = _missing_from_text_layer(page, rotation, elements, written)
+    if doubt is not None or page.layer_covers_page:
+        return doubt
+
+    letters = count_letters(written)
+    fewest_letters = _FEWEST_LETTERS_PER_GLYPH * page.ink.glyphs - _FEWEST_LETTERS_SLACK
+    if page.ink.rotation_is_sure and letters < fewest_letters:
+        message = f"has far less text than its ink suggests. {_COMPARE}"
+        return Doubt(message, 1 - letters / page.ink.glyphs)
+
+    boxes = [element.box for element in elements if element.box is not None]
+    if page.ink.has_lines and len(boxes) == len(elements):
+        unread_glyphs = pixels.glyphs_outside(page.strokes(rotation), boxes)
+        share = unread_glyphs / max(page.ink.glyphs, _FEWEST_GLYPHS)
+        if share > _UNREAD_SHARE:
+            return Doubt(
+                f"has about {share:.0%} of its text outside all that the model read", share
+            )
+    return None
+
+
+def _missing_from_text_layer(
+    page: PreparedPage, rotation: int, elements: Sequence[Element], written: list[str]
+) -> Doubt | None:
+    # A model rightly leaves out the labels of a chart, but not a page that it takes for a picture.
+    pictures = []
+    for element in elements:
+        box = element.box
+        if element.kind == "picture" and box and box.width * box.height < _LARGEST_PICTURE:
+            pictures.append(box.grown(_PICTURE_MARGIN))
+    wanted: list[str] = []
+    heights: list[float] = []
+    for displayed_word in page.text_layer.words:
+        text, x, y = displayed_word.rotated(rotation)
+        if not any(picture.contains(x, y) for picture in pictures):
+            words = split_words(text)
+            wanted += words
+            heights += [y] * len(words)
+
+    missed = find_unmatched(wanted, written)
+    least_letters = _MISSED_LETTERS if missed.share < 0.5 else _MISSED_LETTERS_OF_A_SHORT_PAGE
+    if missed.share < _MISSED_SHARE or missed.letters < least_letters:
+        return None
+    # This names a place and quotes nothing: the model may have missed the words because they are
+    # blacked out or invisible.
+    place = f"{heights[missed.passage_start]:.0%} of the way down the page"
+    return Doubt(f"lacks {missed.share:.0%} of the PDF's own text, as at {place}", missed.share)
+
+
+def _added_text(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None:
+    # A formula's LaTeX is neither in the text layer nor in the ink.
+    prose = _written_words([element for element in elements if element.kind != "formula"])
+    if not page.layer_covers_page:
+        if count_letters(prose) > _MOST_LETTERS_PER_GLYPH * page.ink.glyphs + _MOST_LETTERS_SLACK:
+            return Doubt("has far more text than its ink suggests, so some may be invented", 1)
+        return None
+    field_words = split_words(" ".join(f"{field.name} {field.value}" for field in page.fields))
+    added = find_unmatched(prose, page.layer_words + field_words)
+    if added.passage_share < _ADDED_PASSAGE_SHARE or added.letters < _ADDED_LETTERS:
+        return None
+    # These are the model's words, so they can be quoted.
+    start = " ".join(prose[added.passage_start :][:_QUOTED_WORDS])[:_QUOTED_CHARACTERS]
+    return Doubt(f"has a passage that the PDF's own text lacks, starting {start!r}", added.share)

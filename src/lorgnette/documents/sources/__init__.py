@@ -1,0 +1,1 @@
+"""Input files as numbered pages, each with its pixels and perhaps a text layer."""

@@ -1,0 +1,92 @@
+"""Reads PDFs through child processes, since pdfium is not thread-safe and can crash or hang."""
+
+import math
+import queue
+from pathlib import Path
+from typing import Self
+
+from PIL import Image
+
+from lorgnette.core.errors import InputError, OptionError
+from lorgnette.core.limits import Limits
+from lorgnette.documents.elements import Box
+from lorgnette.documents.sources.text_layer import FormField, LayerWord, TextLayer
+from lorgnette.system.channel import PAYLOAD
+from lorgnette.system.worker import Json, RestartingWorker, WorkerError, WorkerTimeoutError
+
+DPI = 144
+# In pixels. The model scales a larger page down to this anyway, and a poster would take gigabytes.
+MAX_SIDE = 2048
+
+
+class PdfReader:
+    """Pages count from 0. A failure raises InputError, and costs only that call.
+
+    Up to `processes` threads are served at once, and further ones wait.
+    """
+
+    def __init__(
+        self, timeout: float = Limits.render_seconds, password: str = "", processes: int = 1
+    ) -> None:
+        self.timeout = timeout
+        self._password = password
+        self._closed = False
+        module = "lorgnette.documents.sources.pdf_worker"
+        self.workers = [RestartingWorker(module) for _ in range(processes)]
+        # This is a stack, so that a process is started only when the others are busy.
+        self._idle: queue.LifoQueue[RestartingWorker] = queue.LifoQueue()
+        for worker in self.workers:
+            self._idle.put(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Ends the processes, which also fails the calls that other threads are making."""
+        self._closed = True
+        for worker in self.workers:
+            worker.close()
+
+    def count_pages(self, path: Path) -> int:
+        return int(self._call(path, {"want": "count"})["count"])
+
+    def text_layer(self, path: Path, index: int) -> TextLayer:
+        reply = self._call(path, {"want": "text_layer", "index": index})
+        words = [LayerWord(*word) for word in reply["words"]]
+        fields = [FormField(name, value, Box(*box)) for name, value, box in reply["fields"]]
+        return TextLayer(words, reply["rotation"], fields)
+
+    def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
+        """Renders at `DPI` within `MAX_SIDE`, or with exactly `long_side` pixels."""
+        request = {"want": "pixels", "index": index, "dpi": DPI, "max_side": MAX_SIDE}
+        if long_side is not None:
+            request |= {"dpi": math.inf, "max_side": long_side}
+        reply = self._call(path, request)
+        size = (reply["width"], reply["height"])
+        return Image.frombytes("RGB", size, reply[PAYLOAD], "raw", "RGB", reply["stride"])
+
+    def _call(self, path: Path, request: Json) -> Json:
+        request |= {"path": str(path.absolute()), "password": self._password}
+        worker = self._idle.get()
+        try:
+            reply = worker.call(request, self.timeout)
+        except WorkerError as error:
+            if self._closed:
+                raise InputError("the conversion was stopped") from None
+            cause = "crashed"
+            if isinstance(error, WorkerTimeoutError):
+                cause = f"took more than {self.timeout:g} s"
+            raise InputError(
+                f"the PDF renderer {cause} on it. Export it again, or as an image"
+            ) from None
+        finally:
+            self._idle.put(worker)
+        if reply.get("locked") and self._password:
+            raise OptionError("the password does not open this PDF. Check {option}", "password")
+        if reply.get("locked"):
+            raise OptionError(
+                "the PDF is locked with a password. Give it with {option}", "password"
+            )
+        if "error" in reply:
+            raise InputError(reply["error"])
+        return reply

@@ -1,0 +1,122 @@
+"""The process that holds pdfium, and answers the calls of `pdf.py`."""
+
+import io
+from typing import TYPE_CHECKING
+
+import pypdfium2 as pdfium
+import pypdfium2.raw as raw
+
+from lorgnette.documents.sources.pdfium_text import read_fields, read_words
+from lorgnette.documents.sources.stamp import FileStamp
+from lorgnette.system.channel import PAYLOAD
+from lorgnette.system.child import Json, Parent, answer_calls
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_POINTS_PER_INCH = 72
+# pdfium keeps all that it has read of a file, every scan included, until the file is closed. So a
+# file is opened anew after this many bytes.
+_REOPEN_BYTES = 16 << 20
+_CAUSES = {
+    raw.FPDF_ERR_SECURITY: (
+        "the PDF is encrypted in a way that pdfium cannot open. Save an unlocked copy"
+    ),
+    raw.FPDF_ERR_FORMAT: "the PDF is damaged or cut short. Download or export it again",
+}
+
+
+def main(parent: Parent) -> None:
+    answer_calls(parent, lambda _: _Renderer().answer)
+
+
+class _CountingFile(io.BufferedReader):
+    bytes_read = 0
+
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        count = super().readinto(buffer)
+        self.bytes_read += count
+        return count
+
+
+class _OpenPdf:
+    def __init__(self, file: _CountingFile, password: str) -> None:
+        self.file = file
+        self.stamp = FileStamp.of(file.fileno())
+        self.pages_served = 0
+        try:
+            self.document = pdfium.PdfDocument(file)
+        except pdfium.PdfiumError as error:
+            # The password comes second, because a PDF that needs none refuses a wrong one.
+            if not password or error.err_code != raw.FPDF_ERR_PASSWORD:
+                raise
+            self.document = pdfium.PdfDocument(file, password=password)
+        self.document.init_forms()  # Without this, the values of a filled form are not drawn.
+
+    def load_page(self, index: int) -> pdfium.PdfPage:
+        page = self.document[index]
+        if self.pages_served == 0:
+            # Opening the file anew would read its tables again, so they do not count.
+            self.file.bytes_read = 0
+        self.pages_served += 1
+        return page
+
+    def close(self) -> None:
+        self.document.close()
+        self.file.close()
+
+
+class _Renderer:
+    """Keeps the last file open, since pages are asked for one file after another."""
+
+    def __init__(self) -> None:
+        self._pdf: _OpenPdf | None = None
+
+    def answer(self, request: Json) -> Json:
+        try:
+            return self._answer(request)
+        except Exception as error:
+            code = getattr(error, "err_code", None)
+            if code == raw.FPDF_ERR_PASSWORD:
+                return {"locked": True}
+            cause = error.strerror if isinstance(error, OSError) else error
+            return {"error": _CAUSES.get(code, f"pdfium cannot read it ({cause})")}
+
+    def _answer(self, request: Json) -> Json:
+        pdf = self._open(request["path"], request["password"])
+        if request["want"] == "count":
+            return {"count": len(pdf.document)}
+        page = pdf.load_page(request["index"])
+        try:
+            if request["want"] == "text_layer":
+                words, rotation = read_words(page)
+                fields = read_fields(page, pdf.document.formenv)
+                return {"words": words, "rotation": rotation, "fields": fields}
+            return _render(page, request["dpi"], request["max_side"])
+        finally:
+            page.close()
+
+    def _open(self, path: str, password: str) -> _OpenPdf:
+        file = _CountingFile(io.FileIO(path))
+        if self._pdf is not None:
+            is_same_file = self._pdf.stamp == FileStamp.of(file.fileno())
+            if is_same_file and self._pdf.file.bytes_read < _REOPEN_BYTES:
+                file.close()
+                return self._pdf
+            self._pdf.close()
+            self._pdf = None
+        self._pdf = _OpenPdf(file, password)
+        return self._pdf
+
+
+def _render(page: pdfium.PdfPage, dpi: float, max_side: int) -> Json:
+    # pdfium rounds sizes up, so this aims just short of the limit.
+    largest_scale = (max_side - 0.01) / max(page.get_size())
+    scale = min(dpi / _POINTS_PER_INCH, largest_scale)
+    bitmap = page.render(scale=scale, rev_byteorder=True, force_bitmap_format=raw.FPDFBitmap_BGR)
+    return {
+        "width": bitmap.width,
+        "height": bitmap.height,
+        "stride": bitmap.stride,
+        PAYLOAD: bytes(bitmap.buffer),
+    }

@@ -1,0 +1,25 @@
+"""What a caller hands to `Frontend.prepare`. Unlike the frontend, this imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lorgnette.core.lora_request import LoRARequest
+from lorgnette.core.request import LoopCheck
+from lorgnette.core.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from lorgnette.inputs.prompts import PlannedPrompt
+
+
+@dataclass(frozen=True)
+class RawRequest:
+    """What a caller asks for. None of it has been checked."""
+
+    plan_prompt: Callable[[], "PlannedPrompt"]  # calls a method of `Frontend.reader`
+    params: SamplingParams | None = None  # None asks for the model's defaults
+    lora: LoRARequest | None = None
+    # If True, max_tokens shrinks to fit the context, where otherwise the request would be refused.
+    max_tokens_is_default: bool = False
+    draft: str = ""
+    is_looping: LoopCheck | None = None
