@@ -9,19 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from lorgnette.documents.doctags import plain_text
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.selection import Selection
-
 import lorgnette
 from benchmarks import checks
 from benchmarks.convert import measure
 from benchmarks.job import Job, Run
-from benchmarks.scoring import words
+from benchmarks.scoring import plain_text, words
 from benchmarks.tables import number, table
 from lorgnette.core.errors import InputError
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.sources import inspect
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.selection import Selection
+from lorgnette.documents.sources.source import open_source
 from lorgnette.system.cores import usable_cores
 
 Key = tuple[Path, int]
@@ -46,7 +44,7 @@ def text_layers(inputs: Sequence[Path]) -> dict[Key, str]:
     layers = {}
     with PdfReader() as pdfs:
         for path in dict.fromkeys(file.absolute() for file in files):
-            source = inspect(path, Selection(), pdfs)
+            source = open_source(path, Selection(), pdfs)
             if source.problem:
                 print(f"Not read: {path}: {source.problem}")
             for page in source.pages:
@@ -73,7 +71,7 @@ def run_peer(keys: Sequence[Key], model: str) -> Run:
     with tempfile.TemporaryDirectory() as scratch, PdfReader() as pdfs:
         images = [f"{scratch}/{index}.png" for index in range(len(keys))]
         for (path, page), image in zip(keys, images, strict=True):
-            inspect(path, Selection(), pdfs).image(page, pdfs).save(image, compress_level=1)
+            open_source(path, Selection(), pdfs).image(page, pdfs).save(image, compress_level=1)
         return measure(
             Job("transformers", model, images, usable_cores(), None, [], 1),
             Path(scratch, "run.json"),

@@ -11,7 +11,7 @@ from benchmarks.job import PROMPT, Answer, Job, Run
 from benchmarks.machine import peak_bytes
 from lorgnette.core.request import Request
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.documents.job import engine_args
+from lorgnette.documents.options import engine_args
 from lorgnette.documents.reading import page_job, page_style
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.inputs.media.images import open_image

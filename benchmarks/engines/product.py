@@ -7,8 +7,6 @@ from unittest.mock import patch
 
 import torch
 from lorgnette.documents.batch import transcribe
-from lorgnette.documents.pdf import PdfReader
-from lorgnette.documents.selection import Selection
 
 from benchmarks.engines.lorgnette import load
 from benchmarks.job import PROMPT, TEXT, TEXT_CONTEXT, TEXT_TOKENS, TRIALS, Answer, Job, Run
@@ -17,7 +15,9 @@ from benchmarks.machine import peak_bytes
 from lorgnette import LLM, SamplingParams
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
-from lorgnette.documents.sources import inspect
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.selection import Selection
+from lorgnette.documents.sources.source import open_source
 
 
 def run(job: Job) -> Run:
@@ -54,7 +54,7 @@ def _pages(job: Job) -> Run:
 
     loaded = perf_counter()
     with PdfReader() as pdfs, patch.multiple(engine, step=recorded, add=shortened):
-        sources = [inspect(Path(path), Selection(), pdfs) for path in job.images]
+        sources = [open_source(Path(path), Selection(), pdfs) for path in job.images]
         tasks = [(source, number) for source in sources for number in source.pages]
         # A caller's own prompt turns off the retries, which every shortened page would get.
         found = dict(transcribe(runtime, tasks, pdfs, PROMPT if job.max_tokens else ""))

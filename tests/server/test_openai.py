@@ -515,7 +515,11 @@ def test_convert_equals_the_command(server, tiny_vlm, loras, files, capsys, name
     )
     first, *events = (json.loads(line.removeprefix("data: ")) for line in lines)
     assert (first, done) == ({"type": "document", "model": model, "pages": pages}, "data: [DONE]")
-    assert [each for each in events if each["type"] == "page"] == [
+    page_events = [each for each in events if each["type"] == "page"]
+    pieces = [event.pop("markdown_with_problems") for event in page_events]
+    assert "\n\n".join(pieces) + "\n" == whole["markdown"]
+    assert all(event.pop("html").startswith("<") for event in page_events)
+    assert page_events == [
         {"type": "page"} | each for each in whole["pages"]
     ]
     assert sorted(each["page"] for each in events if each["type"] == "image") == pages

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from html import escape
 from pathlib import Path
 
 import pytest
@@ -137,11 +138,20 @@ def test_answers_are_those_of_the_api(page, server, prompt):
 def test_hostile_output_and_file_names_stay_text(page):
     name, rows = (
         HOSTILE[1],
-        "".join(f"<tr><td onclick='window.ran = true'>{text}</td></tr>" for text in HOSTILE),
+        "".join(
+            f"<tr><td onclick='window.ran = true'>{escape(text)}</td></tr>" for text in HOSTILE
+        ),
     )
     forms = ["{}", "# {}", "- **{}**", "| a |\n|---|\n| {} |", "```\n{}\n```"]
     parts = [form.format(text) for form in forms for text in HOSTILE]
-    answer = show(page, "\n\n".join([*parts, f"<table>{rows}</table>"]), HOSTILE, name)
+    answer = show(
+        page,
+        "\n\n".join(
+            [*parts, f"<table>{rows}</table>", f"<table><tr><td>{HOSTILE[0]}{HOSTILE[1]}</table>"]
+        ),
+        HOSTILE,
+        name,
+    )
     for text in HOSTILE:
         assert answer.text_content().count(text) == len(forms) + 1
         expect(page.locator(".problem")).to_contain_text(text)

@@ -22,6 +22,7 @@ _PREVIEW_SIDE = 1400  # pixels
 _PREVIEW_QUALITY = 80
 _HEADING_OFFSET = 2  # <h1> and <h2> are taken by the file's name and the page's number.
 _INLINE_LATEX = re.compile(INLINE_LATEX)
+_LINE_BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
 _REVIEW_HEAD = """<!doctype html>
 <meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
@@ -36,6 +37,8 @@ table { border-collapse: collapse; margin: 1em 0 }
 td, th { border: 1px solid #bbb; padding: 0.2em 0.5em }
 pre { white-space: pre-wrap; background: #f3f3f3; padding: 0.5em }
 .aside { color: #777 }
+.right { text-align: right }
+.center { text-align: center }
 .problem { background: #fde7c8; padding: 0.5em }
 @media (max-width: 50rem) { section { display: block } img { position: static } }
 </style>
@@ -53,9 +56,21 @@ def _keep_latex(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _keep_line_break(state: StateInline, silent: bool) -> bool:
+    """A rule for markdown-it. <br> is the only way to break a line in a table of pipes."""
+    tag = _LINE_BREAK.match(state.src, state.pos, state.posMax)
+    if tag is None:
+        return False
+    if not silent:
+        state.push("hardbreak", "br", 0)
+    state.pos = tag.end()
+    return True
+
+
 _MARKDOWN = MarkdownIt(options_update={"html": False})
 _MARKDOWN.enable("table").disable(["image", "link", "autolink"])
 _MARKDOWN.inline.ruler.after("text", "latex", _keep_latex)
+_MARKDOWN.inline.ruler.after("text", "line_break", _keep_line_break)
 
 
 def render_html(elements: Iterable[Element]) -> str:
@@ -103,7 +118,9 @@ def _list_tag(element: Element) -> str:
 def _element(element: Element) -> str:
     text = escape(element.text)
     if element.kind == "table":
-        return _table(element.cells)
+        # A model's table of pipes keeps its styles. Its HTML is never passed on, only its cells.
+        html = _from_markdown(element.models_markdown)
+        return html if html.startswith("<table>") else _table(element.cells)
     if element.cells:
         return f"{_table(element.cells)}<p>{escape(element.text_outside_cells)}</p>\n"
     if element.kind == "picture" or element.models_markdown == PICTURE_MARK:
@@ -125,11 +142,13 @@ def _element(element: Element) -> str:
 
 
 def _from_markdown(markdown: str) -> str:
-    # markdown-it has escaped every "<" of the text, so this finds only its own tags.
     def lower_heading(tag: re.Match[str]) -> str:
         return f"<{tag['slash']}{_heading_tag(int(tag['level']))}>"
 
-    return re.sub(r"<(?P<slash>/?)h(?P<level>[1-6])>", lower_heading, _MARKDOWN.render(markdown))
+    # markdown-it has escaped every "<" of the text, so these patterns find only its own tags.
+    html = re.sub(r"<(?P<slash>/?)h(?P<level>[1-6])>", lower_heading, _MARKDOWN.render(markdown))
+    # The web page's security policy forbids style attributes.
+    return re.sub(r'(<t[dh]) style="text-align:', r'\1 class="', html)
 
 
 def _heading_tag(level: int) -> str:
