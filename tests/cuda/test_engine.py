@@ -1,6 +1,7 @@
 """The whole engine on CUDA, against the float32 reference."""
 
 import gc
+import math
 import weakref
 from dataclasses import replace
 
@@ -20,9 +21,8 @@ ON_GPU = EXACT | {"device": "cuda"}
 
 @pytest.fixture(scope="module")
 def exact(tiny_vlm):
-    return start(
-        tiny_vlm, **EXACT, enforce_eager=True
-    )  # or a stale buffer would mislead both sides
+    # It captures nothing, or a stale buffer could mislead both sides alike.
+    return start(tiny_vlm, **EXACT, enforce_eager=True)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,8 @@ def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mi
 
 
 def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, every_form):
-    llm, (a, b, c, d, *_) = start(tiny_vlm, **ON_GPU, max_loras=3), every_form
+    llm = start(tiny_vlm, **ON_GPU, max_loras=3)
+    a, b, c, d = every_form[:4]
     captured = []
     for loras in [None, a, b, c], [c, None, a], [b, d, a], [a], [None], [d, a, b]:
         asked = [(lora, []) for lora in loras]
@@ -79,12 +80,29 @@ def test_enforce_eager_captures_nothing(gpu, tiny_lm):
 
 @pytest.mark.slow_without_gpu
 def test_a_graph_does_not_keep_an_evicted_adapter(gpu, tiny_vlm, every_form):
-    llm, held = start(tiny_vlm, **ON_GPU, max_loras=1, max_cpu_loras=1), []
+    llm = start(tiny_vlm, **ON_GPU, max_loras=1, max_cpu_loras=1)
+    held = []
     for lora in every_form[:2]:
         logprobs(llm, [(lora, []), (None, [])])
         held.append(weakref.ref(next(iter(llm._engine.adapters.held))))
     gc.collect()
     assert [bool(adapter()) for adapter in held] == [False, True]
+
+
+def record_passes(monkeypatch, tiles_per_pass, tiles_that_fit=math.inf):
+    """Returns a list that receives the number of tiles in each pass of the tower."""
+    passes = []
+    encode = idefics3._Vision.encode
+
+    def record_and_encode(vision, tiles, routing):
+        passes.append(len(tiles))
+        if len(tiles) > tiles_that_fit:
+            raise torch.OutOfMemoryError
+        return encode(vision, tiles, routing)
+
+    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS_PER_PASS", tiles_per_pass * 64 * 64)
+    monkeypatch.setattr(idefics3._Vision, "encode", record_and_encode)
+    return passes
 
 
 @pytest.mark.parametrize(("room", "passes"), [(100, [6, 3]), (4, [4, 3, 2])])
@@ -94,11 +112,8 @@ def test_tiles_of_one_adapter_are_encoded_together(
     asked = [
         (lora, [picture(50, 20, seed)]) for seed, lora in enumerate([None, every_form[0], None])
     ]
-    expected, seen, encode = logprobs(exact, asked), [], idefics3._Vision.encode
-    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS_PER_PASS", room * 64 * 64)
-    monkeypatch.setattr(
-        idefics3._Vision, "encode", lambda *each: seen.append(len(each[1])) or encode(*each)
-    )
+    expected = logprobs(exact, asked)
+    seen = record_passes(monkeypatch, tiles_per_pass=room)
     llm = start(tiny_vlm, **ON_GPU)
     assert_near(logprobs(llm, asked), expected, 1e-4)
     assert seen == passes
@@ -107,25 +122,27 @@ def test_tiles_of_one_adapter_are_encoded_together(
 
 def test_a_pass_that_runs_out_of_memory_fails_no_request(gpu, tiny_vlm, exact, monkeypatch):
     asked = [(None, [picture(50, 20, seed)]) for seed in range(4)]
-    expected, seen, encode = logprobs(exact, asked), [], idefics3._Vision.encode
-
-    def small(vision, tiles, routing):
-        seen.append(len(tiles))
-        if len(tiles) > 6:
-            raise torch.OutOfMemoryError
-        return encode(vision, tiles, routing)
-
-    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS_PER_PASS", 12 * 64 * 64)
-    monkeypatch.setattr(idefics3._Vision, "encode", small)
+    expected = logprobs(exact, asked)
+    seen = record_passes(monkeypatch, tiles_per_pass=12, tiles_that_fit=6)
     assert_near(logprobs(start(tiny_vlm, **ON_GPU), asked), expected, 1e-4)
     assert seen == [12, 1, 1, 1, 6, 3]
 
 
 def test_embeddings_come_back_to_the_cpu_and_stand_for_their_image(gpu, tiny_vlm, exact):
-    llm, image = start(tiny_vlm, **ON_GPU), picture(50, 20)
+    llm = start(tiny_vlm, **ON_GPU)
+    image = picture(50, 20)
     (embeddings,) = llm.encode_images([image])
     assert embeddings.tensor.device.type == "cpu"
     assert_near(logprobs(llm, [(None, [embeddings])]), logprobs(exact, [(None, [image])]), 1e-4)
+
+
+def texts_and_ranks(output):
+    """Returns what must be equal on both devices, which the logprobs' last digits need not be."""
+    steps = output.prompt_logprobs[1:] if output.prompt_logprobs else []
+    for choice in output.outputs:
+        steps += choice.logprobs or []
+    ranks = [[(token, entry.rank) for token, entry in step.items()] for step in steps]
+    return [choice.text for choice in output.outputs], ranks
 
 
 def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
@@ -142,20 +159,9 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
     ]
     llm = start(tiny_lm, **ON_GPU, speculative_config={"num_speculative_tokens": 4})
     prompts = ["aaaaaaaa", "abababba", "abababab", "the end"]
-    found, expected = (
-        each.generate(prompts, params, use_tqdm=False) for each in (llm, start(tiny_lm, **EXACT))
-    )
-
-    def told(output):
-        scores = [
-            *(output.prompt_logprobs or [None])[1:],
-            *(s for c in output.outputs for s in c.logprobs or ()),
-        ]
-        return [c.text for c in output.outputs], [
-            [(t, s.rank) for t, s in each.items()] for each in scores
-        ]
-
-    assert list(map(told, found)) == list(map(told, expected))
+    actual = llm.generate(prompts, params, use_tqdm=False)
+    expected = start(tiny_lm, **EXACT).generate(prompts, params, use_tqdm=False)
+    assert list(map(texts_and_ranks, actual)) == list(map(texts_and_ranks, expected))
     metrics = llm._engine.metrics()
     assert 0 < metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
 
@@ -172,10 +178,23 @@ def test_logits_stay_on_the_device(fake_cuda, tiny_lm):
 
 def test_nan_fails_its_request_alone(gpu, tiny_lm):
     llm = start(tiny_lm, **ON_GPU)
-    llm._engine.model.decoder.embedding.base.weight[
-        llm._frontend.family.checkpoint.token_id("~")
-    ] = torch.nan
+    embeddings = llm._engine.model.decoder.embedding.base.weight
+    embeddings[llm._frontend.family.checkpoint.token_id("~")] = torch.nan
     outputs = llm.generate(["~", "a"], replace(FORCED, logprobs=None), use_tqdm=False)
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+
+
+def test_a_panic_in_planning_one_row_fails_its_request_alone(gpu, tiny_lm, monkeypatch):
+    class Panic(BaseException):
+        """Like the error for a panic in Rust, this is no Exception."""
+
+    def panic(*_):
+        raise Panic
+
+    monkeypatch.setattr("lorgnette.engine.sampling.bad_words.BadWordTrie.banned_after", panic)
+    good = replace(FORCED, logprobs=None)
+    bad = replace(good, bad_words=["x"])
+    outputs = start(tiny_lm, **ON_GPU).generate(["a", "b"], [bad, good], use_tqdm=False)
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
 
@@ -198,20 +217,19 @@ def test_a_second_gpu(tiny_vlm, exact, mixed):
 
 
 def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
-    total, engines = (
-        torch.cuda.mem_get_info(0)[1],
-        [],
-    )  # an earlier engine's memory is no part of a later one's share
+    _, total = torch.cuda.mem_get_info(0)
+    # The engines are kept alive, to show that one's memory is no part of a later one's share.
+    engines = []
 
     def cache_bytes(gibibytes, **options):
         share = gibibytes * 2**30 / total
         engines.append(LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._engine)
-        return engines[-1].scheduler.pool.size * 16 * 2 * 2 * 48 * 2
+        return engines[-1].scheduler.pool.num_blocks * 16 * 2 * 2 * 48 * 2
 
-    smaller, larger = cache_bytes(2.75), cache_bytes(3)
-    assert smaller == pytest.approx(2**28, rel=0.15) and larger - smaller == pytest.approx(
-        2**28, rel=0.1
-    )
+    smaller = cache_bytes(2.75)
+    larger = cache_bytes(3)
+    assert smaller == pytest.approx(2**28, rel=0.15)
+    assert larger - smaller == pytest.approx(2**28, rel=0.1)
     with pytest.raises(
         ValueError, match=r"room for the keys and values of 0 tokens.*Raise gpu_memory_utilization"
     ):

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from lorgnette import SamplingParams
-from lorgnette.engine.device_sampler import draw_rows
-from lorgnette.engine.sampler import Draw, Sampler, logprobs_of
+from lorgnette.engine.sampling.cpu import compute_logprobs, sample_row
+from lorgnette.engine.sampling.gpu import sample_rows
+from lorgnette.engine.sampling.plan import RowPlan
+from lorgnette.engine.sampling.planner import Planner, SamplingRules
 from tiny import make_tokenizer
 
-TOKENIZER, SIZE = make_tokenizer().backend_tokenizer, 264
+TOKENIZER = make_tokenizer().backend_tokenizer
+SIZE = 264
 CHOICES = {
     "temperature": [0, 0.3, 1, 2],
     "top_k": [0, 1, 7, 1000],
@@ -26,58 +29,55 @@ CHOICES = {
 }
 
 
-def on_device(logits):
-    return logits.to(torch.device("cuda", 0))
+def sample_on_gpu(logits, plans):
+    return sample_rows(logits.to(torch.device("cuda", 0)), plans)
+
+
+def planner_for(params, seed=0):
+    bad_words = [tuple(TOKENIZER.encode(word).ids) for word in params.bad_words]
+    rules = SamplingRules(params, [2, 4], vocab_size=SIZE, eos_ids=[1], bad_words=bad_words)
+    return Planner(rules, seed=seed, index=0)
+
+
+def ranks_and_texts(logprobs):
+    return [(token, entry.rank, entry.decoded_token) for token, entry in logprobs.items()]
 
 
 @pytest.mark.parametrize(
     "varied", [["temperature"], ["temperature", "top_k", "top_p", "min_p"], list(CHOICES)]
 )
 def test_a_batch_of_mixed_settings(gpu, varied):
-    chance, logits = random.Random(0), (torch.randn(128, SIZE) * 8).round() / 4  # with many ties
+    rng = random.Random(0)
+    logits = (torch.randn(128, SIZE) * 8).round() / 4  # with many ties
     logits[:, :8] += 4
-    draws, expected = [], []
+    plans = []
+    expected = []
     for seed, row in enumerate(logits):
-        params = SamplingParams(**{name: chance.choice(CHOICES[name]) for name in varied})
-        answer, cut = (
-            [chance.randrange(8) for _ in range(chance.randrange(12))],
-            chance.randrange(12),
-        )
-        ours, theirs = (
-            Sampler(
-                params,
-                [2, 4],
-                seed=seed,
-                index=0,
-                stop_ids=[1],
-                bad_words=[tuple(TOKENIZER.encode(word).ids) for word in params.bad_words],
-            )
-            for _ in "12"
-        )
-        draws.append(ours.plan(SIZE, answer[:cut], answer[cut:]))
-        expected.append(theirs.sample(row.numpy(), answer))
-    assert [each.token for each in draw_rows(on_device(logits), draws)] == expected
+        params = SamplingParams(**{name: rng.choice(CHOICES[name]) for name in varied})
+        answer = [rng.randrange(8) for _ in range(rng.randrange(12))]
+        # For the GPU, the answer's last tokens are still drafts.
+        cut = rng.randrange(12)
+        plans.append(planner_for(params, seed).plan(answer[:cut], drafts=answer[cut:]))
+        expected.append(sample_row(row.numpy(), planner_for(params, seed).plan(answer)).token_id)
+    assert [sampled.token_id for sampled in sample_on_gpu(logits, plans)] == expected
     assert expected != logits.argmax(1).tolist()
 
 
 def test_logprobs_are_the_models_own(gpu):
-    logits, tops = (torch.randn(6, SIZE) * 4).round(), [None, 0, 3, 3, -1, 1000]
-    sampler = Sampler(SamplingParams(logit_bias={9: 100}), [], seed=0, index=0, stop_ids=[])
-    edits = sampler.plan(SIZE, []).edits
-    draws = [
-        Draw(SamplingParams(), 0.5, edits, 17 if i == 3 else None, top, TOKENIZER)
-        for i, top in enumerate(tops)
-    ]
-    drawn = draw_rows(on_device(logits), draws)
-    assert [each.token for each in drawn] == [9, 9, 9, 17, 9, 9] and not drawn[0].logprobs
-    for row, top, each in list(zip(logits, tops, drawn, strict=True))[1:]:
-        found, expected = each.logprobs, logprobs_of(row, each.token, top, TOKENIZER)
-        assert [(k, v.rank, v.decoded_token) for k, v in found.items()] == [
-            (k, v.rank, v.decoded_token) for k, v in expected.items()
-        ]
-        assert [v.logprob for v in found.values()] == pytest.approx(
-            [v.logprob for v in expected.values()], abs=1e-5
-        )
+    logits = (torch.randn(6, SIZE) * 4).round()
+    counts = [None, 0, 3, 3, -1, 1000]
+    edits = planner_for(SamplingParams(logit_bias={9: 100})).plan([]).edits
+    plan = RowPlan(SamplingParams(), 0.5, edits, tokenizer=TOKENIZER)
+    plans = [plan._replace(num_logprobs=count) for count in counts]
+    plans[3] = plans[3]._replace(given_token=17)
+    results = sample_on_gpu(logits, plans)
+    assert [sampled.token_id for sampled in results] == [9, 9, 9, 17, 9, 9]
+    assert results[0].logprobs is None
+    for row, count, sampled in zip(logits[1:], counts[1:], results[1:], strict=True):
+        expected = compute_logprobs(row.numpy(), sampled.token_id, count, TOKENIZER)
+        assert ranks_and_texts(sampled.logprobs) == ranks_and_texts(expected)
+        for token, entry in sampled.logprobs.items():
+            assert entry.logprob == pytest.approx(expected[token].logprob, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +85,10 @@ def test_logprobs_are_the_models_own(gpu):
 )
 def test_a_broken_row_draws_nothing_and_harms_no_other(gpu, options):
     logits = torch.zeros(4, SIZE)
-    logits[:, 7], logits[0, 100], logits[1, 100], logits[2] = 50, torch.nan, torch.inf, -torch.inf
-    sampler = Sampler(SamplingParams(**options), [], seed=0, index=0, stop_ids=[])
-    assert [each.token for each in draw_rows(on_device(logits), [sampler.plan(SIZE, [])] * 4)] == [
-        None,
-        None,
-        None,
-        7,
-    ]
+    logits[:, 7] = 50
+    logits[0, 100] = torch.nan
+    logits[1, 100] = torch.inf
+    logits[2] = -torch.inf
+    plan = planner_for(SamplingParams(**options)).plan([])
+    results = sample_on_gpu(logits, [plan] * 4)
+    assert [sampled.token_id for sampled in results] == [None, None, None, 7]

@@ -5,35 +5,40 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from lorgnette import SamplingParams
+from lorgnette.core.outputs import Logprob
 from lorgnette.engine.completion import Completion
+from lorgnette.engine.detokenizer import Detokenizer
+from lorgnette.engine.sampling.cpu import sample_row
+from lorgnette.engine.sampling.planner import Planner, SamplingRules
+from lorgnette.engine.stopping import StopRules
 from lorgnette.sampling_params import RepetitionDetectionParams
 
 LETTERS = "abc."  # the full stop is the model's end token
+EOS_IDS = frozenset([3])
 TOKENIZER = Tokenizer(models.BPE({letter: token for token, letter in enumerate(LETTERS)}, []))
 TOKENIZER.decoder = decoders.Fuse()
 
 
 def logits_for(letter):
-    return torch.tensor([5.0 * (each == letter) for each in LETTERS])
+    logits = torch.zeros(len(LETTERS))
+    logits[LETTERS.index(letter)] = 5
+    return logits
 
 
 def run(script, max_tokens=50, **options):
-    """Feeds logits that favour each letter of the script in turn."""
+    """Samples greedily from logits that favour each letter of the script, until the answer ends."""
     params = SamplingParams(temperature=0, max_tokens=max_tokens, **options)
-    ends, markup = frozenset([3]), frozenset()
-    completion = Completion(
-        params,
-        0,
-        [0],
-        seed=0,
-        max_tokens=max_tokens,
-        tokenizer=TOKENIZER,
-        stop_ids=ends,
-        markup_ids=markup,
-    )
+    rules = SamplingRules(params, [0], vocab_size=len(LETTERS), eos_ids=EOS_IDS)
+    planner = Planner(rules, seed=0, index=0)
+    stops = StopRules(params, max_tokens=max_tokens, eos_ids=EOS_IDS)
+    detokenizer = None
+    if params.detokenize:
+        detokenizer = Detokenizer(TOKENIZER, params, [0], frozenset(), stops.strings)
+    completion = Completion(0, params, stops, detokenizer)
     for letter in script:
         if completion.finish_reason is None:
-            completion.advance(logits_for(letter))
+            sampled = sample_row(logits_for(letter).numpy(), planner.plan(completion.token_ids))
+            completion.append(sampled.token_id, sampled.logprobs)
     return completion
 
 
@@ -54,42 +59,35 @@ def run(script, max_tokens=50, **options):
     ],
 )
 def test_endings(options, expected):
-    output = run("bcabc.b", **options).output()
-    assert (
-        output.text,
-        len(output.token_ids),
-        output.finish_reason,
-        output.stop_reason,
-    ) == expected
+    output = run("bcabc.b", **options).take_delta()
+    ending = (output.text, len(output.token_ids), output.finish_reason, output.stop_reason)
+    assert ending == expected
 
 
-def test_nan_is_an_error_that_keeps_the_text():
+def test_an_error_keeps_the_text_and_is_not_replaced_by_a_later_reason():
     completion = run("ab", stop="bc")
-    assert completion.advance(torch.tensor([0, torch.nan, 9, 0])) is None
+    completion.finish("error")
     completion.finish("abort")
-    output = completion.output()
+    output = completion.take_delta()
     assert (output.text, output.token_ids, output.finish_reason) == ("ab", [0, 1], "error")
 
 
 def test_each_output_holds_only_what_is_new():
     completion = run("ab", logprobs=0)
-    assert completion.output().text == "ab"
-    assert not completion.has_news
+    assert completion.take_delta().text == "ab"
+    assert not completion.has_delta
     for letter in "c.":
-        completion.advance(logits_for(letter))
-    output = completion.output()
-    assert (output.text, output.token_ids, len(output.logprobs), output.finish_reason) == (
-        "c",
-        [2, 3],
-        2,
-        "stop",
-    )
-    assert not completion.has_news
+        token = LETTERS.index(letter)
+        completion.append(token, {token: Logprob(-1.0)})
+    output = completion.take_delta()
+    assert (output.text, output.token_ids, output.finish_reason) == ("c", [2, 3], "stop")
+    assert len(output.logprobs) == 2
+    assert not completion.has_delta
 
 
 def test_logprobs_come_before_the_bias():
-    assert run("a").output().logprobs is None
-    output = run("aa", logit_bias={1: 50}, logprobs=1).output()
+    assert run("a").take_delta().logprobs is None
+    output = run("aa", logit_bias={1: 50}, logprobs=1).take_delta()
     assert output.text == "bb"
     assert [list(step) for step in output.logprobs] == [[1, 0], [1, 0]]
     assert output.cumulative_logprob == pytest.approx(2 * logits_for("a").log_softmax(0)[1].item())
@@ -103,8 +101,10 @@ def test_a_loop_ends_the_answer_as_soon_as_it_is_complete(script, shortest, long
     sizes = range(max(shortest, 1), longest + 1)
     starts = [script[:end] for end in range(1, len(script) + 1)]
     loops = [text for text in starts if any(text.endswith(text[-size:] * count) for size in sizes)]
-    output = run(
-        script, repetition_detection=RepetitionDetectionParams(longest, shortest, count)
-    ).output()
-    expected = (loops[0], "repetition", "repetition_detected") if loops else (script, None, None)
-    assert (output.text, output.finish_reason, output.stop_reason) == expected
+    detection = RepetitionDetectionParams(longest, shortest, count)
+    output = run(script, repetition_detection=detection).take_delta()
+    ending = (output.text, output.finish_reason, output.stop_reason)
+    if loops:
+        assert ending == (loops[0], "repetition", "repetition_detected")
+    else:
+        assert ending == (script, None, None)

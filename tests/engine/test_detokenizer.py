@@ -4,6 +4,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lorgnette import SamplingParams
 from lorgnette.engine.detokenizer import Detokenizer
+from lorgnette.engine.stopping import StopStrings
 
 
 def byte_level():
@@ -19,7 +20,8 @@ def byte_level():
         *sorted(set(split.alphabet()) - {han[0]}),
     ]
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = split, decoders.ByteLevel()
+    tokenizer.pre_tokenizer = split
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>", "<cell>"])
     return tokenizer
 
@@ -31,10 +33,14 @@ PROPERTY = settings(deadline=None, derandomize=True, max_examples=200)
 
 def stream(tokens, tokenizer=BYTES, prompt=(), **options):
     """The text after each token and after the end, and the stop string met."""
-    detokenizer = Detokenizer(tokenizer, SamplingParams(**options), prompt, frozenset([CELL]))
-    texts, stop = [], None
+    params = SamplingParams(**options)
+    stop_strings = StopStrings(params.stop)
+    detokenizer = Detokenizer(tokenizer, params, prompt, frozenset([CELL]), stop_strings)
+    texts = []
+    stop = None
     for token in tokens:
-        if stop := detokenizer.push(token):
+        stop = detokenizer.push(token)
+        if stop:
             break
         texts.append(detokenizer.text)
     detokenizer.close()
@@ -71,9 +77,8 @@ def test_text_flows_through_tokens_that_all_end_inside_a_character():
 )
 def test_the_text_ends_at_the_first_stop_string_and_never_shows_part_of_it(tokens, stops, include):
     whole = BYTES.decode(tokens)
-    hits = [
-        (whole.find(stop) + len(stop), whole.find(stop), stop) for stop in stops if stop in whole
-    ]
+    starts = {stop: whole.find(stop) for stop in stops if stop in whole}
+    hits = [(start + len(stop), start, stop) for stop, start in starts.items()]
     end, start, expected = min(hits, default=(None, None, None))
     texts, stop = stream(tokens, stop=stops, include_stop_str_in_output=include)
     assert (texts[-1], stop) == (whole[: end if include else start], expected)
@@ -85,10 +90,9 @@ def test_only_what_may_begin_a_stop_string_is_held_back():
 
 
 def test_markup_stays_unless_the_caller_decides():
-    texts = [
-        stream([CELL, 3, END], skip_special_tokens=skip)[0][-1] for skip in (None, True, False)
-    ]
-    assert texts == ["<cell>ab", "ab", "<cell>ab<end>"]
+    for skip, expected in [(None, "<cell>ab"), (True, "ab"), (False, "<cell>ab<end>")]:
+        texts, _ = stream([CELL, 3, END], skip_special_tokens=skip)
+        assert texts[-1] == expected
 
 
 def test_sentencepiece_keeps_its_spaces_and_bytes():

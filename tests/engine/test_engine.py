@@ -13,10 +13,8 @@ GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
 
 
 def ask(runtime, name, *images, text="what is this?", params=GREEDY):
-    parts = [
-        *({"type": "image_pil", "image_pil": image} for image in images),
-        {"type": "text", "text": text},
-    ]
+    parts = [{"type": "image_pil", "image_pil": image} for image in images]
+    parts.append({"type": "text", "text": text})
     return runtime.chat_request(name, [{"role": "user", "content": parts}], params)
 
 
@@ -28,10 +26,16 @@ def tokens(runtime, *requests):
 
 def assert_idle(engine):
     metrics = engine.metrics()
-    assert [
-        metrics[name]
-        for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    ] == [0] * 3
+    assert metrics["num_requests_running"] == 0
+    assert metrics["num_requests_waiting"] == 0
+    assert metrics["kv_cache_usage_perc"] == 0
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
 
 
 @pytest.fixture
@@ -41,7 +45,8 @@ def runtime(tiny_vlm):
 
 @pytest.mark.parametrize("steps", [0, 1, 7, 15])
 def test_abort_at_any_stage_frees_the_request_and_spares_one_with_the_same_image(runtime, steps):
-    engine, image = runtime.engine, picture(90, 90)
+    engine = runtime.engine
+    image = picture(90, 90)
     expected = tokens(runtime, ask(runtime, "stays", image))["stays"]
     engine.reset_prefix_cache()
     engine.reset_mm_cache()
@@ -61,19 +66,16 @@ def test_a_failing_step_leaves_the_engine_usable(runtime, monkeypatch):
     request = ask(runtime, "a", picture(90, 90))
     expected = tokens(runtime, request)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            runtime.engine.scheduler.pool,
-            "publish",
-            lambda *_: (_ for _ in ()).throw(KeyboardInterrupt),
-        )
+        patch.setattr(runtime.engine.scheduler.pool, "cache", raising(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             tokens(runtime, ask(runtime, "a", picture(90, 90, 1)))
     assert_idle(runtime.engine)
     assert tokens(runtime, request) == expected
 
 
-def test_requests_are_taken_only_as_seats_come_free(tiny_vlm):
-    runtime, taken = Runtime(EngineArgs(tiny_vlm, max_num_seqs=3)), itertools.count()
+def test_requests_are_taken_only_as_there_is_room(tiny_vlm):
+    runtime = Runtime(EngineArgs(tiny_vlm, max_num_seqs=3))
+    taken = itertools.count()
     outputs = runtime.engine.run(ask(runtime, str(number)) for number in taken)
     next(outputs)
     assert next(taken) == 3
@@ -86,22 +88,16 @@ def test_equal_tiles_are_encoded_once(tiny_vlm, cache):
     runtime = Runtime(
         EngineArgs(tiny_vlm, mm_processor_cache_gb=cache, enable_prefix_caching=False)
     )
+    blank = Image.new("RGB", (90, 90), "white")
     for _ in range(2):
-        tokens(
-            runtime,
-            ask(
-                runtime,
-                "a",
-                Image.new("RGB", (90, 90), "white"),
-                params=replace(GREEDY, temperature=1, n=3),
-            ),
-        )
+        tokens(runtime, ask(runtime, "a", blank, params=replace(GREEDY, temperature=1, n=3)))
     metrics = runtime.engine.metrics()
     assert metrics["mm_cache_queries"] - metrics["mm_cache_hits"] == (1 if cache else 2)
 
 
 def test_a_cached_prefix_saves_the_encoding(tiny_vlm):
-    runtime, image = Runtime(EngineArgs(tiny_vlm, mm_processor_cache_gb=0)), picture(90, 90)
+    runtime = Runtime(EngineArgs(tiny_vlm, mm_processor_cache_gb=0))
+    image = picture(90, 90)
     tokens(runtime, ask(runtime, "a", image, text="a long enough question?"))
     (output,) = runtime.engine.run(
         [ask(runtime, "b", image, text="a long enough question, again?")]
@@ -125,31 +121,39 @@ def test_a_placeholder_that_the_model_writes_survives_preemption(tiny_vlm):
 
 
 def test_nan_logits_fail_their_request_alone(runtime):
-    good, bad = ask(runtime, "good"), ask(runtime, "bad", text="~")
+    good = ask(runtime, "good")
+    bad = ask(runtime, "bad", text="~")
     expected = tokens(runtime, good)["good"]
-    runtime.engine.model.decoder.embedding.base.weight[runtime.family.checkpoint.token_id("~")] = (
-        torch.nan
-    )
+    embeddings = runtime.engine.model.decoder.embedding.base.weight
+    embeddings[runtime.family.checkpoint.token_id("~")] = torch.nan
     outputs = {output.request_id: output.outputs[0] for output in runtime.engine.run([bad, good])}
     assert (outputs["bad"].finish_reason, outputs["good"].token_ids) == ("error", expected)
 
 
+class Panic(BaseException):
+    """Like the error for a panic in Rust, this is no Exception."""
+
+
 @pytest.mark.parametrize(
-    "target", ["models.idefics3._Vision.assemble", "engine.completion.logprobs_of"]
+    ("target", "error"),
+    [
+        ("models.idefics3._Vision.assemble", ZeroDivisionError),
+        ("engine.sampling.cpu.compute_logprobs", ZeroDivisionError),
+        ("engine.sampling.cpu.compute_logprobs", Panic),
+    ],
 )
 def test_a_fault_in_the_encoder_or_sampler_fails_its_request_alone(
-    runtime, monkeypatch, caplog, target
+    runtime, monkeypatch, caplog, target, error
 ):
-    good, bad = (
-        ask(runtime, "good"),
-        ask(runtime, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1)),
-    )
+    good = ask(runtime, "good")
+    bad = ask(runtime, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1))
     expected = tokens(runtime, good)["good"]
-    monkeypatch.setattr(f"lorgnette.{target}", lambda *_: 1 / 0)
+    monkeypatch.setattr(f"lorgnette.{target}", raising(error))
     outputs = {output.request_id: output.outputs for output in runtime.engine.run([bad, good])}
     assert [choice.finish_reason for choice in outputs["bad"]] == ["error", "error"]
     assert outputs["good"][0].token_ids == expected
-    assert "ZeroDivisionError" in caplog.text
+    assert error.__name__ in caplog.text
+    assert "A step failed" not in caplog.text
     assert_idle(runtime.engine)
 
 

@@ -1,4 +1,4 @@
-"""On the default path a request's tokens, and even its logprobs, depend on nothing but the request."""
+"""On the default path a request's tokens and logprobs depend on nothing but the request."""
 
 import pytest
 
@@ -10,7 +10,9 @@ NO_CACHES = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
 
 
 def jobs():
-    a, b, c = picture(100, 100, 1), picture(100, 100, 2), picture(300, 40, 3)
+    a = picture(100, 100, 1)
+    b = picture(100, 100, 2)
+    c = picture(300, 40, 3)
     prompts = [
         ("the start " * 9, []),
         ("<image>what is in the picture?", [a]),
@@ -25,20 +27,21 @@ def jobs():
         {"seed": 5, "top_p": 0.9, "n": 2},
         {"seed": 6, "repetition_penalty": 1.3},
     ]
-    return [
-        (
-            {"prompt": text, "multi_modal_data": {"image": images}},
-            SamplingParams(max_tokens=40 + 3 * i, ignore_eos=True, logprobs=2, **styles[i % 3]),
-        )
-        for i, (text, images) in enumerate(prompts)
-    ]
+    batch = []
+    for index, (text, images) in enumerate(prompts):
+        style = styles[index % 3]
+        params = SamplingParams(max_tokens=40 + 3 * index, ignore_eos=True, logprobs=2, **style)
+        batch.append(({"prompt": text, "multi_modal_data": {"image": images}}, params))
+    return batch
 
 
 def answers(llm, batch):
-    outputs = llm.generate(*map(list, zip(*batch, strict=True)), use_tqdm=False)
-    return [
-        [(choice.token_ids, choice.logprobs) for choice in output.outputs] for output in outputs
-    ]
+    prompts = [prompt for prompt, _ in batch]
+    params = [params for _, params in batch]
+    results = []
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        results.append([(choice.token_ids, choice.logprobs) for choice in output.outputs])
+    return results
 
 
 def count(llm, name):
@@ -53,9 +56,8 @@ def alone(request, tiny_vlm):
         patch.setenv("LORGNETTE_CPU_LEVEL", request.param)
         llm = LLM(tiny_vlm, enforce_eager=True, **NO_CACHES)
         solo = [answers(llm, [job])[0] for job in jobs()]
-        assert (
-            len({tuple(choice[0]) for answer in solo for choice in answer}) == 9
-        )  # so that mix-ups would show
+        # All nine answers differ, so that a mix-up would show.
+        assert len({tuple(token_ids) for answer in solo for token_ids, _ in answer}) == 9
         yield solo
 
 
@@ -90,16 +92,13 @@ def test_preempted(tiny_vlm, alone, caches):
 def test_with_real_weights(smolvlm):
     options = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_model_len": 160}
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=1)
-    batch = [
-        (
-            {
-                "prompt": "User:<image>Describe it.\nAssistant:",
-                "multi_modal_data": {"image": picture(99, 80, i)},
-            },
-            params,
-        )
-        for i in range(2)
-    ] + [("Once upon a time", params)]
+    text = "User:<image>Describe it.\nAssistant:"
+    prompts = [
+        {"prompt": text, "multi_modal_data": {"image": picture(99, 80, 0)}},
+        {"prompt": text, "multi_modal_data": {"image": picture(99, 80, 1)}},
+        "Once upon a time",
+    ]
+    batch = [(prompt, params) for prompt in prompts]
     llm = LLM(smolvlm, **options, **NO_CACHES)
     solo = [answers(llm, [job])[0] for job in batch]
     squeezed = LLM(smolvlm, **options, kv_cache_memory_bytes=192 * 23040, max_num_batched_tokens=37)

@@ -1,29 +1,33 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.generation import logits_process as reference
 
 from lorgnette import SamplingParams
-from lorgnette.engine.sampler import Sampler, candidates, logprobs_of
+from lorgnette.engine.sampling.cpu import candidates, compute_logprobs, sample_row
+from lorgnette.engine.sampling.planner import Planner, SamplingRules
 
 WORDS = Tokenizer(models.WordLevel({word: token for token, word in enumerate("abcde")}))
 WORDS.pre_tokenizer = pre_tokenizers.Whitespace()
 
 
-def sampler(prompt=(), seed=0, index=0, **options):
+def planner_for(prompt=(), seed=0, index=0, **options):
     bad_words = [tuple(WORDS.encode(word).ids) for word in options.get("bad_words", ())]
-    return Sampler(
-        SamplingParams(**options), prompt, seed=seed, index=index, stop_ids=[0], bad_words=bad_words
-    )
+    params = SamplingParams(**options)
+    rules = SamplingRules(params, prompt, vocab_size=5, eos_ids=[0], bad_words=bad_words)
+    return Planner(rules, seed=seed, index=index)
 
 
-def write(sampler, logits, count):
+def write(planner, logits, count):
+    """Samples `count` tokens, each from the same logits."""
     row = np.array(logits, np.float32)
     row.flags.writeable = False
     answer = []
     for _ in range(count):
-        answer.append(sampler.sample(row, answer))
+        answer.append(sample_row(row, planner.plan(answer)).token_id)
     return answer
 
 
@@ -48,7 +52,7 @@ def test_filters_leave_the_distribution_that_transformers_leaves(seed):
 
 
 def test_draws_follow_the_distribution():
-    answer = write(sampler(), [np.log(0.6), -np.inf, np.log(0.3), np.log(0.1), -np.inf], 4000)
+    answer = write(planner_for(), [np.log(0.6), -np.inf, np.log(0.3), np.log(0.1), -np.inf], 4000)
     np.testing.assert_allclose(
         np.bincount(answer, minlength=5) / 4000, [0.6, 0, 0.3, 0.1, 0], atol=0.025
     )
@@ -57,10 +61,11 @@ def test_draws_follow_the_distribution():
 
 def test_a_draw_depends_on_seed_index_and_position_alone():
     flat = np.zeros(1000, np.float32)
-    answer = write(sampler(seed=1), flat, 20)
-    assert sampler(seed=1).sample(flat, [0] * 19) == answer[19]
-    others = [write(sampler(seed=seed, index=index), flat, 20) for seed, index in [(2, 0), (1, 1)]]
-    assert len({tuple(each) for each in [answer, *others]}) == 3
+    answer = write(planner_for(seed=1), flat, 20)
+    assert sample_row(flat, planner_for(seed=1).plan([0] * 19)).token_id == answer[19]
+    other_seed = write(planner_for(seed=2), flat, 20)
+    other_index = write(planner_for(seed=1, index=1), flat, 20)
+    assert len({tuple(answer), tuple(other_seed), tuple(other_index)}) == 3
 
 
 @pytest.mark.parametrize(
@@ -78,30 +83,47 @@ def test_a_draw_depends_on_seed_index_and_position_alone():
     ],
 )
 def test_bans_and_penalties(options, expected):
-    assert write(sampler(temperature=0, **options), [4, 3, 2, -1, -2], 4) == expected
+    assert write(planner_for(temperature=0, **options), [4, 3, 2, -1, -2], 4) == expected
+
+
+TOKENS = st.integers(0, 2)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(
+    words=st.lists(st.lists(TOKENS, min_size=1, max_size=5).map(tuple), min_size=1, max_size=8),
+    answer=st.lists(TOKENS, max_size=6),
+    drafts=st.lists(TOKENS, max_size=3),
+)
+def test_a_token_is_banned_exactly_if_it_would_complete_a_bad_word(words, answer, drafts):
+    rules = SamplingRules(SamplingParams(), [], vocab_size=3, eos_ids=[], bad_words=words)
+    banned = Planner(rules, seed=0, index=0).plan(answer, drafts).edits.banned
+    for token in range(3):
+        written = (*answer, *drafts, token)
+        assert (token in banned) == any(written[-len(word) :] == word for word in words)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_broken_logits_give_no_token(temperature):
-    assert write(sampler(temperature=temperature), [1, np.inf, 2], 1) == [None]
-    assert write(sampler(temperature=temperature, allowed_token_ids=[0]), [1, np.nan, 2], 1) == [
-        None
-    ]
-    assert write(
-        sampler(temperature=temperature, allowed_token_ids=[1], bad_words=["b"]), [1, 2, 3], 1
-    ) == [None]
+@pytest.mark.parametrize(
+    ("logits", "options"),
+    [
+        ([1, np.inf, 2, 0, 0], {}),
+        ([1, np.nan, 2, 0, 0], {"allowed_token_ids": [0]}),
+        ([1, 2, 3, 0, 0], {"allowed_token_ids": [1], "bad_words": ["b"]}),
+    ],
+)
+def test_broken_or_wholly_banned_logits_give_no_token(temperature, logits, options):
+    assert write(planner_for(temperature=temperature, **options), logits, 1) == [None]
 
 
 def test_logprobs_hold_the_token_and_the_likeliest():
     logits = torch.tensor([100.0, 103, 101, 103, 99])
-    found = logprobs_of(logits, 0, 2, WORDS)
-    assert [(token, each.rank, each.decoded_token) for token, each in found.items()] == [
-        (0, 4, "a"),
-        (1, 1, "b"),
-        (3, 2, "d"),
-    ]
-    assert [each.logprob for each in found.values()] == pytest.approx(
-        logits.log_softmax(0)[[0, 1, 3]].tolist()
-    )
-    assert [each.rank for each in logprobs_of(logits, 3, 0, WORDS).values()] == [2]
-    assert len(logprobs_of(logits, 0, -1, WORDS)) == len(logprobs_of(logits, 0, 20, WORDS)) == 5
+    row = logits.numpy()
+    logprobs = compute_logprobs(row, 0, 2, WORDS)
+    described = [(token, entry.rank, entry.decoded_token) for token, entry in logprobs.items()]
+    assert described == [(0, 4, "a"), (1, 1, "b"), (3, 2, "d")]
+    expected = logits.log_softmax(0)[[0, 1, 3]].tolist()
+    assert [entry.logprob for entry in logprobs.values()] == pytest.approx(expected)
+    assert [entry.rank for entry in compute_logprobs(row, 3, 0, WORDS).values()] == [2]
+    assert len(compute_logprobs(row, 0, -1, WORDS)) == 5
+    assert len(compute_logprobs(row, 0, 20, WORDS)) == 5

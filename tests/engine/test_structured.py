@@ -15,7 +15,8 @@ from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.engine.grammar import ConstraintBuilder
-from lorgnette.engine.sampler import Sampler
+from lorgnette.engine.sampling.cpu import sample_row
+from lorgnette.engine.sampling.planner import Planner, SamplingRules
 from lorgnette.inputs.grammar_compiler import GrammarCompiler
 from lorgnette.inputs.params import check_params
 from lorgnette.models.registry import open_family
@@ -85,8 +86,8 @@ def compiler(family):
         return made[-1]
 
     yield make
-    for each in made:
-        each.close()
+    for grammars in made:
+        grammars.close()
 
 
 @pytest.fixture(scope="module")
@@ -106,23 +107,25 @@ def test_forms_hold_beside_adapters_and_leave_their_batch_mates_alone(llm, tiny_
     assert alone[0] != alone[1]
 
     formed = [asking(form, n=4, seed=2, skip_special_tokens=False) for form, _ in FORMS]
-    params = [each for each in (free, *formed) for _ in loras]
+    # Each kind of request runs once without the adapter and once with it.
+    params = [kind for kind in [free, *formed] for _ in loras]
     outputs = llm.chat(
         [chat] * len(params), params, use_tqdm=False, lora_request=loras * (len(FORMS) + 1)
     )
     assert [output.outputs[0].token_ids for output in outputs[:2]] == alone
     for index, output in enumerate(outputs[2:]):
+        _, has_form = FORMS[index // 2]
         for answer in output.outputs:
             assert answer.finish_reason == "stop"
-            assert FORMS[index // 2][1](answer.text), answer.text
+            assert has_form(answer.text), answer.text
     assert len({answer.text for answer in outputs[2].outputs}) == 4
 
 
 def answer(llm, form, favoured, **options):
     bias = {llm.get_tokenizer().convert_tokens_to_ids(token): 100 for token in favoured}
-    return llm.generate("a", asking(form, seed=0, logit_bias=bias, **options), use_tqdm=False)[
-        0
-    ].outputs[0]
+    params = asking(form, seed=0, logit_bias=bias, **options)
+    (output,) = llm.generate("a", params, use_tqdm=False)
+    return output.outputs[0]
 
 
 def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
@@ -130,10 +133,8 @@ def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
     assert output.finish_reason == "stop"
     assert is_invoice(output.text)
     assert json.loads(answer(llm, {"json_object": True}, ["}", END]).text) == {}
-    assert (
-        answer(llm, {"json": {"const": [1]}, "whitespace_pattern": r"\t{1,2}"}, ["ĉ"]).text.strip()
-        == "[\t\t1\t\t]"
-    )
+    tabbed = answer(llm, {"json": {"const": [1]}, "whitespace_pattern": r"\t{1,2}"}, ["ĉ"])
+    assert tabbed.text.strip() == "[\t\t1\t\t]"
 
 
 def test_an_answer_cut_short_says_so(llm):
@@ -141,23 +142,20 @@ def test_an_answer_cut_short_says_so(llm):
 
 
 def test_a_grammar_without_an_end_never_stops(llm):
-    assert (
-        answer(
-            llm, {"grammar": 'start: "a" never\nnever: "b" never'}, [], max_tokens=5
-        ).finish_reason
-        != "stop"
-    )
+    endless = {"grammar": 'start: "a" never\nnever: "b" never'}
+    assert answer(llm, endless, [], max_tokens=5).finish_reason != "stop"
 
 
 def test_a_failed_matcher_or_a_banned_row_gives_no_token(family, compiler):
-    prepared = (
-        ConstraintBuilder(family).prepare(compiler().compile(asking({"regex": "a*"}))).result()
-    )
-    tokenizer, logits = family.checkpoint.tokenizer, np.zeros(family.decoder.vocab_size, np.float32)
+    grammar = compiler().compile(asking({"regex": "a*"}))
+    prepared = ConstraintBuilder(family).prepare(grammar).result()
+    tokenizer = family.checkpoint.tokenizer
+    logits = np.zeros(family.decoder.vocab_size, np.float32)
+    rules = SamplingRules(SamplingParams(), [], vocab_size=len(logits), eos_ids=family.stop_ids)
 
     def sample(constraint, logits):
-        options = {"seed": 0, "index": 0, "stop_ids": family.stop_ids}
-        return Sampler(SamplingParams(), [], constraint=constraint, **options).sample(logits, [])
+        planner = Planner(rules, seed=0, index=0, constraint=constraint)
+        return sample_row(logits, planner.plan([])).token_id
 
     failed = prepared.copy()
     assert not failed.consume(tokenizer.token_to_id("b"))
@@ -216,10 +214,10 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(llm):
 )
 def test_limits_on_parameters(family, key, make):
     for limits in (Limits(), Limits(**{key: 2000})):
-        most = getattr(limits, key)
-        check_params(SamplingParams(**make(most)), family, 20, limits)
-        with pytest.raises(InputError, match=f"is {most + 1}, but limits.{key} allows {most}"):
-            check_params(SamplingParams(**make(most + 1)), family, 20, limits)
+        limit = getattr(limits, key)
+        check_params(SamplingParams(**make(limit)), family, 20, limits)
+        with pytest.raises(InputError, match=f"is {limit + 1}, but limits.{key} allows {limit}"):
+            check_params(SamplingParams(**make(limit + 1)), family, 20, limits)
 
 
 def nested(depth):
@@ -232,10 +230,11 @@ def padded(size):
 
 @pytest.mark.parametrize(("key", "make"), [("schema_depth", nested), ("schema_bytes", padded)])
 def test_limits_on_schemas(compiler, key, make):
-    grammars, most = compiler(), getattr(Limits(), key)
-    assert grammars.compile(asking({"json": make(most)}))
+    grammars = compiler()
+    limit = getattr(Limits(), key)
+    assert grammars.compile(asking({"json": make(limit)}))
     with pytest.raises(InputError, match=f"limits.{key}"):
-        grammars.compile(asking({"json": make(most + 1)}))
+        grammars.compile(asking({"json": make(limit + 1)}))
 
 
 def test_a_slow_compilation_is_killed_and_the_next_one_works(compiler):
@@ -251,11 +250,11 @@ def test_a_slow_compilation_is_killed_and_the_next_one_works(compiler):
 
 
 def test_threads_get_their_own_grammars_from_a_bounded_cache(compiler):
-    grammars, asked = compiler(), [asking({"regex": f"x{index}y"}) for index in range(100)]
+    grammars = compiler()
+    asked = [asking({"regex": f"x{index}y"}) for index in range(100)]
     with ThreadPoolExecutor(8) as pool:
-        assert all(
-            f"x{index}y" in each for index, each in enumerate(pool.map(grammars.compile, asked))
-        )
+        for index, grammar in enumerate(pool.map(grammars.compile, asked)):
+            assert f"x{index}y" in grammar
     grammars.close()
     assert grammars.compile(asked[-1])
     with pytest.raises(InputError):  # It has left the cache, and there is no compiler any more.

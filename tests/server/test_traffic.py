@@ -50,18 +50,35 @@ elif "lorgnette.process.worker" in sys.orig_argv:
     from lorgnette.engine import encoder, engine, request, runner
 
     def due(sequence, salt):
-        return sequence.prompt.cache_salt == salt and len(sequence.tokens) > len(sequence.prompt.token_ids) + 3
+        answer_length = len(sequence.token_ids) - len(sequence.prompt.token_ids)
+        return sequence.prompt.cache_salt == salt and answer_length > 3
 
-    def read(_, sequence, logits):
+    def add(_, request):
+        fail(request.prompt.cache_salt == "add", FileNotFoundError)
+
+    def encode(_, image, *__):
+        fail(len({tile.key for tile in image.tiles}) == 1)
+
+    def forward(_, scheduled):
+        fail(any(due(chunk.sequence, "forward") for chunk in scheduled))
+
+    def spoil_logits(_, logits):
+        for row, values in zip(logits.rows, logits.values.numpy()):
+            if due(row.chunk.sequence, "nan"):
+                values[0] = float("nan")
+
+    def plan(_, sequence, *__):
         fail(due(sequence, "sampler"))
-        fail(due(sequence, "panic"), BaseException)
-        if due(sequence, "nan"):
-            logits.numpy()[0] = float("nan")
 
-    before(engine.Engine, "add", lambda _, request: fail(request.prompt.cache_salt == "add", FileNotFoundError))
-    before(encoder.ImageEncoder, "advance", lambda _, image, *__: fail(len({each.key for each in image.tiles}) == 1))
-    before(runner.Runner, "run", lambda _, step: fail(any(due(each.sequence, "forward") for each in step)))
-    before(request.Progress, "read", read)
+    def accept(_, sequence, sampled):
+        fail(due(sequence, "panic"), BaseException)
+
+    before(engine.Engine, "add", add)
+    before(encoder.ImageEncoder, "advance", encode)
+    before(runner.ModelRunner, "run", forward)
+    before(engine.Engine, "_accept", spoil_logits)
+    before(request.RequestState, "plan", plan)
+    before(request.RequestState, "accept", accept)
 """
 
 

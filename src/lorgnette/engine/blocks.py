@@ -1,69 +1,75 @@
-"""Who owns each block of the KV cache, and which blocks can be found again by content."""
+"""Which blocks of the KV cache are in use, and which the prefix cache can find by their hash."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.owners = [0] * size
-        self._empty = list(
-            reversed(range(size))
-        )  # a stack, so that untouched memory stays untouched
-        self._idle: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # unowned but still findable, the stalest first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.ref_counts = [0] * num_blocks
+        # Free blocks without useful content. This is a stack, so that blocks are used again before
+        # new ones are touched, whose memory the system has not committed yet.
+        self._empty = list(reversed(range(num_blocks)))
+        # Free blocks that the prefix cache can still find, with the least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+    def num_free_blocks(self) -> int:
+        return len(self._empty) + len(self._evictable)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest run of keys from the first."""
+    def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """Returns the cached block of each hash, up to the first hash that has none."""
         blocks = []
-        for key in keys:
-            if key not in self._block_of:
+        for block_hash in block_hashes:
+            if block_hash not in self._block_by_hash:
                 break
-            blocks.append(self._block_of[key])
+            blocks.append(self._block_by_hash[block_hash])
         return blocks
 
-    def acquire(self, count: int, found: Sequence[int] = ()) -> list[int] | None:
-        """The `found` blocks and `count` fresh ones, or nothing if they do not all fit."""
-        if count + sum(block in self._idle for block in found) > self.available:
+    def allocate(self, num_new: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Takes the `cached` blocks and `num_new` others. Returns None if too few are free."""
+        free_cached = [block for block in cached if block in self._evictable]
+        if num_new + len(free_cached) > self.num_free_blocks:
             return None
-        for block in found:
-            self._idle.pop(block, None)
-        blocks = [*found, *(self._fresh() for _ in range(count))]
+        for block in free_cached:
+            del self._evictable[block]
+        blocks = list(cached)
+        for _ in range(num_new):
+            blocks.append(self._take_free_block())
         for block in blocks:
-            self.owners[block] += 1
+            self.ref_counts[block] += 1
         return blocks
 
-    def publish(self, block: int, key: bytes) -> None:
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Lets the prefix cache find a full block, unless it has one with that hash already."""
+        if block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
 
-    def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a tail is useless without its head, so it is evicted first
-            self.owners[block] -= 1
-            if self.owners[block]:
+    def free(self, blocks: Sequence[int]) -> None:
+        # A block is useless without those before it, so the last ones are to be evicted first.
+        for block in reversed(blocks):
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block] > 0:
                 continue
-            if block in self._key_of:
-                self._idle[block] = None
+            if block in self._hash_by_block:
+                self._evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def forget(self) -> None:
-        self._empty.extend(self._idle)
-        self._idle.clear()
-        self._block_of.clear()
-        self._key_of.clear()
+    def reset_prefix_cache(self) -> None:
+        self._empty.extend(self._evictable)
+        self._evictable.clear()
+        self._block_by_hash.clear()
+        self._hash_by_block.clear()
 
-    def _fresh(self) -> int:
+    def _take_free_block(self) -> int:
         if self._empty:
             return self._empty.pop()
-        block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
+        block, _ = self._evictable.popitem(last=False)
+        block_hash = self._hash_by_block.pop(block)
+        del self._block_by_hash[block_hash]
         return block

@@ -1,14 +1,11 @@
-"""The loop: encode an image or run the decoder, whichever the scheduler needs, on the caller's thread."""
+"""The engine's loop. It runs on its caller's thread, one `step` at a time."""
 
 import logging
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Generator, Iterable, Iterator
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
@@ -17,393 +14,361 @@ from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
 from lorgnette.core.request import Request
-from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.blocks import BlockPool
-from lorgnette.engine.device_sampler import draw_rows
 from lorgnette.engine.encoder import ImageEncoder
 from lorgnette.engine.grammar import ConstraintBuilder
 from lorgnette.engine.loading import load
-from lorgnette.engine.request import Progress
-from lorgnette.engine.runner import LOGIT_ROWS, Logits, Runner
-from lorgnette.engine.sampler import Draw, Drawn
-from lorgnette.engine.scheduler import Chunk, Limits, Scheduler, Step
+from lorgnette.engine.metrics import (
+    AdapterNames,
+    EngineCounters,
+    collect_adapter_names,
+    collect_metrics,
+)
+from lorgnette.engine.request import RequestState
+from lorgnette.engine.request_table import RequestTable
+from lorgnette.engine.runner import Logits, ModelRunner
+from lorgnette.engine.sampling.cpu import CpuSampler
+from lorgnette.engine.sampling.gpu import GpuSampler
+from lorgnette.engine.sampling.plan import UNUSED_ROW, RowPlan, Sampler
+from lorgnette.engine.scheduler import (
+    Chunk,
+    PendingImage,
+    Scheduler,
+    SchedulerConfig,
+    SchedulerOutput,
+)
+from lorgnette.engine.scoring import score_continuation
 from lorgnette.engine.sequence import Sequence
-from lorgnette.engine.speculation import Speculation
-from lorgnette.lora.store import AdapterStore, Ticket
+from lorgnette.engine.sizing import mm_cache_bytes
+from lorgnette.engine.speculation import Speculation, accept_draft
+from lorgnette.lora.store import AdapterStore
 from lorgnette.models.family import Family
+from lorgnette.system.panics import panics_as_errors
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-_UNREAD = Draw(SamplingParams(), given=0)  # for a row whose request has just failed
-_PIXEL_BYTES = 512 << 20  # `run` takes no more requests while those in flight hold this much
-_LONGEST_PAUSE = 0.125  # seconds of encoding between an interactive engine's decoder passes
-_PREFILL_BESIDE_STREAMS = (
-    128  # tokens in a CPU's pass: a page's whole prompt would stall them for a second
-)
-_COUNTERS = (
-    "prompt_tokens", "generation_tokens", "requests_started", "requests_ended",
-    "encode_seconds", "prefill_seconds", "decode_seconds", "decode_steps",
-    "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens",
-)  # fmt: skip
+# There is no room for another request while the unfinished ones hold this many bytes of pixels.
+_MAX_PIXEL_BYTES = 512 << 20
+# An interactive engine runs the decoder at least this often, even while images wait to be encoded.
+_MAX_DECODER_PAUSE_SECONDS = 0.125
+# While answers are streamed, a CPU's step takes only this many tokens of prompts. A page's whole
+# prompt would stall the streams for a second.
+_CPU_PREFILL_BESIDE_STREAMS = 128
+_IDLE_SLEEP_SECONDS = 0.001
 
 
 class Engine:
     def __init__(self, family: Family, args: EngineArgs, *, interactive: bool = False) -> None:
+        """An `interactive` engine has people waiting for its answers, as a server does."""
         loaded = load(family, args)
-        ops, self.model, self._layers, self._gpu = (
-            loaded.ops,
-            loaded.model,
-            loaded.layers,
-            loaded.ops.gpu,
-        )
-        self.max_model_len, self.description = loaded.cache_size.max_model_len, loaded.description
-        limits = Limits(
-            args.max_num_seqs,
-            args.max_num_batched_tokens,
-            args.enable_prefix_caching,
-            adapters=args.max_loras,
-        )
+        ops = loaded.ops
+        self.model = loaded.model
+        self.description = loaded.description
+        self.max_model_len = loaded.cache_size.max_model_len
         self.adapters = AdapterStore(self.model.sites, args.max_cpu_loras, args.max_lora_rank)
-        self.scheduler = Scheduler(BlockPool(loaded.cache_size.num_blocks), limits)
+        config = SchedulerConfig(
+            max_num_seqs=args.max_num_seqs,
+            max_num_batched_tokens=args.max_num_batched_tokens,
+            enable_prefix_caching=args.enable_prefix_caching,
+            max_loras=args.max_loras,
+        )
+        self.scheduler = Scheduler(BlockPool(loaded.cache_size.num_blocks), config)
+        self._layers = loaded.layers
+        self._encoder = ImageEncoder(
+            self.model.vision, ops, family.deepstack_layers, mm_cache_bytes(args)
+        )
+        self._runner = ModelRunner(self.model.decoder, self._layers, ops.device, args)
+        self._sampler: Sampler = GpuSampler() if ops.gpu else CpuSampler()
+        self._speculation = Speculation(
+            family, args, self.max_model_len, sampler_plans_ahead=self._sampler.plans_ahead
+        )
+        self._grammars = ConstraintBuilder(family)
+        self._requests = RequestTable()
+        self._counters = EngineCounters()
         self._family = family
-        cache_bytes = int(args.mm_processor_cache_gb * 2**30)
-        self._encoder = ImageEncoder(self.model.vision, ops, family.deepstack_layers, cache_bytes)
-        self._runner = Runner(
-            self.model.decoder,
-            self._layers,
-            ops.device,
-            args.max_loras + 1,
-            eager=args.enforce_eager,
-        )
-        self._grammars, self._speculation = (
-            ConstraintBuilder(family),
-            Speculation(family, args, gpu=ops.gpu),
-        )
-        self._interactive, self._decoded_at = interactive, 0.0
         self._seeds = random.Random(args.seed)
-        self._requests: dict[str, Progress] = {}
-        self._loading: list[
-            Progress
-        ] = []  # kept from the scheduler until their adapters and grammars are ready
-        self._owners: dict[Sequence, Progress] = {}
-        self._counts = defaultdict(float, dict.fromkeys(_COUNTERS, 0.0))
+        self._on_gpu = ops.gpu
+        self._interactive = interactive
+        self._last_decoded_at = 0.0
+
+    def step(self) -> list[RequestOutput]:
+        """Runs one layer of the tower or one pass of the decoder, and returns what that finished.
+
+        A fault fails only the request that caused it. EngineError is raised if none can go on.
+        """
+        self._layers.check()
+        failed = self._start_ready_requests()
+        if failed:
+            return failed
+        pending_image = self._image_to_encode()
+        if pending_image is not None:
+            return self._encode_one_layer(pending_image)
+
+        scheduled = self._schedule()
+        finished = list(self._run_and_accept(scheduled)) if scheduled else []
+        self._last_decoded_at = time.perf_counter()
+        return finished
 
     def run(self, requests: Iterable[Request]) -> Generator[RequestOutput, None, None]:
-        """Takes requests as seats come free and yields each as it finishes. Leaving early aborts the rest."""
+        """Takes requests as there is room for them, and yields each when it finishes.
+
+        If the caller stops reading early, the unfinished requests are dropped.
+        """
         pending = iter(requests)
         try:
             while True:
                 while self.has_room() and (request := next(pending, None)):
                     self.add(request)
-                if not self._requests:
+                if not self.busy:
                     return
                 yield from self.step()
         finally:
-            # Ctrl-C can land anywhere in a step, so the books are rebuilt rather than trusted.
-            if self._requests:
-                self._start_afresh()
+            if self.busy:
+                self._drop_all_requests()
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests.by_id)
+
+    def has_room(self) -> bool:
+        """Returns whether another request could run soon. `add` takes requests regardless."""
+        config = self.scheduler.config
+        return (
+            self._requests.num_sequences < config.max_num_seqs
+            and len(self._requests.adapter_handles) <= config.max_loras
+            and self._requests.pixel_bytes < _MAX_PIXEL_BYTES
+        )
 
     def add(self, request: Request) -> None:
-        if request.id in self._requests:
+        if request.id in self._requests.by_id:
             raise ValueError(
                 f"Request {request.id!r} is already running. Give each request its own id."
             )
-        ticket = self.adapters.claim(request.adapters)
-        grammar = None if request.grammar is None else self._grammars.prepare(request.grammar)
-        progress = Progress(request, ticket, grammar, self._family, self._seeds.getrandbits(63))
-        self._requests[request.id] = progress
-        self._loading.append(progress)
-        self._counts["requests_started"] += 1
+        adapter_handle = self.adapters.claim(request.adapters)
+        constraint = None
+        if request.grammar is not None:
+            constraint = self._grammars.prepare(request.grammar)
+        seed = self._seeds.getrandbits(63)
+        self._requests.add(RequestState(request, adapter_handle, constraint, self._family, seed))
+        self._counters.requests_started += 1
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Stops a request and returns what it has so far, or None if it has already ended."""
-        progress = self._requests.get(request_id)
-        return self._close(progress, "abort") if progress else None
-
-    def step(self) -> list[RequestOutput]:
-        """One tower layer or one decoder pass. Returns the requests that it finished, or raises EngineError for all.
-
-        Encoding goes first: with the seats full, each decoder pass reads the weights once for many pages. Where
-        people are waiting, it gives way several times a second.
-        """
-        self._layers.check()
-        if failed := self._start_loaded():
-            return failed
-        if (wanted := self.scheduler.next_image()) is None:
-            self._encoder.cancel()
-        elif not self._interactive or time.perf_counter() < self._decoded_at + _LONGEST_PAUSE:
-            try:
-                self._encode(*wanted)
-            except Exception as error:
-                return [self._fail(self._owners[wanted[0]], error)]
-            return []
-        running = self.scheduler.running
-        streams = not self._gpu and any(
-            self._owners[each].request.streaming and each.answering for each in running
-        )
-        step = self.scheduler.schedule(len(running) + _PREFILL_BESIDE_STREAMS if streams else None)
-        if not step and not wanted and self._loading:
-            time.sleep(0.001)  # a grammar's thread needs the GIL
-        finished = self._decode(self._with_drafts(step)) if step else []
-        self._decoded_at = time.perf_counter()
-        return finished
+        state = self._requests.by_id.get(request_id)
+        if state is None:
+            return None
+        return self._finish(state, "abort")
 
     def deltas(self) -> list[RequestOutput]:
-        """What the streaming requests have written since the last call."""
-        writing = dict.fromkeys(self._owners.values())
-        return [progress.output() for progress in writing if progress.has_news]
+        """Returns what the streaming requests have written since the last call."""
+        streaming = [state for state in self._requests.started() if state.request.streaming]
+        return [state.take_delta() for state in streaming if state.has_delta]
 
-    def score(
-        self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER
-    ) -> Tensor:
-        """The logits that predict each token of a given continuation, for comparing models. The engine must be idle."""
-        sequence = Sequence(
-            prompt, prompt.token_ids + continuation[:-1], len(prompt.token_ids) - 1, adapter
-        )
-        if self._requests or len(sequence.tokens) > self.max_model_len:
-            raise ValueError(
-                f"Scoring needs an idle engine and at most {self.max_model_len} tokens."
-            )
-        rows = torch.empty(len(continuation), self._family.decoder.vocab_size)
-        self.scheduler.add(sequence)
+    # The parts of a step, in their order.
+
+    def _start_ready_requests(self) -> list[RequestOutput]:
+        """Starts the requests whose adapter and grammar are ready, and returns those that fail."""
+        self.adapters.work()
+        failed = []
+        for state in list(self._requests.loading.values()):
+            try:
+                started = state.try_start(self.max_model_len)
+            except Exception as error:
+                failed.append(self._fail(state, error))
+                continue
+            if started:
+                self._requests.mark_started(state)
+                self._counters.prompt_tokens += len(state.request.prompt.token_ids)
+                for sequence in state.choices:
+                    self.scheduler.add(sequence)
+        if self._requests.loading and not self._requests.owners:
+            # With nothing to compute, this thread would keep the GIL from the grammars' thread.
+            time.sleep(_IDLE_SLEEP_SECONDS)
+        return failed
+
+    def _image_to_encode(self) -> PendingImage | None:
+        """Returns the image that this step should work on, or None if it should decode.
+
+        Encoding goes first, because it fills the batch, and a pass of the decoder then reads the
+        weights once for many pages.
+        """
+        pending = self.scheduler.next_image()
+        if pending is None:
+            self._encoder.cancel()
+            return None
+        pause = time.perf_counter() - self._last_decoded_at
+        if self._interactive and pause >= _MAX_DECODER_PAUSE_SECONDS:
+            return None
+        return pending
+
+    def _encode_one_layer(self, pending: PendingImage) -> list[RequestOutput]:
+        sequence, image = pending
+        began = time.perf_counter()
+        upcoming_tiles = self.scheduler.upcoming_tiles(sequence.adapter)
         try:
-            while wanted := self.scheduler.next_image():
-                self._encode(*wanted)
-            while sequence.wanted < len(sequence.tokens):
-                for _, logits in self._forward(
-                    self.scheduler.schedule(), lambda block: block[1].cpu()
-                ):
-                    sequence.wanted += 1
-                    rows[sequence.wanted - len(prompt.token_ids)] = logits
-        finally:
-            self.scheduler.remove(sequence)
-        return rows
+            features = self._encoder.advance(image, sequence.adapter, upcoming_tiles)
+        except Exception as error:
+            return [self._fail(self._requests.owners[sequence], error)]
+        if features is not None:
+            sequence.features[image] = features
+        self._counters.encode_seconds += time.perf_counter() - began
+        return []
 
-    def encode(self, image: PromptImage, adapter: Adapter) -> Tensor:
-        """An image's features as one matrix, of the kind that a prompt may bring in place of tiles."""
-        while (features := self._encoder.advance(image, adapter)) is None:
-            pass
-        return features.matrix().cpu()
+    def _schedule(self) -> SchedulerOutput:
+        owners = self._requests.owners
+        scheduled = self.scheduler.schedule(self._token_budget())
+        for chunk in scheduled:
+            metrics = owners[chunk.sequence].metrics
+            if metrics.first_scheduled_time is None:
+                metrics.first_scheduled_time = time.time()
+        return self._speculation.add_drafts(scheduled, self.scheduler, owners)
+
+    def _token_budget(self) -> int | None:
+        """Returns a lower budget for this step if a long one would stall a stream."""
+        if self._on_gpu:
+            return None
+        for sequence in self.scheduler.running:
+            if self._requests.owners[sequence].request.streaming and sequence.is_decoding:
+                return len(self.scheduler.running) + _CPU_PREFILL_BESIDE_STREAMS
+        return None
+
+    def _run_and_accept(self, scheduled: SchedulerOutput) -> Iterator[RequestOutput]:
+        """Runs the model and accepts its tokens. Yields the requests that finish."""
+        began = time.perf_counter()
+        try:
+            for logits in self._run(scheduled):
+                yield from self._accept(logits)
+        except EngineError:
+            raise
+        except Exception as error:
+            yield from self._isolate_fault(scheduled, error)
+        else:
+            self._counters.count_step(scheduled, time.perf_counter() - began)
+
+    def _run(self, scheduled: SchedulerOutput) -> Iterator[Logits]:
+        logits = self._runner.run(scheduled)
+        for chunk in scheduled:
+            self.scheduler.commit(chunk)
+        return logits
+
+    def _accept(self, logits: Logits) -> Iterator[RequestOutput]:
+        """Samples each row and hands the token to its request. Yields the requests that finish."""
+        sample_row = self._sampler.sample(logits.values, partial(self._plan_row, logits))
+        for index, row in enumerate(logits.rows):
+            sequence = row.chunk.sequence
+            state = self._requests.owners.get(sequence)
+            if state is None:  # An earlier row has ended this sequence or failed its request.
+                continue
+            if row.position >= row.chunk.end:  # This is a draft's row.
+                if not accept_draft(row, self.scheduler):
+                    continue
+                self._counters.spec_decode_num_accepted_tokens += 1
+            length_before = len(sequence.token_ids)
+            try:
+                with panics_as_errors():  # The tokenizer and the grammars are written in Rust.
+                    ended = state.accept(sequence, sample_row(index))
+            except Exception as error:
+                yield self._fail(state, error)
+                continue
+            self._counters.generation_tokens += len(sequence.token_ids) - length_before
+            if ended:
+                self._remove_sequence(sequence)
+                if state.finished:
+                    yield self._finish(state)
+
+    def _plan_row(self, logits: Logits, index: int) -> RowPlan:
+        chunk, position, _ = logits.rows[index]
+        state = self._requests.owners.get(chunk.sequence)
+        if state is None:
+            return UNUSED_ROW
+        return state.plan(chunk.sequence, position, chunk.drafts)
+
+    def _isolate_fault(
+        self, scheduled: SchedulerOutput, error: Exception
+    ) -> Iterator[RequestOutput]:
+        """Runs each unfinished chunk of a failed step alone, and fails those that fail alone."""
+        ran_alone = len(scheduled) == 1 and not scheduled[0].drafts
+        if not ran_alone:
+            log.warning("A step failed (%s), so its sequences run again one by one.", repr(error))
+        for sequence, start, end, _ in scheduled:
+            state = self._requests.owners.get(sequence)
+            was_accepted = sequence.num_computed_tokens >= end and sequence.next_logits >= end
+            if state is None or was_accepted:
+                continue
+            if ran_alone:
+                yield self._fail(state, error)
+            else:
+                yield from self._run_and_accept([Chunk(sequence, start, end)])
+
+    # The end of a request.
+
+    def _fail(self, state: RequestState, error: Exception) -> RequestOutput:
+        log.error("Request %s failed.", state.request.id, exc_info=error)
+        # An adapter's handle may hold the error, whose frames hold the handle, which is a cycle.
+        error.__traceback__ = None
+        return self._finish(state, "error")
+
+    def _finish(self, state: RequestState, reason: FinishReason | None = None) -> RequestOutput:
+        """Frees all that a request holds and returns its last output. A `reason` ends it early."""
+        for sequence in state.choices:
+            if sequence in self._requests.owners:
+                self._remove_sequence(sequence)
+        self._requests.remove(state)
+        self._drop_unused_adapters()
+        if not self.busy:
+            self._encoder.cancel()
+        self._counters.requests_ended += 1
+        state.metrics.finished_time = time.time()
+        return state.take_delta(reason)
+
+    def _remove_sequence(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._speculation.remove(sequence)
+        del self._requests.owners[sequence]
+
+    def _drop_unused_adapters(self) -> None:
+        in_use = {handle.adapter for handle in self._requests.adapter_handles}
+        self._runner.drop_adapters_except(in_use | self.adapters.held)
+
+    def _drop_all_requests(self) -> None:
+        """Starts with new bookkeeping, since Ctrl-C may have landed halfway through any change."""
+        old = self.scheduler
+        self.scheduler = Scheduler(BlockPool(old.pool.num_blocks), old.config)
+        self.scheduler.counts = old.counts
+        self._requests = RequestTable()
+        self._speculation.clear()
+        self._drop_unused_adapters()
+        self._encoder.cancel()
+
+    # What callers use outside the loop.
+
+    def metrics(self) -> dict[str, float]:
+        return collect_metrics(
+            self._counters, self._requests, self.scheduler, self._encoder, self.adapters
+        )
+
+    def adapter_names(self) -> AdapterNames:
+        return collect_adapter_names(self._requests, self.scheduler)
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.pool.forget()
+        self.scheduler.pool.reset_prefix_cache()
 
     def reset_mm_cache(self) -> None:
         self._encoder.reset_cache()
 
-    def metrics(self) -> dict[str, float]:
-        scheduler = self.scheduler
-        running = len({self._owners.get(sequence) for sequence in scheduler.running})
-        return {
-            "num_requests_running": running,
-            "num_requests_waiting": len(self._requests) - running,
-            "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.size,
-            "images_in_use": self._encoder.images_in_use,
-            "adapters_in_use": len(self._tickets()) + self.adapters.pinned,
-            **scheduler.counts,
-            **self._encoder.counts,
-            **self._counts,
-        }
+    def encode(self, image: PromptImage, adapter: Adapter) -> Tensor:
+        """Returns an image's features as the matrix that a prompt may bring in place of tiles."""
+        return self._encoder.encode(image, adapter).matrix().cpu()
 
-    def adapter_names(self) -> tuple[set[str], set[str]]:
-        """Those of running requests, and those of waiting ones."""
-        running = {self._owners[sequence] for sequence in self.scheduler.running}
-        names: tuple[set[str], set[str]] = set(), set()
-        for progress in self._requests.values():
-            if lora := progress.request.lora_request:
-                names[progress not in running].add(lora.name)
-        return names
-
-    def _start_loaded(self) -> list[RequestOutput]:
-        """Hands the scheduler the requests whose adapters and grammars are ready, and returns those that failed."""
-        self.adapters.work()
-        failed = []
-        for progress in list(self._loading):
-            try:
-                if not progress.start(self.max_model_len):
-                    continue
-            except Exception as error:
-                failed.append(self._fail(progress, error))
-                continue
-            self._loading.remove(progress)
-            self._counts["prompt_tokens"] += len(progress.request.prompt.token_ids)
-            for sequence in progress.choices:
-                self._owners[sequence] = progress
-                self.scheduler.add(sequence)
-        return failed
-
-    def _with_drafts(self, step: Step) -> Step:
-        requests = [self._owners[chunk.sequence].request for chunk in step]
-        drafts = self._speculation.draft(
-            step, requests, min(self.scheduler.limits.tokens, LOGIT_ROWS), self.max_model_len
-        )
-        return [
-            self.scheduler.with_drafts(chunk, each) if each else chunk
-            for chunk, each in zip(step, drafts, strict=True)
-        ]
-
-    def _encode(self, sequence: Sequence, image: PromptImage) -> None:
-        began = time.perf_counter()
-        adapter = sequence.adapter
-        alike = (
-            each
-            for its, each in self.scheduler.images()
-            if its.adapter.vision_digest == adapter.vision_digest
-        )
-        if (
-            features := self._encoder.advance(
-                image, adapter, (t for each in alike for t in each.tiles)
+    def score(
+        self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER
+    ) -> Tensor:
+        """Returns the logits that predict each token of a continuation, for comparing models."""
+        if self.busy or len(prompt.token_ids) + len(continuation) - 1 > self.max_model_len:
+            raise ValueError(
+                f"Scoring needs an idle engine and at most {self.max_model_len} tokens."
             )
-        ) is not None:
-            sequence.features[image] = features
-        self._counts["encode_seconds"] += time.perf_counter() - began
-
-    def _forward(
-        self, step: Step, rows_of: Callable[[Logits], Iterable[T]]
-    ) -> Iterator[tuple[Sequence, T]]:
-        began = time.perf_counter()
-        prefill = any(not chunk.sequence.answering for chunk in step)
-        blocks = self._runner.run(step)
-        for chunk in step:
-            self.scheduler.commit(chunk)
-        drafts = {chunk.sequence: iter(chunk.drafts) for chunk in step if chunk.drafts}
-        rows = (
-            (at[0].sequence, row)
-            for block in blocks
-            for at, row in zip(block[0], rows_of(block), strict=True)
+        vocab_size = self._family.decoder.vocab_size
+        return score_continuation(
+            prompt, continuation, adapter, self.scheduler, self._encoder, self._runner, vocab_size
         )
-        for sequence, logits in rows:
-            if (
-                sequence.wanted == sequence.computed
-            ):  # a draft's row, which stands only if the model has just chosen it
-                if sequence not in drafts or next(drafts[sequence]) != sequence.tokens[-1]:
-                    drafts.pop(sequence, None)
-                    continue
-                self.scheduler.commit(Chunk(sequence, sequence.computed, sequence.computed + 1))
-                self._counts["spec_decode_num_accepted_tokens"] += 1
-            yield sequence, logits
-        self._counts["spec_decode_num_draft_tokens"] += sum(len(chunk.drafts) for chunk in step)
-        self._counts["decode_steps"] += not prefill
-        self._counts["prefill_seconds" if prefill else "decode_seconds"] += (
-            time.perf_counter() - began
-        )
-
-    def _decode(self, step: Step) -> list[RequestOutput]:
-        for chunk in step:
-            metrics = self._owners[chunk.sequence].metrics
-            metrics.first_scheduled_time = metrics.first_scheduled_time or time.time()
-        finished: list[RequestOutput] = []
-        try:
-            for sequence, logits in self._forward(step, self._readable):
-                if progress := self._owners.get(
-                    sequence
-                ):  # unless another of its request's choices has just failed
-                    finished += self._read(progress, sequence, logits)
-        except EngineError:
-            raise
-        except Exception as error:
-            # Each sequence whose logits are still unread runs again alone, which finds the one at fault.
-            alone = len(step) == 1 and not step[0].drafts
-            if not alone:
-                log.warning(
-                    "A step failed (%s), so its sequences run again one by one.", repr(error)
-                )
-            for chunk in step:
-                sequence = chunk.sequence
-                if sequence in self._owners and (
-                    sequence.computed < chunk.end or sequence.wanted < chunk.end
-                ):
-                    if alone:
-                        finished.append(self._fail(self._owners[sequence], error))
-                    else:
-                        finished += self._decode([replace(chunk, drafts=())])
-        return finished
-
-    def _readable(self, block: Logits) -> Iterable[Tensor | Drawn]:
-        places, logits = block
-        if not self._gpu:
-            return logits
-        try:
-            draws = [
-                progress.plan(chunk.sequence, position, chunk.drafts)
-                if (progress := self._owners.get(chunk.sequence))
-                else _UNREAD
-                for chunk, position in places
-            ]
-        except (Exception, KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # a panic in the grammar's Rust is no Exception
-            raise RuntimeError("A draw could not be planned.") from error
-        return draw_rows(logits, draws)
-
-    def _read(
-        self, progress: Progress, sequence: Sequence, logits: Tensor | Drawn
-    ) -> list[RequestOutput]:
-        known = len(sequence.tokens)
-        try:
-            ended = progress.read(sequence, logits)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except (
-            BaseException
-        ) as error:  # a panic in the tokenizer's or the grammar's Rust is no Exception
-            return [self._fail(progress, error)]
-        self._counts["generation_tokens"] += len(sequence.tokens) - known
-        if ended:
-            self._retire(sequence)
-        return [self._close(progress)] if ended and progress.finished else []
-
-    def _tickets(self) -> set[Ticket]:
-        return {
-            progress.ticket for progress in self._requests.values() if progress.request.adapters
-        }
-
-    def _release_adapters(self) -> None:
-        self._runner.keep_only(self.adapters.held | {ticket.adapter for ticket in self._tickets()})
-
-    def has_room(self) -> bool:
-        limits = self.scheduler.limits
-        seats = len(self._owners) + sum(progress.request.params.n for progress in self._loading)
-        if seats >= limits.sequences or len(self._tickets()) > limits.adapters:
-            return False
-        return sum(progress.pixel_bytes for progress in self._requests.values()) < _PIXEL_BYTES
-
-    def _fail(self, progress: Progress, error: BaseException) -> RequestOutput:
-        log.error("Request %s failed.", progress.request.id, exc_info=error)
-        error.__traceback__ = None  # a ticket may hold the error, whose frames hold the ticket
-        return self._close(progress, "error")
-
-    def _retire(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
-        self._speculation.forget(sequence)
-        del self._owners[sequence]
-
-    def _close(self, progress: Progress, reason: FinishReason | None = None) -> RequestOutput:
-        for sequence in progress.choices:
-            if sequence in self._owners:
-                self._retire(sequence)
-        del self._requests[progress.request.id]
-        if progress in self._loading:
-            self._loading.remove(progress)
-        self._release_adapters()
-        if not self._requests:
-            self._encoder.cancel()
-        self._counts["requests_ended"] += 1
-        progress.metrics.finished_time = time.time()
-        return progress.output(reason)
-
-    def _start_afresh(self) -> None:
-        old = self.scheduler
-        self.scheduler = Scheduler(BlockPool(old.pool.size), old.limits)
-        self.scheduler.counts = old.counts
-        self._requests.clear()
-        self._loading.clear()
-        self._owners.clear()
-        self._speculation.clear()
-        self._release_adapters()
-        self._encoder.cancel()

@@ -1,10 +1,10 @@
-"""A request on its way through the engine: a sequence and a completion for each of its choices."""
+"""A request on its way through the engine."""
 
 import time
 from concurrent.futures import Future
+from typing import NamedTuple
 
-from torch import Tensor
-
+from lorgnette.core.adapter import Adapter
 from lorgnette.core.grammar import Constraint
 from lorgnette.core.outputs import (
     CompletionOutput,
@@ -15,118 +15,166 @@ from lorgnette.core.outputs import (
 )
 from lorgnette.core.request import Request
 from lorgnette.engine.completion import Completion
-from lorgnette.engine.sampler import Draw, Drawn, logprobs_of
+from lorgnette.engine.detokenizer import Detokenizer
+from lorgnette.engine.sampling.plan import RowPlan, SampledToken
+from lorgnette.engine.sampling.planner import Planner, SamplingRules
 from lorgnette.engine.sequence import Sequence
-from lorgnette.lora.store import Ticket
+from lorgnette.engine.stopping import StopRules
+from lorgnette.lora.store import AdapterHandle
 from lorgnette.models.family import Family
 
 
-class Progress:
+class _Choice(NamedTuple):
+    """What each of a request's `n` answers has beside its `Sequence`."""
+
+    planner: Planner
+    completion: Completion
+
+
+class RequestState:
     def __init__(
         self,
         request: Request,
-        ticket: Ticket,
-        grammar: "Future[Constraint] | None",
+        adapter_handle: AdapterHandle,
+        constraint: Future[Constraint] | None,
         family: Family,
-        seed: int,
+        default_seed: int,
     ) -> None:
-        self.request, self.ticket = request, ticket
-        self.metrics = RequestMetrics(time.time())
-        self.choices: dict[Sequence, Completion] = {}
-        self.pixel_bytes = sum(
-            tile.pixels.nbytes for image in request.prompt.images for tile in image.tiles
-        )
-        self._grammar, self._family, self._seed = grammar, family, seed
+        self.request = request
+        self.adapter_handle = adapter_handle
+        self.metrics = RequestMetrics(arrival_time=time.time())
+        self.choices: dict[Sequence, _Choice] = {}  # empty until the request starts
+        self.pixel_bytes = 0
+        for image in request.prompt.images:
+            self.pixel_bytes += sum(tile.pixels.nbytes for tile in image.tiles)
+        self._constraint = constraint
+        self._family = family
         self._tokenizer = family.checkpoint.tokenizer
+        self._seed = default_seed if request.params.seed is None else request.params.seed
+        # Nothing predicts the prompt's first token, so it has no logprobs.
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
-        self._told = False
+        self._reported = False
 
-    def start(self, context: int) -> bool:
-        """Makes the choices, unless the adapter or the grammar is still on its way. Raises what either met."""
-        if self.ticket.error:
-            raise self.ticket.error
-        if self.ticket.adapter is None or (self._grammar and not self._grammar.done()):
+    def try_start(self, max_model_len: int) -> bool:
+        """Creates the choices, unless the adapter or the grammar is not ready yet.
+
+        If either of them has failed, this raises its error.
+        """
+        if self.adapter_handle.error:
+            raise self.adapter_handle.error
+        adapter = self.adapter_handle.adapter
+        if adapter is None or (self._constraint and not self._constraint.done()):
             return False
-        prompt, params, family = self.request.prompt, self.request.params, self._family
-        ids = prompt.token_ids
-        self.choices = {
-            Sequence(prompt, list(ids), len(ids) - 1, self.ticket.adapter): Completion(
-                params,
-                index,
-                ids,
-                seed=self._seed if params.seed is None else params.seed,
-                max_tokens=params.max_tokens or context - len(ids),
-                tokenizer=self._tokenizer,
-                stop_ids=family.stop_ids,
-                markup_ids=family.markup_ids,
-                constraint=self._grammar.result().copy() if self._grammar else None,
-                watch=self.request.is_looping,
-                bad_words=self.request.bad_words_token_ids,
-            )
-            for index in range(params.n)
-        }
-        if params.prompt_logprobs is not None:
-            next(iter(self.choices)).wanted = 0
+        self.choices = self._create_choices(adapter, max_model_len)
         return True
 
-    @property
-    def finished(self) -> bool:
-        return all(completion.finish_reason for completion in self.choices.values())
-
-    def plan(self, sequence: Sequence, position: int, drafts: tuple[int, ...]) -> Draw:
-        """What `read` will want of a position's logits."""
-        if (ahead := position + 1 - len(sequence.tokens)) >= 0:
-            return self.choices[sequence].plan(self._family.decoder.vocab_size, drafts[:ahead])
-        params = self.request.params
-        return Draw(
-            params,
-            given=sequence.tokens[ahead],
-            top=params.prompt_logprobs or 0,
-            tokenizer=self._tokenizer,
-        )
-
-    def read(self, sequence: Sequence, logits: Tensor | Drawn) -> bool:
-        """Takes the logits of the sequence's wanted position. True if that ends the sequence."""
-        sequence.wanted += 1
-        if sequence.wanted < len(sequence.tokens):
-            top = self.request.params.prompt_logprobs or 0
-            self._prompt_logprobs.append(
-                logprobs_of(logits, sequence.tokens[sequence.wanted], top, self._tokenizer)
+    def plan(self, sequence: Sequence, position: int, drafts: tuple[int, ...]) -> RowPlan:
+        """Says what is wanted of the logits at a position, which predict the token after it."""
+        # How many drafts come before the predicted token. It is negative inside the prompt.
+        num_drafts = position + 1 - len(sequence.token_ids)
+        if num_drafts < 0:
+            return RowPlan(
+                self.request.params,
+                given_token=sequence.token_ids[position + 1],
+                num_logprobs=self.request.params.prompt_logprobs,
+                tokenizer=self._tokenizer,
             )
+        planner, completion = self.choices[sequence]
+        return planner.plan(completion.token_ids, drafts[:num_drafts])
+
+    def accept(self, sequence: Sequence, sampled: SampledToken) -> bool:
+        """Takes the result for `sequence.next_logits`. Returns whether that ends the sequence."""
+        sequence.next_logits += 1
+        if sequence.next_logits < len(sequence.token_ids):
+            self._prompt_logprobs.append(sampled.logprobs)
             return False
-        completion = self.choices[sequence]
-        if (token := completion.advance(logits)) is not None:
-            sequence.tokens.append(token)
-        self.metrics.first_token_time = self.metrics.first_token_time or time.time()
+        planner, completion = self.choices[sequence]
+        if sampled.token_id is not None and planner.accept(sampled.token_id):
+            completion.append(sampled.token_id, sampled.logprobs)
+            sequence.token_ids.append(sampled.token_id)
+        else:
+            completion.finish("error")
+        if self.metrics.first_token_time is None:
+            self.metrics.first_token_time = time.time()
         return completion.finish_reason is not None
 
     @property
-    def has_news(self) -> bool:
-        return self.request.streaming and any(each.has_news for each in self.choices.values())
+    def finished(self) -> bool:
+        return all(choice.completion.finish_reason for choice in self.choices.values())
 
-    def output(self, end: FinishReason | None = None) -> RequestOutput:
-        """What is new since the last call. `end` is the reason why it stops early."""
+    @property
+    def has_delta(self) -> bool:
+        return any(choice.completion.has_delta for choice in self.choices.values())
+
+    def take_delta(self, finish_reason: FinishReason | None = None) -> RequestOutput:
+        """Returns what is new since the last call. A `finish_reason` ends the request early."""
         request = self.request
-        first, self._told = not self._told, True
-        if end:
-            for completion in self.choices.values():
-                completion.finish(end)
-        outputs = [each.output() for each in self.choices.values() if each.has_news]
-        if not self.choices:
-            outputs = [
-                CompletionOutput(index, "", [], finish_reason=end)
-                for index in range(request.params.n)
-            ]
-        return RequestOutput(
+        output = RequestOutput(
             request_id=request.id,
-            prompt=request.prompt.text if first else None,
-            prompt_token_ids=request.prompt.token_ids if first else [],
-            prompt_logprobs=self._prompt_logprobs
-            if first and request.params.prompt_logprobs is not None
-            else None,
-            outputs=outputs,
+            prompt=None,
+            prompt_token_ids=[],
+            prompt_logprobs=None,
+            outputs=self._take_completion_deltas(finish_reason),
             finished=self.finished,
             metrics=self.metrics,
             lora_request=request.lora_request,
-            num_cached_tokens=next((sequence.cached_tokens or 0 for sequence in self.choices), 0),
         )
+        if self.choices:
+            first_sequence = next(iter(self.choices))
+            output.num_cached_tokens = first_sequence.num_cached_tokens or 0
+        if not self._reported:
+            self._reported = True
+            output.prompt = request.prompt.text
+            output.prompt_token_ids = request.prompt.token_ids
+            if request.params.prompt_logprobs is not None:
+                output.prompt_logprobs = self._prompt_logprobs
+        return output
+
+    def _take_completion_deltas(self, finish_reason: FinishReason | None) -> list[CompletionOutput]:
+        if not self.choices:
+            indices = range(self.request.params.n)
+            return [CompletionOutput(i, "", [], finish_reason=finish_reason) for i in indices]
+        deltas = []
+        for _, completion in self.choices.values():
+            if finish_reason:
+                completion.finish(finish_reason)
+            if completion.has_delta:
+                deltas.append(completion.take_delta())
+        return deltas
+
+    def _create_choices(self, adapter: Adapter, max_model_len: int) -> dict[Sequence, _Choice]:
+        params = self.request.params
+        prompt = self.request.prompt
+        rules = SamplingRules(
+            params,
+            prompt.token_ids,
+            vocab_size=self._family.decoder.vocab_size,
+            eos_ids=self._family.stop_ids,
+            bad_words=self.request.bad_words_token_ids,
+            tokenizer=self._tokenizer,
+        )
+        stops = StopRules(
+            params,
+            max_tokens=params.max_tokens or max_model_len - len(prompt.token_ids),
+            eos_ids=self._family.stop_ids,
+            is_looping=self.request.is_looping,
+        )
+        choices = {}
+        for index in range(params.n):
+            next_logits = len(prompt.token_ids) - 1
+            if index == 0 and params.prompt_logprobs is not None:
+                next_logits = 0  # The first choice scores the prompt for all.
+            sequence = Sequence(prompt, list(prompt.token_ids), next_logits, adapter)
+            constraint = self._constraint.result().copy() if self._constraint else None
+            planner = Planner(rules, seed=self._seed, index=index, constraint=constraint)
+            completion = Completion(index, params, stops, self._create_detokenizer(stops))
+            choices[sequence] = _Choice(planner, completion)
+        return choices
+
+    def _create_detokenizer(self, stops: StopRules) -> Detokenizer | None:
+        params = self.request.params
+        if not params.detokenize:
+            return None
+        prompt_ids = self.request.prompt.token_ids
+        markup_ids = self._family.markup_ids
+        return Detokenizer(self._tokenizer, params, prompt_ids, markup_ids, stops.strings)

@@ -1,9 +1,8 @@
-"""Turns a scheduler's step into tensors and runs the decoder on them."""
+"""Turns the scheduler's output into tensors, and runs the decoder on them."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from functools import partial
-from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,124 +10,159 @@ from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.batch import DeepstackImage, Features, Routing
+from lorgnette.core.options import EngineArgs
 from lorgnette.engine.parallel.leader import Leader
-from lorgnette.engine.scheduler import Chunk, Step
+from lorgnette.engine.scheduler import Chunk, SchedulerOutput
 from lorgnette.engine.stage import BatchAdapters, BatchLayout, Stage
 from lorgnette.layers.decoder import Decoder
 
-LOGIT_ROWS = 128  # at a time: a row of logits is far larger than a row of anything else
+# Logits are computed for this many rows at a time, since their rows are far wider than any others.
+MAX_LOGIT_ROWS = 128
 
-Logits = tuple[list[tuple[Chunk, int]], Tensor]  # each row's chunk and position, and the rows
+
+class LogitRow(NamedTuple):
+    """A row of the batch whose logits are needed."""
+
+    chunk: Chunk
+    position: int  # in the chunk's sequence
+    batch_row: int
 
 
-class Runner:
+class Logits(NamedTuple):
+    rows: list[LogitRow]
+    values: Tensor  # of shape (rows, vocabulary)
+
+
+class _ImageRows(NamedTuple):
+    """The rows of the batch that belong to one image, and its features for those rows."""
+
+    rows: Tensor
+    features: Features
+
+
+class ModelRunner:
     def __init__(
-        self,
-        decoder: Decoder,
-        layers: Stage | Leader,
-        device: torch.device,
-        slots: int,
-        *,
-        eager: bool,
+        self, decoder: Decoder, layers: Stage | Leader, device: torch.device, args: EngineArgs
     ) -> None:
-        """`slots` is the most adapters in a step, the base model's lack of one included."""
-        self._decoder, self._layers, self._device, self._slots, self._eager = (
-            decoder,
-            layers,
-            device,
-            slots,
-            eager,
-        )
-        self._mixed: BatchAdapters = ()
-        self._used: set[Adapter] = set()
+        self._decoder = decoder
+        self._layers = layers
+        self._device = device
+        self._num_slots = args.max_loras + 1  # The base model takes a slot too.
+        self._enforce_eager = args.enforce_eager
+        self._mixed_adapters: BatchAdapters = ()
+        self._used_adapters: set[Adapter] = set()
 
-    def run(self, step: Step) -> Iterator[Logits]:
-        """Computes the step, then gives the logits of each wanted position in order, valid until the next run."""
-        starts = [0, *accumulate(chunk.rows for chunk in step)]
-        wanted = [
-            (chunk, position, first + position - chunk.start)
-            for chunk, first in zip(step, starts, strict=False)
-            for position in range(max(chunk.start, chunk.sequence.wanted), chunk.start + chunk.rows)
-        ]
-        images = [(rows.to(self._device), features) for rows, features in _image_rows(step, starts)]
-        adapters = self._adapters(step)
-        decoding = len(wanted) == starts[-1] <= LOGIT_ROWS and not images
-        layout = _layout(step, starts, adapters, replayed=decoding and not self._eager)
-        routing = Routing(
-            adapters, torch.from_numpy(layout.slots).to(self._device) if len(adapters) > 1 else None
-        )
-        tokens = [
-            token
-            for chunk in step
-            for token in (*chunk.sequence.tokens[chunk.start : chunk.end], *chunk.drafts)
-        ]
-        x = self._decoder.embed(torch.tensor(tokens), routing)
+    def run(self, scheduled: SchedulerOutput) -> Iterator[Logits]:
+        """Runs the decoder's layers, and returns the logits that are needed, in order.
+
+        The logits are computed as the iterator is read, which must be before the next run.
+        """
+        token_ids: list[int] = []
+        logit_rows: list[LogitRow] = []
+        images: list[_ImageRows] = []
+        for chunk in scheduled:
+            sequence = chunk.sequence
+            row_offset = len(token_ids) - chunk.start  # from a position to its row in the batch
+            token_ids += sequence.token_ids[chunk.start : chunk.end]
+            token_ids += chunk.drafts
+            first_needed = max(chunk.start, sequence.next_logits)
+            for position in range(first_needed, chunk.end + len(chunk.drafts)):
+                logit_rows.append(LogitRow(chunk, position, position + row_offset))
+            if sequence.features:
+                images += self._image_rows(chunk, row_offset)
+
+        # Only decoding steps are worth capturing. They are small, and need the logits of all rows.
+        num_rows = len(token_ids)
+        is_decoding = len(logit_rows) == num_rows and num_rows <= MAX_LOGIT_ROWS and not images
+        adapters = self._batch_adapters(scheduled)
+        layout = _layout(scheduled, adapters, may_replay=is_decoding and not self._enforce_eager)
+        slots = None
+        if len(adapters) > 1:
+            slots = torch.from_numpy(layout.slots).to(self._device)
+        routing = Routing(adapters, slots)
+
+        embeddings = self._decoder.embed(torch.tensor(token_ids), routing)
+        deepstack = []
         for rows, features in images:
-            x[rows] = features.embeddings
-        deepstack = [DeepstackImage(rows, features.deepstack) for rows, features in images]
-        hidden = self._layers.run(layout, adapters, x, deepstack)
-        return self._logits(hidden, routing, wanted)
+            embeddings[rows] = features.embeddings
+            deepstack.append(DeepstackImage(rows, features.deepstack))
+        hidden_states = self._layers.run(layout, adapters, embeddings, deepstack)
+        return self._compute_logits(hidden_states, routing, logit_rows)
 
-    def keep_only(self, adapters: Collection[Adapter | None]) -> None:
-        """Lets go of all others."""
-        if gone := self._used.difference(adapters, [NO_ADAPTER]):
-            self._used -= gone
-            self._mixed = tuple(adapter for adapter in self._mixed if adapter not in gone)
-            self._layers.drop_adapters(gone)
+    def drop_adapters_except(self, kept: Collection[Adapter | None]) -> None:
+        """Lets go of all other adapters, so that their memory can be freed."""
+        dropped = self._used_adapters.difference(kept, [NO_ADAPTER])
+        if not dropped:
+            return
+        self._used_adapters -= dropped
+        remaining = [adapter for adapter in self._mixed_adapters if adapter not in dropped]
+        self._mixed_adapters = tuple(remaining)
+        self._layers.drop_adapters(dropped)
 
-    def _adapters(self, step: Step) -> BatchAdapters:
-        """Mixed steps keep one list for as long as it serves, since a capture is made for a list."""
-        needed = tuple(dict.fromkeys(chunk.sequence.adapter for chunk in step))
-        self._used.update(needed)
+    def _batch_adapters(self, scheduled: SchedulerOutput) -> BatchAdapters:
+        """Returns the adapters of the batch's slots.
+
+        A capture is made for one list of adapters. So steps that mix adapters keep the same list
+        for as long as it holds all that they need.
+        """
+        needed = tuple(dict.fromkeys([chunk.sequence.adapter for chunk in scheduled]))
+        self._used_adapters.update(needed)
         if len(needed) == 1:
             return needed
-        if not set(needed).issubset(self._mixed):
-            self._mixed = tuple(dict.fromkeys((*needed, *self._mixed)))[: self._slots]
-        return self._mixed
+        if not set(needed).issubset(self._mixed_adapters):
+            needed_first = tuple(dict.fromkeys(needed + self._mixed_adapters))
+            self._mixed_adapters = needed_first[: self._num_slots]
+        return self._mixed_adapters
 
-    def _logits(
-        self, hidden: Tensor, routing: Routing, wanted: list[tuple[Chunk, int, int]]
+    def _image_rows(self, chunk: Chunk, row_offset: int) -> Iterator[_ImageRows]:
+        """Yields the part of each image that falls in a chunk.
+
+        The rows are found by position and not by token id, because a placeholder that the model
+        itself wrote is an ordinary token.
+        """
+        for image, features in chunk.sequence.features.items():
+            embedded = image.plan.embedded
+            first = bisect_left(embedded, chunk.start - image.offset)
+            end = bisect_left(embedded, chunk.end - image.offset)
+            if first < end:
+                rows = torch.tensor(embedded[first:end]) + (image.offset + row_offset)
+                yield _ImageRows(rows.to(self._device), features[first:end])
+
+    def _compute_logits(
+        self, hidden_states: Tensor, routing: Routing, logit_rows: list[LogitRow]
     ) -> Iterator[Logits]:
-        for first in range(0, len(wanted), LOGIT_ROWS):
-            some = wanted[first : first + LOGIT_ROWS]
-            rows = (
-                slice(None)
-                if len(some) == len(hidden)
-                else torch.tensor([row for *_, row in some]).to(self._device)
-            )
-            yield (
-                [each[:2] for each in some],
-                self._decoder.head(hidden[rows], routing.select(rows)),
-            )
+        for first in range(0, len(logit_rows), MAX_LOGIT_ROWS):
+            rows = logit_rows[first : first + MAX_LOGIT_ROWS]
+            if len(rows) == len(hidden_states):
+                values = self._decoder.head(hidden_states, routing)
+            else:
+                indices = torch.tensor([row.batch_row for row in rows]).to(self._device)
+                values = self._decoder.head(hidden_states[indices], routing.select(indices))
+            yield Logits(rows, values)
 
 
 def _layout(
-    step: Step, starts: list[int], adapters: BatchAdapters, *, replayed: bool
+    scheduled: SchedulerOutput, adapters: BatchAdapters, *, may_replay: bool
 ) -> BatchLayout:
-    tables = np.zeros((len(step), max(len(chunk.sequence.blocks) for chunk in step)), np.int32)
-    for table, chunk in zip(tables, step, strict=True):
-        table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
-    lengths = [chunk.start + chunk.rows for chunk in step]
-    positions = [
-        position for chunk in step for position in range(chunk.start, chunk.start + chunk.rows)
-    ]
-    slots = np.repeat(
-        [adapters.index(chunk.sequence.adapter) for chunk in step], [chunk.rows for chunk in step]
-    )
-    indices = partial(np.asarray, dtype=np.int32)
+    max_blocks = max([len(chunk.sequence.block_table) for chunk in scheduled])
+    tables = np.zeros((len(scheduled), max_blocks), np.int32)
+    starts = [0]
+    lengths = []
+    positions: list[int] = []
+    slots: list[int] = []
+    for index, chunk in enumerate(scheduled):
+        block_table = chunk.sequence.block_table
+        tables[index, : len(block_table)] = block_table
+        chunk_positions = chunk.positions
+        positions += chunk_positions
+        slots += [adapters.index(chunk.sequence.adapter)] * len(chunk_positions)
+        starts.append(len(positions))
+        lengths.append(chunk_positions.stop)
     return BatchLayout(
-        indices(starts), indices(lengths), tables, indices(positions), indices(slots), replayed
+        starts=np.array(starts, np.int32),
+        lengths=np.array(lengths, np.int32),
+        tables=tables,
+        positions=np.array(positions, np.int32),
+        slots=np.array(slots, np.int32),
+        may_replay=may_replay,
     )
-
-
-def _image_rows(step: Step, starts: list[int]) -> Iterator[tuple[Tensor, Features]]:
-    """The rows of the batch that take features, by position: a placeholder that the model wrote is just a token."""
-    for chunk, first_row in zip(step, starts, strict=False):
-        for image, features in chunk.sequence.features.items():
-            first, end = (
-                bisect_left(image.plan.embedded, edge - image.offset)
-                for edge in (chunk.start, chunk.end)
-            )
-            if first < end:
-                shift = image.offset - chunk.start + first_row
-                yield torch.tensor(image.plan.embedded[first:end]) + shift, features[first:end]

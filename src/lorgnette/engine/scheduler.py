@@ -1,49 +1,62 @@
-"""Decides what runs next. It sees counters and keys, never a tensor.
+"""Decides what runs next. It works with counts and hashes, and never reads a tensor.
 
-There are no prefill and decode phases: each step lets computed tokens catch up with known ones, oldest sequence first,
-within a budget. Order is strict, and only the youngest is ever preempted, so nobody starves.
+There are no separate phases for prefill and decoding. Each step lets the computed tokens of each
+sequence catch up with its known tokens, oldest sequence first, within a budget of tokens. That
+order is strict, and only the youngest sequence is ever preempted, so none starves.
 """
 
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
-from lorgnette.core.adapter import NO_ADAPTER
-from lorgnette.core.prompt import BLOCK_SIZE, PromptImage
+from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.arithmetic import ceil_div
+from lorgnette.core.prompt import BLOCK_SIZE, PromptImage, Tile
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.sequence import Sequence
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes, from position `start` up to `end`."""
+
     sequence: Sequence
     start: int
     end: int
-    drafts: tuple[
-        int, ...
-    ] = ()  # guesses at the tokens that follow, computed too but not committed
+    # Guesses at the tokens that follow. They are computed too, but not committed with the chunk.
+    drafts: tuple[int, ...] = ()
 
     @property
-    def rows(self) -> int:
-        return self.end - self.start + len(self.drafts)
+    def positions(self) -> range:
+        """The position of each of its rows in the batch, including those of the drafts."""
+        return range(self.start, self.end + len(self.drafts))
 
 
-Step = list[Chunk]
+SchedulerOutput = list[Chunk]
+
+
+class PendingImage(NamedTuple):
+    """An image that must be encoded before its sequence can be admitted."""
+
+    sequence: Sequence
+    image: PromptImage
 
 
 @dataclass(frozen=True)
-class Limits:
-    sequences: int
-    tokens: int  # in one step
-    prefix_caching: bool = True
-    feature_bytes: int = 256 << 20  # of images encoded ahead of admission
-    adapters: int = 8  # in one step
+class SchedulerConfig:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    enable_prefix_caching: bool = True
+    max_loras: int = 8  # in one step
+    max_feature_bytes: int = 256 << 20  # of the images that are encoded ahead of their admission
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits) -> None:
-        self.pool, self.limits = pool, limits
+    def __init__(self, pool: BlockPool, config: SchedulerConfig) -> None:
+        self.pool = pool
+        self.config = config
+        # Both have the oldest sequence first.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.counts = Counter(num_preemptions=0, prefix_cache_queries=0, prefix_cache_hits=0)
@@ -52,113 +65,138 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+        if sequence in self.running:
+            self.running.remove(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self._free(sequence)
 
-    def next_image(self) -> tuple[Sequence, PromptImage] | None:
-        return next(self.images(), None)
-
-    def images(self) -> Iterator[tuple[Sequence, PromptImage]]:
-        """Those that keep sequences from free seats, in order. Encoding comes before admission, holding no KV."""
-        held = 0
-        for sequence in islice(self.waiting, self.limits.sequences - len(self.running)):
-            if held > self.limits.feature_bytes:
+    def schedule(self, token_budget: int | None = None) -> SchedulerOutput:
+        """Chooses the chunks of a step. A `token_budget` can only lower the configured one."""
+        budget = self.config.max_num_batched_tokens
+        if token_budget is not None:
+            budget = min(budget, token_budget)
+        chunks: SchedulerOutput = []
+        while budget > 0:
+            index = len(chunks)
+            if index < len(self.running):
+                can_run = self._grow(self.running[index])
+            else:
+                can_run = self._admit_next()
+            if not can_run:
                 break
-            if sequence.unencoded(0):
-                yield from (
-                    (sequence, image)
-                    for image in sequence.unencoded(len(self._find(sequence)) * BLOCK_SIZE)
-                )
-            held += sum(features.nbytes for features in sequence.features.values())
+            sequence = self.running[index]
+            start = sequence.num_computed_tokens
+            end = min(len(sequence.token_ids), start + budget)
+            chunks.append(Chunk(sequence, start, end))
+            budget -= end - start
+        return chunks
 
-    def schedule(self, most: int | None = None) -> Step:
-        """`most` lowers the budget for this step."""
-        step: Step = []
-        budget = min(self.limits.tokens, most or self.limits.tokens)
-        while budget and (
-            self._grow(len(step)) if len(step) < len(self.running) else self._admit()
-        ):
-            sequence = self.running[len(step)]
-            step.append(
-                Chunk(
-                    sequence,
-                    sequence.computed,
-                    min(len(sequence.tokens), sequence.computed + budget),
-                )
-            )
-            budget -= step[-1].end - step[-1].start
-        return step
+    def add_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
+        """Returns the chunk with as many of the drafts as its blocks have room for.
 
-    def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
-        """Drafts take only spare blocks, and never preempt."""
-        sequence = chunk.sequence
-        needed = -(-(chunk.end + len(drafts)) // BLOCK_SIZE) - len(sequence.blocks)
-        if needed > 0 and self.pool.available >= needed + len(self.running):
-            sequence.blocks += self.pool.acquire(needed) or []
-        return Chunk(
-            sequence,
-            chunk.start,
-            chunk.end,
-            tuple(drafts[: len(sequence.blocks) * BLOCK_SIZE - chunk.end]),
-        )
+        Drafts preempt nobody. They get new blocks only if one stays free for each running sequence.
+        """
+        block_table = chunk.sequence.block_table
+        num_new = ceil_div(chunk.end + len(drafts), BLOCK_SIZE) - len(block_table)
+        if num_new > 0 and self.pool.num_free_blocks >= num_new + len(self.running):
+            block_table.extend(self.pool.allocate(num_new) or [])
+        room = len(block_table) * BLOCK_SIZE - chunk.end
+        return Chunk(chunk.sequence, chunk.start, chunk.end, tuple(drafts[:room]))
 
     def commit(self, chunk: Chunk) -> None:
-        """Records that a chunk has been computed."""
+        """Records that a chunk is computed, and offers its full blocks to the prefix cache."""
         sequence = chunk.sequence
-        sequence.computed = chunk.end
+        sequence.num_computed_tokens = chunk.end
         if sequence.features:
-            sequence.features = {
-                image: held for image, held in sequence.features.items() if image.end > chunk.end
-            }
-        if self.limits.prefix_caching:
+            unfinished = [image for image in sequence.features if image.end > chunk.end]
+            sequence.features = {image: sequence.features[image] for image in unfinished}
+        if self.config.enable_prefix_caching:
             for index in range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+                self.pool.cache(sequence.block_table[index], sequence.block_hash(index))
 
-    def _grow(self, index: int) -> bool:
-        """Finds blocks for a running sequence's newest tokens. False if it had to give way itself."""
-        sequence = self.running[index]
-        needed = max(0, _blocks_for(sequence) - len(sequence.blocks))
-        while (blocks := self.pool.acquire(needed)) is None:
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
-            self.counts["num_preemptions"] += 1
-            if youngest is sequence:
+    def next_image(self) -> PendingImage | None:
+        """Returns the image to encode next. A sequence holds no KV blocks while it waits for it."""
+        if not self.waiting:
+            return None
+        return next(self._pending_images(), None)
+
+    def upcoming_tiles(self, adapter: Adapter) -> Iterator[Tile]:
+        """Yields the tiles of the pending images that use this adapter's tower and connector."""
+        for sequence, image in self._pending_images():
+            if sequence.adapter.vision_digest == adapter.vision_digest:
+                yield from image.tiles
+
+    def _pending_images(self) -> Iterator[PendingImage]:
+        """Yields, in order, the images of the waiting sequences that there is room to run."""
+        room = self.config.max_num_seqs - len(self.running)
+        feature_bytes = 0
+        for sequence in islice(self.waiting, room):
+            if feature_bytes > self.config.max_feature_bytes:
+                break
+            # This test spares most sequences the search of the prefix cache.
+            if sequence.images_to_encode(num_cached_tokens=0):
+                num_cached_tokens = len(self._cached_blocks(sequence)) * BLOCK_SIZE
+                for image in sequence.images_to_encode(num_cached_tokens):
+                    yield PendingImage(sequence, image)
+            feature_bytes += sum(features.nbytes for features in sequence.features.values())
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds blocks for a running sequence's newest tokens, preempting others if need be.
+
+        Returns False if the sequence had to be preempted itself.
+        """
+        num_new = ceil_div(len(sequence.token_ids), BLOCK_SIZE) - len(sequence.block_table)
+        if num_new <= 0:
+            return True
+        while (blocks := self.pool.allocate(num_new)) is None:
+            if self._preempt_youngest() is sequence:
                 return False
-        sequence.blocks += blocks
+        sequence.block_table += blocks
         return True
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self.limits.sequences:
+    def _preempt_youngest(self) -> Sequence:
+        youngest = self.running.pop()
+        self._free(youngest)
+        self.waiting.appendleft(youngest)
+        self.counts["num_preemptions"] += 1
+        return youngest
+
+    def _admit_next(self) -> bool:
+        """Moves the oldest waiting sequence to the running ones, if it can run."""
+        if not self.waiting or len(self.running) == self.config.max_num_seqs:
             return False
         sequence = self.waiting[0]
-        if (
-            len({each.adapter for each in (sequence, *self.running)} - {NO_ADAPTER})
-            > self.limits.adapters
-        ):
+        adapters = {other.adapter for other in [sequence, *self.running]}
+        if len(adapters - {NO_ADAPTER}) > self.config.max_loras:
             return False
-        found = self._find(sequence)
-        cached = len(found) * BLOCK_SIZE
-        if sequence.unencoded(cached):
+        cached_blocks = self._cached_blocks(sequence)
+        num_cached_tokens = len(cached_blocks) * BLOCK_SIZE
+        if sequence.images_to_encode(num_cached_tokens):
             return False
-        # Room for the whole prompt at once: half-read prompts would only preempt one another.
-        if (blocks := self.pool.acquire(_blocks_for(sequence) - len(found), found)) is None:
+        # The whole prompt gets its blocks at once. Partly computed prompts that competed for blocks
+        # would only preempt one another.
+        num_new = ceil_div(len(sequence.token_ids), BLOCK_SIZE) - len(cached_blocks)
+        block_table = self.pool.allocate(num_new, cached_blocks)
+        if block_table is None:
             return False
-        sequence.blocks, sequence.computed = blocks, cached
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
-            self.counts.update(prefix_cache_queries=len(sequence.tokens), prefix_cache_hits=cached)
+
+        sequence.block_table = block_table
+        sequence.num_computed_tokens = num_cached_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = num_cached_tokens
+            self.counts["prefix_cache_queries"] += len(sequence.token_ids)
+            self.counts["prefix_cache_hits"] += num_cached_tokens
         self.running.append(self.waiting.popleft())
         return True
 
-    def _find(self, sequence: Sequence) -> list[int]:
-        """Logits are not cached, so the search ends before the first position that needs them."""
-        return self.pool.find(map(sequence.block_key, range(sequence.wanted // BLOCK_SIZE)))
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        # Logits are not cached, so the search ends before the first position that needs them.
+        indices = range(sequence.next_logits // BLOCK_SIZE)
+        return self.pool.find_prefix(map(sequence.block_hash, indices))
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.features = [], 0, {}
-
-
-def _blocks_for(sequence: Sequence) -> int:
-    return -(-len(sequence.tokens) // BLOCK_SIZE)
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.free(sequence.block_table)
+        sequence.block_table = []
+        sequence.num_computed_tokens = 0
+        sequence.features = {}

@@ -1,83 +1,150 @@
-"""How much each sequence of a step may draft."""
+"""Speculative decoding: how many drafts each sequence gets, and which of them are accepted.
+
+Drafts are guesses at a sequence's next tokens, which `drafts/` makes. They are computed as extra
+rows of a step. The sampler draws every token just as it would without them. If it draws the token
+that was drafted, that draft's row holds the logits of the next token, which saves a step.
+"""
 
 import logging
-from weakref import WeakSet
+from collections.abc import Mapping
 
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.request import Request
-from lorgnette.engine.drafts import Drafter, Vocabulary
-from lorgnette.engine.scheduler import Step
+from lorgnette.engine.drafts.drafter import Drafter
+from lorgnette.engine.drafts.vocabulary import DraftVocabulary
+from lorgnette.engine.request import RequestState
+from lorgnette.engine.runner import MAX_LOGIT_ROWS, LogitRow
+from lorgnette.engine.scheduler import Chunk, Scheduler, SchedulerOutput
 from lorgnette.engine.sequence import Sequence
 from lorgnette.models.family import Family
+from lorgnette.system.panics import panics_as_errors
 
 log = logging.getLogger(__name__)
 
-# What a step costs on a CPU, in units of one more row: reading the weights, and then each sequence's keys and values.
-_WEIGHTS, _SEQUENCE = 4.0, 0.7
-_LONGEST = 24
+# These apply where `speculative_config` has no value.
+_DEFAULT_NUM_SPECULATIVE_TOKENS = 24
+_DEFAULT_PROMPT_LOOKUP_MAX = 20
+
+# What a decoding step costs on a CPU, in units of the cost of one more row. They decide the drafts
+# on a GPU too, for want of figures from one. A GPU's extra rows probably cost less, in which case
+# it drafts less than would pay.
+_CPU_COST_OF_WEIGHTS = 4.0  # reading the weights, once in a step
+_CPU_COST_OF_SEQUENCE = 0.7  # reading one sequence's keys and values
+
+
+def _break_even_chance(num_sequences: int) -> float:
+    """Returns the chance of being accepted above which a draft pays for its row.
+
+    A larger batch shares the cost of the weights, so its tokens are cheaper and it drafts less.
+    """
+    cost_of_token = _CPU_COST_OF_WEIGHTS / num_sequences + _CPU_COST_OF_SEQUENCE + 1
+    return 1 / cost_of_token
 
 
 class Speculation:
-    def __init__(self, family: Family, args: EngineArgs, *, gpu: bool = False) -> None:
-        config, self._gpu = args.speculative_config, gpu
-        # torch's rounding depends on the number of rows, so on the exact path drafts could tip a near tie.
-        wanted = args.speculation and (args.dtype != "float32" or config)
-        self._most = config.get("num_speculative_tokens", _LONGEST) if wanted else 0
-        shortest = config.get("prompt_lookup_min", 1)
-        self._lookup = shortest, config.get("prompt_lookup_max", max(shortest, 20))
-        self._vocabulary = Vocabulary(family.checkpoint.tokenizer, family.decoder.vocab_size)
-        self._drafters: dict[
-            Sequence, tuple[Drafter, int]
-        ] = {}  # each with the number of tokens that it has seen
-        self._broken: WeakSet[Sequence] = WeakSet()
+    def __init__(
+        self, family: Family, args: EngineArgs, max_model_len: int, *, sampler_plans_ahead: bool
+    ) -> None:
+        config = args.speculative_config
+        self._max_drafts = config.get("num_speculative_tokens", _DEFAULT_NUM_SPECULATIVE_TOKENS)
+        # torch's rounding depends on the number of rows, so in float32 drafts could tip a near tie.
+        # That path is meant to be exact, and has drafts only if the caller configures them.
+        if not args.speculation or (args.dtype == "float32" and not config):
+            self._max_drafts = 0
+        self._lookup_min = config.get("prompt_lookup_min", 1)
+        default_lookup_max = max(self._lookup_min, _DEFAULT_PROMPT_LOOKUP_MAX)
+        self._lookup_max = config.get("prompt_lookup_max", default_lookup_max)
+        self._max_model_len = max_model_len
+        # A grammar can give the mask for a draft's row only once the tokens before it are accepted.
+        self._grammars_may_draft = not sampler_plans_ahead
+        self._vocabulary = DraftVocabulary(family.checkpoint.tokenizer, family.decoder.vocab_size)
+        self._drafters: dict[Sequence, Drafter] = {}
+        self._failed: set[Sequence] = set()  # the sequences whose drafter has raised an error
 
-    def draft(
-        self, step: Step, requests: list[Request], rows: int, context: int
-    ) -> list[list[int]]:
-        """A draft pays if its chance exceeds its row's share of what a token costs without it, so less in a batch."""
-        threshold = 1 / (_WEIGHTS / len(step) + _SEQUENCE + 1)
-        share = min(self._most, (rows - sum(chunk.rows for chunk in step)) // len(step))
-        drafts: list[list[int]] = []
-        for chunk, request in zip(step, requests, strict=True):
-            sequence, prompt = chunk.sequence, len(chunk.sequence.prompt.token_ids)
-            room = min(context, prompt + (request.params.max_tokens or context)) - chunk.end - 1
-            drafts.append([])
-            if (
-                self._gpu and request.grammar
-            ):  # all of a step's masks are needed before any of its tokens is known
-                continue
-            if (
-                min(share, room) > 0
-                and prompt < chunk.end == len(sequence.tokens)
-                and sequence not in self._broken
-            ):
-                try:
-                    drafts[-1] = self._caught_up(sequence, request).draft(
-                        min(share, room), threshold
-                    )
-                except (KeyboardInterrupt, SystemExit):
-                    raise
-                except BaseException:  # a panic in the tokenizer's Rust is no Exception
-                    log.exception("Request %s goes on without drafts.", request.id)
-                    self._broken.add(sequence)
-        return drafts
+    def add_drafts(
+        self,
+        scheduled: SchedulerOutput,
+        scheduler: Scheduler,
+        owners: Mapping[Sequence, RequestState],
+    ) -> SchedulerOutput:
+        """Returns the chunks with drafts, for which they share the step's spare rows equally."""
+        if not scheduled or self._max_drafts == 0:
+            return scheduled
+        max_rows = min(scheduler.config.max_num_batched_tokens, MAX_LOGIT_ROWS)
+        spare_rows = max_rows - sum([chunk.end - chunk.start for chunk in scheduled])
+        max_drafts = min(self._max_drafts, spare_rows // len(scheduled))
+        min_chance = _break_even_chance(len(scheduled))
 
-    def forget(self, sequence: Sequence) -> None:
+        chunks = []
+        for chunk in scheduled:
+            request = owners[chunk.sequence].request
+            limit = min(max_drafts, self._room_for_drafts(chunk, request))
+            if limit > 0:
+                drafts = self._draft(chunk.sequence, request, limit, min_chance)
+                if drafts:
+                    chunk = scheduler.add_drafts(chunk, drafts)
+            chunks.append(chunk)
+        return chunks
+
+    def remove(self, sequence: Sequence) -> None:
         self._drafters.pop(sequence, None)
+        self._failed.discard(sequence)
 
     def clear(self) -> None:
         self._drafters.clear()
+        self._failed.clear()
 
-    def _caught_up(self, sequence: Sequence, request: Request) -> Drafter:
-        prompt = sequence.prompt
-        if sequence not in self._drafters:
-            text = prompt.token_ids[max((image.end for image in prompt.images), default=0) :]
-            self._drafters[sequence] = (
-                Drafter(self._vocabulary, text, request.draft, *self._lookup),
-                len(prompt.token_ids),
-            )
-        drafter, seen = self._drafters[sequence]
-        for token in sequence.tokens[seen:]:
-            drafter.accept(token)
-        self._drafters[sequence] = drafter, len(sequence.tokens)
-        return drafter
+    def _room_for_drafts(self, chunk: Chunk, request: Request) -> int:
+        sequence = chunk.sequence
+        if sequence in self._failed or (request.grammar and not self._grammars_may_draft):
+            return 0
+        prompt_length = len(sequence.prompt.token_ids)
+        # Drafts follow only the newest token of an answer that has begun.
+        if chunk.end <= prompt_length or chunk.end < len(sequence.token_ids):
+            return 0
+        max_length = self._max_model_len
+        if request.params.max_tokens:
+            max_length = min(max_length, prompt_length + request.params.max_tokens)
+        # The answer's last possible token is not worth drafting, since no token follows it.
+        return max_length - chunk.end - 1
+
+    def _draft(
+        self, sequence: Sequence, request: Request, limit: int, min_chance: float
+    ) -> list[int]:
+        try:
+            with panics_as_errors():  # The tokenizer is written in Rust.
+                if sequence not in self._drafters:
+                    self._drafters[sequence] = self._create_drafter(request)
+                drafter = self._drafters[sequence]
+                num_seen = len(request.prompt.token_ids) + len(drafter.answer)
+                for token in sequence.token_ids[num_seen:]:
+                    drafter.accept(token)
+                return drafter.draft(limit, min_chance)
+        except Exception:
+            log.exception("Request %s goes on without drafts.", request.id)
+            self._failed.add(sequence)
+            return []
+
+    def _create_drafter(self, request: Request) -> Drafter:
+        prompt = request.prompt
+        last_image_end = max((image.end for image in prompt.images), default=0)
+        text_ids = prompt.token_ids[last_image_end:]
+        return Drafter(
+            self._vocabulary, text_ids, request.draft, self._lookup_min, self._lookup_max
+        )
+
+
+def accept_draft(row: LogitRow, scheduler: Scheduler) -> bool:
+    """Commits a draft if it is the token that was just sampled, and returns whether it is.
+
+    Only then are the logits of its row valid. The keys and values of a rejected draft need no
+    undoing, because the next step overwrites them.
+    """
+    chunk = row.chunk
+    sequence = chunk.sequence
+    if row.position != sequence.next_logits:  # An earlier draft was rejected.
+        return False
+    if sequence.token_ids[row.position] != chunk.drafts[row.position - chunk.end]:
+        return False
+    scheduler.commit(Chunk(sequence, row.position, row.position + 1))
+    return True

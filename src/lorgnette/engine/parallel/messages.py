@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
+from lorgnette.core.adapter import WeightChange
 from lorgnette.core.options import EngineArgs
 from lorgnette.engine.sizing import CacheSize
 from lorgnette.engine.stage import BatchLayout
 from lorgnette.layers.shard import Shard
-from lorgnette.lora.sites import Change
 
 OpenTensors = Callable[[], Tensors | DummyTensors]
 
@@ -50,7 +50,7 @@ class AllocateCache:
 @dataclass(frozen=True)
 class AddAdapter:
     adapter_id: int  # by which later messages name the adapter
-    changes: Mapping[str, Change]
+    changes: Mapping[str, WeightChange]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Guesses at an answer's next tokens, without a model. `speculation.py` says how they are used."""
