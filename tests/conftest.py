@@ -3,9 +3,9 @@ import signal
 
 import pytest
 
-# Read when torch loads. On a machine that is also doing something else, OpenMP's long spin makes tests crawl.
+# Torch reads this when it loads. On a busy machine, OpenMP's long spin makes tests crawl.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-# Most tests hold the CPU paths to promises that only they make. Those of tests/cuda ask for their device by name.
+# Most tests check promises that only the CPU paths make. Those of tests/cuda name their device.
 os.environ["LORGNETTE_DEVICE"] = "cpu"
 
 import torch
@@ -19,10 +19,19 @@ import tiny
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-browser",
+        action="store_true",
+        help="Without Chromium, fail the web page's tests rather than skip them.",
+    )
+
+
 def pytest_itemcollected(item):
-    few = item.get_closest_marker("slow_but_for")
-    interpreted = item.get_closest_marker("slow_without_gpu") and not torch.cuda.is_available()
-    if interpreted or (few and item.callspec.params["reference"] not in few.args):
+    if item.get_closest_marker("slow_without_gpu") and not torch.cuda.is_available():
+        item.add_marker("slow")
+    quick_cases = item.get_closest_marker("slow_but_for")
+    if quick_cases and item.callspec.params["reference"] not in quick_cases.args:
         item.add_marker("slow")
 
 
@@ -30,9 +39,8 @@ def pytest_itemcollected(item):
 def share_the_cores(request, monkeypatch):
     """Beside another worker, a heavy test's threads mostly wait for each other."""
     threads = torch.get_num_threads()
-    heavy = request.node.get_closest_marker("slow") or {"docling", "smolvlm", "smollm"} & set(
-        request.fixturenames
-    )
+    uses_real_weights = bool({"docling", "smolvlm", "smollm"} & set(request.fixturenames))
+    heavy = uses_real_weights or request.node.get_closest_marker("slow")
     if heavy and "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(max(1, threads // 2))
         monkeypatch.setenv("OMP_NUM_THREADS", str(max(1, threads // 2)))
@@ -87,8 +95,10 @@ def every_form(tiny_vlm, tmp_path_factory):
             ],
         },
     }
-    model, requests = Oracle(tiny_vlm).model, []
+    model = Oracle(tiny_vlm).model
+    requests = []
     for number, (name, config) in enumerate(forms.items(), 1):
-        make_adapter(model, folder := tmp_path_factory.mktemp(name), number, **config)
+        folder = tmp_path_factory.mktemp(name)
+        make_adapter(model, folder, number, **config)
         requests.append(LoRARequest(name, number, folder))
     return requests

@@ -14,8 +14,6 @@ from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.html import render_html
 from tiny import picture
 
-pytestmark = pytest.mark.slow
-
 ADAPTERS = [f"adapter-{n}" for n in range(6)]
 DOCUMENT = {"type": "document", "model": "base", "pages": [1]}
 HOSTILE = [
@@ -43,12 +41,14 @@ def server(tiny_vlm, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(pytestconfig):
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or playwright.chromium.executable_path
         if not Path(path).exists():
-            pytest.fail(
-                "Chromium is missing. Run `apt-get install chromium` or `playwright install chromium`."
+            give_up = pytest.fail if pytestconfig.getoption("require_browser") else pytest.skip
+            give_up(
+                "The web page's tests need Chromium. "
+                "Run `apt-get install chromium` or `.venv/bin/playwright install chromium`."
             )
         yield playwright.chromium.launch(executable_path=path)
 
@@ -56,32 +56,35 @@ def browser():
 @pytest.fixture
 def page(browser, server):
     """Every test also checks that the page logs no error and asks no other origin for anything."""
-    errors, urls = [], []
+    errors = []
+    urls = []
+
+    def note_message(message):
+        # The browser also logs each request that the server refuses.
+        if message.type == "error" and "status of 400" not in message.text:
+            errors.append(message.text)
+
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("request", lambda request: urls.append(request.url))
+        page.on("console", note_message)
+        page.on("request", lambda request: urls.append(request.url.removeprefix("blob:")))
         page.goto(server.url)
         expect(page.get_by_role("checkbox")).to_have_count(1 + len(ADAPTERS))
         yield page
-    assert [
-        error for error in errors if "status of 400" not in error
-    ] == []  # the browser logs each refusal
-    assert [
-        url for url in urls if not url.removeprefix("blob:").startswith((f"{server.url}/", "data:"))
-    ] == []
+    assert errors == []
+    assert [url for url in urls if not url.startswith((f"{server.url}/", "data:"))] == []
 
 
 def png():
-    picture(120, 90).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    picture(120, 90).save(file, "PNG")
     return file.getvalue()
 
 
 def read(page, name="photo.png", content=None):
-    page.set_input_files(
-        "#file", {"name": name, "mimeType": "image/png", "buffer": content or png()}
-    )
+    file = {"name": name, "mimeType": "image/png", "buffer": content or png()}
+    page.set_input_files("#file", file)
     page.get_by_role("button", name="Read").click()
 
 
@@ -136,22 +139,13 @@ def test_answers_are_those_of_the_api(page, server, prompt):
 
 
 def test_hostile_output_and_file_names_stay_text(page):
-    name, rows = (
-        HOSTILE[1],
-        "".join(
-            f"<tr><td onclick='window.ran = true'>{escape(text)}</td></tr>" for text in HOSTILE
-        ),
-    )
+    name = HOSTILE[1]
     forms = ["{}", "# {}", "- **{}**", "| a |\n|---|\n| {} |", "```\n{}\n```"]
     parts = [form.format(text) for form in forms for text in HOSTILE]
-    answer = show(
-        page,
-        "\n\n".join(
-            [*parts, f"<table>{rows}</table>", f"<table><tr><td>{HOSTILE[0]}{HOSTILE[1]}</table>"]
-        ),
-        HOSTILE,
-        name,
-    )
+    rows = [f"<tr><td onclick='window.ran = true'>{escape(text)}</td></tr>" for text in HOSTILE]
+    parts.append(f"<table>{''.join(rows)}</table>")
+    parts.append(f"<table><tr><td>{HOSTILE[0]}{HOSTILE[1]}</table>")
+    answer = show(page, "\n\n".join(parts), HOSTILE, name)
     for text in HOSTILE:
         assert answer.text_content().count(text) == len(forms) + 1
         expect(page.locator(".problem")).to_contain_text(text)
@@ -179,14 +173,16 @@ def test_markdown_is_rendered(page):
             "[picture]",
         ],
     }
-    assert {
-        selector: answer.locator(selector).all_text_contents() for selector in expected
-    } == expected
+    for selector, texts in expected.items():
+        assert answer.locator(selector).all_text_contents() == texts
 
 
 def test_tables_are_rendered(page):
     pipes = "| Item | Cost |\n|---|--:|\n| a \\| b &#124; c | 3 |\n| | 4 |"
-    html = '<table><tr><th colspan="2">Both</th></tr>\n<tr><td rowspan=2>x</td><td>y<tr><td>z</table> after'
+    html = (
+        '<table><tr><th colspan="2">Both</th></tr>\n'
+        "<tr><td rowspan=2>x</td><td>y<tr><td>z</table> after"
+    )
     answer = show(page, f"{pipes}\n\n{html}\n\n<table><tr><td>cut sho")
     rows = [row.locator("th, td").all_text_contents() for row in answer.locator("tr").all()]
     assert rows == [
