@@ -12,9 +12,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from engine_harness import EngineHarness
 from lorgnette import EngineArgs, SamplingParams
 from oracle import Oracle, continuation_logits, conversation
-from runtimes import Runtime
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -105,22 +105,22 @@ class Probe:
         self._options = {"mm_processor_kwargs": options} if options else {}
         self.messages = conversation(text, images)
         self.tokens = [70, 71, 72, 73]
-        self.runtime = self.start(dtype="float32")
+        self.harness = self.start(dtype="float32")
         self.base = self.theirs(self.model)
 
     def start(self, **args):
-        return Runtime(EngineArgs(self.checkpoint, **self._options, **args))
+        return EngineHarness(EngineArgs(self.checkpoint, **self._options, **args))
 
     def theirs(self, model):
         return continuation_logits(model, self._inputs, self.tokens)
 
-    def ours(self, *folders, runtime=None):
-        runtime = runtime or self.runtime
-        adapter = runtime.engine.adapters.load(list(folders))
-        request = runtime.chat_request(
+    def ours(self, *folders, harness=None):
+        harness = harness or self.harness
+        adapter = harness.engine.adapters.load(list(folders))
+        request = harness.chat_request(
             "probe", self.messages, SamplingParams(max_tokens=len(self.tokens))
         )
-        return runtime.engine.score(request.prompt, self.tokens, adapter)
+        return harness.engine.score(request.prompt, self.tokens, adapter)
 
     def check(self, reference, *folders, tolerance=2e-4):
         """Asserts that the adapters give the logits of `reference`, and not the base model's."""

@@ -1,4 +1,4 @@
-"""What users install works away from the checkout. Each case builds the kernels and a new environment."""
+"""What users install works away from the checkout, with its own kernels and environment."""
 
 import subprocess
 import sys

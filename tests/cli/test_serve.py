@@ -15,19 +15,47 @@ from lorgnette.core.limits import Limits
 from lorgnette.core.option import declared_options
 
 HARMLESS = [
-    "--enable-lora", "--enable-tower-connector-lora", "--enable-lora-embedding-modules", "--trust-remote-code",
-    "--trust-request-mm-kwargs", "--lora-dtype bfloat16", "--fully-sharded-loras", "--enable-chunked-prefill",
-    "--no-enable-chunked-prefill", "--async-scheduling", "--block-size 16", "--mm-processor-cache-type shm",
-    "--mm-encoder-tp-mode data", "--skip-mm-profiling", "--attention-backend FLASH_ATTN",
-    """--compilation-config '{"mode": 3}'""", "-cc.mode=3", "-O3", "-O 2", "--disable-custom-all-reduce",
-    "--disable-log-stats", "--enable-log-requests", "--swap-space 4", "--enable-mm-embeds", "--disable-log-requests",
-]  # fmt: skip
+    "--enable-lora",
+    "--enable-tower-connector-lora",
+    "--enable-lora-embedding-modules",
+    "--trust-remote-code",
+    "--trust-request-mm-kwargs",
+    "--lora-dtype bfloat16",
+    "--fully-sharded-loras",
+    "--enable-chunked-prefill",
+    "--no-enable-chunked-prefill",
+    "--async-scheduling",
+    "--block-size 16",
+    "--mm-processor-cache-type shm",
+    "--mm-encoder-tp-mode data",
+    "--skip-mm-profiling",
+    "--attention-backend FLASH_ATTN",
+    """--compilation-config '{"mode": 3}'""",
+    "-cc.mode=3",
+    "-O3",
+    "-O 2",
+    "--disable-custom-all-reduce",
+    "--disable-log-stats",
+    "--enable-log-requests",
+    "--swap-space 4",
+    "--enable-mm-embeds",
+    "--disable-log-requests",
+]
 REFUSED = [
-    "--data-parallel-size 2", "--kv-cache-dtype fp8", "--scheduling-policy priority", "--logits-processors a.B c.D",
-    "--lora-target-modules q_proj v_proj", "--tool-call-parser hermes", "--reasoning-parser qwen3",
-    "--enable-prompt-embeds", """--kv-transfer-config '{"kv_role": "kv_both"}'""", "--middleware a.b", "--runner pooling",
-    "--enable-auto-tool-choice", "--trust-request-chat-template",
-]  # fmt: skip
+    "--data-parallel-size 2",
+    "--kv-cache-dtype fp8",
+    "--scheduling-policy priority",
+    "--logits-processors a.B c.D",
+    "--lora-target-modules q_proj v_proj",
+    "--tool-call-parser hermes",
+    "--reasoning-parser qwen3",
+    "--enable-prompt-embeds",
+    """--kv-transfer-config '{"kv_role": "kv_both"}'""",
+    "--middleware a.b",
+    "--runner pooling",
+    "--enable-auto-tool-choice",
+    "--trust-request-chat-template",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -56,30 +84,50 @@ def read(line):
     ("line", "changes"),
     [
         ("--model m", {}),
-        ("m -tp 2 -pp 3 --device cuda:1", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cuda:1"}),
-        ("m -tp 1 -pp 1 -dp 1 -q None --kv-cache-dtype auto --scheduling-policy fcfs --runner generate", {}),
+        (
+            "m -tp 2 -pp 3 --device cuda:1",
+            {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cuda:1"},
+        ),
+        ("m -tp 1 -pp 1 -dp 1 -q None --kv-cache-dtype auto", {}),
+        ("m --scheduling-policy fcfs --runner generate", {}),
         ("m --no-enable-prompt-embeds --no-enable-auto-tool-choice", {}),
         ("m --max-model-len auto", {}),
         ("m --max-model-len -1", {}),
         ("--max_model_len=8k m", {"max_model_len": 8000}),
         ("m --kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 << 29}),
-        ("m --no-enable_prefix_caching --enforce-eager", {"enable_prefix_caching": False, "enforce_eager": True}),
-        ("m --limit-mm-per-prompt.image 2", {"limit_mm_per_prompt": {"image": 2}}),
-        ("m --limits.prompts=3 --limits.stop-strings 4", {"limits": {"prompts": 3, "stop_strings": 4}}),
         (
-            """m --mm-processor-kwargs '{"size": {"a": 1}}' --mm-processor-kwargs.size.longest_edge 1K""",
+            "m --no-enable_prefix_caching --enforce-eager",
+            {"enable_prefix_caching": False, "enforce_eager": True},
+        ),
+        ("m --limit-mm-per-prompt.image 2", {"limit_mm_per_prompt": {"image": 2}}),
+        (
+            "m --limits.prompts=3 --limits.stop-strings 4",
+            {"limits": {"prompts": 3, "stop_strings": 4}},
+        ),
+        (
+            """m --mm-processor-kwargs '{"size": {"a": 1}}' """
+            "--mm-processor-kwargs.size.longest_edge 1K",
             {"mm_processor_kwargs": {"size": {"a": 1, "longest_edge": 1024}}},
         ),
-        ("m --served-model-name a_b c --api-key k_1 k2", {"served_model_name": ["a_b", "c"], "api_key": ["k_1", "k2"]}),
+        (
+            "m --served-model-name a_b c --api-key k_1 k2",
+            {"served_model_name": ["a_b", "c"], "api_key": ["k_1", "k2"]},
+        ),
         (
             """m --lora-modules a=/x=1 '{"name": "b", "path": "/y", "base_model_name": "m"}'""",
             {"lora_modules": {"a": "/x=1", "b": "/y"}},
         ),
-        ("""m --allowed-origins '["http://a", "http://b"]'""", {"allowed_origins": ["http://a", "http://b"]}),
-        ("m --hf-token --mm-processor-cache-gb 0.5", {"hf_token": True, "mm_processor_cache_gb": 0.5}),
+        (
+            """m --allowed-origins '["http://a", "http://b"]'""",
+            {"allowed_origins": ["http://a", "http://b"]},
+        ),
+        (
+            "m --hf-token --mm-processor-cache-gb 0.5",
+            {"hf_token": True, "mm_processor_cache_gb": 0.5},
+        ),
         ("m --host :: --port 1 --root-path /a_b", {"host": "::", "port": 1, "root_path": "/a_b"}),
     ],
-)  # fmt: skip
+)
 def test_syntax(line, changes):
     assert read(line) == read("m") | changes
 
@@ -141,16 +189,24 @@ def test_environment_variables_give_way_to_flags(monkeypatch):
         "lora_resolver_cache_dir",
     )
     assert read("m") == plain | dict(zip(names, [["k"], True, 2 << 30, "a"], strict=True))
-    line = "m --api-key j --no-allow-runtime-lora-updating --kv-cache-memory-bytes 1m --lora-resolver-cache-dir b"
+    line = (
+        "m --api-key j --no-allow-runtime-lora-updating "
+        "--kv-cache-memory-bytes 1m --lora-resolver-cache-dir b"
+    )
     assert read(line) == plain | dict(zip(names, [["j"], False, 10**6, "b"], strict=True))
 
 
 def test_a_config_file_gives_way_to_flags(tmp_path):
-    (path := tmp_path / "serve.yaml").write_text(
-        "model: m\nport: 1\nmax_model_len: 8K\nenable-prefix-caching: false\ntrust-remote-code: true\nrevision:\n"
-        "limit-mm-per-prompt: {image: 2}\nlora-modules: [a=/x, {name: b, path: /y}]\nserved-model-name: [c, d]\n"
+    path = tmp_path / "serve.yaml"
+    path.write_text(
+        "model: m\nport: 1\nmax_model_len: 8K\nenable-prefix-caching: false\n"
+        "trust-remote-code: true\nrevision:\nlimit-mm-per-prompt: {image: 2}\n"
+        "lora-modules: [a=/x, {name: b, path: /y}]\nserved-model-name: [c, d]\n"
     )
-    same = "--port 1 --max-model-len 8K --no-enable-prefix-caching --lora-modules a=/x b=/y --served-model-name c d"
+    same = (
+        "--port 1 --max-model-len 8K --no-enable-prefix-caching "
+        "--lora-modules a=/x b=/y --served-model-name c d"
+    )
     expected = read(f"m {same} --limit-mm-per-prompt '{json.dumps({'image': 2})}'")
     assert read(f"--config {path}") == expected
     assert read(f"--port 2 other --config={path}") == expected | {"port": 2, "model": "other"}

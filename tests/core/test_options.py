@@ -102,7 +102,8 @@ def test_the_manual_names_every_limit():
 
 
 def test_importing_the_package_leaves_torch_alone():
-    modules = "lorgnette.sampling_params, lorgnette.outputs, lorgnette.logprobs, lorgnette.multimodal.utils"
+    names = ("sampling_params", "outputs", "logprobs", "multimodal.utils")
+    modules = ", ".join(f"lorgnette.{name}" for name in names)
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"],
         check=True,

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from engine_harness import EngineHarness
 from examples.make_page import pdf, rule, text
 from lorgnette import CompletionOutput, EngineArgs, SamplingParams, convert
 from lorgnette.documents.markup import parse_answer
@@ -18,7 +19,6 @@ from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
 from lorgnette.models.family import PageStyle
 from pdfs import form
-from runtimes import Runtime
 
 
 def sentences(seed, count):
@@ -232,11 +232,11 @@ def test_without_evidence_a_page_that_the_model_is_unsure_of_is_tried_upside_dow
 
 
 def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
-    runtime = Runtime(EngineArgs(tiny_vlm))
+    harness = EngineHarness(EngineArgs(tiny_vlm))
     question = Question(Image.new("RGB", (9, 9)), "Read.", is_looping=lambda text: len(text) > 40)
-    raw = page_request(runtime.frontend, question)
-    (job,) = runtime.prepare([replace(raw, params=SamplingParams(max_tokens=500, ignore_eos=True))])
-    (answer,) = next(runtime.engine.run([job.build("a")])).outputs
+    raw = page_request(harness.frontend, question)
+    (job,) = harness.prepare([replace(raw, params=SamplingParams(max_tokens=500, ignore_eos=True))])
+    (answer,) = next(harness.engine.run([job.build("a")])).outputs
     assert answer.finish_reason == "repetition" and len(answer.token_ids) <= 96
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import pytest
 
+from engine_harness import EngineHarness
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.engine.detokenizer import Detokenizer
 from lorgnette.engine.sampling.planner import Planner, SamplingRules
 from lorgnette.engine.stopping import StopStrings
 from oracle import conversation
-from runtimes import Runtime
 from tiny import make_tokenizer
 
 
@@ -37,15 +37,15 @@ def count_lines(function, *args):
 
 
 @pytest.fixture
-def runtime(tiny_lm):
-    return Runtime(EngineArgs(tiny_lm))
+def harness(tiny_lm):
+    return EngineHarness(EngineArgs(tiny_lm))
 
 
-def ask(runtime, request_id, **options):
-    return runtime.chat_request(request_id, conversation("Read.", []), SamplingParams(**options))
+def ask(harness, request_id, **options):
+    return harness.chat_request(request_id, conversation("Read.", []), SamplingParams(**options))
 
 
-def test_the_choices_of_a_request_share_what_is_built_from_its_lists(runtime):
+def test_the_choices_of_a_request_share_what_is_built_from_its_lists(harness):
     options = {
         "allowed_token_ids": list(range(100)),
         "logit_bias": dict.fromkeys(range(100), 1.0),
@@ -53,9 +53,9 @@ def test_the_choices_of_a_request_share_what_is_built_from_its_lists(runtime):
         "stop": ["xyz"],
         "stop_token_ids": [200],
     }
-    runtime.engine.add(ask(runtime, "a", n=4, **options))
-    runtime.engine.step()
-    first, *others = runtime.engine._requests.by_id["a"].choices.values()
+    harness.engine.add(ask(harness, "a", n=4, **options))
+    harness.engine.step()
+    first, *others = harness.engine._requests.by_id["a"].choices.values()
     assert len(others) == 3
     edits = first.planner.plan([]).edits
     for planner, completion in others:
@@ -110,13 +110,13 @@ def test_a_report_costs_the_same_however_many_and_long_the_stop_strings_are(lett
     assert lines_for_a_report(64, 1022) == lines_for_a_report(1, 5)
 
 
-def test_ending_a_request_costs_the_same_however_many_others_wait(runtime):
-    request = ask(runtime, "")
+def test_ending_a_request_costs_the_same_however_many_others_wait(harness):
+    request = ask(harness, "")
 
     def lines_for_an_abort(num_requests):
         ids = [f"{num_requests} {number}" for number in range(num_requests)]
         for request_id in ids:
-            runtime.engine.add(replace(request, id=request_id))
-        return count_lines(runtime.engine.abort, ids[-1])
+            harness.engine.add(replace(request, id=request_id))
+        return count_lines(harness.engine.abort, ids[-1])
 
     assert lines_for_an_abort(2) == lines_for_an_abort(200)

@@ -5,22 +5,22 @@ import pytest
 import torch
 from PIL import Image
 
+from engine_harness import EngineHarness
 from lorgnette import EngineArgs, SamplingParams
-from runtimes import Runtime
 from tiny import picture
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
 
 
-def ask(runtime, name, *images, text="what is this?", params=GREEDY):
+def ask(harness, name, *images, text="what is this?", params=GREEDY):
     parts = [{"type": "image_pil", "image_pil": image} for image in images]
     parts.append({"type": "text", "text": text})
-    return runtime.chat_request(name, [{"role": "user", "content": parts}], params)
+    return harness.chat_request(name, [{"role": "user", "content": parts}], params)
 
 
-def tokens(runtime, *requests):
+def tokens(harness, *requests):
     return {
-        output.request_id: output.outputs[0].token_ids for output in runtime.engine.run(requests)
+        output.request_id: output.outputs[0].token_ids for output in harness.engine.run(requests)
     }
 
 
@@ -39,94 +39,94 @@ def raising(error):
 
 
 @pytest.fixture
-def runtime(tiny_vlm):
-    return Runtime(EngineArgs(tiny_vlm))
+def harness(tiny_vlm):
+    return EngineHarness(EngineArgs(tiny_vlm))
 
 
 @pytest.mark.parametrize("steps", [0, 1, 7, 15])
-def test_abort_at_any_stage_frees_the_request_and_spares_one_with_the_same_image(runtime, steps):
-    engine = runtime.engine
+def test_abort_at_any_stage_frees_the_request_and_spares_one_with_the_same_image(harness, steps):
+    engine = harness.engine
     image = picture(90, 90)
-    expected = tokens(runtime, ask(runtime, "stays", image))["stays"]
+    expected = tokens(harness, ask(harness, "stays", image))["stays"]
     engine.reset_prefix_cache()
     engine.reset_mm_cache()
-    engine.add(ask(runtime, "leaves", image))
-    engine.add(ask(runtime, "stays", image))
+    engine.add(ask(harness, "leaves", image))
+    engine.add(ask(harness, "stays", image))
     for _ in range(steps):
         engine.step()
     answer = engine.abort("leaves").outputs[0]
     assert (answer.finish_reason, answer.token_ids) == ("abort", expected[: len(answer.token_ids)])
     assert bool(answer.token_ids) == (steps == 15)
     assert engine.abort("leaves") is None
-    assert tokens(runtime) == {"stays": expected}
+    assert tokens(harness) == {"stays": expected}
     assert_idle(engine)
 
 
-def test_a_failing_step_leaves_the_engine_usable(runtime, monkeypatch):
-    request = ask(runtime, "a", picture(90, 90))
-    expected = tokens(runtime, request)
+def test_a_failing_step_leaves_the_engine_usable(harness, monkeypatch):
+    request = ask(harness, "a", picture(90, 90))
+    expected = tokens(harness, request)
     with monkeypatch.context() as patch:
-        patch.setattr(runtime.engine.scheduler.pool, "cache", raising(KeyboardInterrupt))
+        patch.setattr(harness.engine.scheduler.pool, "cache", raising(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
-            tokens(runtime, ask(runtime, "a", picture(90, 90, 1)))
-    assert_idle(runtime.engine)
-    assert tokens(runtime, request) == expected
+            tokens(harness, ask(harness, "a", picture(90, 90, 1)))
+    assert_idle(harness.engine)
+    assert tokens(harness, request) == expected
 
 
 def test_requests_are_taken_only_as_there_is_room(tiny_vlm):
-    runtime = Runtime(EngineArgs(tiny_vlm, max_num_seqs=3))
+    harness = EngineHarness(EngineArgs(tiny_vlm, max_num_seqs=3))
     taken = itertools.count()
-    outputs = runtime.engine.run(ask(runtime, str(number)) for number in taken)
+    outputs = harness.engine.run(ask(harness, str(number)) for number in taken)
     next(outputs)
     assert next(taken) == 3
     outputs.close()
-    assert_idle(runtime.engine)
+    assert_idle(harness.engine)
 
 
 @pytest.mark.parametrize("cache", [0, 1])
 def test_equal_tiles_are_encoded_once(tiny_vlm, cache):
-    runtime = Runtime(
+    harness = EngineHarness(
         EngineArgs(tiny_vlm, mm_processor_cache_gb=cache, enable_prefix_caching=False)
     )
     blank = Image.new("RGB", (90, 90), "white")
     for _ in range(2):
-        tokens(runtime, ask(runtime, "a", blank, params=replace(GREEDY, temperature=1, n=3)))
-    metrics = runtime.engine.metrics()
+        tokens(harness, ask(harness, "a", blank, params=replace(GREEDY, temperature=1, n=3)))
+    metrics = harness.engine.metrics()
     assert metrics["mm_cache_queries"] - metrics["mm_cache_hits"] == (1 if cache else 2)
 
 
 def test_a_cached_prefix_saves_the_encoding(tiny_vlm):
-    runtime = Runtime(EngineArgs(tiny_vlm, mm_processor_cache_gb=0))
+    harness = EngineHarness(EngineArgs(tiny_vlm, mm_processor_cache_gb=0))
     image = picture(90, 90)
-    tokens(runtime, ask(runtime, "a", image, text="a long enough question?"))
-    (output,) = runtime.engine.run(
-        [ask(runtime, "b", image, text="a long enough question, again?")]
+    tokens(harness, ask(harness, "a", image, text="a long enough question?"))
+    (output,) = harness.engine.run(
+        [ask(harness, "b", image, text="a long enough question, again?")]
     )
     assert output.num_cached_tokens >= 48
-    assert runtime.engine.metrics()["mm_cache_queries"] == 5
+    assert harness.engine.metrics()["mm_cache_queries"] == 5
 
 
 def test_a_placeholder_that_the_model_writes_survives_preemption(tiny_vlm):
     results = []
     for room in {}, {"kv_cache_memory_bytes": 192 * 512}:
-        runtime = Runtime(EngineArgs(tiny_vlm, enable_prefix_caching=False, **room))
-        allowed = [runtime.family.checkpoint.token_id("<image>")]
+        harness = EngineHarness(EngineArgs(tiny_vlm, enable_prefix_caching=False, **room))
+        allowed = [harness.family.checkpoint.token_id("<image>")]
         params = replace(GREEDY, max_tokens=60, allowed_token_ids=allowed, logprobs=1)
-        outputs = runtime.engine.run(
-            [ask(runtime, str(i), picture(90, 90, i), params=params) for i in range(2)]
+        outputs = harness.engine.run(
+            [ask(harness, str(i), picture(90, 90, i), params=params) for i in range(2)]
         )
         results.append({output.request_id: output.outputs[0].logprobs for output in outputs})
-    assert runtime.engine.metrics()["num_preemptions"] > 0
+    assert harness.engine.metrics()["num_preemptions"] > 0
     assert results[0] == results[1]
 
 
-def test_nan_logits_fail_their_request_alone(runtime):
-    good = ask(runtime, "good")
-    bad = ask(runtime, "bad", text="~")
-    expected = tokens(runtime, good)["good"]
-    embeddings = runtime.engine.model.decoder.embedding.base.weight
-    embeddings[runtime.family.checkpoint.token_id("~")] = torch.nan
-    outputs = {output.request_id: output.outputs[0] for output in runtime.engine.run([bad, good])}
+def test_nan_logits_fail_their_request_alone(harness):
+    good = ask(harness, "good")
+    bad = ask(harness, "bad", text="~")
+    expected = tokens(harness, good)["good"]
+    embeddings = harness.engine.model.decoder.embedding.base.weight
+    embeddings[harness.family.checkpoint.token_id("~")] = torch.nan
+    outputs = {output.request_id: output.outputs[0] for output in harness.engine.run([bad, good])}
     assert (outputs["bad"].finish_reason, outputs["good"].token_ids) == ("error", expected)
 
 
@@ -143,27 +143,30 @@ class Panic(BaseException):
     ],
 )
 def test_a_fault_in_the_encoder_or_sampler_fails_its_request_alone(
-    runtime, monkeypatch, caplog, target, error
+    harness, monkeypatch, caplog, target, error
 ):
-    good = ask(runtime, "good")
-    bad = ask(runtime, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1))
-    expected = tokens(runtime, good)["good"]
+    good = ask(harness, "good")
+    bad = ask(harness, "bad", picture(9, 9), params=SamplingParams(n=2, logprobs=1))
+    expected = tokens(harness, good)["good"]
     monkeypatch.setattr(f"lorgnette.{target}", raising(error))
-    outputs = {output.request_id: output.outputs for output in runtime.engine.run([bad, good])}
+    outputs = {output.request_id: output.outputs for output in harness.engine.run([bad, good])}
     assert [choice.finish_reason for choice in outputs["bad"]] == ["error", "error"]
     assert outputs["good"][0].token_ids == expected
     assert error.__name__ in caplog.text
     assert "A step failed" not in caplog.text
-    assert_idle(runtime.engine)
+    assert_idle(harness.engine)
 
 
 def test_the_cache_bounds_the_context_and_says_when_it_is_too_small(tiny_lm):
-    assert Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512)).engine.max_model_len == 64
+    assert (
+        EngineHarness(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512)).engine.max_model_len
+        == 64
+    )
     with pytest.raises(
         ValueError, match=r"holds 64 tokens.*Raise it to 40960, or lower max_model_len"
     ):
-        Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512, max_model_len=65))
+        EngineHarness(EngineArgs(tiny_lm, kv_cache_memory_bytes=64 * 512, max_model_len=65))
     with pytest.raises(ValueError, match="exceeds this machine's memory"):
-        Runtime(EngineArgs(tiny_lm, kv_cache_memory_bytes=10**15))
+        EngineHarness(EngineArgs(tiny_lm, kv_cache_memory_bytes=10**15))
     with pytest.raises(ValueError, match="max_model_len=1025 exceeds the 1024 positions"):
-        Runtime(EngineArgs(tiny_lm, max_model_len=1025))
+        EngineHarness(EngineArgs(tiny_lm, max_model_len=1025))

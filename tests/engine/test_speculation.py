@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from engine_harness import EngineHarness
 from examples.make_page import pdf, text
 from lorgnette import EngineArgs, SamplingParams, convert
 from lorgnette.engine.drafts.drafter import Drafter
@@ -15,7 +16,6 @@ from lorgnette.engine.engine import Engine
 from lorgnette.engine.sampling import cpu
 from lorgnette.sampling_params import StructuredOutputsParams
 from oracle import conversation
-from runtimes import Runtime
 from tiny import make_tokenizer, picture
 
 # This gives text that survives decoding, which random bytes would not.
@@ -38,18 +38,18 @@ class Run(NamedTuple):
 
 
 def run(model, drafts=None, **options):
-    runtime = Runtime(EngineArgs(model, max_model_len=160, **options))
+    harness = EngineHarness(EngineArgs(model, max_model_len=160, **options))
     requests = []
     for index, style in enumerate(STYLES):
         params = SamplingParams(**{"max_tokens": 100, "structured_outputs": LETTERS} | style)
-        request = runtime.chat_request(
+        request = harness.chat_request(
             str(index), conversation("Read.", [picture(60, 60, index)]), params
         )
         requests.append(replace(request, draft=drafts[index] if drafts else ""))
-    outputs = sorted(runtime.engine.run(requests), key=lambda output: output.request_id)
-    assert runtime.engine.metrics()["kv_cache_usage_perc"] == 0
+    outputs = sorted(harness.engine.run(requests), key=lambda output: output.request_id)
+    assert harness.engine.metrics()["kv_cache_usage_perc"] == 0
     answers = [(output.outputs, output.prompt_logprobs) for output in outputs]
-    return Run(answers, runtime.engine.metrics())
+    return Run(answers, harness.engine.metrics())
 
 
 @pytest.fixture(scope="module")
@@ -101,18 +101,18 @@ def test_the_cpu_samples_no_row_of_a_rejected_draft(tiny_vlm, plain, monkeypatch
 
 
 def test_a_stop_string_inside_a_draft_ends_the_answer_there_and_the_cache_stays_true(tiny_vlm):
-    runtime = Runtime(EngineArgs(tiny_vlm))
+    harness = EngineHarness(EngineArgs(tiny_vlm))
     letters = make_tokenizer().encode("abcdefgh")
     params = SamplingParams(seed=0, max_tokens=200, allowed_token_ids=letters)
-    request = runtime.chat_request("a", conversation("Read.", []), params)
+    request = harness.chat_request("a", conversation("Read.", []), params)
 
     def answer(request):
-        return next(runtime.engine.run([request])).outputs[0].text
+        return next(harness.engine.run([request])).outputs[0].text
 
     whole = answer(request)
     stopped = replace(request, params=replace(params, stop=whole[90:100]), draft=whole)
     assert answer(stopped) == whole[:90]
-    assert runtime.engine.metrics()["spec_decode_num_accepted_tokens"] > 50
+    assert harness.engine.metrics()["spec_decode_num_accepted_tokens"] > 50
     assert answer(replace(request, draft=whole[:50] + whole[:49:-1])) == whole
 
 

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from adapters import make_adapter, model_tensors_read
+from engine_harness import EngineHarness
 from fake_cuda import gpus
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams, convert
@@ -27,7 +28,6 @@ from lorgnette.core.batch import Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.core.tokens import special_tokens
 from oracle import Oracle, conversation, mean_kl_divergence
-from runtimes import Runtime
 from tiny import picture
 
 
@@ -81,7 +81,7 @@ def reference(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exact(reference):
-    return Runtime(EngineArgs(reference.folder, dtype="float32"))
+    return EngineHarness(EngineArgs(reference.folder, dtype="float32"))
 
 
 @pytest.fixture(scope="module")
@@ -130,14 +130,14 @@ def answers(llm, adapters, asked):
     return {case: output.outputs[0].logprobs for case, output in zip(asked, outputs, strict=True)}
 
 
-def request_for(runtime, images, lora=None):
-    return runtime.chat_request("asked", conversation(TEXT, IMAGES[images]), GREEDY, lora)
+def request_for(harness, images, lora=None):
+    return harness.chat_request("asked", conversation(TEXT, IMAGES[images]), GREEDY, lora)
 
 
-def ours(runtime, images, lora=None, tokens=TOKENS):
-    folders = runtime.chooser.choose(lora, has_images=bool(IMAGES[images]))
-    adapter = runtime.engine.adapters.load(folders)
-    return runtime.engine.score(request_for(runtime, images).prompt, tokens, adapter)
+def ours(harness, images, lora=None, tokens=TOKENS):
+    folders = harness.chooser.choose(lora, has_images=bool(IMAGES[images]))
+    adapter = harness.engine.adapters.load(folders)
+    return harness.engine.score(request_for(harness, images).prompt, tokens, adapter)
 
 
 @torch.no_grad()
@@ -185,7 +185,7 @@ def test_adapters_match_peft(reference, exact, adapters, part):
 @pytest.mark.parametrize("part", [None, "all"])
 def test_the_native_path_is_close_to_float32(exact, native, adapters, part):
     expected = ours(exact, "several", adapters[part].request)
-    actual = ours(Runtime.of(native), "several", adapters[part].request)
+    actual = ours(EngineHarness.of(native), "several", adapters[part].request)
     assert (actual - expected).norm() / expected.norm() < 0.05
 
 
@@ -295,7 +295,9 @@ def test_placeholders_equal_encoded_rows_at_any_size(native):
 
     def encode(width, height, count, plan):
         if width * height > 4_000_000:
-            return encode_as(Runtime.of(native), blank.resize((500, 500)).convert("RGB"), plan)
+            return encode_as(
+                EngineHarness.of(native), blank.resize((500, 500)).convert("RGB"), plan
+            )
         images = [blank.resize((width, height))] * count
         return native.encode_images(images)[0].tensor
 
@@ -319,10 +321,10 @@ def test_placeholders_equal_encoded_rows_at_any_size(native):
     check()
 
 
-def encode_as(runtime, image, plan):
+def encode_as(harness, image, plan):
     """A small image stands in for the huge one that `plan` was made for."""
-    tiles = tuple(map(Tile.of, runtime.family.cut(image, plan)))
-    return runtime.engine.encode(PromptImage(0, plan, tiles), runtime.engine.adapters.load([]))
+    tiles = tuple(map(Tile.of, harness.family.cut(image, plan)))
+    return harness.engine.encode(PromptImage(0, plan, tiles), harness.engine.adapters.load([]))
 
 
 @pytest.mark.parametrize(
@@ -465,11 +467,11 @@ def test_a_real_checkpoint_against_transformers():
     tokens, logits = oracle.answer(inputs, 16)
     del oracle
     for dtype, limit in ("float32", 1e-4), ("auto", 0.02):
-        runtime = Runtime(EngineArgs(model, dtype=dtype, use_shipped_lora=False))
-        prompt = runtime.chat_request("real", conversation(TEXT, images), GREEDY).prompt
+        harness = EngineHarness(EngineArgs(model, dtype=dtype, use_shipped_lora=False))
+        prompt = harness.chat_request("real", conversation(TEXT, images), GREEDY).prompt
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
-        our_logits = runtime.engine.score(prompt, tokens)
-        del runtime
+        our_logits = harness.engine.score(prompt, tokens)
+        del harness
         assert mean_kl_divergence(logits, our_logits) < limit
         if dtype == "float32":
             assert our_logits.argmax(1).tolist() == tokens

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from adapters import make_adapter, read_tensors
+from engine_harness import EngineHarness
 from families import granite
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.lora.request import LoRARequest
 from lorgnette.models.registry import open_family
 from oracle import conversation
-from runtimes import Runtime
 from tiny import picture
 
 IMAGES = [picture(70, 50)]
@@ -27,7 +27,7 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runtime(base):
+def harness(base):
     return start(base)
 
 
@@ -56,20 +56,20 @@ def published(base, tmp_path_factory):
 
 
 def start(reference, **options):
-    return Runtime(EngineArgs(reference.folder, dtype="float32", **options))
+    return EngineHarness(EngineArgs(reference.folder, dtype="float32", **options))
 
 
-def prompt_for(runtime, text, images):
+def prompt_for(harness, text, images):
     params = SamplingParams(max_tokens=len(TOKENS))
-    return runtime.chat_request("0", conversation(text, images), params).prompt
+    return harness.chat_request("0", conversation(text, images), params).prompt
 
 
-def check(runtime, reference, model, images=IMAGES, adapter=None):
+def check(harness, reference, model, images=IMAGES, adapter=None):
     """Asserts that a request with that adapter gets `model`'s logits, and returns ours."""
-    prompt = prompt_for(runtime, "read it", images)
+    prompt = prompt_for(harness, "read it", images)
     lora = None if adapter is None else LoRARequest("own", 1, str(adapter))
-    folders = runtime.chooser.choose(lora, has_images=bool(images))
-    ours = runtime.engine.score(prompt, TOKENS, runtime.engine.adapters.load(folders))
+    folders = harness.chooser.choose(lora, has_images=bool(images))
+    ours = harness.engine.score(prompt, TOKENS, harness.engine.adapters.load(folders))
     theirs = reference.logits(model, reference.inputs("read it", images), TOKENS)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
     return ours
@@ -102,9 +102,9 @@ def test_worked_examples(published, size, rows, columns, placeholders):
     assert [tile.shape for tile in tiles] == [(384, 384, 3)] * (1 + rows * columns)
 
 
-def test_an_image_so_thin_that_its_whole_grid_is_trimmed(base, runtime):
-    assert len(runtime.family.plan((900, 2), 1, {}).tokens) == 16
-    check(runtime, base, base.model, [picture(900, 2)])
+def test_an_image_so_thin_that_its_whole_grid_is_trimmed(base, harness):
+    assert len(harness.family.plan((900, 2), 1, {}).tokens) == 16
+    check(harness, base, base.model, [picture(900, 2)])
 
 
 def test_max_tiles_limits_the_grid(published):
@@ -114,22 +114,22 @@ def test_max_tiles_limits_the_grid(published):
 
 
 @pytest.mark.parametrize("tag", granite.TAGS)
-def test_task_tags_reach_the_template(base, runtime, tag):
-    prompt = prompt_for(runtime, tag, IMAGES)
+def test_task_tags_reach_the_template(base, harness, tag):
+    prompt = prompt_for(harness, tag, IMAGES)
     assert f"<image>\nDo {tag[1:-1]}.<|end_of_text|>" in prompt.text
     assert prompt.token_ids == base.inputs(tag, IMAGES)["input_ids"][0].tolist()
 
 
-def test_a_plain_string_is_handed_over_as_parts(base, runtime):
+def test_a_plain_string_is_handed_over_as_parts(base, harness):
     assert " " * 8 + "hello" in base.processor.apply_chat_template(conversation("hello"))
-    assert "<|end_of_role|>hello<|end_of_text|>" in prompt_for(runtime, "hello", ()).text
+    assert "<|end_of_role|>hello<|end_of_text|>" in prompt_for(harness, "hello", ()).text
 
 
-def test_the_shipped_adapter_applies_to_images_only(base, shipped, runtime):
+def test_the_shipped_adapter_applies_to_images_only(base, shipped, harness):
     both = start(shipped)
-    assert differ(check(both, base, shipped.model), check(runtime, base, base.model))
+    assert differ(check(both, base, shipped.model), check(harness, base, base.model))
     text = check(both, base, base.model, images=())
-    assert torch.equal(text, check(runtime, base, base.model, images=()))  # so nothing was merged
+    assert torch.equal(text, check(harness, base, base.model, images=()))  # so nothing was merged
     assert differ(text, base.logits(shipped.model, base.inputs("read it"), TOKENS))
 
 
@@ -137,35 +137,35 @@ def test_the_shipped_adapter_applies_to_images_only(base, shipped, runtime):
 def test_naming_the_shipped_adapter_does_not_apply_it_twice(base, shipped, tmp_path, through_link):
     (tmp_path / "link").symlink_to(shipped.folder)
     name = tmp_path / "link" if through_link else shipped.folder
-    runtime = start(shipped, default_mm_loras={"image": str(name)})
-    check(runtime, base, shipped.model)
-    check(runtime, base, shipped.model, adapter=name)
-    check(runtime, base, base.model, images=())
+    harness = start(shipped, default_mm_loras={"image": str(name)})
+    check(harness, base, shipped.model)
+    check(harness, base, shipped.model, adapter=name)
+    check(harness, base, base.model, images=())
 
 
 def test_an_own_adapter_lies_on_top_of_the_shipped_one(base, shipped, tmp_path):
     merged = copy.deepcopy(shipped.model).merge_and_unload()
     model = make_adapter(merged, tmp_path, seed=1, target_modules="|".join(base.targets.values()))
-    runtime = start(shipped)
-    stacked = check(runtime, base, model, adapter=tmp_path)
-    assert differ(stacked, check(runtime, base, shipped.model))
-    check(runtime, base, model, images=(), adapter=tmp_path)
+    harness = start(shipped)
+    stacked = check(harness, base, model, adapter=tmp_path)
+    assert differ(stacked, check(harness, base, shipped.model))
+    check(harness, base, model, images=(), adapter=tmp_path)
     check(start(shipped, default_mm_loras={"image": str(tmp_path)}), base, model)
 
 
 def test_the_shipped_adapter_can_be_turned_off(base, shipped, tmp_path):
-    runtime = start(shipped, use_shipped_lora=False)
-    check(runtime, base, base.model)
+    harness = start(shipped, use_shipped_lora=False)
+    check(harness, base, base.model)
     model = make_adapter(base.model, tmp_path, target_modules=["q_proj"])
-    check(runtime, base, model, adapter=tmp_path)
-    check(runtime, base, shipped.model, adapter=shipped.folder)
+    check(harness, base, model, adapter=tmp_path)
+    check(harness, base, shipped.model, adapter=shipped.folder)
 
 
-def test_all_linear_entries_for_the_unused_head_are_reported(base, runtime, tmp_path, caplog):
+def test_all_linear_entries_for_the_unused_head_are_reported(base, harness, tmp_path, caplog):
     model = make_adapter(base.model, tmp_path, target_modules="all-linear")
     assert any("vision_tower.head." in key for key in read_tensors(tmp_path))
     with caplog.at_level(logging.INFO, "lorgnette"):
-        check(runtime, base, model, adapter=tmp_path)
+        check(harness, base, model, adapter=tmp_path)
     assert "never run, such as model.vision_tower.head." in caplog.text
 
 

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
+from engine_harness import EngineHarness
 from examples.make_page import pdf, text
 from families import lightonocr
 from lorgnette import EngineArgs, SamplingParams
@@ -12,7 +13,6 @@ from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.models.registry import open_family
 from oracle import conversation
-from runtimes import Runtime
 from tiny import picture
 
 
@@ -32,9 +32,11 @@ def published(reference, tmp_path_factory):
 
 
 def prompt_for(reference, images, **options):
-    runtime = Runtime(EngineArgs(reference.folder, dtype="float32", mm_processor_kwargs=options))
+    harness = EngineHarness(
+        EngineArgs(reference.folder, dtype="float32", mm_processor_kwargs=options)
+    )
     params = SamplingParams(max_tokens=1)
-    return runtime.chat_request("0", conversation("read", images), params).prompt
+    return harness.chat_request("0", conversation("read", images), params).prompt
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from adapters import make_adapter
+from engine_harness import EngineHarness
 from families.ovis import CASES, FORMATTERS, best_grid
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.models.registry import open_family
 from oracle import conversation
-from runtimes import Runtime
 from tiny import picture
 
 ORIGINALS = {"ovis1.6-gemma2": "gemma2", "ovis1.6-llama": "llama", "ovis2": "qwen2"}
@@ -36,13 +36,13 @@ def start(tmp_path_factory):
     @functools.cache
     def start(case):
         reference = CASES[case](tmp_path_factory.mktemp("ovis"))
-        return reference, Runtime(EngineArgs(reference.folder, dtype="float32"))
+        return reference, EngineHarness(EngineArgs(reference.folder, dtype="float32"))
 
     return start
 
 
-def prompt_of(runtime, messages):
-    return runtime.chat_request("ovis", messages, SamplingParams(max_tokens=len(TOKENS))).prompt
+def prompt_of(harness, messages):
+    return harness.chat_request("ovis", messages, SamplingParams(max_tokens=len(TOKENS))).prompt
 
 
 def with_tile(case, folder, side):
@@ -112,9 +112,9 @@ def test_grids_of_random_sizes_match_the_reference(start, case):
     ids=list(ORIGINALS),
 )
 def test_a_conversation_is_written_as_the_authors_write_it(start, case, expected):
-    reference, runtime = start(case)
+    reference, harness = start(case)
     turns = [("user", " a\n"), ("assistant", "b "), ("user", "c")]
-    prompt = prompt_of(runtime, [{"role": role, "content": text} for role, text in turns])
+    prompt = prompt_of(harness, [{"role": role, "content": text} for role, text in turns])
     assert reference.tokenizer.decode(prompt.token_ids) == expected
 
 
@@ -145,7 +145,7 @@ def test_the_end_of_a_turn_stops_though_no_config_names_it(start, case):
     ],
 )
 def test_an_adapter_may_replace_the_visual_words_or_the_positions(start, case, table, tmp_path):
-    reference, runtime = start(case)
+    reference, harness = start(case)
     adapted = make_adapter(
         reference.model,
         tmp_path,
@@ -154,20 +154,20 @@ def test_an_adapter_may_replace_the_visual_words_or_the_positions(start, case, t
     )
     images = [picture(150, 130)]
     expected = reference.logits(adapted, reference.inputs("what?", images), TOKENS)
-    prompt = prompt_of(runtime, conversation("what?", images))
-    ours = runtime.engine.score(prompt, TOKENS, runtime.engine.adapters.load([tmp_path]))
+    prompt = prompt_of(harness, conversation("what?", images))
+    ours = harness.engine.score(prompt, TOKENS, harness.engine.adapters.load([tmp_path]))
     torch.testing.assert_close(ours, expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("size", [(1000, 1), (1, 1000)])
 @pytest.mark.parametrize("case", ORIGINALS)
 def test_a_line_of_pixels_keeps_a_short_side_of_one(start, case, size):
-    reference, runtime = start(case)
+    reference, harness = start(case)
     images = [picture(*size)]
-    prompt = prompt_of(runtime, conversation("what?", images))
+    prompt = prompt_of(harness, conversation("what?", images))
     assert {min(tile.pixels.shape[:2]) for tile in prompt.images[0].tiles} == {1}
     expected = reference.logits(reference.model, reference.inputs("what?", images), TOKENS)
-    torch.testing.assert_close(runtime.engine.score(prompt, TOKENS), expected, rtol=0, atol=2e-4)
+    torch.testing.assert_close(harness.engine.score(prompt, TOKENS), expected, rtol=0, atol=2e-4)
 
 
 def test_ovis2_5_is_refused_by_name(start):

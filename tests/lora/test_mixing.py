@@ -7,10 +7,10 @@ import weakref
 import pytest
 
 from adapters import make_adapter
+from engine_harness import EngineHarness
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
 from oracle import Oracle, conversation
-from runtimes import Runtime
 from tiny import picture
 
 PARAMS = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=1)
@@ -107,26 +107,26 @@ def test_requests_run_on_while_an_adapter_loads_and_keep_the_weights_they_came_w
     tiny_vlm, folders, solo, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("lorgnette.lora.store._SLICE_SECONDS", 0)  # a module a step
-    runtime = Runtime(EngineArgs(tiny_vlm))
+    harness = EngineHarness(EngineArgs(tiny_vlm))
     chat = conversation("what is in the picture?")
     lora = LoRARequest("x", 1, shutil.copytree(folders["all"], tmp_path / "x"))
     for name, adapter in ("adapted", lora), ("leaves", lora), ("base", None):
-        runtime.engine.add(runtime.chat_request(name, chat, PARAMS, adapter))
+        harness.engine.add(harness.chat_request(name, chat, PARAMS, adapter))
     shutil.rmtree(lora.path)
-    assert runtime.engine.abort("leaves").outputs[0].finish_reason == "abort"
-    outputs = runtime.engine.run([])
+    assert harness.engine.abort("leaves").outputs[0].finish_reason == "abort"
+    outputs = harness.engine.run([])
     assert next(outputs).outputs[0].logprobs == solo[None, 0]
-    assert len(runtime.engine.adapters) == 0
+    assert len(harness.engine.adapters) == 0
     assert next(outputs).outputs[0].logprobs == solo["all", 0]
 
 
 def test_an_adapter_that_fails_to_load_fails_its_request_alone(tiny_vlm, tmp_path):
-    runtime = Runtime(EngineArgs(tiny_vlm))
+    harness = EngineHarness(EngineArgs(tiny_vlm))
     loras = {"bad": LoRARequest("x", 1, tmp_path), "good": None}
     requests = [
-        runtime.chat_request(name, conversation("a"), PARAMS, loras[name]) for name in loras
+        harness.chat_request(name, conversation("a"), PARAMS, loras[name]) for name in loras
     ]
-    outputs = runtime.engine.run(requests)
+    outputs = harness.engine.run(requests)
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine_harness import EngineHarness
 from lorgnette import EngineArgs
 from lorgnette.core.batch import Batch, BlockTables, DeepstackImage, Routing
 from lorgnette.core.prompt import Prompt
 from lorgnette.models.registry import load_model, open_family
 from lorgnette.ops.native import Native
 from lorgnette.ops.reference import Reference
-from runtimes import Runtime
 from tiny import save_lm
 
 LLAMA3 = {
@@ -57,8 +57,8 @@ def test_logits_match_transformers(tmp_path, kind, changes):
         expected = model(torch.tensor([IDS]))
 
     def score(dtype):
-        runtime = Runtime(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30))
-        return runtime.engine.score(Prompt(IDS[:1]), IDS[1:])
+        harness = EngineHarness(EngineArgs(tmp_path, dtype=dtype, max_num_batched_tokens=30))
+        return harness.engine.score(Prompt(IDS[:1]), IDS[1:])
 
     exact = score("float32")
     native = score("auto")

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from engine_harness import EngineHarness
 from lorgnette import EngineArgs, SamplingParams
 from lorgnette.models.registry import open_family
 from oracle import Oracle, conversation
-from runtimes import Runtime
 from tiny import picture
 
 
@@ -29,17 +29,17 @@ def test_ids_pixels_and_logits_match_transformers(tiny_vlm, oracle, sizes, optio
     images = [picture(*size, seed) for seed, size in enumerate(sizes)]
     inputs = oracle.inputs("what is in the picture?", images, **options)
     tokens, logits = oracle.answer(inputs, 12)
-    runtime = Runtime(EngineArgs(tiny_vlm, dtype="float32", mm_processor_kwargs=options))
+    harness = EngineHarness(EngineArgs(tiny_vlm, dtype="float32", mm_processor_kwargs=options))
     params = SamplingParams(temperature=0, max_tokens=12)
-    request = runtime.chat_request("a", conversation("what is in the picture?", images), params)
+    request = harness.chat_request("a", conversation("what is in the picture?", images), params)
     assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
     if images:
         pixels = np.stack([tile.pixels for image in request.prompt.images for tile in image.tiles])
         expected_pixels = ((inputs["pixel_values"][0] + 1) * 127.5).round()
         assert np.array_equal(pixels, expected_pixels.permute(0, 2, 3, 1))
-    our_logits = runtime.engine.score(request.prompt, tokens)
+    our_logits = harness.engine.score(request.prompt, tokens)
     torch.testing.assert_close(our_logits, logits, rtol=1e-4, atol=1e-4)
-    assert next(runtime.engine.run([request])).outputs[0].token_ids == tokens
+    assert next(harness.engine.run([request])).outputs[0].token_ids == tokens
 
 
 @pytest.mark.parametrize(

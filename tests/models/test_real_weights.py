@@ -5,9 +5,9 @@ from pathlib import Path
 import pypdfium2
 import pytest
 
+from engine_harness import EngineHarness
 from lorgnette import EngineArgs, SamplingParams
 from oracle import Oracle, conversation, mean_kl_divergence
-from runtimes import Runtime
 
 PAGE = Path(__file__).parents[2] / "examples/page.pdf"
 ONE_TILE = {"do_image_splitting": False}
@@ -32,11 +32,11 @@ def test_against_transformers(request, name, text, options, max_tokens):
     inputs = oracle.inputs(text, images, **(options or {}))
     tokens, logits = oracle.answer(inputs, max_tokens)
 
-    exact = Runtime(EngineArgs(model, dtype="float32", mm_processor_kwargs=options))
+    exact = EngineHarness(EngineArgs(model, dtype="float32", mm_processor_kwargs=options))
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     asked = exact.chat_request("a", conversation(text, images), params)
     assert asked.prompt.token_ids == inputs["input_ids"][0].tolist()
     assert next(exact.engine.run([asked])).outputs[0].token_ids == tokens
 
-    native = Runtime(EngineArgs(model)).engine.score(asked.prompt, tokens)
+    native = EngineHarness(EngineArgs(model)).engine.score(asked.prompt, tokens)
     assert mean_kl_divergence(logits, native) < 0.02

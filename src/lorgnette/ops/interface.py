@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from typing import Any, Literal, NewType
+from typing import Literal, NewType
 
 import torch
 from torch import Tensor
@@ -28,7 +28,6 @@ Matrix = NewType("Matrix", object)
 Projection = NewType("Projection", object)
 NormWeights = NewType("NormWeights", object)
 KVCache = NewType("KVCache", object)
-Handle = Any  # any of the four above
 
 # Repeats a captured computation. It is told how many of the rows matter, and returns the result.
 Replay = Callable[[int], Tensor]

@@ -31,9 +31,8 @@ _FEWEST_LETTERS_SLACK = 30
 _MOST_LETTERS_PER_GLYPH = 2.5
 _MOST_LETTERS_SLACK = 8
 _UNREAD_SHARE = 0.05  # of the glyphs; a good answer's boxes leave out less than 0.01
-_FEWEST_GLYPHS = (
-    500  # A sparser page counts as this full, or one stray mark would be a large share.
-)
+# A sparser page counts as having this many glyphs, or one stray mark would be a large share.
+_FEWEST_GLYPHS = 500
 
 _SHORTEST_TELLING_VALUE = 4  # letters of a form's value
 

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from lorgnette import runtime
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.runtime import Runtime
 
 
-class Runtime(runtime.Runtime):
+class EngineHarness(Runtime):
     def __init__(self, args):
         super().__init__(Frontend(args))
 
@@ -26,7 +26,7 @@ class Runtime(runtime.Runtime):
 
     @classmethod
     def of(cls, llm):
-        """The runtime that an `LLM` holds, with these methods added."""
-        found = cls.__new__(cls)
-        vars(found).update(vars(llm._runtime))
-        return found
+        """A harness around the frontend and the engine that an `LLM` has already loaded."""
+        harness = cls.__new__(cls)
+        vars(harness).update(vars(llm._runtime))
+        return harness
