@@ -336,6 +336,13 @@ def test_embeddings_stand_for_their_images(native, adapters, solo, part, images)
     assert ask(native, embeddings, lora).outputs[0].logprobs == solo[part, images]
 
 
+def test_a_chat_takes_embeddings_as_an_image_embeds_part(native, solo):
+    (embeddings,) = native.encode_images(IMAGES["one"])
+    content = [{"type": "image_embeds", "image_embeds": embeddings}, {"type": "text", "text": TEXT}]
+    (output,) = native.chat([{"role": "user", "content": content}], GREEDY, use_tqdm=False)
+    assert output.outputs[0].logprobs == solo[None, "one"]
+
+
 def test_embeddings_are_refused_with_weights_that_they_did_not_pass_through(native, adapters):
     (plain,) = native.encode_images(IMAGES["one"])
     (adapted,) = native.encode_images(IMAGES["one"], lora_request=adapters["tower"].request)
