@@ -519,9 +519,7 @@ def test_convert_equals_the_command(server, tiny_vlm, loras, files, capsys, name
     pieces = [event.pop("markdown_with_problems") for event in page_events]
     assert "\n\n".join(pieces) + "\n" == whole["markdown"]
     assert all(event.pop("html").startswith("<") for event in page_events)
-    assert page_events == [
-        {"type": "page"} | each for each in whole["pages"]
-    ]
+    assert page_events == [{"type": "page"} | each for each in whole["pages"]]
     assert sorted(each["page"] for each in events if each["type"] == "image") == pages
 
 
