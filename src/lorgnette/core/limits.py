@@ -26,6 +26,9 @@ class Limits:
     stop_strings: int = option(64, _COUNT, "Strings in stop.")
     stop_string_length: int = option(1024, _COUNT, "Characters in each of them.")
     stop_token_ids: int = option(128, _COUNT, "Ids in stop_token_ids.")
+    # These two have room for twice the largest vocabularies in use.
+    allowed_token_ids: int = option(524_288, _COUNT, "Ids in allowed_token_ids.")
+    logit_bias: int = option(524_288, _COUNT, "Tokens in logit_bias.")
     bad_words: int = option(4096, _COUNT, "Strings in bad_words.")
     bad_words_length: int = option(65_536, _COUNT, "Characters in all of them together.")
     cache_salt_length: int = option(1024, _COUNT, "Characters in cache_salt.")

@@ -1,46 +1,44 @@
-"""Sampling parameters as one model sees them: its defaults, and its limits."""
+"""Sampling parameters as one model sees them: its defaults, and what it can honour."""
 
+import copy
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lorgnette.checkpoints.checkpoint import read_json
+from lorgnette.checkpoints.checkpoint import Json, read_json
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.inputs.sizes import check_sampling_sizes
 from lorgnette.models.family import Family
 
-_DEFAULTABLE = (
-    "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
-    "max_new_tokens", "skip_special_tokens",
-)  # fmt: skip
+_GENERATION_CONFIG = "generation_config.json"
+# The keys of a generation config that give a default, each with its field of SamplingParams.
+_FIELDS_BY_CONFIG_KEY = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+    "skip_special_tokens": "skip_special_tokens",
+}
 
 
 def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16) -> SamplingParams:
-    """What a request without parameters gets."""
-    config: dict[str, Any] = {}
-    if args.generation_config == "auto":
-        config = family.checkpoint.read("generation_config.json")
-    elif args.generation_config != "vllm":
-        if not (path := Path(args.generation_config, "generation_config.json")).is_file():
-            got = checks.show(args.generation_config)
-            raise InputError(
-                f'generation_config must be "auto", "vllm" or a folder with {path.name}, got {got}.'
-            )
-        config = read_json(path)
-    config |= checks.mapping(
-        "override_generation_config", args.override_generation_config, _DEFAULTABLE
+    """Returns what a request without parameters gets. The config may replace `max_tokens`."""
+    overrides = checks.mapping(
+        "override_generation_config", args.override_generation_config, _FIELDS_BY_CONFIG_KEY
     )
-    values = {
-        name.replace("_new", ""): config[name]
-        for name in _DEFAULTABLE
-        if config.get(name) is not None
-    }
-    values.setdefault("max_tokens", max_tokens)
+    config = _generation_config(family, args.generation_config) | overrides
+    values: Json = {"max_tokens": max_tokens}
+    for key, field in _FIELDS_BY_CONFIG_KEY.items():
+        if config.get(key) is not None:
+            values[field] = config[key]
     try:
         return SamplingParams(**values)
     except InputError as error:
@@ -49,56 +47,63 @@ def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16
         ) from None
 
 
+def _generation_config(family: Family, choice: str) -> Json:
+    if choice == "auto":
+        return family.checkpoint.read(_GENERATION_CONFIG)
+    if choice == "vllm":
+        return {}
+    path = Path(choice, _GENERATION_CONFIG)
+    if not path.is_file():
+        raise InputError(
+            f'generation_config must be "auto", "vllm" or a folder with {_GENERATION_CONFIG}, '
+            f"got {checks.show(choice)}."
+        )
+    return read_json(path)
+
+
 def check_params(
     params: object, family: Family, max_logprobs: int, limits: Limits
 ) -> SamplingParams:
-    """A copy of `params` that the model can honour, and that the caller's later changes cannot reach."""
+    """Returns a copy that the model can honour, which the caller's later changes cannot reach."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"sampling_params must be a SamplingParams, got {checks.show(params)}.")
+    check_sampling_sizes(vars(params), limits)
     params = params.clone()
-    for subject, size, key in (
-        ("n", params.n, "choices"),
-        ("The number of strings in stop", len(params.stop or ()), "stop_strings"),
-        (
-            "The length of a string in stop",
-            max(map(len, params.stop or ()), default=0),
-            "stop_string_length",
-        ),
-        ("The number of bad_words", len(params.bad_words or ()), "bad_words"),
-        (
-            "The total length of bad_words",
-            sum(map(len, params.bad_words or ())),
-            "bad_words_length",
-        ),
-        ("The number of stop_token_ids", len(params.stop_token_ids or ()), "stop_token_ids"),
-    ):
-        if size > (most := getattr(limits, key)):
-            raise InputError(f"{subject} is {checks.show(size)}, but limits.{key} allows {most}.")
+    # A field may have been set to an iterator, whose size is known only now that it is a list.
+    check_sampling_sizes(vars(params), limits)
+
     vocab_size = family.decoder.vocab_size
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-        checks.integer(
-            f"each token id in {name}", max(getattr(params, name) or [0]), 0, vocab_size - 1
-        )
+        largest_id = max(getattr(params, name) or [0])
+        checks.integer(f"each token id in {name}", largest_id, 0, vocab_size - 1)
     for name in ("logprobs", "prompt_logprobs"):
-        count = getattr(params, name) or 0
-        if 0 <= max_logprobs < (vocab_size if count == -1 else count):
-            raise InputError(f"{name} is {count}, but max_logprobs allows {max_logprobs}.")
-    stops = family.stop_ids.union(params.stop_token_ids or ())
-    if (
-        params.min_tokens
-        and params.allowed_token_ids
-        and stops.issuperset(params.allowed_token_ids)
-    ):
-        raise InputError(
-            "allowed_token_ids holds only stop tokens, so min_tokens cannot be met. Allow another."
-        )
+        _check_logprob_count(name, getattr(params, name) or 0, max_logprobs, vocab_size)
+
+    if params.min_tokens and params.allowed_token_ids:
+        stop_ids = family.stop_ids.union(params.stop_token_ids or ())
+        if stop_ids.issuperset(params.allowed_token_ids):
+            raise InputError(
+                "allowed_token_ids holds only stop tokens, so min_tokens cannot be met. "
+                "Allow another."
+            )
     return params
 
 
+def _check_logprob_count(name: str, count: int, max_logprobs: int, vocab_size: int) -> None:
+    """For both `count` and `max_logprobs`, -1 stands for the whole vocabulary."""
+    if max_logprobs == -1:
+        return
+    wanted = vocab_size if count == -1 else count
+    if wanted > max_logprobs:
+        raise InputError(f"{name} is {checks.show(count)}, but max_logprobs allows {max_logprobs}.")
+
+
 def tokenize_bad_words(words: Iterable[str], family: Family) -> tuple[TokenIds, ...]:
-    """Each way to spell the words. It is done here, because the engine's loop serves everyone."""
-    # A word is spelled in other tokens after a space.
-    texts = [space + word.lstrip() for word in dict.fromkeys(words) for space in ("", " ")]
+    """Returns each way to spell the words. This is too slow for the loop that serves everyone."""
+    texts = []
+    for word in dict.fromkeys(words):
+        # A word is spelled in other tokens after a space.
+        texts += [word.lstrip(), " " + word.lstrip()]
     encodings = family.checkpoint.tokenizer.encode_batch(texts, add_special_tokens=False)
     for text, encoding in zip(texts, encodings, strict=True):
         if max(encoding.ids, default=0) >= family.decoder.vocab_size:
@@ -110,22 +115,29 @@ def tokenize_bad_words(words: Iterable[str], family: Family) -> tuple[TokenIds, 
 def fit_context(
     params: SamplingParams, prompt_length: int, context: int, *, shrink: bool
 ) -> SamplingParams:
-    """Settles `max_tokens`. Only a default may `shrink`: what the caller asked for fits or is refused."""
+    """Returns parameters whose `max_tokens` fits in the context after the prompt.
+
+    Only a default may `shrink`. A number that the caller asked for either fits or is refused.
+    """
     room = context - prompt_length
-    asked = {"min_tokens": params.min_tokens, "max_tokens": 0 if shrink else params.max_tokens or 0}
     if room < 1:
         raise InputError(
-            f"The prompt has {prompt_length} tokens, images included, which leaves no room for an answer "
-            f"in max_model_len of {context}. Shorten it, or raise max_model_len."
+            f"The prompt has {prompt_length} tokens, images included, which leaves no room for an "
+            f"answer in max_model_len of {context}. Shorten it, or raise max_model_len."
         )
-    for name, count in asked.items():
+    must_fit = {"min_tokens": params.min_tokens}
+    if params.max_tokens is not None and not shrink:
+        must_fit["max_tokens"] = params.max_tokens
+    for name, count in must_fit.items():
         if count > room:
             raise InputError(
-                f"The prompt's {prompt_length} tokens, images included, plus {name} of {count} exceed "
-                f"max_model_len of {context}. Lower {name} to {room}, or pass max_tokens=None to fill the context."
+                f"The prompt's {prompt_length} tokens, images included, plus {name} of "
+                f"{checks.show(count)} exceed max_model_len of {context}. "
+                f"Lower {name} to {room}, or pass max_tokens=None to fill the context."
             )
-    return (
-        params
-        if params.max_tokens and params.max_tokens <= room
-        else replace(params, max_tokens=room)
-    )
+    if params.max_tokens is not None and params.max_tokens <= room:
+        return params
+    # `dataclasses.replace` would check every list again, once for each of a call's prompts.
+    fitted = copy.copy(params)
+    fitted.max_tokens = room
+    return fitted
