@@ -1,4 +1,4 @@
-"""Folders with the published models' shapes, a generated tokenizer and no weights, for `load_format="dummy"`."""
+"""Folders for `load_format="dummy"`, with a published shape, a made-up tokenizer and no weights."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,10 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-_SPECIAL = [
+Config = dict[str, Any]
+
+# The vocabulary is the 256 bytes and then these, so the first of them has IMAGE_TOKEN_ID.
+_SPECIAL_TOKENS = [
     "<|image_pad|>",
     "<img>",
     "</img>",
@@ -16,145 +19,167 @@ _SPECIAL = [
     "<|im_end|>",
     "<|end_of_text|>",
 ]
-_IMAGE_ID = 256  # the first special token
-_TEMPLATE = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else PLACEHOLDER }}{% endfor %}"
+IMAGE_TOKEN_ID = 256
+
+_CHAT_TEMPLATE = (
+    "{% for part in messages[0].content %}"
+    "{{ part.text if part.type == 'text' else PLACEHOLDER }}"
+    "{% endfor %}"
+)
+_LIGHTONOCR_LONGEST_EDGE = 1540
+_GRANITE_TILE = 384
+_GRANITE_MAX_TILES = 10
 
 
-def _stack(kind: str, width: int, mlp: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
-    sizes = {
+def _stack(model_type: str, *, width: int, mlp: int, layers: int, heads: int) -> Config:
+    """Returns the part of a config that towers and decoders have in common."""
+    return {
+        "model_type": model_type,
         "hidden_size": width,
         "intermediate_size": mlp,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
     }
-    return {"model_type": kind, **sizes, **more}
 
 
-def _decoder(
-    kind: str, sizes: tuple[int, int, int, int], kv_heads: int, vocab: int, **more: Any
-) -> dict[str, Any]:
-    return _stack(
-        kind,
-        *sizes,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocab,
-        max_position_embeddings=8192,
-        **more,
-    )
+def _decoder(model_type: str, *, kv_heads: int, vocab: int, **sizes: int) -> Config:
+    return _stack(model_type, **sizes) | {
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": 8192,
+    }
 
 
-def _intern(
-    architecture: str, template: str, decoder: dict[str, Any], tiles: int, msac: bool = False
-) -> dict[str, Any]:
-    tower = _stack(
-        "intern_vit_6b",
-        1024,
-        4096,
-        24,
-        16,
-        norm_type="layer_norm",
-        qkv_bias=True,
-        qk_normalization=False,
-    )
-    tiling = {
-        "max_dynamic_patch": tiles,
+def _internvl(
+    architecture: str, template: str, decoder: Config, *, max_tiles: int, use_msac: bool = False
+) -> Config:
+    tower = _stack("intern_vit_6b", width=1024, mlp=4096, layers=24, heads=16)
+    tower |= {"norm_type": "layer_norm", "qkv_bias": True, "qk_normalization": False}
+    return {
+        "architectures": [architecture],
+        "template": template,
+        "llm_config": decoder,
+        "vision_config": tower,
+        "select_layer": -1,
+        "ps_version": "v2",
+        "max_dynamic_patch": max_tiles,
         "dynamic_image_size": True,
         "use_thumbnail": True,
-        "use_msac": msac,
+        "use_msac": use_msac,
     }
-    parts = {"llm_config": decoder, "vision_config": tower, "select_layer": -1, "ps_version": "v2"}
-    return {"architectures": [architecture], "template": template, **parts, **tiling}
 
 
-def _ovis(formatter: str, decoder: dict[str, Any], tower: dict[str, Any]) -> dict[str, Any]:
+def _ovis(formatter: str, decoder: Config, tower: Config, *, image_size: int) -> Config:
     return {
         "architectures": ["Ovis"],
         "conversation_formatter_class": f"{formatter}ConversationFormatter",
         "llm_config": decoder | {"tie_word_embeddings": True},
         "visual_tokenizer_config": {
-            "backbone_config": tower | {"patch_size": 14},
+            "backbone_config": tower | {"image_size": image_size, "patch_size": 14},
             "vocab_size": 65536,
             "hidden_stride": 2,
         },
     }
 
 
-CONFIGS = {
-    "H2OVL-Mississippi-800M": _intern(
-        "H2OVLChatModel", "h2ogpt2", _decoder("llama", (1536, 4096, 16, 16), 8, 32010), 6
-    ),
-    "H2OVL-Mississippi-2B": _intern(
-        "H2OVLChatModel",
-        "h2ogpt2",
-        _decoder("mistral", (2560, 6912, 24, 32), 8, 32010, sliding_window=None),
-        6,
-        True,
-    ),
-    "InternVL3-1B": _intern(
-        "InternVLChatModel", "internvl2_5", _decoder("qwen2", (896, 4864, 24, 14), 2, 151674), 12
-    ),
-    "Ovis2-1B": _ovis(
-        "Qwen",
-        _decoder("qwen2", (896, 4864, 24, 14), 2, 151936),
-        _stack("aimv2", 1024, 2816, 24, 8, image_size=448),
-    ),
-    "Ovis1.6-Gemma2-9B": _ovis(
-        "Gemma",
-        _decoder("gemma2", (3584, 14336, 42, 16), 8, 256000),
-        _stack("siglip_vision_model", 1152, 4304, 27, 16, image_size=384),
-    ),
-    "LightOnOCR-1B": {
+def _lightonocr() -> Config:
+    decoder = _decoder("qwen3", width=1024, mlp=3072, layers=28, heads=16, kv_heads=8, vocab=151936)
+    tower = _stack("pixtral", width=1024, mlp=4096, layers=24, heads=16)
+    tower |= {"hidden_act": "silu", "patch_size": 14, "image_size": _LIGHTONOCR_LONGEST_EDGE}
+    return {
         "architectures": ["LightOnOCRForConditionalGeneration"],
-        "image_token_id": _IMAGE_ID,
-        "text_config": _decoder("qwen3", (1024, 3072, 28, 16), 8, 151936),
-        "vision_config": _stack(
-            "pixtral", 1024, 4096, 24, 16, hidden_act="silu", patch_size=14, image_size=1540
-        ),
-    },
-    "Granite-Vision-4.1-4B": {
+        "image_token_id": IMAGE_TOKEN_ID,
+        "text_config": decoder,
+        "vision_config": tower,
+    }
+
+
+def _granite_vision() -> Config:
+    decoder = _decoder(
+        "granite", width=2560, mlp=8192, layers=40, heads=40, kv_heads=8, vocab=100353
+    )
+    decoder |= {
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 12,
+        "attention_multiplier": 1 / 64,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 10,
+    }
+    tower = _stack("siglip_vision_model", width=1152, mlp=4304, layers=27, heads=16)
+    grid_sizes = []
+    for rows in range(1, _GRANITE_MAX_TILES + 1):
+        for columns in range(1, _GRANITE_MAX_TILES // rows + 1):
+            grid_sizes.append([_GRANITE_TILE * rows, _GRANITE_TILE * columns])
+    return {
         "architectures": ["Granite4VisionForConditionalGeneration"],
-        "image_token_index": _IMAGE_ID,
+        "image_token_index": IMAGE_TOKEN_ID,
         "deepstack_layer_map": [[-19, 9], [-13, 6], [-7, 3], [-1, 0]],
         "spatial_target_layers": [12, 15, 18, 21],
         "downsample_rate": "4/8",
-        "image_grid_pinpoints": [
-            [384 * r, 384 * c] for r in range(1, 11) for c in range(1, 10 // r + 1)
-        ],
-        "text_config": _decoder(
-            "granite", (2560, 8192, 40, 40), 8, 100353, tie_word_embeddings=True
-        )
-        | {
-            "embedding_multiplier": 12,
-            "attention_multiplier": 1 / 64,
-            "residual_multiplier": 0.22,
-            "logits_scaling": 10,
-        },
-        "vision_config": _stack("siglip_vision_model", 1152, 4304, 27, 16, image_size=384),
-    },
+        "image_grid_pinpoints": grid_sizes,
+        "text_config": decoder,
+        "vision_config": tower | {"image_size": _GRANITE_TILE},
+    }
+
+
+CONFIGS = {
+    "H2OVL-Mississippi-800M": _internvl(
+        "H2OVLChatModel",
+        "h2ogpt2",
+        _decoder("llama", width=1536, mlp=4096, layers=16, heads=16, kv_heads=8, vocab=32010),
+        max_tiles=6,
+    ),
+    "H2OVL-Mississippi-2B": _internvl(
+        "H2OVLChatModel",
+        "h2ogpt2",
+        _decoder("mistral", width=2560, mlp=6912, layers=24, heads=32, kv_heads=8, vocab=32010)
+        | {"sliding_window": None},
+        max_tiles=6,
+        use_msac=True,
+    ),
+    "InternVL3-1B": _internvl(
+        "InternVLChatModel",
+        "internvl2_5",
+        _decoder("qwen2", width=896, mlp=4864, layers=24, heads=14, kv_heads=2, vocab=151674),
+        max_tiles=12,
+    ),
+    "Ovis2-1B": _ovis(
+        "Qwen",
+        _decoder("qwen2", width=896, mlp=4864, layers=24, heads=14, kv_heads=2, vocab=151936),
+        _stack("aimv2", width=1024, mlp=2816, layers=24, heads=8),
+        image_size=448,
+    ),
+    "Ovis1.6-Gemma2-9B": _ovis(
+        "Gemma",
+        _decoder("gemma2", width=3584, mlp=14336, layers=42, heads=16, kv_heads=8, vocab=256000),
+        _stack("siglip_vision_model", width=1152, mlp=4304, layers=27, heads=16),
+        image_size=384,
+    ),
+    "LightOnOCR-1B": _lightonocr(),
+    "Granite-Vision-4.1-4B": _granite_vision(),
 }
 
 
 def save(name: str, folder: Path) -> Path:
-    tokenizer = Tokenizer(
-        models.BPE(
-            {piece: i for i, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []
-        )
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    tokenizer.add_special_tokens(_SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    light = name.startswith("LightOn")
-    processor = {
-        "image_mean": 0.5,
-        "image_std": 0.5,
-        "size": {"longest_edge": 1540} if light else None,
-    }
+    processor = {"image_mean": 0.5, "image_std": 0.5, "size": None}
+    placeholder = "<image>"
+    if name.startswith("LightOnOCR"):
+        processor["size"] = {"longest_edge": _LIGHTONOCR_LONGEST_EDGE}
+        placeholder = "<|image_pad|>"
+    chat_template = _CHAT_TEMPLATE.replace("PLACEHOLDER", repr(placeholder))
+
+    _byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    (folder / "chat_template.jinja").write_text(
-        _TEMPLATE.replace("PLACEHOLDER", repr(_SPECIAL[0] if light else "<image>"))
-    )
+    (folder / "chat_template.jinja").write_text(chat_template)
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     return folder
+
+
+def _byte_tokenizer() -> Tokenizer:
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+    return tokenizer

@@ -4,31 +4,36 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 PROMPT = "Convert this page to docling."
+STAGES = ("encode", "prefill", "decode")
+TRIALS = 3  # A short timing is repeated this often, and the best one counts.
+
+# The text request times decoding alone. Its prompt is the first TEXT_PROMPT_TOKENS tokens of TEXT.
 TEXT = (
     "The committee met on Tuesday to review the budget, and agreed to publish its findings. " * 100
 )
-TEXT_CONTEXT, TEXT_TOKENS = 1000, 200  # the text request's prompt and answer
-TRIALS = 3  # of a short timing, whose best counts
+TEXT_PROMPT_TOKENS = 1000
+TEXT_ANSWER_TOKENS = 200
 
 
 @dataclass(frozen=True)
 class Job:
-    engine: str
+    engine: str  # a module of `benchmarks.engines`, with a variant after a hyphen if it has one
     model: str
-    images: list[str]  # PNG files; the product also takes PDFs
+    files: list[str]  # PNG files, or for lorgnette also PDFs
     threads: int
-    max_tokens: int | None
-    llama_command: list[str]
-    llama_slots: int
+    max_tokens: int | None = None
+    llama_command: list[str] = field(default_factory=list)
+    llama_slots: int = 1
 
 
 @dataclass(frozen=True)
 class Answer:
     prompt_tokens: int
-    prompt_ids: list[int] | None  # llama-server does not tell
+    prompt_ids: list[int] | None  # llama-server does not report them.
     token_ids: list[int]
     text: str
-    seconds: float = 0  # of decoding; for llama-server's pages, of the whole request
+    # The time spent on decoding. For llama-server's pages it is that of the whole request.
+    seconds: float = 0
     cached_tokens: int = 0
 
 
@@ -36,19 +41,20 @@ class Answer:
 class Run:
     description: str
     load_seconds: float
-    seconds: float  # for all pages, from PNG files to text
-    stages: dict[
-        str, float
-    ]  # those of "encode", "prefill", "encode + prefill" and "decode" that the engine reports
+    seconds: float  # for all pages, from their files to their text
+    # The seconds of each of STAGES. An engine that cannot tell the first two apart reports
+    # "encode + prefill" in their place.
+    stages: dict[str, float]
     peak_bytes: int
-    answers: list[Answer]  # one for each page; the product has one for each pass
-    counts: dict[str, float] = field(
-        default_factory=dict
-    )  # the product's metrics, and its model's sizes
-    pages: list[str] = field(default_factory=list)  # what the product made of its passes
-    flags: list[str] = field(default_factory=list)
+    answers: list[Answer]  # one for each page
+
+    # Only lorgnette reports the rest.
+    passes: list[Answer] = field(default_factory=list)  # A page that is retried has several.
+    counts: dict[str, float] = field(default_factory=dict)  # its metrics and its model's sizes
+    flags: list[str] = field(default_factory=list)  # its doubts about the pages
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        answers = [Answer(**answer) for answer in fields.pop("answers")]
-        return cls(**fields, answers=answers)
+        answers = [Answer(**answer) for answer in fields["answers"]]
+        passes = [Answer(**answer) for answer in fields["passes"]]
+        return cls(**fields | {"answers": answers, "passes": passes})

@@ -10,13 +10,20 @@ from pathlib import Path
 
 def cpu_name() -> str:
     if sys.platform == "darwin":
-        return subprocess.check_output(
-            ["sysctl", "-n", "machdep.cpu.brand_string"], text=True
-        ).strip()
+        command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.check_output(command, text=True).strip()
     match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return match[1] if match else platform.machine()
+    if match is None:
+        return platform.machine()
+    return match[1]
 
 
 def peak_bytes(who: int = resource.RUSAGE_SELF) -> int:
-    """The highest resident size, mapped weights included. RUSAGE_CHILDREN counts children once they have ended."""
-    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Returns the highest resident size so far, which includes mapped weights.
+
+    RUSAGE_CHILDREN covers only the children that have ended.
+    """
+    peak = resource.getrusage(who).ru_maxrss
+    if sys.platform == "darwin":
+        return peak
+    return peak * 1024  # Linux counts in KiB.

@@ -1,6 +1,6 @@
 """The pages under test, as the same pixels for every engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,26 +9,42 @@ from PIL.Image import Image
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.selection import Selection
-from lorgnette.documents.sources.source import open_source
+from lorgnette.documents.sources.source import Source, open_source
 
 
 @dataclass(frozen=True)
 class Page:
     name: str
     image: Image
-    text_layer: str  # empty for scans and images, which then have no word F1
+    text_layer: str  # This is empty for scans and images, which therefore have no word F1.
+
+
+def open_file(path: Path, pdfs: PdfReader) -> Source:
+    """Exits if the file cannot be read, because a figure without its pages would mislead."""
+    source = open_source(path, Selection(), pdfs)
+    if source.error is not None:
+        raise SystemExit(f"{path}: {source.error}")
+    return source
 
 
 def load_pages(files: Sequence[Path]) -> list[Page]:
     pages = []
     with PdfReader() as pdfs:
+        loader = PageLoader(pdfs)
         for path in files:
-            source = open_source(path, Selection(), pdfs)
-            if source.error:
-                raise SystemExit(f"{path}: {source.error}")
+            source = open_file(path, pdfs)
             for number in source.pages:
-                text = PageLoader(pdfs).text_layer(source, number).text
-                pages.append(
-                    Page(f"{path.name}:{number}", PageLoader(pdfs).image(source, number), text)
-                )
+                image = loader.image(source, number)
+                text_layer = loader.text_layer(source, number).text
+                pages.append(Page(f"{path.name}:{number}", image, text_layer))
     return pages
+
+
+def save_pngs(images: Iterable[Image], folder: Path) -> list[str]:
+    """Returns the files' paths. They are named by number, from 1."""
+    files = []
+    for number, image in enumerate(images, 1):
+        path = folder / f"{number}.png"
+        image.save(path, compress_level=1)
+        files.append(str(path))
+    return files

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -14,54 +15,61 @@ from benchmarks.pages import Page
 from lorgnette.core.hashing import digest, integers
 
 VERSION = "1"
-ROWS = 128  # compared at once; a row is as long as the vocabulary
+# A row is as long as the vocabulary, so only this many are held in float64 at once.
+_ROWS_AT_ONCE = 128
 
 
 def identity(model: str, pages: Sequence[Page]) -> dict[str, str]:
-    pixels = digest(*(digest(integers(page.image.size), page.image.tobytes()) for page in pages))
-    return {"version": VERSION, "model": model, "pages": pixels.hex()}
+    """Returns what a stored run must have in common with this one to serve as its reference."""
+    page_digests = [digest(integers(page.image.size), page.image.tobytes()) for page in pages]
+    return {"version": VERSION, "model": model, "pages": digest(*page_digests).hex()}
 
 
 def compress(logits: Tensor) -> Tensor:
-    """float16 is finest near 0, where the log-probabilities that matter lie."""
+    """Returns logprobs in float16, which is finest near 0, where those that matter lie."""
     return logits.log_softmax(-1).half()
 
 
 def write(
-    path: Path, about: dict[str, str], answers: Sequence[Answer], logprobs: Sequence[Tensor]
+    path: Path, run_identity: dict[str, str], answers: Sequence[Answer], logprobs: Sequence[Tensor]
 ) -> None:
-    """The greedy tokens are float32's top tokens, so rounding the log-probabilities cannot blur those."""
+    """The answers hold float32's top tokens, so rounding the logprobs cannot change those."""
     tensors = {f"logprobs.{index}": rows for index, rows in enumerate(logprobs)}
-    partial = path.with_name(f"{path.name}.partial")
-    save_file(
-        tensors, partial, about | {"answers": json.dumps([vars(answer) for answer in answers])}
-    )
-    partial.replace(path)
+    metadata = run_identity | {"answers": json.dumps([asdict(answer) for answer in answers])}
+    unfinished = path.with_name(f"{path.name}.partial")
+    save_file(tensors, unfinished, metadata)
+    unfinished.replace(path)
 
 
-def read_answers(path: Path, about: dict[str, str]) -> list[Answer]:
+def read_answers(path: Path, run_identity: dict[str, str]) -> list[Answer]:
     try:
         with safe_open(path, "pt") as file:
-            stored = file.metadata() or {}
+            metadata = file.metadata() or {}
     except SafetensorError as error:
         raise SystemExit(f"{path} is not a reference ({error}). Name another file.") from None
-    if stale := [key for key in about if stored.get(key) != about[key]]:
+    differing = [key for key, value in run_identity.items() if metadata.get(key) != value]
+    if differing:
         raise SystemExit(
-            f"{path} differs from this run in its {' and '.join(stale)}. Delete it, or name another file."
+            f"{path} differs from this run in its {' and '.join(differing)}. "
+            "Delete it, or name another file."
         )
-    return [Answer(**fields) for fields in json.loads(stored["answers"])]
+    return [Answer(**fields) for fields in json.loads(metadata["answers"])]
 
 
-def read_logprobs(path: Path, index: int) -> Tensor:
+def read_logprobs(path: Path, page_index: int) -> Tensor:
     with safe_open(path, "pt") as file:
-        logprobs: Tensor = file.get_tensor(f"logprobs.{index}")
-    return logprobs
+        return file.get_tensor(f"logprobs.{page_index}")
 
 
-def divergence(logprobs: Tensor, logits: Tensor) -> Tensor:
-    """KL(reference || ours) for each row. Normalizing again leaves only a second-order trace of float16."""
-    rows = []
-    for stored, ours in zip(logprobs.split(ROWS), logits.split(ROWS), strict=True):
-        p, q = stored.double().log_softmax(-1), ours.double().log_softmax(-1)
-        rows.append((p.exp() * (p - q)).sum(-1))
-    return torch.cat(rows)
+def divergence(stored_logprobs: Tensor, logits: Tensor) -> Tensor:
+    """Returns KL(reference || ours) for each row.
+
+    The stored logprobs are normalized again, which removes the first-order error of their rounding.
+    """
+    divergences = []
+    for start in range(0, len(logits), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        exact = stored_logprobs[rows].double().log_softmax(-1)
+        ours = logits[rows].double().log_softmax(-1)
+        divergences.append((exact.exp() * (exact - ours)).sum(-1))
+    return torch.cat(divergences)

@@ -1,13 +1,14 @@
-"""Each family at its published shape with random weights: time to first token, decoding speed and memory."""
+"""Each family's speed and memory at its published shape, with random weights."""
 
 import argparse
-import json
-import subprocess
-import sys
+import multiprocessing
 import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,66 +16,96 @@ from benchmarks import dummy_models
 from benchmarks.machine import cpu_name, peak_bytes
 from benchmarks.tables import table
 
-PEERS = ["LightOnOCR-1B", "H2OVL-Mississippi-800M"]  # those that are compared with transformers
+# A row of the table, by the titles of its columns. lorgnette's also has its `Inputs` as "inputs".
+Row = dict[str, Any]
+
+PEERS = ["LightOnOCR-1B", "H2OVL-Mississippi-800M"]  # Only these are compared with transformers.
+FIRST_TOKEN = "First token, s"
+DECODE_RATE = "Tokens a second"
+PEAK_MEMORY = "Peak memory, GB"
 
 
-def measure(name: str, size: tuple[int, int], tokens: int) -> dict[str, Any]:
-    from lorgnette import LLM, SamplingParams
+class Inputs(NamedTuple):
+    """What lorgnette made of the image and the prompt. transformers is given the same sizes."""
 
-    pixels = np.random.default_rng(0).integers(
-        0, 256, (size[1], size[0], 3), dtype=np.uint8
-    )  # no two tiles alike
+    tile_sizes: list[list[int]]  # the height and width of each tile
+    image_tokens: int
+    prompt_tokens: int
+
+
+def measure(name: str, size: tuple[int, int], tokens: int) -> Row:
+    # Each process imports only the engine that it measures, so that its peak memory is fair.
+    from lorgnette.core.options import EngineArgs
+    from lorgnette.core.sampling import SamplingParams
+    from lorgnette.inputs.frontend import Frontend
+    from lorgnette.inputs.raw_request import RawRequest
+    from lorgnette.runtime import Runtime
+
+    # The image is noise, because tiles that are alike would be encoded only once.
+    width, height = size
+    pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8)
     content = [{"type": "image_pil", "image_pil": pixels}, {"type": "text", "text": "Read it."}]
-    with tempfile.TemporaryDirectory() as folder:
-        start = perf_counter()
-        # Random weights loop, which drafts would exploit.
-        llm = LLM(
-            dummy_models.save(name, Path(folder)),
-            device="cpu",
-            load_format="dummy",
-            speculation=False,
-        )
-        loading = perf_counter() - start
-        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-        (output,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
+    messages = [{"role": "user", "content": content}]
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        began = perf_counter()
+        folder = dummy_models.save(name, Path(scratch))
+        # Speculation is off because random weights repeat themselves, which is easy to draft.
+        args = EngineArgs(folder, device="cpu", load_format="dummy", speculation=False)
+        runtime = Runtime(Frontend(args))
+        load_seconds = perf_counter() - began
+
+        raw = RawRequest(partial(runtime.frontend.plan_own_chat, messages), params)
+        (checked,) = runtime.prepare([raw])
+        request = checked.build("0")
+        (output,) = runtime.engine.run([request])
     if output.outputs[0].finish_reason != "length":
         raise SystemExit(f"{name} ended with {output.outputs[0].finish_reason}.")
-    times, counts = output.metrics, llm._runtime.engine.metrics()
-    (image,) = llm._runtime.chat_request(
-        "", [{"role": "user", "content": content}], params
-    ).prompt.images
+
+    (image,) = request.prompt.images
+    tile_sizes = [list(tile.pixels.shape[:2]) for tile in image.tiles]
+    prompt_tokens = len(output.prompt_token_ids)
+    times = output.metrics
+    metrics = runtime.engine.metrics()
     return {
-        "inputs": [
-            [tile.pixels.shape[:2] for tile in image.tiles],
-            len(image.plan.embedded),
-            len(output.prompt_token_ids),
-        ],
+        "inputs": Inputs(tile_sizes, len(image.plan.embedded), prompt_tokens),
         "Tiles": len(image.tiles),
-        "Prompt tokens": len(output.prompt_token_ids),
-        "Loading, s": loading,
-        "First token, s": times.first_token_time - times.arrival_time,
-        "Encoding, s": counts["encode_seconds"],
-        "Prefill, s": counts["prefill_seconds"],
-        "Tokens a second": (tokens - 1) / (times.finished_time - times.first_token_time),
-        "Peak memory, GB": peak_bytes() / 1e9,
+        "Prompt tokens": prompt_tokens,
+        "Loading, s": load_seconds,
+        FIRST_TOKEN: times.first_token_time - times.arrival_time,
+        "Encoding, s": metrics["encode_seconds"],
+        "Prefill, s": metrics["prefill_seconds"],
+        DECODE_RATE: (tokens - 1) / (times.finished_time - times.first_token_time),
+        PEAK_MEMORY: peak_bytes() / 1e9,
     }
 
 
-def measure_apart(
-    name: str, *arguments: Any, module: str = "shapes", **named: Any
-) -> dict[str, Any]:
-    """In a process of its own, so that the peak memory is this model's."""
-    script = f"import json, benchmarks.{module} as s; print(json.dumps(s.measure({name!r}, *{arguments}, **{named})))"
-    result = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=Path(__file__).parents[1],
-        stdout=subprocess.PIPE,
-        check=True,
+def measure_transformers(name: str, inputs: Inputs, tokens: int) -> Row:
+    from benchmarks import shapes_peer
+
+    pass_ends = shapes_peer.time_passes(
+        name, inputs.tile_sizes, inputs.image_tokens, inputs.prompt_tokens, tokens
     )
-    return dict(json.loads(result.stdout))
+    return {
+        FIRST_TOKEN: pass_ends[0],
+        DECODE_RATE: (tokens - 1) / (pass_ends[-1] - pass_ends[0]),
+        PEAK_MEMORY: peak_bytes() / 1e9,
+    }
 
 
-def main() -> None:
+def measure_apart(name: str, size: tuple[int, int], tokens: int) -> Row:
+    """Measures in a new process, so that the peak memory is this model's alone."""
+    return _in_new_process(partial(measure, name, size, tokens))
+
+
+def _in_new_process(function: Callable[[], Row]) -> Row:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function).result()
+
+
+def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    peers = " and ".join(PEERS)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=dummy_models.CONFIGS)
     parser.add_argument(
@@ -82,35 +113,46 @@ def main() -> None:
     )
     parser.add_argument("--tokens", type=int, default=17)
     parser.add_argument(
-        "--transformers",
-        action="store_true",
-        help=f"beside it in float32, for {' and '.join(PEERS)}",
+        "--transformers", action="store_true", help=f"also run it, in float32, for {peers}"
     )
-    args = parser.parse_args()
-    names = args.models or (PEERS if args.transformers else list(dummy_models.CONFIGS))
-    if args.transformers and not set(names) <= set(PEERS):
-        parser.error(f"--transformers is for {' and '.join(PEERS)}")
+    args = parser.parse_args(argv)
+    if args.models is None:
+        args.models = PEERS if args.transformers else list(dummy_models.CONFIGS)
+    if args.transformers and not set(args.models).issubset(PEERS):
+        parser.error(f"--transformers is for {peers}")
     if args.tokens < 2:
         parser.error("--tokens must be at least 2")
-    results = {}
-    for name in names:
-        results[name] = ours = measure_apart(name, tuple(args.size), args.tokens)
+    return args
+
+
+def _cell(row: Row, column: str) -> str:
+    if column not in row:
+        return ""
+    return f"{row[column]:.1f}".removesuffix(".0")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    width, height = args.size
+    rows = {}
+    for name in args.models:
+        ours = measure_apart(name, (width, height), args.tokens)
         inputs = ours.pop("inputs")
+        rows[name] = ours
         if args.transformers:
-            results[f"{name} in transformers"] = theirs = measure_apart(
-                name, *inputs, args.tokens, module="shapes_peer"
-            )
-            results[f"{name}, times as fast"] = {
-                "First token, s": theirs["First token, s"] / ours["First token, s"],
-                "Tokens a second": ours["Tokens a second"] / theirs["Tokens a second"],
+            theirs = _in_new_process(partial(measure_transformers, name, inputs, args.tokens))
+            rows[f"{name} in transformers"] = theirs
+            rows[f"{name}, times as fast"] = {
+                FIRST_TOKEN: theirs[FIRST_TOKEN] / ours[FIRST_TOKEN],
+                DECODE_RATE: ours[DECODE_RATE] / theirs[DECODE_RATE],
             }
-    columns = list(results[names[0]])
-    rows = [
-        [name, *(f"{row[key]:.1f}".removesuffix(".0") if key in row else "" for key in columns)]
-        for name, row in results.items()
-    ]
-    print(f"{cpu_name()}. One image of {args.size[0]} by {args.size[1]}.\n")
-    print(table([["Shape", *columns], *rows]))
+
+    columns = list(rows[args.models[0]])
+    cells = [["Shape", *columns]]
+    for title, row in rows.items():
+        cells.append([title] + [_cell(row, column) for column in columns])
+    print(f"{cpu_name()}. One image of {width} by {height}.\n")
+    print(table(cells))
 
 
 if __name__ == "__main__":

@@ -1,65 +1,79 @@
-"""The stand-ins' shapes in transformers, with random float32 weights."""
+"""Runs the shapes of `dummy_models.py` in transformers, with random float32 weights."""
 
 from time import perf_counter
-from typing import Any
 
 import torch
 import transformers
 
-from benchmarks.dummy_models import CONFIGS
-from benchmarks.machine import peak_bytes
+from benchmarks.dummy_models import CONFIGS, IMAGE_TOKEN_ID, Config
 
-_IMAGE_ID = 256
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_TEXT_TOKEN_ID = 65  # Any token that is not special would do.
+_TOWER_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# Drawing a billion random numbers is slow, so this many are repeated. The count is a prime, so that
+# the rows of a matrix differ.
+_NOISE_LENGTH = 65521
 
 
-def _build(config: dict[str, Any]) -> Any:
-    if "llm_config" in config:
-        tower = {key: config["vision_config"][key] for key in _SIZES} | {"attention_bias": True}
-        parts = {
-            "vision_config": tower,
-            "text_config": dict(config["llm_config"]),
-            "tie_word_embeddings": False,
-        }
-        shape = transformers.InternVLConfig(**parts, image_token_id=_IMAGE_ID)
-        return transformers.InternVLForConditionalGeneration(shape)
-    parts = {key: dict(config[key]) for key in ("vision_config", "text_config")}
-    shape = transformers.LightOnOcrConfig(**parts, image_token_id=_IMAGE_ID)
-    return transformers.LightOnOcrForConditionalGeneration(shape)
+def time_passes(
+    name: str, tile_sizes: list[list[int]], image_tokens: int, prompt_tokens: int, tokens: int
+) -> list[float]:
+    """Generates `tokens` tokens, and returns the seconds from the start to each of them."""
+    config = CONFIGS[name]
+    model = _random_model(config)
+    text_tokens = prompt_tokens - image_tokens
+    input_ids = torch.tensor([[IMAGE_TOKEN_ID] * image_tokens + [_TEXT_TOKEN_ID] * text_tokens])
+    height, width = tile_sizes[0]
+    inputs = {
+        "input_ids": input_ids,
+        "attention_mask": torch.ones_like(input_ids),
+        "pixel_values": torch.randn(len(tile_sizes), 3, height, width),
+    }
+    if not _is_internvl(config):
+        inputs["image_sizes"] = torch.tensor(tile_sizes)
+
+    pass_ends = []
+    model.register_forward_hook(lambda *_: pass_ends.append(perf_counter()))
+    began = perf_counter()
+    model.generate(
+        **inputs, do_sample=False, use_cache=True, max_new_tokens=tokens, min_new_tokens=tokens
+    )
+    return [end - began for end in pass_ends]
+
+
+def _is_internvl(config: Config) -> bool:
+    """H2OVL has InternVL's layout. The only other shape that runs here is LightOnOCR's."""
+    return "llm_config" in config
+
+
+def _build(config: Config) -> transformers.PreTrainedModel:
+    if _is_internvl(config):
+        tower = {key: config["vision_config"][key] for key in _TOWER_SIZES}
+        internvl_config = transformers.InternVLConfig(
+            vision_config=tower | {"attention_bias": True},
+            text_config=dict(config["llm_config"]),
+            tie_word_embeddings=False,
+            image_token_id=IMAGE_TOKEN_ID,
+        )
+        return transformers.InternVLForConditionalGeneration(internvl_config)
+    lightonocr_config = transformers.LightOnOcrConfig(
+        vision_config=dict(config["vision_config"]),
+        text_config=dict(config["text_config"]),
+        image_token_id=IMAGE_TOKEN_ID,
+    )
+    return transformers.LightOnOcrForConditionalGeneration(lightonocr_config)
 
 
 @torch.no_grad()
-def _random_model(config: dict[str, Any]) -> Any:
+def _random_model(config: Config) -> transformers.PreTrainedModel:
     with torch.device("meta"):
         model = _build(config)
-    model.to_empty(device="cpu").tie_weights()
-    noise = torch.randn(65521) * 0.02  # repeated, since drawing a billion numbers is slow
+    model.to_empty(device="cpu")
+    model.tie_weights()
+    noise = torch.randn(_NOISE_LENGTH) * 0.02
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if tensor.ndim == 1 and not name.endswith("bias"):
             tensor.fill_(1)
         else:
-            for part in tensor.view(-1).split(len(noise)):
+            for part in tensor.view(-1).split(_NOISE_LENGTH):
                 part.copy_(noise[: len(part)])
     return model.eval()
-
-
-def measure(
-    name: str, tiles: list[list[int]], image_tokens: int, prompt: int, tokens: int
-) -> dict[str, float]:
-    """`tiles` has the height and width of each one that lorgnette encoded."""
-    model, marks = _random_model(CONFIGS[name]), []
-    ids = torch.tensor([[_IMAGE_ID] * image_tokens + [65] * (prompt - image_tokens)])
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    inputs["pixel_values"] = torch.randn(len(tiles), 3, *tiles[0])
-    if "llm_config" not in CONFIGS[name]:
-        inputs["image_sizes"] = torch.tensor(tiles)
-    model.register_forward_hook(lambda *_: marks.append(perf_counter()))
-    start = perf_counter()
-    model.generate(
-        **inputs, do_sample=False, use_cache=True, max_new_tokens=tokens, min_new_tokens=tokens
-    )
-    return {
-        "First token, s": marks[0] - start,
-        "Tokens a second": (tokens - 1) / (marks[-1] - marks[0]),
-        "Peak memory, GB": peak_bytes() / 1e9,
-    }

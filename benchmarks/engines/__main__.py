@@ -3,11 +3,12 @@
 import json
 import sys
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 
+from benchmarks.engines import run_here
 from benchmarks.job import Job
 
-job = Job(**json.load(sys.stdin))
-module = import_module(f"benchmarks.engines.{job.engine.partition('-')[0]}")
-Path(sys.argv[1]).write_text(json.dumps(asdict(module.run(job))))
+if __name__ == "__main__":
+    job = Job(**json.load(sys.stdin))
+    run = run_here(job)
+    Path(sys.argv[1]).write_text(json.dumps(asdict(run)))

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import checks
-from benchmarks.accuracy import Output, check_report, word_scores
+from benchmarks.accuracy import Output, PageKey, check_report
 
 PROSE = "# Tides\n\nThe **moon’s** pull\nraises the sea."
 PIPES = "| Port | Low | High |\n|---|---|---|\n| Brest | 1.2 | 6.9 |\n| Cork | 0.4 | 4.1 |"
@@ -82,7 +82,7 @@ def test_table_relations(markdown, relation):
 
 
 def test_checks_that_cannot_run_are_named_and_not_passed():
-    key = (Path("sea/a.pdf"), 1)
+    key = PageKey(Path("sea/a.pdf"), 1)
     base = {"pdf": Path("a.pdf"), "page": 1, "type": "absent", "text": "sun"}
     changes = [
         {},
@@ -102,10 +102,3 @@ def test_a_bad_line_is_named(tmp_path):
     (path := tmp_path / "checks.jsonl").write_text('{"pdf": "a.pdf", "page": 1}\n\n[]\n')
     with pytest.raises(checks.CheckError, match="jsonl:3"):
         checks.load(path)
-
-
-def test_word_scores():
-    assert word_scores("<text>high tide</text>", "high tide at noon") == pytest.approx(
-        (1, 0.5, 2 / 3)
-    )
-    assert word_scores("<text>tide</text>", "") is None
