@@ -20,7 +20,7 @@ from lorgnette.cluster.session import apply_reservation, connected, plan_on_clus
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
-from lorgnette.server.run import bound, check_certificate
+from lorgnette.server.listener import check_certificate, listening
 from lorgnette.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -168,7 +168,7 @@ def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:
     if cluster.address is None:
         # The head node will be this machine, so the certificate and the port can be tried now.
         check_certificate(settings)
-        with bound(settings) as listener:
+        with listening(settings) as listener:
             port = listener.getsockname()[1]
     elif port == 0:
         raise InputError("--port 0 cannot find a free port on a cluster's head node. Name one.")

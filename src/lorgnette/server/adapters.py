@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import weakref
+from functools import partial
 from pathlib import Path
 
 from lorgnette.core import checks
@@ -13,117 +14,147 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.lora.peft import CONFIG, HUB_FILES
 from lorgnette.process.client import EngineClient
-from lorgnette.server.responses import HttpError
+from lorgnette.server.errors import HttpError
 from lorgnette.system.concurrency import in_thread
 
+# A name that can only mean a direct subfolder of the resolver's folder.
+_SUBFOLDER_NAME = re.compile(r"\w[\w.@+ -]{0,200}", re.ASCII)
+_LONGEST_COPY_NAME = 64
+_MAX_LISTED_NAMES = 20
 
-class Registry:
-    """Each adapter is served from a private copy, which lasts as long as its LoRARequest.
 
-    The engine drops idle adapters and reads them again later, by when a trainer may have overwritten the originals.
+class AdapterRegistry:
+    """Each adapter is served from a private copy, which lasts as long as its `LoRARequest`.
+
+    The engine drops idle adapters and reads them again later. By then, a trainer may have
+    overwritten the original files.
     """
 
     def __init__(
-        self, front: Frontend, client: EngineClient, base_names: list[str], resolver: str | None
+        self,
+        frontend: Frontend,
+        client: EngineClient,
+        base_names: list[str],
+        resolver_folder: str | None,
     ) -> None:
-        if resolver and not Path(resolver).is_dir():
+        if resolver_folder and not Path(resolver_folder).is_dir():
             raise InputError(
-                f"The folder of adapters {resolver} does not exist. Create it, or leave the option out."
+                f"The folder of adapters {resolver_folder} does not exist. "
+                "Create it, or leave the option out."
             )
-        self._front, self._client, self._base_names, self._resolver = (
-            front,
-            client,
-            base_names,
-            resolver,
-        )
+        self._frontend = frontend
+        self._client = client
+        self._base_names = base_names
+        self._resolver_folder = resolver_folder
         self._served: dict[str, LoRARequest] = {}
-        self.paths: dict[str, str] = {}  # as they were given
-        self._changing = asyncio.Lock()
+        self._given_paths: dict[str, str] = {}
+        self._lock = asyncio.Lock()  # It is held while an adapter is added or removed.
+
+    def paths(self) -> dict[str, str]:
+        """Maps each adapter's name to its path, as that was given."""
+        return self._given_paths.copy()  # A thread may be adding one.
 
     async def find(self, name: str | None) -> LoRARequest | None:
-        """None is the base model."""
+        """Looks up a request's `model`. Returns None for the base model."""
         if not name or name in self._base_names:
             return None
-        if (
-            name not in self._served
-            and self._resolver
-            and re.fullmatch(r"\w[\w.@+ -]{0,200}", name, re.ASCII)
-        ):
-            folder = Path(self._resolver, name)
-            async with self._changing:
-                if name not in self._served and (folder / CONFIG).is_file():
-                    await in_thread(self.add, name, str(folder))
-        return self._named(name, "model")
+        if name not in self._served:
+            await self._resolve(name)
+        self._check_served(name, "model")
+        return self._served[name]
 
     async def load(self, name: str, path: str, *, replace: bool) -> None:
-        async with self._changing:
-            await in_thread(lambda: self.add(name, path, replace=replace))
+        async with self._lock:
+            await in_thread(partial(self.add, name, path, replace=replace))
 
     async def unload(self, name: str) -> None:
         if name in self._base_names:
-            raise HttpError(
-                400, f"{checks.show(name)} is the base model. Name an adapter.", "lora_name"
+            raise InputError(
+                f"{checks.show(name)} is the base model. Name an adapter.", "lora_name"
             )
-        async with self._changing:
-            self._named(name, "lora_name")
-            del self._served[name], self.paths[name]
+        async with self._lock:
+            self._check_served(name, "lora_name")
+            del self._served[name]
+            del self._given_paths[name]
 
     def add(self, name: str, path: str, *, replace: bool = False) -> None:
-        """Returns once the engine has accepted the adapter. A refusal leaves the one of that name in place."""
-        if name in self._base_names:
-            raise InputError(
-                f"{checks.show(name)} is the base model's name. Give the adapter another."
-            )
-        if name in self._served and not replace:
-            raise InputError(
-                f"The adapter {checks.show(name)} is loaded already. Set load_inplace to replace it."
-            )
-        if name not in self._served and len(self._served) >= (most := self._front.limits.adapters):
-            raise InputError(
-                f"{most} adapters are loaded, which is limits.adapters. Unload one, or raise the limit."
-            )
-        try:
-            folder = self._front.chooser.folder(checks.text("lora_path", path), afresh=replace)
-        except (CheckpointError, OSError, RuntimeError, ValueError):
-            cause = f"No adapter was found at {checks.show(path)}. Name a folder on the server, or a hub id."
-            raise HttpError(404, cause, "lora_path") from None
-        lora = self._copy(name, folder)
-        self._client.load_adapter(
-            self._front.chooser.choose(lora, has_images=True), afresh=replace
-        ).result()
-        self._served[name], self.paths[name] = lora, path
+        """Blocks until the engine has accepted the adapter.
 
-    def _copy(self, name: str, folder: Path) -> LoRARequest:
+        If the adapter is refused, an earlier one of that name stays in place.
+        """
+        self._check_can_add(name, replace=replace)
+        chooser = self._frontend.chooser
         try:
-            if not (folder / CONFIG).is_file() or any(folder.glob("model*.safetensors")):
-                return LoRARequest(name, 1, str(folder))  # to be refused, or else a model's own
-            parent = Path(tempfile.mkdtemp(dir=self._client.scratch))
-            # The engine's messages call an adapter by its folder.
-            lora = LoRARequest(
-                name, 1, str(copy := parent / re.sub(r"[^\w-]", "_", name[:64], flags=re.ASCII))
-            )
-            weakref.finalize(lora, shutil.rmtree, parent, ignore_errors=True)
-            copy.mkdir()
-            for file in {
-                file for pattern in (*HUB_FILES, "*.safetensors") for file in folder.glob(pattern)
-            }:
-                shutil.copyfile(file, copy / file.name)
+            folder = chooser.folder(checks.text("lora_path", path), afresh=replace)
+        except (CheckpointError, OSError, RuntimeError, ValueError):
+            raise HttpError(
+                404,
+                f"No adapter was found at {checks.show(path)}. "
+                "Name a folder on the server, or a hub id.",
+                "lora_path",
+            ) from None
+        try:
+            lora = self._private_copy(name, folder)
         except OSError as error:
             cause = error.strerror or "it is not a regular file"
             raise InputError(
                 f"Cannot copy the adapter ({cause}). Check its files, and the room in TMPDIR."
             ) from None
+        folders = chooser.choose(lora, has_images=True)
+        self._client.load_adapter(folders, afresh=replace).result()
+        self._served[name] = lora
+        self._given_paths[name] = path
+
+    async def _resolve(self, name: str) -> None:
+        """Adds the adapter of this name from the resolver's folder, if it is there."""
+        if not self._resolver_folder or not _SUBFOLDER_NAME.fullmatch(name):
+            return
+        folder = Path(self._resolver_folder, name)
+        async with self._lock:
+            # Another request may have added it while this one waited for the lock.
+            if name not in self._served and (folder / CONFIG).is_file():
+                await in_thread(self.add, name, str(folder))
+
+    def _check_can_add(self, name: str, *, replace: bool) -> None:
+        shown = checks.show(name)
+        if name in self._base_names:
+            raise InputError(f"{shown} is the base model's name. Give the adapter another.")
+        if name in self._served and not replace:
+            raise InputError(
+                f"The adapter {shown} is loaded already. Set load_inplace to replace it."
+            )
+        limit = self._frontend.limits.adapters
+        if name not in self._served and len(self._served) >= limit:
+            raise InputError(
+                f"{limit} adapters are loaded, which is limits.adapters. "
+                "Unload one, or raise the limit."
+            )
+
+    def _private_copy(self, name: str, folder: Path) -> LoRARequest:
+        # Two kinds of folder are not copied. The engine will refuse one without a config, and say
+        # why. One with a model's weights holds the adapter that ships with that model.
+        if not (folder / CONFIG).is_file() or any(folder.glob("model*.safetensors")):
+            return LoRARequest(name, 1, str(folder))
+
+        parent = Path(tempfile.mkdtemp(dir=self._client.scratch))
+        # The engine's messages call an adapter by its folder, so the copy is named after it.
+        copy = parent / re.sub(r"[^\w-]", "_", name[:_LONGEST_COPY_NAME], flags=re.ASCII)
+        lora = LoRARequest(name, 1, str(copy))
+        weakref.finalize(lora, shutil.rmtree, parent, ignore_errors=True)
+        copy.mkdir()
+        files = set(folder.glob("*.safetensors"))
+        for pattern in HUB_FILES:
+            files.update(folder.glob(pattern))
+        for file in files:
+            shutil.copyfile(file, copy / file.name)
         return lora
 
-    def _named(self, name: str, field: str) -> LoRARequest:
-        if name not in self._served:
-            names = [*self._base_names, *self._served]
-            listed = ", ".join(map(checks.show, names[:20])) + (
-                ", and more in /v1/models" if names[20:] else ""
-            )
-            raise HttpError(
-                404,
-                f"The model {checks.show(name)} does not exist. This server has {listed}.",
-                field,
-            )
-        return self._served[name]
+    def _check_served(self, name: str, field: str) -> None:
+        if name in self._served:
+            return
+        names = [*self._base_names, *self._served]
+        listing = ", ".join(map(checks.show, names[:_MAX_LISTED_NAMES]))
+        if len(names) > _MAX_LISTED_NAMES:
+            listing += ", and more in /v1/models"
+        message = f"The model {checks.show(name)} does not exist. This server has {listing}."
+        raise HttpError(404, message, field)

@@ -1,4 +1,4 @@
-"""The routes, behind their guard."""
+"""The ASGI application: the routes, behind their guard."""
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -6,31 +6,38 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from lorgnette import __version__
-from lorgnette.server import about, convert, generation
 from lorgnette.server.guard import Guard
+from lorgnette.server.routes import convert, generation, models, status, tokenization, web_page
 from lorgnette.server.service import Service
+
+_ROUTE_MODULES = (generation, convert, status, models, tokenization, web_page)
 
 
 def build_app(service: Service) -> FastAPI:
-    # FastAPI's own pages would load scripts from another host.
     app = FastAPI(
         title="lorgnette",
         version=__version__,
+        # FastAPI's two documentation pages would load scripts from another host.
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
     )
     app.state.service = service
-    for part in generation, convert, about:
-        app.include_router(part.router, responses={"4XX": {"description": "OpenAI's error object"}})
+    for module in _ROUTE_MODULES:
+        app.include_router(
+            module.router, responses={"4XX": {"description": "OpenAI's error object"}}
+        )
 
-    async def refuse(_: Request, error: Exception) -> Response:
-        return service.explain(error).response()
+    async def handle_error(request: Request, error: Exception) -> Response:
+        return service.client_error(error).response()
 
-    for kind in HTTPException, RequestValidationError:  # the guard answers for all others
-        app.add_exception_handler(kind, refuse)
+    # FastAPI would answer these two in its own format. All other errors reach the guard.
+    app.add_exception_handler(HTTPException, handle_error)
+    app.add_exception_handler(RequestValidationError, handle_error)
+
     app.add_middleware(Guard, service=service)
-    if origins := service.settings.allowed_origins:
+    origins = service.settings.allowed_origins
+    if origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )

@@ -1,116 +1,85 @@
-"""What the routes share: the engine as strangers may use it, its adapters and its metrics."""
+"""What all requests share: the engine as strangers may use it, its adapters and its metrics."""
 
+import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing
-from typing import Annotated, TypeVar
-
-from fastapi import Depends, Request
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
-from lorgnette.core.outputs import RequestOutput
-from lorgnette.inputs.frontend import CheckedRequest
-from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.process.runtime import AsyncRuntime
-from lorgnette.server.adapters import Registry
+from lorgnette.server.adapters import AdapterRegistry
+from lorgnette.server.errors import HttpError, to_http_error
 from lorgnette.server.metrics import Metrics
-from lorgnette.server.responses import HttpError
+from lorgnette.server.responses import Json
 from lorgnette.server.settings import Settings
 from lorgnette.system.concurrency import WeightedSemaphore
 
-T = TypeVar("T")
-_DOCUMENTS = 8  # converted at once, each with a PDF renderer of its own
-_CONSTRAINED = 32  # requests that may wait for the grammar compiler, so that slow schemas leave threads for the others
+_MAX_CONVERSIONS = 8  # Each has PDF renderers of its own.
+# A request holds a thread while it waits for the grammar compiler. Only this many may wait, so
+# that slow schemas leave threads for other requests.
+_MAX_COMPILING_REQUESTS = 32
+# Parsing an integer takes quadratic time, and holds the GIL. At Python's default of 4,300 digits,
+# a JSON body full of them would stop the server for many seconds. This is the lowest setting.
+_MAX_INTEGER_DIGITS = 640
 
 
 class Service:
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
+        sys.set_int_max_str_digits(_MAX_INTEGER_DIGITS)
         self.args = args
         self.settings = settings
         self.runtime = AsyncRuntime(args, untrusted=True)
-        self.front = self.runtime.frontend
+        self.frontend = self.runtime.frontend
         self.client = self.runtime.client
-        self.names = settings.served_model_name or [args.model]
-        self.started = int(time.time())
+        self.limits = self.frontend.limits
+        self.served_model_names = settings.served_model_name or [args.model]
+        self.model_name = self.served_model_names[0]
+        self.started_at = int(time.time())
         self.draining = False
-        self.documents, self.constrained = (
-            WeightedSemaphore(_DOCUMENTS),
-            WeightedSemaphore(_CONSTRAINED),
-        )
-        self.metrics = Metrics(self.client, self.names[0], args.max_loras)
+        self.conversion_slots = WeightedSemaphore(_MAX_CONVERSIONS)
+        self.compile_slots = WeightedSemaphore(_MAX_COMPILING_REQUESTS)
+        self.metrics = Metrics(self.client, self.model_name, args.max_loras)
         try:
-            self.adapters = Registry(
-                self.front, self.client, self.names, settings.lora_resolver_cache_dir
-            )
-            for name, path in settings.lora_modules.items():
-                self.adapters.add(name, path)
-        except BaseException as error:
+            self.adapters = self._load_adapters()
+        except BaseException:
             self.shutdown()
-            raise InputError(error.message) if isinstance(error, HttpError) else error from None
+            raise
 
     def shutdown(self) -> None:
         self.runtime.close()
 
-    def explain(self, error: Exception) -> HttpError:
-        """An error as a client may see it, without this machine's paths."""
-        known = HttpError.of(error)
-        error.__traceback__ = None  # a cycle, in which the body and a refused adapter's copy would await the collector
-        places = {str(self.client.scratch): "", self.settings.lora_resolver_cache_dir or "": ""}
-        places |= {
-            name or "": self.names[0]
-            for name in (self.args.model, self.args.tokenizer)
-            if name not in self.names
-        }
-        for place, shown in places.items():
-            if "/" in place:
-                known.message = known.message.replace(place, shown)
-        return known
+    def client_error(self, error: Exception) -> HttpError:
+        """Returns an error as a client may see it, without this machine's paths."""
+        http_error = to_http_error(error)
+        # The traceback is part of a reference cycle. It would keep the request's body, and the
+        # copy of a refused adapter, until the garbage collector next runs.
+        error.__traceback__ = None
+        for path, replacement in self._private_paths().items():
+            http_error.message = http_error.message.replace(path, replacement)
+        return http_error
 
+    def error_event(self, error: Exception) -> Json:
+        """The last event of a stream that has failed."""
+        return self.client_error(error).body()
 
-class Call:
-    """One HTTP request's use of the service. What it holds is freed when its response ends, or its client leaves."""
-
-    def __init__(self, service: Service, stack: AsyncExitStack) -> None:
-        self.service, self.stack = service, stack
-        self.scope = stack.enter_context(RequestScope(service.client.scratch))
-        self.arrived = time.time()
-
-    async def plan(self, function: Callable[[], T]) -> T:
-        return await self.service.runtime.run_blocking(function)
-
-    async def run(
-        self, job: CheckedRequest, name: str, *, streaming: bool
-    ) -> AsyncGenerator[RequestOutput, None]:
-        """What is new each time."""
-        metrics, previous, unfinished = self.service.metrics, None, job.params.n
-        metrics.open["jobs"] += 1
+    def _load_adapters(self) -> AdapterRegistry:
+        resolver_folder = self.settings.lora_resolver_cache_dir
+        adapters = AdapterRegistry(
+            self.frontend, self.client, self.served_model_names, resolver_folder
+        )
         try:
-            async with aclosing(
-                self.service.runtime.generate(job, name, streaming=streaming)
-            ) as outputs:
-                async for output in outputs:
-                    metrics.observe(output, self.arrived, previous, now := time.time())
-                    previous = now
-                    for reason in filter(None, (each.finish_reason for each in output.outputs)):
-                        metrics.count_end(reason)
-                        unfinished -= 1
-                    yield output
-        finally:
-            metrics.open["jobs"] -= 1
-            for _ in range(unfinished):
-                metrics.count_end("abort")
+            for name, path in self.settings.lora_modules.items():
+                adapters.add(name, path)
+        except HttpError as error:
+            raise InputError(error.message) from None
+        return adapters
 
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-async def _call(request: Request) -> AsyncIterator[Call]:
-    async with AsyncExitStack() as stack:
-        yield Call(request.app.state.service, stack)
-
-
-TheService = Annotated[Service, Depends(_service)]
-ThisCall = Annotated[Call, Depends(_call)]
+    def _private_paths(self) -> dict[str, str]:
+        """Maps each path that a message could hold to what a client sees in its place."""
+        paths = {str(self.client.scratch): ""}
+        if self.settings.lora_resolver_cache_dir:
+            paths[self.settings.lora_resolver_cache_dir] = ""
+        for name in (self.args.model, self.args.tokenizer):
+            if name and name not in self.served_model_names:
+                paths[name] = self.model_name
+        # A name without a slash gives nothing away, and it could be a word of any message.
+        return {path: replacement for path, replacement in paths.items() if "/" in path}

@@ -14,6 +14,7 @@ from typing import Annotated
 from fastapi import APIRouter, Form, Response, UploadFile
 from pydantic import BaseModel, ConfigDict
 
+from lorgnette.core import checks
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import RequestOutput
@@ -32,12 +33,17 @@ from lorgnette.documents.sources.selection import Selection
 from lorgnette.documents.sources.source import Source, open_source
 from lorgnette.documents.transcript import Transcript
 from lorgnette.inputs.frontend import CheckedRequest
-from lorgnette.server.responses import Events, HttpError, Json, Reply
-from lorgnette.server.service import Call, ThisCall
+from lorgnette.server.context import ContextDep, RequestContext
+from lorgnette.server.errors import HttpError
+from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
 
 router = APIRouter()
 
 _PARTIAL_SECONDS = 0.4  # between a page's partial results, each of which is parsed from its start
+# In characters. The prompt is tokenized for each page, and the password is sent to the renderer
+# with each call.
+_LONGEST_PROMPT = 1 << 18
+_LONGEST_PASSWORD = 1024
 
 
 class Upload(BaseModel):
@@ -55,30 +61,33 @@ class Upload(BaseModel):
 
 @router.post("/v1/convert")
 async def convert(
-    form: Annotated[Upload, Form(media_type="multipart/form-data")], call: ThisCall
+    form: Annotated[Upload, Form(media_type="multipart/form-data")], context: ContextDep
 ) -> Response:
-    service = call.service
-    page_style(service.front)  # This refuses a model that reads text only.
+    service = context.service
+    page_style(service.frontend)  # This refuses a model that reads text only.
     if form.preview and not form.stream:
         raise HttpError(400, "preview needs stream to be true.", "preview")
+    checks.text("prompt", form.prompt, _LONGEST_PROMPT)
+    checks.text("password", form.password, _LONGEST_PASSWORD)
     selection = Selection.parse(form.pages)
     lora = await service.adapters.find(form.model)
 
-    await call.stack.enter_async_context(service.documents.hold_async())
-    folder = call.stack.enter_context(
+    await context.exit_stack.enter_async_context(service.conversion_slots.hold_async())
+    folder = context.exit_stack.enter_context(
         tempfile.TemporaryDirectory(dir=service.client.scratch, ignore_cleanup_errors=True)
     )
-    pdfs = PdfReader(service.front.limits.render_seconds, form.password, preparing_threads())
-    call.stack.enter_context(pdfs)
-    source = await call.plan(partial(_save, form.file, Path(folder, "upload"), selection, pdfs))
+    pdfs = PdfReader(service.limits.render_seconds, form.password, preparing_threads())
+    context.exit_stack.enter_context(pdfs)
+    path = Path(folder, "upload")
+    source = await context.run_blocking(partial(_save, form.file, path, selection, pdfs))
     if source.error is not None:
         raise _refusal(source.error)
 
-    loader = PageLoader(pdfs, service.front.reader.decode_page)
-    conversion = _UploadConversion(call, form, source, loader, lora)
-    call.stack.callback(conversion.close)
+    loader = PageLoader(pdfs, service.frontend.reader.decode_page)
+    conversion = _UploadConversion(context, form, source, loader, lora)
+    context.exit_stack.callback(conversion.close)
     if form.stream:
-        return Events(conversion.events(), service.explain)
+        return EventStreamResponse(conversion.events(), service.error_event)
     return await conversion.whole()
 
 
@@ -99,21 +108,26 @@ class _UploadConversion:
     """Runs a `Pipeline` on a thread, and is its `PageEngine` on the event loop."""
 
     def __init__(
-        self, call: Call, form: Upload, source: Source, loader: PageLoader, lora: LoRARequest | None
+        self,
+        context: RequestContext,
+        form: Upload,
+        source: Source,
+        loader: PageLoader,
+        lora: LoRARequest | None,
     ) -> None:
-        self.max_model_len = call.service.runtime.max_model_len
-        self._call = call
+        self.max_model_len = context.service.runtime.max_model_len
+        self._context = context
         self._form = form
         self._source = source
         self._loader = loader
-        self._model = form.model or call.service.names[0]
+        self._model = form.model or context.service.model_name
         self._loop = asyncio.get_running_loop()
         self._closed = False
         self._answering: set[asyncio.Task[object]] = set()
         # Preview events, and after them the future of the next page once that is done.
         self._updates: asyncio.Queue[Json | asyncio.Future[PageContent | None]] = asyncio.Queue()
         self._markdown = MarkdownFormat(source.path)
-        self._pipeline = Pipeline(call.service.front, self, loader, form.prompt, lora)
+        self._pipeline = Pipeline(context.service.frontend, self, loader, form.prompt, lora)
 
     async def whole(self) -> Response:
         async with aclosing(self._pages_and_previews()) as items:
@@ -122,16 +136,16 @@ class _UploadConversion:
         def reply() -> Response:
             markdown = "".join(map(self._markdown.add, pages)) + self._markdown.finish()
             described = list(map(to_json, pages))
-            return Reply({"model": self._model, "markdown": markdown, "pages": described})
+            return JsonResponse({"model": self._model, "markdown": markdown, "pages": described})
 
-        return await self._call.plan(reply)
+        return await self._context.run_blocking(reply)
 
     async def events(self) -> AsyncGenerator[Json, None]:
         yield {"type": "document", "model": self._model, "pages": self._source.pages}
         async with aclosing(self._pages_and_previews()) as items:
             async for item in items:
                 if isinstance(item, PageContent):
-                    yield await self._call.plan(partial(self._page_event, item))
+                    yield await self._context.run_blocking(partial(self._page_event, item))
                 else:
                     yield item
 
@@ -157,11 +171,14 @@ class _UploadConversion:
         """Yields the pages in order. The pipeline starts no new page while the client lags."""
         pages = self._finished_pages()
         while True:
-            next_page = asyncio.ensure_future(self._call.plan(lambda: next(pages, None)))
+            waiting = self._context.run_blocking(lambda: next(pages, None))
+            next_page = asyncio.ensure_future(waiting)
             next_page.add_done_callback(self._updates.put_nowait)
             try:
-                while isinstance(update := await self._updates.get(), dict):
+                update = await self._updates.get()
+                while isinstance(update, dict):
                     yield update
+                    update = await self._updates.get()
             finally:
                 next_page.cancel()
             page = next_page.result()
@@ -200,13 +217,13 @@ class _UploadConversion:
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
         previewed_at = 0.0
-        deltas = self._call.run(request, f"page {number}", streaming=self._form.preview)
+        deltas = self._context.generate(request, f"page {number}", streaming=self._form.preview)
         async with aclosing(deltas):
             output = await anext(deltas)
             while not output.finished:
                 if time.monotonic() > previewed_at + _PARTIAL_SECONDS:
                     event = partial(self._partial_event, number, output.outputs[0].text)
-                    self._updates.put_nowait(await self._call.plan(event))
+                    self._updates.put_nowait(await self._context.run_blocking(event))
                     previewed_at = time.monotonic()
                 output = output.joined(await anext(deltas))
         return output
@@ -219,7 +236,7 @@ class _UploadConversion:
         return event
 
     def _partial_event(self, number: int, answer: str) -> Json:
-        transcript = Transcript(page_style(self._call.service.front).markup, answer)
+        transcript = Transcript(page_style(self._context.service.frontend).markup, answer)
         unfinished = reconcile(transcript, self._source, number, self._loader)
         (page,) = assemble([unfinished], keep_headers=self._form.headers)
         markdown = self._markdown.body(page)

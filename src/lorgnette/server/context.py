@@ -1,0 +1,57 @@
+"""What a route is given, through FastAPI's dependencies."""
+
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request
+
+from lorgnette.core.outputs import RequestOutput
+from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.server.service import Service
+
+T = TypeVar("T")
+
+
+class RequestContext:
+    """One HTTP request's use of the service.
+
+    What is on `exit_stack` is freed when the response ends, or when the client leaves.
+    """
+
+    def __init__(self, service: Service, exit_stack: AsyncExitStack) -> None:
+        self.service = service
+        self.exit_stack = exit_stack
+        self.scope = exit_stack.enter_context(RequestScope(service.client.scratch))
+        self._arrival_time = time.time()
+
+    async def run_blocking(self, function: Callable[[], T]) -> T:
+        """Calls `function` on a thread, so that the event loop stays free."""
+        return await self.service.runtime.run_blocking(function)
+
+    async def generate(
+        self, request: CheckedRequest, request_id: str, *, streaming: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the engine's deltas, and records them in the metrics."""
+        deltas = self.service.runtime.generate(request, request_id, streaming=streaming)
+        with self.service.metrics.track(self._arrival_time, request.params.n) as tracker:
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    tracker.observe(delta)
+                    yield delta
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _context(request: Request) -> AsyncIterator[RequestContext]:
+    async with AsyncExitStack() as exit_stack:
+        yield RequestContext(request.app.state.service, exit_stack)
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+ContextDep = Annotated[RequestContext, Depends(_context)]

@@ -1,0 +1,159 @@
+"""What all JSON bodies share: the limits on their fields, and what becomes of unknown ones.
+
+A body is validated on the event loop, where every other client waits for it. So the limits here
+are coarse ones that keep validation cheap. The `Frontend` applies finer ones later, on a thread.
+"""
+
+import logging
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+from lorgnette.core.option import (
+    Integer,
+    Kind,
+    ListOf,
+    Number,
+    Switch,
+    Text,
+    Unsupported,
+    declared_options,
+)
+from lorgnette.core.sampling import SamplingParams
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# By default, pydantic describes every wrong item of a collection, which takes seconds and
+# gigabytes for millions of them. These two stop at the first.
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
+FailFastDict = Annotated[dict[str, T], Field(fail_fast=True)]
+
+MAX_FIELDS = 1024
+MAX_ITEMS = 1 << 20  # in one field's list or object, which is more than any vocabulary has
+_MAX_LOGGED_NAMES = 8
+
+_USE_RESPONSE_FORMAT = "Ask for a JSON schema with response_format instead."
+_USE_N = "Use n, and choose by logprobs."
+_ALWAYS_TEXT = "The answer is always text."
+_LEAVE_OUT = Unsupported("Leave it out.", ({},))
+
+REFUSED_FIELDS = {
+    "audio": Unsupported(_ALWAYS_TEXT),
+    "best_of": Unsupported(_USE_N, (1,)),
+    "chat_template": Unsupported("Start the server with --chat-template."),
+    "documents": Unsupported("Pass them in chat_template_kwargs.", ([],)),
+    "extra_args": _LEAVE_OUT,
+    "function_call": Unsupported(_USE_RESPONSE_FORMAT, ("none", "auto")),
+    "functions": Unsupported(_USE_RESPONSE_FORMAT, ([],)),
+    "kv_transfer_params": _LEAVE_OUT,
+    "logits_processors": Unsupported("Use logit_bias, allowed_token_ids or bad_words.", ([],)),
+    "lora_request": _LEAVE_OUT,
+    "media_io_kwargs": _LEAVE_OUT,
+    "modalities": Unsupported(_ALWAYS_TEXT, (["text"],)),
+    "multi_modal_data": Unsupported("Send images to /v1/chat/completions.", ({},)),
+    "priority": Unsupported("Requests start in the order that they come.", (0,)),
+    "prompt_embeds": Unsupported("Send text or token ids."),
+    "reasoning_effort": Unsupported(
+        "Pass the template's own variable in chat_template_kwargs.", ("none",)
+    ),
+    "store": Unsupported("The server keeps no answers.", (False,)),
+    "structural_tag": Unsupported("Use a schema, a regex or a grammar."),
+    "suffix": Unsupported("Write the model's own fill-in markers in the prompt.", ("",)),
+    "tool_choice": Unsupported(_USE_RESPONSE_FORMAT, ("none", "auto")),
+    "tools": Unsupported(_USE_RESPONSE_FORMAT, ([],)),
+    "truncate_prompt_tokens": Unsupported("Shorten the prompt; /tokenize counts it."),
+    "use_beam_search": Unsupported(_USE_N, (False,)),
+    "vllm_xargs": _LEAVE_OUT,
+    "web_search_options": _LEAVE_OUT,
+}
+# These fields of OpenAI's cannot change an answer here, so they pass without a warning.
+_HARMLESS_FIELDS = {"metadata", "parallel_tool_calls", "safety_identifier", "service_tier", "user"}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_sizes(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given  # pydantic refuses it.
+        if len(given) > MAX_FIELDS:
+            raise InputError(
+                f"The body has {len(given):,} fields; the limit is {MAX_FIELDS:,}. Send fewer."
+            )
+        for name in cls.model_fields:
+            check_item_count(name, given.get(name), MAX_ITEMS)
+        return given
+
+    def check_extra_fields(self) -> None:
+        """Refuses the fields that we know but cannot honour, and logs those that we do not know.
+
+        As in vLLM, an unknown field passes, because clients send those of other services.
+        """
+        unknown = []
+        for name, value in (self.model_extra or {}).items():
+            if name in REFUSED_FIELDS:
+                REFUSED_FIELDS[name].check(name, value)
+            elif value is not None and name not in _HARMLESS_FIELDS:
+                unknown.append(name)
+        if unknown:
+            _warn_once(", ".join(map(checks.show, unknown[:_MAX_LOGGED_NAMES])))
+
+
+def check_item_count(name: str, value: object, limit: int) -> None:
+    """A value that is neither a list nor an object passes."""
+    if isinstance(value, list | dict) and len(value) > limit:
+        raise InputError(
+            f"{name} has {len(value):,} items; the limit is {limit:,}. Send fewer.", name
+        )
+
+
+@lru_cache(256)
+def _warn_once(names: str) -> None:
+    log.warning(
+        "Requests carry fields that lorgnette does not know, which have no effect: %s.", names
+    )
+
+
+class ModelBody(Body):
+    # This needs no limit: it is only looked up, and an error shortens it.
+    model: str | None = None
+
+
+_SCALAR_TYPES: dict[type[Kind], type] = {Integer: int, Number: float, Switch: bool, Text: str}
+# The `Kind` of these options does not tell their form in JSON.
+_SPECIAL_TYPES = {"stop": str | FailFastList[str], "logit_bias": FailFastDict[float]}
+
+
+def _json_type(name: str, kind: Kind) -> Any:
+    """Gives only the type. `SamplingParams` checks the range, in the Python API's words."""
+    if name in _SPECIAL_TYPES:
+        return _SPECIAL_TYPES[name]
+    if isinstance(kind, ListOf):
+        item_type = _json_type(name, kind.item)
+        return FailFastList[item_type]  # type: ignore[valid-type]
+    return _SCALAR_TYPES[type(kind)]
+
+
+def _sampling_fields() -> dict[str, Any]:
+    """Each field is a type and a default, as `create_model` takes it."""
+    fields = {}
+    for name, declared in declared_options(SamplingParams).items():
+        # Each route declares its own logprobs, which is a switch in chat and a count otherwise.
+        if name != "logprobs":
+            fields[name] = (_json_type(name, declared.kind) | None, None)
+    return fields
+
+
+if TYPE_CHECKING:
+    # A type checker cannot follow `create_model`, so it is shown the fields that we read by name.
+    class SamplingBody(ModelBody):
+        max_tokens: int | None
+        prompt_logprobs: int | None
+else:
+    SamplingBody = create_model("SamplingBody", __base__=ModelBody, **_sampling_fields())

@@ -1,0 +1,145 @@
+"""Runs the prompts of one chat or completion request, and responds whole or as a stream."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+
+from fastapi import Response
+
+from lorgnette.core.outputs import CompletionOutput, RequestOutput
+from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.server.choices import ChoiceWriter, LogprobRow
+from lorgnette.server.context import RequestContext
+from lorgnette.server.errors import HttpError
+from lorgnette.server.protocol import CompletionBody
+from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
+from lorgnette.system.concurrency import merge
+
+
+class Responder:
+    """`requests` has one item for each prompt. They share `n` and the counts of logprobs."""
+
+    def __init__(
+        self, context: RequestContext, writer: ChoiceWriter, requests: list[CheckedRequest]
+    ) -> None:
+        self._context = context
+        self._service = context.service
+        self._writer = writer
+        self._body = writer.body
+        self._requests = requests
+        self._params = requests[0].params
+        self._id = f"{writer.id_prefix}-{self._body.request_id or uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
+        self._completion_tokens = 0
+        self._cached_tokens: dict[int, int] = {}  # by prompt
+
+    async def respond(self) -> Response:
+        if self._body.stream:
+            return EventStreamResponse(self._chunks(), self._service.error_event)
+        async with aclosing(self._outputs()) as outputs:
+            finished = {prompt_index: output async for prompt_index, output in outputs}
+        if self._params.logprobs is not None or self._describes_prompt():
+            # Such a response is large, and writing it would hold up the event loop.
+            return await self._context.run_blocking(partial(self._whole_response, finished))
+        return self._whole_response(finished)
+
+    def _whole_response(self, outputs: dict[int, RequestOutput]) -> Response:
+        choices = []
+        for prompt_index, output in sorted(outputs.items()):
+            for answer in output.outputs:
+                index = self._choice_index(prompt_index, answer)
+                choices.append(self._writer.choice(index, output, answer, is_first=True))
+        response = self._envelope(choices)
+        response["usage"] = self._usage()
+        response |= self._writer.top_level_fields(outputs[0])
+        return JsonResponse(response)
+
+    async def _chunks(self) -> AsyncGenerator[Json, None]:
+        options = self._body.stream_options
+        started: set[int] = set()  # the indices of the choices that have had a chunk
+        async with aclosing(self._outputs()) as outputs:
+            async for prompt_index, output in outputs:
+                for answer in output.outputs:
+                    index = self._choice_index(prompt_index, answer)
+                    is_first = index not in started
+                    chunk = await self._chunk(index, output, answer, is_first=is_first)
+                    if not started:
+                        chunk |= self._writer.top_level_fields(output)
+                    started.add(index)
+                    if options and options.continuous_usage_stats:
+                        chunk["usage"] = self._usage()
+                    yield chunk
+        if options and options.include_usage:
+            yield self._envelope([]) | {"usage": self._usage()}
+
+    async def _chunk(
+        self, index: int, output: RequestOutput, answer: CompletionOutput, *, is_first: bool
+    ) -> Json:
+        write_choice = partial(self._writer.choice, index, output, answer, is_first=is_first)
+        if is_first and self._describes_prompt():
+            # This chunk is as long as the prompt, where all others have only a few tokens.
+            choice = await self._context.run_blocking(write_choice)
+        else:
+            choice = write_choice()
+        return self._envelope([choice])
+
+    async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Yields each delta as it comes, with the index of its prompt."""
+        streaming = bool(self._body.stream)
+        generators = (
+            self._context.generate(request, self._id, streaming=streaming)
+            for request in self._requests
+        )
+        # At most a batch runs at once, so that other clients get a turn among a thousand prompts.
+        at_once = min(len(self._requests), self._service.args.max_num_seqs)
+        # Only a prompt's first delta has its logprobs, but a choice may start in a later one.
+        prompt_logprobs: dict[int, list[LogprobRow | None] | None] = {}
+        async with aclosing(merge(generators, at_once)) as outputs:
+            async for prompt_index, output in outputs:
+                _check_not_failed(output)
+                prompt_logprobs.setdefault(prompt_index, output.prompt_logprobs)
+                output.prompt_logprobs = prompt_logprobs[prompt_index]
+                if isinstance(self._body, CompletionBody) and self._body.echo_only:
+                    output.outputs = list(map(_emptied, output.outputs))
+                self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
+                self._cached_tokens[prompt_index] = output.num_cached_tokens
+                yield prompt_index, output
+
+    def _describes_prompt(self) -> bool:
+        body = self._body
+        return bool(body.echo or body.return_token_ids or body.prompt_logprobs is not None)
+
+    def _choice_index(self, prompt_index: int, answer: CompletionOutput) -> int:
+        return prompt_index * self._params.n + answer.index
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        writer = self._writer
+        return {
+            "id": self._id,
+            "object": writer.chunk_object if self._body.stream else writer.response_object,
+            "created": self._created,
+            "model": self._body.model or self._service.model_name,
+            "choices": choices,
+        }
+
+    def _usage(self) -> Json:
+        usage: Json = {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
+        if self._service.settings.enable_prompt_tokens_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached_tokens.values())}
+        return usage
+
+
+def _check_not_failed(output: RequestOutput) -> None:
+    if any(answer.finish_reason in ("error", "abort") for answer in output.outputs):
+        raise HttpError(500, "The model failed on this request. The server's log has the cause.")
+
+
+def _emptied(answer: CompletionOutput) -> CompletionOutput:
+    return CompletionOutput(answer.index, "", [], logprobs=[], finish_reason="length")

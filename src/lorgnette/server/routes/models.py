@@ -1,0 +1,57 @@
+"""Lists the base model and its adapters, and loads and unloads adapters."""
+
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+
+from lorgnette.server.context import ServiceDep
+from lorgnette.server.errors import HttpError
+from lorgnette.server.protocol import LoadBody, UnloadBody
+from lorgnette.server.responses import Json
+from lorgnette.server.service import Service
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def models(service: ServiceDep) -> Json:
+    cards = []
+    for name in service.served_model_names:
+        cards.append(_model_card(service, name, root=service.args.model, parent=None))
+    for name, path in service.adapters.paths().items():
+        cards.append(_model_card(service, name, root=path, parent=service.model_name))
+    return {"object": "list", "data": cards}
+
+
+@router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
+async def load_adapter(body: LoadBody, service: ServiceDep) -> str:
+    _check_updating_allowed(service)
+    body.check_extra_fields()
+    await service.adapters.load(body.lora_name, body.lora_path, replace=bool(body.load_inplace))
+    return f"Success: LoRA adapter '{body.lora_name}' added successfully."
+
+
+@router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
+async def unload_adapter(body: UnloadBody, service: ServiceDep) -> str:
+    _check_updating_allowed(service)
+    body.check_extra_fields()
+    await service.adapters.unload(body.lora_name)
+    return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+
+def _model_card(service: Service, name: str, *, root: str, parent: str | None) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "lorgnette",
+        "root": root,
+        "parent": parent,
+        "max_model_len": service.runtime.max_model_len,
+    }
+
+
+def _check_updating_allowed(service: Service) -> None:
+    if not service.settings.allow_runtime_lora_updating:
+        raise HttpError(
+            404, "This route is off. Start the server with --allow-runtime-lora-updating."
+        )

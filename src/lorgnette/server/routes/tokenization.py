@@ -1,0 +1,66 @@
+"""/tokenize and /detokenize. Their work, writing the response included, is done on a thread."""
+
+from functools import partial
+
+from fastapi import APIRouter, Response
+
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+from lorgnette.inputs.frontend import Frontend
+from lorgnette.server.context import ContextDep, RequestContext
+from lorgnette.server.protocol import DetokenizeBody, TokenizeBody
+from lorgnette.server.responses import JsonResponse
+from lorgnette.server.routes.generation import plan_chat
+
+router = APIRouter()
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, context: ContextDep) -> Response:
+    body.check_extra_fields()
+    await context.service.adapters.find(body.model)  # This refuses an unknown model.
+    return await context.run_blocking(partial(_tokenize, body, context))
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, context: ContextDep) -> Response:
+    body.check_extra_fields()
+    await context.service.adapters.find(body.model)  # This refuses an unknown model.
+    return await context.run_blocking(partial(_detokenize, body, context.service.frontend))
+
+
+def _tokenize(body: TokenizeBody, context: RequestContext) -> Response:
+    reader = context.service.frontend.reader
+    # By default, special tokens are added to a prompt but not to messages, as when generating.
+    if body.prompt is not None and body.messages is None:
+        add_special_tokens = body.add_special_tokens is not False
+        token_ids = reader.count(body.prompt, add_special_tokens=add_special_tokens)
+    elif body.messages is not None and body.prompt is None:
+        add_special_tokens = bool(body.add_special_tokens)
+        prompt = plan_chat(
+            context, body, body.messages, cache_salt="", add_special_tokens=add_special_tokens
+        )
+        token_ids = prompt.token_ids
+    else:
+        raise InputError("Give either prompt or messages.")
+
+    token_strs = None
+    if body.return_token_strs:
+        token_strs = reader.tokenizer.convert_ids_to_tokens(token_ids)
+    return JsonResponse(
+        {
+            "count": len(token_ids),
+            "max_model_len": context.service.runtime.max_model_len,
+            "tokens": token_ids,
+            "token_strs": token_strs,
+        }
+    )
+
+
+def _detokenize(body: DetokenizeBody, frontend: Frontend) -> Response:
+    last_token = frontend.family.decoder.vocab_size - 1
+    token_ids = [checks.integer("each of tokens", token, 0, last_token) for token in body.tokens]
+    # Unlike `decode`, `decode_batch` releases the GIL.
+    tokenizer = frontend.family.checkpoint.tokenizer
+    (text,) = tokenizer.decode_batch([token_ids], skip_special_tokens=False)
+    return JsonResponse({"prompt": text})
