@@ -8,8 +8,10 @@ from benchmarks.accuracy import Output, PageKey, check_report
 PROSE = "# Tides\n\nThe **moon’s** pull\nraises the sea."
 PIPES = "| Port | Low | High |\n|---|---|---|\n| Brest | 1.2 | 6.9 |\n| Cork | 0.4 | 4.1 |"
 HTML = (
-    '<table><tr><th rowspan="2">Port</th><th colspan="2">Metres</th></tr><tr><th>Low</th><th>High</th></tr>'
-    "<tr><td>Brest</td><td>1.2</td><td>6.9</td></tr><tr><td>Cork</td><td>0.4</td><td>4.1</td></tr></table>"
+    '<table><tr><th rowspan="2">Port</th><th colspan="2">Metres</th></tr>'
+    "<tr><th>Low</th><th>High</th></tr>"
+    "<tr><td>Brest</td><td>1.2</td><td>6.9</td></tr>"
+    "<tr><td>Cork</td><td>0.4</td><td>4.1</td></tr></table>"
 )
 RELATIONS = {
     "up": "Low",
@@ -33,6 +35,10 @@ RELATIONS = {
         ({"text": "sea", "first_n": 8}, False),
         ({"text": "Tides", "last_n": 8}, False),
         ({"text": "sea", "first_n": 8, "last_n": 8}, True),
+        # The part that is searched is shorter than the text that is looked for.
+        ({"text": "# Tides The moon", "first_n": 7}, False),
+        ({"text": "# Tides The moon", "first_n": 7, "max_diffs": 1}, False),
+        ({"text": "# Tides The moon", "first_n": 15, "max_diffs": 1}, True),
     ],
 )
 def test_present_and_absent(fields, found):
@@ -83,22 +89,25 @@ def test_table_relations(markdown, relation):
 
 def test_checks_that_cannot_run_are_named_and_not_passed():
     key = PageKey(Path("sea/a.pdf"), 1)
-    base = {"pdf": Path("a.pdf"), "page": 1, "type": "absent", "text": "sun"}
-    changes = [
-        {},
-        {"text": "sea"},
-        {"type": "smell"},
-        {"pdf": Path("b.pdf")},
-        {"page": 2},
-        {"text": ""},
+    passing = {"id": "passing", "pdf": Path("a.pdf"), "page": 1, "type": "absent", "text": "sun"}
+    failing = passing | {"id": "failing", "text": "sea"}
+    broken = [
+        passing | {"id": "type", "type": "smell"},
+        passing | {"id": "pdf", "pdf": Path("b.pdf")},
+        passing | {"id": "page", "page": 2},
+        passing | {"id": "text", "text": ""},
+        passing | {"id": "max_diffs", "max_diffs": -1},
     ]
-    wanted = [base | change | {"id": f"c{i}"} for i, change in enumerate(changes)]
-    report = check_report(wanted, [key], {"ours": {key: Output(markdown=PROSE)}})
-    assert "1 of 2" in report and "ours fails: c1\n" in report
-    assert all(f"Not run: c{i}" in report for i in range(2, 6))
+    outputs = {"ours": {key: Output(markdown=PROSE)}}
+    report = check_report([passing, failing, *broken], [key], outputs)
+    assert "1 of 2" in report
+    assert "ours fails: failing\n" in report
+    for check in broken:
+        assert f"Not run: {check['id']}: " in report
 
 
 def test_a_bad_line_is_named(tmp_path):
-    (path := tmp_path / "checks.jsonl").write_text('{"pdf": "a.pdf", "page": 1}\n\n[]\n')
+    path = tmp_path / "checks.jsonl"
+    path.write_text('{"pdf": "a.pdf", "page": 1}\n\n[]\n')
     with pytest.raises(checks.CheckError, match="jsonl:3"):
         checks.load(path)
