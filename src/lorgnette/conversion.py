@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from lorgnette.cluster import Cluster, RayOptions
+from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.errors import InputError
 from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
@@ -50,23 +50,23 @@ def convert(
         pictures=bool(pictures),
     )
     args = engine_args(model, lora, **engine_options)
-    conversion = plan_conversion(inputs, options, args, RayOptions(ray, replicas))
+    conversion = create_conversion(inputs, options, args, RayOptions(ray, replicas))
     return _closed_before_exit(_pages(conversion))
 
 
-def plan_conversion(
+def create_conversion(
     inputs: PathLike | Sequence[PathLike],
     options: ConvertOptions,
     args: EngineArgs,
     ray_options: RayOptions,
 ) -> Conversion:
     """Checks the options, and starts nothing."""
-    cluster = Cluster.of(ray_options, args, "ray.data")
-    if cluster is None:
+    if not ray_options.ray:
         return Conversion(inputs, options, args)
+    require_ray("ray.data", args)
     from lorgnette.cluster.convert import read_on_ray
 
-    return Conversion(inputs, options, args, partial(read_on_ray, cluster))
+    return Conversion(inputs, options, args, partial(read_on_ray, ray_options))
 
 
 def _pages(conversion: Conversion) -> Generator[Page, None, None]:

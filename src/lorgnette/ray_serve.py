@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lorgnette.cli import serve
-from lorgnette.cluster import Cluster, RayOptions
+from lorgnette.cluster import require_ray
 from lorgnette.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,8 +25,7 @@ def build(args: dict[str, Any]) -> "Application":
             "Use the config's http_options and num_replicas."
         )
     engine_args, settings, _ = serve.sort_options(given)
-    # This refuses what cannot run under Ray.
-    Cluster.of(RayOptions(ray=True), engine_args, "ray.serve")
+    require_ray("ray.serve", engine_args)
     from lorgnette.cluster.serve import application
 
     return application(engine_args, settings)

@@ -163,6 +163,13 @@ def test_text_formats(run, script, flags, name, expected):
     assert (run("x.pdf", *flags), files()) == (0, {name: expected})
 
 
+@pytest.mark.parametrize(("format", "is_noticed"), [("json", True), ("html", True), ("md", False)])
+def test_page_markers_that_change_nothing_are_noticed(run, caplog, format, is_noticed):
+    write("x.pdf", "one")
+    assert run("x.pdf", "--format", format, "--page-markers") == 0
+    assert ("Page markers have no effect" in caplog.text) == is_noticed
+
+
 def test_json_has_pages_boxes_and_problems(run, script):
     write("x.pdf", "one", "two")
     Path("empty.pdf").touch()

@@ -73,6 +73,30 @@ def test_a_failing_step_leaves_the_engine_usable(harness, monkeypatch):
     assert tokens(harness, request) == expected
 
 
+def test_a_step_that_fails_after_the_layers_is_run_again_with_its_images(
+    harness, monkeypatch, caplog
+):
+    def logprobs():
+        params = replace(GREEDY, logprobs=1)
+        requests = [ask(harness, str(i), picture(90, 90, i), params=params) for i in range(2)]
+        outputs = harness.engine.run(requests)
+        return {output.request_id: output.outputs[0].logprobs for output in outputs}
+
+    expected = logprobs()
+    harness.engine.reset_prefix_cache()
+    decoder = harness.engine.model.decoder
+
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr(decoder, "head", fail_once)
+    assert logprobs() == expected
+    assert "A step failed" in caplog.text
+    # These answers come from the blocks that the second run left in the prefix cache.
+    assert logprobs() == expected
+
+
 def test_requests_are_taken_only_as_there_is_room(tiny_vlm):
     harness = EngineHarness(EngineArgs(tiny_vlm, max_num_seqs=3))
     taken = itertools.count()

@@ -153,6 +153,17 @@ def test_the_least_recently_used_adapter_is_freed(tiny_vlm, folders):
     assert [name for name, adapter in held.items() if adapter()] == ["tower", "all"]
 
 
+def test_an_adapter_counts_as_in_use_once_at_every_stage(tiny_vlm, folders):
+    harness = EngineHarness(EngineArgs(tiny_vlm))
+    engine = harness.engine
+    messages = [{"role": "user", "content": "Hello"}]
+    engine.add(harness.chat_request("a", messages, PARAMS, lora_request(folders, "decoder")))
+    while engine.busy:
+        assert engine.metrics()["adapters_in_use"] == 1
+        engine.step()
+    assert engine.metrics()["adapters_in_use"] == 0
+
+
 def test_convert_takes_an_adapter(tiny_vlm, folders, tmp_path, capfdbinary):
     picture(90, 90).save(tmp_path / "page.png")
     printed = []

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 
 import tiny
 from adapters import CONFIG, WEIGHTS, Probe, edit_config, make_adapter, read_tensors, write_tensors
@@ -45,7 +46,7 @@ def refusal(probe, sound):
 
     def message(*folders):
         with pytest.raises(ValueError) as error:
-            probe.runtime.engine.adapters.load(list(folders))
+            probe.harness.engine.adapters.load(list(folders))
         probe.check(sound.model, sound.folder)
         return str(error.value).replace(str(folders[0].parent), "")
 
@@ -241,3 +242,41 @@ def test_the_llm_answers_as_before_after_a_refusal(tiny_vlm, probe, sound, folde
     with pytest.raises(ValueError, match=MODULE):
         answer(LoRARequest("bad", 2, str(folder)))
     assert (answer(None), answer(good)) == before
+
+
+@pytest.fixture
+def hub_repository(folder, tmp_path, monkeypatch):
+    """Serves `folder` as the repository of any hub id. Returns where its files are downloaded."""
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+
+    def download(name, *, allow_patterns, ignore_patterns, **_):
+        names = [path.name for path in folder.iterdir()]
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
+        for wanted in filter_repo_objects(names, **patterns):
+            shutil.copy(folder / wanted, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("lorgnette.checkpoints.hub.snapshot_download", download)
+    return snapshot
+
+
+@pytest.mark.parametrize("name", ["mm_projector.safetensors", "connector.safetensors"])
+def test_stray_weights_on_the_hub_are_refused_as_on_disk(tiny_vlm, folder, hub_repository, name):
+    (folder / name).touch()
+    (folder / "model.safetensors").touch()
+    with pytest.raises(ValueError, match=f"The weights in {name} would be left out"):
+        LLM(tiny_vlm).generate("Hello", lora_request=LoRARequest("a", 1, "someone/adapter"))
+    assert not (hub_repository / "model.safetensors").exists()
+
+
+def test_a_fault_of_ours_in_loading_is_logged_and_not_blamed_on_the_adapter(
+    tiny_vlm, folder, monkeypatch, caplog
+):
+    def run_out_of_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("lorgnette.lora.store.build_adapter", run_out_of_memory)
+    with pytest.raises(RuntimeError, match="failed with MemoryError"):
+        LLM(tiny_vlm).generate("Hello", lora_request=LoRARequest("a", 1, folder))
+    assert "run_out_of_memory" in caplog.text

@@ -91,7 +91,7 @@ def test_a_fault_costs_one_call(worker, fault, timeout, error):
 
 def test_a_child_that_speaks_json_is_never_unpickled(worker, monkeypatch):
     monkeypatch.setattr(pickle, "loads", lambda _: pytest.fail("A child's bytes were unpickled."))
-    with pytest.raises(WorkerError):
+    with pytest.raises(WorkerError, match="sent something that is no message"):
         worker.call({"do": "send a pickle"}, DEADLINE)
 
 

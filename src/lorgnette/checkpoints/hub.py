@@ -35,14 +35,15 @@ def locate(
     name: str,
     files: Sequence[str],
     *,
+    left_out: Sequence[str] = (),
     revision: str | None = None,
     cache: str | None = None,
     token: str | bool | None = None,
 ) -> Path:
     """Returns the folder that `name` stands for, which is a path or a hub id.
 
-    Of a hub repository, it downloads the top-level files that match the patterns in `files`, with
-    a progress bar, unless they are in the cache.
+    Of a hub repository, it downloads the top-level files that match a pattern in `files` and
+    none in `left_out`, with a progress bar, unless they are in the cache.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -62,7 +63,7 @@ def locate(
             cache_dir=cache,
             token=token,
             allow_patterns=list(files),
-            ignore_patterns="*/*",
+            ignore_patterns=["*/*", *left_out],
             tqdm_class=_DelayedProgressBar,
         )
     except GatedRepoError as error:

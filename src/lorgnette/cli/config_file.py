@@ -97,7 +97,8 @@ class ConfigReader:
             return False
         is_blank = given == _Scalar("", None)
         remedy = "Give it a value, in quotes if it starts with #, or remove the line."
-        # An empty key is refused however it is written, since a template may have dropped it.
+        # The API key is stricter than the other options that protect. Even `null` and `[]` are
+        # refused, since a template writes those for a variable that is not set.
         if name == "api_key" or (is_blank and name in self.protecting):
             raise InputError(f"In {where}, {name} is empty, which would protect nothing. {remedy}")
         if is_blank:

@@ -58,7 +58,7 @@ def _engine_options() -> dict[str, Option]:
 
 def run(namespace: argparse.Namespace) -> int:
     from lorgnette.cli.report import ProgressReport
-    from lorgnette.conversion import plan_conversion
+    from lorgnette.conversion import create_conversion
 
     def given(names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(namespace, name) for name in names if name in namespace}
@@ -69,7 +69,7 @@ def run(namespace: argparse.Namespace) -> int:
     stdout = sys.stdout
     with (
         redirect_stdout(sys.stderr),  # Ray prints its news, such as a worker's death.
-        plan_conversion(namespace.inputs, options, args, ray_options) as conversion,
+        create_conversion(namespace.inputs, options, args, ray_options) as conversion,
         ProgressReport(conversion, args.max_num_seqs) as report,
     ):
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorgnette.cli.flags import add_flag, add_options, flag_of, merged
-from lorgnette.cluster import Cluster, RayOptions
+from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import Kind, declared_options
@@ -118,12 +118,12 @@ def _environment_settings(given: dict[str, Any]) -> dict[str, Any]:
 def run(namespace: argparse.Namespace) -> int:
     show_notices()
     args, settings, ray_options = read_options(namespace)
-    cluster = Cluster.of(ray_options, args, "ray.serve")
     # These imports take seconds, which --help and a refusal should not wait for.
-    if cluster is None:
+    if not ray_options.ray:
         from lorgnette.server.run import serve
 
         return serve(args, settings)
+    require_ray("ray.serve", args)
     from lorgnette.cluster.serve import serve_on_ray
 
-    return serve_on_ray(cluster, args, settings)
+    return serve_on_ray(ray_options, args, settings)

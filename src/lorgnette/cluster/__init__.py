@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Self
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
@@ -42,29 +41,23 @@ class RayOptions:
                 "replicas are run by Ray. Add --ray (ray=True in Python), or leave replicas out."
             )
 
+    @property
+    def address(self) -> str | None:
+        """The cluster to connect to. None starts a local Ray."""
+        return self.ray if isinstance(self.ray, str) else None
 
-@dataclass(frozen=True)
-class Cluster:
-    address: str | None = None  # None starts a local Ray
-    replicas: int | None = None  # None fills the cluster
 
-    @classmethod
-    def of(cls, options: RayOptions, args: EngineArgs, library: str) -> Self | None:
-        """Returns None if the options do not ask for Ray. `library` is the part of it to import."""
-        if not options.ray:
-            return None
-        if ":" in args.device:
-            raise InputError(
-                f"Ray chooses each replica's GPUs, so device={args.device} cannot be honoured. "
-                "Use cuda."
-            )
-        try:
-            import_module("ray")
-            import_module(library)
-        except ImportError:
-            raise InputError(
-                "Ray is missing. Install the extra lorgnette[ray]: "
-                'in a clone, pip install ".[ray]".'
-            ) from None
-        address = None if options.ray is True else options.ray
-        return cls(address, options.replicas)
+def require_ray(library: str, args: EngineArgs) -> None:
+    """Refuses to go on if `library`, a part of Ray, is missing or cannot run such an engine."""
+    if ":" in args.device:
+        raise InputError(
+            f"Ray chooses each replica's GPUs, so device={args.device} cannot be honoured. "
+            "Use cuda."
+        )
+    try:
+        import_module("ray")
+        import_module(library)
+    except ImportError:
+        raise InputError(
+            'Ray is missing. Install the extra lorgnette[ray]: in a clone, pip install ".[ray]".'
+        ) from None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import ray
 
-from lorgnette.cluster import Cluster
+from lorgnette.cluster import RayOptions
 from lorgnette.cluster.driver import DriverActor, DriverHandle
 from lorgnette.cluster.page_worker import NumberedResult, NumberedTask, PageWorker, WorkerConfig
 from lorgnette.cluster.placement import with_absolute_paths
@@ -27,7 +27,7 @@ _MOST_GROUPS = 4096
 
 
 def read_on_ray(
-    cluster: Cluster,
+    ray_options: RayOptions,
     tasks: list[PageTask],
     args: EngineArgs,
     options: ConvertOptions,
@@ -37,8 +37,8 @@ def read_on_ray(
     if args.load_format == "dummy":  # The workers say so too, but their logs are not shown.
         log.warning("The model's weights are random, so its answers mean nothing.")
     config = WorkerConfig(args, with_absolute_paths(args), options, fingerprint)
-    with _quiet_ray_data(), connected(cluster.address), _driver_actor() as driver:
-        dataset = _dataset(cluster, tasks, config, driver)
+    with _quiet_ray_data(), connected(ray_options.address), _driver_actor() as driver:
+        dataset = _dataset(ray_options, tasks, config, driver)
         try:
             for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
                 for row in batch["results"]:
@@ -80,9 +80,9 @@ def _driver_actor() -> Iterator[DriverHandle]:
 
 
 def _dataset(
-    cluster: Cluster, tasks: list[PageTask], config: WorkerConfig, driver: DriverHandle
+    ray_options: RayOptions, tasks: list[PageTask], config: WorkerConfig, driver: DriverHandle
 ) -> "ray.data.Dataset":
-    plan = plan_on_cluster(config.args, cluster.replicas, most_replicas=len(tasks))
+    plan = plan_on_cluster(config.args, ray_options.replicas, most_replicas=len(tasks))
     log.info("Reading with %s.", plan)
     group_size = ceil_div(len(tasks), max(_MOST_GROUPS, plan.replicas))
     numbered = _for_workers(tasks)

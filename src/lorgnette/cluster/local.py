@@ -1,7 +1,7 @@
 """Keeps a Ray that lorgnette starts itself on loopback. Every patch to Ray is in this file.
 
-Ray has no options for this, so the patches need its private names. They are imported only when no
-cluster's address is given, and only for the versions of Ray that they were tested with.
+Ray has no options for this, so the patches need its private names. They apply only to nodes whose
+address is loopback, and only with the versions of Ray that they were tested with.
 """
 
 import os

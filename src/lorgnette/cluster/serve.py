@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from lorgnette.cluster import Cluster
+from lorgnette.cluster import RayOptions
 from lorgnette.cluster.placement import absolute_if_path, count_processes, with_absolute_paths
 from lorgnette.cluster.ray_internals import running_http_options
 from lorgnette.cluster.session import apply_reservation, connected, plan_on_cluster
@@ -90,7 +90,7 @@ def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.A
     return deployment.bind(with_absolute_paths(args), settings)
 
 
-def serve_on_ray(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
+def serve_on_ray(ray_options: RayOptions, args: EngineArgs, settings: Settings) -> int:
     """Serves until a signal comes. Returns the exit status."""
     # All that can be refused is refused before Ray starts, which takes long.
     _check_settings(settings)
@@ -98,11 +98,11 @@ def serve_on_ray(cluster: Cluster, args: EngineArgs, settings: Settings) -> int:
         from lorgnette.models.registry import open_family
 
         open_family(args)  # This refuses a split that the model's heads or layers do not allow.
-    http_options = _http_options(cluster, settings)
+    http_options = _http_options(ray_options, settings)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with connected(cluster.address, relay_logs=True), ExitStack() as stack:
-        plan = plan_on_cluster(args, cluster.replicas)
+    with connected(ray_options.address, relay_logs=True), ExitStack() as stack:
+        plan = plan_on_cluster(args, ray_options.replicas)
         log.info("Starting %s.", plan)
         app = application(
             args,
@@ -155,7 +155,7 @@ def _cause(error: RuntimeError) -> str:
     return re.sub(r"^[\w.]+Error: ", "", last_line)
 
 
-def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:
+def _http_options(ray_options: RayOptions, settings: Settings) -> dict[str, Any]:
     if settings.uds:
         raise InputError(
             "Ray Serve cannot listen at a Unix socket. Use --host and --port in place of --uds."
@@ -165,7 +165,7 @@ def _http_options(cluster: Cluster, settings: Settings) -> dict[str, Any]:
             "Ray Serve needs both --ssl-certfile and --ssl-keyfile. They may name the same file."
         )
     port = settings.port
-    if cluster.address is None:
+    if ray_options.address is None:
         # The head node will be this machine, so the certificate and the port can be tried now.
         check_certificate(settings)
         with listening(settings) as listener:

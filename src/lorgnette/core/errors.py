@@ -10,12 +10,15 @@ class InputError(ValueError):
 
 
 class OptionError(InputError):
-    """An InputError that names an option to change. Each interface spells that name its own way."""
+    """An InputError that names an option to change.
+
+    Its message names the flag and the keyword. The server has `worded` name a form's field instead.
+    """
 
     def __init__(self, template: str, param: str) -> None:
-        """`template` has "{option}" where the option is named. By default that is its flag."""
+        """`template` has "{option}" where the option is named."""
         self.template = template
-        super().__init__(self.worded(f"--{param}"), param)
+        super().__init__(self.worded(f"--{param} ({param}= in Python)"), param)
 
     def worded(self, option: str) -> str:
         return self.template.replace("{option}", option)

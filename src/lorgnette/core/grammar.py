@@ -3,14 +3,11 @@
 This imports no torch, because the grammar compiler's process uses it too and must start quickly.
 """
 
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from lorgnette.models.family import Family
 
 # A verbose error would quote the grammar and the answer so far.
 _PARSER_LIMITS = LLParserLimits(verbose_errors=False)
@@ -22,11 +19,6 @@ class VocabularySpec(NamedTuple):
     tokenizer_json: str
     size: int  # the length of a row of logits
     stop_ids: list[int]
-
-    @classmethod
-    def of(cls, family: "Family") -> Self:
-        tokenizer_json = family.checkpoint.tokenizer.to_str()
-        return cls(tokenizer_json, family.decoder.vocab_size, sorted(family.stop_ids))
 
 
 class GrammarVocabulary:

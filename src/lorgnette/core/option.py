@@ -124,7 +124,8 @@ def option(
 
     `check` replaces the kind's own, for a value that needs more than a type and a range.
     `changes_answers` says that a converted page must be read again when the option changes.
-    `protects` says that the default is the less safe choice, so a blank value is refused.
+    `protects` says that the default is the less safe choice. A config file may then not leave the
+    value blank, as a comment or an unfilled template does. It may still ask for the default.
     `secret` keeps the value out of the dataclass's repr.
     """
     declared = Option(default, kind, help, check or kind.check, changes_answers, protects)

@@ -82,12 +82,15 @@ class Conversion:
     def __enter__(self) -> Self:
         show_notices()
         options = self._options
+        if options.page_markers and not FORMATS[options.format].takes_page_markers:
+            log.warning("Page markers have no effect: %s always numbers its pages.", options.format)
         root = None if options.output is None else Path(options.output)
         timeout = Limits.of(self._args.limits).render_seconds
         with ExitStack() as stack:
             self._record = stack.enter_context(open_record(root))
             self._pdfs = PdfReader(timeout, options.password, preparing_threads())
             stack.enter_context(self._pdfs)
+            # `_open_model` replaces this loader. It stays only if no input has a page to load.
             self._loader = PageLoader(self._pdfs)
             inputs = find_inputs(self._inputs)
             _log_left_out(inputs.left_out)
@@ -122,7 +125,7 @@ class Conversion:
 
         options = self._options
         frontend = Frontend(self._args)
-        needs_doctags = options.format == "doctags" or options.pictures
+        needs_doctags = FORMATS[options.format].needs_doctags or options.pictures
         if page_style(frontend).markup != "doctags" and needs_doctags:
             raise InputError(
                 "This model does not write DocTags, nor boxes. "
@@ -187,7 +190,8 @@ class Conversion:
             last_pages.append(writer.add(PageContent(source.path, None, problems=problems)))
         writer.finish()
         if file is not None:
-            # A failure never replaces a result, and a mistyped path leaves no file behind.
+            # If no page could be read, an earlier result is kept. Without one, the failure is
+            # written, unless the input does not exist: a mistyped path leaves no file behind.
             records_a_failure = os.path.isfile(source.path) and not file.target.exists()
             if any_page_was_read or records_a_failure:
                 file.commit()

@@ -1,4 +1,4 @@
-"""A converted page as `lorgnette.convert` gives it. The JSON format has the same fields."""
+"""A converted page as `lorgnette.convert` gives it."""
 
 from dataclasses import dataclass
 from pathlib import Path

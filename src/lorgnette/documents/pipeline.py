@@ -111,6 +111,10 @@ class _OpenPage:
     reading: Reading
 
 
+class _Submitted:
+    """Wakes `transcribe` when the pool has given the engine a request, so that it steps again."""
+
+
 class Pipeline:
     def __init__(
         self,
@@ -127,14 +131,14 @@ class Pipeline:
         self._prompt = prompt
         self._lora = lora
         self._pool = ThreadPoolExecutor(preparing_threads(), thread_name_prefix="lorgnette-pages")
-        # What the pool tells `transcribe`. None only wakes it, to give the engine a new request.
-        self._events: queue.SimpleQueue[PageResult | EngineError | None] = queue.SimpleQueue()
+        # What the pool tells `transcribe`.
+        self._events: queue.SimpleQueue[PageResult | EngineError | _Submitted] = queue.SimpleQueue()
 
     def transcribe(self, tasks: Iterable[PageTask | None]) -> PageResults:
         """Yields each page once, as it finishes. Raises EngineError if the engine is lost.
 
-        Among `tasks`, None says that there is no task for now. It ends the iteration only if no
-        page is open either.
+        `tasks` may yield None when it has no task for now, as a Ray worker's queue does. It is then
+        asked again later, unless no page is open either, which ends the iteration.
         """
         unstarted = iter(tasks)
         open_pages = 0
@@ -143,7 +147,7 @@ class Pipeline:
                 task = next(unstarted, None)
                 if task is None:
                     break
-                self._schedule(_OpenPage(task, self._read(task)), None)
+                self._on_pool(_OpenPage(task, self._read(task)), last_output=None)
                 open_pages += 1
             if open_pages == 0:
                 return
@@ -154,7 +158,7 @@ class Pipeline:
                 continue
             if isinstance(event, EngineError):
                 raise event
-            if event is not None:
+            if isinstance(event, PageResult):
                 open_pages -= 1
                 yield event
 
@@ -169,20 +173,21 @@ class Pipeline:
         text_layer = self._loader.text_layer(task.source, task.number)
         return (yield from read_page(PreparedPage(image, text_layer), self._style, self._prompt))
 
-    def _schedule(self, page: _OpenPage, output: Future[RequestOutput] | None) -> None:
-        if output is not None and output.cancelled():
+    def _on_pool(self, page: _OpenPage, last_output: Future[RequestOutput] | None) -> None:
+        """Has the pool advance a page. One that has asked nothing yet has no `last_output`."""
+        if last_output is not None and last_output.cancelled():
             return
         with suppress(RuntimeError):  # The pipeline has been closed.
-            self._pool.submit(self._advance, page, output)
+            self._pool.submit(self._advance, page, last_output)
 
-    def _advance(self, page: _OpenPage, output: Future[RequestOutput] | None) -> None:
-        """On the pool: takes a page from one answer to its next question, or to its end."""
+    def _advance(self, page: _OpenPage, last_output: Future[RequestOutput] | None) -> None:
+        """Takes a page from its start or its last answer to its next question, or to its end."""
         try:
             with panics_as_errors():
-                if output is None:
+                if last_output is None:
                     question = next(page.reading)
                 else:
-                    question = page.reading.send(output.result().outputs[0])
+                    question = page.reading.send(last_output.result().outputs[0])
                 raw = page_request(self._frontend, question, self._lora)
                 (request,) = self._frontend.prepare([raw], self._engine.max_model_len)
                 next_output = self._engine.submit(page.task, request)
@@ -193,5 +198,5 @@ class Pipeline:
         except Exception as error:
             self._events.put(PageResult(page.task, failed_transcript(self._frontend, error)))
         else:
-            next_output.add_done_callback(partial(self._schedule, page))
-            self._events.put(None)
+            next_output.add_done_callback(partial(self._on_pool, page))
+            self._events.put(_Submitted())

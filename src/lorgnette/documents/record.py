@@ -107,7 +107,7 @@ def open_record(output_folder: Path | None) -> Iterator[Record]:
             if version > VERSION:
                 raise InputError(
                     f"{path} has version {version}, from a newer lorgnette. "
-                    "Upgrade, or choose another -o."
+                    "Upgrade, or choose another output folder."
                 )
             if version == 0:
                 database.executescript(_SCHEMA)
@@ -128,7 +128,8 @@ def _locked(folder: Path) -> Iterator[None]:
             unfinished.mkdir()
         except BlockingIOError:
             raise InputError(
-                f"Another conversion is writing to {folder}. Wait for it, or choose another -o."
+                f"Another conversion is writing to {folder}. "
+                "Wait for it, or choose another output folder."
             ) from None
         except OSError as error:
             raise InputError(

@@ -34,6 +34,7 @@ class Transcripts:
         self.read = 0  # in this run
 
     def get(self, source: Source, number: int) -> Transcript:
+        """Runs the model until this page is in the record. That is what drives a conversion."""
         while (transcript := self._recorded(source, number)) is None:
             self._record_next_result()
         return transcript

@@ -40,7 +40,7 @@ class _EncodedTile(NamedTuple):
 
 class _ImageInProgress(NamedTuple):
     key: _ContentKey
-    layers: Generator[None, None, Features]  # pauses after each layer of the tower
+    steps: Generator[None, None, Features]  # pauses after each layer of the tower
 
 
 class _TileCache:
@@ -102,17 +102,17 @@ class ImageEncoder:
             return shared
 
         if self._in_progress is not None and self._in_progress.key == key:
-            layers = self._in_progress.layers
+            steps = self._in_progress.steps
         else:
-            layers = self._encode_image(image, adapter, upcoming_tiles)
+            steps = self._encode_image(image, adapter, upcoming_tiles)
         self._in_progress = None  # A generator that raises an error cannot be resumed.
         try:
-            next(layers)
+            next(steps)
         except StopIteration as end:
             features: Features = end.value
             self._in_use[key] = features
             return features
-        self._in_progress = _ImageInProgress(key, layers)
+        self._in_progress = _ImageInProgress(key, steps)
         return None
 
     def encode(

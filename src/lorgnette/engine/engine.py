@@ -73,11 +73,11 @@ class Engine:
             max_loras=args.max_loras,
         )
         self.scheduler = Scheduler(BlockPool(loaded.cache_size.num_blocks), config)
-        self._layers = loaded.layers
+        self._executor = loaded.executor
         self._encoder = ImageEncoder(
             self.model.vision, ops, family.deepstack_layers, mm_cache_bytes(args)
         )
-        self._runner = ModelRunner(self.model.decoder, self._layers, ops.device, args)
+        self._runner = ModelRunner(self.model.decoder, self._executor, ops.device, args)
         self._sampler: Sampler = GpuSampler() if ops.gpu else CpuSampler()
         self._speculation = Speculation(
             family, args, self.max_model_len, sampler_plans_ahead=self._sampler.plans_ahead
@@ -96,7 +96,7 @@ class Engine:
 
         A fault fails only the request that caused it. EngineError is raised if none can go on.
         """
-        self._layers.check()
+        self._executor.check()
         failed = self._start_ready_requests()
         if failed:
             return failed
@@ -133,9 +133,12 @@ class Engine:
     def has_room(self) -> bool:
         """Returns whether another request could run soon. `add` takes requests regardless."""
         config = self.scheduler.config
+        # With exactly `max_loras` adapters there is still room, since the next request may use one
+        # of those. If it brings another, it waits, and no more are taken.
+        within_max_loras = len(self._requests.adapter_handles) <= config.max_loras
         return (
             self._requests.num_sequences < config.max_num_seqs
-            and len(self._requests.adapter_handles) <= config.max_loras
+            and within_max_loras
             and self._requests.pixel_bytes < _MAX_PIXEL_BYTES
         )
 
@@ -292,8 +295,9 @@ class Engine:
             log.warning("A step failed (%s), so its sequences run again one by one.", repr(error))
         for sequence, start, end, _ in scheduled:
             state = self._requests.owners.get(sequence)
-            was_accepted = sequence.num_computed_tokens >= end and sequence.next_logits >= end
-            if state is None or was_accepted:
+            layers_ran = sequence.num_computed_tokens >= end
+            needs_logits = sequence.next_logits < end
+            if state is None or (layers_ran and not needs_logits):
                 continue
             if ran_alone:
                 yield self._fail(state, error)
@@ -304,7 +308,8 @@ class Engine:
 
     def _fail(self, state: RequestState, error: Exception) -> RequestOutput:
         log.error("Request %s failed.", state.request.id, exc_info=error)
-        # An adapter's handle may hold the error, whose frames hold the handle, which is a cycle.
+        # If this is the error in an adapter's handle, raising it gave it a traceback whose frames
+        # hold that handle. Such a cycle would delay freeing the request.
         error.__traceback__ = None
         return self._finish(state, "error")
 
@@ -319,7 +324,9 @@ class Engine:
             self._encoder.cancel()
         self._counters.requests_ended += 1
         state.metrics.finished_time = time.time()
-        return state.take_delta(reason)
+        if reason is not None:
+            state.end_early(reason)
+        return state.take_delta()
 
     def _remove_sequence(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from concurrent.futures import Future
 from functools import cached_property
 
-from lorgnette.core.grammar import Constraint, GrammarVocabulary, VocabularySpec
+from lorgnette.core.grammar import Constraint, GrammarVocabulary
 from lorgnette.models.family import Family
 from lorgnette.system.panics import panics_as_errors
 
@@ -44,7 +44,7 @@ class ConstraintBuilder:
 
     @cached_property
     def _vocabulary(self) -> GrammarVocabulary:
-        return GrammarVocabulary(VocabularySpec.of(self._family))
+        return GrammarVocabulary(self._family.vocabulary_spec())
 
     def _build_queued(self) -> None:
         while True:

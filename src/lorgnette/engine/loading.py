@@ -10,7 +10,7 @@ import torch
 from lorgnette.core.options import EngineArgs
 from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache
-from lorgnette.engine.stage import Stage
+from lorgnette.engine.stage import Executor, Stage
 from lorgnette.layers.shard import Shard
 from lorgnette.models.family import Family, Model
 from lorgnette.models.registry import load_model, open_tensors
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class LoadedModel:
     ops: Ops
     model: Model
-    layers: Stage | Leader  # runs the decoder's layers, in this process or in several
+    executor: Executor
     cache_size: CacheSize
     description: str  # of the backend and the processes
 
@@ -53,17 +53,17 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
             fitting_blocks = min([fitting_blocks, *follower_blocks])
         cache_size = size_cache(shard, ops, args, fitting_blocks)
 
-        layers: Stage | Leader
+        executor: Executor
         if leader:
             leader.allocate_cache(model.decoder.layers, cache_size)
-            layers = leader
+            executor = leader
         else:
-            layers = Stage(model.decoder.layers, ops, cache_size)
+            executor = Stage(model.decoder.layers, ops, cache_size)
         on_failure.pop_all()
 
     if args.max_model_len is None and cache_size.max_model_len < family.decoder.context:
         _log_short_context(args, ops, cache_size)
-    return LoadedModel(ops, model, layers, cache_size, description)
+    return LoadedModel(ops, model, executor, cache_size, description)
 
 
 def _limit_threads_to_usable_cores() -> None:

@@ -53,12 +53,14 @@ def collect_metrics(
     adapters: AdapterStore,
 ) -> dict[str, float]:
     num_running = len({requests.owners.get(sequence) for sequence in scheduler.running})
+    # The store's own count also reveals a handle that has outlived its request.
+    adapters_in_use = set(requests.adapter_handles) | adapters.uncached_handles
     return {
         "num_requests_running": num_running,
         "num_requests_waiting": len(requests.by_id) - num_running,
         "kv_cache_usage_perc": 1 - scheduler.pool.num_free_blocks / scheduler.pool.num_blocks,
         "images_in_use": encoder.images_in_use,
-        "adapters_in_use": len(requests.adapter_handles) + adapters.pinned,
+        "adapters_in_use": len(adapters_in_use),
         **scheduler.counts,
         **encoder.counts,
         **vars(counters),

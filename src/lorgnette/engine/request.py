@@ -54,6 +54,7 @@ class RequestState:
         # Nothing predicts the prompt's first token, so it has no logprobs.
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self._reported = False
+        self._early_end: FinishReason | None = None
 
     def try_start(self, max_model_len: int) -> bool:
         """Creates the choices, unless the adapter or the grammar is not ready yet.
@@ -98,23 +99,31 @@ class RequestState:
             self.metrics.first_token_time = time.time()
         return completion.finish_reason is not None
 
+    def end_early(self, reason: FinishReason) -> None:
+        """Ends the choices that are still running. The request need not have started."""
+        self._early_end = reason
+        for choice in self.choices.values():
+            choice.completion.finish(reason)
+
     @property
     def finished(self) -> bool:
+        if not self.choices:
+            return self._early_end is not None
         return all(choice.completion.finish_reason for choice in self.choices.values())
 
     @property
     def has_delta(self) -> bool:
         return any(choice.completion.has_delta for choice in self.choices.values())
 
-    def take_delta(self, finish_reason: FinishReason | None = None) -> RequestOutput:
-        """Returns what is new since the last call. A `finish_reason` ends the request early."""
+    def take_delta(self) -> RequestOutput:
+        """Returns what is new since the last call. Without streaming, that is the whole answer."""
         request = self.request
         output = RequestOutput(
             request_id=request.id,
             prompt=None,
             prompt_token_ids=[],
             prompt_logprobs=None,
-            outputs=self._take_completion_deltas(finish_reason),
+            outputs=self._take_completion_deltas(),
             finished=self.finished,
             metrics=self.metrics,
             lora_request=request.lora_request,
@@ -130,14 +139,12 @@ class RequestState:
                 output.prompt_logprobs = self._prompt_logprobs
         return output
 
-    def _take_completion_deltas(self, finish_reason: FinishReason | None) -> list[CompletionOutput]:
+    def _take_completion_deltas(self) -> list[CompletionOutput]:
         if not self.choices:
             indices = range(self.request.params.n)
-            return [CompletionOutput(i, "", [], finish_reason=finish_reason) for i in indices]
+            return [CompletionOutput(i, "", [], finish_reason=self._early_end) for i in indices]
         deltas = []
         for _, completion in self.choices.values():
-            if finish_reason:
-                completion.finish(finish_reason)
             if completion.has_delta:
                 deltas.append(completion.take_delta())
         return deltas

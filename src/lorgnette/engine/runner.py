@@ -11,9 +11,8 @@ from torch import Tensor
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.batch import DeepstackImage, Features, Routing
 from lorgnette.core.options import EngineArgs
-from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.scheduler import Chunk, SchedulerOutput
-from lorgnette.engine.stage import BatchAdapters, BatchLayout, Stage
+from lorgnette.engine.stage import BatchAdapters, BatchLayout, Executor
 from lorgnette.layers.decoder import Decoder
 
 # Logits are computed for this many rows at a time, since their rows are far wider than any others.
@@ -42,12 +41,12 @@ class _ImageRows(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, decoder: Decoder, layers: Stage | Leader, device: torch.device, args: EngineArgs
+        self, decoder: Decoder, executor: Executor, device: torch.device, args: EngineArgs
     ) -> None:
         self._decoder = decoder
-        self._layers = layers
+        self._executor = executor
         self._device = device
-        self._num_slots = args.max_loras + 1  # The base model takes a slot too.
+        self._max_batch_adapters = args.max_loras + 1  # The base model counts as one too.
         self._enforce_eager = args.enforce_eager
         self._mixed_adapters: BatchAdapters = ()
         self._used_adapters: set[Adapter] = set()
@@ -86,7 +85,7 @@ class ModelRunner:
         for rows, features in images:
             embeddings[rows] = features.embeddings
             deepstack.append(DeepstackImage(rows, features.deepstack))
-        hidden_states = self._layers.run(layout, adapters, embeddings, deepstack)
+        hidden_states = self._executor.run(layout, adapters, embeddings, deepstack)
         return self._compute_logits(hidden_states, routing, logit_rows)
 
     def drop_adapters_except(self, kept: Collection[Adapter | None]) -> None:
@@ -97,10 +96,10 @@ class ModelRunner:
         self._used_adapters -= dropped
         remaining = [adapter for adapter in self._mixed_adapters if adapter not in dropped]
         self._mixed_adapters = tuple(remaining)
-        self._layers.drop_adapters(dropped)
+        self._executor.drop_adapters(dropped)
 
     def _batch_adapters(self, scheduled: SchedulerOutput) -> BatchAdapters:
-        """Returns the adapters of the batch's slots.
+        """Returns the adapters that the batch's rows choose from.
 
         A capture is made for one list of adapters. So steps that mix adapters keep the same list
         for as long as it holds all that they need.
@@ -111,7 +110,7 @@ class ModelRunner:
             return needed
         if not set(needed).issubset(self._mixed_adapters):
             needed_first = tuple(dict.fromkeys(needed + self._mixed_adapters))
-            self._mixed_adapters = needed_first[: self._num_slots]
+            self._mixed_adapters = needed_first[: self._max_batch_adapters]
         return self._mixed_adapters
 
     def _image_rows(self, chunk: Chunk, row_offset: int) -> Iterator[_ImageRows]:

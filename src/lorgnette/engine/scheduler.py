@@ -109,8 +109,10 @@ class Scheduler:
         sequence = chunk.sequence
         sequence.num_computed_tokens = chunk.end
         if sequence.features:
-            unfinished = [image for image in sequence.features if image.end > chunk.end]
-            sequence.features = {image: sequence.features[image] for image in unfinished}
+            # This chunk's own features stay until the next, because the chunk is run again if the
+            # head or the sampler fails.
+            needed = [image for image in sequence.features if image.end > chunk.start]
+            sequence.features = {image: sequence.features[image] for image in needed}
         if self.config.enable_prefix_caching:
             for index in range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE):
                 self.pool.cache(sequence.block_table[index], sequence.block_hash(index))

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -28,11 +28,30 @@ class BatchLayout(NamedTuple):
     starts: NDArray[np.int32]
     lengths: NDArray[np.int32]
     tables: NDArray[np.int32]
-    # These two have an entry for each row.
+    # These two have an entry for each row: its position in its sequence, and its adapter.
     positions: NDArray[np.int32]
     slots: NDArray[np.int32]
     # Whether the pass may replay a capture, which has no place for an image's features.
     may_replay: bool
+
+
+class Executor(Protocol):
+    """Runs the decoder's layers: a `Stage` in this process, or a `Leader` across several."""
+
+    def run(
+        self,
+        layout: BatchLayout,
+        adapters: BatchAdapters,
+        hidden_states: Tensor,
+        deepstack: Deepstack,
+    ) -> Tensor:
+        """Returns the last layer's output for every row. It is valid until the next run."""
+
+    def drop_adapters(self, adapters: Collection[Adapter]) -> None:
+        """Lets go of all that would keep these adapters alive."""
+
+    def check(self) -> None:
+        """Raises EngineError if another process of the model has failed."""
 
 
 class _Capture(NamedTuple):
@@ -73,7 +92,6 @@ class Stage:
         hidden_states: Tensor,
         deepstack: Deepstack,
     ) -> Tensor:
-        """Returns the last layer's output for every row. It is valid until the next run."""
         device = hidden_states.device
         starts = torch.from_numpy(layout.starts).to(device)
         lengths = torch.from_numpy(layout.lengths).to(device)
@@ -111,7 +129,7 @@ class Stage:
                 del self._captures[num_rows, captured_adapters]
 
     def check(self) -> None:
-        """Does nothing. `Leader` has the same methods, and raises here if a follower has failed."""
+        """A lone stage has no other process that could fail."""
 
     def _capture_for(self, num_rows: int, adapters: BatchAdapters) -> _Capture:
         key = (num_rows, adapters)

@@ -7,14 +7,18 @@ from lorgnette.checkpoints import hub
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.options import EngineArgs
-from lorgnette.lora.peft import CONFIG, HUB_FILES
+from lorgnette.lora.peft import CONFIG, HUB_FILES, HUB_FILES_LEFT_OUT
 from lorgnette.models.family import Family
 
 
 class AdapterChooser:
     def __init__(self, family: Family, args: EngineArgs) -> None:
         self._locate = partial(
-            hub.locate, files=HUB_FILES, cache=args.download_dir, token=args.hf_token
+            hub.locate,
+            files=HUB_FILES,
+            left_out=HUB_FILES_LEFT_OUT,
+            cache=args.download_dir,
+            token=args.hf_token,
         )
         self._downloaded: dict[str, Path] = {}
         self._model, self._own = args.model, None

@@ -10,7 +10,6 @@ from collections import OrderedDict
 from typing import Any
 
 from lorgnette.core.errors import InputError
-from lorgnette.core.grammar import VocabularySpec
 from lorgnette.core.hashing import digest
 from lorgnette.core.limits import Limits
 from lorgnette.core.sampling import SamplingParams
@@ -27,7 +26,7 @@ class GrammarCompiler:
 
     def __init__(self, family: Family, limits: Limits) -> None:
         self.process = RestartingWorker(
-            "lorgnette.inputs.grammar_worker", setup=lambda: VocabularySpec.of(family)._asdict()
+            "lorgnette.inputs.grammar_worker", setup=lambda: family.vocabulary_spec()._asdict()
         )
         self._family = family
         self._limits = limits

@@ -11,7 +11,10 @@ from lorgnette.ops.interface import NormWeights
 
 
 class Norm:
-    """A norm over the last dimension. It can be called, or fused into the `Linear` after it."""
+    """A norm over the last dimension. It can be called, or fused into the `Linear` after it.
+
+    This is only the base of `LayerNorm` and `RMSNorm`.
+    """
 
     _centred: bool
     _adds_one_to_weight = False

@@ -12,7 +12,7 @@ An adapter takes these forms, in this order, on its way from a request to a forw
    module that was trained.
 5. The `Matcher` (`matching.py`) finds the `Site` of each saved module, which is its place in the
    model (`sites.py`), and refuses what does not fit. Each pair of the two is a `Match`.
-   `lorgnette inspect` stops here, so it needs the model's sites but not its weights.
+   `lorgnette inspect` stops here, so it reads the checkpoint's files but loads no model.
 6. `build_adapter` (`building.py`) folds all the matches of a site into one `WeightChange`: plain
    tensors that say how the site differs from the base model.
 7. The layer that owns a site turns the changes into a variant: weights in the backend's own form,

@@ -22,8 +22,10 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TOWER_WEIGHTS = "vit.safetensors"  # where ms-swift saves a fully trained tower
 _WEIGHT_FILES = (_ADAPTER_WEIGHTS, _TOWER_WEIGHTS)
 _PICKLED_WEIGHT_FILES = ("vit.bin", "non_lora_trainables.bin")
-# What to download of an adapter's repository. The third pattern leaves out a model's own weights.
-HUB_FILES = (CONFIG, "tokenizer.json", "[!m]*.safetensors", *_PICKLED_WEIGHT_FILES)
+# What to download of an adapter's repository. Weights in unknown files are downloaded too, so that
+# the adapter is refused as it would be on disk. Only a whole model's weights are left out.
+HUB_FILES = (CONFIG, "tokenizer.json", "*.safetensors", *_PICKLED_WEIGHT_FILES)
+HUB_FILES_LEFT_OUT = ("model*.safetensors",)
 
 # What a saved tensor is to its module.
 Role = Literal[

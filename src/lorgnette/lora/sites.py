@@ -11,8 +11,6 @@ from torch import Tensor
 from lorgnette.checkpoints.names import Rename
 from lorgnette.core.adapter import AdaptableLayer, WeightChange
 
-Change = WeightChange  # the name that `engine` imports
-
 Part = Literal["tower", "connector", "language model"]
 PARTS: tuple[Part, ...] = ("tower", "connector", "language model")
 

@@ -33,9 +33,6 @@ class AdapterHandle:
     error: Exception | None = None
 
 
-Ticket = AdapterHandle  # the name that `engine` and `process` import
-
-
 class AdapterStore:
     def __init__(self, sites: Sites, capacity: int, max_rank: int) -> None:
         self._sites = sites
@@ -58,9 +55,9 @@ class AdapterStore:
         return {handle.adapter for handle in self._cache.values()}
 
     @property
-    def pinned(self) -> int:
-        """The number of adapters that only requests keep alive."""
-        return len(self._alive.keys() - self._cache.keys())
+    def uncached_handles(self) -> set[AdapterHandle]:
+        """The handles that only requests keep alive, whose adapters are loading or evicted."""
+        return {handle for key, handle in self._alive.items() if key not in self._cache}
 
     def claim(self, folders: Sequence[Path]) -> AdapterHandle:
         """Returns a handle for the adapter that stacks these folders in order.
@@ -108,19 +105,23 @@ class AdapterStore:
                 self._cache.pop(key, None)
 
     def _step(self, handle: AdapterHandle) -> None:
-        """Does the next piece of an adapter's loading, and leaves any error in its handle."""
+        """Does the next piece of an adapter's loading, and leaves any error in its handle.
+
+        The handle gets a new error, because the traceback of the one that was raised holds the
+        handle and the tensors. That cycle would delay freeing them.
+        """
         try:
             next(self._loading[handle])
         except StopIteration:
             del self._loading[handle]
         except InputError as error:
             del self._loading[handle]
-            # The error's traceback holds the handle and the tensors. Keeping the error itself in
-            # the handle would make a cycle, and so delay freeing them.
             handle.error = InputError(str(error))
         except Exception as error:
             del self._loading[handle]
-            handle.error = error
+            log.exception("Loading an adapter failed.")
+            cause = type(error).__name__
+            handle.error = RuntimeError(f"Loading the adapter failed with {cause}. See the log.")
         except BaseException:
             del self._loading[handle]
             handle.error = InputError("Loading the adapter was interrupted.")
@@ -179,3 +180,6 @@ def _errors_name_the_adapter(folder: Path) -> Iterator[None]:
         yield
     except (InputError, CheckpointError) as error:
         raise InputError(f"Adapter {_display_name(folder)} is refused. {error}") from None
+    except OSError as error:
+        name = _display_name(folder)
+        raise InputError(f"Cannot read adapter {name} ({error}). Check its files.") from None

@@ -12,6 +12,7 @@ from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.checkpoints.names import Rename
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import InputError
+from lorgnette.core.grammar import VocabularySpec
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
@@ -128,6 +129,11 @@ class Family:
             if eos_token_id is not None:
                 return [eos_token_id]
         return []
+
+    def vocabulary_spec(self) -> VocabularySpec:
+        """Returns what a grammar must know of the tokens."""
+        tokenizer_json = self.checkpoint.tokenizer.to_str()
+        return VocabularySpec(tokenizer_json, self.decoder.vocab_size, sorted(self.stop_ids))
 
     @property
     def feature_width(self) -> int:

@@ -36,8 +36,8 @@ Replay = Callable[[int], Tensor]
 class NumberFormat(Enum):
     """How a backend that quantizes rounds a layer. docs/performance.md describes both formats."""
 
-    CAREFUL = "careful"  # a scale for every 64 inputs
-    FAST = "fast"  # one scale for a row, and attention in integers
+    CAREFUL = "careful"  # 8 bits, quantized per group of 64 inputs
+    FAST = "fast"  # 8 bits, quantized per row, with attention in integers too
 
 
 class Ops(ABC):

@@ -10,7 +10,7 @@ from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.core.request import Request
 from lorgnette.engine.engine import Engine
-from lorgnette.lora.store import Ticket
+from lorgnette.lora.store import AdapterHandle
 from lorgnette.models.registry import open_family
 from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output
 from lorgnette.system.child import Parent
@@ -47,7 +47,7 @@ class _EngineLoop:
         self._engine = engine
         self._parent = parent
         self._heartbeat = heartbeat
-        self._loading: dict[str, Ticket] = {}  # by call_id
+        self._loading: dict[str, AdapterHandle] = {}  # by call_id
         self._update = EngineUpdate()
         self._sent_at = 0.0
 
@@ -98,11 +98,11 @@ class _EngineLoop:
             self._update.outputs.append(output)
 
     def _collect_loaded_adapters(self) -> None:
-        for call_id, ticket in list(self._loading.items()):
-            if ticket.adapter:
-                self._update.loaded[call_id] = ticket.adapter.vision_digest
-            elif ticket.error:
-                self._update.loaded[call_id] = InputError(str(ticket.error))
+        for call_id, handle in list(self._loading.items()):
+            if handle.adapter:
+                self._update.loaded[call_id] = handle.adapter.vision_digest
+            elif handle.error:
+                self._update.loaded[call_id] = handle.error
             else:
                 continue
             del self._loading[call_id]

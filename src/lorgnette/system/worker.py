@@ -92,10 +92,13 @@ class Worker:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_SECONDS)
         if self.process.returncode == -signal.SIGKILL:
+            # Only the engine's and its ranks' causes are shown to users, hence this remedy.
             return (
                 "was killed, perhaps for lack of memory. "
                 "Restart it with more, or with a smaller model or KV cache."
             )
+        if self.process.returncode is None:
+            return "closed its connection. See its log, then restart it."
         return f"ended with status {self.process.returncode}. See its log, then restart it."
 
     @contextmanager
@@ -105,9 +108,12 @@ class Worker:
         except TimeoutError:
             self.kill()
             raise WorkerTimeoutError("did not answer in time.") from None
-        except (EOFError, OSError, ValueError):
+        except ValueError:
+            self.kill()
+            raise WorkerError("sent something that is no message, and was ended.") from None
+        except (EOFError, OSError):
             cause = self.cause_of_death()
-            self.kill()  # It still runs if it sent something that is no message.
+            self.kill()  # It may have closed its socket and kept running.
             raise WorkerError(cause) from None
 
 

@@ -103,5 +103,5 @@ def _explaining_errors(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot write {target} ({error.strerror}). Make room, or choose another -o."
+            f"Cannot write {target} ({error.strerror}). Make room, or choose another output folder."
         ) from None

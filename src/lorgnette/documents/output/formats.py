@@ -1,6 +1,7 @@
 """The output formats. Each turns one file's pages into text, a page at a time.
 
-To add one, subclass `Format` and list it in `FORMATS`. The `--format` flag takes its choices there.
+To add one, subclass `Format`, or `RunningText` if it is only the pages' text, and list it in
+`FORMATS`. The `--format` flag takes its choices there. Every format is written as UTF-8.
 """
 
 import json
@@ -23,10 +24,12 @@ JSON_VERSION = 1
 class Format(ABC):
     """A file is its `head`, its pages with `separator` between them, and its `tail`."""
 
-    suffix: ClassVar[str]
+    suffix: ClassVar[str]  # of its files, without a dot
     separator: ClassVar[str] = "\n\n"
     shows_page_images: ClassVar[bool] = False  # whether `render_page` is given the page's image
     links_pictures: ClassVar[bool] = False  # whether it can refer to pictures saved beside it
+    takes_page_markers: ClassVar[bool] = False  # A format that does not must number its pages.
+    needs_doctags: ClassVar[bool] = False  # whether it refuses a model that writes Markdown
 
     def __init__(self, source: Path, *, page_markers: bool = False) -> None:
         self.source = source
@@ -50,7 +53,12 @@ class Format(ABC):
 
     @abstractmethod
     def render_page(self, page: PageContent, image: Image | None) -> str:
-        """It must show the page's problems, so that nothing goes missing unnoticed."""
+        """It must show the page's problems, so that nothing goes missing unnoticed.
+
+        `page.body` is the running text, which has the headers and footers only if the user asked
+        for them. `page.elements` has everything. A file that could not be opened, in whole or in
+        part, ends with a page whose `number` is None and whose problems say why.
+        """
 
     def head(self) -> str:
         return ""
@@ -59,8 +67,10 @@ class Format(ABC):
         return "\n"
 
 
-class _RunningText(Format):
+class RunningText(Format):
     """A format that is the pages' text, with a note wherever something is missing or doubtful."""
+
+    takes_page_markers = True
 
     def render_page(self, page: PageContent, image: Image | None = None) -> str:
         place = self.source.name if page.number is None else f"page {page.number}"
@@ -78,7 +88,7 @@ class _RunningText(Format):
         return comment(text)
 
 
-class MarkdownFormat(_RunningText):
+class MarkdownFormat(RunningText):
     suffix = "md"
     links_pictures = True
 
@@ -86,7 +96,7 @@ class MarkdownFormat(_RunningText):
         return join_elements(page.body, render_markdown)
 
 
-class TextFormat(_RunningText):
+class TextFormat(RunningText):
     suffix = "txt"
 
     def body(self, page: PageContent) -> str:
@@ -96,8 +106,9 @@ class TextFormat(_RunningText):
         return f"[{text}]"
 
 
-class DocTagsFormat(_RunningText):
+class DocTagsFormat(RunningText):
     suffix = "doctags"
+    needs_doctags = True
 
     def body(self, page: PageContent) -> str:
         fields = [element for element in page.elements if element.kind == "form_field"]
