@@ -20,7 +20,6 @@ from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs import PromptType
-from lorgnette.inputs.chat import read_template
 from lorgnette.inputs.embeddings import ImageEmbeddings, check_adapter
 from lorgnette.inputs.frontend import (
     CheckedRequest,
@@ -32,7 +31,7 @@ from lorgnette.inputs.frontend import (
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.raw_request import RawRequest
-from lorgnette.inputs.templates import Message
+from lorgnette.inputs.templates import Message, read_template
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.runtime import Runtime
 

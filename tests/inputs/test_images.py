@@ -173,7 +173,7 @@ def test_the_pixel_limit_itself_passes():
 
 def test_strips_leave_no_seam(monkeypatch):
     clear = Image.fromarray(np.dstack([RGB, GREY]))
-    monkeypatch.setattr("lorgnette.inputs.media.images._STRIP", 5 * clear.width)
+    monkeypatch.setattr("lorgnette.inputs.media.colour._STRIP_PIXELS", 5 * clear.width)
     assert_shows(
         saved(clear, "PNG"), Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear)
     )

@@ -4,16 +4,21 @@ import itertools
 from functools import partial
 
 import pytest
+import torch
 
-from lorgnette import EngineArgs, SamplingParams
+from lorgnette import EngineArgs, LoRARequest, SamplingParams
 from lorgnette.core.errors import InputError
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.inputs.templates import read_template
 
 CONTEXT = 256
 HUGE = 10**9
+TOO_LONG = "far more than fit in max_model_len"
+HELLO = {"role": "user", "content": "Hello"}
+TOOL_TEMPLATE = "{{ tools | length }}{{ messages | length }}"
 LONGEST_MESSAGE = 300
 
 
@@ -26,7 +31,14 @@ class Unreadable:
     def __iter__(self):
         pytest.fail("The items were read before their number was checked.")
 
-    keys = values = items = tolist = __iter__
+    def items(self):
+        return iter(self)
+
+    def values(self):
+        return iter(self)
+
+    def tolist(self):
+        return list(self)
 
 
 class HugeList(Unreadable, list):
@@ -57,6 +69,11 @@ def frontend(tiny_vlm):
 def prepare(frontend, prompt="a", params=None, copies=1, **others):
     plan = partial(frontend.reader.raw, prompt, {}, RequestScope())
     return frontend.prepare([RawRequest(plan, params, **others)] * copies, CONTEXT)
+
+
+def chat(frontend, messages, mm_processor_kwargs=None, **options):
+    chat_options = frontend.chat_options(template=TOOL_TEMPLATE, **options)
+    return frontend.reader.chat(messages, chat_options, mm_processor_kwargs, RequestScope())
 
 
 def assert_refused(words, function, *args, **options):
@@ -144,3 +161,118 @@ def test_the_prompts_of_a_call_share_their_lists(frontend):
     assert first.params.max_tokens == CONTEXT - 1
     assert first.params.allowed_token_ids is second.params.allowed_token_ids
     assert params.max_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words"),
+    [
+        ({"prompt": HugeString("a")}, TOO_LONG),
+        ({"prompt_token_ids": HugeList()}, TOO_LONG),
+        ({"prompt": "a", "cache_salt": HugeString("a")}, "limits.cache_salt_length"),
+        ({"prompt": "a", "multi_modal_data": {"image": HugeList()}}, "limit_mm_per_prompt"),
+        ({"prompt": "a", "mm_processor_kwargs": HugeDict()}, "mm_processor_kwargs"),
+        ({"prompt": "a", "x" * 10**6: 1}, "does not support"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_huge_part_of_a_prompt_is_refused_unread(frontend, prompt, words):
+    assert_refused(words, prepare, frontend, prompt)
+
+
+def test_a_huge_stack_of_embeddings_is_refused_unsplit(frontend, monkeypatch):
+    stack = torch.zeros(1).expand(HUGE, 1, frontend.family.feature_width)
+    monkeypatch.delattr(torch.Tensor, "__iter__")
+    monkeypatch.setattr(torch.Tensor, "__getitem__", None)
+    prompt = {"prompt": "<image>", "multi_modal_data": {"image": stack}}
+    assert_refused(f"{HUGE} images, but limit_mm_per_prompt", prepare, frontend, prompt)
+
+
+def test_a_huge_list_of_images_to_encode_is_refused_unread(frontend):
+    assert_refused("limit_mm_per_prompt", frontend.reader.images, HugeList(), {}, RequestScope())
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        HugeList(),
+        itertools.repeat(HELLO),
+        [HugeDict()],
+        [HELLO | {"content": HugeString("a")}],
+        [HELLO | {"content": HugeList()}],
+        [HELLO | {"content": [{"text": HugeString("a")}]}],
+        [HELLO | {"name": HugeString("a")}],
+        [HELLO | {"tool_calls": HugeList()}],
+        [HELLO | {"tool_calls": [HugeDict()]}],
+    ],
+    ids=itertools.count(),
+)
+def test_huge_messages_are_refused_unread(frontend, messages):
+    assert_refused(TOO_LONG, chat, frontend, messages)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": HugeList([{}])},
+        {"tools": [{"description": HugeString("a")}]},
+        {"variables": HugeDict()},
+        {"variables": {"documents": HugeList()}},
+        {"variables": {HugeString("a"): 1}},
+        {"variables": {"numbers": [10**4000] * 1000}},
+    ],
+    ids=itertools.count(),
+)
+def test_huge_tools_and_template_variables_are_refused_unread(frontend, options):
+    assert_refused(TOO_LONG, chat, frontend, [HELLO], **options)
+
+
+def test_a_long_conversation_with_many_tools_passes(frontend):
+    tools = [{"type": "function", "function": {"name": "f", "description": "d" * 200}}] * 1000
+    assert chat(frontend, [HELLO] * 10_000, tools=tools).text == "100010000"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        HugeDict(),
+        {"size": HugeDict()},
+        {"size": HugeList()},
+        {"size": HugeString("a")},
+        {"size": {"longest_edge": 10**5000}},
+        {"size": {"longest_edge": {}}},
+        {"x" * 10**6: 1},
+    ],
+    ids=itertools.count(),
+)
+def test_huge_mm_processor_kwargs_are_refused_unread(frontend, options):
+    assert_refused("mm_processor_kwargs", chat, frontend, [HELLO], options)
+    assert_refused("mm_processor_kwargs", frontend.reader.raw, "a", options, RequestScope())
+    assert_refused("mm_processor_kwargs", frontend.reader.images, [], options, RequestScope())
+
+
+def test_a_huge_template_is_refused(tmp_path):
+    assert_refused("chat_template has", read_template, HugeString("{{ 1 }}"))
+    path = tmp_path / "chat.jinja"
+    path.write_text("a" * (1 << 20))
+    assert len(read_template(path)) == 1 << 20
+    path.write_text("a" * ((1 << 20) + 1))
+    assert_refused("file of over 1,048,576 characters", read_template, path)
+
+
+@pytest.mark.parametrize(
+    ("lora", "words"),
+    [
+        (LoRARequest("a" * 4097, 1, "a"), "lora_name has 4097 characters"),
+        (LoRARequest("a", 1, "/" + "a" * 4096), "lora_path has 4097 characters"),
+        (LoRARequest("a", 1, "/" + "a" * 1000), "path .* is too long"),
+        (LoRARequest("a", 1, "/a", "a" * 4097), "base_model_name has 4097 characters"),
+    ],
+    ids=itertools.count(),
+)
+def test_an_adapter_s_strings_have_a_limit(frontend, lora, words):
+    assert_refused(words, prepare, frontend, lora=lora)
+
+
+def test_a_huge_draft_is_cut(frontend):
+    (request,) = prepare(frontend, draft="a" * (1 << 18) + "b")
+    assert request.draft == "a" * (1 << 18)

@@ -2,7 +2,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lorgnette.core.errors import InputError
-from lorgnette.inputs.templates import render, understands
+from lorgnette.inputs.templates import render, writes_content
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "Well, "}]
 
@@ -20,7 +20,9 @@ def test_rendering_equals_transformers(template, open_end):
     (expected,), _ = render_jinja_template(
         [MESSAGES], chat_template=template, continue_final_message=open_end, eos_token="$"
     )
-    assert render(template, MESSAGES, {"eos_token": "$"}, open_end=open_end) == expected
+    assert (
+        render(template, MESSAGES, {"eos_token": "$"}, continue_final_message=open_end) == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,5 +48,5 @@ def test_a_failing_template_is_an_input_error(template, words):
     ],
 )
 def test_the_content_format_is_found_by_trying(template, parts):
-    assert understands(template, {}, parts=parts)
-    assert not understands(template, {}, parts=not parts)
+    assert writes_content(template, {}, as_parts=parts)
+    assert not writes_content(template, {}, as_parts=not parts)

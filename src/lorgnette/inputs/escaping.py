@@ -1,92 +1,116 @@
 """Keeps what a user typed from becoming control tokens.
 
-A chat template joins its own markers and the user's words into one string, after which they look alike. So before
-rendering, `protect` breaks each marker in the user's words with MARK; `encode` then removes the marks and spells
-those markers in ordinary tokens.
+A chat template joins its own markers and the user's words into one string, in which they look
+alike. So before the template runs, `Escaper.escape` puts MARK inside each marker that the user's
+words hold. `TextEncoder.encode` later removes the marks, and spells those markers in ordinary
+tokens.
 """
 
 import re
 from collections.abc import Collection
-from functools import cached_property
 from itertools import pairwise
 
 from tokenizers import Encoding, Tokenizer
 
 from lorgnette.core.tokens import special_tokens
 
-MARK = "\ud800"  # a lone surrogate, which checked input never holds
-_STAND_IN = "\ue000"  # for MARK, which the tokenizer would refuse
-_WINDOW = 4096  # characters in one search, during which no other thread runs
+MARK = "\ud800"  # This is a lone surrogate, which checked input never holds.
+# The tokenizer would refuse MARK, so it is shown this character of the private use area instead.
+_VALID_MARK = "\ue000"
+# A search holds the GIL, so a text is searched in windows of this many characters.
+_WINDOW = 4096
 
 
 class Escaper:
     def __init__(self, markers: Collection[str]) -> None:
-        # The empty lookahead matches nowhere, and finding starts alone lets markers overlap.
-        firsts = {
-            marker[:1] for marker in markers
-        }  # tried first, which spares most places the long list
-        either = ("|".join(["(?!)", *map(re.escape, each)]) for each in (firsts, markers))
-        self._starts = re.compile("(?={})(?={})".format(*either))
-        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        self._longest = max(map(len, markers), default=0)
+        first_characters = {marker[:1] for marker in markers}
+        # A lookahead matches only a marker's start, so markers that overlap are all found. The
+        # first characters are tried first, which spares most positions the long list of markers.
+        self._marker_start = re.compile(f"(?={_any_of(first_characters)})(?={_any_of(markers)})")
+        self._prefixes = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        self._longest_marker = max(map(len, markers), default=0)
 
-    def protect(self, text: str) -> str:
-        starts = {
-            match.start()
-            for at in range(0, len(text), _WINDOW)
-            for match in self._starts.finditer(text, at, at + _WINDOW + self._longest)
-        }
-        # What follows this text, perhaps once a template has trimmed it, could complete a marker that it begins.
+    def escape(self, text: str) -> str:
+        """Puts MARK after the first character of each marker."""
+        starts = self._whole_markers(text) | self._unfinished_markers(text)
+        cuts = [start + 1 for start in sorted(starts)]
+        return MARK.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+
+    def _whole_markers(self, text: str) -> set[int]:
+        starts = set()
+        for window_start in range(0, len(text), _WINDOW):
+            window_end = window_start + _WINDOW + self._longest_marker
+            for match in self._marker_start.finditer(text, window_start, window_end):
+                starts.add(match.start())
+        return starts
+
+    def _unfinished_markers(self, text: str) -> set[int]:
+        """Finds a marker's beginning at the end of the text, which the next text could complete."""
+        starts = set()
+        # A template may trim the text's final whitespace.
         for end in {len(text), len(text.rstrip())}:
-            starts.update(
-                at
-                for at in range(max(0, end - self._longest), end)
-                if text[at:end] in self._beginnings
-            )
-        cuts = [0, *(start + 1 for start in sorted(starts)), len(text)]
-        return MARK.join(text[start:end] for start, end in pairwise(cuts))
+            for start in range(max(0, end - self._longest_marker), end):
+                if text[start:end] in self._prefixes:
+                    starts.add(start)
+        return starts
+
+
+def _any_of(strings: Collection[str]) -> str:
+    if not strings:
+        return "(?!)"  # This matches nowhere, whereas an empty pattern would match everywhere.
+    return "|".join(map(re.escape, strings))
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Tokenizer, *, eager: bool = False) -> None:
-        """`eager` copies the tokenizer now, since that stops all other threads for a while."""
+    """Tokenizes a text that may hold MARK."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._special = special_tokens(tokenizer)
-        if eager:
-            _ = self._ordinary
+        self._special_tokens = special_tokens(tokenizer)
+        self._plain_tokenizer: Tokenizer | None = None
+
+    def load_plain_tokenizer(self) -> Tokenizer:
+        """Returns a tokenizer that sees no special tokens. Making it holds the GIL for long."""
+        if self._plain_tokenizer is None:
+            # This must be a copy, because other threads use the original.
+            copied = Tokenizer.from_str(self._tokenizer.to_str())
+            copied.encode_special_tokens = True
+            self._plain_tokenizer = copied
+        return self._plain_tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        ids: list[int] = _encode(self._tokenizer, text.replace(MARK, ""), add_special_tokens).ids
+        unmarked = _encode(self._tokenizer, text.replace(MARK, ""), add_special_tokens)
         if MARK not in text:
-            return ids
-        marked = _encode(self._tokenizer, text.replace(MARK, _STAND_IN), add_special_tokens)
-        tokens = list(zip(marked.ids, marked.offsets, strict=True))
-        if [token for token, _ in tokens if token in self._special] == [
-            each for each in ids if each in self._special
-        ]:
-            return ids  # the marks were a needless precaution
+            return list(unmarked.ids)
+        marked = _encode(self._tokenizer, text.replace(MARK, _VALID_MARK), add_special_tokens)
+        if self._special_ids(marked) == self._special_ids(unmarked):
+            return list(unmarked.ids)  # No marked text would have become a special token.
 
-        # Special tokens split the text into stretches that are encoded apart, so each can be replaced alone.
-        ids, stretch, start = [], list[int](), 0
-        for token, (first, last) in tokens:
-            if token in self._special:
-                ids += [*self._respelled(text[start:first], stretch), token]
-                stretch, start = [], last
+        # The tokenizer encodes the spans between special tokens apart from each other, so each span
+        # that holds a mark can be encoded again by itself.
+        ids: list[int] = []
+        span_ids: list[int] = []
+        span_start = 0
+        for token, (token_start, token_end) in zip(marked.ids, marked.offsets, strict=True):
+            if token in self._special_tokens:
+                ids += self._unmarked_span(text[span_start:token_start], span_ids)
+                ids.append(token)
+                span_ids = []
+                span_start = token_end
             else:
-                stretch.append(token)
-        return ids + self._respelled(text[start:], stretch)
+                span_ids.append(token)
+        return ids + self._unmarked_span(text[span_start:], span_ids)
 
-    def _respelled(self, text: str, ids: list[int]) -> list[int]:
-        return _encode(self._ordinary, text.replace(MARK, ""), False).ids if MARK in text else ids
+    def _special_ids(self, encoding: Encoding) -> list[int]:
+        return [token for token in encoding.ids if token in self._special_tokens]
 
-    @cached_property
-    def _ordinary(self) -> Tokenizer:
-        """A copy that sees no special tokens; the original is shared, so its switch stays as it is."""
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def _unmarked_span(self, span: str, span_ids: list[int]) -> list[int]:
+        if MARK not in span:
+            return span_ids
+        tokenizer = self.load_plain_tokenizer()
+        return list(_encode(tokenizer, span.replace(MARK, ""), add_special_tokens=False).ids)
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
-    """Only the batch form lets other threads run."""
+    """Unlike `encode`, `encode_batch` releases the GIL."""
     return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]

@@ -24,11 +24,18 @@ from lorgnette.inputs.embeddings import check_adapter
 from lorgnette.inputs.grammar_compiler import GrammarCompiler
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.params import check_params, default_params, fit_context, tokenize_bad_words
+from lorgnette.inputs.policy import TRUSTED, UNTRUSTED
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.inputs.sizes import CharacterBudget
 from lorgnette.inputs.templates import Message
 from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
+
+_LONGEST_LORA_STRING = 4096  # as long as a path can be
+# The engine indexes a draft between two steps. A draft changes only the speed, so a longer one,
+# such as the text layer of a crowded page, is cut rather than refused.
+_LONGEST_DRAFT = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,12 @@ class CheckedRequest:
 
     @property
     def image_tokens(self) -> int:
-        return sum(len(plan.tokens) for _, plan, _ in self.prompt.images)
+        return sum(len(image.plan.tokens) for image in self.prompt.images)
 
     def check_embeddings(self, vision_digest: bytes) -> None:
         """Refuses image embeddings that were made with other weights than the loaded adapter's."""
-        for _, _, source in self.prompt.images:
-            check_adapter(source, vision_digest)
+        for image in self.prompt.images:
+            check_adapter(image.source, vision_digest)
 
     def build(self, request_id: str) -> Request:
         """Decodes the images and cuts their tiles, which takes time and memory."""
@@ -82,13 +89,16 @@ class Frontend:
     """A model as far as it is known without its weights. Many threads may share one."""
 
     def __init__(self, args: EngineArgs, *, untrusted: bool = False) -> None:
-        """`untrusted` callers are strangers, who may not read this machine's files or network."""
+        """`untrusted` callers are strangers. `policy.py` says what they may not do."""
         show_notices()
         self.args = args
         self.limits = Limits.of(args.limits)
         self.family = open_family(args)
-        self.reader = PromptReader(self.family, args, remote=untrusted)
-        self._trusting_reader = PromptReader(self.family, args) if untrusted else self.reader
+        self._trusting_reader = PromptReader(self.family, args, TRUSTED)
+        self.reader = self._trusting_reader
+        if untrusted:
+            self.reader = PromptReader(self.family, args, UNTRUSTED)
+            self.reader.warm_up()
         self.chooser = AdapterChooser(self.family, args)
         self.defaults = default_params(self.family, args)
         self.configured_max_tokens = default_params(self.family, args, max_tokens=None).max_tokens
@@ -130,13 +140,16 @@ class Frontend:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> ChatOptions:
+        # Both are copied here. Their content is counted later, with each conversation's.
+        budget = CharacterBudget(self.reader.max_characters)
+        budget.require_room_for(variables)
         variables = checks.mapping("chat_template_kwargs", variables)
         if tools:
             if "tools" not in self.reader.tokenizer.template(template):
                 raise InputError(
                     "The chat template has no place for tools. Describe them in a message instead."
                 )
-            variables["tools"] = checks.items("tools", tools)
+            variables["tools"] = budget.items("tools", tools)
         return ChatOptions(
             template, content_format, add_generation_prompt, continue_final_message, variables
         )
@@ -164,7 +177,7 @@ class Frontend:
             adapters=self.chooser.choose(request.lora, has_images=bool(prompt.images)),
             grammar=shared.grammar,
             bad_words_token_ids=shared.bad_words_token_ids,
-            draft=request.draft,
+            draft=request.draft[:_LONGEST_DRAFT],
             is_looping=request.is_looping,
             reader=self.reader,
         )
@@ -182,8 +195,14 @@ def numbered_errors(index: int, count: int) -> Iterator[None]:
 
 
 def checked_lora(lora: object) -> LoRARequest | None:
-    if lora is not None and not isinstance(lora, LoRARequest):
+    if lora is None:
+        return None
+    if not isinstance(lora, LoRARequest):
         raise InputError(f"lora_request must be a LoRARequest or None, got {checks.show(lora)}.")
+    for name in ("lora_name", "lora_path", "base_model_name"):
+        value = getattr(lora, name)
+        if isinstance(value, str):
+            checks.text(name, value, _LONGEST_LORA_STRING)
     return lora
 
 

@@ -1,4 +1,7 @@
-"""Chat templates, in the Jinja dialect of transformers. They come with a download, so they run in a sandbox."""
+"""Chat templates, in the Jinja dialect of transformers.
+
+A template comes with a downloaded model, so it runs in a sandbox.
+"""
 
 import json
 import math
@@ -6,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,25 +18,41 @@ from jinja2.nodes import CallBlock
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.inputs.sizes import CharacterBudget
 
 Message = Mapping[str, Any]
 
-_END = "\udfff"  # a lone surrogate, which valid text never holds
+_LONGEST_TEMPLATE = 1 << 20
+_END_MARK = "\udfff"  # This is a lone surrogate, which valid text never holds.
+_ADDRESS_OR_SURROGATE = re.compile(r" at 0x[0-9a-fA-F]+|[\ud800-\udfff]")
+_LONGEST_SEARCHED_ERROR = 1000
+_LONGEST_SHOWN_ERROR = 200
 
 
-class Allowance:
-    """Counts one prompt's characters, so that a text far beyond any context is refused before it costs much."""
-
-    def __init__(self, most: float = math.inf) -> None:
-        self._most = self._left = most
-
-    def spend(self, characters: int) -> None:
-        self._left -= characters
-        if self._left < 0:
-            raise InputError(
-                f"The prompt has over {self._most:,} characters, far more than fit in max_model_len. Shorten it."
-            )
+def read_template(template: object) -> str | None:
+    """Takes the value of `chat_template`, which is a template or the path of one."""
+    if template is None:
+        return None
+    if isinstance(template, Path):
+        template = str(template)
+    text = checks.text("chat_template", template, _LONGEST_TEMPLATE)
+    if "{" in text:
+        return text
+    try:
+        with Path(text).open(encoding="utf-8") as file:
+            content = file.read(_LONGEST_TEMPLATE + 1)
+    except (OSError, ValueError):
+        raise InputError(
+            f"chat_template is neither Jinja nor a readable file: {checks.show(text)}."
+        ) from None
+    if len(content) > _LONGEST_TEMPLATE:
+        raise InputError(
+            f"chat_template names a file of over {_LONGEST_TEMPLATE:,} characters. "
+            "Name the template's own file."
+        )
+    return content
 
 
 def render(
@@ -40,52 +60,60 @@ def render(
     messages: Sequence[Message],
     variables: Mapping[str, Any],
     *,
-    open_end: bool = False,
-    longest: float = math.inf,
+    continue_final_message: bool = False,
+    max_characters: float = math.inf,
 ) -> str:
-    """With `open_end`, the text stops where the last message's does, for the model to carry on."""
-    if open_end:
-        if variables.get("add_generation_prompt"):
-            raise InputError("continue_final_message needs add_generation_prompt=False.")
-        messages = [*messages[:-1], _with_suffix(messages[-1], _END + " ")]
-    pieces, allowance = [], Allowance(longest)
-    try:
-        for piece in _compiled(template).generate(
-            {"tools": None, "documents": None, **variables, "messages": messages}
-        ):
-            allowance.spend(len(piece))  # a template may repeat a variable for each message
-            pieces.append(piece)
-    except InputError:
-        raise
-    except Exception as error:  # a template can raise whatever Python can
-        words = re.sub(r" at 0x[0-9a-fA-F]+|[\ud800-\udfff]", "", str(error)[:1000])
-        raise InputError(f"The chat template failed: {words[:200]}") from error
-    text = "".join(pieces)
-    if not open_end:
-        return text
-    head, found, rest = text.rpartition(_END)
-    if not found:
+    """With `continue_final_message`, the text stops where that of the last message does."""
+    if not continue_final_message:
+        return _run(template, messages, variables, max_characters)
+    if variables.get("add_generation_prompt"):
+        raise InputError("continue_final_message needs add_generation_prompt=False.")
+
+    # The mark shows where the message ends. The space after it shows whether the template trims.
+    marked_message = _with_suffix(messages[-1], _END_MARK + " ")
+    text = _run(template, [*messages[:-1], marked_message], variables, max_characters)
+    before_mark, mark, after_mark = text.rpartition(_END_MARK)
+    if not mark:
         raise InputError(
             "continue_final_message is set, but the chat template leaves the last message out."
         )
-    head = re.sub(_END + " ?", "", head)  # a template may write the message twice
-    return (
-        head if rest.startswith(" ") else head.rstrip()
-    )  # a template that dropped our space trims
+    # The template may have written the message more than once.
+    before_mark = re.sub(_END_MARK + " ?", "", before_mark)
+    if after_mark.startswith(" "):
+        return before_mark
+    return before_mark.rstrip()
 
 
-def understands(
-    template: str, variables: Mapping[str, Any], *, parts: bool, longest: float = math.inf
+def writes_content(
+    template: str, variables: Mapping[str, Any], *, as_parts: bool, max_characters: float = math.inf
 ) -> bool:
-    """Whether the template writes out content that is given as a list of parts, or else as a string."""
-    probe = "one\ntwo"  # a template that merely prints the list would spell the newline out
-    content = [{"type": "text", "text": probe}] if parts else probe
+    """Whether the template writes out content that is a list of parts, or else a string."""
+    probe = "one\ntwo"  # A template that merely prints the list would write the newline as \n.
+    content = [{"type": "text", "text": probe}] if as_parts else probe
+    message = {"role": "user", "content": content}
     try:
-        return probe in render(
-            template, [{"role": "user", "content": content}], variables, longest=longest
-        )
+        return probe in _run(template, [message], variables, max_characters)
     except InputError:
         return False
+
+
+def _run(
+    template: str, messages: Sequence[Message], variables: Mapping[str, Any], max_characters: float
+) -> str:
+    context = {"tools": None, "documents": None, **variables, "messages": messages}
+    # The output can be far longer than the input, if the template repeats a variable.
+    budget = CharacterBudget(max_characters)
+    pieces = []
+    try:
+        for piece in _compile(template).generate(context):
+            budget.spend(len(piece))
+            pieces.append(piece)
+    except InputError:
+        raise
+    except Exception as error:  # A template can raise whatever Python can.
+        cause = _ADDRESS_OR_SURROGATE.sub("", str(error)[:_LONGEST_SEARCHED_ERROR])
+        raise InputError(f"The chat template failed: {cause[:_LONGEST_SHOWN_ERROR]}") from error
+    return "".join(pieces)
 
 
 def _with_suffix(message: Message, suffix: str) -> Message:
@@ -94,13 +122,22 @@ def _with_suffix(message: Message, suffix: str) -> Message:
         return {**message, "content": content + suffix}
     if not content or "text" not in content[-1]:
         raise InputError("continue_final_message needs a last message that ends with text.")
-    return {
-        **message,
-        "content": [*content[:-1], {**content[-1], "text": content[-1]["text"] + suffix}],
-    }
+    last_part = {**content[-1], "text": content[-1]["text"] + suffix}
+    return {**message, "content": [*content[:-1], last_part]}
 
 
-class _Generation(Extension):
+@lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    jinja.filters["tojson"] = _to_json
+    jinja.globals["raise_exception"] = _raise_exception
+    jinja.globals["strftime_now"] = _strftime_now
+    return jinja.from_string(template)
+
+
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for trainers, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -114,19 +151,14 @@ class _Generation(Extension):
         return caller()
 
 
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Replaces Jinja's own filter, which escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-@lru_cache(maxsize=16)
-def _compiled(template: str) -> jinja2.Template:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
-    # Jinja's own tojson escapes for HTML.
-    jinja.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
-        value, ensure_ascii=ensure_ascii, **options
-    )
-    jinja.globals["raise_exception"] = _raise_exception
-    jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return jinja.from_string(template)
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)

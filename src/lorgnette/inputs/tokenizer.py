@@ -8,10 +8,28 @@ from lorgnette.checkpoints.checkpoint import Checkpoint, read_json
 from lorgnette.core.errors import InputError
 from lorgnette.inputs.templates import Message, render
 
-_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-# A byte-level vocabulary spells printable bytes as themselves, and the others, in order, from U+0100.
-_HIDDEN = [*range(33), *range(127, 161), 173]
-_BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
+_REPLACEMENT_CHARACTER = "\ufffd"  # A token that holds part of a character decodes to this.
+_SENTENCEPIECE_SPACE = "\u2581"
+_SENTENCEPIECE_BYTE = re.compile(r"<0x(..)>")
+_UNSUPPORTED_TEMPLATE_OPTIONS = (
+    "return_dict",
+    "return_tensors",
+    "padding",
+    "truncation",
+    "return_assistant_tokens_mask",
+)
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100."""
+    unprintable = [*range(33), *range(127, 161), 173]
+    alphabet = {chr(byte): byte for byte in range(256) if byte not in unprintable}
+    for index, byte in enumerate(unprintable):
+        alphabet[chr(0x100 + index)] = byte
+    return alphabet
+
+
+_BYTES_BY_CHARACTER = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -19,25 +37,15 @@ class Tokenizer:
         self._backend = checkpoint.tokenizer
         self.name_or_path = checkpoint.name
         self.chat_template = chat_template
-        config = (
-            read_json(checkpoint.tokenizer_folder / "special_tokens_map.json")
-            | checkpoint.tokenizer_config
-        )
-        named = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in config.items()
-        }
-        self.special_tokens_map: dict[str, str] = {
-            name: token
-            for name, token in named.items()
-            if name.endswith("_token") and isinstance(token, str)
-        }
-        tokens = [self.special_tokens_map.get(role) for role in _ROLES]
-        self.bos_token, self.eos_token, self.pad_token, self.unk_token = tokens
-        ids: list[int | None] = [
-            None if token is None else self._backend.token_to_id(token) for token in tokens
-        ]
-        self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = ids
+        self.special_tokens_map = _read_special_tokens_map(checkpoint)
+        self.bos_token = self.special_tokens_map.get("bos_token")
+        self.eos_token = self.special_tokens_map.get("eos_token")
+        self.pad_token = self.special_tokens_map.get("pad_token")
+        self.unk_token = self.special_tokens_map.get("unk_token")
+        self.bos_token_id = self._id_of(self.bos_token)
+        self.eos_token_id = self._id_of(self.eos_token)
+        self.pad_token_id = self._id_of(self.pad_token)
+        self.unk_token_id = self._id_of(self.unk_token)
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
@@ -49,21 +57,26 @@ class Tokenizer:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = (
-            [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
-        )
+        if isinstance(token_ids, Iterable):
+            ids = [int(token) for token in token_ids]
+        else:
+            ids = [token_ids]
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Exact also for a token that holds part of a character."""
-        text, piece = self.decode(token_id), self._backend.id_to_token(token_id) or ""
-        if "\ufffd" in text and (byte := re.fullmatch(r"<0x(..)>", piece)):
-            return bytes.fromhex(byte[1])
-        if "\ufffd" in text and _BYTES.keys() >= set(piece):
-            return bytes(map(_BYTES.__getitem__, piece))
-        return (
-            " " + text if piece.startswith("\u2581") and not text.startswith(" ") else text
-        ).encode()
+        """Returns a token's exact bytes, even if they are only part of a character."""
+        text = self.decode(token_id)
+        piece = self._backend.id_to_token(token_id) or ""
+        if _REPLACEMENT_CHARACTER in text:
+            byte_token = _SENTENCEPIECE_BYTE.fullmatch(piece)
+            if byte_token:
+                return bytes.fromhex(byte_token[1])
+            if all(character in _BYTES_BY_CHARACTER for character in piece):
+                return bytes(_BYTES_BY_CHARACTER[character] for character in piece)
+        # SentencePiece's decoder drops the space at the start of a text.
+        if piece.startswith(_SENTENCEPIECE_SPACE) and not text.startswith(" "):
+            text = " " + text
+        return text.encode()
 
     def batch_decode(
         self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
@@ -73,7 +86,7 @@ class Tokenizer:
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if not isinstance(tokens, str):
             return [self.convert_tokens_to_ids(token) for token in tokens]
-        token_id = self._backend.token_to_id(tokens)
+        token_id = self._id_of(tokens)
         return self.unk_token_id if token_id is None else token_id
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
@@ -91,29 +104,27 @@ class Tokenizer:
         tokenize: bool = True,
         **variables: Any,
     ) -> Any:
-        """The text, or a list of ids, for one conversation; a list of those for several."""
-        for name in (
-            "return_dict",
-            "return_tensors",
-            "padding",
-            "truncation",
-            "return_assistant_tokens_mask",
-        ):
+        """Returns the text or the ids of one conversation, or a list of those for several."""
+        for name in _UNSUPPORTED_TEMPLATE_OPTIONS:
             if variables.pop(name, None):
                 raise InputError(
                     f"apply_chat_template does not support {name}. It gives text or a list of ids."
                 )
         template = self.template(chat_template)
-        variables = (
-            self.special_tokens_map | variables | {"add_generation_prompt": add_generation_prompt}
-        )
+        variables = self.special_tokens_map | variables
+        variables["add_generation_prompt"] = add_generation_prompt
 
         def apply(messages: Sequence[Message]) -> str | list[int]:
-            text = render(template, messages, variables, open_end=continue_final_message)
-            return self.encode(text, add_special_tokens=False) if tokenize else text
+            text = render(
+                template, messages, variables, continue_final_message=continue_final_message
+            )
+            if tokenize:
+                return self.encode(text, add_special_tokens=False)
+            return text
 
-        several = bool(conversation) and isinstance(conversation[0], list | tuple)
-        return [apply(messages) for messages in conversation] if several else apply(conversation)
+        if conversation and isinstance(conversation[0], list | tuple):
+            return [apply(messages) for messages in conversation]
+        return apply(conversation)
 
     def template(self, override: str | None = None) -> str:
         template = override or self.chat_template
@@ -122,3 +133,20 @@ class Tokenizer:
                 f"{self.name_or_path} has no chat template. Pass chat_template=, or call generate."
             )
         return template
+
+    def _id_of(self, token: str | None) -> int | None:
+        if token is None:
+            return None
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+
+def _read_special_tokens_map(checkpoint: Checkpoint) -> dict[str, str]:
+    config = read_json(checkpoint.tokenizer_folder / "special_tokens_map.json")
+    tokens = {}
+    for name, token in (config | checkpoint.tokenizer_config).items():
+        # A token is stored as its text, or as a dict of its text and its settings.
+        text = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens

@@ -5,14 +5,15 @@ import io
 
 from PIL.Image import Image
 
-from lorgnette.inputs.media.fetch import Fetcher, MediaRules, RequestScope
+from lorgnette.inputs.media.fetch import Fetcher, MediaRules
 from lorgnette.inputs.media.images import open_image
+from lorgnette.inputs.media.scope import RequestScope
 
 __all__ = ["encode_image_base64", "fetch_image"]
 
 
 def fetch_image(image_url: str) -> Image:
-    """The RGB picture at a data:, http(s): or file: URL, or a path."""
+    """Returns the RGB picture at a data:, http(s): or file: URL, or at a path."""
     with RequestScope() as scope:
         return open_image(Fetcher(MediaRules(), scope).locate(image_url))
 

@@ -15,7 +15,8 @@ from lorgnette.documents.sources import file_types, tiff
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.selection import Selection
 from lorgnette.documents.sources.stamp import FileStamp
-from lorgnette.inputs.media.images import UnknownFormatError, check_format
+from lorgnette.inputs.media.formats import UnknownFormatError
+from lorgnette.inputs.media.images import check_format
 
 FileType = Literal["pdf", "tiff", "image"]
 

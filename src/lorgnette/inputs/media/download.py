@@ -1,203 +1,163 @@
-"""Downloads that reach only checked addresses, and end at their deadline or with their request."""
+"""Downloads of images, in which each redirect is checked like the URL itself."""
 
-import http.client
-import socket
 import ssl
-import threading
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urljoin, urlsplit, urlunsplit
+from typing import NamedTuple
+from urllib.parse import quote, urljoin, urlsplit
+
+import httpcore
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.inputs.media.hosts import Hosts, host_name
+from lorgnette.inputs.media.hosts import AllowedHosts, normalized_host
+from lorgnette.inputs.media.network import Deadline, PinnedBackend, look_up
+from lorgnette.inputs.media.proxies import proxy_for
 from lorgnette.inputs.media.scope import RequestScope
-from lorgnette.system.concurrency import start_thread
+from lorgnette.inputs.policy import CallerPolicy
 
-_REDIRECTS = (301, 302, 303, 307, 308)
-_tls = cache(ssl.create_default_context)
+_OK = 200
+_REDIRECT_STATUSES = (301, 302, 303, 307, 308)
+_HEADERS = [("User-Agent", "lorgnette"), ("Accept-Encoding", "identity"), ("Connection", "close")]
+_UNESCAPED_IN_TARGET = "%/:=&?~+!$,;'@()*[]"
+_LONGEST_CAUSE = 80
+_LONGEST_CERTIFICATE_CAUSE = 60
+
+
+class _Destination(NamedTuple):
+    host: str  # as the resolver takes it
+    authority: str  # as the Host header gives it
+    url: httpcore.URL
 
 
 class Downloader:
-    """Downloads for one request, one at a time, into its scope."""
+    """Downloads the images of one request into its scope, one at a time."""
 
-    def __init__(self, hosts: Hosts, limits: Limits, scope: RequestScope) -> None:
-        self._hosts, self._limits, self._scope = hosts, limits, scope
+    def __init__(
+        self, hosts: AllowedHosts, limits: Limits, policy: CallerPolicy, scope: RequestScope
+    ) -> None:
+        self._hosts = hosts
+        self._limits = limits
+        self._policy = policy
+        self._scope = scope
         self._bytes_left = limits.download_bytes
-        self._deadline = 0.0
 
     def download(self, url: str) -> Path:
-        self._deadline = time.monotonic() + self._limits.download_seconds
-        shown = checks.show(url.partition("?")[0])  # a signed URL's query is a secret
+        seconds = self._limits.download_seconds
+        deadline = Deadline(seconds, self._scope)
         try:
-            return self._follow(url)
-        except (OSError, http.client.HTTPException) as error:
+            return self._follow_redirects(url, deadline)
+        except (OSError, httpcore.ProtocolError, httpcore.ProxyError) as error:
             self._scope.check()
-            if time.monotonic() >= self._deadline:
+            # The query is left out, because that of a signed URL is a secret.
+            shown = checks.show(url.partition("?")[0])
+            if deadline.has_passed:
                 raise InputError(
-                    f"Downloading {shown} took over {self._limits.download_seconds:g} s (limits.download_seconds). "
+                    f"Downloading {shown} took over {seconds:g} s (limits.download_seconds). "
                     "Fetch it first and pass the image."
                 ) from None
             raise InputError(f"Cannot download {shown}: {_cause(error)}. Check the URL.") from None
 
-    def _follow(self, url: str) -> Path:
+    def _follow_redirects(self, url: str, deadline: Deadline) -> Path:
         for _ in range(self._limits.redirects + 1):
-            with ExitStack() as stack:
-                response = stack.enter_context(self._open(url, stack))
-                if response.status == 200:
+            with self._get(_parse_url(url), deadline) as response:
+                if response.status == _OK:
                     return self._save(response)
-                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                location = _header(response, b"location")
+                if response.status not in _REDIRECT_STATUSES or location is None:
                     raise OSError(f"the server answered {response.status}")
-                url = urljoin(url, response.headers["Location"])
+                url = urljoin(url, location)
         raise OSError(f"it redirects more than {self._limits.redirects} times (limits.redirects)")
 
-    def _open(self, url: str, stack: ExitStack) -> http.client.HTTPResponse:
-        parts = urlsplit(url)
-        host = host_name(parts.hostname or "")
-        # Parsers disagree on where a user name ends, which is how allow-lists get bypassed.
-        if parts.scheme not in ("http", "https") or not host or "@" in parts.netloc:
-            raise InputError(
-                "An image's URL, and each redirect, must be http(s), with a host and no user name."
-            )
-        netloc = (f"[{host}]" if ":" in host else host) + (
-            "" if parts.port is None else f":{parts.port}"
+    @contextmanager
+    def _get(self, destination: _Destination, deadline: Deadline) -> Iterator[httpcore.Response]:
+        """Sends one request on a connection of its own. httpcore never follows a redirect."""
+        checked_addresses = None
+        proxy = None
+        if not self._hosts.allows_any_address(destination.host):
+            # No proxy is used here, because it would look the host up again.
+            checked_addresses = look_up(destination.host, deadline)
+            self._hosts.check(destination.host, checked_addresses)
+        elif self._policy.may_use_proxy:
+            proxy = proxy_for(destination.url.scheme.decode(), destination.authority)
+
+        pool = httpcore.ConnectionPool(
+            network_backend=PinnedBackend(checked_addresses, deadline),
+            proxy=proxy,
+            # The backend has its own context. This empty one keeps httpcore from loading another.
+            ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         )
-        url = quote(
-            urlunsplit((parts.scheme, netloc, parts.path, parts.query, "")),
-            safe="%/:=&?~+!$,;'@()*[]",
-        )
-        checked: list[str] = []
-        if not self._hosts.trusts(host):
-            self._hosts.check(host, checked := self._look_up(host))
+        headers = [("Host", destination.authority), *_HEADERS]
+        with pool, pool.stream("GET", destination.url, headers=headers) as response:
+            yield response
 
-        def dial(peer: tuple[str, int], *_: object) -> socket.socket:
-            # A second look-up could give another answer than the one that was checked.
-            return self._dial(checked or self._look_up(peer[0]), peer[1], stack)
-
-        # Without the stock handlers for errors and redirects, each hop comes back here to be checked.
-        opener = urllib.request.OpenerDirector()
-        opener.add_handler(_Handler(dial))
-        if not checked and not self._hosts.remote:
-            opener.add_handler(urllib.request.ProxyHandler())
-        request = urllib.request.Request(url, headers={"User-Agent": "lorgnette"})
-        response: http.client.HTTPResponse = opener.open(request)
-        return response
-
-    def _look_up(self, host: str) -> list[str]:
-        """In a thread, since the system's resolver has no timeout and cannot be interrupted."""
-        found = start_thread(_resolve, host)
-        done = threading.Event()
-        found.add_done_callback(lambda _: done.set())
-        with self._scope.on_cancel(done.set):
-            done.wait(self._seconds_left())
-        if not (addresses := found.result(0)):
-            raise OSError("its host has no address")
-        return addresses
-
-    def _dial(self, addresses: list[str], port: int, stack: ExitStack) -> socket.socket:
-        for index, address in enumerate(addresses[:-1]):
-            with suppress(OSError), ExitStack() as attempt:
-                connected = self._socket(address, port, len(addresses) - index, attempt)
-                stack.push(attempt.pop_all())
-                return connected
-        return self._socket(addresses[-1], port, 1, stack)
-
-    def _socket(self, address: str, port: int, shares: int, stack: ExitStack) -> socket.socket:
-        """Shut at the deadline, since a timeout for each read would let a trickle last for ever."""
-        sock = stack.enter_context(
-            socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        )
-        twin = stack.enter_context(sock.dup())  # TLS takes the first one's descriptor away
-
-        def shut() -> None:
-            with suppress(OSError):
-                twin.shutdown(socket.SHUT_RDWR)
-
-        stack.enter_context(self._scope.on_cancel(shut))
-        timer = threading.Timer(self._seconds_left(), shut)
-        timer.daemon = True
-        timer.start()
-        stack.callback(timer.join)
-        stack.callback(timer.cancel)
-        sock.settimeout(
-            self._seconds_left() / shares
-        )  # a dead address must leave time for the next
-        _connect(sock, address, port)
-        sock.settimeout(self._seconds_left())
-        return sock
-
-    def _save(self, response: http.client.HTTPResponse) -> Path:
-        self._check_room(response.length or 0)
+    def _save(self, response: httpcore.Response) -> Path:
+        self._check_room(_announced_size(response))
         with self._scope.new_file() as file:
-            while chunk := response.read1(1 << 16):
-                self._seconds_left()
-                self._check_room(len(chunk))
-                self._bytes_left -= len(chunk)
-                file.write(chunk)
-        self._seconds_left()  # a socket that was shut looks like the end of a body
-        if response.length:
-            raise OSError("the connection ended before the image did")
+            try:
+                for chunk in response.iter_stream():
+                    self._check_room(len(chunk))
+                    self._bytes_left -= len(chunk)
+                    file.write(chunk)
+            except httpcore.RemoteProtocolError:
+                raise OSError("the connection ended before the image did") from None
         return Path(file.name)
 
     def _check_room(self, size: int) -> None:
         if size > self._bytes_left:
-            most = self._limits.download_bytes
             raise InputError(
-                f"One request may download {most:,} bytes (limits.download_bytes). Pass smaller images."
+                f"One request may download {self._limits.download_bytes:,} bytes "
+                "(limits.download_bytes). Pass smaller images."
             )
 
-    def _seconds_left(self) -> float:
-        self._scope.check()
-        if (seconds := self._deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        return seconds
+
+def _parse_url(url: str) -> _Destination:
+    """httpcore is given the parts rather than the text, so it cannot read another host in it."""
+    parts = urlsplit(url)
+    host = normalized_host(parts.hostname or "")
+    # Parsers disagree on where a user name ends, which is how lists of hosts get bypassed.
+    if parts.scheme not in ("http", "https") or not host or "@" in parts.netloc:
+        raise InputError(
+            "An image's URL, and each redirect, must be http(s), with a host and no user name."
+        )
+    url_host = f"[{host}]" if ":" in host else host
+    authority = url_host
+    if parts.port is not None:
+        authority += f":{parts.port}"
+    target = parts.path or "/"
+    if parts.query:
+        target += f"?{parts.query}"
+    target = quote(target, safe=_UNESCAPED_IN_TARGET)
+    parsed = httpcore.URL(scheme=parts.scheme, host=url_host, port=parts.port, target=target)
+    return _Destination(host, authority, parsed)
 
 
-class _Handler(urllib.request.AbstractHTTPHandler):
-    """HTTP and HTTPS over the sockets that `dial` gives. TLS still verifies the URL's host name."""
-
-    def __init__(self, dial: Callable[..., socket.socket]) -> None:
-        super().__init__()
-        self._dial = dial
-
-    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        def connection(host: str, **_: Any) -> Any:
-            secure = request.type == "https"
-            made = (
-                http.client.HTTPSConnection(host, context=_tls())
-                if secure
-                else http.client.HTTPConnection(host)
-            )
-            vars(made)["_create_connection"] = self._dial
-            return made
-
-        return self.do_open(connection, request)
-
-    https_open = http_open
-    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+def _header(response: httpcore.Response, lowercase_name: bytes) -> str | None:
+    for name, value in response.headers:
+        if name.lower() == lowercase_name:
+            return value.decode("latin-1")
+    return None
 
 
-def _resolve(host: str) -> list[str]:
-    return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+def _announced_size(response: httpcore.Response) -> int:
+    """Returns the body's size in bytes, or 0 if the headers do not give it."""
+    if _header(response, b"transfer-encoding") is not None:
+        return 0  # It takes precedence over any Content-Length.
+    return int(_header(response, b"content-length") or 0)
 
 
-def _connect(sock: socket.socket, address: str, port: int) -> None:
-    sock.connect((address, port))
-
-
-def _cause(error: object) -> str:
-    """Repeats neither a path of ours nor what the peer sent."""
-    if isinstance(error, urllib.error.URLError):
-        error = error.reason
+def _cause(error: Exception) -> str:
+    """Says why a download failed, without repeating a path of ours or text from the peer."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({error.verify_message[:60]})"
-    if isinstance(error, http.client.HTTPException):
+        reason = error.verify_message[:_LONGEST_CERTIFICATE_CAUSE]
+        return f"its certificate is not trusted ({reason})"
+    if isinstance(error, httpcore.ProxyError):
+        status = str(error).partition(" ")[0]  # The proxy's own words follow it.
+        return f"the proxy answered {status}"
+    if isinstance(error, httpcore.ProtocolError):
         return "the answer is cut short or is not HTTP"
-    return str(getattr(error, "strerror", None) or error)[:80]
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror[:_LONGEST_CAUSE]
+    return str(error)[:_LONGEST_CAUSE]

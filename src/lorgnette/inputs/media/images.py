@@ -1,6 +1,5 @@
 """The one way from a file, an array or a PIL image to the RGB picture that a viewer would show."""
 
-import importlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,38 +8,30 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
+from lorgnette.inputs.media.colour import array_to_8_bits, is_deep_grey, to_rgb
+from lorgnette.inputs.media.formats import read_header
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 ImageSource: TypeAlias = "Image.Image | NDArray[Any] | Tensor | bytes | Path | BinaryIO"
 
-_STRIP = 1 << 22  # pixels in one call of a function that keeps other threads waiting
-# Pillow has many more decoders, some little tested and one that runs Ghostscript.
-FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "AVIF", "GIF", "BMP", "PPM")
+_BYTES_PER_PIXEL = 4  # Pillow stores RGB with a fourth byte.
+# How many copies of an image can exist at once while it is decoded and converted.
+_USUAL_COPIES = 3
+_MOST_COPIES = 6
+_FORMATS_WITH_MOST_COPIES = ("WEBP", "AVIF", "HEIF")
+_MOST_CHANNELS = 4
+_MOST_PIXEL_ASPECT = 8  # A larger one is taken for a damaged header.
 
-_HEIC_BRANDS = (
-    b"ftypheic",
-    b"ftypheix",
-    b"ftyphevc",
-    b"ftypheim",
-    b"ftypheis",
-    b"ftypmif1",
-    b"ftypmsf1",
-)
-_NOT_IMAGES = {
-    b"%pdf-": "This is a PDF, not an image. Read it with `lorgnette convert`, or render its pages first.",
-    b"<html": "This is an HTML page, not an image. Check the address that it came from.",
-    b"<!doctype html": "This is an HTML page, not an image. Check the address that it came from.",
-    b"<svg": "SVG is not supported. Render it to PNG first.",
-    b"%!ps": "EPS and PostScript are not supported. Render the file to PNG first.",
-}
-_UPRIGHT = {
+# These three describe the values of EXIF's orientation tag.
+_UPRIGHT = 1
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -49,14 +40,11 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = (5, 6, 7, 8)
 
 
 class UnreadableFileError(InputError):
-    """Its message names a path, which a remote caller must not see."""
-
-
-class UnknownFormatError(InputError):
-    """No decoder recognizes the file."""
+    """Its message names a path, which an untrusted caller must not see."""
 
 
 def open_image(source: ImageSource, *, max_pixels: int = Limits.image_pixels) -> Image.Image:
@@ -65,18 +53,15 @@ def open_image(source: ImageSource, *, max_pixels: int = Limits.image_pixels) ->
     A caller's own PIL image is never changed, and is returned itself if it needs no change.
     """
     with _opened(source, max_pixels) as image:
-        pages = _pages(image)
-        if pages > 1:
-            raise InputError(
-                f"This TIFF has {pages} pages, but an image slot takes one. "
-                "Read it with `lorgnette convert`, or pass a .copy() of each page."
-            )
+        _check_single_page(image)
         _check_size(image.size, max_pixels)
         picture = _as_viewed(image, max_pixels)
-        if picture is image and image is not source:
-            picture = image.copy()  # a plain picture, tied to no file
-        if picture is not source:
-            picture.info = {}  # so that a second pass turns and stretches nothing
+        if picture is source:
+            return picture
+        if picture is image:
+            picture = image.copy()  # A copy is not tied to the file, which is about to be closed.
+        # Without its metadata, the picture is not rotated or stretched again if it comes back here.
+        picture.info = {}
         return picture
 
 
@@ -87,216 +72,167 @@ def check_format(source: ImageSource) -> None:
 
 
 def decoding_bytes(source: ImageSource, *, max_pixels: int = Limits.image_pixels) -> int:
-    """The most memory that `open_image` takes, judged by the header: Pillow's 4 bytes a pixel, for each copy."""
+    """Returns the most memory that `open_image` takes, judged by the header."""
     with _opened(source, max_pixels) as image:
         _check_size(image.size, max_pixels)
-        copies = (
-            6
-            if image.mode.startswith(("I", "F")) or image.format in ("WEBP", "AVIF", "HEIF")
-            else 3
-        )
+        copies = _USUAL_COPIES
+        if is_deep_grey(image) or image.format in _FORMATS_WITH_MOST_COPIES:
+            copies = _MOST_COPIES
+        # The last copy is larger than the others if it is stretched to square pixels.
         aspect = _pixel_aspect(image)
-        return round(image.width * image.height * 4 * (copies - 1 + max(aspect, 1 / aspect)))
+        stretch = max(aspect, 1 / aspect)
+        return round(image.width * image.height * _BYTES_PER_PIXEL * (copies - 1 + stretch))
 
 
 @contextmanager
 def _opened(source: ImageSource, max_pixels: int) -> Iterator[Image.Image]:
-    """Yields the undecoded image, and words whatever goes wrong while it is in use."""
+    """Yields the undecoded image. Whatever goes wrong while it is in use becomes an InputError."""
     _raise_pillows_limit(max_pixels)
     try:
         if isinstance(source, Image.Image):
             yield source
-        elif isinstance(source, bytes | Path):
-            with _file(source) as file:
-                yield _identify(file)
-        elif isinstance(source, io.BufferedReader):  # Its opener closes it.
+        elif isinstance(source, bytes):
+            yield read_header(io.BytesIO(source))
+        elif isinstance(source, Path):
+            with _open_file(source) as file:
+                yield read_header(file)
+        elif isinstance(source, io.BufferedReader):
+            # The caller opened this file, so the caller closes it.
             source.seek(0)
-            yield _identify(source)
+            yield read_header(source)
         else:
             yield _from_array(source, max_pixels)
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise InputError(
-            f"The image is far above the limit of {max_pixels:,} pixels (limits.image_pixels). Scale it down."
+            f"The image is far above the limit of {max_pixels:,} pixels (limits.image_pixels). "
+            "Scale it down."
         ) from None
-    except Exception as error:  # decoders raise all sorts, and their words may hold addresses
+    except Exception as error:
+        # Decoders raise errors of every type, and their messages may hold memory addresses.
         raise InputError(
             "The image is truncated, damaged or already closed. Save or open it again."
         ) from error
 
 
 def _raise_pillows_limit(pixels: int) -> None:
-    """It is process-wide and may be lower than ours, which we check ourselves."""
+    """Pillow's limit holds for the whole process, and must not refuse what ours allows."""
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, pixels)
 
 
-_raise_pillows_limit(Limits.image_pixels)  # for the images that callers open themselves
+# Callers may open a large image themselves before they pass it.
+_raise_pillows_limit(Limits.image_pixels)
 
 
-def _file(source: bytes | Path) -> BinaryIO:
-    if isinstance(source, bytes):
-        return io.BytesIO(source)
+def _open_file(path: Path) -> BinaryIO:
+    shown = checks.show(str(path))
     try:
-        if source.exists() and not source.is_file():
-            raise UnreadableFileError(
-                f"{checks.show(str(source))} is not a regular file. Name an image file."
-            )
-        return source.open("rb")
+        if path.exists() and not path.is_file():
+            raise UnreadableFileError(f"{shown} is not a regular file. Name an image file.")
+        return path.open("rb")
     except OSError as error:
-        raise UnreadableFileError(
-            f"Cannot read {checks.show(str(source))}: {error.strerror}."
-        ) from None
-
-
-def _identify(file: BinaryIO) -> Image.Image:
-    head = file.read(1024)
-    if not head:
-        raise InputError("The image is empty: it has 0 bytes.")
-    Image.init()
-    with suppress(UnidentifiedImageError):
-        return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
-    if head[4:12] in _HEIC_BRANDS:
-        try:
-            importlib.import_module("pillow_heif").register_heif_opener()
-        except ImportError:
-            raise InputError(
-                "HEIC needs a decoder. Run `pip install pillow-heif`, or save it as JPEG."
-            ) from None
-        return Image.open(file, formats=["HEIF"])
-    for sign, message in _NOT_IMAGES.items():
-        if sign in head.lower():
-            raise InputError(message)
-    raise UnknownFormatError(
-        f"The image is damaged or in an unsupported format. Save it as one of {', '.join(FORMATS)}."
-    )
+        raise UnreadableFileError(f"Cannot read {shown}: {error.strerror}.") from None
 
 
 def _from_array(source: Any, max_pixels: int) -> Image.Image:
-    """Each library's own convention holds, since a shape such as (3, 500, 3) cannot tell the two apart."""
+    """The library decides where the channels are, since a shape such as (3, 500, 3) cannot."""
     if isinstance(source, np.ndarray):
-        array, form = source, "A numpy image must be (height, width, channels)"
-    elif type(source).__module__.startswith("torch"):
-        tensor, form = source.detach().cpu(), "A torch image must be (channels, height, width)"
-        array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        array = np.moveaxis(array, 0, -1) if array.ndim == 3 else array
+        array = source
+        convention = "A numpy image must be (height, width, channels)"
+    elif type(source).__module__.startswith("torch"):  # This spares importing torch.
+        array = _tensor_to_array(source)
+        convention = "A torch image must be (channels, height, width)"
     else:
         raise InputError(
-            f"An image must be a PIL image, an array, bytes, a path or a URL, got {checks.show(source)}."
+            "An image must be a PIL image, an array, bytes, a path or a URL, "
+            f"got {checks.show(source)}."
         )
-    if array.ndim not in (2, 3) or (array.ndim == 3 and not 1 <= array.shape[2] <= 4):
+    has_channels = array.ndim == 3 and 1 <= array.shape[2] <= _MOST_CHANNELS
+    if array.ndim != 2 and not has_channels:
         raise InputError(
-            f"{form} with 1 to 4 channels, or (height, width); got shape {tuple(source.shape)}."
+            f"{convention} with 1 to {_MOST_CHANNELS} channels, or (height, width); "
+            f"got shape {tuple(source.shape)}."
         )
-    _check_size((array.shape[1], array.shape[0]), max_pixels)
-    if array.dtype != np.uint8:
-        white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "fb" else 255
-        if array.dtype.kind not in "fbiu" or not (array.min() >= 0 and array.max() <= white):
-            raise InputError(
-                f"An image of {array.dtype} must hold values from 0 to {white}. Pass uint8 pixels."
-            )
-        array = _to_bytes(array, white)
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    height, width = array.shape[:2]
+    _check_size((width, height), max_pixels)
+    pixels = array_to_8_bits(array)
+    if has_channels and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    return Image.fromarray(pixels)
 
 
-def _pages(image: Image.Image) -> int:
-    return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+def _tensor_to_array(tensor: "Tensor") -> NDArray[Any]:
+    tensor = tensor.detach().cpu()
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # numpy has no bfloat16.
+    array = tensor.numpy()
+    if array.ndim == 3:
+        return np.moveaxis(array, 0, -1)
+    return array
+
+
+def _check_single_page(image: Image.Image) -> None:
+    if image.format != "TIFF":
+        return
+    pages = getattr(image, "n_frames", 1)
+    if pages > 1:
+        raise InputError(
+            f"This TIFF has {pages} pages, but an image slot takes one. "
+            "Read it with `lorgnette convert`, or pass a .copy() of each page."
+        )
 
 
 def _check_size(size: tuple[int, int], max_pixels: int) -> None:
-    if not 0 < size[0] * size[1] <= max_pixels:
+    width, height = size
+    if not 1 <= width * height <= max_pixels:
         raise InputError(
-            f"The image is {size[0]}x{size[1]}; it must have from 1 to {max_pixels:,} pixels (limits.image_pixels). "
-            "Resize it."
+            f"The image is {width}x{height}; it must have from 1 to {max_pixels:,} pixels "
+            "(limits.image_pixels). Resize it."
         )
 
 
 def _as_viewed(image: Image.Image, max_pixels: int) -> Image.Image:
-    # Pillow turns a TIFF upright as it loads, and drops the tag; it leaves other formats as they are stored.
-    turned_on_load = _orientation(image) if image.format == "TIFF" else 1
+    """Decodes the image, and makes it RGB, upright and of square pixels."""
+    # Pillow turns a TIFF upright as it loads it, and drops the tag. It does so for no other format.
+    applied_by_pillow = _orientation(image) if image.format == "TIFF" else _UPRIGHT
     image.load()
     orientation = _orientation(image)
-    picture = _to_rgb(image)
-    if orientation in _UPRIGHT:
-        picture = picture.transpose(_UPRIGHT[orientation])
+    picture = to_rgb(image)
+    if orientation != _UPRIGHT:
+        picture = picture.transpose(_TRANSPOSES[orientation])
+
     aspect = _pixel_aspect(image)
-    if max(orientation, turned_on_load) >= 5:
+    if orientation in _SIDEWAYS or applied_by_pillow in _SIDEWAYS:
         aspect = 1 / aspect
     if aspect == 1:
         return picture
-    size = (round(picture.width * max(1, 1 / aspect)), round(picture.height * max(1, aspect)))
-    _check_size(size, max_pixels)
-    return picture.resize(size, Image.Resampling.BICUBIC)
+    # One side grows and neither shrinks, so that no detail is lost.
+    width = round(picture.width * max(1, 1 / aspect))
+    height = round(picture.height * max(1, aspect))
+    _check_size((width, height), max_pixels)
+    return picture.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def _orientation(image: Image.Image) -> int:
-    with suppress(Exception):  # viewers ignore damaged EXIF
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+    with suppress(Exception):  # Viewers ignore damaged EXIF too.
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        if orientation in _TRANSPOSES:
             return int(orientation)
-    return 1
+    return _UPRIGHT
 
 
 def _pixel_aspect(image: Image.Image) -> float:
-    """A stored pixel's height over its width. Only faxes and scans mean it; a photo's dpi is often noise."""
-    if image.format == "TIFF" or image.mode == "1":
-        with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
-            across, down = image.info["dpi"]
-            if 1 / 8 <= (aspect := float(across) / float(down)) <= 8:
-                return aspect
+    """Returns a stored pixel's height over its width.
+
+    Only faxes and scans have oblong pixels. The dpi of a photo is often wrong, so it is ignored.
+    """
+    if image.format != "TIFF" and image.mode != "1":
+        return 1
+    with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+        horizontal_dpi, vertical_dpi = image.info["dpi"]
+        aspect = float(horizontal_dpi) / float(vertical_dpi)
+        if 1 / _MOST_PIXEL_ASPECT <= aspect <= _MOST_PIXEL_ASPECT:
+            return aspect
     return 1
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        from PIL import ImageCms  # slow to import, and rarely needed
-
-        with suppress(ImageCms.PyCMSError):  # without a sound profile, the plain formula below does
-            rgb = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), rgb, outputMode="RGB")
-                or image
-            )
-    if image.has_transparency_data:
-        return _on_white(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    picture, rows = Image.new("RGB", image.size, None), max(1, _STRIP // image.width)
-    for top in range(0, image.height, rows):
-        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
-        picture.paste(
-            Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba).convert("RGB"),
-            (0, top),
-        )
-    return picture
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scales deep grey, which Pillow's own conversion would clip to white."""
-    levels = np.asarray(image)
-    tags = getattr(image, "tag_v2", {})
-    if image.mode.startswith("I;16"):
-        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
-    else:  # 32-bit modes state no range, so take the first usual one that fits
-        levels = np.nan_to_num(levels)
-        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-        peak = levels.max()
-        white = next((white for white in usual if peak <= white), peak)
-    grey = _to_bytes(levels, white)
-    if (
-        tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    ):  # white is zero, which Pillow heeds only up to 8 bits
-        grey = 255 - grey
-    if "transparency" in image.info:
-        grey[levels == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _to_bytes(levels: NDArray[Any], white: float) -> NDArray[np.uint8]:
-    scaled: NDArray[np.float32] = levels.astype(np.float32) * np.float32(255 / white)
-    return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)

@@ -10,17 +10,21 @@ from PIL import Image
 
 from lorgnette import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.inputs import prompts
+from lorgnette.inputs import image_reader
 from lorgnette.inputs.chat import ChatOptions
+from lorgnette.inputs.escaping import TextEncoder
 from lorgnette.inputs.media.images import decoding_bytes
 from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.inputs.policy import UNTRUSTED
 from lorgnette.inputs.prompts import PromptReader
 from lorgnette.models.registry import open_family
 from lorgnette.multimodal.utils import encode_image_base64
+from serving import DEADLINE
 
 PICTURE = Image.new("RGB", (40, 30), "red")
 URL = f"data:image/png;base64,{encode_image_base64(PICTURE)}"
 IMAGE = {"type": "image_url", "image_url": {"url": URL}}
+PICTURE_BYTES = decoding_bytes(PICTURE)
 
 
 @cache
@@ -29,7 +33,7 @@ def family_of(model):
 
 
 def reader_of(model, **options):
-    return PromptReader(family_of(model), EngineArgs(model, **options), remote=True)
+    return PromptReader(family_of(model), EngineArgs(model, **options), UNTRUSTED)
 
 
 @pytest.fixture
@@ -39,24 +43,23 @@ def reader(smolvlm):
 
 def ask(reader, *parts, options=None, chat=None, scope=None, **others):
     messages = [{"role": "user", "content": list(parts)}]
-    return reader.chat(
-        messages, chat or ChatOptions(), options or {}, scope or RequestScope(), **others
-    )
+    chat = chat or ChatOptions()
+    return reader.chat(messages, chat, options or {}, scope or RequestScope(), **others)
+
+
+def complete(reader, prompt):
+    return reader.raw(prompt, {}, RequestScope())
 
 
 def test_images_must_be_urls(reader):
-    for part in (
-        {"image_embeds": URL},
-        {"image_pil": URL},
-        {"image": [[0]]},
-        {"image_url": {"url": 1}},
-    ):
-        with pytest.raises(InputError, match=r"does not take|must be a URL"):
+    for part in ({"image_embeds": URL}, {"image_pil": URL}):
+        with pytest.raises(InputError, match="does not take"):
+            ask(reader, part)
+    for part in ({"image": [[0]]}, {"image_url": {"url": 1}}):
+        with pytest.raises(InputError, match="must be a URL"):
             ask(reader, part)
     with pytest.raises(InputError, match="must be a URL"):
-        reader.raw(
-            {"prompt": "<image>", "multi_modal_data": {"image": PICTURE}}, {}, RequestScope()
-        )
+        complete(reader, {"prompt": "<image>", "multi_modal_data": {"image": PICTURE}})
 
 
 def test_limits_at_and_past_their_values(smolvlm):
@@ -78,7 +81,8 @@ def test_options_cannot_cost_more_than_the_servers_own(smolvlm):
 
 
 def test_a_file_that_vanishes_is_not_named(smolvlm, tmp_path):
-    PICTURE.save(path := tmp_path / "a.png")
+    path = tmp_path / "a.png"
+    PICTURE.save(path)
     reader = reader_of(smolvlm, allowed_local_media_path=tmp_path)
     planned = ask(reader, {"image_url": str(path)})
     path.unlink()
@@ -87,26 +91,29 @@ def test_a_file_that_vanishes_is_not_named(smolvlm, tmp_path):
 
 
 def test_far_too_much_text_is_refused_untokenized(smolvlm, monkeypatch):
-    reader, most = reader_of(smolvlm, max_model_len=64), 1 << 20
-    assert len(reader.raw("abc " * (most // 4), {}, RequestScope()).token_ids) > 64
-    monkeypatch.setattr(reader, "_encoder", None)
-    repeating = ChatOptions(
-        "{% for _ in range(9999) %}{{ word }}{% endfor %}", variables={"word": "a" * 9999}
-    )
-    for call in (
-        lambda: reader.raw("a" * (most + 1), {}, RequestScope()),
-        lambda: reader.raw([1] * (most + 1), {}, RequestScope()),
-        lambda: ask(reader, "a" * most, "a"),
-        lambda: ask(reader, *[""] * most),
+    reader = reader_of(smolvlm, max_model_len=64)
+    limit = 1 << 20
+    assert len(complete(reader, "abc " * (limit // 4)).token_ids) > 64
+
+    monkeypatch.delattr(TextEncoder, "encode")
+    template = "{% for _ in range(9999) %}{{ word }}{% endfor %}"
+    repeating = ChatOptions(template, variables={"word": "a" * 9999})
+    calls = [
+        lambda: complete(reader, "a" * (limit + 1)),
+        lambda: complete(reader, [1] * (limit + 1)),
+        lambda: ask(reader, "a" * limit, "a"),
+        lambda: ask(reader, *[""] * limit),
         lambda: ask(reader, "a", chat=repeating),
-    ):
+    ]
+    for call in calls:
         with pytest.raises(InputError, match="far more than fit in max_model_len"):
             call()
 
 
 def test_a_marker_across_two_search_windows_stays_text(reader):
     marker = reader.tokenizer.convert_tokens_to_ids("<end_of_utterance>")
-    assert ask(reader, "a" * 4090 + "<end_of_utterance>").token_ids.count(marker) == 1
+    planned = ask(reader, "a" * 4090 + "<end_of_utterance>")
+    assert planned.token_ids.count(marker) == 1  # The template writes this one.
 
 
 def test_deep_nesting_is_refused(reader):
@@ -115,23 +122,22 @@ def test_deep_nesting_is_refused(reader):
         deep = [deep]
     with pytest.raises(InputError, match="nested too deeply"):
         ask(reader, "a", chat=ChatOptions(variables={"tools": deep}))
+    message = {"role": "user", "content": "a", "name": deep}
     with pytest.raises(InputError, match="nested too deeply"):
-        reader.chat(
-            [{"role": "user", "content": "a", "name": deep}], ChatOptions(), {}, RequestScope()
-        )
+        reader.chat([message], ChatOptions(), {}, RequestScope())
 
 
-def replaced(value, new):
-    """Copies of `value` with `new` in each place in turn."""
-    yield new
+def variants(value, replacement):
+    """Yields copies of `value` that have `replacement` in each of its places in turn."""
+    yield replacement
     if isinstance(value, dict):
-        yield from (value | {key: each} for key in value for each in replaced(value[key], new))
+        for key, item in value.items():
+            for variant in variants(item, replacement):
+                yield value | {key: variant}
     elif isinstance(value, list):
-        yield from (
-            [*value[:i], each, *value[i + 1 :]]
-            for i, old in enumerate(value)
-            for each in replaced(old, new)
-        )
+        for index, item in enumerate(value):
+            for variant in variants(item, replacement):
+                yield [*value[:index], variant, *value[index + 1 :]]
 
 
 def test_any_json_anywhere_gives_a_prompt_or_a_refusal(reader):
@@ -139,45 +145,44 @@ def test_any_json_anywhere_gives_a_prompt_or_a_refusal(reader):
         {"role": "user", "name": "a", "content": [IMAGE, {"type": "text", "text": "a"}]},
         {"role": "assistant", "content": "a", "tool_calls": [{"function": {"name": "f"}}]},
     ]
-    values = (
-        None,
-        True,
-        0,
-        10**400,
-        float("nan"),
-        "",
-        "\0",
-        "\udfff",
-        "data:,\ud800",
-        [],
-        [[]],
-        {},
-        {"\ud800": {}},
+    scalars = [None, True, 0, 10**400, float("nan")]
+    strings = ["", "\0", "\udfff", "data:,\ud800"]
+    containers = [[], [[]], {}, {"\ud800": {}}]
+    continuing = ChatOptions(
+        content_format="string", add_generation_prompt=False, continue_final_message=True
     )
-    for chat in (ChatOptions(), ChatOptions(None, "string", False, True)):
-        for messages in (each for value in values for each in replaced(sound, value)):
-            with contextlib.suppress(InputError):
-                reader.chat(messages, chat, {}, RequestScope())
+    for chat in (ChatOptions(), continuing):
+        for replacement in scalars + strings + containers:
+            for messages in variants(sound, replacement):
+                with contextlib.suppress(InputError):
+                    reader.chat(messages, chat, {}, RequestScope())
 
 
-@pytest.mark.parametrize(("spare", "at_once"), [(0, 2), (-1, 1), (-2 * decoding_bytes(PICTURE), 1)])
-def test_images_wait_for_memory_until_their_request_ends(smolvlm, monkeypatch, spare, at_once):
-    reader = reader_of(smolvlm, limits={"decoded_image_bytes": 2 * decoding_bytes(PICTURE) + spare})
-    entered, release = threading.Semaphore(0), threading.Event()
+@pytest.mark.parametrize(
+    ("budget", "at_once"), [(2 * PICTURE_BYTES, 2), (2 * PICTURE_BYTES - 1, 1), (0, 1)]
+)
+def test_images_wait_for_memory_until_their_request_ends(smolvlm, monkeypatch, budget, at_once):
+    reader = reader_of(smolvlm, limits={"decoded_image_bytes": budget})
+    entered = threading.Semaphore(0)
+    release = threading.Event()
 
-    def decode(*_, **__):
+    def decode_once_released(source, max_pixels):
         entered.release()
-        release.wait(10)
+        release.wait(DEADLINE)
         return PICTURE
 
-    monkeypatch.setattr(prompts, "open_image", decode)
+    monkeypatch.setattr(image_reader, "open_image", decode_once_released)
     with ThreadPoolExecutor(4) as pool:
         running = [pool.submit(ask, reader, IMAGE) for _ in range(3)]
-        assert all(entered.acquire(timeout=5) for _ in range(at_once))
-        leaving = pool.submit(ask, reader, IMAGE, scope=(scope := RequestScope()))
+        for _ in range(at_once):
+            assert entered.acquire(timeout=DEADLINE)
+        scope = RequestScope()
+        leaving = pool.submit(ask, reader, IMAGE, scope=scope)
         assert not entered.acquire(timeout=0.2)
+
         scope.close()
         with pytest.raises(InputError, match="cancelled"):
-            leaving.result(5)
+            leaving.result(DEADLINE)
         release.set()
-        assert all(each.result() for each in running)
+        for future in running:
+            assert future.result().images

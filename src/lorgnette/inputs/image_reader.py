@@ -1,0 +1,162 @@
+"""A prompt's images, from their sources to their plans, and later to their tiles."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar, cast
+
+from PIL.Image import Image
+
+from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
+from lorgnette.core.options import EngineArgs
+from lorgnette.core.prompt import ImagePlan, PromptImage, Tile
+from lorgnette.inputs.embeddings import (
+    ImageEmbeddings,
+    copy_embeddings,
+    count_images,
+    plan_embeddings,
+    split_embeddings,
+)
+from lorgnette.inputs.media.fetch import Fetcher, MediaRules
+from lorgnette.inputs.media.images import (
+    ImageSource,
+    UnreadableFileError,
+    decoding_bytes,
+    open_image,
+)
+from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.inputs.policy import CallerPolicy
+from lorgnette.models.family import Family
+from lorgnette.system.concurrency import WeightedSemaphore
+
+T = TypeVar("T")
+ProcessorKwargs = Mapping[str, object]  # the value of `mm_processor_kwargs`
+
+_DEFAULT_MAX_IMAGES = 128
+_TRIAL_SIZE = (512, 512)
+# A large image is one of these shapes of pages and photos, in units of `_LARGE_UNIT` pixels.
+_USUAL_SHAPES = ((1, 1), (4, 3), (3, 4), (3, 2), (2, 3), (2, 1), (1, 2))
+_LARGE_UNIT = 4096
+
+
+class CheckedImage(NamedTuple):
+    plan: ImagePlan
+    source: "ImageSource | ImageEmbeddings"
+
+
+class PlannedImage(NamedTuple):
+    """An image at its place in a prompt, before its tiles are cut."""
+
+    offset: int  # the position in the prompt of the plan's first token
+    plan: ImagePlan
+    source: "ImageSource | ImageEmbeddings"
+
+
+class ImageReader:
+    """Many threads may share one, and then share its budget for decoding."""
+
+    def __init__(self, family: Family, args: EngineArgs, policy: CallerPolicy) -> None:
+        limits = Limits.of(args.limits)
+        self._family = family
+        self._policy = policy
+        self._default_options = args.mm_processor_kwargs
+        self._max_images = args.limit_mm_per_prompt.get("image", _DEFAULT_MAX_IMAGES)
+        self._max_pixels = limits.image_pixels
+        self._rules = MediaRules(
+            args.allowed_media_domains, args.allowed_local_media_path, limits, policy
+        )
+        self._decoding = WeightedSemaphore(limits.decoded_image_bytes)
+        if self._default_options:
+            # This refuses bad options now, rather than at the first image.
+            family.plan(_TRIAL_SIZE, 1, self._default_options)
+
+    def count(self, sources: Sequence[object]) -> int:
+        """Returns the number of images, and refuses more than a prompt may have."""
+        # A long list is refused by its length alone, before any item is looked at.
+        self._check_count(len(sources))
+        count = sum(count_images(source, self._family) for source in sources)
+        self._check_count(count)
+        return count
+
+    def plan(
+        self, sources: Sequence[object], options: ProcessorKwargs, scope: RequestScope
+    ) -> list[CheckedImage]:
+        """Fetches and checks all the images of one prompt, which `count` has passed."""
+        images = []
+        for source in sources:
+            images += split_embeddings(source, self._family)
+        fetcher = Fetcher(self._rules, scope)
+        checked = []
+        for number, image in enumerate(images, start=1):
+            try:
+                if isinstance(image, ImageEmbeddings):
+                    checked.append(self._check_embeddings(image))
+                else:
+                    # `open_image` refuses an object of any other type.
+                    located = fetcher.locate(cast("str | ImageSource", image))
+                    checked.append(self._check_pixels(located, len(images), options, scope))
+            except InputError as error:
+                raise InputError(f"Image {number}: {error}") from None
+        return checked
+
+    def cut(self, image: PlannedImage, scope: RequestScope) -> PromptImage:
+        if isinstance(image.source, ImageEmbeddings):
+            return PromptImage(image.offset, image.plan, (), image.source.tensor.numpy())
+
+        def cut_tiles(picture: Image) -> tuple[Tile, ...]:
+            return tuple(map(Tile.of, self._family.cut(picture, image.plan)))
+
+        return PromptImage(image.offset, image.plan, self.decode(image.source, scope, cut_tiles))
+
+    def decode(self, source: ImageSource, scope: RequestScope, use: Callable[[Image], T]) -> T:
+        """Calls `use` on the picture, which counts against the budget until `use` returns."""
+        try:
+            scope.check()
+            size = decoding_bytes(source, max_pixels=self._max_pixels)
+            with self._decoding.hold(size, scope):
+                return use(open_image(source, max_pixels=self._max_pixels))
+        except UnreadableFileError:
+            scope.check()  # Cancelling a request removes its downloads.
+            if self._policy.may_see_files:
+                raise
+            raise InputError(
+                "The server cannot read this file. Send the image as a data: URL."
+            ) from None
+
+    def _check_count(self, count: int) -> None:
+        if count and self._family.placeholder is None:
+            raise InputError(f"{self._family.checkpoint.name} reads text only. Remove the image.")
+        if count > self._max_images:
+            raise InputError(
+                f"The prompt has {count} images, but limit_mm_per_prompt allows {self._max_images}."
+            )
+
+    def _check_embeddings(self, embeddings: ImageEmbeddings) -> CheckedImage:
+        copied = copy_embeddings(embeddings, self._family)
+        return CheckedImage(plan_embeddings(copied, self._family), copied)
+
+    def _check_pixels(
+        self, source: ImageSource, image_count: int, options: ProcessorKwargs, scope: RequestScope
+    ) -> CheckedImage:
+        # Only the size is kept, but nothing short of decoding the whole finds a truncated file.
+        size = self.decode(source, scope, lambda picture: picture.size)
+        plan = self._family.plan(size, image_count, {**self._default_options, **options})
+        if options and not self._policy.may_raise_image_cost:
+            default_plan = self._family.plan(size, image_count, self._default_options)
+            allowed = max(self._large_image_tokens, len(default_plan.tokens))
+            if len(plan.tokens) > allowed:
+                raise InputError(
+                    f"With these mm_processor_kwargs the image takes {len(plan.tokens)} tokens, "
+                    f"but the server's own allow {allowed}. "
+                    "Ask for less, or raise mm_processor_kwargs on the server."
+                )
+        return CheckedImage(plan, source)
+
+    @cached_property
+    def _large_image_tokens(self) -> int:
+        """The most that a large image costs under the engine's own options."""
+        counts = []
+        for width, height in _USUAL_SHAPES:
+            size = (width * _LARGE_UNIT, height * _LARGE_UNIT)
+            counts.append(len(self._family.plan(size, 1, self._default_options).tokens))
+        return max(counts)
