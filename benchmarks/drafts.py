@@ -56,7 +56,9 @@ def measure(
 
 def _run_trial(case: _Case, page: Page, max_tokens: int | None) -> _Trial:
     runtime = case.runtime
-    request = build_request(runtime, "trial", page.image, max_tokens=max_tokens, draft=case.draft)
+    request = build_request(
+        runtime, "trial", page.image, max_tokens=max_tokens, expected_text=case.draft
+    )
     before = runtime.engine.metrics()
     (answer,) = answer_all(runtime, [request])
     after = runtime.engine.metrics()

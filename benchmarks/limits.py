@@ -45,25 +45,29 @@ def measure_peaks(threads: int) -> Peaks:
 def model_sizes(family: "Idefics3") -> dict[str, float]:
     """Returns the sizes that determine how much work the model does."""
     tower = family.tower
-    patches = tower.side**2
+    patches = tower.patches_per_side**2
     # These count the multiplies for one patch, in units of the tower's width.
-    block_projections = 4 * tower.width + 2 * tower.mlp_width
+    block_projections = 4 * tower.hidden_size + 2 * tower.intermediate_size
     block_attention = 2 * patches
-    patch_embedding = 3 * tower.patch**2
-    connector = family.decoder.width
-    per_patch = tower.layers * (block_projections + block_attention) + patch_embedding + connector
+    patch_embedding = 3 * tower.patch_size**2
+    connector = family.decoder.hidden_size
+    per_patch = (
+        tower.num_layers * (block_projections + block_attention) + patch_embedding + connector
+    )
 
     decoder = family.decoder
-    query_width = decoder.heads * decoder.head_dim
-    key_width = decoder.kv_heads * decoder.head_dim
-    layer_weights = decoder.width * (2 * query_width + 2 * key_width + 3 * decoder.mlp_width)
+    query_width = decoder.num_heads * decoder.head_dim
+    key_width = decoder.num_kv_heads * decoder.head_dim
+    layer_weights = decoder.hidden_size * (
+        2 * query_width + 2 * key_width + 3 * decoder.intermediate_size
+    )
     return {
-        "tile_operations": 2 * patches * tower.width * per_patch,
-        "layer_weights": decoder.layers * layer_weights,
-        "head_weights": decoder.vocab_size * decoder.width,
+        "tile_operations": 2 * patches * tower.hidden_size * per_patch,
+        "layer_weights": decoder.num_layers * layer_weights,
+        "head_weights": decoder.vocab_size * decoder.hidden_size,
         # One token attends to another with two products, by its key and by its value.
-        "key_operations": 2 * 2 * decoder.layers * query_width,
-        "key_bytes": 2 * _KV_BYTES * decoder.layers * key_width,  # a token's keys and values
+        "key_operations": 2 * 2 * decoder.num_layers * query_width,
+        "key_bytes": 2 * _KV_BYTES * decoder.num_layers * key_width,  # a token's keys and values
     }
 
 

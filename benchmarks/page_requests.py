@@ -31,9 +31,9 @@ def build_request(
     *,
     max_tokens: int | None = None,
     ignore_eos: bool = False,
-    draft: str = "",
+    expected_text: str = "",
 ) -> Request:
-    question = Question(image, page_style(runtime.frontend).prompt, draft)
+    question = Question(image, page_style(runtime.frontend).prompt, expected_text)
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=ignore_eos)
     raw = replace(page_request(runtime.frontend, question), params=params)
     (checked,) = runtime.prepare([raw])

@@ -139,7 +139,7 @@ class Server:
     @property
     def engine(self):
         return next(
-            child for child in self.children if "lorgnette.process.worker" in child.cmdline()
+            child for child in self.children if "lorgnette.process.engine_loop" in child.cmdline()
         )
 
     def metrics(self):

@@ -74,8 +74,9 @@ class LLM:
         batch = _prompt_batch(prompts)
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with RequestScope() as scope:
-            plans = [partial(self._frontend.reader.raw, prompt, options, scope) for prompt in batch]
-            return self._run(plans, sampling_params, lora_request, use_tqdm)
+            plan_raw = self._frontend.reader.raw
+            planners = [partial(plan_raw, prompt, options, scope) for prompt in batch]
+            return self._run(planners, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -108,11 +109,11 @@ class LLM:
         image_options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with RequestScope() as scope:
             plan_chat = self._frontend.reader.chat
-            plans = [
+            planners = [
                 partial(plan_chat, conversation, chat_options, image_options, scope)
                 for conversation in conversations
             ]
-            return self._run(plans, sampling_params, lora_request, use_tqdm)
+            return self._run(planners, sampling_params, lora_request, use_tqdm)
 
     def encode_images(
         self,
@@ -162,15 +163,20 @@ class LLM:
 
     def _run(
         self,
-        plans: Sequence[Callable[[], PlannedPrompt]],
+        planners: Sequence[Callable[[], PlannedPrompt]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        params = _one_for_each("sampling_params", sampling_params, len(plans))
-        loras = _one_for_each("lora_request", lora_request, len(plans))
+        """Each planner reads one prompt when called, so that an error can say which one is bad."""
+        params = _one_for_each("sampling_params", sampling_params, len(planners))
+        loras = _one_for_each("lora_request", lora_request, len(planners))
+        raw_requests = [
+            RawRequest(planner, its_params, lora)
+            for planner, its_params, lora in zip(planners, params, loras, strict=True)
+        ]
         with self._lock:
-            requests = self._runtime.prepare(list(map(RawRequest, plans, params, loras)))
+            requests = self._runtime.prepare(raw_requests)
             self._load_adapters(requests)
             request_ids = [next(self._request_ids) for _ in requests]
             # The map is lazy, so a request's tiles are cut only when the engine has room for it.

@@ -264,12 +264,14 @@ def test_two_replicas_answer_for_each_adapter(nodes, tiny_vlm):
             next(response.iter_lines())
         until(lambda: aborted(server.http.get("/metrics").text), 30)
 
-        (first,), (second,) = parents(nodes, "lorgnette.process.worker")
+        (first,), (second,) = parents(nodes, "lorgnette.process.engine_loop")
         next(
-            child for child in first.children() if "lorgnette.process.worker" in child.cmdline()
+            child
+            for child in first.children()
+            if "lorgnette.process.engine_loop" in child.cmdline()
         ).kill()
         (third,) = until(
-            lambda: not alive([first]) and parents(nodes, "lorgnette.process.worker")[0]
+            lambda: not alive([first]) and parents(nodes, "lorgnette.process.engine_loop")[0]
         )
         assert answer("a", False) == expected["a"]
     assert server.process.returncode == 0

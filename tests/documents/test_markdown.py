@@ -9,7 +9,7 @@ from lorgnette.documents.assemble import assemble
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.html import render_html
-from lorgnette.documents.output.pages import to_page
+from lorgnette.documents.output.public_page import to_page
 
 BOX = "<loc_1><loc_2><loc_30><loc_40>"
 PAGE = (

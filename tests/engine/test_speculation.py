@@ -45,7 +45,7 @@ def run(model, drafts=None, **options):
         request = harness.chat_request(
             str(index), conversation("Read.", [picture(60, 60, index)]), params
         )
-        requests.append(replace(request, draft=drafts[index] if drafts else ""))
+        requests.append(replace(request, expected_text=drafts[index] if drafts else ""))
     outputs = sorted(harness.engine.run(requests), key=lambda output: output.request_id)
     assert harness.engine.metrics()["kv_cache_usage_perc"] == 0
     answers = [(output.outputs, output.prompt_logprobs) for output in outputs]
@@ -110,10 +110,10 @@ def test_a_stop_string_inside_a_draft_ends_the_answer_there_and_the_cache_stays_
         return next(harness.engine.run([request])).outputs[0].text
 
     whole = answer(request)
-    stopped = replace(request, params=replace(params, stop=whole[90:100]), draft=whole)
+    stopped = replace(request, params=replace(params, stop=whole[90:100]), expected_text=whole)
     assert answer(stopped) == whole[:90]
     assert harness.engine.metrics()["spec_decode_num_accepted_tokens"] > 50
-    assert answer(replace(request, draft=whole[:50] + whole[:49:-1])) == whole
+    assert answer(replace(request, expected_text=whole[:50] + whole[:49:-1])) == whole
 
 
 def test_a_fault_in_drafting_fails_nobody(tiny_vlm, plain, monkeypatch):
@@ -156,7 +156,7 @@ def test_a_pdfs_text_layer_is_its_pages_draft(tiny_vlm, tmp_path, monkeypatch):
     add = Engine.add
 
     def record_and_add(engine, request):
-        drafts.append(request.draft)
+        drafts.append(request.expected_text)
         add(engine, request)
 
     monkeypatch.setattr(Engine, "add", record_and_add)

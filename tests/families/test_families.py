@@ -213,7 +213,7 @@ def test_two_processes_match_one(reference, adapters, kind, dtype):
     two = start(reference.folder, **options, **{kind: 2})
     family = two._frontend.family
     if family.deepstack_layers:  # each half of the decoder must take features
-        middle = (family.decoder.layers - 1) / 2
+        middle = (family.decoder.num_layers - 1) / 2
         assert min(family.deepstack_layers) <= middle < max(family.deepstack_layers)
     # Each shard of a layer is quantized by itself.
     tolerance = 0.06 if (kind, dtype) == ("tensor_parallel_size", "auto") else 1e-4

@@ -46,7 +46,7 @@ if "serve" in sys.orig_argv:
     before(images, "_as_viewed", lambda image, _: fail(image.size == (13, 13), MemoryError))
     before(prompts.PromptReader, "cut", lambda _, prompt: fail(prompt.cache_salt == "cut"))
     before(Channel, "send", lambda _, it, *__: fail(hasattr(it, "prompt") and it.prompt.cache_salt == "send", MemoryError))
-elif "lorgnette.process.worker" in sys.orig_argv:
+elif "lorgnette.process.engine_loop" in sys.orig_argv:
     from lorgnette.engine import encoder, engine, request, runner
 
     def due(sequence, salt):

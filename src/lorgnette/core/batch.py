@@ -17,10 +17,11 @@ class Routing:
     """Which adapter each row takes."""
 
     adapters: tuple[Adapter, ...] = (NO_ADAPTER,)
-    # Each row's index into `adapters`, as int32. It is not needed when there is only one adapter.
-    slots: Tensor | None = None
+    # Each row's slot, which is an index into `adapters`, as int32: vLLM's token_lora_indices.
+    # It is not needed when there is only one adapter.
+    lora_slots: Tensor | None = None
 
-    def choices(self, layer: AdaptableLayer[Weights] | None) -> list[Weights]:
+    def weights_for(self, layer: AdaptableLayer[Weights] | None) -> list[Weights]:
         """Returns a layer's weights for each slot, or a list of one if all slots agree."""
         if layer is None:
             return []
@@ -31,9 +32,9 @@ class Routing:
 
     def select(self, rows: Tensor | slice) -> "Routing":
         """Returns the routing of some of the rows."""
-        if self.slots is None:
+        if self.lora_slots is None:
             return self
-        return Routing(self.adapters, self.slots[rows])
+        return Routing(self.adapters, self.lora_slots[rows])
 
 
 @dataclass(frozen=True, eq=False)

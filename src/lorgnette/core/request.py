@@ -27,4 +27,5 @@ class Request:
     bad_words_token_ids: tuple[TokenIds, ...] = ()  # each spelling of `params.bad_words`
     streaming: bool = False  # whether deltas are reported before the request ends
     is_looping: LoopCheck | None = None
-    draft: str = ""  # a text that the answer is expected to follow, which changes only its speed
+    # A text that the answer is expected to follow. Draft tokens are taken from it, for speed.
+    expected_text: str = ""

@@ -5,12 +5,13 @@ Every page takes the same way, whether the command, the server or Ray converts i
 1. `sources/` finds the files, and gives each page's pixels and text layer.
 2. `reading/` prepares a page, asks the model, checks the answer, and tries again if in doubt.
    `pipeline.py` runs this for many pages at once. The result is a `Transcript`.
-3. `record.py` stores the transcript, so that a job can be resumed.
+3. `record.py` stores the transcript, so that a job can be resumed. `resume.py` takes each
+   page's transcript from there, and starts the model only for those that are missing.
 4. `reconcile.py` parses it with `markup/`, and adds what the file itself knows.
 5. `assemble.py` decides what belongs to the document's running text.
 6. `output/` renders the elements, and writes the files.
 
-Steps 4 to 6 need no model. `job.py` runs all six for `lorgnette convert`.
+Steps 4 to 6 need no model, and `finish.py` joins 4 and 5. `job.py` runs all six for the command.
 """
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"

@@ -16,13 +16,13 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.document import finish_pages
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.fingerprint import fingerprint
+from lorgnette.documents.finish import finish_pages
 from lorgnette.documents.options import ConvertOptions, PathLike
 from lorgnette.documents.output.folder import OutputFile, OutputFolder
 from lorgnette.documents.output.formats import FORMATS
-from lorgnette.documents.output.pages import to_page
+from lorgnette.documents.output.public_page import to_page
 from lorgnette.documents.output.writer import DocumentWriter
 from lorgnette.documents.page import Page
 from lorgnette.documents.pipeline import (
@@ -33,13 +33,13 @@ from lorgnette.documents.pipeline import (
     preparing_threads,
 )
 from lorgnette.documents.record import open_record
+from lorgnette.documents.resume import Transcripts
 from lorgnette.documents.sources.loader import PageLoader, rotated
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.search import find_inputs
 from lorgnette.documents.sources.selection import Selection
 from lorgnette.documents.sources.source import Source, open_source
 from lorgnette.documents.transcript import Transcript
-from lorgnette.documents.transcripts import Transcripts
 from lorgnette.system.notices import printable, show_notices
 
 if TYPE_CHECKING:

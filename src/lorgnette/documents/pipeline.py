@@ -91,7 +91,7 @@ def page_request(
         partial(frontend.plan_own_chat, [{"role": "user", "content": content}]),
         SamplingParams(temperature=0, max_tokens=None, logprobs=logprobs),
         lora,
-        draft=question.draft,
+        expected_text=question.expected_text,
         is_looping=question.is_looping,
     )
 

@@ -33,7 +33,7 @@ class LoadedModel:
 def load(family: Family, args: EngineArgs) -> LoadedModel:
     _limit_threads_to_usable_cores()
     shard = Shard(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
-    ops = choose_ops(args.device, args.dtype, 0, shard.ranks)
+    ops = choose_ops(args.device, args.dtype, 0, shard.world_size)
     size_cache(shard, ops, args)  # This refuses a bad size before the weights are loaded.
     description = _describe(shard, ops)
     _log_start(args, ops, description)
@@ -41,7 +41,7 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
 
     with ExitStack() as on_failure:
         leader = None
-        if shard.ranks > 1:
+        if shard.world_size > 1:
             leader = Leader(shard, ops, args, family.decoder_name, tensors)
             on_failure.callback(leader.close)
         with ops.loading():
@@ -61,7 +61,10 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
             executor = Stage(model.decoder.layers, ops, cache_size)
         on_failure.pop_all()
 
-    if args.max_model_len is None and cache_size.max_model_len < family.decoder.context:
+    if (
+        args.max_model_len is None
+        and cache_size.max_model_len < family.decoder.max_position_embeddings
+    ):
         _log_short_context(args, ops, cache_size)
     return LoadedModel(ops, model, executor, cache_size, description)
 
@@ -73,9 +76,10 @@ def _limit_threads_to_usable_cores() -> None:
 
 
 def _describe(shard: Shard, ops: Ops) -> str:
-    if shard.ranks == 1:
+    if shard.world_size == 1:
         return ops.description
-    return f"{ops.description} in {shard.ranks} processes (tp {shard.tensor}, pp {shard.pipeline})"
+    sizes = f"tp {shard.tp_size}, pp {shard.pp_size}"
+    return f"{ops.description} in {shard.world_size} processes ({sizes})"
 
 
 def _log_start(args: EngineArgs, ops: Ops, description: str) -> None:

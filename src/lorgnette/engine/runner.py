@@ -77,7 +77,7 @@ class ModelRunner:
         layout = _layout(scheduled, adapters, may_replay=is_decoding and not self._enforce_eager)
         slots = None
         if len(adapters) > 1:
-            slots = torch.from_numpy(layout.slots).to(self._device)
+            slots = torch.from_numpy(layout.lora_slots).to(self._device)
         routing = Routing(adapters, slots)
 
         embeddings = self._decoder.embed(torch.tensor(token_ids), routing)
@@ -162,6 +162,6 @@ def _layout(
         lengths=np.array(lengths, np.int32),
         tables=tables,
         positions=np.array(positions, np.int32),
-        slots=np.array(slots, np.int32),
+        lora_slots=np.array(slots, np.int32),
         may_replay=may_replay,
     )

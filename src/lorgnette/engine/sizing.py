@@ -54,13 +54,13 @@ def size_cache(
 
     One request of the longest length always fits in the cache, so no request waits for ever.
     """
-    max_positions = shard.config.context
+    max_positions = shard.config.max_position_embeddings
     if args.max_model_len is not None and args.max_model_len > max_positions:
         raise InputError(
             f"max_model_len={args.max_model_len} exceeds the {max_positions} positions of this "
             "model. Lower it."
         )
-    block_bytes_by_rank = [_block_bytes(rank_shard, ops) for rank_shard in shard.all]
+    block_bytes_by_rank = [_block_bytes(rank_shard, ops) for rank_shard in shard.all_shards]
     total_block_bytes = sum(block_bytes_by_rank)
     min_blocks = ceil_div(args.max_model_len or 1, BLOCK_SIZE)
 
@@ -81,11 +81,15 @@ def size_cache(
 
 
 def _block_bytes(shard: Shard, ops: Ops) -> int:
-    return BLOCK_SIZE * len(shard.layers) * ops.kv_bytes(shard.kv_heads, shard.config.head_dim)
+    return (
+        BLOCK_SIZE
+        * len(shard.layer_numbers)
+        * ops.kv_bytes(shard.num_kv_heads, shard.config.head_dim)
+    )
 
 
 def _gpu_working_bytes(shard: Shard, args: EngineArgs) -> int:
-    channels = shard.config.mlp_width // shard.tensor + 2 * shard.config.width
+    channels = shard.config.intermediate_size // shard.tp_size + 2 * shard.config.hidden_size
     activation_bytes = _BYTES_PER_ACTIVATION * args.max_num_batched_tokens * channels
     working_bytes = activation_bytes + _FIXED_WORKING_BYTES
     if shard.rank == 0:

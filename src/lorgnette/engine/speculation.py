@@ -130,7 +130,7 @@ class Speculation:
         last_image_end = max((image.end for image in prompt.images), default=0)
         text_ids = prompt.token_ids[last_image_end:]
         return Drafter(
-            self._vocabulary, text_ids, request.draft, self._lookup_min, self._lookup_max
+            self._vocabulary, text_ids, request.expected_text, self._lookup_min, self._lookup_max
         )
 
 

@@ -18,7 +18,7 @@ from lorgnette.engine.sizing import CacheSize
 from lorgnette.layers.decoder import AllReduce, Layers
 from lorgnette.ops.interface import KVCache, Ops, Replay
 
-BatchAdapters = tuple[Adapter, ...]  # what a batch's `slots` are indices into
+BatchAdapters = tuple[Adapter, ...]  # what a batch's `lora_slots` are indices into
 
 
 class BatchLayout(NamedTuple):
@@ -30,7 +30,7 @@ class BatchLayout(NamedTuple):
     tables: NDArray[np.int32]
     # These two have an entry for each row: its position in its sequence, and its adapter.
     positions: NDArray[np.int32]
-    slots: NDArray[np.int32]
+    lora_slots: NDArray[np.int32]
     # Whether the pass may replay a capture, which has no place for an image's features.
     may_replay: bool
 
@@ -70,10 +70,11 @@ class Stage:
         self._layers = layers
         self._ops = ops
         self._all_reduce = all_reduce
-        self._hidden_size = config.width
+        self._hidden_size = config.hidden_size
         self._max_blocks_per_sequence = ceil_div(size.max_model_len, BLOCK_SIZE)
         self._kv_caches: list[KVCache] = [
-            ops.kv_cache(size.num_blocks, shard.kv_heads, config.head_dim) for _ in shard.layers
+            ops.kv_cache(size.num_blocks, shard.num_kv_heads, config.head_dim)
+            for _ in shard.layer_numbers
         ]
         # Rope's cosines and sines come from a table, because torch's result may differ in the last
         # bit with an angle's place in the batch.
@@ -97,7 +98,7 @@ class Stage:
         lengths = torch.from_numpy(layout.lengths).to(device)
         tables = torch.from_numpy(layout.tables).to(device)
         positions = torch.from_numpy(layout.positions).to(device)
-        slots = torch.from_numpy(layout.slots).to(device)
+        slots = torch.from_numpy(layout.lora_slots).to(device)
         cos = self._cos.index_select(0, positions)
         sin = self._sin.index_select(0, positions)
         if not (layout.may_replay and self._can_capture):
@@ -118,8 +119,8 @@ class Stage:
         buffers.embeddings[:num_rows] = hidden_states
         buffers.cos[:num_rows] = cos
         buffers.sin[:num_rows] = sin
-        if buffers.routing.slots is not None:
-            buffers.routing.slots[:num_rows] = slots
+        if buffers.routing.lora_slots is not None:
+            buffers.routing.lora_slots[:num_rows] = slots
         return replay(num_rows)[:num_rows]
 
     def drop_adapters(self, adapters: Collection[Adapter]) -> None:

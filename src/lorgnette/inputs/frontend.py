@@ -33,7 +33,7 @@ from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
 
 _LONGEST_LORA_STRING = 4096  # as long as a path can be
-# The engine indexes a draft between two steps. A draft changes only the speed, so a longer one,
+# The engine indexes a expected_text between two steps. A expected_text changes only the speed, so a longer one,
 # such as the text layer of a crowded page, is cut rather than refused.
 _LONGEST_DRAFT = 1 << 18
 
@@ -48,7 +48,7 @@ class CheckedRequest:
     adapters: tuple[Path, ...]
     grammar: str | None
     bad_words_token_ids: tuple[TokenIds, ...]
-    draft: str
+    expected_text: str
     is_looping: LoopCheck | None
     reader: PromptReader
 
@@ -72,7 +72,7 @@ class CheckedRequest:
             grammar=self.grammar,
             bad_words_token_ids=self.bad_words_token_ids,
             is_looping=self.is_looping,
-            draft=self.draft,
+            expected_text=self.expected_text,
         )
 
 
@@ -177,7 +177,7 @@ class Frontend:
             adapters=self.chooser.choose(request.lora, has_images=bool(prompt.images)),
             grammar=shared.grammar,
             bad_words_token_ids=shared.bad_words_token_ids,
-            draft=request.draft[:_LONGEST_DRAFT],
+            expected_text=request.expected_text[:_LONGEST_DRAFT],
             is_looping=request.is_looping,
             reader=self.reader,
         )

@@ -56,7 +56,9 @@ class PromptReader:
     def __init__(self, family: Family, args: EngineArgs, policy: CallerPolicy = TRUSTED) -> None:
         template = read_template(args.chat_template) or family.chat_template
         self.tokenizer = Tokenizer(family.checkpoint, template)
-        self.max_characters = max_prompt_characters(args.max_model_len or family.decoder.context)
+        self.max_characters = max_prompt_characters(
+            args.max_model_len or family.decoder.max_position_embeddings
+        )
         self._placeholder = family.placeholder
         self._policy = policy
         self._longest_salt = Limits.of(args.limits).cache_salt_length

@@ -21,5 +21,5 @@ class RawRequest:
     lora: LoRARequest | None = None
     # If True, max_tokens shrinks to fit the context, where otherwise the request would be refused.
     max_tokens_is_default: bool = False
-    draft: str = ""
+    expected_text: str = ""
     is_looping: LoopCheck | None = None

@@ -20,7 +20,7 @@ AllReduce = Callable[[Tensor], Tensor]
 def _norm(loader: Loader, config: DecoderConfig, name: str) -> Norm:
     """Loads one of the decoder's norms of the hidden states."""
     norm_class = GemmaRMSNorm if config.gemma_norms else RMSNorm
-    return norm_class(loader, name, config.width, config.eps)
+    return norm_class(loader, name, config.hidden_size, config.rms_norm_eps)
 
 
 class DecoderLayer:
@@ -36,9 +36,9 @@ class DecoderLayer:
 
     def _load_attention(self, loader: Loader, name: str, shard: Shard) -> None:
         config = shard.config
-        q_width = config.heads * config.head_dim
-        kv_width = config.kv_heads * config.head_dim
-        shard_rows = (shard.queries, shard.keys, shard.keys)
+        q_width = config.num_heads * config.head_dim
+        kv_width = config.num_kv_heads * config.head_dim
+        shard_rows = (shard.query_channels, shard.kv_channels, shard.kv_channels)
         self._qkv_widths = [rows.stop - rows.start for rows in shard_rows]
         self.qkv_proj = Linear(
             loader,
@@ -47,21 +47,25 @@ class DecoderLayer:
                 f"{name}.self_attn.k_proj": kv_width,
                 f"{name}.self_attn.v_proj": kv_width,
             },
-            config.width,
+            config.hidden_size,
             bias=config.qkv_bias,
             norm=_norm(loader, config, f"{name}.input_layernorm"),
-            rows=shard_rows,
+            output_slices=shard_rows,
         )
         if config.qk_norm:
-            self.q_norm = RMSNorm(loader, f"{name}.self_attn.q_norm", config.head_dim, config.eps)
-            self.k_norm = RMSNorm(loader, f"{name}.self_attn.k_norm", config.head_dim, config.eps)
+            self.q_norm = RMSNorm(
+                loader, f"{name}.self_attn.q_norm", config.head_dim, config.rms_norm_eps
+            )
+            self.k_norm = RMSNorm(
+                loader, f"{name}.self_attn.k_norm", config.head_dim, config.rms_norm_eps
+            )
         self.o_proj = Linear(
             loader,
-            {f"{name}.self_attn.o_proj": config.width},
+            {f"{name}.self_attn.o_proj": config.hidden_size},
             q_width,
             bias=config.out_bias,
             multiplier=config.residual_multiplier,
-            columns=shard.queries,
+            input_slice=shard.query_channels,
         )
         self.attention_output_norm: Norm | None = None
         if config.gemma_norms:
@@ -79,21 +83,24 @@ class DecoderLayer:
             input_norm = _norm(loader, config, f"{name}.post_attention_layernorm")
         self.gate_up_proj = Linear(
             loader,
-            {f"{name}.mlp.gate_proj": config.mlp_width, f"{name}.mlp.up_proj": config.mlp_width},
-            config.width,
+            {
+                f"{name}.mlp.gate_proj": config.intermediate_size,
+                f"{name}.mlp.up_proj": config.intermediate_size,
+            },
+            config.hidden_size,
             bias=config.mlp_bias,
             norm=input_norm,
             activation=config.activation,
             gated=True,
-            rows=(shard.mlp, shard.mlp),
+            output_slices=(shard.mlp_channels, shard.mlp_channels),
         )
         self.down_proj = Linear(
             loader,
-            {f"{name}.mlp.down_proj": config.width},
-            config.mlp_width,
+            {f"{name}.mlp.down_proj": config.hidden_size},
+            config.intermediate_size,
             bias=config.mlp_bias,
             multiplier=config.residual_multiplier,
-            columns=shard.mlp,
+            input_slice=shard.mlp_channels,
         )
 
     def __call__(
@@ -116,8 +123,12 @@ class DecoderLayer:
         q, k, v = qkv.split(self._qkv_widths, dim=1)
         # Rope works in place, and applies the heads' norms first if there are any.
         if config.qk_norm:
-            self._ops.rotate(q, batch.cos, batch.sin, routing.choices(self.q_norm), routing.slots)
-            self._ops.rotate(k, batch.cos, batch.sin, routing.choices(self.k_norm), routing.slots)
+            self._ops.rotate(
+                q, batch.cos, batch.sin, routing.weights_for(self.q_norm), routing.lora_slots
+            )
+            self._ops.rotate(
+                k, batch.cos, batch.sin, routing.weights_for(self.k_norm), routing.lora_slots
+            )
         else:
             q_and_k = qkv[:, : q.shape[1] + k.shape[1]]
             self._ops.rotate(q_and_k, batch.cos, batch.sin)
@@ -158,7 +169,7 @@ class Layers:
     def __init__(self, loader: Loader, name: str, shard: Shard) -> None:
         self.shard = shard
         self.by_number = {
-            number: DecoderLayer(loader, name, number, shard) for number in shard.layers
+            number: DecoderLayer(loader, name, number, shard) for number in shard.layer_numbers
         }
 
     def __call__(
@@ -181,13 +192,13 @@ class Decoder:
         config = shard.config
         self.config = config
         embedding_name = f"{name}.embed_tokens"
-        self.embedding = Embedding(loader, embedding_name, config.vocab_size, config.width)
+        self.embedding = Embedding(loader, embedding_name, config.vocab_size, config.hidden_size)
         # The head is loaded before the layers to lower the peak of memory. Its unquantized weight
         # is the largest, so it should come and go while little else is loaded.
         self.head = Linear(
             loader,
             {"lm_head": config.vocab_size},
-            config.width,
+            config.hidden_size,
             norm=_norm(loader, config, f"{name}.norm"),
             multiplier=config.logit_multiplier,
             soft_cap=config.logit_soft_cap,

@@ -70,14 +70,14 @@ def activation_named(name: str) -> Activation:
 @dataclass(frozen=True, eq=False)
 class DecoderConfig:
     vocab_size: int
-    width: int  # hidden_size
-    mlp_width: int  # intermediate_size
-    layers: int  # num_hidden_layers
-    heads: int  # num_attention_heads
-    kv_heads: int  # num_key_value_heads
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    context: int  # max_position_embeddings
-    eps: float  # rms_norm_eps
+    max_position_embeddings: int
+    rms_norm_eps: float
     activation: Activation
     frequencies: Tensor  # rope's inv_freq
     sliding_windows: tuple[int, ...]  # how many keys each layer attends to, where 0 means all
@@ -109,9 +109,9 @@ class DecoderConfig:
                 "Decoders with experts or without rotary positions are not supported. Use another."
             )
 
-        width = config["hidden_size"]
-        heads = config["num_attention_heads"]
-        head_dim = config.get("head_dim") or width // heads
+        hidden_size = config["hidden_size"]
+        num_heads = config["num_attention_heads"]
+        head_dim = config.get("head_dim") or hidden_size // num_heads
         if model_type == "qwen2":
             qkv_bias = True
             out_bias = False
@@ -119,20 +119,20 @@ class DecoderConfig:
             qkv_bias = config.get("attention_bias", False)
             out_bias = qkv_bias
         if model_type == "gemma2":
-            embedding_multiplier = width**0.5
+            embedding_multiplier = hidden_size**0.5
         else:
             embedding_multiplier = config.get("embedding_multiplier", 1.0)
 
         return cls(
             vocab_size=config["vocab_size"],
-            width=width,
-            mlp_width=config.get("shared_intermediate_size") or config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
+            hidden_size=hidden_size,
+            intermediate_size=config.get("shared_intermediate_size") or config["intermediate_size"],
+            num_layers=config["num_hidden_layers"],
+            num_heads=num_heads,
+            num_kv_heads=config.get("num_key_value_heads") or num_heads,
             head_dim=head_dim,
-            context=config["max_position_embeddings"],
-            eps=config["rms_norm_eps"],
+            max_position_embeddings=config["max_position_embeddings"],
+            rms_norm_eps=config["rms_norm_eps"],
             activation=activation_named(config.get("hidden_activation") or config["hidden_act"]),
             frequencies=rope_frequencies(config, head_dim),
             sliding_windows=_sliding_windows(model_type, config),

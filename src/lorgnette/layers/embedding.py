@@ -25,7 +25,7 @@ class Parameter:
 
     def __call__(self, routing: Routing) -> Tensor:
         """Returns the tensor. There is only one, since images are encoded an adapter at a time."""
-        return routing.choices(self)[0]
+        return routing.weights_for(self)[0]
 
 
 class EmbeddingTable(NamedTuple):
@@ -70,10 +70,10 @@ class Embedding:
 
     def __call__(self, ids: Tensor, routing: Routing) -> Tensor:
         ids = ids.to(self._device)
-        tables = routing.choices(self)
+        tables = routing.weights_for(self)
         # Every row is looked up in the first slot's table, and the other slots overwrite theirs.
         rows = tables[0].look_up(ids)
         for slot in range(1, len(tables)):
-            in_slot = routing.slots == slot
+            in_slot = routing.lora_slots == slot
             rows[in_slot] = tables[slot].look_up(ids[in_slot])
         return rows

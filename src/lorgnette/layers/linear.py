@@ -31,8 +31,8 @@ class Linear:
         multiplier: float = 1.0,
         soft_cap: float = 0.0,
         tied_to: str | None = None,
-        rows: Sequence[slice] = (),
-        columns: slice = _ALL,
+        output_slices: Sequence[slice] = (),
+        input_slice: slice = _ALL,
     ) -> None:
         """Loads the checkpoint's modules that share one input, to run them as one matrix.
 
@@ -40,13 +40,14 @@ class Linear:
             outputs: The name and the output width of each module.
             inputs: The input width, or the shape of the kernel for a patch convolution.
             gated: The first module's outputs are activated and multiply the second module's.
-            multiplier: A constant factor on the result.
-            soft_cap: Unless it is 0, the result is `soft_cap * tanh(result / soft_cap)`.
+            multiplier: A constant factor on the projection, before any activation.
+            soft_cap: Unless it is 0, the activation is `soft_cap * tanh(x / soft_cap)`, and
+                `activation` must be left out.
             tied_to: The module whose weight is used if the checkpoint has none for this one.
-            rows: The rows of each module's weight that this shard keeps, as in vLLM's
+            output_slices: The outputs of each module that this shard keeps, as in vLLM's
                 ColumnParallelLinear.
-            columns: The columns of the weight that this shard keeps, as in vLLM's
-                RowParallelLinear. The result must then be summed over the shards.
+            input_slice: The inputs that this shard keeps, as in vLLM's RowParallelLinear. The
+                result must then be summed over the shards.
         """
         self._ops = loader.ops
         self._norm = norm
@@ -55,8 +56,8 @@ class Linear:
         self._number_format = number_format
         self._multiplier = multiplier
         self._soft_cap = soft_cap
-        self._rows = rows or [_ALL] * len(outputs)
-        self._columns = columns
+        self._output_slices = output_slices or [_ALL] * len(outputs)
+        self._input_slice = input_slice
 
         input_shape = (inputs,) if isinstance(inputs, int) else inputs
         self._sites = [
@@ -71,9 +72,9 @@ class Linear:
         """Returns `activation(projection(norm(x)))`, plus `residual` if that is given."""
         return self._ops.linear(
             x,
-            routing.choices(self),
-            routing.slots,
-            norms=routing.choices(self._norm),
+            routing.weights_for(self),
+            routing.lora_slots,
+            norms=routing.weights_for(self._norm),
             activation=self._activation,
             cap=self._soft_cap,
             residual=residual,
@@ -95,9 +96,9 @@ class Linear:
     def _matrix(self, changes: Mapping[str, WeightChange]) -> Matrix:
         """Reads the weights and has the backend prepare them, which may quantize them."""
         parts = []
-        for site, rows in zip(self._sites, self._rows, strict=True):
+        for site, kept in zip(self._sites, self._output_slices, strict=True):
             weight = site.weight(changes.get(site.name, WeightChange()))
-            parts.append(weight.flatten(1)[rows, self._columns])
+            parts.append(weight.flatten(1)[kept, self._input_slice])
         return self._ops.matrix(parts, gated=self._gated, number_format=self._number_format)
 
     def _low_rank(self, changes: Mapping[str, WeightChange]) -> LowRank | None:
@@ -106,23 +107,23 @@ class Linear:
             return None
         downs = []
         up_blocks = []
-        for site, rows in zip(self._sites, self._rows, strict=True):
+        for site, kept in zip(self._sites, self._output_slices, strict=True):
             # A module without terms still needs its rows in `up`, as a block of no columns.
             ups = [torch.zeros(site.shape[0], 0, dtype=torch.float32)]
             for term in changes.get(site.name, WeightChange()).terms:
-                downs.append(term.down[:, self._columns])
+                downs.append(term.down[:, self._input_slice])
                 ups.append(term.up)
-            up_blocks.append(torch.cat(ups, dim=1)[rows])
+            up_blocks.append(torch.cat(ups, dim=1)[kept])
         return LowRank(torch.cat(downs), torch.block_diag(*up_blocks))
 
     def _scale(self, changes: Mapping[str, WeightChange]) -> Tensor | None:
         """Returns the factor on each output, or None if they are all 1."""
         parts = []
-        for site, rows in zip(self._sites, self._rows, strict=True):
+        for site, kept in zip(self._sites, self._output_slices, strict=True):
             scale = changes.get(site.name, WeightChange()).scale
             if scale is None:
                 scale = torch.ones(site.shape[0], dtype=torch.float32)
-            parts.append(scale[rows])
+            parts.append(scale[kept])
         scale = torch.cat(parts) * self._multiplier
         if (scale == 1).all():
             return None
@@ -130,15 +131,15 @@ class Linear:
 
     def _bias(self, changes: Mapping[str, WeightChange]) -> Tensor | None:
         """Returns what is added to each output, or None if nothing is."""
-        # The results of shards that split the columns are summed, so only the first adds the bias.
-        if self._columns.start > 0:
+        # The results of shards that split the inputs are summed, so only the first adds the bias.
+        if self._input_slice.start > 0:
             return None
         parts = []
-        for site, rows in zip(self._sites, self._rows, strict=True):
+        for site, kept in zip(self._sites, self._output_slices, strict=True):
             bias = site.bias(changes.get(site.name, WeightChange()))
             if bias is None:
                 bias = torch.zeros(site.shape[0], dtype=torch.float32)
-            parts.append(bias[rows])
+            parts.append(bias[kept])
         bias = torch.cat(parts) * self._multiplier
         if not bias.any():
             return None

@@ -36,7 +36,7 @@ class Norm:
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
         """Returns `norm(x)`, plus `residual` if that is given."""
-        return self._ops.norm(x, routing.choices(self), routing.slots, residual)
+        return self._ops.norm(x, routing.weights_for(self), routing.lora_slots, residual)
 
 
 class LayerNorm(Norm):

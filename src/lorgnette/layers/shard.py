@@ -10,89 +10,90 @@ from lorgnette.layers.decoder_config import DecoderConfig
 class Shard:
     """The part of one rank.
 
-    The layers are divided into `pipeline` stages, and each layer is split between the `tensor`
+    The layers are divided into `pp_size` stages, and each layer is split between the `tp_size`
     ranks of its stage. The ranks of one stage have consecutive numbers.
     """
 
     config: DecoderConfig
-    tensor: int = 1  # tensor_parallel_size
-    pipeline: int = 1  # pipeline_parallel_size
+    tp_size: int = 1  # tensor_parallel_size
+    pp_size: int = 1  # pipeline_parallel_size
     rank: int = 0
 
     def __post_init__(self) -> None:
-        check_parallel_sizes(self.config, self.tensor, self.pipeline)
+        check_parallel_sizes(self.config, self.tp_size, self.pp_size)
 
     @property
-    def ranks(self) -> int:
-        """The number of processes, which torch.distributed calls the world size."""
-        return self.tensor * self.pipeline
+    def world_size(self) -> int:
+        """The number of processes."""
+        return self.tp_size * self.pp_size
 
     @property
-    def all(self) -> list["Shard"]:
+    def all_shards(self) -> list["Shard"]:
         """The shard of every rank, in order."""
-        return [replace(self, rank=rank) for rank in range(self.ranks)]
+        return [replace(self, rank=rank) for rank in range(self.world_size)]
 
     @property
     def stage(self) -> int:
-        return self.rank // self.tensor
+        return self.rank // self.tp_size
 
     @property
-    def layers(self) -> range:
+    def layer_numbers(self) -> range:
         """The numbers of this stage's layers.
 
         The first stage also holds the rest of the model, so it never gets more than another.
         """
-        first = self.config.layers * self.stage // self.pipeline
-        end = self.config.layers * (self.stage + 1) // self.pipeline
+        first = self.config.num_layers * self.stage // self.pp_size
+        end = self.config.num_layers * (self.stage + 1) // self.pp_size
         return range(first, end)
 
     @property
-    def queries(self) -> slice:
+    def query_channels(self) -> slice:
         """This rank's channels of the queries."""
-        return self._channels(self.config.heads, self.config.head_dim)
+        return self._channels(self.config.num_heads, self.config.head_dim)
 
     @property
-    def keys(self) -> slice:
+    def kv_channels(self) -> slice:
         """This rank's channels of the keys, and likewise of the values."""
-        return self._channels(self.config.kv_heads, self.config.head_dim)
+        return self._channels(self.config.num_kv_heads, self.config.head_dim)
 
     @property
-    def kv_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         """The number of KV heads that this rank holds."""
-        return max(1, self.config.kv_heads // self.tensor)
+        return max(1, self.config.num_kv_heads // self.tp_size)
 
     @property
-    def mlp(self) -> slice:
+    def mlp_channels(self) -> slice:
         """This rank's channels of the MLP's hidden layer."""
-        return self._channels(self.config.mlp_width, 1)
+        return self._channels(self.config.intermediate_size, 1)
 
     def _channels(self, num_groups: int, group_width: int) -> slice:
         """Returns this rank's share of some groups of channels, which is at least one group."""
-        tensor_rank = self.rank % self.tensor
-        first = num_groups * tensor_rank // self.tensor
-        end = num_groups * (tensor_rank + 1) // self.tensor
+        tensor_rank = self.rank % self.tp_size
+        first = num_groups * tensor_rank // self.tp_size
+        end = num_groups * (tensor_rank + 1) // self.tp_size
         end = max(end, first + 1)
         return slice(first * group_width, end * group_width)
 
 
-def check_parallel_sizes(config: DecoderConfig, tensor: int, pipeline: int) -> None:
+def check_parallel_sizes(config: DecoderConfig, tp_size: int, pp_size: int) -> None:
     """Refuses sizes by which this decoder cannot be split."""
-    tensor_sizes = [size for size in range(1, config.heads + 1) if _divides_heads(size, config)]
-    if tensor not in tensor_sizes:
+    tensor_sizes = [size for size in range(1, config.num_heads + 1) if _divides_heads(size, config)]
+    if tp_size not in tensor_sizes:
+        listed = ", ".join(map(str, tensor_sizes))
         raise InputError(
-            f"tensor_parallel_size={tensor} does not divide this model's {config.heads} heads, "
-            f"{config.kv_heads} of them for keys. Choose from {', '.join(map(str, tensor_sizes))}, "
+            f"tensor_parallel_size={tp_size} does not divide this model's {config.num_heads} "
+            f"heads, {config.num_kv_heads} of them for keys. Choose from {listed}, "
             "or use pipeline_parallel_size."
         )
-    if pipeline > config.layers:
+    if pp_size > config.num_layers:
         raise InputError(
-            f"pipeline_parallel_size={pipeline} exceeds this model's {config.layers} layers. "
-            f"Choose 1 to {config.layers}."
+            f"pipeline_parallel_size={pp_size} exceeds this model's {config.num_layers} layers. "
+            f"Choose 1 to {config.num_layers}."
         )
 
 
 def _divides_heads(size: int, config: DecoderConfig) -> bool:
-    if config.heads % size != 0:
+    if config.num_heads % size != 0:
         return False
     # If there are more ranks than KV heads, several ranks hold a copy of the same KV head.
-    return config.kv_heads % size == 0 or size % config.kv_heads == 0
+    return config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0

@@ -20,36 +20,35 @@ from lorgnette.ops.interface import Activation, NumberFormat
 
 @dataclass(frozen=True)
 class TowerConfig:
-    width: int  # hidden_size
-    mlp_width: int  # intermediate_size
-    layers: int  # num_hidden_layers
-    heads: int  # num_attention_heads
-    tile: int  # image_size: the side of a tile in pixels
-    patch: int  # patch_size: the side of a patch in pixels
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    image_size: int  # the side of a tile in pixels
+    patch_size: int  # the side of a patch in pixels
     eps: float
     activation: Activation
 
     @classmethod
     def parse(cls, config: Json) -> Self:
         return cls(
-            tile=_shorter_side(config["image_size"]),
-            patch=_shorter_side(config["patch_size"]),
-            width=config["hidden_size"],
-            mlp_width=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=config["num_attention_heads"],
+            hidden_size=config["hidden_size"],
+            intermediate_size=config["intermediate_size"],
+            num_layers=config["num_hidden_layers"],
+            num_heads=config["num_attention_heads"],
+            image_size=_shorter_side(config["image_size"]),
+            patch_size=_shorter_side(config["patch_size"]),
             eps=config.get("rms_norm_eps") or config["layer_norm_eps"],
             activation=activation_named(config["hidden_act"]),
         )
 
     @property
-    def side(self) -> int:
-        """The number of patches along a tile's side."""
-        return self.tile // self.patch
+    def patches_per_side(self) -> int:
+        return self.image_size // self.patch_size
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.hidden_size // self.num_heads
 
     def depth(self, feature_layer: object) -> int:
         """Returns how many layers must run to give the hidden state that a config asks for.
@@ -57,12 +56,11 @@ class TowerConfig:
         `feature_layer` is an index, perhaps negative, into transformers' `hidden_states`: a list
         of the embeddings and then each layer's output.
         """
-        num_states = self.layers + 1
-        if not isinstance(feature_layer, int) or feature_layer not in range(
-            -num_states, num_states
-        ):
+        num_states = self.num_layers + 1
+        indices = range(-num_states, num_states)
+        if not isinstance(feature_layer, int) or feature_layer not in indices:
             raise CheckpointError(
-                f"A tower of {self.layers} layers has no single state {feature_layer}. "
+                f"A tower of {self.num_layers} layers has no single state {feature_layer}. "
                 "Correct config.json."
             )
         return feature_layer % num_states
@@ -104,16 +102,16 @@ class Rope(NamedTuple):
 
 def patch_embedding(loader: Loader, config: TowerConfig, name: str, *, bias: bool) -> Linear:
     """Loads the patch convolution, as a `Linear` over the rows that `patchify` gives."""
-    kernel_shape = (3, config.patch, config.patch)
-    return Linear(loader, {name: config.width}, kernel_shape, bias=bias)
+    kernel_shape = (3, config.patch_size, config.patch_size)
+    return Linear(loader, {name: config.hidden_size}, kernel_shape, bias=bias)
 
 
 class PositionEmbedding:
     """A learned embedding for each position of a patch in a tile."""
 
     def __init__(self, loader: Loader, config: TowerConfig, name: str) -> None:
-        self._num_patches = config.side**2
-        self.embedding = Embedding(loader, name, self._num_patches, config.width)
+        self._num_patches = config.patches_per_side**2
+        self.embedding = Embedding(loader, name, self._num_patches, config.hidden_size)
 
     def __call__(self, routing: Routing, num_tiles: int) -> Tensor:
         """Returns a row for each patch of that many tiles."""
@@ -137,7 +135,7 @@ class TowerLayer:
 
     def _load_attention(self, loader: Loader, name: str) -> None:
         spec = self._spec
-        width = self._config.width
+        width = self._config.hidden_size
         eps = self._config.eps
         attention = f"{name}.{spec.attention}"
         self.qkv_proj = Linear(
@@ -164,22 +162,22 @@ class TowerLayer:
         config = self._config
         up_outputs = {}
         if spec.gate_proj is not None:
-            up_outputs[f"{name}.{spec.gate_proj}"] = config.mlp_width
-        up_outputs[f"{name}.{spec.up_proj}"] = config.mlp_width
+            up_outputs[f"{name}.{spec.gate_proj}"] = config.intermediate_size
+        up_outputs[f"{name}.{spec.up_proj}"] = config.intermediate_size
         self.up_proj = Linear(
             loader,
             up_outputs,
-            config.width,
+            config.hidden_size,
             bias=spec.mlp_bias,
-            norm=spec.norm_class(loader, f"{name}.{spec.mlp_norm}", config.width, config.eps),
+            norm=spec.norm_class(loader, f"{name}.{spec.mlp_norm}", config.hidden_size, config.eps),
             activation=config.activation,
             gated=spec.gate_proj is not None,
             number_format=spec.number_format,
         )
         self.down_proj = Linear(
             loader,
-            {f"{name}.{spec.down_proj}": config.width},
-            config.mlp_width,
+            {f"{name}.{spec.down_proj}": config.hidden_size},
+            config.intermediate_size,
             bias=spec.mlp_bias,
             number_format=spec.number_format,
         )
@@ -187,7 +185,7 @@ class TowerLayer:
     def _load_scale(self, loader: Loader, name: str, parameter: str | None) -> Parameter | None:
         if parameter is None:
             return None
-        return Parameter(loader, f"{name}.{parameter}", (self._config.width,))
+        return Parameter(loader, f"{name}.{parameter}", (self._config.hidden_size,))
 
     def __call__(
         self, hidden_states: Tensor, routing: Routing, num_tiles: int, rope: Rope | None = None
@@ -207,7 +205,7 @@ class TowerLayer:
     ) -> Tensor:
         qkv = self.qkv_proj(hidden_states, routing)
         if rope is not None:
-            q_and_k = qkv[:, : 2 * self._config.width]
+            q_and_k = qkv[:, : 2 * self._config.hidden_size]
             self._ops.rotate(q_and_k, rope.cos, rope.sin)  # in place
         q, k, v = qkv.chunk(3, dim=1)
         if self._spec.qk_norm:
@@ -245,8 +243,8 @@ class TowerEncoder:
         spec: TowerLayerSpec,
         depths: Sequence[int] = (),
     ) -> None:
-        self._depths = depths or [config.layers]
-        names = [f"{name}.{number}" for number in range(config.layers)]
+        self._depths = depths or [config.num_layers]
+        names = [f"{name}.{number}" for number in range(config.num_layers)]
         needed = max(self._depths)
         self.layers = [
             TowerLayer(loader, config, layer_name, spec) for layer_name in names[:needed]

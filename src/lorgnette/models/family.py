@@ -138,7 +138,7 @@ class Family:
     @property
     def feature_width(self) -> int:
         """The width of an image's features, with any deepstack streams side by side."""
-        return self.decoder.width * max(1, len(self.deepstack_layers))
+        return self.decoder.hidden_size * max(1, len(self.deepstack_layers))
 
     def target_name(self, site: Site) -> str:
         """Returns what PEFT calls a module when it trains on this checkpoint."""

@@ -78,13 +78,13 @@ class Granite(Family):
         if config.get("tie_word_embeddings"):
             self.decoder = replace(self.decoder, tie_word_embeddings=True)
         self.vision_config = GraniteVisionConfig.parse(config)
-        self._tile = self.vision_config.tower.tile
+        self._tile = self.vision_config.tower.image_size
         self.processor: Json = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
         require_standard_pixels(self.processor, self._tile)
 
         layers = tuple(stream.decoder_layer for stream in self.vision_config.streams)
         are_distinct = len(set(layers)) == len(layers)
-        all_exist = all(layer in range(self.decoder.layers) for layer in layers)
+        all_exist = all(layer in range(self.decoder.num_layers) for layer in layers)
         if not (are_distinct and all_exist):
             raise CheckpointError(
                 f"Image features need distinct decoder layers, not {layers}. Correct config.json."
@@ -148,7 +148,7 @@ class Granite(Family):
         return [thumbnail(image, self._tile, resample), *tiles]
 
     def load_vision(self, loader: Loader) -> GraniteVision:
-        return GraniteVision(loader, self.vision_config, self.processor, self.decoder.width)
+        return GraniteVision(loader, self.vision_config, self.processor, self.decoder.hidden_size)
 
 
 def _with_current_keys(config: Json) -> Json:

@@ -86,7 +86,7 @@ class GraniteVisionConfig:
     @property
     def windows_per_side(self) -> int:
         """The number of windows along a tile's side."""
-        return self.tower.side // self.window_side
+        return self.tower.patches_per_side // self.window_side
 
     @property
     def tokens_per_side(self) -> int:
@@ -103,7 +103,7 @@ def _parse_downsample_rate(rate: object, tower: TowerConfig) -> tuple[int, int]:
     if fraction:
         query_side = int(fraction[1])
         window_side = int(fraction[2])
-        if window_side == _POOLING_SIDE * query_side and tower.side % window_side == 0:
+        if window_side == _POOLING_SIDE * query_side and tower.patches_per_side % window_side == 0:
             return query_side, window_side
     raise CheckpointError(f"downsample_rate {rate} must halve whole windows. Correct it.")
 
@@ -126,7 +126,7 @@ class _QFormerAttention:
 
     def __init__(self, loader: Loader, config: GraniteVisionConfig, name: str) -> None:
         self._ops = loader.ops
-        width = config.tower.width
+        width = config.tower.hidden_size
         heads = config.qformer.get("num_attention_heads", width // _DEFAULT_QFORMER_HEAD_DIM)
         self._head_dim: int = width // heads
         self.query = Linear(loader, {f"{name}.attention.query": width}, width, bias=True)
@@ -157,7 +157,7 @@ class _WindowQFormer:
         self._corner = stream.corner
         name = stream.projector
         layer = f"{name}.qformer.encoder.layer.0"
-        width = config.tower.width
+        width = config.tower.hidden_size
         mlp_width = config.qformer["intermediate_size"]
         eps = config.qformer["layer_norm_eps"]
 
@@ -206,7 +206,7 @@ class _WindowQFormer:
 
     def _pool(self, patches: Tensor) -> Tensor:
         """Reduces each square of patches to its mean, or to this stream's corner of it."""
-        squares: Tensor = merge_patches(patches, self._config.tower.side, _POOLING_SIDE)
+        squares: Tensor = merge_patches(patches, self._config.tower.patches_per_side, _POOLING_SIDE)
         squares = squares.unflatten(1, (_POOLING_SIDE**2, -1))
         if self._corner is None:
             return squares.mean(1)
@@ -247,7 +247,7 @@ class GraniteVision:
         self, tiles: Sequence[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
         """In each row of the result, the streams lie side by side."""
-        patches = patchify(tiles, self._config.tower.patch, self._processor, self._device)
+        patches = patchify(tiles, self._config.tower.patch_size, self._processor, self._device)
         tower_outputs = yield from self.tower(patches, routing, len(tiles))
         streams = []
         for projector, hidden_states in zip(self.projectors, tower_outputs, strict=True):

@@ -82,7 +82,7 @@ class Idefics3(Family):
 
         self.processor = _PROCESSOR_DEFAULTS | checkpoint.image_processor
         require_standard_pixels(self.processor)
-        self._tokens_per_tile: int = (self.tower.side // self.scale_factor) ** 2
+        self._tokens_per_tile: int = (self.tower.patches_per_side // self.scale_factor) ** 2
         self._check_processor_fits_tower()
         self._image_id = checkpoint.token_id(_IMAGE)
 
@@ -99,7 +99,7 @@ class Idefics3(Family):
     def _check_processor_fits_tower(self) -> None:
         stated = self.processor | self.checkpoint.read("processor_config.json")
         needed = {
-            "max_image_size": {"longest_edge": self.tower.tile},
+            "max_image_size": {"longest_edge": self.tower.image_size},
             "image_seq_len": self._tokens_per_tile,
         }
         for key, value in needed.items():
@@ -128,7 +128,7 @@ class Idefics3(Family):
 
     def _grid(self, width: int, height: int) -> Grid:
         """Scales the long side up to whole tiles, and then rounds the short side up to them."""
-        tile = self.tower.tile
+        tile = self.tower.image_size
         long_side = ceil_div(max(width, height), tile) * tile
         width, height = _scale_long_side((width, height), long_side)
         return Grid(columns=max(1, ceil_div(width, tile)), rows=max(1, ceil_div(height, tile)))
@@ -151,10 +151,10 @@ class Idefics3(Family):
         resample = self.processor["resample"]
         # The authors resize twice, and one resize would give other pixels.
         image = image.resize((width, height), resample)
-        image = resize_to_grid(image, grid, self.tower.tile, resample)
+        image = resize_to_grid(image, grid, self.tower.image_size, resample)
         tiles = split_into_tiles(image, grid)
         if grid.num_tiles > 1:
-            tiles.append(thumbnail(image, self.tower.tile, resample))
+            tiles.append(thumbnail(image, self.tower.image_size, resample))
         return tiles
 
     def load_vision(self, loader: Loader) -> "_Vision":
@@ -180,7 +180,7 @@ def _scale_long_side(size: tuple[int, int], long_side: int) -> tuple[int, int]:
 
 
 def _number_format(tower: TowerConfig) -> NumberFormat:
-    if tower.width == _FAST_TOWER_WIDTH and tower.layers == _FAST_TOWER_LAYERS:
+    if tower.hidden_size == _FAST_TOWER_WIDTH and tower.num_layers == _FAST_TOWER_LAYERS:
         return NumberFormat.FAST
     return NumberFormat.CAREFUL
 
@@ -195,12 +195,12 @@ class _Vision:
             tower_loader, tower, "model.vision_model", number_format=_number_format(tower)
         )
         self.post_layernorm = LayerNorm(
-            tower_loader, "model.vision_model.post_layernorm", tower.width, tower.eps
+            tower_loader, "model.vision_model.post_layernorm", tower.hidden_size, tower.eps
         )
         self.connector = Linear(
             loader.of("connector"),
-            {"model.connector.modality_projection.proj": family.decoder.width},
-            tower.width * family.scale_factor**2,
+            {"model.connector.modality_projection.proj": family.decoder.hidden_size},
+            tower.hidden_size * family.scale_factor**2,
         )
 
     def encode(
@@ -209,11 +209,13 @@ class _Vision:
         family = self._family
         (hidden_states,) = yield from self.tower(self._patches(tiles), routing, len(tiles))
         hidden_states = self.post_layernorm(hidden_states, routing)
-        hidden_states = merge_patches(hidden_states, family.tower.side, family.scale_factor)
+        hidden_states = merge_patches(
+            hidden_states, family.tower.patches_per_side, family.scale_factor
+        )
         return self.connector(hidden_states, routing).chunk(len(tiles))
 
     def _patches(self, tiles: Sequence[Tile]) -> Tensor:
-        return patchify(tiles, self._family.tower.patch, self._family.processor, self._device)
+        return patchify(tiles, self._family.tower.patch_size, self._family.processor, self._device)
 
     def assemble(self, plan: ImagePlan, tiles: Sequence[Tensor], routing: Routing) -> Features:
         return Features(torch.cat(list(tiles)))

@@ -230,7 +230,7 @@ class InternVL(Family):
         return tiles
 
     def load_vision(self, loader: Loader) -> InternVLVision:
-        return InternVLVision(loader, self.vision_config, self.processor, self.decoder.width)
+        return InternVLVision(loader, self.vision_config, self.processor, self.decoder.hidden_size)
 
 
 def _all_grids(min_tiles: int, max_tiles: int) -> list[Grid]:

@@ -68,7 +68,7 @@ class InternVLVisionConfig:
             layer_spec=_layer_spec(vision_config, original_layout=original_layout),
             depth=tower.depth(feature_layer),
             final_norm=not mean_pooling and hf_feature_layer == -1,
-            tile=config.get("force_image_size") or tower.tile,
+            tile=config.get("force_image_size") or tower.image_size,
             shuffle=round(1 / config.get("downsample_ratio", 0.5)),
             column_major=column_major,
             connector_activation=activation_named(config.get("projector_hidden_act", "gelu")),
@@ -77,7 +77,7 @@ class InternVLVisionConfig:
     @property
     def side(self) -> int:
         """The number of patches along a tile's side."""
-        return self.tile // self.tower.patch
+        return self.tile // self.tower.patch_size
 
     @property
     def tokens_per_tile(self) -> int:
@@ -124,21 +124,21 @@ class InternVLVision:
         self.patch_embedding = patch_embedding(
             loader, tower, f"{embeddings}.patch_embeddings.projection", bias=True
         )
-        self.cls_token = Parameter(loader, f"{embeddings}.cls_token", (1, 1, tower.width))
-        num_positions = 1 + tower.side**2  # the class token's, and then the patches'
+        self.cls_token = Parameter(loader, f"{embeddings}.cls_token", (1, 1, tower.hidden_size))
+        num_positions = 1 + tower.patches_per_side**2  # the class token's, and then the patches'
         self.position_embeddings = Parameter(
-            loader, f"{embeddings}.position_embeddings", (1, num_positions, tower.width)
+            loader, f"{embeddings}.position_embeddings", (1, num_positions, tower.hidden_size)
         )
         self.encoder = TowerEncoder(
             loader, tower, f"{TOWER}.encoder.layer", config.layer_spec, [config.depth]
         )
         if config.final_norm:
-            self.final_norm = LayerNorm(loader, f"{TOWER}.layernorm", tower.width, tower.eps)
+            self.final_norm = LayerNorm(loader, f"{TOWER}.layernorm", tower.hidden_size, tower.eps)
         else:
             loader.skip(f"{TOWER}.layernorm")
 
     def _load_connector(self, loader: Loader, decoder_width: int) -> None:
-        merged_width = self._config.tower.width * self._config.shuffle**2
+        merged_width = self._config.tower.hidden_size * self._config.shuffle**2
         self.linear_1 = Linear(
             loader,
             {f"{CONNECTOR}.linear_1": decoder_width},
@@ -173,7 +173,7 @@ class InternVLVision:
     def _embed(self, tiles: Sequence[Tile], routing: Routing) -> Tensor:
         """Returns for each tile a row for its class token, and then a row for each patch."""
         num_tiles = len(tiles)
-        patches = patchify(tiles, self._config.tower.patch, self._processor, self._device)
+        patches = patchify(tiles, self._config.tower.patch_size, self._processor, self._device)
         patch_rows = self.patch_embedding(patches, routing).unflatten(0, (num_tiles, -1))
         class_rows = self.cls_token(routing).expand(num_tiles, 1, -1)
         embeddings = torch.cat([class_rows, patch_rows], dim=1) + self._positions(routing)
@@ -182,7 +182,7 @@ class InternVLVision:
     def _positions(self, routing: Routing) -> Tensor:
         """Returns the position embeddings, resampled if the tower was trained on another size."""
         positions = self.position_embeddings(routing)[0]
-        trained_side = self._config.tower.side
+        trained_side = self._config.tower.patches_per_side
         if self._config.side == trained_side:
             return positions
         grid = positions[1:].T.reshape(1, -1, trained_side, trained_side)

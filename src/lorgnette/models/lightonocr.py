@@ -109,9 +109,9 @@ class LightOnOcr(Family):
         Both are rounded up to whole merged patches, so that the merger drops no row or column.
         """
         settings = with_options({"size": self.processor["size"]}, options)
-        max_side = longest_edge(settings, self.tower.tile)
+        max_side = longest_edge(settings, self.tower.image_size)
         shrink = max(1, max(size) / max_side)
-        pixels_per_token = self.tower.patch * self.merge_size
+        pixels_per_token = self.tower.patch_size * self.merge_size
         width, height = size
         columns = max(1, ceil_div(math.floor(width / shrink), pixels_per_token))
         rows = max(1, ceil_div(math.floor(height / shrink), pixels_per_token))
@@ -142,18 +142,18 @@ class LightOnOcrVision:
         frequencies = _pixtral_frequencies(config["vision_config"], tower.head_dim)
         self._frequencies = frequencies.to(self._device)
         self.patch_conv = patch_embedding(loader, tower, f"{_TOWER}.patch_conv", bias=False)
-        self.ln_pre = RMSNorm(loader, f"{_TOWER}.ln_pre", tower.width, tower.eps)
+        self.ln_pre = RMSNorm(loader, f"{_TOWER}.ln_pre", tower.hidden_size, tower.eps)
         depth = tower.depth(config.get("vision_feature_layer", -1))
         self.encoder = TowerEncoder(
             loader, tower, f"{_TOWER}.transformer.layers", _PIXTRAL_LAYER, [depth]
         )
 
     def _load_connector(self, loader: Loader, config: Json) -> None:
-        tower_width = self._family.tower.width
+        tower_width = self._family.tower.hidden_size
         decoder = self._family.decoder
         bias = config.get("multimodal_projector_bias", False)
         activation = activation_named(config.get("projector_hidden_act", "gelu"))
-        self.norm = RMSNorm(loader, f"{_CONNECTOR}.norm", tower_width, decoder.eps)
+        self.norm = RMSNorm(loader, f"{_CONNECTOR}.norm", tower_width, decoder.rms_norm_eps)
         self.patch_merger = Linear(
             loader,
             {f"{_CONNECTOR}.patch_merger.merging_layer": tower_width},
@@ -161,13 +161,13 @@ class LightOnOcrVision:
         )
         self.linear_1 = Linear(
             loader,
-            {f"{_CONNECTOR}.linear_1": decoder.width},
+            {f"{_CONNECTOR}.linear_1": decoder.hidden_size},
             tower_width,
             bias=bias,
             activation=activation,
         )
         self.linear_2 = Linear(
-            loader, {f"{_CONNECTOR}.linear_2": decoder.width}, decoder.width, bias=bias
+            loader, {f"{_CONNECTOR}.linear_2": decoder.hidden_size}, decoder.hidden_size, bias=bias
         )
 
     def encode(
@@ -182,7 +182,7 @@ class LightOnOcrVision:
     def _encode_same_size(
         self, tiles: list[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
-        patch_size = self._family.tower.patch
+        patch_size = self._family.tower.patch_size
         merge_size = self._family.merge_size
         height, width, _ = tiles[0].pixels.shape
         columns = width // patch_size

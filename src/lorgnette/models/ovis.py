@@ -121,7 +121,7 @@ class Ovis(Family):
         # An original checkpoint is trained with its authors' code, which uses the files' names.
         self.trained_as_stored = self.original_layout
         self.vision_config = OvisVisionConfig.parse(config, original_layout=self.original_layout)
-        self._tile = self.vision_config.tower.tile
+        self._tile = self.vision_config.tower.image_size
         self.processor: Json = {"resample": Resampling.BICUBIC} | checkpoint.image_processor
         require_standard_pixels(self.processor, self._tile)
 
@@ -129,8 +129,11 @@ class Ovis(Family):
             self._parse_original_layout(config)
         else:
             self._parse_hf_layout(config)
-        max_length = config.get("multimodal_max_length") or self.decoder.context
-        self.decoder = replace(self.decoder, context=min(self.decoder.context, max_length))
+        max_length = config.get("multimodal_max_length") or self.decoder.max_position_embeddings
+        self.decoder = replace(
+            self.decoder,
+            max_position_embeddings=min(self.decoder.max_position_embeddings, max_length),
+        )
 
     def _parse_original_layout(self, config: Json) -> None:
         self.decoder = DecoderConfig.parse(config["llm_config"])

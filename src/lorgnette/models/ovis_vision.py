@@ -123,7 +123,7 @@ class OvisVisionConfig:
     @property
     def tokens_per_side(self) -> int:
         """The number of merged squares along a tile's side, of which the last may be padded."""
-        return ceil_div(self.tower.side, self.hidden_stride)
+        return ceil_div(self.tower.patches_per_side, self.hidden_stride)
 
     @property
     def tokens_per_tile(self) -> int:
@@ -161,7 +161,7 @@ class _Aimv2:
         self.patch_embedding = patch_embedding(
             loader, config, f"{embeddings}.patch_embedding", bias=True
         )
-        self.patch_norm = RMSNorm(loader, f"{embeddings}.rms_norm", config.width, config.eps)
+        self.patch_norm = RMSNorm(loader, f"{embeddings}.rms_norm", config.hidden_size, config.eps)
         self.positions = PositionEmbedding(loader, config, f"{embeddings}.position_embedding")
         self.encoder = TowerEncoder(loader, config, f"{TOWER}.encoder.layers", spec)
 
@@ -206,7 +206,7 @@ class _VisualEmbedding:
 
     def _table(self, routing: Routing) -> _VisualTable:
         """There is only one choice, since images are encoded an adapter at a time."""
-        return routing.choices(self)[0]
+        return routing.weights_for(self)[0]
 
 
 class OvisVision:
@@ -228,14 +228,14 @@ class OvisVision:
         else:
             self.tower = _Aimv2(loader, tower, config.aimv2_layer_spec)
         if config.final_norm:
-            self.final_norm = RMSNorm(loader, f"{TOWER}.rms_norm", tower.width, tower.eps)
+            self.final_norm = RMSNorm(loader, f"{TOWER}.rms_norm", tower.hidden_size, tower.eps)
         else:
             loader.skip(f"{TOWER}.rms_norm", f"{TOWER}.post_layernorm", f"{TOWER}.head")
 
     def _load_connector(self, loader: Loader, decoder: DecoderConfig) -> None:
         config = self._config
         num_words = config.vocab_size - _NUM_INDICATORS
-        merged_width = config.tower.width * config.hidden_stride**2
+        merged_width = config.tower.hidden_size * config.hidden_stride**2
         self.head_linear = Linear(
             loader, {f"{VISUAL_TOKENIZER}.head_linear": num_words}, merged_width
         )
@@ -245,14 +245,16 @@ class OvisVision:
         # The authors hand an image's rows to the decoder before it multiplies its embeddings, as
         # Gemma 2 does. Our rows replace multiplied embeddings, so they must be multiplied too.
         self.visual_embedding = _VisualEmbedding(
-            loader, config.vocab_size, decoder.width, decoder.embedding_multiplier
+            loader, config.vocab_size, decoder.hidden_size, decoder.embedding_multiplier
         )
 
     def encode(
         self, tiles: Sequence[Tile], routing: Routing
     ) -> Generator[None, None, Sequence[Tensor]]:
         tower = self._config.tower
-        patches = patchify(tiles, tower.patch, self._processor, self._device, pad_to=tower.tile)
+        patches = patchify(
+            tiles, tower.patch_size, self._processor, self._device, pad_to=tower.image_size
+        )
         (hidden_states,) = yield from self.tower(patches, routing, len(tiles))
         if self._config.final_norm:
             hidden_states = self.final_norm(hidden_states, routing)
@@ -270,7 +272,7 @@ class OvisVision:
     def _merge_squares(self, hidden_states: Tensor) -> Tensor:
         """Pads each tile's grid of patches with zeros to whole squares, and merges those."""
         config = self._config
-        side = config.tower.side
+        side = config.tower.patches_per_side
         padded_side = config.tokens_per_side * config.hidden_stride
         padding = padded_side - side
         grids = hidden_states.unflatten(0, (-1, side, side))  # (tile, row, column, channel)

@@ -80,7 +80,7 @@ class EngineClient:
             threading.Thread(target=self._receive_updates, daemon=True),
             threading.Thread(target=self._send_messages, daemon=True),
         ]
-        self.worker = Worker("lorgnette.process.worker", Codec.PICKLE, self.scratch)
+        self.worker = Worker("lorgnette.process.engine_loop", Codec.PICKLE, self.scratch)
 
     def wait_until_ready(self) -> Ready:
         """Raises the error that kept the model from loading, if there was one."""

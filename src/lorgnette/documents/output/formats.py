@@ -14,7 +14,7 @@ from PIL.Image import Image
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.output import html
 from lorgnette.documents.output.markdown import comment, render_markdown
-from lorgnette.documents.output.pages import to_json
+from lorgnette.documents.output.public_page import to_json
 from lorgnette.documents.output.text import join_elements, render_text
 from lorgnette.system.notices import printable
 

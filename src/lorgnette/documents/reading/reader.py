@@ -37,7 +37,7 @@ class Question:
 
     image: Image
     prompt: str
-    draft: str = ""
+    expected_text: str = ""
     is_looping: LoopCheck | None = None
     wants_logprobs: bool = False
 
@@ -116,7 +116,7 @@ def _attempt(
         answer = yield Question(
             _view(upright, part),
             style.prompt,
-            draft=join_broken_words(page.text_layer.text),
+            expected_text=join_broken_words(page.text_layer.text),
             is_looping=page.loop_detector,
             # Without other evidence, only the model's own doubt shows a page to be upside down.
             wants_logprobs=not page.rotation_is_sure,
@@ -146,8 +146,9 @@ def _attempt(
 
 def _answer_prompt(page: PreparedPage, style: "PageStyle", prompt: str) -> Reading:
     letters = max(page.loop_detector.page_letters, _LETTERS_FOR_OWN_PROMPT)
-    draft = join_broken_words(page.text_layer.text)
-    answer = yield Question(page.upright(page.rotation), prompt, draft, LoopDetector(letters))
+    expected_text = join_broken_words(page.text_layer.text)
+    image = page.upright(page.rotation)
+    answer = yield Question(image, prompt, expected_text, LoopDetector(letters))
     return Transcript(
         markup=style.markup,
         raw=_text_without_loop(answer).strip(),

@@ -20,13 +20,15 @@ class Collectives:
     def __init__(self, shard: Shard, device: torch.device, scratch: Path, timeout: float) -> None:
         self._shard = shard
         self._device = device
-        rendezvous = Rendezvous(scratch / "store", shard.ranks, device, timeout)
-        self._world = rendezvous.join("all", shard.rank, shard.ranks)
+        rendezvous = Rendezvous(scratch / "store", shard.world_size, device, timeout)
+        self._world = rendezvous.join("all", shard.rank, shard.world_size)
         self._groups = [self._world]
         # Sums a tensor in place over the ranks of this stage. A stage of one rank needs none.
         self.all_reduce: AllReduce | None = None
-        if shard.tensor > 1:
-            stage_group = rendezvous.join(str(shard.stage), shard.rank % shard.tensor, shard.tensor)
+        if shard.tp_size > 1:
+            stage_group = rendezvous.join(
+                str(shard.stage), shard.rank % shard.tp_size, shard.tp_size
+            )
             self._groups.append(stage_group)
             self.all_reduce = partial(_all_reduce, stage_group)
         self._warm_up()
@@ -46,8 +48,8 @@ class Collectives:
         `hidden_states` only gives its shape.
         """
         rank = self._shard.rank
-        stage_size = self._shard.tensor
-        last_stage_start = self._shard.ranks - stage_size  # the first rank of the last stage
+        stage_size = self._shard.tp_size
+        last_stage_start = self._shard.world_size - stage_size  # the first rank of the last stage
         shape = hidden_states.shape
 
         if rank == 0:
@@ -59,7 +61,7 @@ class Collectives:
             hidden_states = self.receive(*shape, source=rank - stage_size)
 
         output = compute(hidden_states)
-        if self._shard.pipeline == 1:
+        if self._shard.pp_size == 1:
             return output
 
         if rank < last_stage_start:
@@ -86,7 +88,7 @@ class Collectives:
         """
         probe = torch.zeros(1, device=self._device)
         if self._shard.rank == 0:
-            for rank in range(1, self._shard.ranks):
+            for rank in range(1, self._shard.world_size):
                 self.send(probe, rank)
         else:
             self.receive(1, source=0)

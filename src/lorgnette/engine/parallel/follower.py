@@ -43,11 +43,11 @@ class Follower:
         shard = setup.shard
         args = setup.args
         torch.set_num_threads(setup.num_threads)
-        ops = choose_ops(args.device, args.dtype, shard.rank, shard.ranks)
+        ops = choose_ops(args.device, args.dtype, shard.rank, shard.world_size)
         if ops.device.type == "cuda":
             torch.cuda.set_device(ops.device)
         self._device = ops.device
-        self._hidden_size = shard.config.width
+        self._hidden_size = shard.config.hidden_size
         self._sites = Sites()
         self._adapters: dict[int, Adapter] = {}
         with ops.loading():

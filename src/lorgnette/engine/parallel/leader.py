@@ -50,11 +50,11 @@ class Leader:
         self, shard: Shard, ops: Ops, args: EngineArgs, decoder_name: str, open_tensors: OpenTensors
     ) -> None:
         self._shard = shard
-        self._follower_shards = shard.all[1:]
+        self._follower_shards = shard.all_shards[1:]
         self._ops = ops
         self._timeout = Limits.of(args.limits).step_seconds
         # Stages run one after the other, so only the ranks of one stage compete for the cores.
-        self._num_threads = max(1, torch.get_num_threads() // shard.tensor)
+        self._num_threads = max(1, torch.get_num_threads() // shard.tp_size)
         self._adapter_ids: dict[Adapter, int] = {}
         self._unused_ids = itertools.count()
         self.followers = FollowerProcesses(len(self._follower_shards), self._timeout)
@@ -129,7 +129,9 @@ class Leader:
             headers = []
             features = []
             for image, rows in zip(deepstack, image_rows, strict=True):
-                layer_numbers = [number for number in image.by_layer if number in other.layers]
+                layer_numbers = [
+                    number for number in image.by_layer if number in other.layer_numbers
+                ]
                 headers.append(DeepstackHeader(rows, layer_numbers))
                 features += [image.by_layer[number] for number in layer_numbers]
             self.followers.send(other.rank, Forward(layout, adapter_ids, headers))

@@ -20,11 +20,11 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.documents import BATCH_PAGES
 from lorgnette.documents.assemble import assemble
-from lorgnette.documents.document import finish_pages
 from lorgnette.documents.elements import PageContent
+from lorgnette.documents.finish import finish_pages
 from lorgnette.documents.output.formats import MarkdownFormat
 from lorgnette.documents.output.html import preview_url, render_html
-from lorgnette.documents.output.pages import to_json
+from lorgnette.documents.output.public_page import to_json
 from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
 from lorgnette.documents.reconcile import reconcile
 from lorgnette.documents.sources.loader import PageLoader
