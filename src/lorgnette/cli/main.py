@@ -52,14 +52,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _CANNOT_RUN
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # The message repeats the words at fault, which a shell's * may have taken from file names.
         super().error(printable(message))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="lorgnette", description="Run vision-language and OCR models.")
+    parser = _ArgumentParser(prog="lorgnette", description="Run vision-language and OCR models.")
     parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in convert, serve, inspect:

@@ -68,7 +68,7 @@ class _QueuedPage:
         return self.deaths == _MOST_DEATHS - 1
 
 
-class _OpenPage(NamedTuple):
+class _StartedPage(NamedTuple):
     page: _QueuedPage
     input: LocalInput  # This keeps a fetched copy alive.
 
@@ -79,7 +79,7 @@ class PageWorker:
         self._driver = driver
         self._queue: SimpleQueue[_QueuedPage] = SimpleQueue()
         self._next: _QueuedPage | None = None  # taken from the queue, but not yet started
-        self._open: dict[PageTask, _OpenPage] = {}
+        self._open: dict[PageTask, _StartedPage] = {}
         self._latest_input: LocalInput | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -186,7 +186,7 @@ class PageWorker:
         matching = [held for held in in_use if held and held.source.digest == source.digest]
         self._latest_input = matching[0] if matching else local_input(source, self._driver)
         task = PageTask(self._latest_input.source, number)
-        self._open[task] = _OpenPage(page, self._latest_input)
+        self._open[task] = _StartedPage(page, self._latest_input)
         return task
 
     def _finish(self, page: _QueuedPage, transcript: Transcript) -> None:

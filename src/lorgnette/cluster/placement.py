@@ -32,7 +32,7 @@ class ReplicaPlan:
         return text
 
 
-class _Node(NamedTuple):
+class _NodeResources(NamedTuple):
     cores: int
     gpus: int
 
@@ -50,7 +50,7 @@ def plan_replicas(
 ) -> ReplicaPlan:
     """Without `replicas` it fills the nodes. `most_replicas` is how many there is work for."""
     processes = count_processes(args)
-    nodes = [_Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources]
+    nodes = [_NodeResources(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources]
     usable = [node for node in nodes if node.cores >= processes]
     has_gpus = any(node.gpus for node in nodes)
     on_gpus = args.device == "cuda" or (args.device == "auto" and has_gpus)
@@ -78,7 +78,7 @@ def plan_replicas(
     )
 
 
-def _plan_on_cpus(nodes: list[_Node], processes: int, count: int) -> ReplicaPlan | None:
+def _plan_on_cpus(nodes: list[_NodeResources], processes: int, count: int) -> ReplicaPlan | None:
     """Gives each replica as many cores as lets `count` of them fit."""
     most_cores = max((node.cores for node in nodes), default=0)
     for cores in range(most_cores, processes - 1, -1):
@@ -87,7 +87,7 @@ def _plan_on_cpus(nodes: list[_Node], processes: int, count: int) -> ReplicaPlan
     return None
 
 
-def _plan_on_gpus(nodes: list[_Node], processes: int, count: int) -> ReplicaPlan | None:
+def _plan_on_gpus(nodes: list[_NodeResources], processes: int, count: int) -> ReplicaPlan | None:
     """Shares GPUs as little as possible. Only replicas of one process can share one."""
     most_per_gpu = count if processes == 1 else 1
     for replicas_per_gpu in range(1, most_per_gpu + 1):
@@ -98,7 +98,9 @@ def _plan_on_gpus(nodes: list[_Node], processes: int, count: int) -> ReplicaPlan
     return None
 
 
-def _room_on_gpus(nodes: list[_Node], processes: int, cores: int, replicas_per_gpu: int) -> int:
+def _room_on_gpus(
+    nodes: list[_NodeResources], processes: int, cores: int, replicas_per_gpu: int
+) -> int:
     """How many replicas fit, with `cores` for each."""
     room = 0
     for node in nodes:
