@@ -1,6 +1,7 @@
 """Downloads, from servers that the tests start on this machine.
 
-Where a test needs another host, it replaces the resolver and leads the connection to its own server.
+The system's resolver is never asked. Where a test needs another host, it names that host's
+addresses itself, and leads the connection to its own server.
 """
 
 import base64
@@ -68,6 +69,12 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%b\r\n" % (len(PNG), PNG))
             if rest != "cut":
                 self.wfile.write(b"0\r\n\r\n")
+        elif route == "huge-header":
+            self.write_head("200 OK", "Name: " + "x" * (1 << 20))
+        elif route == "two-lengths":
+            self.write_head("200 OK", "Content-Length: 1", "Content-Length: 2")
+        elif route == "endless-hints":
+            self.trickle(b"HTTP/1.1 103 Early Hints\r\n\r\n")
         elif route == "slow-body":
             self.write_head("200 OK")
             self.trickle()
@@ -95,9 +102,9 @@ class Handler(BaseHTTPRequestHandler):
         lines = [f"HTTP/1.1 {status}", *headers, "", ""]
         self.wfile.write("\r\n".join(lines).encode())
 
-    def trickle(self):
+    def trickle(self, piece=b"x"):
         while True:
-            self.wfile.write(b"x")
+            self.wfile.write(piece)
             time.sleep(0.01)
 
 
@@ -125,6 +132,12 @@ def without_the_machine_s_proxies(monkeypatch):
             monkeypatch.delenv(name)
     # With no such variable at all, macOS would use its system settings.
     monkeypatch.setenv("no_proxy", "unused.test")
+
+
+@pytest.fixture(autouse=True)
+def without_the_machine_s_resolver(monkeypatch):
+    addresses = {"localhost": ["127.0.0.1"], "127.0.0.1": ["127.0.0.1"]}
+    monkeypatch.setattr(network, "_resolve", lambda host: addresses[host])
 
 
 @pytest.fixture
@@ -216,14 +229,18 @@ def test_the_request_is_escaped_and_asks_for_the_plain_file(site, scope):
         ("{site}/missing/?signature=secret", {}, "missing/': the server answered 404"),
         ("{site}/nowhere", {}, "the server answered 302"),
         ("{site}/garbage", {}, "is not HTTP"),
+        ("{site}/huge-header", {}, "is not HTTP"),
+        ("{site}/two-lengths", {}, "is not HTTP"),
         ("{site}" + "/to/" * 6 + "/a.png", {}, "more than 5 times .limits.redirects"),
         ("{site}/to/{file}", {}, "must be http"),
         ("{site}/slow-body", {"limits": QUICK}, "took over 0.2 s .limits.download_seconds"),
         ("{site}/slow-headers", {"limits": QUICK}, "took over 0.2 s"),
+        ("{site}/endless-hints", {"limits": QUICK}, "took over 0.2 s"),
         ("{site}/cut", {}, "ended before the image"),
         ("{site}/chunked/cut", {}, "ended before the image"),
         ("{site}/cut", {"limits": Limits(download_bytes=len(PNG))}, "limits.download_bytes"),
         ("{site}/slow-body", {"limits": Limits(download_bytes=3)}, "limits.download_bytes"),
+        ("{site}/chunked", {"limits": Limits(download_bytes=3)}, "limits.download_bytes"),
         ("{site}/a.png", {"policy": UNTRUSTED}, "not public"),
         ("{site}/a.png", {"domains": ["localhost"]}, "allowed_media_domains"),
         ("http://localhost:{port}/to/{site}/", {"domains": ["localhost"]}, "'127.0.0.1' is not in"),
@@ -253,6 +270,29 @@ def test_each_hop_dials_the_address_that_was_checked(site, scope, lead_to):
     with pytest.raises(InputError, match="not public"):
         download("http://a.test/to//a.png", scope, policy=UNTRUSTED)
     assert dialled == [(PUBLIC, 80), (PUBLIC, 80)]
+
+
+@pytest.mark.parametrize("location", ["http://b.test/", "//b.test/", "https://B.test:444/"])
+def test_a_redirect_to_a_private_host_is_not_followed(site, scope, lead_to, location):
+    dialled = lead_to(site, {"a.test": [PUBLIC], "b.test": ["10.0.0.1"]}.get)
+    with pytest.raises(InputError, match=r"'b\.test' has an address that is not public"):
+        download(f"http://a.test/to/{location}", scope, policy=UNTRUSTED)
+    assert dialled == [(PUBLIC, 80)]
+
+
+def test_an_unlisted_name_is_never_looked_up(site, scope, lead_to):
+    looked_up = []
+    lead_to(site, looked_up.append)
+    with pytest.raises(InputError, match="not in allowed_media_domains"):
+        download("http://b.test/", scope, domains=["a.test"], policy=UNTRUSTED)
+    assert looked_up == []
+
+
+def test_port_0_is_not_taken_for_the_default(site, scope, lead_to):
+    dialled = lead_to(site, as_public)
+    with pytest.raises(InputError, match="its port is 0"):
+        download("http://a.test:0/", scope)
+    assert dialled == []
 
 
 def test_a_dead_address_gives_way_to_the_next(site, scope, lead_to):
@@ -308,9 +348,8 @@ def test_a_proxy_gets_the_whole_url_and_its_credentials(site, scope, monkeypatch
     (request,) = site.seen
     assert request.target == "http://a.test:81/a.png?b"
     assert request.headers["Host"] == "a.test:81"
-    assert (
-        request.headers["Proxy-Authorization"] == "Basic " + base64.b64encode(b"me:a@/b").decode()
-    )
+    credentials = base64.b64encode(b"me:a@/b").decode()
+    assert request.headers["Proxy-Authorization"] == f"Basic {credentials}"
 
 
 @pytest.mark.parametrize("prefix", ["http://", "https://", ""])

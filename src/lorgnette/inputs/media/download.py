@@ -122,6 +122,8 @@ def _parse_url(url: str) -> _Destination:
         raise InputError(
             "An image's URL, and each redirect, must be http(s), with a host and no user name."
         )
+    if parts.port == 0:
+        raise OSError("its port is 0")  # httpcore would use the scheme's default port instead.
     url_host = f"[{host}]" if ":" in host else host
     authority = url_host
     if parts.port is not None:
