@@ -57,4 +57,5 @@ class Run:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         answers = [Answer(**answer) for answer in fields["answers"]]
         passes = [Answer(**answer) for answer in fields["passes"]]
-        return cls(**fields | {"answers": answers, "passes": passes})
+        parsed_fields = fields | {"answers": answers, "passes": passes}
+        return cls(**parsed_fields)

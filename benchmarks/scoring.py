@@ -116,7 +116,7 @@ def free_failures(losses: Sequence[PageLoss]) -> list[str]:
     for name, loss in losses:
         if loss > MAX_PAGE_F1_LOSS:
             failures.append(f"word F1 is {loss:.4f} lower on {name}, more than {MAX_PAGE_F1_LOSS}")
-    mean_loss = fmean(loss for _, loss in losses)
+    mean_loss = fmean(page.loss for page in losses)
     if mean_loss > MAX_MEAN_F1_LOSS:
         failures.append(
             f"word F1 is {mean_loss:.4f} lower on average, more than {MAX_MEAN_F1_LOSS}"

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from benchmarks import dummy_models
 from benchmarks.machine import cpu_name, peak_bytes
 from benchmarks.tables import table
 
-# A row of the table, by the titles of its columns. lorgnette's also has its `Inputs` as "inputs".
-Row = dict[str, Any]
+Row = dict[str, float]  # a row of the table, by the titles of its columns
+_Result = TypeVar("_Result")
 
 PEERS = ["LightOnOCR-1B", "H2OVL-Mississippi-800M"]  # Only these are compared with transformers.
 FIRST_TOKEN = "First token, s"
@@ -33,7 +33,12 @@ class Inputs(NamedTuple):
     prompt_tokens: int
 
 
-def measure(name: str, size: tuple[int, int], tokens: int) -> Row:
+class Measurement(NamedTuple):
+    inputs: Inputs
+    row: Row
+
+
+def measure(name: str, size: tuple[int, int], tokens: int) -> Measurement:
     # Each process imports only the engine that it measures, so that its peak memory is fair.
     from lorgnette.core.options import EngineArgs
     from lorgnette.core.sampling import SamplingParams
@@ -68,8 +73,7 @@ def measure(name: str, size: tuple[int, int], tokens: int) -> Row:
     prompt_tokens = len(output.prompt_token_ids)
     times = output.metrics
     metrics = runtime.engine.metrics()
-    return {
-        "inputs": Inputs(tile_sizes, len(image.plan.embedded), prompt_tokens),
+    row = {
         "Tiles": len(image.tiles),
         "Prompt tokens": prompt_tokens,
         "Loading, s": load_seconds,
@@ -79,6 +83,7 @@ def measure(name: str, size: tuple[int, int], tokens: int) -> Row:
         DECODE_RATE: (tokens - 1) / (times.finished_time - times.first_token_time),
         PEAK_MEMORY: peak_bytes() / 1e9,
     }
+    return Measurement(Inputs(tile_sizes, len(image.plan.embedded), prompt_tokens), row)
 
 
 def measure_transformers(name: str, inputs: Inputs, tokens: int) -> Row:
@@ -94,12 +99,12 @@ def measure_transformers(name: str, inputs: Inputs, tokens: int) -> Row:
     }
 
 
-def measure_apart(name: str, size: tuple[int, int], tokens: int) -> Row:
+def measure_apart(name: str, size: tuple[int, int], tokens: int) -> Measurement:
     """Measures in a new process, so that the peak memory is this model's alone."""
     return _in_new_process(partial(measure, name, size, tokens))
 
 
-def _in_new_process(function: Callable[[], Row]) -> Row:
+def _in_new_process(function: Callable[[], _Result]) -> _Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function).result()
 
@@ -136,8 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     width, height = args.size
     rows = {}
     for name in args.models:
-        ours = measure_apart(name, (width, height), args.tokens)
-        inputs = ours.pop("inputs")
+        inputs, ours = measure_apart(name, (width, height), args.tokens)
         rows[name] = ours
         if args.transformers:
             theirs = _in_new_process(partial(measure_transformers, name, inputs, args.tokens))
@@ -151,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cells = [["Shape", *columns]]
     for title, row in rows.items():
         cells.append([title] + [_cell(row, column) for column in columns])
-    print(f"{cpu_name()}. One image of {width} by {height}.\n")
+    print(f"{cpu_name()}. One image of {width} by {height}. Speculation is off.\n")
     print(table(cells))
 
 

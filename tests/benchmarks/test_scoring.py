@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from benchmarks import reference, tables
 from benchmarks.job import Answer, Run
 from benchmarks.pages import Page
 from benchmarks.scoring import (
+    PageLoss,
     first_difference,
     forced_failures,
     free_failures,
@@ -50,9 +52,9 @@ def test_the_gate_passes_at_its_limits_and_fails_past_them():
     assert len(forced_failures(agreement=0.9899, kl=0)) == 1
     assert len(forced_failures(agreement=1, kl=0.0031)) == 1
     assert len(forced_failures(agreement=1, kl=math.nan)) == 1
-    assert free_failures([("a", 0.03), ("b", -0.021)]) == []
-    assert "on a," in free_failures([("a", 0.031), ("b", -0.031)])[0]
-    assert "on average" in free_failures([("a", 0.006), ("b", 0.005)])[0]
+    assert free_failures([PageLoss("a", 0.03), PageLoss("b", -0.021)]) == []
+    assert "on a," in free_failures([PageLoss("a", 0.031), PageLoss("b", -0.031)])[0]
+    assert "on average" in free_failures([PageLoss("a", 0.006), PageLoss("b", 0.005)])[0]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_a_stored_reference_gives_the_exact_kl_and_refuses_other_pages(tmp_path)
     ours = exact + 0.1 * torch.randn(200, 1000, generator=generator)
     path = tmp_path / "reference"
     identity = reference.identity("m", [PAGE])
-    answer = Answer(1, [5], [6], "a")
+    answer = Answer(prompt_tokens=1, prompt_ids=[5], token_ids=[6], text="a")
     reference.write(path, identity, [answer], [reference.compress(exact)])
 
     expected = torch.nn.functional.kl_div(
@@ -84,11 +86,11 @@ def test_a_stored_reference_gives_the_exact_kl_and_refuses_other_pages(tmp_path)
 
 
 def test_the_summary_is_per_page_and_relative_to_lorgnette():
-    right = Answer(1, [5], [6, 7], "a b")
-    wrong = Answer(1, [5], [6, 8], "c")
+    right = Answer(prompt_tokens=1, prompt_ids=[5], token_ids=[6, 7], text="a b")
+    wrong = replace(right, token_ids=[6, 8], text="c")
     stages = {"encode": 4, "prefill": 2, "decode": 3}
-    ours = Run("", 1, seconds=10, stages=stages, peak_bytes=10**9, answers=[right, right])
-    theirs = Run("", 1, seconds=45, stages={}, peak_bytes=10**9, answers=[right, wrong])
+    ours = Run("", load_seconds=1, seconds=10, stages=stages, peak_bytes=0, answers=[right, right])
+    theirs = replace(ours, seconds=45, stages={}, answers=[right, wrong])
 
     summary = tables.summary([PAGE, PAGE], {"lorgnette": ours, "other": theirs}).replace(" ", "")
     assert "Secondsapage|5.00|22.50" in summary

@@ -23,7 +23,16 @@ def test_shares_count_only_the_work_that_was_done():
     }
     answer = Answer(prompt_tokens=15, prompt_ids=None, token_ids=[0] * 11, text="", cached_tokens=5)
     stages = {"encode": 4, "prefill": 4, "decode": 120}
-    run = Run("", 0, 0, stages, peak_bytes=0, answers=[], passes=[answer], counts=counts)
+    run = Run(
+        description="",
+        load_seconds=0,
+        seconds=0,
+        stages=stages,
+        peak_bytes=0,
+        answers=[],
+        passes=[answer],
+        counts=counts,
+    )
     assert limits.shares(run, PEAKS) == pytest.approx({"encode": 0.5, "prefill": 0.25, "decode": 1})
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import dummy_models
-from benchmarks.shapes import measure_apart
+from benchmarks.shapes import PEAK_MEMORY, measure_apart
 from forced import assert_near, logprobs, start
 from tiny import picture
 
@@ -26,10 +26,9 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_whole_model_takes_the_published_tiles_and_rows_and_runs_within_14_gb(name):
-    result = measure_apart(name, (100, 100), tokens=2)
-    tile_sizes, image_rows, _ = result["inputs"]
-    assert (tile_sizes, image_rows) == LAYOUTS[name]
-    assert result["Peak memory, GB"] < 14
+    inputs, row = measure_apart(name, (100, 100), tokens=2)
+    assert (inputs.tile_sizes, inputs.image_tokens) == LAYOUTS[name]
+    assert row[PEAK_MEMORY] < 14
 
 
 def with_two_layers(config):
