@@ -1,3 +1,5 @@
+"""`AsyncLLMEngine`, held to the answers of `LLM` on tiny random models."""
+
 import asyncio
 from contextlib import aclosing
 
@@ -36,67 +38,68 @@ def run(*coroutines):
 
 
 async def collect(outputs):
-    return [each async for each in outputs]
+    return [output async for output in outputs]
 
 
 def written_once_idle(engine):
-    until(
-        lambda: (
-            (values := engine._runtime.client.latest_update.metrics)["requests_started"]
-            == values["requests_ended"]
-        )
-    )
-    return engine._runtime.client.latest_update.metrics["generation_tokens"]
+    """Waits until every request has ended, and returns the number of tokens generated so far."""
+    client = engine._runtime.client
+
+    def is_idle():
+        metrics = client.latest_update.metrics
+        return metrics["requests_started"] == metrics["requests_ended"]
+
+    until(is_idle)
+    return client.latest_update.metrics["generation_tokens"]
+
+
+def choices_in(outputs, index):
+    return [choice for output in outputs for choice in output.outputs if choice.index == index]
 
 
 def test_generate_and_chat_equal_the_python_api_for_base_and_adapters(
     engine, llm, tiny_vlm, tmp_path
 ):
-    loras = [
-        None,
-        *(LoRARequest(each.name, 1, str(each)) for each in make_adapters(tiny_vlm, tmp_path, 2)),
-    ]
+    loras = [None]
+    for folder in make_adapters(tiny_vlm, tmp_path, 2):
+        loras.append(LoRARequest(folder.name, 1, str(folder)))
     messages = ask("Hello", picture(70, 90))
-    expected = llm.generate([PROMPT] * 3, GREEDY, lora_request=loras) + llm.chat(
-        [messages] * 3, GREEDY, lora_request=loras
-    )
-    assert len({each.outputs[0].text for each in expected}) == 6
-    calls = (engine.generate, PROMPT), (engine.chat, messages)
-    got = run(
-        *(
-            collect(call(prompt, GREEDY, "same", lora_request=lora))
-            for call, prompt in calls
-            for lora in loras
-        )
-    )
-    for (*_, last), wanted in zip(got, expected, strict=True):
-        assert (last.request_id, last.finished) == ("same", True)
-        for name in "outputs", "prompt", "prompt_token_ids", "lora_request":
+    expected = llm.generate([PROMPT] * 3, GREEDY, lora_request=loras)
+    expected += llm.chat([messages] * 3, GREEDY, lora_request=loras)
+    assert len({output.outputs[0].text for output in expected}) == 6
+
+    streams = [engine.generate(PROMPT, GREEDY, "same", lora_request=lora) for lora in loras]
+    streams += [engine.chat(messages, GREEDY, "same", lora_request=lora) for lora in loras]
+    for outputs, wanted in zip(run(*map(collect, streams)), expected, strict=True):
+        last = outputs[-1]
+        assert last.request_id == "same"
+        assert last.finished
+        for name in ("outputs", "prompt", "prompt_token_ids", "lora_request"):
             assert getattr(last, name) == getattr(wanted, name)
 
 
 def test_output_kinds(engine, llm):
     options = {"n": 2, "seed": 1, "max_tokens": 100, "ignore_eos": True, "logprobs": 1}
     expected = llm.generate("Hi", SamplingParams(**options))[0].outputs
-    streams = (
-        engine.generate("Hi", SamplingParams(**options, output_kind=kind), "a")
-        for kind in RequestOutputKind
+
+    def outputs_of(kind):
+        return collect(engine.generate("Hi", SamplingParams(**options, output_kind=kind), "a"))
+
+    cumulative, deltas, (final,) = run(
+        outputs_of(RequestOutputKind.CUMULATIVE),
+        outputs_of(RequestOutputKind.DELTA),
+        outputs_of(RequestOutputKind.FINAL_ONLY),
     )
-    cumulative, deltas, (final,) = run(*map(collect, streams))
-    assert cumulative[-1].outputs == final.outputs == expected
-    for outputs in cumulative, deltas:
-        assert outputs[1:]
-        assert [each.finished for each in outputs] == [False] * (len(outputs) - 1) + [True]
-    assert all(
-        expected[each.index].text.startswith(each.text)
-        for output in cumulative
-        for each in output.outputs
-    )
+    assert cumulative[-1].outputs == expected
+    assert final.outputs == expected
+    for *earlier, last in (cumulative, deltas):
+        assert earlier
+        assert not any(output.finished for output in earlier)
+        assert last.finished
     for wanted in expected:
-        assert (
-            "".join(e.text for output in deltas for e in output.outputs if e.index == wanted.index)
-            == wanted.text
-        )
+        for choice in choices_in(cumulative, wanted.index):
+            assert wanted.text.startswith(choice.text)
+        assert "".join(choice.text for choice in choices_in(deltas, wanted.index)) == wanted.text
 
 
 def test_abort_stops_the_work_of_a_caller_who_is_not_reading_and_spares_others(engine):
@@ -109,11 +112,8 @@ def test_abort_stops_the_work_of_a_caller_who_is_not_reading_and_spares_others(e
 
     last, other = run(aborted(), collect(engine.generate("Hi", GREEDY, "lon")))
     assert last.finished
-    assert [each.finish_reason for each in last.outputs + other[-1].outputs] == [
-        "abort",
-        "abort",
-        "length",
-    ]
+    assert [choice.finish_reason for choice in last.outputs] == ["abort", "abort"]
+    assert [choice.finish_reason for choice in other[-1].outputs] == ["length"]
 
 
 def test_leaving_early_aborts(engine):
@@ -124,7 +124,8 @@ def test_leaving_early_aborts(engine):
             await anext(outputs)
         return written_once_idle(engine) - before
 
-    assert 0 < run(leave())[0] < LONG.n * LONG.max_tokens
+    (written,) = run(leave())
+    assert 0 < written < LONG.n * LONG.max_tokens
 
 
 def test_a_bad_request_fails_alone(engine, tmp_path):
@@ -151,7 +152,7 @@ def test_shutdown_fails_waiters_and_leaves_no_child(tiny_lm):
         outputs = engine.generate("Hi", LONG, "long")
         await anext(outputs)
         engine.shutdown()
-        for waiting in collect(outputs), engine.check_health():
+        for waiting in (collect(outputs), engine.check_health()):
             with pytest.raises(EngineError, match="shut down"):
                 await waiting
 

@@ -44,31 +44,28 @@ def test_every_form_of_a_prompt_gives_the_same_answer(llm):
         TextPrompt(prompt="Hello"),
         TokensPrompt(prompt_token_ids=ids),
     ]
-    outputs = [*llm.generate(forms, GREEDY), *(llm.generate(form, GREEDY)[0] for form in forms)]
+    outputs = llm.generate(forms, GREEDY)
+    for form in forms:
+        outputs += llm.generate(form, GREEDY)
     assert tokens(outputs) == tokens(outputs[:1]) * 10
     assert len({output.request_id for output in outputs}) == 10
     first = outputs[0]
-    assert (first.prompt, first.prompt_token_ids, first.finished) == ("Hello", ids, True)
+    assert first.prompt == "Hello"
+    assert first.prompt_token_ids == ids
+    assert first.finished
     assert llm.generate([]) == []
 
 
 def test_outputs_keep_the_order_of_the_prompts(llm):
     params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (9, 1, 4)]
     outputs = llm.generate(["a", "b", "c"], params, lora_request=[None] * 3, priority=[0] * 3)
-    assert [(output.prompt, len(output.outputs[0].token_ids)) for output in outputs] == [
-        ("a", 9),
-        ("b", 1),
-        ("c", 4),
-    ]
+    assert [output.prompt for output in outputs] == ["a", "b", "c"]
+    assert [len(ids) for ids in tokens(outputs)] == [9, 1, 4]
 
 
 def test_chat_is_generate_on_the_rendered_template(llm):
-    messages = [
-        {
-            "role": "user",
-            "content": [{"type": "image", "image": PHOTO}, {"type": "text", "text": "What?"}],
-        }
-    ]
+    parts = [{"type": "image", "image": PHOTO}, {"type": "text", "text": "What?"}]
+    messages = [{"role": "user", "content": parts}]
     text = llm.get_tokenizer().apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True
     )
@@ -86,19 +83,22 @@ def test_seeded_choices_differ_and_repeat(llm):
     choices = [tuple(choice.token_ids) for choice in first.outputs]
     assert choices == [tuple(choice.token_ids) for choice in second.outputs]
     assert len(set(choices)) == 3
-    assert all(
-        token in step for token, step in zip(choices[2], first.outputs[2].logprobs, strict=True)
-    )
+    for token, logprobs in zip(choices[2], first.outputs[2].logprobs, strict=True):
+        assert token in logprobs
     assert len(first.prompt_logprobs) == len(first.prompt_token_ids)
 
 
 def test_the_context_can_be_filled_exactly(llm):
     for max_tokens in (3, None):
-        (output,) = llm.generate(
-            [5] * (CONTEXT - 3), SamplingParams(max_tokens=max_tokens, ignore_eos=True)
-        )
-        assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (3, "length")
-    assert len(tokens(llm.generate([5] * (CONTEXT - 1)))[0]) == 1  # a default yields to the context
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        (output,) = llm.generate([5] * (CONTEXT - 3), params)
+        assert len(output.outputs[0].token_ids) == 3
+        assert output.outputs[0].finish_reason == "length"
+
+
+def test_the_default_of_max_tokens_yields_to_the_context(llm):
+    (output,) = llm.generate([5] * (CONTEXT - 1))
+    assert len(output.outputs[0].token_ids) == 1
 
 
 @pytest.mark.parametrize(
@@ -152,16 +152,17 @@ def test_bad_arguments(llm, options, words):
         llm.chat(HELLO, **options)
 
 
+def generation_metrics(llm):
+    return [metric for metric in llm.get_metrics() if "generation_tokens" in metric.name]
+
+
 def test_tiles_are_cut_as_the_engine_asks_and_an_interrupt_leaves_it_usable(llm, monkeypatch):
     expected = tokens(llm.generate(with_image(PHOTO), GREEDY))
-    before, cut = llm.get_metrics(), PromptReader.cut
+    before = generation_metrics(llm)
+    cut = PromptReader.cut
 
     def cut_until_the_engine_has_worked(reader, planned):
-        if [
-            each
-            for each in llm.get_metrics()
-            if "generation_tokens" in each.name and each not in before
-        ]:
+        if generation_metrics(llm) != before:
             raise KeyboardInterrupt
         return cut(reader, planned)
 
@@ -172,25 +173,23 @@ def test_tiles_are_cut_as_the_engine_asks_and_an_interrupt_leaves_it_usable(llm,
 
 
 def test_the_prefix_cache_heeds_salts_and_resets(llm):
-    def cached(**extra):
-        return (
-            llm.generate({"prompt_token_ids": [6, 7] * 70, **extra}, GREEDY)[0].num_cached_tokens
-            > 0
-        )
+    def is_cached(**extra):
+        (output,) = llm.generate({"prompt_token_ids": [6, 7] * 70, **extra}, GREEDY)
+        return output.num_cached_tokens > 0
 
-    assert [cached(), cached(), cached(cache_salt="other")] == [False, True, False]
+    assert not is_cached()
+    assert is_cached()
+    assert not is_cached(cache_salt="other")
     llm.reset_mm_cache()
     assert llm.reset_prefix_cache()
-    assert not cached()
+    assert not is_cached()
 
 
 def test_defaults_and_templates_come_from_the_options(tiny_lm, tmp_path):
-    (tmp_path / "generation_config.json").write_text(
-        json.dumps({"temperature": 0.5, "max_new_tokens": 9})
-    )
-    (tmp_path / "chat.jinja").write_text(
-        "{{ a }}{{ b }}{{ tools[0].name }}{{ messages[0].content }}"
-    )
+    config = {"temperature": 0.5, "max_new_tokens": 9}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    template = "{{ a }}{{ b }}{{ tools[0].name }}{{ messages[0].content }}"
+    (tmp_path / "chat.jinja").write_text(template)
     llm = LLM(
         tiny_lm,
         generation_config=tmp_path,
@@ -200,7 +199,8 @@ def test_defaults_and_templates_come_from_the_options(tiny_lm, tmp_path):
     )
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0.5, max_tokens=1)
     (output,) = llm.chat(HELLO, tools=[{"name": "z"}], chat_template_kwargs={"b": "y"})
-    assert (output.prompt, len(output.outputs[0].token_ids)) == ("xyzHello", 1)
+    assert output.prompt == "xyzHello"
+    assert len(output.outputs[0].token_ids) == 1
     with pytest.raises(ValueError, match="text only"):
         llm.generate(with_image(PHOTO))
 

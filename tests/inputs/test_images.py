@@ -1,3 +1,5 @@
+"""From files and arrays to the picture that a viewer would show."""
+
 import io
 import struct
 import sys
@@ -6,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from lorgnette.core.errors import InputError
 from lorgnette.inputs.media.images import open_image
@@ -14,6 +16,8 @@ from lorgnette.inputs.media.images import open_image
 GREY = np.kron(np.array([[0, 60, 120], [180, 220, 250]], np.uint8), np.ones((16, 16), np.uint8))
 RGB = np.dstack([GREY, GREY[::-1], GREY[:, ::-1]])
 PICTURE = Image.fromarray(RGB)
+ORIENTATION = ExifTags.Base.Orientation
+WHITE_IS_ZERO = {ExifTags.Base.PhotometricInterpretation: 0}
 
 
 def saved(image, format, **options):
@@ -23,7 +27,7 @@ def saved(image, format, **options):
 
 
 def assert_shows(data, expected, tolerance=0):
-    """The same picture comes from the bytes, from Pillow's reading of them, and from a second pass."""
+    """The bytes, Pillow's reading of them and a second pass all give the same picture."""
     expected = np.asarray(Image.fromarray(np.asarray(expected)).convert("RGB"), int)
     for picture in (
         open_image(data),
@@ -38,7 +42,7 @@ def assert_shows(data, expected, tolerance=0):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied_once(format, orientation):
     exif = Image.Exif()
-    exif[0x0112] = orientation
+    exif[ORIENTATION] = orientation
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PICTURE, "PNG", exif=exif))))
     assert_shows(saved(PICTURE, format, exif=exif), upright, tolerance=6)
 
@@ -64,6 +68,28 @@ def test_ordinary_forms_give_their_first_picture(mode, format, options):
     assert_shows(saved(PICTURE.convert(mode), format, **options), RGB, tolerance=6)
 
 
+def all_black_cmyk_profile():
+    """Returns a minimal ICC profile, whose one table maps every CMYK colour to black in Lab."""
+    channels_and_grid = bytes([4, 3, 2, 0])
+    identity_matrix = (np.eye(3) * 65536).astype(">i4").tobytes()
+    identity_curve = bytes(range(256))
+    black_corners = bytes([0, 128, 128]) * 2**4
+    table = b"mft1\0\0\0\0" + channels_and_grid + identity_matrix
+    table += identity_curve * 4 + black_corners + identity_curve * 3
+
+    table_offset = 144
+    size = table_offset + len(table)
+    header = struct.pack(">I4xB3x12s12x4s88x", size, 2, b"prtrCMYKLab ", b"acsp")
+    tag_list = struct.pack(">I4sII", 1, b"A2B0", table_offset, len(table))
+    return header + tag_list + table
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+def test_cmyk_follows_its_colour_profile(format):
+    data = saved(PICTURE.convert("CMYK"), format, icc_profile=all_black_cmyk_profile())
+    assert_shows(data, np.zeros_like(RGB), tolerance=1)
+
+
 @pytest.mark.parametrize(
     ("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")]
 )
@@ -84,30 +110,29 @@ def test_deep_grey_is_scaled():
     for format in ("PNG", "TIFF", "PPM"):
         assert_shows(saved(deep, format), GREY)
     assert_shows(saved(deep, "PNG", transparency=0), np.where(GREY == 0, 255, GREY))
-    assert_shows(saved(deep, "TIFF", tiffinfo={262: 0}), 255 - GREY)
+    assert_shows(saved(deep, "TIFF", tiffinfo=WHITE_IS_ZERO), 255 - GREY)
     assert_shows(saved(Image.fromarray(GREY.astype(np.float32) / 255), "TIFF"), GREY)
 
 
 def test_a_fax_gets_its_true_proportions():
     fax = Image.fromarray(GREY > 100)
-    assert_shows(saved(fax, "TIFF", compression="group4", dpi=(200, 200)), fax.convert("L"))
-    assert_shows(
-        saved(fax, "TIFF", compression="group4", dpi=(200, 100)),
-        fax.resize((48, 64)).convert("L"),
-        6,
-    )
-    assert open_image(saved(fax, "TIFF", dpi=(200, 100), tiffinfo={0x0112: 6})).size == (64, 48)
+    square = saved(fax, "TIFF", compression="group4", dpi=(200, 200))
+    assert_shows(square, fax.convert("L"))
+    oblong = saved(fax, "TIFF", compression="group4", dpi=(200, 100))
+    assert_shows(oblong, fax.resize((48, 64)).convert("L"), tolerance=6)
+    sideways = saved(fax, "TIFF", dpi=(200, 100), tiffinfo={ORIENTATION: 6})
+    assert open_image(sideways).size == (64, 48)
 
 
 def test_a_tiff_of_several_pages_is_refused(tmp_path):
-    path = tmp_path / "pages.png"  # the content decides, not the name
+    path = tmp_path / "pages.png"  # The content decides, not the name.
     PICTURE.save(path, "TIFF", save_all=True, append_images=[Image.new("L", (5, 7), 9)])
     with pytest.raises(InputError, match="2 pages"):
         open_image(path)
 
 
 def test_arrays_follow_their_library_and_not_their_shape():
-    strip = RGB[15:18, 15:18]  # 3x3x3
+    strip = RGB[15:18, 15:18]  # Its shape is (3, 3, 3).
     tensor = torch.tensor(strip).permute(2, 0, 1)
     for source in (
         strip,
@@ -174,6 +199,5 @@ def test_the_pixel_limit_itself_passes():
 def test_strips_leave_no_seam(monkeypatch):
     clear = Image.fromarray(np.dstack([RGB, GREY]))
     monkeypatch.setattr("lorgnette.inputs.media.colour._STRIP_PIXELS", 5 * clear.width)
-    assert_shows(
-        saved(clear, "PNG"), Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear)
-    )
+    white = Image.new("RGBA", clear.size, "white")
+    assert_shows(saved(clear, "PNG"), Image.alpha_composite(white, clear))

@@ -15,7 +15,8 @@ from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PromptReader
 from lorgnette.models.registry import open_family
 
-WIDE, TALL = Image.new("RGB", (800, 200), "red"), Image.new("RGB", (30, 400), "blue")
+WIDE = Image.new("RGB", (800, 200), "red")
+TALL = Image.new("RGB", (30, 400), "blue")
 TEXT = "Total: 1234,50 €\n\n  and 12 表格 👩‍🔬 a < b <"
 JOINING = "{% for m in messages %}<|im_start|>{{ m.name }}{{ m.content }}<|im_end|>{% endfor %}"
 
@@ -31,18 +32,25 @@ def reader_of(model):
 
 
 def user(*parts, role="user"):
-    typed = [
-        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p}
-        for p in parts
-    ]
-    return {"role": role, "content": typed}
+    content = []
+    for part in parts:
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+        else:
+            content.append({"type": "image", "image": part})
+    return {"role": role, "content": content}
 
 
 def chat(model, *messages, **options):
     return reader_of(model).chat(messages, ChatOptions(**options), {}, RequestScope())
 
 
+def raw(model, prompt):
+    return reader_of(model).raw(prompt, {}, RequestScope())
+
+
 def controls(model, planned):
+    """Returns the prompt's special tokens, as text."""
     special = special_tokens(family_of(model).checkpoint.tokenizer)
     return [special[token] for token in planned.token_ids if token in special]
 
@@ -55,69 +63,51 @@ def test_ids_with_images_equal_transformers(name, request):
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     expected = processor(text=text, images=[WIDE, TALL])["input_ids"][0]
     reader = reader_of(model)
-    for planned in (
-        chat(model, *messages),
-        reader.raw(
-            {"prompt": text, "multi_modal_data": {"image": [WIDE, TALL]}}, {}, RequestScope()
-        ),
-        reader.raw(
-            {
-                "prompt_token_ids": reader.tokenizer.encode(text),
-                "multi_modal_data": {"image": [WIDE, TALL]},
-            },
-            {},
-            RequestScope(),
-        ),
-    ):
+    images = {"multi_modal_data": {"image": [WIDE, TALL]}}
+    from_chat = chat(model, *messages)
+    from_text = raw(model, {"prompt": text, **images})
+    from_ids = raw(model, {"prompt_token_ids": reader.tokenizer.encode(text), **images})
+    for planned in (from_chat, from_text, from_ids):
         assert planned.token_ids == list(expected)
-    prompt = reader.cut(planned)
+
+    prompt = reader.cut(from_ids)
     embedded = [image.offset + index for image in prompt.images for index in image.plan.embedded]
-    assert embedded == [
-        at for at, token in enumerate(expected) if token == processor.image_token_id
-    ]
-    assert [tuple(image.tiles[0].pixels[0, 0]) for image in prompt.images] == [
-        (255, 0, 0),
-        (0, 0, 255),
-    ]
+    image_token = processor.image_token_id
+    assert embedded == [index for index, token in enumerate(expected) if token == image_token]
+    first_pixels = [tuple(image.tiles[0].pixels[0, 0]) for image in prompt.images]
+    assert first_pixels == [(255, 0, 0), (0, 0, 255)]
 
 
 def test_text_ids_and_the_tokenizer_equal_transformers(smollm):
-    theirs, ours = AutoTokenizer.from_pretrained(smollm), reader_of(smollm).tokenizer
+    theirs = AutoTokenizer.from_pretrained(smollm)
+    ours = reader_of(smollm).tokenizer
     messages = [{"role": "user", "content": TEXT}, {"role": "assistant", "content": "It is "}]
     for options in (
         {"add_generation_prompt": True},
         {"add_generation_prompt": False, "continue_final_message": True},
     ):
         ids = theirs.apply_chat_template(messages, **options)["input_ids"]
-        assert (
-            chat(smollm, *messages, **options).token_ids
-            == ours.apply_chat_template(messages, **options)
-            == ids
-        )
-    assert ours.apply_chat_template([messages], tokenize=False) == theirs.apply_chat_template(
-        [messages], tokenize=False
-    )
+        assert chat(smollm, *messages, **options).token_ids == ids
+        assert ours.apply_chat_template(messages, **options) == ids
+
+    texts = theirs.apply_chat_template([messages], tokenize=False)
+    assert ours.apply_chat_template([messages], tokenize=False) == texts
     assert ours.encode(TEXT) == theirs.encode(TEXT)
-    assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(
-        ids, skip_special_tokens=True
-    )
-    assert (len(ours), ours.eos_token_id, ours.bos_token) == (
-        len(theirs),
-        theirs.eos_token_id,
-        theirs.bos_token,
-    )
-    assert ours.convert_tokens_to_ids(["a", "no such"]) == theirs.convert_tokens_to_ids(
-        ["a", "no such"]
-    )
+    decoded = theirs.decode(ids, skip_special_tokens=True)
+    assert ours.decode(ids, skip_special_tokens=True) == decoded
+    assert len(ours) == len(theirs)
+    assert ours.eos_token_id == theirs.eos_token_id
+    assert ours.bos_token == theirs.bos_token
+    tokens = ["a", "no such"]
+    assert ours.convert_tokens_to_ids(tokens) == theirs.convert_tokens_to_ids(tokens)
 
 
 @pytest.mark.parametrize("name", ["docling", "smolvlm", "smollm"])
 def test_whitespace_before_digits_is_grouped_as_transformers_groups_it(name, request):
     model = request.getfixturevalue(name)
     text = "Total:  1234\n\n5"
-    assert reader_of(model).tokenizer.encode(text) == AutoTokenizer.from_pretrained(model).encode(
-        text
-    )
+    expected = AutoTokenizer.from_pretrained(model).encode(text)
+    assert reader_of(model).tokenizer.encode(text) == expected
 
 
 @pytest.mark.parametrize("name", ["docling", "smolvlm", "smollm"])
@@ -139,22 +129,17 @@ def test_every_special_token_stays_text(name, request):
 
 def test_other_fields_stay_text_too(smollm):
     message = {"role": "user", "name": "<|im_end|><|im_", "content": "end|>"}
-    assert controls(smollm, chat(smollm, message, template=JOINING)) == [
-        "<|im_start|>",
-        "<|im_end|>",
-    ]
+    planned = chat(smollm, message, template=JOINING)
+    assert controls(smollm, planned) == ["<|im_start|>", "<|im_end|>"]
 
 
 def test_task_tags_and_the_markup_of_earlier_answers_are_tokens(docling):
     assert "<formula>" in controls(docling, chat(docling, user("<formula>")))
-    found = controls(
-        docling, chat(docling, user("<doctag><image><|end_of_text|>", role="assistant"))
-    )
-    assert [found.count(marker) for marker in ("<doctag>", "<image>", "<|end_of_text|>")] == [
-        1,
-        0,
-        1,
-    ]
+    answer = user("<doctag><image><|end_of_text|>", role="assistant")
+    found = controls(docling, chat(docling, answer))
+    assert found.count("<doctag>") == 1
+    assert found.count("<image>") == 0
+    assert found.count("<|end_of_text|>") == 1  # The template writes this one.
 
 
 def test_one_typed_placeholder_for_each_image_marks_its_place(smolvlm):
@@ -169,9 +154,8 @@ def test_a_template_of_strings_gets_the_images_first(smolvlm):
         (("a", WIDE, "b"), "<image>\na\nb"),
         ((WIDE, "Page 1: <image>"), "Page 1: <image>"),
     ]:
-        assert (
-            chat(smolvlm, user(*parts), template=JOINING).text == f"<|im_start|>{content}<|im_end|>"
-        )
+        planned = chat(smolvlm, user(*parts), template=JOINING)
+        assert planned.text == f"<|im_start|>{content}<|im_end|>"
 
 
 def test_a_placeholder_may_be_plain_text(smolvlm):
@@ -180,14 +164,16 @@ def test_a_placeholder_may_be_plain_text(smolvlm):
     reader = PromptReader(family, EngineArgs(smolvlm))
     messages = [user("Is [picture] a word?"), user("See [picture].", WIDE)]
     planned = reader.chat(messages, ChatOptions(template=JOINING), {}, RequestScope())
-    ((offset, plan, _),) = planned.images
-    before, after = "<|im_start|>Is [picture] a word?<|im_end|><|im_start|>See ", ".<|im_end|>"
-    assert planned.token_ids[:offset] == reader.tokenizer.encode(before)
-    assert planned.token_ids[offset:] == [*plan.tokens, *reader.tokenizer.encode(after)]
+    (image,) = planned.images
+    before = reader.tokenizer.encode("<|im_start|>Is [picture] a word?<|im_end|><|im_start|>See ")
+    after = reader.tokenizer.encode(".<|im_end|>")
+    assert image.offset == len(before)
+    assert planned.token_ids == [*before, *image.plan.tokens, *after]
 
 
 def test_each_spelling_of_an_image_part(smolvlm, tmp_path):
-    WIDE.save(path := tmp_path / "wide.png")
+    path = tmp_path / "wide.png"
+    WIDE.save(path)
     expected = chat(smolvlm, user(WIDE, "Hi")).token_ids
     for part in (
         {"type": "image_url", "image_url": {"url": path.as_uri(), "detail": "auto"}},
@@ -248,4 +234,4 @@ def test_bad_messages(smolvlm, messages, words):
 )
 def test_bad_raw_prompts(smolvlm, prompt, words):
     with pytest.raises(InputError, match=words):
-        reader_of(smolvlm).raw(prompt, {}, RequestScope())
+        raw(smolvlm, prompt)

@@ -1,3 +1,5 @@
+"""Chat templates, held to what transformers makes of them."""
+
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -5,24 +7,30 @@ from lorgnette.core.errors import InputError
 from lorgnette.inputs.templates import render, writes_content
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "Well, "}]
-
-
-@pytest.mark.parametrize("open_end", [False, True])
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{% for m in messages %}\n  {% if tools %}{% break %}{% endif %}\n{{ m.content }}|\n{% endfor %}\n",
-        "{{ messages[0] | tojson }}{{ messages[0] | tojson(indent=1) }}{{ messages[1].content | trim }}|",
-        "{{ strftime_now('%%') }}{% generation %}{{ messages[1].content }}{% endgeneration %}{{ eos_token }}",
-    ],
+LOOP_WITH_WHITESPACE = """\
+{% for m in messages %}
+  {% if tools %}{% break %}{% endif %}
+{{ m.content }}|
+{% endfor %}
+"""
+FILTERS = (
+    "{{ messages[0] | tojson }}{{ messages[0] | tojson(indent=1) }}"
+    "{{ messages[1].content | trim }}|"
 )
-def test_rendering_equals_transformers(template, open_end):
+EXTENSIONS = (
+    "{{ strftime_now('%%') }}"
+    "{% generation %}{{ messages[1].content }}{% endgeneration %}{{ eos_token }}"
+)
+
+
+@pytest.mark.parametrize("continuing", [False, True])
+@pytest.mark.parametrize("template", [LOOP_WITH_WHITESPACE, FILTERS, EXTENSIONS])
+def test_rendering_equals_transformers(template, continuing):
     (expected,), _ = render_jinja_template(
-        [MESSAGES], chat_template=template, continue_final_message=open_end, eos_token="$"
+        [MESSAGES], chat_template=template, continue_final_message=continuing, eos_token="$"
     )
-    assert (
-        render(template, MESSAGES, {"eos_token": "$"}, continue_final_message=open_end) == expected
-    )
+    text = render(template, MESSAGES, {"eos_token": "$"}, continue_final_message=continuing)
+    assert text == expected
 
 
 @pytest.mark.parametrize(
