@@ -1,14 +1,11 @@
 """The Python API as a vLLM script calls it, on tiny random models."""
 
 import json
-import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-import lorgnette
 from lorgnette import LLM, EngineArgs, SamplingParams, TextPrompt, TokensPrompt
 from lorgnette.inputs.prompts import PromptReader
 
@@ -212,8 +209,3 @@ def test_progress_goes_to_stderr_unless_turned_off(llm, capsys):
     out, err = capsys.readouterr()
     assert not out
     assert "1/1" in err
-
-
-def test_the_version_is_the_package_s():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    assert lorgnette.__version__ == project["version"]

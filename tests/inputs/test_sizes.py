@@ -273,6 +273,6 @@ def test_an_adapter_s_strings_have_a_limit(frontend, lora, words):
     assert_refused(words, prepare, frontend, lora=lora)
 
 
-def test_a_huge_draft_is_cut(frontend):
-    (request,) = prepare(frontend, draft="a" * (1 << 18) + "b")
-    assert request.draft == "a" * (1 << 18)
+def test_a_huge_expected_text_is_cut(frontend):
+    (request,) = prepare(frontend, expected_text="a" * (1 << 18) + "b")
+    assert request.expected_text == "a" * (1 << 18)

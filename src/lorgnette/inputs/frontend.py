@@ -33,9 +33,9 @@ from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
 
 _LONGEST_LORA_STRING = 4096  # as long as a path can be
-# The engine indexes a expected_text between two steps. A expected_text changes only the speed, so a longer one,
-# such as the text layer of a crowded page, is cut rather than refused.
-_LONGEST_DRAFT = 1 << 18
+# The engine indexes an expected text between two steps. That text changes only the speed, so a
+# longer one, such as the text layer of a crowded page, is cut rather than refused.
+_LONGEST_EXPECTED_TEXT = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Frontend:
             adapters=self.chooser.choose(request.lora, has_images=bool(prompt.images)),
             grammar=shared.grammar,
             bad_words_token_ids=shared.bad_words_token_ids,
-            expected_text=request.expected_text[:_LONGEST_DRAFT],
+            expected_text=request.expected_text[:_LONGEST_EXPECTED_TEXT],
             is_looping=request.is_looping,
             reader=self.reader,
         )
