@@ -56,7 +56,7 @@ def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mi
     assert "interpreter" in llm._engine.description
     for asked in mixed[:4], mixed[1:4]:  # both in the buffers for four rows
         assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
-    assert len(llm._engine._layers._captures) == 1
+    assert len(llm._engine._executor._captures) == 1
 
 
 def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, every_form):
@@ -66,8 +66,8 @@ def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, 
     for loras in [None, a, b, c], [c, None, a], [b, d, a], [a], [None], [d, a, b]:
         asked = [(lora, []) for lora in loras]
         assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
-        llm._engine._layers._ops._table.cache_clear()  # a graph must keep its own
-        captured.append(len(llm._engine._layers._captures))
+        llm._engine._executor._ops._table.cache_clear()  # a graph must keep its own
+        captured.append(len(llm._engine._executor._captures))
     assert captured == [1, 1, 2, 3, 4, 4]
     assert gpu is None or (gpu.captures, gpu.replays) == (4, 12)
 
@@ -75,7 +75,7 @@ def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, 
 def test_enforce_eager_captures_nothing(gpu, tiny_lm):
     llm = start(tiny_lm, **ON_GPU, enforce_eager=True)
     assert_near(logprobs(llm, [(None, [])]), logprobs(start(tiny_lm, **EXACT), [(None, [])]), 1e-4)
-    assert not llm._engine._layers._captures
+    assert not llm._engine._executor._captures
 
 
 @pytest.mark.slow_without_gpu

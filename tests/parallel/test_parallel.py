@@ -35,7 +35,7 @@ def split(tensor, pipeline):
 
 
 def followers(llm):
-    return [psutil.Process(worker.pid) for worker in llm._engine._layers.followers.workers]
+    return [psutil.Process(worker.pid) for worker in llm._engine._executor.followers.workers]
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
     with gpus(tensor * pipeline):
         llm = start(folder, dtype="float32", device="cuda", **split(tensor, pipeline))
         assert_near(logprobs(llm, asked), expected, 1e-4)
-        assert llm._engine._layers._stage._captures
+        assert llm._engine._executor._stage._captures
 
 
 def test_biases_and_an_mlp_of_odd_width(tmp_path):
@@ -117,7 +117,7 @@ def test_adapters_that_are_evicted_replaced_or_deleted(tiny_vlm, every_form, tmp
         shutil.copytree(lora.path, tmp_path, dirs_exist_ok=True)
         replaced = LoRARequest("same", 1, tmp_path)
         assert torch.equal(logprobs(staged, [(replaced, [])]), logprobs(whole, [(lora, [])]))
-    assert len(staged._engine._layers._adapter_ids) == 1
+    assert len(staged._engine._executor._adapter_ids) == 1
 
 
 def test_sizes_that_do_not_fit_are_refused_with_those_that_do(tiny_lm, docling):
@@ -162,7 +162,7 @@ def test_a_dead_worker_fails_the_call_and_takes_the_others_with_it(
     # The default timeout of ten minutes would outlast the suite, so the death must be noticed.
     llm = LLM(tiny_lm, **split(tensor, pipeline))
     processes = followers(llm)
-    scratch = llm._engine._layers.followers.scratch
+    scratch = llm._engine._executor.followers.scratch
     at_pass(monkeypatch, 3, processes[victim].kill)
     for _ in range(2):
         with pytest.raises(EngineError, match=f"worker of rank {victim + 1}, which was killed"):
