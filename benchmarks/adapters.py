@@ -19,7 +19,7 @@ from benchmarks.machine import cpu_name
 from benchmarks.page_requests import answer_all, build_request
 from benchmarks.pages import load_pages
 from benchmarks.tables import table
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.request import Request
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.inputs.frontend import Frontend

@@ -9,7 +9,7 @@ from benchmarks.job import TRIALS, Answer
 from benchmarks.page_requests import answer_all, build_request
 from benchmarks.pages import Page
 from benchmarks.results import DraftCase
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.runtime import Runtime
 

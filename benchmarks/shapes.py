@@ -40,7 +40,7 @@ class Measurement(NamedTuple):
 
 def measure(name: str, size: tuple[int, int], tokens: int) -> Measurement:
     # Each process imports only the engine that it measures, so that its peak memory is fair.
-    from lorgnette.core.options import EngineArgs
+    from lorgnette.core.engine_args import EngineArgs
     from lorgnette.core.sampling import SamplingParams
     from lorgnette.inputs.frontend import Frontend
     from lorgnette.inputs.raw_request import RawRequest

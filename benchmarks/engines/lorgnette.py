@@ -29,7 +29,7 @@ from benchmarks.limits import model_sizes
 from benchmarks.machine import peak_bytes
 from benchmarks.page_requests import answer_all, load_runtime, to_answer
 from benchmarks.pages import open_file
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.local_engine import LocalEngine

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.elements import Cell

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, Self
 
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import RequestOutputKind, SamplingParams
 from lorgnette.inputs import PromptType

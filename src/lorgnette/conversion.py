@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from lorgnette.cluster import RayOptions, require_ray
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.job import Conversion
 from lorgnette.documents.options import ConvertOptions, PathLike, engine_args

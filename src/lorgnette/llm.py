@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs import PromptType

@@ -10,8 +10,8 @@ from typing import Any
 
 from lorgnette.cli.flags import add_options
 from lorgnette.cluster import RayOptions
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.option import Option, declared_options
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.options import ENGINE_DEFAULTS, ConvertOptions, engine_args
 

@@ -37,7 +37,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> int:
     """Prints the listing or the report. Returns 1 if the adapter would be refused, and else 0."""
-    from lorgnette.core.options import EngineArgs
+    from lorgnette.core.engine_args import EngineArgs
     from lorgnette.inputs.adapters import AdapterChooser
     from lorgnette.models.registry import list_sites, open_family
 

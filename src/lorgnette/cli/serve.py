@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from lorgnette.cli.flags import add_flag, add_options, flag_of, merged
 from lorgnette.cluster import RayOptions, require_ray
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import Kind, declared_options
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.vllm_options import HARMLESS, REFUSED
 from lorgnette.server.settings import REFUSED_SETTINGS, Settings
 from lorgnette.system.notices import show_notices

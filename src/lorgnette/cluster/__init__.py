@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Integer, TextOrTrue, check_options, option
-from lorgnette.core.options import EngineArgs
 
 # "auto" or HOST:PORT. Ray Data does not work over a ray:// address.
 _ADDRESS = re.compile(r"auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}")

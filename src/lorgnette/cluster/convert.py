@@ -14,8 +14,8 @@ from lorgnette.cluster.page_worker import NumberedResult, NumberedTask, PageWork
 from lorgnette.cluster.placement import with_absolute_paths
 from lorgnette.cluster.session import connected, plan_on_cluster
 from lorgnette.core.arithmetic import ceil_div
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents.options import ConvertOptions
 from lorgnette.documents.pipeline import PageResult, PageResults, PageTask
 

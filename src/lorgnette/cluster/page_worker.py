@@ -19,8 +19,8 @@ import ray
 
 from lorgnette.cluster.driver import DriverHandle, LocalInput, local_input
 from lorgnette.cluster.session import apply_reservation
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents.fingerprint import fingerprint
 from lorgnette.documents.local_engine import LocalEngine
 from lorgnette.documents.options import ConvertOptions

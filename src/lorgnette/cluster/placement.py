@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from lorgnette.core.engine_args import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
 
 Resources = Mapping[str, float]  # by Ray's names, such as "CPU" and "GPU"
 

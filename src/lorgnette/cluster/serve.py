@@ -17,9 +17,9 @@ from lorgnette.cluster import RayOptions
 from lorgnette.cluster.placement import absolute_if_path, count_processes, with_absolute_paths
 from lorgnette.cluster.ray_internals import running_http_options
 from lorgnette.cluster.session import apply_reservation, connected, plan_on_cluster
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.server.listener import check_certificate, listening
 from lorgnette.server.settings import Settings
 

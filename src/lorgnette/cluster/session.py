@@ -15,8 +15,8 @@ import ray
 
 from lorgnette.cluster.placement import ReplicaPlan, fit_to_reservation, plan_replicas
 from lorgnette.cluster.ray_internals import free_resources
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import EngineArgs
 from lorgnette.system.cores import usable_cores
 
 log = logging.getLogger(__name__)

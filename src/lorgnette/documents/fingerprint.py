@@ -9,9 +9,9 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.hashing import file_digest
 from lorgnette.core.option import declared_options
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents.options import ConvertOptions
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Protocol, Self, cast
 from PIL.Image import Image
 
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.fingerprint import fingerprint

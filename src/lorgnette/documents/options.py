@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Choice, Switch, Text, check_options, option
-from lorgnette.core.options import EngineArgs
 from lorgnette.documents import BATCH_PAGES
 from lorgnette.documents.output.formats import FORMATS
 

@@ -9,8 +9,8 @@ from functools import partial
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
 from lorgnette.core.request import Request

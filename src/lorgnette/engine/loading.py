@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache
 from lorgnette.engine.stage import Executor, Stage

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.batch import DeepstackImage, Features, Routing
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.engine.scheduler import Chunk, SchedulerOutput
 from lorgnette.engine.stage import BatchAdapters, BatchLayout, Executor
 from lorgnette.layers.decoder import Decoder

@@ -4,8 +4,8 @@ import os
 from typing import NamedTuple
 
 from lorgnette.core.arithmetic import ceil_div
+from lorgnette.core.engine_args import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
 from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import Ops

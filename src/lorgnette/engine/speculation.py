@@ -8,7 +8,7 @@ that was drafted, that draft's row holds the logits of the next token, which sav
 import logging
 from collections.abc import Mapping
 
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.request import Request
 from lorgnette.engine.drafts.drafter import Drafter
 from lorgnette.engine.drafts.vocabulary import DraftVocabulary

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lorgnette.checkpoints import hub
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.options import EngineArgs
 from lorgnette.lora.peft import CONFIG, HUB_FILES, HUB_FILES_LEFT_OUT
 from lorgnette.models.family import Family
 

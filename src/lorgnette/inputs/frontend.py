@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.request import LoopCheck, Request, TokenIds
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs.adapters import AdapterChooser

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar, cast
 
 from PIL.Image import Image
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.prompt import ImagePlan, PromptImage, Tile
 from lorgnette.inputs.embeddings import (
     ImageEmbeddings,

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lorgnette.checkpoints.checkpoint import Json, read_json
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs.sizes import check_sampling_sizes

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, TypeVar
 from PIL.Image import Image
 
 from lorgnette.core import checks
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.prompt import Prompt
 from lorgnette.inputs.chat import ChatOptions, ChatRenderer
 from lorgnette.inputs.escaping import MARK

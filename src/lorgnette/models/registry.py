@@ -7,8 +7,8 @@ from lorgnette.checkpoints import hub
 from lorgnette.checkpoints.checkpoint import Checkpoint, Json
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors, weight_files
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import CheckpointError
-from lorgnette.core.options import EngineArgs
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.shard import Shard, check_parallel_sizes

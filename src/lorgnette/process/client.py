@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
 from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output

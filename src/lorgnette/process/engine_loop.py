@@ -5,9 +5,9 @@ import queue
 import time
 from typing import NoReturn
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.core.request import Request
 from lorgnette.engine.engine import Engine
 from lorgnette.lora.store import AdapterHandle

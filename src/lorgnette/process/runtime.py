@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest, Frontend
 from lorgnette.inputs.raw_request import RawRequest

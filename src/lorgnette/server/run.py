@@ -5,7 +5,7 @@ import resource
 import signal
 from contextlib import suppress
 
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.server.listener import check_certificate, listening
 from lorgnette.server.settings import Settings
 from lorgnette.system.notices import show_notices

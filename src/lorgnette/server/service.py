@@ -3,8 +3,8 @@
 import sys
 import time
 
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.options import EngineArgs
 from lorgnette.process.runtime import AsyncRuntime
 from lorgnette.server.adapters import AdapterRegistry
 from lorgnette.server.errors import HttpError, to_http_error

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import Deepstack
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.limits import Limits
-from lorgnette.core.options import EngineArgs
 from lorgnette.engine.parallel.collectives import Collectives
 from lorgnette.engine.parallel.messages import (
     AddAdapter,

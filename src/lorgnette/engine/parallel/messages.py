@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.adapter import WeightChange
-from lorgnette.core.options import EngineArgs
+from lorgnette.core.engine_args import EngineArgs
 from lorgnette.engine.sizing import CacheSize
 from lorgnette.engine.stage import BatchLayout
 from lorgnette.layers.shard import Shard
