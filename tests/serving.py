@@ -1,4 +1,4 @@
-"""A real `lorgnette serve` process on loopback, and the invariants that must hold when it is idle."""
+"""A real `lorgnette serve` process on loopback, and what must hold when it is idle."""
 
 import base64
 import io
@@ -21,36 +21,46 @@ from adapters import make_adapter
 
 DEADLINE = 180  # seconds, against a hang
 NAME = "tiny"
-_IDLE = (
-    "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc",
-    "lorgnette:images_in_use", "lorgnette:adapters_in_use", "lorgnette:http_requests_open",
-)  # fmt: skip
+_ZERO_WHEN_IDLE = (
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:kv_cache_usage_perc",
+    "lorgnette:images_in_use",
+    "lorgnette:adapters_in_use",
+    "lorgnette:http_requests_open",
+)
+_ADDRESS_IN_LOG = re.compile(r"Serving .* at (\S+)")
 
 
 def until(condition, seconds=DEADLINE, explain=lambda: ""):
+    """Waits for `condition` to return something true, and returns that."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, f"Still false after {seconds} s. {explain()}"
         time.sleep(0.02)
-    return result
 
 
 def alive(processes):
-    def running(process):
+    running = []
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return list(filter(running, processes))
+            if process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
 
 
 def data_url(image, format="PNG"):
-    image.save(file := io.BytesIO(), format)
+    file = io.BytesIO()
+    image.save(file, format)
     return f"data:image/{format.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def ask(text, *images):
     """One user message. An image is a picture or a URL."""
-    urls = [each if isinstance(each, str) else data_url(each) for each in images]
+    urls = [image if isinstance(image, str) else data_url(image) for image in images]
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
@@ -64,41 +74,50 @@ def make_adapters(model_folder, parent, count):
     return folders
 
 
-class Server:
-    """Serves `model` as NAME. `http` and `openai` are clients that carry `key`."""
+def limit_flags(**limits):
+    return [f"--limits.{name}={value}" for name, value in limits.items()]
 
-    def __init__(self, model, *flags, key=None, env=None):
+
+class Server:
+    """Serves `model` as NAME. `http` and `openai` are clients that carry `key`.
+
+    `hooks` names a folder of tests/server/hooks, whose program runs first in each process.
+    `scratch` is the server's TMPDIR.
+    """
+
+    def __init__(self, model, *flags, key=None, env=None, hooks=None):
         self.key = key
         self._folder = tempfile.TemporaryDirectory()
-        self._log, self.scratch = Path(self._folder.name, "log"), Path(self._folder.name, "tmp")
+        self._log = Path(self._folder.name, "log")
+        self.scratch = Path(self._folder.name, "tmp")
         self.scratch.mkdir()
-        flags = [
-            "--port",
-            0,
-            "--served-model-name",
-            NAME,
-            *(["--api-key", key] if key else []),
-            *flags,
-        ]
-        environment = (
-            os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.scratch)} | (env or {})
-        )
+
+        command = [sys.executable, "-m", "lorgnette", "serve", str(model)]
+        command += ["--port", "0", "--served-model-name", NAME]
+        if key:
+            command += ["--api-key", key]
+        command += map(str, flags)
+
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.scratch)}
+        environment |= env or {}
+        if hooks:
+            # The caller's own path stays, since it may select other versions of the libraries.
+            paths = [str(Path(__file__).parent / "server" / "hooks" / hooks)]
+            if environment.get("PYTHONPATH"):
+                paths.append(environment["PYTHONPATH"])
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+
         with self._log.open("wb") as log:
-            command = [sys.executable, "-m", "lorgnette", "serve", str(model), *map(str, flags)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def __enter__(self):
         try:
-            until(
-                lambda: (
-                    " at " in self.log.partition("Serving ")[2] or self.process.poll() is not None
-                )
-            )
+            until(lambda: _ADDRESS_IN_LOG.search(self.log) or self.process.poll() is not None)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.process.kill()
             raise
-        self.url = re.search(r"Serving .* at (\S+)", self.log)[1]
+        self.url = _ADDRESS_IN_LOG.search(self.log)[1]
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         self.http = httpx.Client(
             base_url=self.url, headers=headers, timeout=DEADLINE, trust_env=False
@@ -111,11 +130,11 @@ class Server:
     def __exit__(self, *_):
         self.http.close()
         self.openai.close()
-        family = self.children
+        children = self.children
         self.process.terminate()
         try:
             self.process.wait(DEADLINE)
-            until(lambda: not alive(family))
+            until(lambda: not alive(children))
         finally:
             self.process.kill()
             self._folder.cleanup()
@@ -126,48 +145,44 @@ class Server:
 
     @property
     def address(self):
-        return httpx.URL(self.url).host, httpx.URL(self.url).port
+        url = httpx.URL(self.url)
+        return url.host, url.port
 
     @property
     def children(self):
-        return (
-            psutil.Process(self.process.pid).children(recursive=True)
-            if self.process.poll() is None
-            else []
-        )
+        if self.process.poll() is not None:
+            return []
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    @property
+    def processes(self):
+        return [psutil.Process(self.process.pid), *self.children]
 
     @property
     def engine(self):
         return next(
-            child for child in self.children if "lorgnette.process.engine_loop" in child.cmdline()
+            each for each in self.children if "lorgnette.process.engine_loop" in each.cmdline()
         )
 
     def metrics(self):
         """Values by sample name, summed over labels."""
+        page = self.http.get("/metrics").raise_for_status().text
         values = {}
-        for family in text_string_to_metric_families(
-            self.http.get("/metrics").raise_for_status().text
-        ):
+        for family in text_string_to_metric_families(page):
             for sample in family.samples:
                 values[sample.name] = values.get(sample.name, 0) + sample.value
         return values
 
     def settle(self):
         """Waits until nothing is held and every request has ended once."""
+        until(lambda: not self._held(), explain=self._held)
 
-        def held():
-            values = self.metrics()
-            unended = (
-                values["lorgnette:requests_started_total"]
-                - values["lorgnette:requests_ended_total"]
-            )
-            return {
-                name: value
-                for name, value in [*((n, values[n]) for n in _IDLE), ("unended", unended)]
-                if value
-            }
-
-        until(lambda: not held(), explain=held)
+    def _held(self):
+        values = self.metrics()
+        counts = {name: values[name] for name in _ZERO_WHEN_IDLE}
+        started = values["lorgnette:requests_started_total"]
+        counts["unended"] = started - values["lorgnette:requests_ended_total"]
+        return {name: count for name, count in counts.items() if count}
 
 
 def head(path, *fields, method="POST"):

@@ -13,13 +13,14 @@ import pytest
 from adapters import CONFIG, WEIGHTS
 from serving import DEADLINE, Server, alive, suspended, until
 
+COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "the", "max_tokens": 8, "ignore_eos": True}
 ENDLESS = SHORT | {"prompt": ["the"] * 1000, "max_tokens": 1000}
 
 
 @contextmanager
 def running(model, *flags):
-    """Whatever ends it must leave nothing behind."""
+    """The block must end the server, which must then leave nothing behind."""
     with Server(model, *flags) as server:
         children = server.children
         try:
@@ -35,7 +36,7 @@ def running(model, *flags):
 
 @contextmanager
 def streaming(server, body):
-    with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
+    with server.http.stream("POST", COMPLETIONS, json=body | {"stream": True}) as reply:
         assert reply.status_code == 200
         yield (line.removeprefix("data: ") for line in reply.iter_lines() if line)
 
@@ -46,15 +47,27 @@ def last_error(events):
 
 
 def health(server):
+    """Returns the status, or None if the server cannot be reached."""
     with suppress(httpx.TransportError):
         return server.http.get("/health").status_code
 
 
+def health_once_it_fails(server):
+    status = 200
+
+    def has_failed():
+        nonlocal status
+        status = health(server)
+        return status != 200
+
+    until(has_failed)
+    return status
+
+
 def test_a_killed_server_takes_its_children_along_and_frees_its_port(tiny_lm):
     with running(tiny_lm) as server:
-        server.http.post(
-            "/v1/completions", json=SHORT | {"guided_regex": "a+", "ignore_eos": False}
-        ).raise_for_status()
+        constrained = SHORT | {"guided_regex": "a+", "ignore_eos": False}
+        server.http.post(COMPLETIONS, json=constrained).raise_for_status()
         children = server.children
         assert len(children) == 2  # the engine and the grammar compiler
         with streaming(server, ENDLESS) as events:
@@ -64,7 +77,7 @@ def test_a_killed_server_takes_its_children_along_and_frees_its_port(tiny_lm):
                 list(events)
         until(lambda: not alive(children))
     with running(tiny_lm, "--port", server.address[1]) as again:
-        assert again.http.post("/v1/completions", json=SHORT).status_code == 200
+        assert again.http.post(COMPLETIONS, json=SHORT).status_code == 200
         again.process.send_signal(signal.SIGINT)
         assert again.process.wait(DEADLINE) == 0
 
@@ -85,9 +98,10 @@ def test_a_failed_engine_tells_every_waiter_and_ends_the_server(tiny_lm, harm, f
         next(events)
         with streaming(server, ENDLESS) as queued:
             harm(server.engine)
-            assert until(lambda: (status := health(server)) != 200 and [status]) == [503]
+            assert health_once_it_fails(server) == 503
             for error in last_error(events), last_error(queued):
-                assert error["code"] == 503 and cause in error["message"]
+                assert error["code"] == 503
+                assert cause in error["message"]
         assert server.process.wait(DEADLINE) == 1
         assert cause in server.log.splitlines()[-1]
 
@@ -98,11 +112,13 @@ def test_sigterm_refuses_new_work_and_finishes_the_rest(tiny_lm):
         with suspended(engine), streaming(server, SHORT) as events:
             server.process.terminate()
             until(lambda: health(server) == 503)
-            refused = server.http.post("/v1/completions", json=SHORT)
-            assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+            refused = server.http.post(COMPLETIONS, json=SHORT)
+            assert refused.status_code == 503
+            assert refused.headers["Retry-After"] == "1"
             engine.resume()
             *_, last, done = events
-        assert (json.loads(last)["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+        assert json.loads(last)["choices"][0]["finish_reason"] == "length"
+        assert done == "[DONE]"
         assert server.process.wait(DEADLINE) == 0
 
 
@@ -129,23 +145,24 @@ def test_a_second_signal_exits_at_once(tiny_lm):
 
 
 def refusal(model, *flags):
-    """The lines that a server which cannot start writes, beyond that it is loading."""
+    """The one line that a server which cannot start writes, beyond that it is loading."""
     server = Server(model, *flags)
     try:
         assert server.process.wait(DEADLINE) == 2, server.log
     finally:
         server.process.kill()
     assert not list(server.scratch.glob("lorgnette*"))
-    (line,) = (
-        line for line in server.log.splitlines() if not line.startswith("lorgnette: Loading")
-    )
+    lines = server.log.splitlines()
+    (line,) = [line for line in lines if not line.startswith("lorgnette: Loading")]
     return line
 
 
 def test_a_taken_port(tiny_lm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        line = refusal(tiny_lm, "--port", port := taken.getsockname()[1])
-    assert f":{port}" in line and "--port" in line
+        _, port = taken.getsockname()
+        line = refusal(tiny_lm, "--port", port)
+    assert f":{port}" in line
+    assert "--port" in line
 
 
 def test_a_cut_checkpoint(tiny_lm, tmp_path):
@@ -158,4 +175,5 @@ def test_a_bad_adapter(tiny_lm, tmp_path):
     (tmp_path / CONFIG).write_text('{"r": 4, "lora_alpha": 4}')
     (tmp_path / WEIGHTS).write_bytes(b"cut")
     line = refusal(tiny_lm, "--lora-modules", f"mine={tmp_path}")
-    assert "mine" in line and WEIGHTS in line
+    assert "mine" in line
+    assert WEIGHTS in line

@@ -1,3 +1,5 @@
+"""The server with published weights, and with Docling as its client."""
+
 import pypdfium2
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
@@ -53,9 +55,8 @@ def test_docling_converts_a_pdf_through_the_server(granite, pytestconfig):
     pdf = PdfFormatOption(
         pipeline_cls=VlmPipeline, pipeline_options=options, backend=PyPdfiumDocumentBackend
     )
-    result = DocumentConverter(format_options={InputFormat.PDF: pdf}).convert(
-        pytestconfig.rootpath / "examples/page.pdf"
-    )
+    converter = DocumentConverter(format_options={InputFormat.PDF: pdf})
+    result = converter.convert(pytestconfig.rootpath / "examples/page.pdf")
     markdown = result.document.export_to_markdown()
     assert "# A Short Guide to Lenses" in markdown, granite.log
     assert "|B|250|" in markdown.replace(" ", "")
@@ -63,11 +64,8 @@ def test_docling_converts_a_pdf_through_the_server(granite, pytestconfig):
 
 @pytest.mark.slow
 def test_a_stock_client_gets_doctags_intact(granite, pytestconfig):
-    page = (
-        pypdfium2.PdfDocument(pytestconfig.rootpath / "examples/page.pdf")[0]
-        .render(scale=2)
-        .to_pil()
-    )
+    document = pypdfium2.PdfDocument(pytestconfig.rootpath / "examples/page.pdf")
+    page = document[0].render(scale=2).to_pil()
     messages = ask("Convert this page to docling.", page)
     reply = granite.openai.chat.completions.create(model=NAME, messages=messages, temperature=0)
     text = reply.choices[0].message.content.strip()

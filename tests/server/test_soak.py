@@ -1,111 +1,113 @@
-"""Traffic that never repeats, for LORGNETTE_SOAK_SECONDS. Run it with -s to see the figures."""
+"""Traffic that never repeats, for LORGNETTE_SOAK_ROUNDS. Run it with -s to see the figures."""
 
-import itertools
 import os
-import time
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
-import psutil
 import pytest
 import torch
 
 from adapters import read_tensors, write_tensors
-from serving import NAME, Server, ask, make_adapters
+from serving import NAME, Server, ask, limit_flags, make_adapters, until
 from tiny import picture
 
-SECONDS = float(os.environ.get("LORGNETTE_SOAK_SECONDS", 120))
-CLIENTS = 8
-FILLING_ROUNDS = 40  # the last cache to fill is that of 64 grammars
-LONGEST_ROUND = 3  # seconds that count, so that suspending the test and its server does no harm
-FOR_EVER = 10**6
-FLAGS = (
-    "--allow-runtime-lora-updating", "--disable-uvicorn-access-log", "--max-loras", 2, "--max-cpu-loras", 3,
-    "--kv-cache-memory-bytes", 1 << 20, "--mm-processor-cache-gb", 0.0001,
-    "--limits.step_seconds", FOR_EVER, "--limits.silence_seconds", FOR_EVER, "--limits.compile_seconds", FOR_EVER,
-)  # fmt: skip
+ROUNDS = int(os.environ.get("LORGNETTE_SOAK_ROUNDS", 200))
+CLIENTS = 8  # In each round, one adapter is replaced and each client sends one request.
+ADAPTERS = 4
+FILLING_ROUNDS = 40  # The last cache to fill is that of 64 grammars.
+FOR_EVER = 10**6  # seconds, so that suspending the test and its server does no harm
+FLAGS = [
+    "--allow-runtime-lora-updating",
+    "--disable-uvicorn-access-log",
+    "--max-loras=2",
+    "--max-cpu-loras=3",
+    f"--kv-cache-memory-bytes={1 << 20}",
+    "--mm-processor-cache-gb=0.0001",
+    *limit_flags(step_seconds=FOR_EVER, silence_seconds=FOR_EVER, compile_seconds=FOR_EVER),
+]
 
 
 class Reading(NamedTuple):
-    rounds: int
-    cpu_seconds: float
-    memory: int
+    resident_bytes: int  # of all processes
+    server_objects: int
+    engine_objects: int
 
 
-def read(server, rounds):
-    processes = [psutil.Process(server.process.pid), *server.children]
-    seconds = sum(sum(each.cpu_times()[:4]) for each in processes)
-    return Reading(rounds, seconds, sum(each.memory_info().rss for each in processes))
+def count_objects(server, process):
+    """hooks/census answers the signal."""
+    file = server.scratch / f"blocks-{process.pid}"
+    file.write_text("")
+    process.send_signal(signal.SIGUSR1)
+    return int(until(file.read_text))
 
 
-def throughput(start, end):
-    """Per second of CPU, which other work on the machine does not take away."""
-    return CLIENTS * (end.rounds - start.rounds) / (end.cpu_seconds - start.cpu_seconds)
+def read(server):
+    server.settle()
+    return Reading(
+        resident_bytes=sum(process.memory_info().rss for process in server.processes),
+        server_objects=count_objects(server, server.process),
+        engine_objects=count_objects(server, server.engine),
+    )
 
 
-def request(server, number):
-    turn, seat = divmod(number, CLIENTS)
+def send_request(server, round_number, client):
+    number = round_number * CLIENTS + client
+    model = NAME
+    if client % 3 != 0:
+        # Half of these clients take this round's adapter, and the others the last round's.
+        loaded_in_round = max(0, round_number - client % 2)
+        model = f"adapter-{loaded_in_round % ADAPTERS}"
+    page = picture(100 + number % 7, 90 + number % 11, number)
     body = {
-        "model": NAME if seat % 3 == 0 else f"adapter-{max(0, turn - seat % 2) % 4}",
-        "messages": ask(f"Page {number:08}", picture(100 + number % 7, 90 + number % 11, number)),
+        "model": model,
+        "messages": ask(f"Page {number:08}", page),
         "max_tokens": 16,
-        "stream": seat % 2 == 0,
+        "stream": client % 2 == 0,
     }
-    if seat < 2:
-        key = f"field_{number:08}_of_this_page"  # too long to finish, so that all rounds cost the same
-        body["guided_json"] = {
-            "type": "object",
-            "properties": {key: {"type": "string"}},
-            "required": [key],
-        }
+    if client < 2:
+        key = f"field_{number:08}_of_this_page"  # This is too long to finish in 16 tokens.
+        properties = {key: {"type": "string"}}
+        body["guided_json"] = {"type": "object", "properties": properties, "required": [key]}
     else:
         body["ignore_eos"] = True
     reply = server.http.post("/v1/chat/completions", json=body)
-    assert reply.status_code == 200 and '"finish_reason":"length"' in reply.text, reply.text
+    assert reply.status_code == 200, reply.text
+    assert '"finish_reason":"length"' in reply.text
 
 
-def rounds(server, folder, pool):
+def run_rounds(server, folder, round_numbers):
     tensors = read_tensors(folder)
-    for turn in itertools.count():
-        write_tensors(
-            folder, {name: each + 0.01 * torch.randn_like(each) for name, each in tensors.items()}
-        )
-        body = {"lora_name": f"adapter-{turn % 4}", "lora_path": str(folder), "load_inplace": True}
-        server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
-        list(
-            pool.map(
-                lambda number: request(server, number), range(turn * CLIENTS, (turn + 1) * CLIENTS)
-            )
-        )
-        yield turn + 1
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        for round_number in round_numbers:
+            noisy = {name: each + 0.01 * torch.randn_like(each) for name, each in tensors.items()}
+            write_tensors(folder, noisy)
+            body = {
+                "lora_name": f"adapter-{round_number % ADAPTERS}",
+                "lora_path": str(folder),
+                "load_inplace": True,
+            }
+            server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+            list(pool.map(partial(send_request, server, round_number), range(CLIENTS)))
 
 
 @pytest.mark.slow
-def test_memory_and_throughput_hold_once_the_caches_are_full(tiny_vlm, tmp_path):
+def test_nothing_grows_once_the_caches_are_full(tiny_vlm, tmp_path):
+    """A list or a dict that gained an item with each request would slow a server down in time."""
     (folder,) = make_adapters(tiny_vlm, tmp_path, 1)
-    with Server(tiny_vlm, *FLAGS) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with Server(tiny_vlm, *FLAGS, hooks="census") as server:
         server.http.timeout = FOR_EVER
-        traffic = rounds(server, folder, pool)
-        readings = [read(server, max(itertools.islice(traffic, FILLING_ROUNDS)))]
-        for part in range(12):
-            spent = 0
-            while spent < SECONDS / 12:
-                began, done = time.monotonic(), next(traffic)
-                spent += min(time.monotonic() - began, LONGEST_ROUND)
-            readings.append(now := read(server, done))
-            rate = throughput(*readings[-2:])
-            print(
-                f"{part + 1}/12: {now.memory / 2**20:.1f} MiB, {rate:.1f} requests per CPU-second",
-                flush=True,
-            )
-        server.settle()
-        files = sum(each.is_file() for each in server.scratch.rglob("*.safetensors"))
+        server.http.headers["Connection"] = "close"  # An idle connection has objects too.
+        run_rounds(server, folder, range(FILLING_ROUNDS))
+        first = read(server)
+        run_rounds(server, folder, range(FILLING_ROUNDS, FILLING_ROUNDS + ROUNDS))
+        last = read(server)
+        adapter_files = list(server.scratch.rglob("*.safetensors"))
 
-    growth = readings[-1].memory / readings[0].memory - 1
-    change = throughput(readings[-5], readings[-1]) / throughput(readings[0], readings[4]) - 1
-    print(
-        f"{CLIENTS * done} requests, {done} adapters: memory {growth:+.1%}, throughput {change:+.1%}"
-    )
-    assert growth < 0.05
-    assert change > -0.10
-    assert files == 4, "replaced adapters are still on disk"
+    requests = ROUNDS * CLIENTS
+    print(f"{requests} requests and {ROUNDS} adapters, from {first} to {last}")
+    assert last.resident_bytes < 1.05 * first.resident_bytes
+    assert last.server_objects - first.server_objects < requests
+    assert last.engine_objects - first.engine_objects < requests
+    assert len(adapter_files) == ADAPTERS, "replaced adapters are still on disk"

@@ -27,15 +27,8 @@ HOSTILE = [
 def server(tiny_vlm, tmp_path_factory):
     [folder] = serving.make_adapters(tiny_vlm, tmp_path_factory.mktemp("adapters"), 1)
     modules = [f"{name}={folder}" for name in ADAPTERS]
-    flags = [
-        "--served-model-name",
-        "base",
-        "alias",
-        "--max-model-len",
-        "256",
-        "--lora-modules",
-        *modules,
-    ]
+    flags = ["--served-model-name", "base", "alias", "--max-model-len=256"]
+    flags += ["--lora-modules", *modules]
     with serving.Server(tiny_vlm, *flags) as server:
         yield server
 
@@ -89,16 +82,17 @@ def read(page, name="photo.png", content=None):
 
 
 def stream(*events):
-    return "".join(
-        f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events
-    )
+    lines = [event if event == "[DONE]" else json.dumps(event) for event in events]
+    return "".join(f"data: {line}\n\n" for line in lines)
 
 
 def script(page, *events):
-    page.route(
-        "**/v1/convert",
-        lambda route: route.fulfill(body=stream(*events), content_type="text/event-stream"),
-    )
+    """Makes the browser get these events in place of the server's."""
+
+    def answer(route):
+        route.fulfill(body=stream(*events), content_type="text/event-stream")
+
+    page.route("**/v1/convert", answer)
 
 
 def rendered(markdown):
@@ -156,10 +150,8 @@ def test_hostile_output_and_file_names_stay_text(page):
 
 def test_markdown_is_rendered(page):
     text = "**bold** *slanted* `a*b*` \\*plain\\* snake_case_name $x_1 * y_2$ R&amp;D"
-    answer = show(
-        page,
-        f"# Title\n\n{text}\n\n3. three\n    - inner\n4. four\n\n1\\. no list\n\n<!-- image -->",
-    )
+    numbered = "3. three\n    - inner\n4. four"
+    answer = show(page, f"# Title\n\n{text}\n\n{numbered}\n\n1\\. no list\n\n<!-- image -->")
     expected = {
         "h3": ["Title"],
         "strong": ["bold"],
@@ -194,20 +186,15 @@ def test_tables_are_rendered(page):
         ["z"],
         ["cut sho"],
     ]
-    expect(answer.locator("th[colspan='2'], td[rowspan='2'], p")).to_have_text(
-        ["Both", "x", "after"]
-    )
+    spans_and_text = answer.locator("th[colspan='2'], td[rowspan='2'], p")
+    expect(spans_and_text).to_have_text(["Both", "x", "after"])
 
 
 def test_nothing_overflows_a_phone(page):
     page.set_viewport_size({"width": 375, "height": 700})
     word = "long" * 50
-    show(
-        page,
-        f"{word}\n\n```\n{word}\n```\n\n{'| column ' * 30}|\n{'|---' * 30}|",
-        [word],
-        f"{word}.png",
-    )
+    wide_table = f"{'| column ' * 30}|\n{'|---' * 30}|"
+    show(page, f"{word}\n\n```\n{word}\n```\n\n{wide_table}", [word], f"{word}.png")
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
