@@ -1,4 +1,4 @@
-"""vLLM's engine options that lorgnette does not act on. `options.py` has those that it honours."""
+"""vLLM's engine options that lorgnette does not act on. `EngineArgs` has those that it honours."""
 
 from lorgnette.core.option import Kind, ListOf, Switch, Unsupported
 
