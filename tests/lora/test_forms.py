@@ -118,8 +118,8 @@ def test_logits_match_peft(probe, native, tmp_path, form):
     torch.testing.assert_close(probe.ours(), probe.base, rtol=0, atol=2e-4)
 
     expected = probe.theirs(adapted)
-    logits = probe.ours(tmp_path, runtime=native)
-    rounding = (probe.ours(runtime=native) - probe.base).norm()
+    logits = probe.ours(tmp_path, harness=native)
+    rounding = (probe.ours(harness=native) - probe.base).norm()
     assert (logits - expected).norm() < 3 * rounding + 1e-3
     assert (logits - expected).norm() < (logits - probe.base).norm()
 

@@ -85,7 +85,7 @@ def _family_class(checkpoint: Checkpoint) -> type[Family]:
     raise CheckpointError(
         f"{checkpoint.name} has architecture {', '.join(architectures) or 'none'}, which is not "
         "supported. Choose Idefics3, InternVL, H2OVL, Ovis1.6 or Ovis2 (not Ovis2.5), "
-        "a LightOnOCR of 1B parameters, Granite Vision 4, or one of their decoders."
+        "LightOnOCR 1 or 2 (not 3), Granite Vision 4, or one of their decoders."
     )
 
 
