@@ -16,8 +16,8 @@ class EngineHarness(Runtime):
         return self.frontend.family
 
     @property
-    def chooser(self):
-        return self.frontend.chooser
+    def adapter_chooser(self):
+        return self.frontend.adapter_chooser
 
     def chat_request(self, request_id, messages, params, lora=None):
         plan = partial(self.frontend.plan_own_chat, messages)

@@ -153,7 +153,7 @@ def _decode_text(job: Job) -> Run:
     prompt = {"prompt_token_ids": token_ids[:TEXT_PROMPT_TOKENS]}
     max_tokens = job.max_tokens or TEXT_ANSWER_TOKENS
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-    plan_prompt = partial(frontend.reader.raw, prompt, {}, RequestScope())
+    plan_prompt = partial(frontend.reader.plan_raw, prompt, {}, RequestScope())
     (checked,) = runtime.prepare([RawRequest(plan_prompt, params)])
 
     trials = []

@@ -53,7 +53,7 @@ class AsyncLLMEngine:
         Closing the iterator early aborts the request.
         """
         refuse_priority(priority)
-        plan = partial(self._frontend.reader.raw, prompt, {})
+        plan = partial(self._frontend.reader.plan_raw, prompt, {})
         return self._outputs(plan, sampling_params, request_id, lora_request)
 
     def chat(
@@ -69,7 +69,7 @@ class AsyncLLMEngine:
         """Like `generate`, for a conversation, in which the users' words stay text."""
         chat_options = self._frontend.chat_options(variables=chat_template_kwargs)
         image_options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
-        plan = partial(self._frontend.reader.chat, messages, chat_options, image_options)
+        plan = partial(self._frontend.reader.plan_chat, messages, chat_options, image_options)
         return self._outputs(plan, sampling_params, request_id, lora_request)
 
     async def abort(self, request_id: str | Sequence[str]) -> None:

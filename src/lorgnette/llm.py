@@ -74,7 +74,7 @@ class LLM:
         batch = _prompt_batch(prompts)
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with RequestScope() as scope:
-            plan_raw = self._frontend.reader.raw
+            plan_raw = self._frontend.reader.plan_raw
             planners = [partial(plan_raw, prompt, options, scope) for prompt in batch]
             return self._run(planners, sampling_params, lora_request, use_tqdm)
 
@@ -108,7 +108,7 @@ class LLM:
         )
         image_options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with RequestScope() as scope:
-            plan_chat = self._frontend.reader.chat
+            plan_chat = self._frontend.reader.plan_chat
             planners = [
                 partial(plan_chat, conversation, chat_options, image_options, scope)
                 for conversation in conversations
@@ -130,11 +130,15 @@ class LLM:
         sources = list(images) if isinstance(images, list | tuple) else [images]
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with self._lock, RequestScope() as scope:
-            planned = frontend.reader.images(sources, options, scope)
+            planned = frontend.reader.plan_images(sources, options, scope)
             lora = checked_lora(lora_request)
             if lora and lora.load_inplace:
-                self._engine.adapters.forget(frontend.chooser.folder(lora.path, afresh=True))
-            adapter = self._engine.adapters.load(frontend.chooser.choose(lora, has_images=True))
+                self._engine.adapters.forget(
+                    frontend.adapter_chooser.locate(lora.path, afresh=True)
+                )
+            adapter = self._engine.adapters.load(
+                frontend.adapter_chooser.choose(lora, has_images=True)
+            )
             for _, _, source in planned.images:
                 check_adapter(source, adapter.vision_digest)
             embeddings = []

@@ -135,7 +135,7 @@ def request_for(harness, images, lora=None):
 
 
 def ours(harness, images, lora=None, tokens=TOKENS):
-    folders = harness.chooser.choose(lora, has_images=bool(IMAGES[images]))
+    folders = harness.adapter_chooser.choose(lora, has_images=bool(IMAGES[images]))
     adapter = harness.engine.adapters.load(folders)
     return harness.engine.score(request_for(harness, images).prompt, tokens, adapter)
 
@@ -249,7 +249,7 @@ def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):
     for image in request_for(exact, "several").prompt.images:
         for tile in image.tiles:
             tiles += [tile, tile]
-    folders = exact.chooser.choose(adapters["all"].request, has_images=True)
+    folders = exact.adapter_chooser.choose(adapters["all"].request, has_images=True)
     routing = Routing((exact.engine.adapters.load(folders),))
 
     def encode(batch):

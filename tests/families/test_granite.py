@@ -68,7 +68,7 @@ def check(harness, reference, model, images=IMAGES, adapter=None):
     """Asserts that a request with that adapter gets `model`'s logits, and returns ours."""
     prompt = prompt_for(harness, "read it", images)
     lora = None if adapter is None else LoRARequest("own", 1, str(adapter))
-    folders = harness.chooser.choose(lora, has_images=bool(images))
+    folders = harness.adapter_chooser.choose(lora, has_images=bool(images))
     ours = harness.engine.score(prompt, TOKENS, harness.engine.adapters.load(folders))
     theirs = reference.logits(model, reference.inputs("read it", images), TOKENS)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)

@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 import pytest
 from PIL import Image
@@ -55,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, route, rest):
         if route == "to":
             self.write_head("302 Found", f"Location: {rest}")
+        elif route == "to-unescaped":
+            self.write_head("302 Found", f"Location: {unquote(rest)}")
         elif route == "nowhere":
             self.write_head("302 Found")
         elif route == "missing":
@@ -278,6 +281,13 @@ def test_a_redirect_to_a_private_host_is_not_followed(site, scope, lead_to, loca
     with pytest.raises(InputError, match=r"'b\.test' has an address that is not public"):
         download(f"http://a.test/to/{location}", scope, policy=UNTRUSTED)
     assert dialled == [(PUBLIC, 80)]
+
+
+@pytest.mark.parametrize("location", ["/é.png", "/%C3%A9.png"])
+def test_a_redirect_is_escaped_once(site, scope, lead_to, location):
+    lead_to(site, as_public)
+    download(f"http://a.test/to-unescaped/{quote(location, safe='')}", scope)
+    assert site.seen[-1].target == "/%C3%A9.png"
 
 
 def test_an_unlisted_name_is_never_looked_up(site, scope, lead_to):

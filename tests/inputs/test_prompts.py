@@ -42,11 +42,11 @@ def user(*parts, role="user"):
 
 
 def chat(model, *messages, **options):
-    return reader_of(model).chat(messages, ChatOptions(**options), {}, RequestScope())
+    return reader_of(model).plan_chat(messages, ChatOptions(**options), {}, RequestScope())
 
 
 def raw(model, prompt):
-    return reader_of(model).raw(prompt, {}, RequestScope())
+    return reader_of(model).plan_raw(prompt, {}, RequestScope())
 
 
 def controls(model, planned):
@@ -163,7 +163,7 @@ def test_a_placeholder_may_be_plain_text(smolvlm):
     family.placeholder = "[picture]"
     reader = PromptReader(family, EngineArgs(smolvlm))
     messages = [user("Is [picture] a word?"), user("See [picture].", WIDE)]
-    planned = reader.chat(messages, ChatOptions(template=JOINING), {}, RequestScope())
+    planned = reader.plan_chat(messages, ChatOptions(template=JOINING), {}, RequestScope())
     (image,) = planned.images
     before = reader.tokenizer.encode("<|im_start|>Is [picture] a word?<|im_end|><|im_start|>See ")
     after = reader.tokenizer.encode(".<|im_end|>")

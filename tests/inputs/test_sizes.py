@@ -67,13 +67,13 @@ def frontend(tiny_vlm):
 
 
 def prepare(frontend, prompt="a", params=None, copies=1, **others):
-    plan = partial(frontend.reader.raw, prompt, {}, RequestScope())
+    plan = partial(frontend.reader.plan_raw, prompt, {}, RequestScope())
     return frontend.prepare([RawRequest(plan, params, **others)] * copies, CONTEXT)
 
 
 def chat(frontend, messages, mm_processor_kwargs=None, **options):
     chat_options = frontend.chat_options(template=TOOL_TEMPLATE, **options)
-    return frontend.reader.chat(messages, chat_options, mm_processor_kwargs, RequestScope())
+    return frontend.reader.plan_chat(messages, chat_options, mm_processor_kwargs, RequestScope())
 
 
 def assert_refused(words, function, *args, **options):
@@ -188,7 +188,9 @@ def test_a_huge_stack_of_embeddings_is_refused_unsplit(frontend, monkeypatch):
 
 
 def test_a_huge_list_of_images_to_encode_is_refused_unread(frontend):
-    assert_refused("limit_mm_per_prompt", frontend.reader.images, HugeList(), {}, RequestScope())
+    assert_refused(
+        "limit_mm_per_prompt", frontend.reader.plan_images, HugeList(), {}, RequestScope()
+    )
 
 
 @pytest.mark.parametrize(
@@ -246,8 +248,8 @@ def test_a_long_conversation_with_many_tools_passes(frontend):
 )
 def test_huge_mm_processor_kwargs_are_refused_unread(frontend, options):
     assert_refused("mm_processor_kwargs", chat, frontend, [HELLO], options)
-    assert_refused("mm_processor_kwargs", frontend.reader.raw, "a", options, RequestScope())
-    assert_refused("mm_processor_kwargs", frontend.reader.images, [], options, RequestScope())
+    assert_refused("mm_processor_kwargs", frontend.reader.plan_raw, "a", options, RequestScope())
+    assert_refused("mm_processor_kwargs", frontend.reader.plan_images, [], options, RequestScope())
 
 
 def test_a_huge_template_is_refused(tmp_path):

@@ -44,11 +44,11 @@ def reader(smolvlm):
 def ask(reader, *parts, options=None, chat=None, scope=None, **others):
     messages = [{"role": "user", "content": list(parts)}]
     chat = chat or ChatOptions()
-    return reader.chat(messages, chat, options or {}, scope or RequestScope(), **others)
+    return reader.plan_chat(messages, chat, options or {}, scope or RequestScope(), **others)
 
 
 def complete(reader, prompt):
-    return reader.raw(prompt, {}, RequestScope())
+    return reader.plan_raw(prompt, {}, RequestScope())
 
 
 def test_images_must_be_urls(reader):
@@ -124,7 +124,7 @@ def test_deep_nesting_is_refused(reader):
         ask(reader, "a", chat=ChatOptions(variables={"tools": deep}))
     message = {"role": "user", "content": "a", "name": deep}
     with pytest.raises(InputError, match="nested too deeply"):
-        reader.chat([message], ChatOptions(), {}, RequestScope())
+        reader.plan_chat([message], ChatOptions(), {}, RequestScope())
 
 
 def variants(value, replacement):
@@ -155,7 +155,7 @@ def test_any_json_anywhere_gives_a_prompt_or_a_refusal(reader):
         for replacement in scalars + strings + containers:
             for messages in variants(sound, replacement):
                 with contextlib.suppress(InputError):
-                    reader.chat(messages, chat, {}, RequestScope())
+                    reader.plan_chat(messages, chat, {}, RequestScope())
 
 
 @pytest.mark.parametrize(

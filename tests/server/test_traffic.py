@@ -325,6 +325,12 @@ def test_injected_faults_fail_alone(server, solo, tmp_path):
                 assert json.loads(chunk)["choices"][0]["finish_reason"] is None
 
 
+def test_the_log_names_a_failed_request_by_its_id(server):
+    body = chat("fault", PAGES[0], cache_salt="forward", request_id="order-17")
+    assert server.http.post(CHAT, json=body).status_code == 500
+    assert "Request 'chatcmpl-order-17'" in server.log
+
+
 def send_and_leave(server, site, seed):
     """Leaves at one of four stages. Returns the number of choices that it asked for."""
     chance = random.Random(seed)

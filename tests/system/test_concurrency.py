@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -42,6 +43,35 @@ def test_a_cancelled_thread_stops_waiting_and_holds_nothing():
         with pytest.raises(InputError, match="cancelled"):
             waiting.result(DEADLINE)
     assert start_thread(use, CancellationToken()).result(DEADLINE) == "entered"
+
+
+def test_a_thread_keeps_its_room_after_its_caller_is_cancelled():
+    semaphore = WeightedSemaphore(1)
+    started = threading.Event()
+    may_end = threading.Event()
+    events = []
+
+    def slow():
+        started.set()
+        may_end.wait(DEADLINE)
+        events.append("the first ended")
+
+    async def enter():
+        async with semaphore.hold_async():
+            events.append("the second entered")
+
+    async def main():
+        first = asyncio.create_task(semaphore.call_on_thread(slow))
+        await asyncio.to_thread(started.wait, DEADLINE)
+        first.cancel()
+        await asyncio.wait([first])
+        second = asyncio.create_task(enter())
+        await asyncio.sleep(0)  # This lets it enter, if there is room.
+        may_end.set()
+        await asyncio.wait_for(second, DEADLINE)
+
+    asyncio.run(main())
+    assert events == ["the first ended", "the second entered"]
 
 
 def test_a_panic_becomes_an_error_and_ctrl_c_does_not():

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         _print_targets(family, list_sites(family))
         return 0
 
-    folder = AdapterChooser(family, engine_args).folder(args.lora)
+    folder = AdapterChooser(family, engine_args).locate(args.lora)
     report = _match_adapter(folder, list_sites(family), engine_args.max_lora_rank)
     _print_report(report)
     return 1 if report.problems else 0

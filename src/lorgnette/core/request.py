@@ -13,6 +13,9 @@ from lorgnette.core.sampling import SamplingParams
 LoopCheck = Callable[[str], bool]
 TokenIds = tuple[int, ...]
 
+# In characters. The engine indexes an expected text between two steps, while all requests wait.
+LONGEST_EXPECTED_TEXT = 1 << 18
+
 
 @dataclass(frozen=True)
 class Request:

@@ -189,16 +189,20 @@ class Conversion:
             problems = (str(source.error),)
             last_pages.append(writer.add(PageContent(source.path, None, problems=problems)))
         writer.finish()
-        if file is not None:
-            # If no page could be read, an earlier result is kept. Without one, the failure is
-            # written, unless the input does not exist: a mistyped path leaves no file behind.
-            records_a_failure = os.path.isfile(source.path) and not file.target.exists()
-            if any_page_was_read or records_a_failure:
-                file.commit()
+        if file is not None and (any_page_was_read or _should_write_failure(source, file)):
+            file.commit()
         yield from map(to_page, last_pages)
 
     def _upright_image(self, source: Source, number: int, rotation: int) -> Image:
         return rotated(self._loader.image(source, number), rotation)
+
+
+def _should_write_failure(source: Source, file: OutputFile) -> bool:
+    """Decides for a file of which no page could be read.
+
+    An earlier result is kept, and a mistyped path leaves no output behind.
+    """
+    return os.path.isfile(source.path) and not file.target.exists()
 
 
 def _input_paths(inputs: PathLike | Sequence[PathLike]) -> list[Path]:

@@ -151,16 +151,18 @@ class Pipeline:
                 open_pages += 1
             if open_pages == 0:
                 return
+            # While the engine has work, only look for an event. Otherwise sleep until one comes.
             is_working = self._engine.step()
             try:
                 event = self._events.get(block=not is_working)
             except queue.Empty:
                 continue
+            if isinstance(event, _Submitted):
+                continue
             if isinstance(event, EngineError):
                 raise event
-            if isinstance(event, PageResult):
-                open_pages -= 1
-                yield event
+            open_pages -= 1
+            yield event
 
     def close(self) -> None:
         """Drops the open pages. It may be called from any thread, and does not wait."""

@@ -30,7 +30,7 @@ class AdapterChooser:
             )
         self._default_folder: Path | None = None
         if default_name is not None:
-            self._default_folder = self.folder(default_name)
+            self._default_folder = self.locate(default_name)
 
     def choose(self, request: LoRARequest | None, *, has_images: bool) -> tuple[Path, ...]:
         """Returns the adapters to apply, in order.
@@ -42,13 +42,16 @@ class AdapterChooser:
         folders = []
         if self._shipped_folder is not None and self._args.use_shipped_lora:
             folders.append(self._shipped_folder)
-        chosen = self._default_folder if request is None else self.folder(request.path)
+        chosen = self._default_folder if request is None else self.locate(request.path)
         if chosen is not None and not any(chosen.samefile(folder) for folder in folders):
             folders.append(chosen)
         return tuple(folders)
 
-    def folder(self, name: str, *, afresh: bool = False) -> Path:
-        """Takes a path or a hub id. The hub is asked only once for each id, unless `afresh`."""
+    def locate(self, name: str, *, afresh: bool = False) -> Path:
+        """Returns the folder of a path, or downloads a hub id.
+
+        The hub is asked only once for each id, unless `afresh`.
+        """
         if not name:
             raise InputError("The adapter's path is empty. Name its folder or hub id.")
         if self._shipped_folder is not None and name == self._args.model:
@@ -56,13 +59,13 @@ class AdapterChooser:
             return self._shipped_folder
         if name in self._downloaded and not afresh:
             return self._downloaded[name]
-        folder = self._locate(name)
+        folder = self._locate_or_download(name)
         is_local = folder == Path(name).expanduser()
         if not is_local:
             self._downloaded[name] = folder
         return folder
 
-    def _locate(self, name: str) -> Path:
+    def _locate_or_download(self, name: str) -> Path:
         try:
             return hub.locate(
                 name,

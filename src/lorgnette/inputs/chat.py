@@ -66,13 +66,11 @@ class ChatRenderer:
         tokenizer: Tokenizer,
         default_variables: Mapping[str, Any],
         max_characters: int,
-        policy: CallerPolicy,
     ) -> None:
         self._family = family
         self._tokenizer = tokenizer
         self._default_variables = default_variables
         self._max_characters = max_characters
-        self._policy = policy
         self._checkpoint_template = family.checkpoint.chat_template
 
         special = special_tokens(family.checkpoint.tokenizer)
@@ -85,15 +83,15 @@ class ChatRenderer:
         markup = {special.get(token) for token in family.markup_ids}
         self._answer_escaper = Escaper(markers - markup)
 
-    def render(self, messages: object, options: ChatOptions) -> RenderedChat:
+    def render(self, messages: object, options: ChatOptions, policy: CallerPolicy) -> RenderedChat:
         try:
-            return self._render(messages, options)
+            return self._render(messages, options, policy)
         except RecursionError:
             raise InputError(
                 "messages, tools or chat_template_kwargs are nested too deeply. Flatten them."
             ) from None
 
-    def _render(self, messages: object, options: ChatOptions) -> RenderedChat:
+    def _render(self, messages: object, options: ChatOptions, policy: CallerPolicy) -> RenderedChat:
         budget = CharacterBudget(self._max_characters)
         template = self._tokenizer.template(options.template)
         variables = {
@@ -107,7 +105,7 @@ class ChatRenderer:
         images: list[object] = []
         for index, given in enumerate(budget.items("messages", messages)):
             name = f"messages[{index}]"
-            message = check_message(name, given, budget, self._policy)
+            message = check_message(name, given, budget, policy)
             if message.images and self._family.placeholder is None:
                 raise InputError(
                     f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}."

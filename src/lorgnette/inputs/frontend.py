@@ -16,7 +16,7 @@ from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.request import LoopCheck, Request, TokenIds
+from lorgnette.core.request import LONGEST_EXPECTED_TEXT, LoopCheck, Request, TokenIds
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions
@@ -33,9 +33,6 @@ from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
 
 _LONGEST_LORA_STRING = 4096  # as long as a path can be
-# The engine indexes an expected text between two steps. That text changes only the speed, so a
-# longer one, such as the text layer of a crowded page, is cut rather than refused.
-_LONGEST_EXPECTED_TEXT = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class CheckedRequest:
 
     prompt: PlannedPrompt
     params: SamplingParams
-    lora: LoRARequest | None
+    lora: LoRARequest | None  # On the server, this keeps the adapter's private copy on disk.
     adapters: tuple[Path, ...]
     grammar: str | None
     bad_words_token_ids: tuple[TokenIds, ...]
@@ -89,17 +86,15 @@ class Frontend:
     """A model as far as it is known without its weights. Many threads may share one."""
 
     def __init__(self, args: EngineArgs, *, untrusted: bool = False) -> None:
-        """`untrusted` callers are strangers. `policy.py` says what they may not do."""
+        """A server's clients are `untrusted`. `policy.py` says what they may not do."""
         show_notices()
         self.args = args
         self.limits = Limits.of(args.limits)
         self.family = open_family(args)
-        self._trusting_reader = PromptReader(self.family, args, TRUSTED)
-        self.reader = self._trusting_reader
+        self.reader = PromptReader(self.family, args, UNTRUSTED if untrusted else TRUSTED)
         if untrusted:
-            self.reader = PromptReader(self.family, args, UNTRUSTED)
             self.reader.warm_up()
-        self.chooser = AdapterChooser(self.family, args)
+        self.adapter_chooser = AdapterChooser(self.family, args)
         self.defaults = default_params(self.family, args)
         self.configured_max_tokens = default_params(self.family, args, max_tokens=None).max_tokens
         self.grammars = GrammarCompiler(self.family, self.limits)
@@ -117,7 +112,7 @@ class Frontend:
             with numbered_errors(index, len(requests)):
                 lora = checked_lora(request.lora)
                 if lora and lora.load_inplace and lora not in refreshed_adapters:
-                    self.chooser.folder(lora.path, afresh=True)
+                    self.adapter_chooser.locate(lora.path, afresh=True)
                     refreshed_adapters.add(lora)
                 prompt = request.plan_prompt()
                 if id(request.params) not in checked_params:
@@ -128,7 +123,7 @@ class Frontend:
 
     def default_adapters(self) -> tuple[Path, ...]:
         """The adapters of a request that has an image and names none."""
-        return self.chooser.choose(None, has_images=True)
+        return self.adapter_chooser.choose(None, has_images=True)
 
     def chat_options(
         self,
@@ -156,7 +151,7 @@ class Frontend:
 
     def plan_own_chat(self, messages: Sequence[Message]) -> PlannedPrompt:
         """For messages that lorgnette wrote itself, which may hold PIL images but no URLs."""
-        return self._trusting_reader.chat(messages, ChatOptions(), {}, RequestScope())
+        return self.reader.plan_chat(messages, ChatOptions(), {}, RequestScope(), is_own=True)
 
     def _check_params(self, params: SamplingParams | None) -> _CheckedParams:
         if params is None:
@@ -174,10 +169,11 @@ class Frontend:
             prompt=prompt,
             params=fit_context(shared.params, len(prompt.token_ids), max_model_len, shrink=shrink),
             lora=request.lora,
-            adapters=self.chooser.choose(request.lora, has_images=bool(prompt.images)),
+            adapters=self.adapter_chooser.choose(request.lora, has_images=bool(prompt.images)),
             grammar=shared.grammar,
             bad_words_token_ids=shared.bad_words_token_ids,
-            expected_text=request.expected_text[:_LONGEST_EXPECTED_TEXT],
+            # It changes only the speed, so a crowded page's text is cut rather than refused.
+            expected_text=request.expected_text[:LONGEST_EXPECTED_TEXT],
             is_looping=request.is_looping,
             reader=self.reader,
         )
@@ -191,7 +187,7 @@ def numbered_errors(index: int, count: int) -> Iterator[None]:
     except InputError as error:
         if count == 1:
             raise
-        raise InputError(f"Prompt {index + 1}: {error}") from None
+        raise InputError(f"Prompt {index + 1}: {error}", error.param) from None
 
 
 def checked_lora(lora: object) -> LoRARequest | None:

@@ -70,7 +70,7 @@ class ImageReader:
             # This refuses bad options now, rather than at the first image.
             family.plan(_TRIAL_SIZE, 1, self._default_options)
 
-    def count(self, sources: Sequence[object]) -> int:
+    def checked_count(self, sources: Sequence[object]) -> int:
         """Returns the number of images, and refuses more than a prompt may have."""
         # A long list is refused by its length alone, before any item is looked at.
         self._check_count(len(sources))
@@ -81,7 +81,7 @@ class ImageReader:
     def plan(
         self, sources: Sequence[object], options: ProcessorKwargs, scope: RequestScope
     ) -> list[CheckedImage]:
-        """Fetches and checks all the images of one prompt, which `count` has passed."""
+        """Fetches and checks all the images of one prompt, after `checked_count`."""
         images = []
         for source in sources:
             images += split_embeddings(source, self._family)

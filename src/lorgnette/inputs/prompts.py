@@ -1,6 +1,6 @@
 """From a caller's prompt or conversation to a `Prompt`, in two steps.
 
-`raw`, `chat` and `images` check everything, and lay out the tokens as a `PlannedPrompt`. `cut`
+The `plan_` methods check everything, and lay out the tokens as a `PlannedPrompt`. `cut` then
 makes the images' tiles, which take much more memory, once the engine has room for them.
 """
 
@@ -65,14 +65,14 @@ class PromptReader:
         self._text_reader = TextReader(family, self.max_characters)
         self._image_reader = ImageReader(family, args, policy)
         self._chat_renderer = ChatRenderer(
-            family, self.tokenizer, args.default_chat_template_kwargs, self.max_characters, policy
+            family, self.tokenizer, args.default_chat_template_kwargs, self.max_characters
         )
 
     def warm_up(self) -> None:
         """Does now what would otherwise stop all threads at the first marker that a user types."""
         self._text_reader.encoder.load_plain_tokenizer()
 
-    def raw(
+    def plan_raw(
         self,
         prompt: object,
         options: ProcessorKwargs,
@@ -103,7 +103,7 @@ class PromptReader:
             )
         return self._lay_out(runs, sources, call_options | own_options, scope, text, salt)
 
-    def chat(
+    def plan_chat(
         self,
         messages: object,
         chat: ChatOptions,
@@ -112,27 +112,32 @@ class PromptReader:
         *,
         cache_salt: str = "",
         add_special_tokens: bool = False,
+        is_own: bool = False,
     ) -> PlannedPrompt:
-        """No special tokens are added by default, since a template writes its own BOS."""
+        """No special tokens are added by default, since a template writes its own BOS.
+
+        `is_own` says that lorgnette wrote the messages, so they may hold images as objects.
+        """
         salt = self._checked_salt(cache_salt)
         options = checked_processor_kwargs(options)
-        rendered = self._chat_renderer.render(messages, chat)
+        policy = TRUSTED if is_own else self._policy
+        rendered = self._chat_renderer.render(messages, chat, policy)
         runs = self._text_reader.runs_of_text(
             rendered.text, scope, add_special_tokens=add_special_tokens
         )
         text = rendered.text.replace(MARK, "")
         return self._lay_out(runs, rendered.images, options, scope, text, salt)
 
-    def images(
+    def plan_images(
         self, sources: Sequence[object], options: ProcessorKwargs, scope: RequestScope
     ) -> PlannedPrompt:
         """Plans images as in one prompt, since some families tile a lone image differently."""
         options = checked_processor_kwargs(options)
-        self._image_reader.count(sources)
+        self._image_reader.checked_count(sources)
         empty_runs: Runs = [[] for _ in range(len(sources) + 1)]
         return self._lay_out(empty_runs, sources, options, scope, text=None, cache_salt="")
 
-    def count(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Returns a text's own tokens, with no placeholder expanded."""
         return self._text_reader.tokenize(text, add_special_tokens=add_special_tokens)
 
@@ -148,7 +153,7 @@ class PromptReader:
         sources = checks.mapping("multi_modal_data", multi_modal_data, ["image"]).get("image", [])
         if not isinstance(sources, list | tuple):
             sources = [sources]
-        self._image_reader.count(sources)
+        self._image_reader.checked_count(sources)
         only_urls = all(isinstance(source, str) for source in sources)
         if not only_urls and not self._policy.may_pass_objects:
             raise InputError("Each image of multi_modal_data must be a URL.")
@@ -172,7 +177,7 @@ class PromptReader:
         cache_salt: str,
     ) -> PlannedPrompt:
         """Joins the runs of tokens, with each image's tokens between two of them."""
-        image_count = self._image_reader.count(sources)
+        image_count = self._image_reader.checked_count(sources)
         placeholder_count = len(runs) - 1
         if placeholder_count != image_count:
             raise InputError(

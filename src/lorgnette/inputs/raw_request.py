@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 class RawRequest:
     """What a caller asks for. None of it has been checked."""
 
-    plan_prompt: Callable[[], "PlannedPrompt"]  # calls a method of `Frontend.reader`
+    # One of the `plan_` methods of `Frontend.reader`, bound to the caller's prompt or messages.
+    # `prepare` calls it, because it is slow: it tokenizes, and downloads and decodes the images.
+    plan_prompt: Callable[[], "PlannedPrompt"]
     params: SamplingParams | None = None  # None asks for the model's defaults
     lora: LoRARequest | None = None
     # If True, max_tokens shrinks to fit the context, where otherwise the request would be refused.

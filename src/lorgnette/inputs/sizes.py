@@ -133,8 +133,9 @@ def _check_form_size(kind: str, form: object, limit: int) -> None:
                 f"but limits.schema_bytes allows {limit}."
             )
         if isinstance(value, dict):
+            unread += value.keys()
             unread += value.values()
-        if not isinstance(value, str):
+        elif isinstance(value, list | tuple):
             unread += value
 
 

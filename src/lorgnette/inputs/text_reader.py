@@ -27,6 +27,8 @@ class TextReader:
         self._max_characters = max_characters
         # Tokenizing takes hundreds of bytes of memory for each character.
         self._tokenizing = WeightedSemaphore(_LONGEST_TEXTS_AT_ONCE * max_characters)
+        # Users type `family.placeholder` for an image. In most families it is a special token, or
+        # stands for one. Where it is only plain text, `_placeholder_id` is None.
         self._placeholder_token = family.placeholder_token or family.placeholder
         special = special_tokens(family.checkpoint.tokenizer)
         special_ids = {text: token for token, text in special.items()}
@@ -73,15 +75,18 @@ class TextReader:
     def _tokenize_runs(self, text: str, add_special_tokens: bool) -> Runs:
         placeholder = self._family.placeholder
         if placeholder is not None and self._placeholder_id is None:
-            # The placeholder is plain text, which the tokenizer would merge with its neighbours.
-            first, *others = text.split(placeholder)
-            runs = [self.encoder.encode(first, add_special_tokens=add_special_tokens)]
-            runs += [self.encoder.encode(other, add_special_tokens=False) for other in others]
-            return runs
+            return self._tokenize_pieces(text.split(placeholder), add_special_tokens)
         if placeholder and self._placeholder_token:
             text = text.replace(placeholder, self._placeholder_token)
         ids = self.encoder.encode(text, add_special_tokens=add_special_tokens)
         return self._split_at_placeholders(ids)
+
+    def _tokenize_pieces(self, pieces: list[str], add_special_tokens: bool) -> Runs:
+        """For a placeholder of plain text, which the tokenizer would merge with its neighbours."""
+        first, *others = pieces
+        runs = [self.encoder.encode(first, add_special_tokens=add_special_tokens)]
+        runs += [self.encoder.encode(other, add_special_tokens=False) for other in others]
+        return runs
 
     def _split_at_placeholders(self, ids: list[int]) -> Runs:
         runs: Runs = [[]]

@@ -12,7 +12,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
+from lorgnette.core import checks
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError
 from lorgnette.core.limits import Limits
@@ -23,6 +25,8 @@ from lorgnette.system.channel import Codec
 from lorgnette.system.worker import Worker, WorkerError, WorkerTimeoutError
 
 log = logging.getLogger(__name__)
+
+_UNREACHABLE = "The engine cannot be reached. See the log, then restart it."
 
 
 class _OutputCollector:
@@ -47,11 +51,13 @@ class _OutputCollector:
         self._filled.clear()
         item = self._held
         self._held = None
-        if not isinstance(item, RequestOutput):
-            raise item or EngineError()
-        return item
+        if isinstance(item, Exception):
+            raise item
+        return cast(RequestOutput, item)  # `_filled` is set only while something is held.
 
     def _hold(self, item: RequestOutput | Exception) -> None:
+        if isinstance(self._held, Exception):
+            return  # A delta that was still on its way must not hide the engine's end.
         if isinstance(self._held, RequestOutput):
             if self._held.finished:
                 return  # A whole answer stands, whatever becomes of the engine afterwards.
@@ -70,7 +76,7 @@ class EngineClient:
         self.latest_update = EngineUpdate()
         self._args = args
         self._timeout = Limits.of(args.limits).step_seconds
-        self._ids = map(str, itertools.count())  # The callers' own ids may repeat.
+        self._ids = map(str, itertools.count())
         self._collectors: dict[str, _OutputCollector] = {}
         self._adapter_calls: dict[str, Future[bytes]] = {}
         # This keeps a caller from starting to wait just after the failure was announced.
@@ -97,7 +103,8 @@ class EngineClient:
 
     async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         """Yields deltas until the request ends. Closing the iterator early aborts the request."""
-        engine_id = next(self._ids)
+        # The engine's log names a request by this. A caller's own id may repeat, hence the number.
+        engine_id = f"{checks.show(request.id)} ({next(self._ids)})"
         collector = _OutputCollector()
         with self._lock:
             self.check()
@@ -137,7 +144,7 @@ class EngineClient:
             raise EngineError(str(self.failure))
 
     def close(self) -> None:
-        self._fail("has been shut down. Start another.")
+        self._fail("The engine has been shut down. Start another.")
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
@@ -155,7 +162,7 @@ class EngineClient:
                 if isinstance(message, Request):
                     self._deliver(failed_output(message))
                 else:
-                    self._fail("cannot be reached. See the log, then restart it.")
+                    self._fail(_UNREACHABLE)
             del message  # Its pixels would otherwise stay in memory until the next one comes.
 
     def _receive_updates(self) -> None:
@@ -163,15 +170,15 @@ class EngineClient:
             while isinstance(message := self.worker.receive(self._timeout), EngineUpdate):
                 self._apply(message)
             # Anything else is the EngineError with which the engine gave up.
-            self._fail(str(message).removeprefix("The engine "))
+            self._fail(str(message))
         except WorkerTimeoutError:
             remedy = "Restart it, or raise limits.step_seconds."
-            self._fail(f"made no progress for {self._timeout:g} s. {remedy}")
+            self._fail(f"The engine made no progress for {self._timeout:g} s. {remedy}")
         except WorkerError as error:
-            self._fail(str(error))
+            self._fail(f"The engine {error}")
         except Exception:
             log.exception("An update from the engine could not be read.")
-            self._fail("cannot be reached. See the log, then restart it.")
+            self._fail(_UNREACHABLE)
 
     def _apply(self, update: EngineUpdate) -> None:
         self.latest_update = replace(update, outputs=[], loaded={})
@@ -191,12 +198,12 @@ class EngineClient:
         if collector is not None:
             collector.put(output)
 
-    def _fail(self, cause: str) -> None:
-        """Ends the engine and tells everyone who waits. Only the first cause is kept."""
+    def _fail(self, message: str) -> None:
+        """Ends the engine and tells everyone who waits. Only the first message is kept."""
         with self._lock:
             if self.failure:
                 return
-            self.failure = EngineError(f"The engine {cause}")
+            self.failure = EngineError(message)
         self.worker.kill()
         self._outbox.put(None)
         for collector in list(self._collectors.values()):

@@ -11,7 +11,7 @@ from lorgnette.core.outputs import RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest, Frontend
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.process.client import EngineClient
-from lorgnette.system.concurrency import WeightedSemaphore, in_thread
+from lorgnette.system.concurrency import WeightedSemaphore
 from lorgnette.system.cores import usable_cores
 from lorgnette.system.worker import close_once
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _BLOCKING_THREADS = 256  # Most of them only wait for downloads.
 # The image tokens of the requests whose tiles the engine holds. This is some sixty pages, and
-# under 1 GB of pixels.
+# under 1 GB of pixels. It stands in for `Engine.has_room`, which another process cannot ask.
 _IMAGE_TOKENS = 1 << 16
 
 
@@ -46,9 +46,7 @@ class AsyncRuntime:
 
     async def run_blocking(self, function: Callable[[], T]) -> T:
         """Calls `function` on a thread, so that the event loop stays free."""
-        async with self._blocking_threads.hold_async():
-            self.client.check()
-            return await in_thread(function)
+        return await self._blocking_threads.call_on_thread(partial(self._if_alive, function))
 
     async def prepare(self, requests: list[RawRequest]) -> list[CheckedRequest]:
         return await self.run_blocking(partial(self.frontend.prepare, requests, self.max_model_len))
@@ -60,9 +58,8 @@ class AsyncRuntime:
         async with AsyncExitStack() as stack:
             if checked.prompt.images:
                 await stack.enter_async_context(self._image_tokens.hold_async(checked.image_tokens))
-                async with self._cutting_threads.hold_async():
-                    self.client.check()
-                    request = await in_thread(checked.build, request_id)
+                build = partial(self._if_alive, partial(checked.build, request_id))
+                request = await self._cutting_threads.call_on_thread(build)
             else:
                 request = checked.build(request_id)
             outputs = self.client.generate(replace(request, streaming=streaming))
@@ -70,6 +67,11 @@ class AsyncRuntime:
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output
+
+    def _if_alive(self, function: Callable[[], T]) -> T:
+        """The engine may have died while this call waited for a thread."""
+        self.client.check()
+        return function()
 
 
 def _close(client: EngineClient, frontend: Frontend) -> None:

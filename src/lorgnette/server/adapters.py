@@ -1,6 +1,5 @@
 """The adapters that requests may name."""
 
-import asyncio
 import re
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ from lorgnette.inputs.frontend import Frontend
 from lorgnette.lora.peft import CONFIG, HUB_FILES
 from lorgnette.process.client import EngineClient
 from lorgnette.server.errors import HttpError
-from lorgnette.system.concurrency import in_thread
+from lorgnette.system.concurrency import WeightedSemaphore
 
 # A name that can only mean a direct subfolder of the resolver's folder.
 _SUBFOLDER_NAME = re.compile(r"\w[\w.@+ -]{0,200}", re.ASCII)
@@ -28,6 +27,9 @@ class AdapterRegistry:
 
     The engine drops idle adapters and reads them again later. By then, a trainer may have
     overwritten the original files.
+
+    The registry and each accepted `CheckedRequest` refer to the `LoRARequest`. So a copy is removed
+    once its adapter has been unloaded or replaced, and the last request that uses it has ended.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class AdapterRegistry:
         self._resolver_folder = resolver_folder
         self._served: dict[str, LoRARequest] = {}
         self._given_paths: dict[str, str] = {}
-        self._lock = asyncio.Lock()  # It is held while an adapter is added or removed.
+        self._changing = WeightedSemaphore(1)  # It is held while an adapter is added or removed.
 
     def paths(self) -> dict[str, str]:
         """Maps each adapter's name to its path, as that was given."""
@@ -64,15 +66,14 @@ class AdapterRegistry:
         return self._served[name]
 
     async def load(self, name: str, path: str, *, replace: bool) -> None:
-        async with self._lock:
-            await in_thread(partial(self.add, name, path, replace=replace))
+        await self._changing.call_on_thread(partial(self.add, name, path, replace=replace))
 
     async def unload(self, name: str) -> None:
         if name in self._base_names:
             raise InputError(
                 f"{checks.show(name)} is the base model. Name an adapter.", "lora_name"
             )
-        async with self._lock:
+        async with self._changing.hold_async():
             self._check_served(name, "lora_name")
             del self._served[name]
             del self._given_paths[name]
@@ -83,9 +84,9 @@ class AdapterRegistry:
         If the adapter is refused, an earlier one of that name stays in place.
         """
         self._check_can_add(name, replace=replace)
-        chooser = self._frontend.chooser
+        chooser = self._frontend.adapter_chooser
         try:
-            folder = chooser.folder(checks.text("lora_path", path), afresh=replace)
+            folder = chooser.locate(checks.text("lora_path", path), afresh=replace)
         except (CheckpointError, OSError, RuntimeError, ValueError):
             raise HttpError(
                 404,
@@ -110,10 +111,13 @@ class AdapterRegistry:
         if not self._resolver_folder or not _SUBFOLDER_NAME.fullmatch(name):
             return
         folder = Path(self._resolver_folder, name)
-        async with self._lock:
-            # Another request may have added it while this one waited for the lock.
+
+        def add_if_there() -> None:
+            # Another request may have added it while this one waited for its turn.
             if name not in self._served and (folder / CONFIG).is_file():
-                await in_thread(self.add, name, str(folder))
+                self.add(name, str(folder))
+
+        await self._changing.call_on_thread(add_if_there)
 
     def _check_can_add(self, name: str, *, replace: bool) -> None:
         shown = checks.show(name)

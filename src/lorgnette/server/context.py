@@ -24,7 +24,8 @@ class RequestContext:
     def __init__(self, service: Service, exit_stack: AsyncExitStack) -> None:
         self.service = service
         self.exit_stack = exit_stack
-        self.scope = exit_stack.enter_context(RequestScope(service.client.scratch))
+        # It holds the request's downloads, and stops them if the client leaves.
+        self.media_scope = exit_stack.enter_context(RequestScope(service.client.scratch))
         self._arrival_time = time.time()
 
     async def run_blocking(self, function: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import (
+    Choice,
     Integer,
     Kind,
     ListOf,
@@ -125,7 +126,13 @@ class ModelBody(Body):
     model: str | None = None
 
 
-_SCALAR_TYPES: dict[type[Kind], type] = {Integer: int, Number: float, Switch: bool, Text: str}
+_SCALAR_TYPES: dict[type[Kind], type] = {
+    Integer: int,
+    Number: float,
+    Switch: bool,
+    Text: str,
+    Choice: str,
+}
 # The `Kind` of these options does not tell their form in JSON.
 _SPECIAL_TYPES = {"stop": str | FailFastList[str], "logit_bias": FailFastDict[float]}
 

@@ -88,13 +88,13 @@ class Guard:
         body = BodyBuffer(self._limits, self._budget)
         body.check_size(int(headers.get("content-length", 0)))
         self._check_queue()
-        self._service.metrics.open_http_requests += 1
+        self._service.open_requests += 1
         try:
             if await body.fill(receive, discard=False):
                 await body.check_json_values(headers)
                 await self._run_route(scope, body, receive, sender)
         finally:
-            self._service.metrics.open_http_requests -= 1
+            self._service.open_requests -= 1
             body.release()
 
     async def _handle_bodiless(self, scope: Scope, receive: Receive, sender: _Sender) -> None:
@@ -105,7 +105,7 @@ class Guard:
 
     def _check_queue(self) -> None:
         limit = self._limits.waiting_requests
-        if self._service.metrics.open_http_requests >= self._service.args.max_num_seqs + limit:
+        if self._service.open_requests >= self._service.args.max_num_seqs + limit:
             raise HttpError(
                 429,
                 f"{limit} requests are waiting, which is limits.waiting_requests. Try again later.",

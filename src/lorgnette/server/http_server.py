@@ -85,12 +85,12 @@ class HttpServer(uvicorn.Server):
         return should_exit or now > self._exit_time
 
     def _start_drain(self, now: float) -> None:
-        open_requests = self._service.metrics.open_http_requests
+        open_requests = self._service.open_requests
         log.info("Finishing %d requests. A second signal exits at once.", open_requests)
         self._exit_time = now + self._service.limits.drain_seconds
 
     def _is_drained(self) -> bool:
-        if self._service.metrics.open_http_requests:
+        if self._service.open_requests:
             return False
         transports = [connection.transport for connection in self._open_connections]
         return not any(transport.get_write_buffer_size() for transport in transports)

@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import get_args
 
@@ -60,8 +60,14 @@ _HISTOGRAMS = {
 class Metrics:
     """Histograms are kept here. Gauges and counters are read from the engine's latest update."""
 
-    def __init__(self, client: EngineClient, model_name: str, max_loras: int) -> None:
-        self.open_http_requests = 0  # The guard keeps this count.
+    def __init__(
+        self,
+        client: EngineClient,
+        model_name: str,
+        max_loras: int,
+        count_open_requests: Callable[[], int],
+    ) -> None:
+        self._count_open_requests = count_open_requests
         self._unfinished_requests = 0  # An HTTP request has one for each prompt or page.
         self._client = client
         self._labels = (model_name, "0")
@@ -103,7 +109,7 @@ class Metrics:
         """The registry calls this at each scrape."""
         update = self._client.latest_update
         values = dict(update.metrics)
-        values["http_requests_open"] = self.open_http_requests
+        values["http_requests_open"] = self._count_open_requests()
         # Requests that have yet to reach the engine are waiting too.
         not_running = self._unfinished_requests - values.get("num_requests_running", 0)
         values["num_requests_waiting"] = max(values.get("num_requests_waiting", 0), not_running)

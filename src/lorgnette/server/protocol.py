@@ -12,13 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import declared_options
+from lorgnette.core.request import LONGEST_EXPECTED_TEXT
 from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.server.fields import Body, FailFastList, ModelBody, SamplingBody, check_item_count
 from lorgnette.server.responses import Json
 
-# The engine indexes a prediction's characters between two steps, while all requests wait.
-_LONGEST_PREDICTION = 1 << 18
 _MAX_PREDICTION_PARTS = 1 << 14
 _LONGEST_NAME = 256
 _LONGEST_PATH = 4096
@@ -75,7 +74,7 @@ class Prediction(BaseModel):
             text = self.content
         else:
             text = "".join(part.text for part in self.content)
-        return checks.text("prediction", text, _LONGEST_PREDICTION)
+        return checks.text("prediction", text, LONGEST_EXPECTED_TEXT)
 
 
 # What chat and completions share. `SamplingBody` brings the options of `SamplingParams`.

@@ -35,6 +35,7 @@ class Responder:
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}  # by prompt
+        self._prompt_logprobs: dict[int, list[LogprobRow | None] | None] = {}  # by prompt
 
     async def respond(self) -> Response:
         if self._body.stream:
@@ -95,18 +96,21 @@ class Responder:
         )
         # At most a batch runs at once, so that other clients get a turn among a thousand prompts.
         at_once = min(len(self._requests), self._service.args.max_num_seqs)
-        # Only a prompt's first delta has its logprobs, but a choice may start in a later one.
-        prompt_logprobs: dict[int, list[LogprobRow | None] | None] = {}
         async with aclosing(merge(generators, at_once)) as outputs:
             async for prompt_index, output in outputs:
                 _check_not_failed(output)
-                prompt_logprobs.setdefault(prompt_index, output.prompt_logprobs)
-                output.prompt_logprobs = prompt_logprobs[prompt_index]
-                if isinstance(self._body, CompletionBody) and self._body.echo_only:
-                    output.outputs = list(map(_emptied, output.outputs))
+                self._adjust(prompt_index, output)
                 self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
                 self._cached_tokens[prompt_index] = output.num_cached_tokens
                 yield prompt_index, output
+
+    def _adjust(self, prompt_index: int, output: RequestOutput) -> None:
+        """Changes a delta from what the engine gives to what the writer needs."""
+        # Only a prompt's first delta has its logprobs, but a choice may start in a later one.
+        self._prompt_logprobs.setdefault(prompt_index, output.prompt_logprobs)
+        output.prompt_logprobs = self._prompt_logprobs[prompt_index]
+        if isinstance(self._body, CompletionBody) and self._body.echo_only:
+            output.outputs = list(map(_emptied, output.outputs))
 
     def _describes_prompt(self) -> bool:
         body = self._body

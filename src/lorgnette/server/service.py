@@ -1,7 +1,9 @@
-"""What all requests share: the engine as strangers may use it, its adapters and its metrics."""
+"""What all requests share: the engine with an untrusting frontend, its adapters and its metrics."""
 
+import re
 import sys
 import time
+from collections.abc import Mapping
 
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
@@ -35,9 +37,12 @@ class Service:
         self.model_name = self.served_model_names[0]
         self.started_at = int(time.time())
         self.draining = False
+        self.open_requests = 0  # the POST requests that the guard has let in, until they end
         self.conversion_slots = WeightedSemaphore(_MAX_CONVERSIONS)
         self.compile_slots = WeightedSemaphore(_MAX_COMPILING_REQUESTS)
-        self.metrics = Metrics(self.client, self.model_name, args.max_loras)
+        self.metrics = Metrics(
+            self.client, self.model_name, args.max_loras, lambda: self.open_requests
+        )
         try:
             self.adapters = self._load_adapters()
         except BaseException:
@@ -53,9 +58,11 @@ class Service:
         # The traceback is part of a reference cycle. It would keep the request's body, and the
         # copy of a refused adapter, until the garbage collector next runs.
         error.__traceback__ = None
-        for path, replacement in self._private_paths().items():
-            http_error.message = http_error.message.replace(path, replacement)
+        http_error.message = self.without_paths(http_error.message)
         return http_error
+
+    def without_paths(self, message: str) -> str:
+        return replace_paths(message, self._private_paths())
 
     def error_event(self, error: Exception) -> Json:
         """The last event of a stream that has failed."""
@@ -81,5 +88,14 @@ class Service:
         for name in (self.args.model, self.args.tokenizer):
             if name and name not in self.served_model_names:
                 paths[name] = self.model_name
+        return paths
+
+
+def replace_paths(message: str, replacements: Mapping[str, str]) -> str:
+    """Replaces only whole paths, so that `/model` leaves `/v1/models` as it is."""
+    for path, replacement in replacements.items():
         # A name without a slash gives nothing away, and it could be a word of any message.
-        return {path: replacement for path, replacement in paths.items() if "/" in path}
+        if "/" in path.rstrip("/"):
+            whole_path = rf"(?<!\w){re.escape(path.rstrip('/'))}(?!\w)"
+            message = replacement.join(re.split(whole_path, message))
+    return message

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,11 +30,6 @@ def start_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Awaits `start_thread`."""
-    return await asyncio.wrap_future(start_thread(function, *arguments))
 
 
 class CancellationToken:
@@ -101,6 +96,23 @@ class WeightedSemaphore:
     @asynccontextmanager
     async def hold_async(self, amount: int = 1) -> AsyncIterator[None]:
         """Suspends this coroutine until there is room."""
+        with await self._acquire(amount):
+            yield
+
+    async def call_on_thread(self, function: Callable[[], T]) -> T:
+        """Waits for room, and then for `function`, which runs on a new thread.
+
+        A thread cannot be stopped. So if the caller is cancelled, the room stays taken until
+        `function` returns.
+        """
+        with await self._acquire(1) as held:
+            future = start_thread(function)
+            held_by_thread = held.pop_all()
+        future.add_done_callback(lambda _: held_by_thread.close())
+        return await asyncio.wrap_future(future)
+
+    async def _acquire(self, amount: int) -> ExitStack:
+        """Waits until there is room. Closing the result gives the room back."""
         loop = asyncio.get_running_loop()
         woken = asyncio.Event()
 
@@ -108,10 +120,11 @@ class WeightedSemaphore:
             with suppress(RuntimeError):  # The waiter's event loop has closed.
                 loop.call_soon_threadsafe(woken.set)
 
-        with self._claim(amount, wake) as claim:
+        with ExitStack() as held:
+            claim = held.enter_context(self._claim(amount, wake))
             if not claim.granted:
                 await woken.wait()
-            yield
+            return held.pop_all()
 
     @contextmanager
     def _claim(self, amount: int, wake: Callable[[], object]) -> Iterator[_Claim]:

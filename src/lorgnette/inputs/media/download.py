@@ -1,6 +1,7 @@
 """Downloads of images, in which each redirect is checked like the URL itself."""
 
 import ssl
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,12 +69,15 @@ class Downloader:
                 location = _header(response, b"location")
                 if response.status not in _REDIRECT_STATUSES or location is None:
                     raise OSError(f"the server answered {response.status}")
+                # Some servers send a path's UTF-8 unescaped. Latin-1 gives those bytes back.
+                location = quote(location, safe=string.punctuation, encoding="latin-1")
                 url = urljoin(url, location)
         raise OSError(f"it redirects more than {self._limits.redirects} times (limits.redirects)")
 
     @contextmanager
     def _get(self, destination: _Destination, deadline: Deadline) -> Iterator[httpcore.Response]:
         """Sends one request on a connection of its own. httpcore never follows a redirect."""
+        self._hosts.check_name(destination.host)
         checked_addresses = None
         proxy = None
         if not self._hosts.allows_any_address(destination.host):

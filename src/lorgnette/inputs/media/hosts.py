@@ -34,21 +34,20 @@ class AllowedHosts:
             except ValueError:
                 self._names.add(_listed_name(entry))
 
-    def allows_any_address(self, host: str) -> bool:
-        """Whether `host` passes by its name alone. If not, its addresses must be checked.
-
-        A host that no address could let pass is refused here, so that it is never looked up.
-        """
-        if host in self._names:
-            return True
-        if self._ranges:
-            return False
-        if self._names:
+    def check_name(self, host: str) -> None:
+        """Refuses a host that no address could let pass, so that it is never looked up."""
+        if self._names and not self._ranges and host not in self._names:
             raise _unlisted(host)
+
+    def allows_any_address(self, host: str) -> bool:
+        """Whether `host` passes by its name alone. If not, its addresses must be checked."""
+        if self._names or self._ranges:
+            return host in self._names
         return self._policy.may_reach_private_hosts
 
     def check(self, host: str, addresses: Iterable[str]) -> None:
         """Refuses a host unless every one of its addresses is allowed."""
+        self.check_name(host)
         if self.allows_any_address(host):
             return
         for address in map(ip_address, addresses):

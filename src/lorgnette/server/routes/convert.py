@@ -3,10 +3,9 @@
 import asyncio
 import shutil
 import tempfile
-import time
 from collections.abc import AsyncGenerator, Iterator
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +16,6 @@ from pydantic import BaseModel, ConfigDict
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.outputs import RequestOutput
-from lorgnette.documents import BATCH_PAGES
 from lorgnette.documents.assemble import assemble
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.finish import finish_pages
@@ -32,14 +29,13 @@ from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.selection import Selection
 from lorgnette.documents.sources.source import Source, open_source
 from lorgnette.documents.transcript import Transcript
-from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.server.context import ContextDep, RequestContext
 from lorgnette.server.errors import HttpError
+from lorgnette.server.page_engine import ServerPageEngine
 from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
 
 router = APIRouter()
 
-_PARTIAL_SECONDS = 0.4  # between a page's partial results, each of which is parsed from its start
 # In characters. The prompt is tokenized for each page, and the password is sent to the renderer
 # with each call.
 _LONGEST_PROMPT = 1 << 18
@@ -105,7 +101,7 @@ def _refusal(error: InputError) -> HttpError:
 
 
 class _UploadConversion:
-    """Runs a `Pipeline` on a thread, and is its `PageEngine` on the event loop."""
+    """Takes the pages from a `Pipeline` on a thread, and responds on the event loop."""
 
     def __init__(
         self,
@@ -115,19 +111,17 @@ class _UploadConversion:
         loader: PageLoader,
         lora: LoRARequest | None,
     ) -> None:
-        self.max_model_len = context.service.runtime.max_model_len
         self._context = context
         self._form = form
         self._source = source
         self._loader = loader
         self._model = form.model or context.service.model_name
         self._loop = asyncio.get_running_loop()
-        self._closed = False
-        self._answering: set[asyncio.Task[object]] = set()
-        # Preview events, and after them the future of the next page once that is done.
-        self._updates: asyncio.Queue[Json | asyncio.Future[PageContent | None]] = asyncio.Queue()
+        # The events of pages that are being read. None says that the next page has finished.
+        self._previews: asyncio.Queue[Json | None] = asyncio.Queue()
         self._markdown = MarkdownFormat(source.path)
-        self._pipeline = Pipeline(context.service.frontend, self, loader, form.prompt, lora)
+        self._engine = ServerPageEngine(context, self._preview_answer if form.preview else None)
+        self._pipeline = Pipeline(context.service.frontend, self._engine, loader, form.prompt, lora)
 
     async def whole(self) -> Response:
         async with aclosing(self._pages_and_previews()) as items:
@@ -151,42 +145,27 @@ class _UploadConversion:
 
     def close(self) -> None:
         """Stops all work on the document, also when the client has left."""
-        self._closed = True
+        self._engine.close()
         self._pipeline.close()
-        for task in self._answering:
-            task.cancel()
-
-    # The pipeline calls these three from its threads.
-
-    def has_room(self, open_pages: int) -> bool:
-        return open_pages < BATCH_PAGES and not self._closed
-
-    def submit(self, task: PageTask, request: CheckedRequest) -> Future[RequestOutput]:
-        return asyncio.run_coroutine_threadsafe(self._answer(task.number, request), self._loop)
-
-    def step(self) -> bool:
-        return False  # The engine works in its own process.
 
     async def _pages_and_previews(self) -> AsyncGenerator[PageContent | Json, None]:
         """Yields the pages in order. The pipeline starts no new page while the client lags."""
         pages = self._finished_pages()
         while True:
-            waiting = self._context.run_blocking(lambda: next(pages, None))
-            next_page = asyncio.ensure_future(waiting)
-            next_page.add_done_callback(self._updates.put_nowait)
+            next_page = asyncio.create_task(self._context.run_blocking(lambda: next(pages, None)))
+            next_page.add_done_callback(lambda _: self._previews.put_nowait(None))
             try:
-                update = await self._updates.get()
-                while isinstance(update, dict):
-                    yield update
-                    update = await self._updates.get()
+                while (preview := await self._previews.get()) is not None:
+                    yield preview
             finally:
-                next_page.cancel()
+                next_page.cancel()  # This does nothing unless the client has left.
             page = next_page.result()
             if page is None:
                 return
             yield page
 
     def _finished_pages(self) -> Iterator[PageContent]:
+        """This iterator blocks. It and `_tasks` run on a thread."""
         results = self._pipeline.transcribe(self._tasks())
         early: dict[int, Transcript] = {}  # pages that finished before their turn
 
@@ -196,7 +175,9 @@ class _UploadConversion:
                 if result is None:
                     raise InputError("The request was cancelled.")
                 early[result.task.number] = result.transcript
-            return early.pop(number)
+            transcript = early.pop(number)
+            problems = map(self._context.service.without_paths, transcript.problems)
+            return replace(transcript, problems=tuple(problems))
 
         keep_headers = self._form.headers
         return finish_pages(self._source, transcript_of, self._loader, keep_headers=keep_headers)
@@ -207,26 +188,12 @@ class _UploadConversion:
                 with suppress(InputError):  # The page's own result names the problem.
                     url = preview_url(self._loader.image(self._source, number))
                     event = {"type": "image", "page": number, "url": url}
-                    self._loop.call_soon_threadsafe(self._updates.put_nowait, event)
+                    self._loop.call_soon_threadsafe(self._previews.put_nowait, event)
             yield PageTask(self._source, number)
 
-    async def _answer(self, number: int, request: CheckedRequest) -> RequestOutput:
-        task = asyncio.current_task()
-        if self._closed or task is None:
-            raise asyncio.CancelledError
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
-        previewed_at = 0.0
-        deltas = self._context.generate(request, f"page {number}", streaming=self._form.preview)
-        async with aclosing(deltas):
-            output = await anext(deltas)
-            while not output.finished:
-                if time.monotonic() > previewed_at + _PARTIAL_SECONDS:
-                    event = partial(self._partial_event, number, output.outputs[0].text)
-                    self._updates.put_nowait(await self._context.run_blocking(event))
-                    previewed_at = time.monotonic()
-                output = output.joined(await anext(deltas))
-        return output
+    async def _preview_answer(self, number: int, answer: str) -> None:
+        event = await self._context.run_blocking(partial(self._partial_event, number, answer))
+        self._previews.put_nowait(event)
 
     def _page_event(self, page: PageContent) -> Json:
         event = {"type": "page"} | to_json(page)

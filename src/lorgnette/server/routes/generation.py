@@ -13,9 +13,9 @@ from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.server.choices import ChatChoiceWriter, CompletionChoiceWriter
 from lorgnette.server.context import ContextDep, RequestContext
-from lorgnette.server.protocol import ChatBody, CompletionBody, ConversationBody, GenerationBody
+from lorgnette.server.planning import plan_chat, plan_completion
+from lorgnette.server.protocol import ChatBody, CompletionBody, GenerationBody
 from lorgnette.server.responder import Responder
-from lorgnette.server.responses import Json
 from lorgnette.server.service import Service
 
 router = APIRouter()
@@ -25,7 +25,6 @@ router = APIRouter()
 async def chat(body: ChatBody, context: ContextDep) -> Response:
     body.check_extra_fields()
     frontend = context.service.frontend
-    params = await context.run_blocking(partial(body.to_sampling_params, frontend.defaults))
     plan_prompt = partial(
         plan_chat,
         context,
@@ -34,7 +33,7 @@ async def chat(body: ChatBody, context: ContextDep) -> Response:
         cache_salt=body.cache_salt or "",
         add_special_tokens=bool(body.add_special_tokens),
     )
-    requests = await _prepare(context, body, [plan_prompt], params, frontend.configured_max_tokens)
+    requests = await _prepare(context, body, [plan_prompt])
     writer = ChatChoiceWriter(body, frontend.reader.tokenizer)
     return await Responder(context, writer, requests).respond()
 
@@ -49,85 +48,55 @@ async def complete(body: CompletionBody, context: ContextDep) -> Response:
         raise InputError(
             f"prompt has {len(prompts)} items; limits.prompts is {limit}. Send fewer.", "prompt"
         )
-    params = await context.run_blocking(partial(body.to_sampling_params, frontend.defaults))
-    planners = [partial(_plan_completion, context, body, prompt) for prompt in prompts]
-    # If max_tokens is left out, OpenAI's default of 16 applies. A null fills the context.
-    default_max_tokens = frontend.defaults.max_tokens
-    if "max_tokens" in body.model_fields_set:
-        default_max_tokens = frontend.configured_max_tokens
-    requests = await _prepare(context, body, planners, params, default_max_tokens)
+    planners = [partial(plan_completion, context, body, prompt) for prompt in prompts]
+    requests = await _prepare(context, body, planners)
     _check_prompt_copies(context.service, body, requests)
     writer = CompletionChoiceWriter(body, frontend.reader.tokenizer)
     return await Responder(context, writer, requests).respond()
 
 
-def plan_chat(
-    context: RequestContext,
-    body: ConversationBody,
-    messages: list[Json],
-    *,
-    cache_salt: str,
-    add_special_tokens: bool,
-) -> PlannedPrompt:
-    """This blocks, since it downloads and decodes the images."""
-    frontend = context.service.frontend
-    continue_final_message = bool(body.continue_final_message)
-    add_generation_prompt = body.add_generation_prompt
-    if add_generation_prompt is None:
-        add_generation_prompt = not continue_final_message
-    chat_options = frontend.chat_options(
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=continue_final_message,
-        variables=body.chat_template_kwargs,
-    )
-    return frontend.reader.chat(
-        messages,
-        chat_options,
-        body.mm_processor_kwargs or {},
-        context.scope,
-        cache_salt=cache_salt,
-        add_special_tokens=add_special_tokens,
-    )
-
-
-def _plan_completion(
-    context: RequestContext, body: CompletionBody, prompt: object
-) -> PlannedPrompt:
-    key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-    return context.service.frontend.reader.raw(
-        {key: prompt, "cache_salt": body.cache_salt},
-        {},
-        context.scope,
-        add_special_tokens=body.add_special_tokens is not False,
-    )
-
-
 async def _prepare(
     context: RequestContext,
-    body: GenerationBody,
+    body: ChatBody | CompletionBody,
     planners: Sequence[Callable[[], PlannedPrompt]],
-    params: SamplingParams,
-    default_max_tokens: int | None,
 ) -> list[CheckedRequest]:
     """Checks every prompt against the model, before any of them starts."""
     service = context.service
+    # Checking the parameters takes a thread, because their lists can be long.
+    params = await context.run_blocking(partial(body.to_sampling_params, service.frontend.defaults))
     lora = await service.adapters.find(body.model)
     max_tokens_is_default = params.max_tokens is None
-    if max_tokens_is_default and default_max_tokens is not None:
-        max_tokens = max(default_max_tokens, params.min_tokens)
-        # `replace` checks the parameters again, and their lists can be long.
-        params = await context.run_blocking(partial(replace, params, max_tokens=max_tokens))
-    draft = ""
+    if max_tokens_is_default:
+        params = await context.run_blocking(
+            partial(_with_default_max_tokens, params, body, service)
+        )
+    expected_text = ""
     if body.prediction:
-        draft = body.prediction.text()
+        expected_text = body.prediction.text()
     requests = [
-        RawRequest(plan_prompt, params, lora, max_tokens_is_default, draft)
+        RawRequest(plan_prompt, params, lora, max_tokens_is_default, expected_text)
         for plan_prompt in planners
     ]
     if params.structured_outputs is None:
         return await service.runtime.prepare(requests)
     async with service.compile_slots.hold_async():
         return await service.runtime.prepare(requests)
+
+
+def _with_default_max_tokens(
+    params: SamplingParams, body: GenerationBody, service: Service
+) -> SamplingParams:
+    """Takes the generation config's limit. Without one, the answer may fill the context.
+
+    The exception is a completion that leaves the field out, for which OpenAI's 16 applies.
+    """
+    if isinstance(body, CompletionBody) and "max_tokens" not in body.model_fields_set:
+        max_tokens = service.frontend.defaults.max_tokens
+    else:
+        max_tokens = service.frontend.configured_max_tokens
+    if max_tokens is None:
+        return params
+    return replace(params, max_tokens=max(max_tokens, params.min_tokens))
 
 
 def _check_prompt_copies(

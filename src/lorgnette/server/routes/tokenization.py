@@ -8,9 +8,9 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.server.context import ContextDep, RequestContext
+from lorgnette.server.planning import plan_chat
 from lorgnette.server.protocol import DetokenizeBody, TokenizeBody
 from lorgnette.server.responses import JsonResponse
-from lorgnette.server.routes.generation import plan_chat
 
 router = APIRouter()
 
@@ -34,7 +34,7 @@ def _tokenize(body: TokenizeBody, context: RequestContext) -> Response:
     # By default, special tokens are added to a prompt but not to messages, as when generating.
     if body.prompt is not None and body.messages is None:
         add_special_tokens = body.add_special_tokens is not False
-        token_ids = reader.count(body.prompt, add_special_tokens=add_special_tokens)
+        token_ids = reader.tokenize(body.prompt, add_special_tokens=add_special_tokens)
     elif body.messages is not None and body.prompt is None:
         add_special_tokens = bool(body.add_special_tokens)
         prompt = plan_chat(
