@@ -74,6 +74,7 @@ class Connection:
 
 
 # uvicorn starts a request's task when its data is received, so the task inherits this.
+# That needs uvicorn 0.45, since the versions before it give the task an empty context.
 _current_connection: ContextVar[Connection] = ContextVar("connection")
 
 
