@@ -155,7 +155,10 @@ class _UploadConversion:
             next_page = asyncio.create_task(self._context.run_blocking(lambda: next(pages, None)))
             next_page.add_done_callback(lambda _: self._previews.put_nowait(None))
             try:
-                while (preview := await self._previews.get()) is not None:
+                while True:
+                    preview = await self._previews.get()
+                    if preview is None:
+                        break
                     yield preview
             finally:
                 next_page.cancel()  # This does nothing unless the client has left.
