@@ -17,7 +17,8 @@ from lorgnette.core.limits import Limits
 from lorgnette.engine.grammar import ConstraintBuilder
 from lorgnette.engine.sampling.cpu import sample_row
 from lorgnette.engine.sampling.planner import Planner, SamplingRules
-from lorgnette.inputs.grammar_compiler import GrammarCompiler
+from lorgnette.inputs import grammar_compiler
+from lorgnette.inputs.grammar_compiler import GrammarCompiler, can_bound_whitespace
 from lorgnette.inputs.params import check_params
 from lorgnette.models.registry import open_family
 from lorgnette.sampling_params import StructuredOutputsParams
@@ -128,6 +129,17 @@ def answer(llm, form, favoured, **options):
     return output.outputs[0]
 
 
+@pytest.mark.parametrize(("version", "warnings"), [("1.7.6", 1), ("1.8.0", 0), ("1.10.0", 0)])
+def test_unbounded_whitespace_is_warned_of_once(compiler, monkeypatch, caplog, version, warnings):
+    monkeypatch.setattr(grammar_compiler, "version", lambda _: version)
+    grammar_compiler._warn_once_of_unbounded_whitespace.cache_clear()
+    grammars = compiler()
+    grammars.compile(asking({"json": INVOICE}))
+    grammars.compile(asking({"json_object": True}))
+    assert caplog.text.count("cannot limit the whitespace") == warnings
+
+
+@pytest.mark.skipif(not can_bound_whitespace(), reason="llguidance is older than 1.8")
 def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
     output = answer(llm, {"json": INVOICE}, ["Ġ", "Ċ", "ĊĊ", END, "<|turn|>"])
     assert output.finish_reason == "stop"

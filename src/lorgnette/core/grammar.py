@@ -25,7 +25,8 @@ class GrammarVocabulary:
     """A model's tokens as llguidance sees them."""
 
     def __init__(self, spec: VocabularySpec) -> None:
-        self.tokenizer = LLTokenizer(spec.tokenizer_json, eos_token=spec.stop_ids)
+        # llguidance before 1.7 takes only one end token. `Constraint` handles all of them itself.
+        self.tokenizer = LLTokenizer(spec.tokenizer_json, eos_token=spec.stop_ids[0])
         # A head may be padded past the tokenizer or stop short of it, so masks are cut or padded
         # to the head's size.
         self.size = spec.size

@@ -5,8 +5,11 @@ only way to stop a compilation that takes too long.
 """
 
 import json
+import logging
 import threading
 from collections import OrderedDict
+from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 from lorgnette.core.errors import InputError
@@ -16,6 +19,8 @@ from lorgnette.core.sampling import SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.models.family import Family
 from lorgnette.system.worker import RestartingWorker, WorkerError, WorkerTimeoutError
+
+log = logging.getLogger(__name__)
 
 _CACHED_GRAMMARS = 64
 _LARGEST_EXACT_INTEGER = 2**53  # llguidance keeps numbers as floats.
@@ -43,6 +48,8 @@ class GrammarCompiler:
             raise InputError(
                 "structured_outputs needs an end token. Name one as eos_token_id in hf_overrides."
             )
+        if form.kind in ("json", "json_object") and not form.disable_any_whitespace:
+            _warn_once_of_unbounded_whitespace()
         request = {
             "kind": form.kind,
             "source": self._checked_source(form),
@@ -102,6 +109,24 @@ class GrammarCompiler:
         if "error" in reply:
             raise InputError(f"{name} cannot be enforced: {reply['error']}")
         return str(reply["grammar"])
+
+
+def can_bound_whitespace() -> bool:
+    """Before 1.8, llguidance lets a whitespace pattern match again and again.
+
+    Those releases are still allowed, because vLLM pins them and glibc 2.28 has no later wheels.
+    """
+    major, minor = version("llguidance").split(".")[:2]
+    return (int(major), int(minor)) >= (1, 8)
+
+
+@cache
+def _warn_once_of_unbounded_whitespace() -> None:
+    if not can_bound_whitespace():
+        log.warning(
+            "This llguidance cannot limit the whitespace in JSON, so a model may pad until "
+            "max_tokens. Install llguidance 1.8 or newer, or set disable_any_whitespace."
+        )
 
 
 def _check_schema(source: str, max_depth: int) -> None:
