@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 
@@ -46,6 +47,14 @@ def share_the_cores(request, monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", str(max(1, threads // 2)))
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def restore_the_digit_limit():
+    """A `serve` command that a test runs in its own process lowers this for the whole process."""
+    limit = sys.get_int_max_str_digits()
+    yield
+    sys.set_int_max_str_digits(limit)
 
 
 @pytest.fixture(scope="session")
