@@ -3,7 +3,7 @@
 The public `init_process_group` sets up one group for the whole program. A program may hold several
 engines, or use torch.distributed itself, so these groups are built directly. That takes private
 names of torch: `_Options`, `_devices`, `_timeout`, `_group_start` and `_group_end`. All their uses
-are in this file. They were tested with torch 2.13, the last two only against a fake NCCL.
+are in this file. They were tested with torch 2.11 to 2.14, the last two only against a fake NCCL.
 """
 
 import os
