@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from lorgnette import SamplingParams
+from lorgnette.inputs.grammar_compiler import can_bound_whitespace
 from server.clients import GREEDY, HELLO, LOOK, chat, complete, said
 from serving import NAME, Server, ask
 
@@ -170,6 +171,7 @@ def test_refusals(server, call, fields, message):
     assert caught.value.type == "BadRequestError"
 
 
+@pytest.mark.skipif(not can_bound_whitespace(), reason="llguidance is older than 1.8")
 def test_constrained_and_free_requests_share_a_batch(server, answers):
     def fits_schema(text):
         return jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))
