@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from benchmarks.job import Answer
 from benchmarks.pages import Page
-from lorgnette.documents.sources.text_layer import join_broken_words
 
 MIN_AGREEMENT = 0.99
 MAX_KL = 0.003
@@ -52,7 +51,7 @@ def plain_text(doctags: str) -> str:
 
 def words(text: str) -> Counter[str]:
     """Counts the runs of letters and digits, whatever their case."""
-    text = unicodedata.normalize("NFKC", join_broken_words(text))
+    text = unicodedata.normalize("NFKC", text)
     return Counter(re.findall(r"[^\W_]+", text.casefold()))
 
 

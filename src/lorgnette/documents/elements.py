@@ -1,5 +1,6 @@
 """A page's content as data. It stays in this form until `output/` renders it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -20,10 +21,12 @@ ElementKind = Literal[
     "form_field",
 ]
 HEADERS_AND_FOOTERS = ("page_header", "page_footer")
+# Where an element's characters come from.
+Origin = Literal["pdf", "model", "both"]
 
 
 class Box(NamedTuple):
-    """A rectangle, with its edges as shares of the page's width and height."""
+    """A rectangle. An element's is in shares of the page's sides, and a word's in pixels."""
 
     left: float
     top: float
@@ -37,6 +40,23 @@ class Box(NamedTuple):
     @property
     def height(self) -> float:
         return self.bottom - self.top
+
+    @property
+    def area(self) -> float:
+        return self.width * self.height
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        return (self.left + self.right) / 2, (self.top + self.bottom) / 2
+
+    def overlap(self, other: "Box") -> float:
+        """The area that both cover."""
+        width = min(self.right, other.right) - max(self.left, other.left)
+        height = min(self.bottom, other.bottom) - max(self.top, other.top)
+        return max(0, width) * max(0, height)
+
+    def scaled(self, across: float, down: float) -> "Box":
+        return Box(self.left * across, self.top * down, self.right * across, self.bottom * down)
 
     def in_pixels(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
         """Its edges on an image of (width, height), as Pillow's `crop` takes them."""
@@ -56,6 +76,12 @@ class Box(NamedTuple):
 
 
 WHOLE_PAGE = Box(0, 0, 1, 1)
+
+
+def bounds(boxes: Iterable[Box]) -> Box:
+    """The smallest box around one or more boxes."""
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    return Box(min(lefts), min(tops), max(rights), max(bottoms))
 
 
 @dataclass(frozen=True)
@@ -89,6 +115,8 @@ class Element:
     # What a model that writes Markdown wrote. It holds styles and links, which `text` lacks.
     models_markdown: str = ""
     in_body: bool = True  # False leaves it out of the page's Markdown and text.
+    origin: Origin = "model"
+    problems: tuple[str, ...] = ()  # why it is doubtful
 
 
 @dataclass(frozen=True)

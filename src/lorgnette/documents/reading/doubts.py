@@ -131,10 +131,12 @@ def _missing_from_text_layer(
             pictures.append(box.grown(_PICTURE_MARGIN))
     wanted: list[str] = []
     heights: list[float] = []
-    for displayed_word in page.text_layer.words:
-        text, x, y = displayed_word.rotated(rotation)
+    layer = page.text_layer.rotated(rotation)
+    width, height = layer.graphics.size
+    for word in layer.words:
+        x, y = word.box.scaled(1 / width, 1 / height).centre
         if not any(picture.contains(x, y) for picture in pictures):
-            words = split_words(text)
+            words = split_words(word.text)
             wanted += words
             heights += [y] * len(words)
 

@@ -22,7 +22,7 @@ class PreparedPage:
         self.text_layer = text_layer
         self.ink = pixels.measure_ink(image)
         self.fields = visible_fields(image, text_layer.fields)
-        self.layer_words = split_words(text_layer.text)
+        self.layer_words = split_words(" ".join(word.text for word in text_layer.words))
         layer_letters = count_letters(self.layer_words)
         self.layer_covers_page = layer_letters >= max(1, _COVERING_SHARE * self.ink.glyphs)
 

@@ -20,7 +20,6 @@ from lorgnette.documents.reading import doubts
 from lorgnette.documents.reading.halves import find_halves
 from lorgnette.documents.reading.loops import LoopDetector, remove_loop
 from lorgnette.documents.reading.prepare import PreparedPage
-from lorgnette.documents.sources.text_layer import join_broken_words
 from lorgnette.documents.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ def _attempt(
         answer = yield Question(
             _view(upright, part),
             style.prompt,
-            expected_text=join_broken_words(page.text_layer.text),
+            expected_text=page.text_layer.text,
             is_looping=page.loop_detector,
             # Without other evidence, only the model's own doubt shows a page to be upside down.
             wants_logprobs=not page.rotation_is_sure,
@@ -146,7 +145,7 @@ def _attempt(
 
 def _answer_prompt(page: PreparedPage, style: "PageStyle", prompt: str) -> Reading:
     letters = max(page.loop_detector.page_letters, _LETTERS_FOR_OWN_PROMPT)
-    expected_text = join_broken_words(page.text_layer.text)
+    expected_text = page.text_layer.text
     image = page.upright(page.rotation)
     answer = yield Question(image, prompt, expected_text, LoopDetector(letters))
     return Transcript(

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lorgnette.documents.sources.text_layer import join_broken_words
-
 # In Thai, Lao, Japanese, Chinese and Korean, each character counts as a word.
 _UNSPACED_SCRIPTS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _WORD = re.compile(rf"[{_UNSPACED_SCRIPTS}]|[^\W_{_UNSPACED_SCRIPTS}]+")
@@ -25,7 +23,7 @@ class Unmatched(NamedTuple):
 
 def split_words(text: str) -> list[str]:
     """Returns the words without punctuation, in one case and one Unicode form."""
-    return _WORD.findall(unicodedata.normalize("NFKC", join_broken_words(text)).casefold())
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def count_letters(words: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ from PIL import Image
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.limits import Limits
 from lorgnette.documents.elements import Box
-from lorgnette.documents.sources.text_layer import FormField, LayerWord, TextLayer
+from lorgnette.documents.sources.text_layer import FormField, TextLayer, Word
 from lorgnette.system.channel import PAYLOAD
 from lorgnette.system.worker import Json, RestartingWorker, WorkerError, WorkerTimeoutError
 
@@ -52,9 +52,14 @@ class PdfReader:
 
     def text_layer(self, path: Path, index: int) -> TextLayer:
         reply = self._call(path, {"want": "text_layer", "index": index})
-        words = [LayerWord(*word) for word in reply["words"]]
-        fields = [FormField(name, value, Box(*box)) for name, value, box in reply["fields"]]
-        return TextLayer(words, reply["rotation"], fields)
+        return TextLayer(
+            words=[Word(text, Box(*box), *rest) for text, box, *rest in reply["words"]],
+            graphics=Image.frombytes("L", tuple(reply["size"]), reply[PAYLOAD]),
+            text=reply["text"],
+            rotation=reply["rotation"],
+            fields=[FormField(name, value, Box(*box)) for name, value, box in reply["fields"]],
+            problems=reply["problems"],
+        )
 
     def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
         """Renders at `DPI` within `MAX_SIDE`, or with exactly `long_side` pixels."""

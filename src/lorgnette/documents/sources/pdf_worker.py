@@ -1,12 +1,14 @@
 """The process that holds pdfium, and answers the calls of `pdf.py`."""
 
 import io
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
-from lorgnette.documents.sources.pdfium_text import read_fields, read_words
+from lorgnette.documents.sources.pdfium_fields import read_fields
+from lorgnette.documents.sources.pdfium_text import flatten_annotations, read_text
 from lorgnette.documents.sources.stamp import FileStamp
 from lorgnette.system.channel import PAYLOAD
 from lorgnette.system.child import Json, Parent, answer_calls
@@ -44,6 +46,7 @@ class _OpenPdf:
         self.file = file
         self.stamp = FileStamp.of(file.fileno())
         self.pages_served = 0
+        self.is_altered = False  # whether pdfium's copy differs from the file
         try:
             self.document = pdfium.PdfDocument(file)
         except pdfium.PdfiumError as error:
@@ -86,27 +89,43 @@ class _Renderer:
         pdf = self._open(request["path"], request["password"])
         if request["want"] == "count":
             return {"count": len(pdf.document)}
-        page = pdf.load_page(request["index"])
-        try:
-            if request["want"] == "text_layer":
-                words, rotation = read_words(page)
-                fields = read_fields(page, pdf.document.formenv)
-                return {"words": words, "rotation": rotation, "fields": fields}
+        if request["want"] == "text_layer":
+            return _text_layer(pdf, request["index"])
+        with closing(pdf.load_page(request["index"])) as page:
             return _render(page, request["dpi"], request["max_side"])
-        finally:
-            page.close()
 
     def _open(self, path: str, password: str) -> _OpenPdf:
         file = _CountingFile(io.FileIO(path))
         if self._pdf is not None:
             is_same_file = self._pdf.stamp == FileStamp.of(file.fileno())
-            if is_same_file and self._pdf.file.bytes_read < _REOPEN_BYTES:
+            is_fresh = self._pdf.file.bytes_read < _REOPEN_BYTES and not self._pdf.is_altered
+            if is_same_file and is_fresh:
                 file.close()
                 return self._pdf
             self._pdf.close()
             self._pdf = None
         self._pdf = _OpenPdf(file, password)
         return self._pdf
+
+
+def _text_layer(pdf: _OpenPdf, index: int) -> Json:
+    with ExitStack() as stack:
+        page = stack.enter_context(closing(pdf.load_page(index)))
+        fields = read_fields(page, pdf.document.formenv)
+        if flatten_annotations(page):
+            pdf.is_altered = True
+            page.close()
+            page = stack.enter_context(closing(pdf.load_page(index)))
+        layer = read_text(page)
+    return {
+        "words": layer.words,
+        "size": layer.graphics.size,
+        "text": layer.text,
+        "rotation": layer.rotation,
+        "fields": fields,
+        "problems": layer.problems,
+        PAYLOAD: layer.graphics.tobytes(),
+    }
 
 
 def _render(page: pdfium.PdfPage, dpi: float, max_side: int) -> Json:

@@ -1,30 +1,35 @@
-"""What a PDF itself says is on a page.
+"""What a PDF itself says is on a page."""
 
-A viewer need not show any of it: text may be invisible, or lie under a black box. So the words of
-a text layer may be counted and compared, but must never be quoted in an output or a message.
-"""
-
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+from PIL import Image
 
 from lorgnette.documents.elements import Box
 
+UNKNOWN = "\ufffd"  # stands for a glyph of which the font does not say what character it is
 
-class LayerWord(NamedTuple):
-    """What stands between two spaces. Its place is in shares of the page as it is displayed."""
+
+class Word(NamedTuple):
+    """What stands between two spaces. Lengths are in pixels of the layer's `graphics`."""
 
     text: str
-    x: float
-    y: float
+    box: Box  # It is `size` high, and the baseline lies a fifth of that above its bottom.
+    size: float  # of its font
+    turn: int = 0  # the degrees clockwise from "to the right" in which its line runs
+    font: int = 0  # a number that is the same for the page's words in one font
+    is_bold: bool = False
+    order: int = 0  # its place among the page's words in the PDF, which need not be reading order
 
-    def rotated(self, degrees: int) -> "LayerWord":
-        """Gives its place once the page is turned clockwise by a multiple of 90 degrees."""
-        word = self
+    def rotated(self, degrees: int, size: tuple[int, int]) -> "Word":
+        """Gives it as it is once a page of (width, height) is turned clockwise by right angles."""
+        width, height = size
+        box = self.box
         for _ in range(degrees // 90):
-            word = LayerWord(word.text, x=1 - word.y, y=word.x)
-        return word
+            box = Box(height - box.bottom, box.left, height - box.top, box.right)
+            width, height = height, width
+        return self._replace(box=box, turn=(self.turn + degrees) % 360)
 
 
 class FormField(NamedTuple):
@@ -32,22 +37,30 @@ class FormField(NamedTuple):
 
     name: str
     value: str
-    box: Box  # on the page as it is displayed
+    box: Box  # in shares of the page as it is displayed
+
+
+def _no_graphics() -> Image.Image:
+    return Image.new("L", (1, 1), "white")
 
 
 @dataclass(frozen=True)
 class TextLayer:
-    """An image's is empty, and so is that of most scans."""
+    """An image's is empty. A scan's has no words, even if an OCR program has added text to it."""
 
-    words: Sequence[LayerWord] = ()
-    rotation: int | None = None  # the degrees clockwise that make most of the words upright
+    words: Sequence[Word] = ()  # those that a viewer shows
+    # The page in grey without those words: rules, pictures, and any text that is only drawn.
+    graphics: Image.Image = field(default_factory=_no_graphics)
+    # All the PDF's text, to draft the model's answer from. It must reach no output and no message,
+    # since it holds the words that are invisible or lie under a black box.
+    text: str = ""
+    rotation: int | None = None  # the degrees clockwise that make most of that text upright
     fields: Sequence[FormField] = ()
+    problems: Sequence[str] = ()  # what the file holds that the page's picture does not show
 
-    @property
-    def text(self) -> str:
-        return " ".join(word.text for word in self.words)
-
-
-def join_broken_words(text: str) -> str:
-    """Removes soft hyphens. pdfium writes U+0002 or U+FFFE for a hyphen that ends a line."""
-    return re.sub("[\x02\ufffe\xad]", "", text)
+    def rotated(self, degrees: int) -> "TextLayer":
+        """Turns its words and graphics clockwise by a multiple of 90 degrees."""
+        if degrees == 0:
+            return self
+        words = [word.rotated(degrees, self.graphics.size) for word in self.words]
+        return replace(self, words=words, graphics=self.graphics.rotate(-degrees, expand=True))

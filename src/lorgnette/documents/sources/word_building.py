@@ -1,0 +1,199 @@
+"""Joins a page's glyphs into words, spelled as a person would type them."""
+
+import math
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+
+from lorgnette.documents.elements import Box, bounds
+from lorgnette.documents.sources.glyphs import Glyph
+from lorgnette.documents.sources.text_layer import Word
+
+# These distances are shares of the font's size.
+_WORD_GAP = 0.5  # parts two glyphs even where the PDF has no space
+_LINE_STEP = 0.7  # between the baselines of two lines
+_ASCENT = 0.8
+_DESCENT = 0.2
+_COPY_OFFSET = 0.12  # Text is made bold, or given a shadow, by drawing it again this near.
+
+# A superscript or a subscript, against the text beside it.
+_SCRIPT_SIZE = 0.88
+_SCRIPT_GAP = 0.6
+_SUPERSCRIPT_RISE = 0.2
+_SUBSCRIPT_DROP = 0.08
+_SCRIPT_CHARACTERS = "0123456789+-\u2212\u2013()"
+_SUPERSCRIPTS = str.maketrans(_SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁽⁾")
+_SUBSCRIPTS = str.maketrans(_SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₍₎")
+_SCRIPT = re.compile(rf"[{re.escape(_SCRIPT_CHARACTERS)},*]*\d[{re.escape(_SCRIPT_CHARACTERS)},*]*")
+
+# Ligatures, the shapes of Arabic letters, and radicals that fonts give for Chinese characters.
+_PRESENTATION_FORM = re.compile("[\u2e80-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]")
+# TeX draws an accent as a glyph of its own.
+_ACCENTS = {
+    "`": "\u0300",
+    "\u00b4": "\u0301",
+    "\u02c6": "\u0302",
+    "\u02dc": "\u0303",
+    "\u00af": "\u0304",
+    "\u02d8": "\u0306",
+    "\u02d9": "\u0307",
+    "\u00a8": "\u0308",
+    "\u02da": "\u030a",
+    "\u02dd": "\u030b",
+    "\u02c7": "\u030c",
+    "\u00b8": "\u0327",
+    "\u02db": "\u0328",
+}
+
+
+def build_words(glyphs: Sequence[Glyph]) -> list[Word]:
+    """It changes the glyphs' text."""
+    glyphs = _with_accents_on_letters(_without_copies(glyphs))
+    _mark_scripts(glyphs)
+    return [_to_word(word, order) for order, word in enumerate(_split(glyphs))]
+
+
+def _without_copies(glyphs: Sequence[Glyph]) -> list[Glyph]:
+    kept = []
+    seen: dict[tuple[str, int, int], list[Glyph]] = defaultdict(list)
+    for glyph in glyphs:
+        reach = _COPY_OFFSET * glyph.run.size
+        square = max(1, round(4 * glyph.run.size))
+        # The letters of a ligature share one place too, but also one text object.
+        is_copy = any(
+            other.run is not glyph.run and math.hypot(other.x - glyph.x, other.y - glyph.y) < reach
+            for column in {int((glyph.x - reach) // square), int((glyph.x + reach) // square)}
+            for row in {int((glyph.y - reach) // square), int((glyph.y + reach) // square)}
+            for other in seen.get((glyph.text, column, row), ())
+        )
+        if not is_copy:
+            seen[glyph.text, int(glyph.x // square), int(glyph.y // square)].append(glyph)
+            kept.append(glyph)
+    return kept
+
+
+def _with_accents_on_letters(glyphs: list[Glyph]) -> list[Glyph]:
+    kept = []
+    for index, glyph in enumerate(glyphs):
+        letter = _letter_under(glyphs, index) if glyph.text in _ACCENTS else None
+        if letter is None:
+            kept.append(glyph)
+            continue
+        letter.text = letter.text.replace("\u0131", "i") + _ACCENTS[glyph.text]  # a dotless i
+        if index + 1 < len(glyphs):
+            following = glyphs[index + 1]
+            if following is letter:
+                letter.follows_space = glyph.follows_space
+            elif following.cell.left - letter.cell.right < 0.1 * letter.run.size:
+                following.follows_space = False  # pdfium measured its gap from the accent.
+    return kept
+
+
+def _letter_under(glyphs: list[Glyph], index: int) -> Glyph | None:
+    accent = glyphs[index]
+    x, _ = accent.ink.centre
+    for letter in glyphs[index + 1 : index + 2] + glyphs[max(0, index - 1) : index]:
+        is_near = abs(letter.y - accent.y) < _LINE_STEP * letter.run.size
+        if letter.text[0].isalpha() and is_near and letter.ink.left < x < letter.ink.right:
+            return letter
+    return None
+
+
+def _mark_scripts(glyphs: list[Glyph]) -> None:
+    """Writes raised and lowered numbers as such, or 10 squared would read as 102."""
+
+    def level(glyph: Glyph) -> tuple[int, int]:
+        return round(2 * glyph.run.size), round(glyph.extent()[2])
+
+    stretches = [list(stretch) for _, stretch in groupby(glyphs, level)]
+    for index, stretch in enumerate(stretches):
+        if not _SCRIPT.fullmatch("".join(glyph.text for glyph in stretch)):
+            continue
+        forms = None
+        if index > 0:
+            forms = _script_forms(stretch[0], beside=stretches[index - 1][-1])
+        if forms is None and index + 1 < len(stretches):
+            forms = _script_forms(stretch[-1], beside=stretches[index + 1][0])
+            if forms is _SUBSCRIPTS:
+                continue  # A note's number stands before its text, but a subscript does not.
+        if forms is not None:
+            for glyph in stretch:
+                glyph.text = glyph.text.translate(forms)
+
+
+def _script_forms(glyph: Glyph, beside: Glyph) -> dict[int, int] | None:
+    size = beside.run.size
+    if glyph.run.size > _SCRIPT_SIZE * size or _gap(beside, glyph) > _SCRIPT_GAP * size:
+        return None
+    rise = (beside.extent()[2] - glyph.extent()[2]) / size
+    if _SUPERSCRIPT_RISE < rise < _LINE_STEP:
+        return _SUPERSCRIPTS
+    if _SUBSCRIPT_DROP < -rise < _LINE_STEP / 2:
+        return _SUBSCRIPTS
+    return None
+
+
+def _gap(one: Glyph, other: Glyph) -> float:
+    """Along their line, in either direction, since some scripts run from right to left."""
+    start, end, _ = one.extent()
+    other_start, other_end, _ = other.extent()
+    return max(other_start - end, start - other_end)
+
+
+def _split(glyphs: list[Glyph]) -> Iterator[list[Glyph]]:
+    word = glyphs[:1]
+    for previous, glyph in pairwise(glyphs):
+        if _starts_word(previous, glyph):
+            yield word
+            word = []
+        word.append(glyph)
+    if word:
+        yield word
+
+
+def _starts_word(previous: Glyph, glyph: Glyph) -> bool:
+    if glyph.follows_space or glyph.run.direction != previous.run.direction:
+        return True
+    size = max(previous.run.size, glyph.run.size)
+    if abs(glyph.extent()[2] - previous.extent()[2]) > _LINE_STEP * size:
+        return True
+    return _gap(previous, glyph) > _WORD_GAP * size
+
+
+def _to_word(glyphs: list[Glyph], order: int) -> Word:
+    text = "".join(glyph.text for glyph in glyphs).replace("\xad", "-")  # This one is drawn.
+    text = _PRESENTATION_FORM.sub(lambda form: unicodedata.normalize("NFKC", form[0]), text)
+    # The middle glyph decides among those of one size, since the first may be a bracket or a sign.
+    largest = max(glyph.run.size for glyph in glyphs)
+    full_size = [glyph for glyph in glyphs if glyph.run.size > _SCRIPT_SIZE * largest]
+    main = full_size[len(full_size) // 2]
+    return Word(
+        text=unicodedata.normalize("NFC", text),
+        box=_line_box(glyphs, main),
+        size=main.run.size,
+        turn=main.run.direction,
+        font=main.run.font,
+        is_bold=main.run.is_bold,
+        order=order,
+    )
+
+
+def _line_box(glyphs: list[Glyph], main: Glyph) -> Box:
+    """Its height follows from the size alone, because fonts state all sorts of ascents."""
+    box = bounds(glyph.cell for glyph in glyphs)
+    ascent = _ASCENT * main.run.size
+    descent = _DESCENT * main.run.size
+    if main.run.is_vertical:
+        return box
+    match main.run.turn:
+        case 0:
+            return box._replace(top=main.y - ascent, bottom=main.y + descent)
+        case 90:
+            return box._replace(left=main.x - descent, right=main.x + ascent)
+        case 180:
+            return box._replace(top=main.y - descent, bottom=main.y + ascent)
+        case 270:
+            return box._replace(left=main.x - ascent, right=main.x + descent)
+    return bounds(glyph.ink for glyph in glyphs)
