@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from lorgnette.documents.assemble import assemble
 from lorgnette.documents.elements import PageContent
-from lorgnette.documents.reconcile import reconcile
+from lorgnette.documents.reconcile.page import reconcile
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.transcript import Transcript

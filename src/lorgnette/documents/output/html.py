@@ -15,7 +15,8 @@ from markdown_it.rules_inline import StateInline
 from PIL.Image import Image
 
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Cell, Element
-from lorgnette.documents.output.markdown import INLINE_LATEX, PICTURE_MARK
+from lorgnette.documents.latex import INLINE_LATEX
+from lorgnette.documents.output.markdown import PICTURE_MARK
 from lorgnette.documents.output.text import checkbox
 
 _PREVIEW_SIDE = 1400  # pixels

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from lorgnette.documents.elements import Cell, Element
+from lorgnette.documents.latex import INLINE_LATEX
 from lorgnette.documents.output.text import checkbox
 
 PICTURE_MARK = "<!-- image -->"
-
-# A formula between dollar signs. Two prices, as in "$5 or $6", are not one.
-INLINE_LATEX = r"\$(?![\d.,]+[ ])[^$\n<]+\$(?!\d)"
 
 # A character is escaped only where Markdown would take it for markup, so that a search still finds
 # R&D and snake_case. A formula is matched whole and left alone, so that $x_1$ still renders.

@@ -23,7 +23,7 @@ from lorgnette.documents.output.formats import MarkdownFormat
 from lorgnette.documents.output.html import preview_url, render_html
 from lorgnette.documents.output.public_page import to_json
 from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
-from lorgnette.documents.reconcile import reconcile
+from lorgnette.documents.reconcile.page import reconcile
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.selection import Selection
