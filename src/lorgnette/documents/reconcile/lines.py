@@ -26,6 +26,12 @@ def upright_box(word: Word) -> Box:
     return box
 
 
+def are_level(one: Box, other: Box) -> bool:
+    """Whether two upright boxes stand on one line."""
+    shared = min(one.bottom, other.bottom) - max(one.top, other.top)
+    return shared > _SHARED_HEIGHT * min(one.height, other.height)
+
+
 def split_lines(words: Iterable[Word]) -> list[Line]:
     """Takes the words of one column or cell. Lines and their words come in reading order."""
     by_turn = defaultdict(list)
@@ -36,7 +42,7 @@ def split_lines(words: Iterable[Word]) -> list[Line]:
         if turn % 90:  # A slanted word's box says little, so the PDF's own order must do.
             lines.append(sorted(turned, key=lambda word: word.order))
         else:
-            lines += map(_in_reading_order, _level_lines(turned))
+            lines += map(in_reading_order, _level_lines(turned))
     return lines
 
 
@@ -77,8 +83,7 @@ def _level_lines(words: list[Word]) -> list[Line]:
     tallest = Box(0, 0, 0, 0)  # of the last line
     for word in sorted(words, key=lambda word: upright_box(word).centre[1]):
         box = upright_box(word)
-        shared = min(box.bottom, tallest.bottom) - max(box.top, tallest.top)
-        if lines and shared > _SHARED_HEIGHT * min(box.height, tallest.height):
+        if lines and are_level(box, tallest):
             lines[-1].append(word)
             tallest = max(tallest, box, key=lambda box: box.height)
         else:
@@ -87,7 +92,7 @@ def _level_lines(words: list[Word]) -> list[Line]:
     return lines
 
 
-def _in_reading_order(line: Line) -> Line:
+def in_reading_order(line: Line) -> Line:
     """A line of Hebrew runs to the left, but an English phrase within it to the right."""
     line = sorted(line, key=lambda word: upright_box(word).left)
     text = "".join(word.text for word in line)
@@ -102,6 +107,7 @@ def _in_reading_order(line: Line) -> Line:
         return has_letters and is_right_to_left(word.text) != leftwards
 
     ordered: Line = []
-    for is_against, run in groupby(line, is_against_the_line):
-        ordered += reversed(list(run)) if is_against else run
+    for is_against, group in groupby(line, is_against_the_line):
+        run = list(group)
+        ordered += reversed(run) if is_against else run
     return ordered

@@ -1,0 +1,44 @@
+"""The bullets, numbers and boxes with which the items of a list begin."""
+
+import re
+from dataclasses import replace
+
+from lorgnette.documents.elements import Element
+from lorgnette.documents.reconcile.lines import Line
+from lorgnette.documents.sources.text_layer import UNKNOWN
+
+_BULLETS = f"•●○◦▪■▫◆◇♦❖►▶▸‣➢➤→·\u2219\u2043{UNKNOWN}"
+_DASHES = "-*\u2013\u2014\u2212"
+_CHECKBOXES = {"☐": False, "☑": True, "☒": True}
+_NUMBER = re.compile(r"\d{1,9}[.)]")
+# Also "a)", "(iv)", "[12]" and a section's "2.1".
+_LABEL = re.compile(r"[(\[]?(?:\d{1,3}|[A-Za-z]|[ivx]{2,4})[.)\]]|\d{1,2}(?:\.\d{1,2})+\.?")
+
+
+def is_marker(text: str) -> bool:
+    is_sign = len(text) == 1 and (text in _BULLETS + _DASHES or text in _CHECKBOXES)
+    return is_sign or _LABEL.fullmatch(text) is not None
+
+
+def starts_with_bullet(line: Line) -> bool:
+    return line[0].text[0] in _BULLETS.removesuffix(UNKNOWN)
+
+
+def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
+    """Takes the marker off an item's first line, and gives the item the PDF's number or tick."""
+    first, *rest = line
+    if _NUMBER.fullmatch(first.text):
+        return replace(item, number=first.text), rest
+    if first.text in _CHECKBOXES:
+        return replace(item, checked=_CHECKBOXES[first.text]), rest
+    # The model only counts the items, so its number is no number of the page's.
+    item = replace(item, number="")
+    if len(first.text) == 1 and rest:
+        # A symbol font draws its bullets for letters, such as "o" and "Ø".
+        is_symbol = first.font != rest[0].font and not first.text.isdigit()
+        is_unread_symbol = is_symbol and not item.text.startswith(first.text)
+        if first.text in _BULLETS + _DASHES or is_unread_symbol:
+            return item, rest
+    if starts_with_bullet(line) and len(first.text) > 1:
+        return item, [first._replace(text=first.text[1:]), *rest]
+    return item, line

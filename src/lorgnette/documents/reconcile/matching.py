@@ -1,0 +1,147 @@
+"""Gives each block the words of the PDF that the model wrote in it.
+
+The words that the model got wrong or skipped are left to `placing.py`.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from rapidfuzz.distance import Indel
+
+from lorgnette.documents.elements import Box
+from lorgnette.documents.reconcile.block import Block
+from lorgnette.documents.reconcile.lines import split_lines
+from lorgnette.documents.reconcile.runs import find_runs
+from lorgnette.documents.reconcile.segments import Segment, find_segments
+from lorgnette.documents.reconcile.tokens import keys_of, keys_of_words
+from lorgnette.documents.sources.text_layer import Word
+
+_BOX_MARGIN = 3  # pixels, which is about one step of the grid on which the model gives boxes
+_CHANCE_SHARE = 0.3  # Two unrelated texts share up to this many of their tokens, such as "the".
+_CONFIRMED_SHARE = 0.5  # A box is right if this many of its block's tokens are found in it.
+_TABLE_SHARE = 0.7  # of a segment's tokens that a table must have written, to own it for sure
+_SHORTEST_RUN = 3  # tokens; a shorter one may be found anywhere on a page
+
+
+class Ownership:
+    """Which block owns each word of a page."""
+
+    def __init__(self, words: Iterable[Word]) -> None:
+        self.segments = find_segments(words)
+        self.words = [word for segment in self.segments for word in segment.words]
+        self.matched: set[Word] = set()  # those that the model also wrote
+        self._owners: dict[int, Block] = {}  # by the word's `order`
+        self._centres = np.array([word.box.centre for word in self.words]).reshape(-1, 2)
+
+    def owner(self, word: Word) -> Block | None:
+        return self._owners.get(word.order)
+
+    def give(self, words: Iterable[Word], block: Block) -> None:
+        """A word that has an owner keeps it."""
+        for word in words:
+            if word.order not in self._owners:
+                self._owners[word.order] = block
+                block.words.append(word)
+
+    def give_matched(self, words: Sequence[Word], block: Block) -> None:
+        self.give(words, block)
+        self.matched.update(words)
+
+    def release(self, words: Iterable[Word], block: Block) -> None:
+        for word in words:
+            del self._owners[word.order]
+        block.words = [word for word in block.words if word.order in self._owners]
+
+    def free(self, words: Iterable[Word]) -> list[Word]:
+        return [word for word in words if word.order not in self._owners]
+
+    def free_within(self, box: Box) -> list[Word]:
+        left, top, right, bottom = box.grown(_BOX_MARGIN)
+        x, y = self._centres.T
+        inside = np.flatnonzero((left <= x) & (x <= right) & (top <= y) & (y <= bottom))
+        return self.free(self.words[index] for index in inside)
+
+
+def match_words(blocks: Sequence[Block], ownership: Ownership) -> None:
+    boxed = [(block, block.models_box) for block in blocks if block.keys and block.models_box]
+    for block, box in boxed:
+        if block.element.kind == "table":
+            _match_table(block, ownership.free_within(box), ownership)
+    # Where boxes overlap, the smaller one chooses first.
+    for block, box in sorted(boxed, key=lambda pair: pair[1].area):
+        if block.is_prose:
+            _match_in_box(block, ownership.free_within(box), ownership)
+
+    # A box may be wrong, or hold only the part of a paragraph that stands in the first column.
+    # But a word in another block's confirmed box stays there, wherever the model wrote it.
+    reserved: set[Word] = set()
+    for block, box in boxed:
+        if block.matched_share >= _CONFIRMED_SHARE:
+            reserved.update(ownership.free_within(box))
+    searching = [block for block in blocks if block.is_prose or not _has_words_in_box(block)]
+    _match_runs(searching, ownership.words, reserved, ownership)
+    tables = [block for block in searching if block.element.kind == "table"]
+    if tables:  # Some PDFs draw a table column by column, while the model writes it row by row.
+        by_rows = [word for line in split_lines(ownership.words) for word in line]
+        _match_runs(tables, by_rows, reserved, ownership)
+    _match_short_blocks(searching, reserved, ownership)
+
+
+def _has_words_in_box(block: Block) -> bool:
+    return block.models_box is not None and bool(block.words)
+
+
+def _match_table(table: Block, words: list[Word], ownership: Ownership) -> None:
+    """A table's tokens are compared in any order, since its cells may be shifted."""
+    written = set(table.keys)
+    for segment in find_segments(words):
+        keys = keys_of_words(segment.words)
+        if keys and sum(key in written for key in keys) >= _TABLE_SHARE * len(keys):
+            ownership.give_matched(segment.words, table)
+    found = Counter(keys_of_words(table.words))
+    for index, key in enumerate(table.keys):
+        if found[key] > 0:
+            found[key] -= 1
+            table.unmatched[index] = None
+
+
+def _match_in_box(block: Block, words: list[Word], ownership: Ownership) -> None:
+    in_order = [word for line in split_lines(words) for word in line]
+    tokens = [(key, word) for word in in_order for key in keys_of(word.text)]
+    runs = Indel.opcodes(block.keys, [key for key, _ in tokens]).as_matching_blocks()
+    if sum(run.size for run in runs) < _CHANCE_SHARE * min(len(tokens), len(block.keys)):
+        return
+    for start, place, length in runs:
+        block.unmatched[start : start + length] = [None] * length
+        ownership.give_matched([word for _, word in tokens[place : place + length]], block)
+
+
+def _match_runs(
+    blocks: Sequence[Block], words: Sequence[Word], reserved: set[Word], ownership: Ownership
+) -> None:
+    page: list[str | None] = []
+    word_at: list[Word] = []
+    for word in words:
+        is_available = ownership.owner(word) is None and word not in reserved
+        for key in keys_of(word.text):
+            page.append(key if is_available else None)
+            word_at.append(word)
+    passages = {index: block.unmatched for index, block in enumerate(blocks)}
+    for passage, start, place, length in find_runs(passages, page, _SHORTEST_RUN):
+        block = blocks[passage]
+        block.unmatched[start : start + length] = [None] * length
+        ownership.give_matched(word_at[place : place + length], block)
+
+
+def _match_short_blocks(blocks: Sequence[Block], reserved: set[Word], ownership: Ownership) -> None:
+    """A heading of one or two words is found as a segment that says just that."""
+    segments: dict[str, list[Segment]] = defaultdict(list)
+    for segment in reversed(ownership.segments):
+        if ownership.free(segment.words) == segment.words and reserved.isdisjoint(segment.words):
+            segments["".join(keys_of_words(segment.words))].append(segment)
+    for block in blocks:
+        equal = segments.get("".join(block.keys))
+        if block.keys and not block.words and equal:
+            block.unmatched = [None] * len(block.keys)
+            ownership.give_matched(equal.pop().words, block)

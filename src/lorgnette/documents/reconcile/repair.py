@@ -1,0 +1,200 @@
+"""Repairs the model's elements for a page from its text layer.
+
+1. `matching.py` and `placing.py` find the block that each word of the layer belongs to.
+2. `fonts.py` sets aside the words of fonts that lie.
+3. `prose.py` and `tables/` rewrite each block from its words. One without words or ink is dropped.
+4. `skipped.py` puts back the words that are left.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from lorgnette.documents.elements import Box, Element, bounds
+from lorgnette.documents.reconcile.block import Block, written_text
+from lorgnette.documents.reconcile.compound import join_lists, split_compounds
+from lorgnette.documents.reconcile.drawn_text import DrawnText
+from lorgnette.documents.reconcile.fonts import check_fonts
+from lorgnette.documents.reconcile.formulas import check_formula, words_beside_formula
+from lorgnette.documents.reconcile.matching import Ownership, match_words
+from lorgnette.documents.reconcile.placing import place_words
+from lorgnette.documents.reconcile.prose import rewrite_prose
+from lorgnette.documents.reconcile.skipped import Placed, in_shares, paragraph, put_back
+from lorgnette.documents.reconcile.styled import with_cells
+from lorgnette.documents.reconcile.tables.rebuild import rebuild_table
+from lorgnette.documents.reconcile.tokens import count_letters, keys_of_words, letters_in
+from lorgnette.documents.reconcile.watermarks import find_watermarks
+from lorgnette.documents.sources.text_layer import UNKNOWN, TextLayer, Word
+
+_LEAST_KNOWN_SHARE = 0.5  # With less of a table in the PDF's text, it is a picture of a table.
+_SHORTEST_COPY = 20  # letters; a logo may well say what the text also says
+_LARGEST_PICTURE = 0.5  # of the page. Text in a larger one is a page that the model did not read.
+_BOX_SLACK = 0.01  # of the page; a box that its words leave by no more than this stays as it is
+_DISPUTED = "reads otherwise to the model than in the PDF's own text. Compare it with the original"
+
+
+class Repaired(NamedTuple):
+    elements: list[Element]
+    pdfs_letters: int  # in all
+    skipped_letters: int  # of those, which the model did not place, apart from pictures' labels
+    models_letters: int  # in blocks for which the PDF has no text
+    unread_letters: float  # that may be drawn outside all blocks
+
+
+def repair(
+    elements: Sequence[Element], layer: TextLayer, reported: Collection[int] = ()
+) -> Repaired:
+    """`layer` is upright and has words.
+
+    Those whose `order` is in `reported` are not put back, because the caller writes them itself.
+    """
+    return _Repair(elements, layer).run(reported)
+
+
+class _Repair:
+    def __init__(self, elements: Sequence[Element], layer: TextLayer) -> None:
+        self._graphics = layer.graphics
+        self._drawn = DrawnText(layer.graphics)
+        self._watermarks = find_watermarks(layer.words)
+        self._ownership = Ownership(word for word in layer.words if word not in self._watermarks)
+        self._parts = split_compounds(elements)
+        self._blocks = [Block.of(part.element, layer.graphics.size) for part in self._parts]
+        self._models_text = " ".join(map(written_text, elements))
+        self._page_keys = "".join(keys_of_words(self._ownership.words))
+        self._wrong_fonts: set[int] = set()
+        self._disputed_fonts: set[int] = set()
+
+    def run(self, reported: Collection[int]) -> Repaired:
+        ownership = self._ownership
+        on_page = [block for block in self._blocks if not block.element.is_description]
+        match_words(on_page, ownership)
+        place_words(on_page, ownership)
+        self._wrong_fonts, self._disputed_fonts = check_fonts(on_page, ownership.matched)
+        for block in on_page:
+            if block.element.kind == "formula":
+                ownership.release(words_beside_formula(block), block)
+            elif block.is_prose and reported:
+                unread = [word for word in block.words if word not in ownership.matched]
+                ownership.release([word for word in unread if word.order in reported], block)
+
+        rewritten = [self._rewrite(index) for index in range(len(self._blocks))]
+        page = join_lists(self._parts, rewritten)
+        free = [word for word in ownership.free(ownership.words) if word.order not in reported]
+        page = put_back(page, self._honest(free), self._graphics, self._models_text)
+        if self._watermarks:
+            stamp = paragraph(self._honest(list(self._watermarks)), self._graphics)
+            element = replace(stamp.element, kind="page_header", in_body=False, problems=())
+            page.append(Placed(element, None))
+        return self._summary(page, free)
+
+    def _rewrite(self, index: int) -> list[Placed]:
+        block = self._blocks[index]
+        element = block.element
+        if element.kind == "picture" or element.is_description:
+            return [Placed(element, block.models_box)]
+        if not block.words:
+            return [Placed(element, block.models_box)] if self._is_drawn(index) else []
+        if element.kind == "formula":
+            return [Placed(check_formula(block), block.box)]
+        if any(word.font in self._disputed_fonts for word in block.words):
+            block.element = replace(element, problems=(*element.problems, _DISPUTED))
+        if element.kind == "table":
+            return self._rewrite_table(index)
+        honest = replace(block, words=self._honest(block.words))
+        element = rewrite_prose(honest, self._region(index), self._drawn)
+        if not element.text and element.checked is None:
+            return []
+        return [self._with_true_box(element, block.words)]
+
+    def _rewrite_table(self, index: int) -> list[Placed]:
+        block = self._blocks[index]
+        ownership = self._ownership
+        element = block.element
+        words = self._honest(block.words)
+        known = count_letters(" ".join(word.text for word in words).replace(UNKNOWN, ""))
+        if known < _LEAST_KNOWN_SHARE * letters_in(words):
+            return [Placed(element, block.box)]
+        written = count_letters(written_text(element))
+        is_mostly_unknown = known < _LEAST_KNOWN_SHARE * written
+        if is_mostly_unknown and self._drawn.could_hold(written - known, self._region(index)):
+            ownership.release([w for w in block.words if w not in ownership.matched], block)
+            return [Placed(element, block.models_box)]
+
+        spare = ownership.free(ownership.words)
+        table = rebuild_table(element.cells, words, self._honest(spare), self._graphics)
+        taken = {word.order for word in [*table.words, *table.above, *table.below]}
+        ownership.give((word for word in spare if word.order in taken), block)
+        outside = {word.order for word in [*table.above, *table.below]}
+        in_cells = [word for word in block.words if word.order not in outside]
+        placed = []
+        if table.above:
+            placed.append(paragraph(table.above, self._graphics, self._models_text))
+        if table.cells and in_cells:
+            element = with_cells(element, table.cells)
+            is_all_pdfs = count_letters(written_text(element)) <= letters_in(in_cells)
+            element = replace(element, problems=(*element.problems, *table.problems))
+            element = replace(element, origin="pdf" if is_all_pdfs else "both")
+            placed.append(self._with_true_box(element, in_cells))
+        if table.below:
+            placed.append(paragraph(table.below, self._graphics, self._models_text))
+        return placed
+
+    def _honest(self, words: Sequence[Word]) -> list[Word]:
+        """The words of a font that lies become unknown glyphs."""
+        return [
+            word._replace(text=UNKNOWN * len(word.text)) if word.font in self._wrong_fonts else word
+            for word in words
+        ]
+
+    def _is_drawn(self, index: int) -> bool:
+        """Whether a block that has no words of the PDF stands on the page all the same."""
+        block = self._blocks[index]
+        if not block.keys and block.element.kind != "formula":
+            return block.models_box is None or self._drawn.could_hold(0, block.models_box)
+        keys = "".join(block.keys)
+        is_copy = len(keys) >= _SHORTEST_COPY and keys in self._page_keys
+        return not is_copy and self._drawn.could_hold(len(keys), self._region(index))
+
+    def _region(self, index: int) -> Box:
+        """The model's box, or else the band of the page between the blocks around this one."""
+        block = self._blocks[index]
+        if block.models_box is not None:
+            return block.models_box
+        if block.box is not None and block.matched_share > _LEAST_KNOWN_SHARE:
+            return block.box
+        width, height = self._graphics.size
+        earlier = (self._blocks[other].box for other in reversed(range(index)))
+        later = (self._blocks[other].box for other in range(index + 1, len(self._blocks)))
+        above = next(filter(None, earlier), None)
+        below = next(filter(None, later), None)
+        top = above.bottom if above else 0
+        bottom = below.top if below and below.top > top else height
+        return Box(0, top, width, bottom)
+
+    def _with_true_box(self, element: Element, words: Sequence[Word]) -> Placed:
+        pixels = bounds(word.box for word in words)
+        true = in_shares(pixels, self._graphics)
+        box = element.box
+        if box is None or not box.overlap(true):
+            box = true
+        elif box.grown(_BOX_SLACK).overlap(true) < true.area - 1e-9:
+            box = bounds([box, true])
+        return Placed(replace(element, box=box), pixels)
+
+    def _summary(self, page: list[Placed], skipped: list[Word]) -> Repaired:
+        largest = _LARGEST_PICTURE * self._graphics.width * self._graphics.height
+        pictures = [box for element, box in page if element.kind == "picture" and box]
+        figures = [box for box in pictures if box.area < largest]
+        unplaced = [w for w in skipped if not any(box.contains(*w.box.centre) for box in figures)]
+        elements = [placed.element for placed in page]
+        models = [e for e in elements if e.origin == "model" and e.kind != "formula"]
+        boxes = [element.box.grown(_BOX_SLACK) for element in elements if element.box]
+        return Repaired(
+            elements,
+            pdfs_letters=letters_in(self._ownership.words),
+            skipped_letters=letters_in(unplaced),
+            models_letters=sum(count_letters(written_text(element)) for element in models),
+            unread_letters=self._drawn.letters_outside(
+                box.scaled(*self._graphics.size) for box in boxes
+            ),
+        )
