@@ -25,6 +25,7 @@ def convert(
     headers: bool = False,
     page_markers: bool = False,
     pictures: bool = False,
+    model_text: bool = False,
     model: PathLike = DEFAULT_MODEL,
     lora: PathLike | None = None,
     ray: bool | str = False,
@@ -48,6 +49,7 @@ def convert(
         headers=bool(headers),
         page_markers=bool(page_markers),
         pictures=bool(pictures),
+        model_text=bool(model_text),
     )
     args = engine_args(model, lora, **engine_options)
     conversion = create_conversion(inputs, options, args, RayOptions(ray, replicas))

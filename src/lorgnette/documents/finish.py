@@ -16,9 +16,11 @@ def finish_pages(
     loader: PageLoader,
     *,
     keep_headers: bool,
+    model_text: bool,
 ) -> Iterator[PageContent]:
     """Yields the pages in order. `transcript_of` takes a page's number, and may wait for it."""
     reconciled = (
-        reconcile(transcript_of(number), source, number, loader) for number in source.pages
+        reconcile(transcript_of(number), source, number, loader, model_text=model_text)
+        for number in source.pages
     )
     return assemble(reconciled, keep_headers=keep_headers)

@@ -179,7 +179,11 @@ class Conversion:
 
         # A caller may stop at a file's last page, so that page waits until the file is in place.
         last_pages = []
-        pages = finish_pages(source, transcript_of, self._loader, keep_headers=options.headers)
+        # The answer to a caller's own prompt need not be the page's text.
+        model_text = options.model_text or bool(options.prompt)
+        pages = finish_pages(
+            source, transcript_of, self._loader, keep_headers=options.headers, model_text=model_text
+        )
         for page in map(writer.add, pages):
             if page.number == source.pages[-1]:
                 last_pages.append(page)

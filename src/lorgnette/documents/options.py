@@ -44,6 +44,9 @@ class ConvertOptions:
     headers: bool = option(False, Switch(), "Keep running headers and footers.")
     page_markers: bool = option(False, Switch(), "Mark where each page starts.")
     pictures: bool = option(False, Switch(), "Save pictures beside the output, and link them.")
+    model_text: bool = option(
+        False, Switch(), "Keep the model's own text, and do not repair it from the PDF's."
+    )
 
     def __post_init__(self) -> None:
         check_options(self)

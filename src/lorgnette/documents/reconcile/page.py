@@ -5,49 +5,73 @@ from the record, so a change here improves old jobs without a pass of the model.
 """
 
 import re
+from collections.abc import Sequence
 
 from lorgnette.core.errors import InputError
 from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.reading.prepare import visible_fields
+from lorgnette.documents.reconcile.repair import repair
+from lorgnette.documents.reconcile.verdict import problems_after_repair
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
+from lorgnette.documents.sources.text_layer import FormField, TextLayer
 from lorgnette.documents.transcript import Transcript
 
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # any but a tab and a newline
 
 
 def reconcile(
-    transcript: Transcript, source: Source, number: int, loader: PageLoader
+    transcript: Transcript, source: Source, number: int, loader: PageLoader, *, model_text: bool
 ) -> PageContent:
+    """With `model_text`, the model's blocks stay as it wrote them."""
     elements = parse_answer(transcript.raw, transcript.markup)
     problems = transcript.problems
-    if transcript.fields:
+    layer = TextLayer()
+    fields: list[FormField] = []
+    if not transcript.failed or transcript.fields:
         try:
-            elements += _form_fields(transcript, source, number, loader)
+            layer = loader.text_layer(source, number)
+            fields = _overlooked_fields(transcript, layer, source, number, loader)
         except InputError as error:
-            problems += (f"its form's values are left out: {error}",)
+            problems += (f"could not be checked against the PDF's own text and form: {error}",)
+    if layer.words and not model_text and not transcript.failed:
+        upright = layer.rotated(transcript.rotation)
+        repaired = repair(elements, upright, reported=_words_in(fields, layer))
+        elements = repaired.elements
+        problems = problems_after_repair(problems, repaired)
     return PageContent(
         source=source.path,
         number=number,
-        elements=tuple(elements),
-        problems=problems,
+        elements=(*elements, *map(_field_element, fields)),
+        problems=(*layer.problems, *problems),
         rotation=transcript.rotation,
         raw=transcript.raw,
     )
 
 
-def _form_fields(
-    transcript: Transcript, source: Source, number: int, loader: PageLoader
-) -> list[Element]:
-    """The values of a form that the model did not write."""
+def _overlooked_fields(
+    transcript: Transcript, layer: TextLayer, source: Source, number: int, loader: PageLoader
+) -> list[FormField]:
+    """The fields of a form whose values the model did not write."""
+    overlooked = set(transcript.fields)
+    fields = [field for field in layer.fields if (field.name, field.value) in overlooked]
+    if not fields:
+        return []
     # A record of the first release also holds values that a viewer does not show.
-    fields = loader.text_layer(source, number).fields
-    visible = visible_fields(loader.image(source, number), fields)
-    shown = {(field.name, field.value) for field in visible}
-    elements = []
-    for name, value in transcript.fields:
-        if (name, value) in shown:
-            text = re.sub(r"\r\n?", "\n", f"{name}: {value}")  # A PDF ends a value's lines with CR.
-            elements.append(Element("form_field", _CONTROL_CHARACTER.sub("\ufffd", text)))
-    return elements
+    return visible_fields(loader.image(source, number), fields)
+
+
+def _words_in(fields: Sequence[FormField], layer: TextLayer) -> set[int]:
+    """The `order` of each word that is part of one of these values."""
+    orders = set()
+    for field in fields:
+        box = field.box.scaled(*layer.graphics.size)
+        inside = (word for word in layer.words if box.contains(*word.box.centre))
+        orders |= {word.order for word in inside if word.text in field.value}
+    return orders
+
+
+def _field_element(field: FormField) -> Element:
+    text = re.sub(r"\r\n?", "\n", f"{field.name}: {field.value}")  # A PDF ends lines with CR.
+    return Element("form_field", _CONTROL_CHARACTER.sub("\ufffd", text), origin="pdf")

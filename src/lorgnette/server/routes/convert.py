@@ -19,11 +19,11 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.documents.assemble import assemble
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.finish import finish_pages
+from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.formats import MarkdownFormat
 from lorgnette.documents.output.html import preview_url, render_html
 from lorgnette.documents.output.public_page import to_json
 from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
-from lorgnette.documents.reconcile.page import reconcile
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.selection import Selection
@@ -51,6 +51,7 @@ class Upload(BaseModel):
     prompt: str = ""  # in place of the model's own
     password: str = ""
     headers: bool = False
+    model_text: bool = False
     stream: bool = False
     preview: bool = False  # whether a stream also carries what the web page shows
 
@@ -182,8 +183,15 @@ class _UploadConversion:
             problems = map(self._context.service.without_paths, transcript.problems)
             return replace(transcript, problems=tuple(problems))
 
-        keep_headers = self._form.headers
-        return finish_pages(self._source, transcript_of, self._loader, keep_headers=keep_headers)
+        # The answer to a caller's own prompt need not be the page's text.
+        model_text = self._form.model_text or bool(self._form.prompt)
+        return finish_pages(
+            self._source,
+            transcript_of,
+            self._loader,
+            keep_headers=self._form.headers,
+            model_text=model_text,
+        )
 
     def _tasks(self) -> Iterator[PageTask]:
         for number in self._source.pages:
@@ -206,8 +214,9 @@ class _UploadConversion:
         return event
 
     def _partial_event(self, number: int, answer: str) -> Json:
-        transcript = Transcript(page_style(self._context.service.frontend).markup, answer)
-        unfinished = reconcile(transcript, self._source, number, self._loader)
+        # Repairing half an answer would put back all the text that the model has yet to reach.
+        elements = parse_answer(answer, page_style(self._context.service.frontend).markup)
+        unfinished = PageContent(self._source.path, number, tuple(elements))
         (page,) = assemble([unfinished], keep_headers=self._form.headers)
         markdown = self._markdown.body(page)
         html = render_html(page.body)
