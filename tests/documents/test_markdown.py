@@ -145,7 +145,7 @@ def test_a_models_own_markdown_is_split_but_not_changed():
     parts = ["# Title", "Some *prose*.", "[1]: note", html, pipes, "$$a_1 * b_1$$", "- one\n- two"]
     raw = "\n\n".join(parts)
     page = rendered(raw, "markdown")
-    assert page.markdown == raw
+    assert page.markdown == raw.replace("[1]:", "[1\\]:")  # A viewer would hide that line.
     assert [block.kind for block in page.blocks] == [
         "heading",
         "text",

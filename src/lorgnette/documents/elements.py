@@ -117,6 +117,10 @@ class Element:
     in_body: bool = True  # False leaves it out of the page's Markdown and text.
     origin: Origin = "model"
     problems: tuple[str, ...] = ()  # why it is doubtful
+    depth: int = 0  # of a list item: how many lists stand around its own
+    # Whether its text or cells are what the model says of a picture, and so are not on the page.
+    is_description: bool = False
+    continues: bool = False  # whether it goes on with the paragraph before, as in a new column
 
 
 @dataclass(frozen=True)

@@ -1,112 +1,123 @@
 """Parses the answer of a model that writes Markdown, with its tables in pipes or in HTML."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from html.parser import HTMLParser
 
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from lorgnette.documents.elements import Cell, Element, ElementKind
+from lorgnette.documents.elements import Box, Element
+from lorgnette.documents.markup import styled_text
+from lorgnette.documents.markup.dialect import block_tokens
+from lorgnette.documents.markup.tidy import HtmlTable, Picture, split_parts
 
-# With references on, a line like "[1]: Smith" would be taken for a link's target and vanish.
-_MARKDOWN = MarkdownIt().enable("table").disable("reference")
-_KINDS: dict[str, ElementKind] = {
-    "heading_open": "heading",
-    "bullet_list_open": "list",
-    "ordered_list_open": "list",
-    "fence": "code",
-    "code_block": "code",
-}
-_DISPLAY_FORMULA = re.compile(r"\s*\$\$([^$]+)\$\$")
-_SPAN = re.compile(r"[1-9]\d?")  # A cell spans up to 99 rows or columns.
+GRID = 1000  # In a box, 0 is one edge of the page, and 1000 the other.
+
+_DISPLAY_FORMULA = re.compile(r"\s*\$\$((?:[^$\\]|\\.)++)\$\$", re.DOTALL)
+_CAPTION = re.compile(r"<caption>((?:[^<]|<(?!/?caption>|t[rdh]\b))*+)</caption>\s*")
+_PIPE = re.compile(r"(?<!\\)\|")
 
 
 def parse(answer: str) -> list[Element]:
-    """Cuts the answer where each top-level block starts, so that no line is lost."""
-    lines = re.split(r"\r\n?|\n", answer)
+    elements: list[Element] = []
+    for part in split_parts(answer):
+        if isinstance(part, Picture):
+            elements.append(picture(part.description, to_box(part.edges) if part.edges else None))
+        elif isinstance(part, HtmlTable):
+            elements += _html_table(part.html)
+        else:
+            elements += _blocks(part)
+    return elements
+
+
+def picture(description: str, box: Box | None) -> Element:
+    return Element("picture", description, box, is_description=bool(description))
+
+
+def to_box(edges: str) -> Box:
+    """Takes four numbers with commas between them."""
+    left, top, right, bottom = (min(1, int(edge) / GRID) for edge in edges.split(","))
+    return Box(min(left, right), min(top, bottom), max(left, right), max(top, bottom))
+
+
+def _blocks(markdown: str) -> Iterator[Element]:
+    """Cuts it where each top-level block starts, so that no line is lost."""
+    lines = markdown.split("\n")
     first_tokens: dict[int, Token | None] = {0: None}  # by the line at which the block starts
-    for token in _MARKDOWN.parse(answer):
+    for token in block_tokens(markdown):
         if token.map and token.level == 0:
             first_tokens[token.map[0]] = token
     starts = list(first_tokens)
-    elements = []
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=True):
-        markdown = "\n".join(lines[start:end]).lstrip("\n").rstrip()
-        if markdown:
-            elements.append(_element(first_tokens[start], markdown))
-    return elements
+        block = "\n".join(lines[start:end]).lstrip("\n").rstrip()
+        if block:
+            yield _element(first_tokens[start], block)
 
 
 def _element(first_token: Token | None, markdown: str) -> Element:
     formula = _DISPLAY_FORMULA.fullmatch(markdown)
     if formula:
         return Element("formula", formula[1].strip(), models_markdown=markdown)
-    html = _TextAndCells()
-    html.feed(_MARKDOWN.render(markdown))
-    html.close()
-    cells = tuple(replace(cell, text=" ".join(cell.text.split())) for cell in html.cells)
-    outside = html.text_outside_cells.strip()
-    if cells and not outside:
+    token = first_token or Token("paragraph_open", "p", 1)
+    if token.type == "table_open":
+        markdown = _with_full_header(markdown)
+        cells = tuple(styled.cell for styled in styled_text.read(markdown).cells)
         return Element("table", cells=cells, models_markdown=markdown)
-    element = Element("text", html.text.strip() or markdown, models_markdown=markdown)
-    if first_token is not None and first_token.type == "html_block" and cells:
-        return replace(element, cells=cells, text_outside_cells=outside)
-    if first_token is None or first_token.type not in _KINDS:
-        return element
-    element = replace(element, kind=_KINDS[first_token.type])
-    if element.kind == "heading":
-        element = replace(element, level=int(first_token.tag.removeprefix("h")))
+    if token.type in ("fence", "code_block"):
+        return _code(token, markdown)
+    content = styled_text.read(markdown)
+    if token.type in ("bullet_list_open", "ordered_list_open") and content.items:
+        text = "\n".join(item.content.text for item in content.items)
+        return Element("list", text, models_markdown=markdown)
+    element = Element("text", content.whole.text or markdown, models_markdown=markdown)
+    if token.type == "heading_open":
+        return replace(element, kind="heading", level=int(token.tag.removeprefix("h")))
     return element
 
 
-class _TextAndCells(HTMLParser):
-    """Collects the text of some HTML, and the cells of any table in it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.text = ""
-        self.text_outside_cells = ""
-        self.cells: list[Cell] = []
-        self._row = -1
-        self._column = 0
-        self._in_cell = False
-        self._first_free_row: dict[int, int] = {}  # by column
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        attributes = dict(attrs)
-        if tag == "tr":
-            self._row += 1
-            self._column = 0
-        elif tag in ("td", "th"):
-            self._start_cell(attributes, is_header=tag == "th")
-        if tag in ("td", "th", "br", "img"):
-            self.handle_data(attributes.get("alt") or " ")
-
-    def handle_endtag(self, tag: str) -> None:
-        if tag in ("td", "th", "tr", "table"):
-            self._in_cell = False
-
-    def handle_data(self, data: str) -> None:
-        self.text += data
-        if self._in_cell:
-            self.cells[-1] = replace(self.cells[-1], text=self.cells[-1].text + data)
-        else:
-            self.text_outside_cells += data
-
-    def _start_cell(self, attributes: dict[str, str | None], *, is_header: bool) -> None:
-        self._row = max(0, self._row)  # The model may have left out the first <tr>.
-        while self._first_free_row.get(self._column, 0) > self._row:
-            self._column += 1
-        rows = _span(attributes.get("rowspan"))
-        columns = _span(attributes.get("colspan"))
-        self.cells.append(Cell("", self._row, self._column, rows, columns, is_header))
-        for column in range(self._column, self._column + columns):
-            self._first_free_row[column] = self._row + rows
-        self._in_cell = True
+def _code(token: Token, markdown: str) -> Element:
+    """An indented listing, or one that is cut off, is rendered anew with both of its fences."""
+    language = token.info.strip().partition(" ")[0]
+    code = Element("code", token.content.strip("\n"), language=language)
+    _, newline, last_line = markdown.rpartition("\n")
+    if token.type == "fence" and newline and last_line.strip().startswith(token.markup):
+        return replace(code, models_markdown=markdown)
+    return code
 
 
-def _span(attribute: str | None) -> int:
-    if attribute and _SPAN.fullmatch(attribute):
-        return int(attribute)
-    return 1
+def _with_full_header(table: str) -> str:
+    """Markdown drops the cells of a row that is longer than the header."""
+    header, rule, *rows = table.split("\n")
+    missing = max(map(_count_cells, rows), default=0) - _count_cells(header)
+    if missing <= 0:
+        return table
+    header = header.rstrip().removesuffix("|") + "|" + " |" * missing
+    rule = rule.rstrip().removesuffix("|") + "|" + "---|" * missing
+    return "\n".join([header, rule, *rows])
+
+
+def _count_cells(row: str) -> int:
+    return len(_PIPE.split(row.strip().removeprefix("|").removesuffix("|")))
+
+
+def _html_table(html: str) -> Iterator[Element]:
+    caption = _CAPTION.search(html)
+    if caption:
+        html = html[: caption.start()] + html[caption.end() :]
+        text = styled_text.read(f"<table>{caption[1]}").outside_cells
+        if text:
+            yield Element("caption", text)
+    content = styled_text.read(html)
+    cells = tuple(styled.cell for styled in content.cells)
+    if cells and not content.outside_cells:
+        yield Element("table", cells=cells, models_markdown=html)
+    elif cells:
+        yield Element(
+            "text",
+            content.whole.text,
+            cells=cells,
+            text_outside_cells=content.outside_cells,
+            models_markdown=html,
+        )
+    elif content.outside_cells:
+        yield Element("text", content.outside_cells)
