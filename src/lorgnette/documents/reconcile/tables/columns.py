@@ -1,0 +1,252 @@
+"""Finds a table's columns from the gaps between its phrases, and puts each phrase in them."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lorgnette.documents.reconcile.tables import text_kinds
+from lorgnette.documents.reconcile.tables.hints import Hint, Hints
+from lorgnette.documents.reconcile.tables.phrases import Line, Phrase, is_rule_between
+from lorgnette.documents.reconcile.tables.rules import Rules
+
+MOST_COLUMNS = 200
+_MOST_TRIALS = 3 * MOST_COLUMNS
+
+# These lengths are shares of the font's size.
+_WIDE_GAP = 1.0
+_VERY_WIDE_GAP = 2.5  # Even justified text seldom has such a space.
+_SPANNING_OVERLAP = 0.3
+_ALIGNED = 0.1
+_WIDER_SPACE = 0.1
+
+# Each gap votes for a separator within it, and each phrase against one through it.
+_ENOUGH_VOTES = 1.0
+_RULE_VOTE = 3.0
+_WIDE_VOTE = 1.0
+_NARROW_VOTE = 0.5
+_MODELS_VOTE = 0.5
+_PROSE_WEIGHT = 0.5
+_UNRULED_WEIGHT = 0.3  # in a table that has rules between most of its columns
+_RULED_SHARE = 0.6
+_LONE_PHRASE_VOTE = 0.5  # It may be the title of a section.
+_HEADER_WEIGHT = 0.25  # What stands above all the gaps may be the header of a group.
+
+
+class Column(NamedTuple):
+    """How far the phrases reach that lie in it alone."""
+
+    left: float
+    right: float
+
+    @property
+    def middle(self) -> float:
+        return (self.left + self.right) / 2
+
+
+class Columns(NamedTuple):
+    separators: list[float]
+    extents: list[Column]
+
+    def reached_by(self, phrase: Phrase) -> tuple[int, int]:
+        """Its first and last column. One that only juts into the space between two is in one."""
+        box = phrase.box
+        first = bisect_right(self.separators, box.left)
+        last = max(first, bisect_left(self.separators, box.right))
+        if first == last:
+            return first, last
+        if phrase.is_turned:  # A slanted header starts over its column.
+            return first, first
+        least = _SPANNING_OVERLAP * phrase.size
+        reached = [
+            index
+            for index in range(first, last + 1)
+            if min(box.right, self.extents[index].right) - max(box.left, self.extents[index].left)
+            > least
+        ]
+        return (reached[0], reached[-1]) if reached else (first, last)
+
+
+class _Gap(NamedTuple):
+    left: float
+    right: float
+    y: float
+    vote: float
+    is_ruled: bool
+
+
+def find_columns(lines: Sequence[Line], rules: Rules, hints: Hints) -> Columns:
+    """It sets each phrase's columns, and splits those phrases that turn out to be two cells."""
+    separators = _choose_separators(lines, _weighted_gaps(lines, rules, hints))
+    columns = measure_columns(lines, separators)
+    for line in lines:
+        line.phrases = [part for phrase in line.phrases for part in _parts(phrase, columns, hints)]
+    place_phrases(lines, columns)
+    return columns
+
+
+def measure_columns(lines: Sequence[Line], separators: list[float]) -> Columns:
+    """A column that no phrase has to itself is left out."""
+    extents: dict[int, Column] = {}
+    for line in lines:
+        for phrase in line.phrases:
+            left, _, right, _ = phrase.box
+            index = bisect_right(separators, left)
+            if index == len(separators) or right <= separators[index]:
+                known = extents.get(index, Column(left, right))
+                extents[index] = Column(min(left, known.left), max(right, known.right))
+    if not extents:
+        return measure_columns(lines, [])
+    used = sorted(extents)
+    return Columns([separators[index] for index in used[:-1]], [extents[index] for index in used])
+
+
+def place_phrases(lines: Sequence[Line], columns: Columns) -> None:
+    for line in lines:
+        for phrase in line.phrases:
+            phrase.first, phrase.last = columns.reached_by(phrase)
+        # A wide phrase gives way where its neighbour stands in the same column.
+        for phrase, following in pairwise(line.phrases):
+            if phrase.last != following.first:
+                continue
+            if phrase.first < phrase.last:
+                phrase.last -= 1
+            elif following.first < following.last:
+                following.first += 1
+
+
+def _neighbours(lines: Sequence[Line]) -> Iterator[tuple[Phrase, Phrase]]:
+    """Each phrase and the next to its right, which may be half a line off in a centred cell."""
+    lefts = [[phrase.box.left for phrase in line.phrases] for line in lines]
+    for index, line in enumerate(lines):
+        beside = [
+            other
+            for other in (index - 1, index + 1)
+            if 0 <= other < len(lines)
+            and min(line.bottom, lines[other].bottom) > max(line.top, lines[other].top)
+        ]
+        for place, phrase in enumerate(line.phrases):
+            candidates = line.phrases[place + 1 : place + 2]
+            for other in beside:
+                start = bisect_right(lefts[other], phrase.box.right)
+                candidates += lines[other].phrases[start : start + 1]
+            if candidates:
+                yield phrase, min(candidates, key=lambda candidate: candidate.box.left)
+
+
+def _weighted_gaps(lines: Sequence[Line], rules: Rules, hints: Hints) -> list[_Gap]:
+    pairs = list(_neighbours(lines))
+    ruled = [is_rule_between(left.box, right.box, rules) for left, right in pairs]
+    is_ruled_table = sum(ruled) > _RULED_SHARE * len(pairs)
+    gaps = []
+    for (left, right), is_ruled in zip(pairs, ruled, strict=True):
+        vote = _RULE_VOTE if is_ruled else _vote(left, right, hints, is_ruled_table)
+        start = min(left.box.right, right.box.left)
+        gaps.append(_Gap(start, right.box.left, left.y, vote, is_ruled))
+    return gaps
+
+
+def _vote(left: Phrase, right: Phrase, hints: Hints, is_ruled_table: bool) -> float:
+    width = (right.box.left - left.box.right) / max(left.size, right.size)
+    vote = _WIDE_VOTE if width >= _WIDE_GAP else _NARROW_VOTE
+    if left.is_turned and right.is_turned and width < _WIDE_GAP:
+        return 0  # They may be two lines of one header.
+    are_numbers = text_kinds.is_number(left.text) and text_kinds.is_number(right.text)
+    if are_numbers and right.text[0] not in "([":
+        return vote
+    hint = hints.between(left.text, right.text)
+    if hint is Hint.APART:
+        return vote + _MODELS_VOTE
+    if hint is Hint.TOGETHER:
+        is_beyond_doubt = width >= _VERY_WIDE_GAP and not is_ruled_table
+        return vote - _MODELS_VOTE if is_beyond_doubt else -_MODELS_VOTE
+    if width < _VERY_WIDE_GAP and not left.is_value and right.text[0].islower():
+        vote *= _PROSE_WEIGHT
+    return vote * _UNRULED_WEIGHT if is_ruled_table else vote
+
+
+def _choose_separators(lines: Sequence[Line], gaps: list[_Gap]) -> list[float]:
+    """Takes the place with the most votes, again and again. A gap votes until it has one.
+
+    So an indented label, or a header that is not aligned like its values, makes no column: the gap
+    beside it has its separator already.
+    """
+    if not gaps:
+        return []
+    gap_lefts, gap_rights, gap_ys, votes, _ = np.array(gaps).T
+    spans = [
+        (phrase.box.left, phrase.box.right, phrase.y, _vote_against(line, phrase))
+        for line in lines
+        for phrase in line.phrases
+    ]
+    lefts, rights, ys, against = np.array(spans).T
+    edges = np.unique(np.concatenate([lefts, rights]))
+    if len(edges) < 2:
+        return []
+    places = (edges[:-1] + edges[1:]) / 2
+
+    def totals(starts: np.ndarray, ends: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        steps = np.bincount(np.searchsorted(places, starts), weights, len(edges))
+        steps -= np.bincount(np.searchsorted(places, ends), weights, len(edges))
+        return np.cumsum(steps)[:-1].round(6)
+
+    crossings = totals(lefts, rights, against)
+    is_open = np.ones(len(gaps), dtype=bool)
+    is_untried = np.ones(len(places), dtype=bool)
+    separators: list[float] = []
+    for _ in range(_MOST_TRIALS):
+        support = totals(gap_lefts, gap_rights, votes * is_open)
+        is_possible = is_untried & (support >= _ENOUGH_VOTES)
+        is_possible &= support > _HEADER_WEIGHT * crossings
+        if not is_possible.any() or len(separators) + 1 == MOST_COLUMNS:
+            break
+        best = int(np.where(is_possible, support - crossings, -np.inf).argmax())
+        is_untried[best] = False
+        x = places[best]
+        is_voter = is_open & (gap_lefts < x) & (x < gap_rights)
+        is_crossed = (lefts < x) & (x < rights)
+        weights = np.where(ys < gap_ys[is_voter].min(), _HEADER_WEIGHT, 1)
+        if support[best] > (against * weights)[is_crossed].sum():
+            separators.append(float(x))
+            is_open &= ~is_voter
+    return sorted(separators)
+
+
+def _vote_against(line: Line, phrase: Phrase) -> float:
+    is_slanted = phrase.is_turned and phrase.tokens[0].word.turn % 90 != 0
+    if is_slanted:
+        return 0
+    return _LONE_PHRASE_VOTE if len(line.phrases) == 1 else 1
+
+
+def _parts(phrase: Phrase, columns: Columns, hints: Hints) -> list[Phrase]:
+    """Two full cells can be as close as two words. Then a space lies between their columns."""
+    first, last = columns.reached_by(phrase)
+    if first == last or len(phrase.tokens) == 1:
+        return [phrase]
+    tokens = phrase.tokens
+    spaces = [following.box.left - token.box.right for token, following in pairwise(tokens)]
+    usual_space = sorted(spaces)[(len(spaces) - 1) // 2]
+    slack = _SPANNING_OVERLAP * phrase.size
+    parts = []
+    start = 0
+    for before, after in pairwise(columns.extents[first : last + 1]):
+        for index in range(start + 1, len(tokens)):
+            if tokens[index - 1].box.right > after.left + slack:
+                break
+            if tokens[index].box.left < before.right - slack:
+                continue
+            head = Phrase(tokens[start:index])
+            tail = Phrase(tokens[index:])
+            hint = hints.between(head.text, tail.text)
+            is_wider = spaces[index - 1] > usual_space + _WIDER_SPACE * phrase.size
+            starts_column = abs(tail.box.left - after.left) < _ALIGNED * phrase.size
+            ends_column = abs(tail.box.right - after.right) < _ALIGNED * phrase.size
+            is_aligned = starts_column or (ends_column and tail.is_value)
+            if hint is Hint.APART or (hint is Hint.NONE and (is_wider or is_aligned)):
+                parts.append(head)
+                start = index
+                break
+    return [*parts, Phrase(tokens[start:])]

@@ -1,0 +1,122 @@
+"""Turns a table's lines into cells that tile a grid."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from lorgnette.documents.elements import Box, Cell
+from lorgnette.documents.reconcile.tables import text_kinds
+from lorgnette.documents.reconcile.tables.header import build_header
+from lorgnette.documents.reconcile.tables.header_end import count_header_lines
+from lorgnette.documents.reconcile.tables.layout import Block, Layout
+from lorgnette.documents.reconcile.tables.links import find_links
+from lorgnette.documents.reconcile.tables.phrases import Phrase
+from lorgnette.documents.reconcile.tables.rows import find_rows
+from lorgnette.documents.reconcile.tables.spans import join_down, widen_row
+from lorgnette.documents.reconcile.tables.tokens import spell_tokens
+
+_SHARED_CELL_GAP = 1.0  # of the font's size
+_SHARED_CELL = (
+    "has a table in which some values fit no column, and share a cell. Compare it with the original"
+)
+
+
+class Grid(NamedTuple):
+    cells: list[Cell]  # by row and column
+    row_edges: list[float]
+    column_edges: list[float]
+
+    def box_of(self, cell: Cell) -> Box:
+        return Box(
+            self.column_edges[cell.column],
+            self.row_edges[cell.row],
+            self.column_edges[cell.column + cell.columns],
+            self.row_edges[cell.row + cell.rows],
+        )
+
+
+def build_grid(layout: Layout) -> Grid:
+    header_lines = count_header_lines(layout)
+    header = build_header(layout, header_lines)
+    header_rows = max((block.bottom + 1 for block in header), default=0)
+
+    links = find_links(layout, header_lines)
+    rows = find_rows(layout, header_lines, links)
+    body = []
+    for number, row in enumerate(rows):
+        phrases = [phrase for index in row for phrase in layout.lines[index].phrases]
+        blocks = _blocks_of_row(phrases, number)
+        widen_row(layout, blocks)
+        body += blocks
+    body = join_down(layout, rows, body, links)
+    for block in body:
+        block.top += header_rows
+        block.bottom += header_rows
+        if _has_two_values_abreast(block):
+            layout.doubt(_SHARED_CELL)
+
+    height = header_rows + len(rows)
+    flagged_rows = header_rows or _header_rows_by_model(layout, body)
+    cells = _tile(layout, header + body, height, flagged_rows)
+    return Grid(cells, _row_edges(layout, header_rows, rows), _column_edges(layout))
+
+
+def _blocks_of_row(phrases: list[Phrase], row: int) -> list[Block]:
+    blocks: list[Block] = []
+    for phrase in sorted(phrases, key=lambda phrase: phrase.first):
+        if not blocks or phrase.first > blocks[-1].last:
+            blocks.append(Block([], phrase.first, phrase.last, row, row))
+        blocks[-1].phrases.append(phrase)
+        blocks[-1].last = max(blocks[-1].last, phrase.last)
+    place = {phrase: index for index, phrase in enumerate(phrases)}
+    for block in blocks:
+        block.phrases.sort(key=place.__getitem__)
+    return blocks
+
+
+def _has_two_values_abreast(block: Block) -> bool:
+    for left, right in pairwise(block.phrases):
+        is_apart = right.box.left - left.box.right > _SHARED_CELL_GAP * left.size
+        if is_apart and abs(left.y - right.y) < left.size / 2 and right.text[0] not in "([":
+            if text_kinds.is_number(left.text) and text_kinds.is_number(right.text):
+                return True
+    return False
+
+
+def _header_rows_by_model(layout: Layout, body: list[Block]) -> int:
+    """Where nothing sets the first row apart, it is a header if the model says so."""
+    cells = [layout.hints.cell_with(block.text) for block in body if block.top == 0]
+    return int(2 * sum(cell is not None and cell.header for cell in cells) > len(cells))
+
+
+def _tile(layout: Layout, blocks: list[Block], height: int, header_rows: int) -> list[Cell]:
+    cells = []
+    filled: set[tuple[int, int]] = set()
+    for block in blocks:
+        tokens = [token for phrase in block.phrases for token in phrase.tokens]
+        text = spell_tokens(tokens, layout.hints.text)
+        rows = range(block.top, block.bottom + 1)
+        is_header = block.top < header_rows
+        cells.append(Cell(text, block.top, block.first, len(rows), len(block.columns), is_header))
+        filled.update((row, column) for row in rows for column in block.columns)
+    for row in range(height):
+        empty = [column for column in range(layout.width) if (row, column) not in filled]
+        cells += [Cell("", row, column, header=row < header_rows) for column in empty]
+    return sorted(cells, key=lambda cell: (cell.row, cell.column))
+
+
+def _row_edges(layout: Layout, header_rows: int, rows: list[range]) -> list[float]:
+    lines = layout.lines
+    edges = [lines[0].top - lines[0].size / 2]
+    edges += [(lines[row[0] - 1].bottom + lines[row[0]].top) / 2 for row in rows if row[0] > 0]
+    edges.append(lines[-1].bottom + lines[-1].size / 2)
+    # The header's levels have no common heights, so they get equal shares of it.
+    step = (edges[1] - edges[0]) / max(1, header_rows)
+    edges[1:1] = [edges[0] + step * level for level in range(1, header_rows)]
+    return edges
+
+
+def _column_edges(layout: Layout) -> list[float]:
+    extents = layout.columns.extents
+    margin = layout.lines[0].size
+    between = [(left.right + right.left) / 2 for left, right in pairwise(extents)]
+    return [extents[0].left - margin, *between, extents[-1].right + margin]

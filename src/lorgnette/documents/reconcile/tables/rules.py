@@ -1,0 +1,92 @@
+"""Finds ruling lines in the page's graphics. The edge of a shaded band counts as one too."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from lorgnette.documents.elements import Box
+
+_CONTRAST = 6  # grey levels; the palest shading of alternate rows is about 3% grey
+_INK_CONTRAST = 40
+_MOST_RULES = 5000  # in each direction; only a photograph has more edges
+# These lengths are shares of the font's size.
+_SHORTEST_RULE = 1.3  # The side of a checkbox or of a drawn letter is shorter.
+_LONGEST_BREAK = 0.3  # between the dots of a dotted rule, or where another rule crosses
+
+
+class Rule(NamedTuple):
+    position: float  # y if it is horizontal, and x if it is vertical
+    start: float
+    end: float
+
+
+class Rules:
+    def __init__(self, graphics: Image.Image, area: Box, size: float) -> None:
+        self._left = min(max(0, int(area.left)), graphics.width - 1)
+        self._top = min(max(0, int(area.top)), graphics.height - 1)
+        right = max(self._left + 1, min(graphics.width, int(area.right) + 1))
+        bottom = max(self._top + 1, min(graphics.height, int(area.bottom) + 1))
+        self._pixels = np.asarray(graphics.crop((self._left, self._top, right, bottom)))
+        pixels = self._pixels.astype(np.int16)
+        horizontal = _straight_edges(_is_edge(pixels[:-1], pixels[1:]), size)
+        vertical = _straight_edges(_is_edge(pixels[:, :-1], pixels[:, 1:]).T, size)
+        horizontal += (self._top, self._left, self._left)
+        self._horizontal = [Rule(*rule) for rule in horizontal.tolist()]
+        self._vertical = vertical + np.array([self._left, self._top, self._top])
+        self._vertical_at: dict[int, list[float]] = {}
+
+    def add_horizontal(self, rules: Iterable[Rule]) -> None:
+        self._horizontal = sorted({*self._horizontal, *rules})
+
+    def horizontal(self, top: float, bottom: float) -> list[Rule]:
+        first = bisect_left(self._horizontal, (top,))
+        return self._horizontal[first : bisect_left(self._horizontal, (bottom,))]
+
+    def horizontal_at(self, x: float, top: float, bottom: float) -> list[Rule]:
+        return [rule for rule in self.horizontal(top, bottom) if rule.start <= x <= rule.end]
+
+    def vertical_at(self, y: float, left: float, right: float) -> list[float]:
+        """The x of each rule that passes this height between left and right."""
+        row = round(y)
+        if row not in self._vertical_at:
+            positions, starts, ends = self._vertical.T
+            self._vertical_at[row] = positions[(starts <= row) & (row <= ends)].tolist()
+        passing = self._vertical_at[row]
+        return passing[bisect_left(passing, left) : bisect_right(passing, right)]
+
+    def ink(self, box: Box) -> int:
+        """The pixels of a box's marks, which are what differs from both its row and its column."""
+        rows = slice(max(0, int(box.top) - self._top), max(0, int(box.bottom) - self._top))
+        columns = slice(max(0, int(box.left) - self._left), max(0, int(box.right) - self._left))
+        pixels = self._pixels[rows, columns].astype(np.int16)
+        if pixels.size == 0 or np.ptp(pixels) < _INK_CONTRAST:
+            return 0
+        # A rule or a band runs through to the box's sides, and a mark does not.
+        is_mark = np.ones(pixels.shape, dtype=bool)
+        for side in pixels[:1], pixels[-1:], pixels[:, :1], pixels[:, -1:]:
+            is_mark &= np.abs(pixels - side) >= _INK_CONTRAST
+        return int(is_mark.sum())
+
+
+def _is_edge(pixels: np.ndarray, next_pixels: np.ndarray) -> np.ndarray:
+    return np.abs(next_pixels - pixels) >= _CONTRAST
+
+
+def _straight_edges(is_edge: np.ndarray, size: float) -> np.ndarray:
+    """Gives the long runs within rows as (position, start, end), sorted."""
+    shortest = _SHORTEST_RULE * size
+    rows = np.flatnonzero(np.count_nonzero(is_edge, axis=1) >= shortest / 2)
+    row_indices, columns = np.nonzero(is_edge[rows])
+    if len(columns) == 0:
+        return np.zeros((0, 3))
+    is_break = (np.diff(row_indices) > 0) | (np.diff(columns) > 1 + max(2, _LONGEST_BREAK * size))
+    firsts = np.flatnonzero(np.concatenate([[True], is_break]))
+    lasts = np.flatnonzero(np.concatenate([is_break, [True]]))
+    runs = np.stack([rows[row_indices[firsts]] + 1, columns[firsts], columns[lasts] + 1], axis=1)
+    lengths = runs[:, 2] - runs[:, 1]
+    kept = np.flatnonzero(lengths >= shortest)
+    longest = kept[np.argsort(-lengths[kept], kind="stable")[:_MOST_RULES]]
+    return runs[np.sort(longest)].astype(float)

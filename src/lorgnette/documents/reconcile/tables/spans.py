@@ -1,0 +1,181 @@
+"""Stretches cells over the empty places beside and below them that belong to them."""
+
+from itertools import pairwise
+
+from lorgnette.documents.reconcile.tables.layout import Block, Layout
+from lorgnette.documents.reconcile.tables.links import Link
+
+_OFF_CENTRE = 1.0  # of the font's size
+_OFF_CENTRE_SHARE = 0.06  # of the span's width
+_WIDEST_CENTRED_SPAN = 40  # columns to each side
+_WRAPPED = 2.5  # a link's score
+_NOT_WRAPPED = -2.5
+
+
+def widen_to_rules(layout: Layout, block: Block, free: range) -> bool:
+    """Where columns have rules, a cell reaches to the next ones. Returns whether it found them."""
+    y = block.phrases[0].y
+    first = block.first
+    while first > free.start and not layout.has_rule_after(first - 1, y):
+        first -= 1
+    last = block.last
+    while last < free[-1] and not layout.has_rule_after(last, y):
+        last += 1
+    inner = [column for column in (first - 1, last) if 0 <= column < layout.width - 1]
+    if not all(layout.has_rule_after(column, y) for column in inner):
+        return False
+    extents = layout.columns.extents
+    has_frame = layout.rules.vertical_at(y, -1, extents[0].left + 1)
+    if not inner and not (has_frame and layout.ruled_separators):
+        return False
+    block.first, block.last = first, last
+    return True
+
+
+def centred_range(layout: Layout, block: Block, free: range) -> tuple[int, int]:
+    """The most columns that the block is centred over, or else as many as the model gave it."""
+    extents = layout.columns.extents
+    x, _ = block.box.centre
+    size = block.phrases[0].size
+    firsts = range(max(free.start, block.first - _WIDEST_CENTRED_SPAN), block.first + 1)
+    lasts = range(block.last, min(free.stop, block.last + _WIDEST_CENTRED_SPAN))
+    centred = []
+    for first in firsts:
+        for last in lasts:
+            left, right = extents[first].left, extents[last].right
+            error = abs((left + right) / 2 - x)
+            if error < max(_OFF_CENTRE * size, _OFF_CENTRE_SHARE * (right - left)):
+                centred.append((last - first, -error, first, last))
+    cell = layout.hints.cell_with(block.text)
+    models_width = cell.columns if cell else 0
+    agreed = [choice for choice in centred if choice[0] + 1 == models_width > 1]
+    if centred:
+        _, _, first, last = max(agreed or centred)
+        if last - first > block.last - block.first or agreed:
+            return first, last
+    starts_at_left = block.box.left < extents[block.first].left + size
+    if starts_at_left and block.first + models_width <= free.stop:
+        return block.first, max(block.last, block.first + models_width - 1)
+    return block.first, block.last
+
+
+def widen_row(layout: Layout, blocks: list[Block]) -> None:
+    """Takes the blocks of one row of the body, from left to right."""
+    for index, block in enumerate(blocks):
+        first = blocks[index - 1].last + 1 if index else 0
+        stop = blocks[index + 1].first if index + 1 < len(blocks) else layout.width
+        if stop - first == len(block.columns):
+            continue
+        # Only a missing rule says that two cells are one, so there must be one in other rows.
+        ruled_first = block.first
+        while ruled_first > first and ruled_first - 1 in layout.ruled_separators:
+            ruled_first -= 1
+        ruled_last = block.last
+        while ruled_last + 1 < stop and ruled_last in layout.ruled_separators:
+            ruled_last += 1
+        is_stub_label = len(blocks) == 1 and block.last == 0
+        if not is_stub_label and widen_to_rules(layout, block, range(ruled_first, ruled_last + 1)):
+            continue
+        if len(blocks) == 1 and 0 < block.first < block.last:
+            block.first, block.last = centred_range(layout, block, range(layout.width))
+
+
+def join_down(
+    layout: Layout, rows: list[range], blocks: list[Block], links: list[Link]
+) -> list[Block]:
+    """Makes the cells that span rows. The blocks come by row, and each has one row so far."""
+    scores = {(link.upper, link.lower): link.score for link in links}
+    owner = {(block.top, column): block for block in blocks for column in block.columns}
+    # For each row but the last, the columns that have a rule under it.
+    ruled = [layout.ruled_under[row[-1]] for row in rows[:-1]]
+    for column in range(layout.width):
+        starts = [0] + [row + 1 for row, columns in enumerate(ruled) if column in columns]
+        for start, stop in pairwise([*starts, len(rows)]):
+            if stop - start > 1:
+                _join_band(layout, rows, range(start, stop), column, owner, scores, len(starts) > 1)
+    for block in blocks:
+        if block.phrases and block.top == block.bottom:
+            _span_like_model(layout, rows, block, owner, ruled)
+    return [block for block in blocks if block.phrases]
+
+
+_Owners = dict[tuple[int, int], Block]
+
+
+def _join_band(
+    layout: Layout,
+    rows: list[range],
+    band: range,
+    column: int,
+    owner: _Owners,
+    scores: dict,
+    has_rules: bool,
+) -> None:
+    """Takes the rows that lie between two rules of one column."""
+    found = [owner[row, column] for row in band if (row, column) in owner]
+    if not found or any(block.top != block.bottom for block in found):
+        return
+    links = [scores.get((a.phrases[-1], b.phrases[0]), _NOT_WRAPPED) for a, b in pairwise(found)]
+    has_rules_elsewhere = all(layout.ruled_under[rows[row][-1]] for row in band[:-1])
+    if has_rules and has_rules_elsewhere:
+        is_one_cell = all(score > _NOT_WRAPPED for score in links)
+    else:
+        is_label = column == 0 and all(score > 0 for score in links)
+        is_one_cell = is_label and _is_centred(layout, rows, band, found)
+    if is_one_cell:
+        _merge(found, band, owner)
+        return
+    upper = found[0]
+    for lower, score in zip(found[1:], links, strict=True):
+        is_wrapped = column == 0 and score >= _WRAPPED and lower.top == upper.bottom + 1
+        is_wrapped = is_wrapped and _is_in_cell_order(upper, lower)
+        if not (is_wrapped and _merge([upper, lower], range(upper.top, lower.top + 1), owner)):
+            upper = lower
+
+
+def _is_in_cell_order(upper: Block, lower: Block) -> bool:
+    return lower.phrases[0].tokens[0].word.order == upper.phrases[-1].tokens[-1].word.order + 1
+
+
+def _is_centred(layout: Layout, rows: list[range], band: range, blocks: list[Block]) -> bool:
+    top = layout.lines[rows[band[0]][0]].y
+    bottom = layout.lines[rows[band[-1]][-1]].y
+    first, last = blocks[0].phrases[0], blocks[-1].phrases[-1]
+    return abs(first.y + last.y - top - bottom) / 2 < first.size / 2
+
+
+def _merge(blocks: list[Block], band: range, owner: _Owners) -> bool:
+    """Gives the first block the others' phrases and the band's rows, if nothing is in the way."""
+    kept = blocks[0]
+    places = [(row, column) for row in band for column in kept.columns]
+    own = set(map(id, blocks))
+    if any(block.columns != kept.columns for block in blocks):
+        return False
+    if any(place in owner and id(owner[place]) not in own for place in places):
+        return False
+    for block in blocks[1:]:
+        kept.phrases += block.phrases
+        block.phrases = []
+    kept.top, kept.bottom = band[0], band[-1]
+    owner.update(dict.fromkeys(places, kept))
+    return True
+
+
+def _span_like_model(
+    layout: Layout, rows: list[range], block: Block, owner: _Owners, ruled: list[set[int]]
+) -> None:
+    """A value never spans on the model's word alone, since that would repeat it in other rows."""
+    if block.phrases[0].is_value and block.first > 0:
+        return
+    cell = layout.hints.cell_with(block.text)
+    if cell is None or not 1 < cell.rows <= len(rows):
+        return
+    for top in dict.fromkeys(
+        (block.top - (cell.rows - 1) // 2, block.top - cell.rows // 2, block.top)
+    ):
+        band = range(top, top + cell.rows)
+        if top < 0 or band.stop > len(rows) or any(block.first in ruled[row] for row in band[:-1]):
+            continue
+        is_placed = top == block.top or _is_centred(layout, rows, band, [block])
+        if is_placed and _merge([block], band, owner):
+            return
