@@ -17,12 +17,12 @@ from lorgnette.documents.sources.text_layer import UNKNOWN, Word
 
 _CONFIRMED_SHARE = 0.25  # A font is right if the model wrote this many of its words too.
 _SAME_TEXT = 0.6  # the similarity from which two texts are readings of the same letters
-_SAME_PATTERN = 0.75  # The patterns of two unrelated texts have a similarity of about 0.4.
-_FEWEST_REPEATS = 12  # in a pattern that is compared loosely
+_SAME_PATTERN = 0.65  # The patterns of two unrelated texts have a similarity of about 0.4.
+_FEWEST_REPEATS = 20  # in a pattern that is compared loosely
 _FEWEST_LETTERS = 6  # in a text whose pattern must be equal
 _FARTHEST_REPEAT = 30  # characters; a slip of the model's disturbs the pattern only this far
 _MOST_SYMBOLS = 0.5  # the share of a text that may be neither letters nor digits
-_FEWEST_DISPUTED_LETTERS = 30
+_FEWEST_DISPUTED_LETTERS = 12
 
 
 class FontCheck(NamedTuple):

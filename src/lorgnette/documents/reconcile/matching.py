@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from rapidfuzz.distance import Indel
 
-from lorgnette.documents.elements import Box
+from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.block import Block
 from lorgnette.documents.reconcile.lines import split_lines
 from lorgnette.documents.reconcile.runs import find_runs
@@ -74,17 +74,17 @@ def match_words(blocks: Sequence[Block], ownership: Ownership) -> None:
             _match_in_box(block, ownership.free_within(box), ownership)
 
     # A box may be wrong, or hold only the part of a paragraph that stands in the first column.
-    # But a word in another block's confirmed box stays there, wherever the model wrote it.
+    # But a word amid another block's words stays there, wherever the model wrote it.
     reserved: set[Word] = set()
-    for block, box in boxed:
-        if block.matched_share >= _CONFIRMED_SHARE:
-            reserved.update(ownership.free_within(box))
+    for block, _ in boxed:
+        if block.words and block.matched_share >= _CONFIRMED_SHARE:
+            reserved.update(ownership.free_within(bounds(word.box for word in block.words)))
     searching = [block for block in blocks if block.is_prose or not _has_words_in_box(block)]
-    _match_runs(searching, ownership.words, reserved, ownership)
+    _match_runs(searching, _paragraphs(ownership.segments), reserved, ownership)
     tables = [block for block in searching if block.element.kind == "table"]
     if tables:  # Some PDFs draw a table column by column, while the model writes it row by row.
         by_rows = [word for line in split_lines(ownership.words) for word in line]
-        _match_runs(tables, by_rows, reserved, ownership)
+        _match_runs(tables, [by_rows], reserved, ownership)
     _match_short_blocks(searching, reserved, ownership)
 
 
@@ -117,19 +117,32 @@ def _match_in_box(block: Block, words: list[Word], ownership: Ownership) -> None
         ownership.give_matched([word for _, word in tokens[place : place + length]], block)
 
 
+def _paragraphs(segments: Sequence[Segment]) -> list[list[Word]]:
+    """Cuts the page's words at each empty line, so that no run goes on into the next paragraph."""
+    paragraphs: list[list[Word]] = [[]]
+    for index, segment in enumerate(segments):
+        if index > 0 and segment.box.top - segments[index - 1].box.bottom > segment.size:
+            paragraphs.append([])
+        paragraphs[-1] += segment.words
+    return paragraphs
+
+
 def _match_runs(
-    blocks: Sequence[Block], words: Sequence[Word], reserved: set[Word], ownership: Ownership
+    blocks: Sequence[Block], texts: list[list[Word]], reserved: set[Word], ownership: Ownership
 ) -> None:
     page: list[str | None] = []
     word_at: list[Word] = []
-    for word in words:
-        is_available = ownership.owner(word) is None and word not in reserved
-        for key in keys_of(word.text):
-            page.append(key if is_available else None)
-            word_at.append(word)
-    passages = {index: block.unmatched for index, block in enumerate(blocks)}
-    for passage, start, place, length in find_runs(passages, page, _SHORTEST_RUN):
-        block = blocks[passage]
+    for words in filter(None, texts):
+        for word in words:
+            is_available = ownership.owner(word) is None and word not in reserved
+            for key in keys_of(word.text):
+                page.append(key if is_available else None)
+                word_at.append(word)
+        page.append(None)
+        word_at.append(words[-1])
+    written = {index: block.unmatched for index, block in enumerate(blocks)}
+    for index, start, place, length in find_runs(written, page, _SHORTEST_RUN):
+        block = blocks[index]
         block.unmatched[start : start + length] = [None] * length
         ownership.give_matched(word_at[place : place + length], block)
 

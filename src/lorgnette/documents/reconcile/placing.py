@@ -14,6 +14,8 @@ from lorgnette.documents.reconcile.tokens import count_letters, letters_in
 _WIDEST_MARKER_GAP = 4  # between a bullet and its text
 _WIDEST_SPACE = 2  # in a justified line
 _SHORT_LINE = 8  # A line that ends this far before the next one is the last of its paragraph.
+
+_LEAST_SHARE_IN_BOX = 0.8  # of a block's matched words, or else its box is not believed
 _MOST_LENGTH_RATIO = 3  # between a block and the words that it is taken to be a misreading of
 
 
@@ -42,8 +44,10 @@ def ends_paragraph(line: Segment, following: Segment) -> bool:
 def _region(block: Block) -> Box | None:
     """Where all free words are the block's own."""
     box = block.models_box
-    if box is not None and (not block.words or any(w.box.overlap(box) for w in block.words)):
-        return box
+    if box is not None:
+        inside = sum(word.box.overlap(box) > 0 for word in block.words)
+        if inside >= _LEAST_SHARE_IN_BOX * len(block.words):
+            return box
     # The bounds of prose may reach over two columns, and over whatever lies between.
     if block.words and block.element.kind == "table":
         return bounds(word.box for word in block.words)
