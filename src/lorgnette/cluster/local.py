@@ -39,6 +39,9 @@ def confined() -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Ray Serve kills a proxy that misses three checks of 5 s while it starts. Its workers run
+        # at a low priority, so on a busy machine the proxy needs longer just for its imports.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
     }
     with (
         _ray_environment(environment),
