@@ -1,19 +1,21 @@
 """Finds a table's columns from the gaps between its phrases, and puts each phrase in them."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.hints import Hint, Hints
-from lorgnette.documents.reconcile.tables.phrases import Line, Phrase, is_rule_between
+from lorgnette.documents.reconcile.tables.phrases import Line, Phrase, rules_between
 from lorgnette.documents.reconcile.tables.rules import Rules
 
 MOST_COLUMNS = 200
 _MOST_TRIALS = 3 * MOST_COLUMNS
+_FEWEST_LONE_VALUES = 3
 
 # These lengths are shares of the font's size.
 _WIDE_GAP = 1.0
@@ -21,6 +23,7 @@ _VERY_WIDE_GAP = 2.5  # Even justified text seldom has such a space.
 _SPANNING_OVERLAP = 0.3
 _ALIGNED = 0.1
 _WIDER_SPACE = 0.1
+_STROKE_REACH = 0.15
 
 # Each gap votes for a separator within it, and each phrase against one through it.
 _ENOUGH_VOTES = 1.0
@@ -74,15 +77,15 @@ class _Gap(NamedTuple):
     right: float
     y: float
     vote: float
-    is_ruled: bool
 
 
 def find_columns(lines: Sequence[Line], rules: Rules, hints: Hints) -> Columns:
     """It sets each phrase's columns, and splits those phrases that turn out to be two cells."""
     separators = _choose_separators(lines, _weighted_gaps(lines, rules, hints))
+    separators = sorted(separators + _between_lone_values(lines, separators))
     columns = measure_columns(lines, separators)
     for line in lines:
-        line.phrases = [part for phrase in line.phrases for part in _parts(phrase, columns, hints)]
+        line.phrases = _split_full_cells(line, columns, hints)
     place_phrases(lines, columns)
     return columns
 
@@ -138,14 +141,54 @@ def _neighbours(lines: Sequence[Line]) -> Iterator[tuple[Phrase, Phrase]]:
 
 def _weighted_gaps(lines: Sequence[Line], rules: Rules, hints: Hints) -> list[_Gap]:
     pairs = list(_neighbours(lines))
-    ruled = [is_rule_between(left.box, right.box, rules) for left, right in pairs]
-    is_ruled_table = sum(ruled) > _RULED_SHARE * len(pairs)
+    rules_in_gaps = [rules_between(left.box, right.box, rules) for left, right in pairs]
+    is_ruled_table = sum(map(bool, rules_in_gaps)) > _RULED_SHARE * len(pairs)
     gaps = []
-    for (left, right), is_ruled in zip(pairs, ruled, strict=True):
-        vote = _RULE_VOTE if is_ruled else _vote(left, right, hints, is_ruled_table)
-        start = min(left.box.right, right.box.left)
-        gaps.append(_Gap(start, right.box.left, left.y, vote, is_ruled))
+    for (left, right), found in zip(pairs, rules_in_gaps, strict=True):
+        start, end = left.box.right, right.box.left
+        vote = _RULE_VOTE if found else _vote(left, right, hints, is_ruled_table)
+        if start >= end:
+            continue
+        strokes = _distinct([rule.position for rule in found if rule.is_stroke], left.size)
+        if not strokes:
+            gaps.append(_Gap(start, end, left.y, vote))
+        # A stroke says just where the separator is, and several say that empty cells lie between.
+        reach = _STROKE_REACH * left.size
+        gaps += [_Gap(max(start, x - reach), min(end, x + reach), left.y, vote) for x in strokes]
     return gaps
+
+
+def _distinct(positions: list[float], size: float) -> list[float]:
+    """A stroke has two edges, and a double rule four."""
+    following = [x for previous, x in pairwise(positions) if x - previous > size / 2]
+    return positions[:1] + following
+
+
+def _between_lone_values(lines: Sequence[Line], separators: list[float]) -> list[float]:
+    """Debits and credits never share a line, so only a header has a gap between them."""
+    members = defaultdict(list)
+    for line in lines:
+        for phrase in line.phrases:
+            index = bisect_right(separators, phrase.box.left)
+            if index > 0 and index == bisect_left(separators, phrase.box.right):
+                members[index].append(phrase)
+    found = []
+    for phrases in members.values():
+        phrases.sort(key=lambda phrase: phrase.box.left)
+        amounts = [p.is_value and any(map(str.isdigit, p.text)) for p in phrases]
+        amounts_before = list(accumulate(amounts))
+        reaches = accumulate((phrase.box.right for phrase in phrases), max)
+        for phrase, reach, before in zip(phrases[1:], reaches, amounts_before, strict=False):
+            has_amounts_on_both_sides = 0 < before < amounts_before[-1]
+            if has_amounts_on_both_sides and phrase.box.left - reach > _WIDE_GAP * phrase.size:
+                if amounts_before[-1] >= _FEWEST_LONE_VALUES and not _share_a_line(phrases):
+                    found.append((reach + phrase.box.left) / 2)
+    return found
+
+
+def _share_a_line(phrases: list[Phrase]) -> bool:
+    heights = sorted(phrase.y for phrase in phrases)
+    return any(lower - upper < phrases[0].size / 2 for upper, lower in pairwise(heights))
 
 
 def _vote(left: Phrase, right: Phrase, hints: Hints, is_ruled_table: bool) -> float:
@@ -154,6 +197,7 @@ def _vote(left: Phrase, right: Phrase, hints: Hints, is_ruled_table: bool) -> fl
     if left.is_turned and right.is_turned and width < _WIDE_GAP:
         return 0  # They may be two lines of one header.
     are_numbers = text_kinds.is_number(left.text) and text_kinds.is_number(right.text)
+    are_numbers = are_numbers or (left.is_value and right.is_value and width >= _WIDE_GAP)
     if are_numbers and right.text[0] not in "([":
         return vote
     hint = hints.between(left.text, right.text)
@@ -175,14 +219,14 @@ def _choose_separators(lines: Sequence[Line], gaps: list[_Gap]) -> list[float]:
     """
     if not gaps:
         return []
-    gap_lefts, gap_rights, gap_ys, votes, _ = np.array(gaps).T
+    gap_lefts, gap_rights, gap_ys, votes = np.array(gaps).T
     spans = [
         (phrase.box.left, phrase.box.right, phrase.y, _vote_against(line, phrase))
         for line in lines
         for phrase in line.phrases
     ]
     lefts, rights, ys, against = np.array(spans).T
-    edges = np.unique(np.concatenate([lefts, rights]))
+    edges = np.unique(np.concatenate([lefts, rights, gap_lefts, gap_rights]))
     if len(edges) < 2:
         return []
     places = (edges[:-1] + edges[1:]) / 2
@@ -221,7 +265,15 @@ def _vote_against(line: Line, phrase: Phrase) -> float:
     return _LONE_PHRASE_VOTE if len(line.phrases) == 1 else 1
 
 
-def _parts(phrase: Phrase, columns: Columns, hints: Hints) -> list[Phrase]:
+def _split_full_cells(line: Line, columns: Columns, hints: Hints) -> list[Phrase]:
+    reached = [columns.reached_by(phrase) for phrase in line.phrases]
+    # A title or a line of group headers has few phrases that lie in one column.
+    single = sum(first == last for first, last in reached)
+    is_row = single > 0 and 2 * (single + 1) >= len(columns.extents)
+    return [part for phrase in line.phrases for part in _parts(phrase, columns, hints, is_row)]
+
+
+def _parts(phrase: Phrase, columns: Columns, hints: Hints, is_in_row: bool) -> list[Phrase]:
     """Two full cells can be as close as two words. Then a space lies between their columns."""
     first, last = columns.reached_by(phrase)
     if first == last or len(phrase.tokens) == 1:
@@ -242,11 +294,18 @@ def _parts(phrase: Phrase, columns: Columns, hints: Hints) -> list[Phrase]:
             tail = Phrase(tokens[index:])
             hint = hints.between(head.text, tail.text)
             is_wider = spaces[index - 1] > usual_space + _WIDER_SPACE * phrase.size
-            starts_column = abs(tail.box.left - after.left) < _ALIGNED * phrase.size
-            ends_column = abs(tail.box.right - after.right) < _ALIGNED * phrase.size
-            is_aligned = starts_column or (ends_column and tail.is_value)
-            if hint is Hint.APART or (hint is Hint.NONE and (is_wider or is_aligned)):
+            is_aligned = is_in_row and _is_aligned(tail, after)
+            if hint is Hint.TOGETHER:
+                is_two_cells = is_aligned and _is_aligned(head, before) and first > 0
+            else:
+                is_two_cells = hint is Hint.APART or is_wider or is_aligned
+            if is_two_cells:
                 parts.append(head)
                 start = index
                 break
     return [*parts, Phrase(tokens[start:])]
+
+
+def _is_aligned(phrase: Phrase, column: Column) -> bool:
+    offsets = phrase.box.left - column.left, phrase.box.right - column.right
+    return min(map(abs, offsets)) < _ALIGNED * phrase.size

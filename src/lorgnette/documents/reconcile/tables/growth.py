@@ -120,7 +120,7 @@ def _rows(layout: Layout, lines: list[Line], is_above: bool) -> list[Line]:
             break
         reached = [layout.columns.reached_by(phrase) for phrase in line.phrases]
         spans = [first for first, last in reached if first < last]
-        if 0 in spans and not is_framed and len(reached) == 1:
+        if 0 in spans and not is_framed and (is_above or len(reached) == 1):
             break
         fills_columns = len({first for first, _ in reached}) > 1
         is_group_header = is_above and reached[0][0] > 0 and index == count

@@ -29,6 +29,8 @@ def _repeated_groups(lines: Sequence[Line]) -> dict[Phrase, range]:
         lowers = [phrase for phrase in following.phrases if phrase.first > 0]
         if len(uppers) < 2 or len(lowers) < 2 * len(uppers):
             continue
+        if len({phrase.text for phrase in uppers}) < len(uppers):
+            continue  # They repeat too, so they are a line of their own columns' headers.
         period = len(lowers) // len(uppers)
         lowers = lowers[-period * len(uppers) :]
         texts = [phrase.text for phrase in lowers]

@@ -15,7 +15,7 @@ _BLANK_LINE = 0.6  # of the font's size
 def count_header_lines(layout: Layout) -> int:
     """Gives 0 where nothing sets a header apart."""
     lines = layout.lines[:_MOST_LINES]
-    data = [index for index, line in enumerate(lines) if _is_data(line)]
+    data = [index for index, line in enumerate(lines) if is_data(line)]
     count = _above_rule(layout, data)
     if count is None and data and data[0] <= _MOST_UNRULED_LINES:
         count = _above_data(layout, data[0])
@@ -31,7 +31,7 @@ def count_header_lines(layout: Layout) -> int:
     return count
 
 
-def _is_data(line: Line) -> bool:
+def is_data(line: Line) -> bool:
     """Headers hold years and units, but such a line has a label, and values for the most part."""
     others = [phrase for phrase in line.phrases if phrase.first > 0]
     values = [

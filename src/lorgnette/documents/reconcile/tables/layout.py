@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.tables.columns import Columns
@@ -52,12 +53,23 @@ class Layout:
     @cached_property
     def ruled_under(self) -> list[set[int]]:
         """For each line but the last, the columns that have a rule between it and the next."""
-        ruled = []
-        for line, following in zip(self.lines, self.lines[1:], strict=False):
+        return [self.columns_under(rules) for rules in self._rules_under_lines]
+
+    @cached_property
+    def stroked_under(self) -> list[set[int]]:
+        """The same without the edges of shading, which two cells of one colour lack."""
+        return [
+            self.columns_under([rule for rule in rules if rule.is_stroke])
+            for rules in self._rules_under_lines
+        ]
+
+    @cached_property
+    def _rules_under_lines(self) -> list[list[Rule]]:
+        found = []
+        for line, following in pairwise(self.lines):
             rules = self.rules.horizontal(line.y, following.y)
-            rules = [rule for rule in rules if not _underlines(rule, line.phrases)]
-            ruled.append(self.columns_under(rules))
-        return ruled
+            found.append([rule for rule in rules if not _underlines(rule, line.phrases)])
+        return found
 
     @cached_property
     def ruled_separators(self) -> set[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lorgnette.documents.reconcile.tables import text_kinds
+from lorgnette.documents.reconcile.tables.header_end import is_data
 from lorgnette.documents.reconcile.tables.layout import Layout
 from lorgnette.documents.reconcile.tables.phrases import Line
 
@@ -92,7 +93,9 @@ def _is_top_rule(layout: Layout, index: int) -> bool:
     line = layout.lines[index]
     if _has_rule_over(layout, index) or layout.hints.cell_with(line.text):
         return False
-    return not any(phrase.is_value for phrase in layout.lines[index + 1].phrases[:1])
+    following = layout.lines[index + 1]
+    is_row = following.phrases[0].first == 0 and is_data(following)
+    return not is_row
 
 
 def _is_bottom_rule(layout: Layout, index: int) -> bool:

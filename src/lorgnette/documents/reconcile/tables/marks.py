@@ -13,6 +13,7 @@ from lorgnette.documents.reconcile.tables.layout import Layout
 from lorgnette.documents.sources.text_layer import UNKNOWN
 
 _LEAST_INK = 0.04  # of the square of the font's size; a thin tick has about twice as much
+_MOST_ORNAMENTS = 2
 _MOST_TWINS = 4  # A text that more cells have says little about where a row or a column is.
 _UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")  # Symbol fonts give private characters.
 # Unicode has Greek letters, signs and raised digits, but no fractions, roots or raised words.
@@ -50,6 +51,7 @@ def with_models_marks(layout: Layout, grid: Grid) -> list[Cell]:
     drawn_by_row = defaultdict(list)
     for index in drawn:
         drawn_by_row[cells[index].row].append(index)
+    unread = []
     for row, indices in drawn_by_row.items():
         # The model often puts a mark in the wrong column, so the ink's places go before its own.
         sources: Sequence[Cell | None] = unplaced[row]
@@ -61,7 +63,11 @@ def with_models_marks(layout: Layout, grid: Grid) -> list[Cell]:
             if source is not None and _keeps_digits(cells[index].text, source.text):
                 cells[index] = replace(cells[index], text=source.text)
             else:
-                layout.doubt(_UNREAD_MARKS)
+                unread.append(cells[index])
+    # A stray mark in a table that has no others is an ornament.
+    are_ornaments = len(unread) == len(drawn) <= _MOST_ORNAMENTS
+    if unread and (not are_ornaments or any(cell.text for cell in unread)):
+        layout.doubt(_UNREAD_MARKS)
     return cells
 
 

@@ -9,7 +9,7 @@ from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.hints import Hint, Hints
 from lorgnette.documents.reconcile.tables.leaders import typed_rules, without_leaders
-from lorgnette.documents.reconcile.tables.rules import Rules
+from lorgnette.documents.reconcile.tables.rules import Rule, Rules
 from lorgnette.documents.reconcile.tables.tokens import Token
 
 # These lengths are shares of the font's size.
@@ -157,16 +157,16 @@ def _split(line: list[Token], spaces: dict[int, float], rules: Rules, hints: Hin
     groups = [line[:1]]
     for previous, token in pairwise(line):
         space = spaces.get(previous.word.font, 0) * _MONOSPACE_SLACK
-        is_ruled = is_rule_between(previous.box, token.box, rules)
+        is_ruled = bool(rules_between(previous.box, token.box, rules))
         if is_ruled or not _is_one_phrase(groups[-1], token, space, hints):
             groups.append([])
         groups[-1].append(token)
     return [Phrase(group) for group in _with_currency_on_amounts(groups, rules)]
 
 
-def is_rule_between(left: Box, right: Box, rules: Rules) -> bool:
+def rules_between(left: Box, right: Box, rules: Rules) -> list[Rule]:
     # A full cell's text may touch its rule, or run a pixel over it.
-    return bool(rules.vertical_at(left.centre[1], left.right - 1, right.left + 1))
+    return rules.vertical_at(left.centre[1], left.right - 1, right.left + 1)
 
 
 def _is_one_phrase(group: list[Token], token: Token, monospace: float, hints: Hints) -> bool:
@@ -200,6 +200,6 @@ def _with_currency_on_amounts(groups: list[list[Token]], rules: Rules) -> list[l
         leads = len(group) == 1 or sign.text[-1] in "$£¥"
         has_own_sign = text_kinds.is_currency(following[0].text)
         if leads and not has_own_sign and text_kinds.is_value(amount):
-            if not is_rule_between(sign.box, following[0].box, rules):
+            if not rules_between(sign.box, following[0].box, rules):
                 following.insert(0, group.pop())
     return [group for group in groups if group]

@@ -1,6 +1,6 @@
 """Finds ruling lines in the page's graphics. The edge of a shaded band counts as one too."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,16 +11,20 @@ from lorgnette.documents.elements import Box
 
 _CONTRAST = 6  # grey levels; the palest shading of alternate rows is about 3% grey
 _INK_CONTRAST = 40
+_SEAM_CONTRAST = 45  # Where two fills meet, smoothing leaves a line that is a little lighter.
+_SAMPLED_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of a rule's length
 _MOST_RULES = 5000  # in each direction; only a photograph has more edges
 # These lengths are shares of the font's size.
 _SHORTEST_RULE = 1.3  # The side of a checkbox or of a drawn letter is shorter.
 _LONGEST_BREAK = 0.3  # between the dots of a dotted rule, or where another rule crosses
+_THICKEST_STROKE = 0.25
 
 
 class Rule(NamedTuple):
     position: float  # y if it is horizontal, and x if it is vertical
     start: float
     end: float
+    is_stroke: bool = True  # and not the edge of a shaded area
 
 
 class Rules:
@@ -31,12 +35,12 @@ class Rules:
         bottom = max(self._top + 1, min(graphics.height, int(area.bottom) + 1))
         self._pixels = np.asarray(graphics.crop((self._left, self._top, right, bottom)))
         pixels = self._pixels.astype(np.int16)
-        horizontal = _straight_edges(_is_edge(pixels[:-1], pixels[1:]), size)
-        vertical = _straight_edges(_is_edge(pixels[:, :-1], pixels[:, 1:]).T, size)
-        horizontal += (self._top, self._left, self._left)
-        self._horizontal = [Rule(*rule) for rule in horizontal.tolist()]
-        self._vertical = vertical + np.array([self._left, self._top, self._top])
-        self._vertical_at: dict[int, list[float]] = {}
+        horizontal = _find_along_rows(pixels, size)
+        horizontal[:, :3] += (self._top, self._left, self._left)
+        self._horizontal = _to_rules(horizontal)
+        self._vertical = _find_along_rows(pixels.T, size)
+        self._vertical[:, :3] += (self._left, self._top, self._top)
+        self._vertical_at: dict[int, list[Rule]] = {}
 
     def add_horizontal(self, rules: Iterable[Rule]) -> None:
         self._horizontal = sorted({*self._horizontal, *rules})
@@ -48,14 +52,14 @@ class Rules:
     def horizontal_at(self, x: float, top: float, bottom: float) -> list[Rule]:
         return [rule for rule in self.horizontal(top, bottom) if rule.start <= x <= rule.end]
 
-    def vertical_at(self, y: float, left: float, right: float) -> list[float]:
-        """The x of each rule that passes this height between left and right."""
+    def vertical_at(self, y: float, left: float, right: float) -> list[Rule]:
+        """Those that pass this height between left and right."""
         row = round(y)
         if row not in self._vertical_at:
-            positions, starts, ends = self._vertical.T
-            self._vertical_at[row] = positions[(starts <= row) & (row <= ends)].tolist()
+            _, starts, ends, _ = self._vertical.T
+            self._vertical_at[row] = _to_rules(self._vertical[(starts <= row) & (row <= ends)])
         passing = self._vertical_at[row]
-        return passing[bisect_left(passing, left) : bisect_right(passing, right)]
+        return passing[bisect_left(passing, (left,)) : bisect_left(passing, (right,))]
 
     def ink(self, box: Box) -> int:
         """The pixels of a box's marks, which are what differs from both its row and its column."""
@@ -71,8 +75,28 @@ class Rules:
         return int(is_mark.sum())
 
 
-def _is_edge(pixels: np.ndarray, next_pixels: np.ndarray) -> np.ndarray:
-    return np.abs(next_pixels - pixels) >= _CONTRAST
+def _to_rules(rows: np.ndarray) -> list[Rule]:
+    return [Rule(at, start, end, bool(stroke)) for at, start, end, stroke in rows.tolist()]
+
+
+def _find_along_rows(pixels: np.ndarray, size: float) -> np.ndarray:
+    """Gives a row of `Rule`'s fields for each, sorted."""
+    edges = _straight_edges(np.abs(pixels[1:] - pixels[:-1]) >= _CONTRAST, size)
+    positions, starts, ends = edges.T
+    # A stroke differs from what lies on both of its sides.
+    reach = max(2, round(_THICKEST_STROKE * size))
+    rows = np.clip(positions[:, None] + np.arange(-reach - 1, reach + 1), 0, len(pixels) - 1)
+    columns = (starts[:, None] + (ends - starts)[:, None] * np.array(_SAMPLED_SHARES)).astype(int)
+    samples = np.sort(pixels[rows[:, :, None], columns[:, None, :]], axis=2)
+    profiles = samples[:, :, len(_SAMPLED_SHARES) // 2]
+    before, after = profiles[:, 0], profiles[:, -1]
+    is_dark = np.minimum(before, after) - profiles.min(axis=1) >= _CONTRAST
+    lightness = profiles.max(axis=1) - np.maximum(before, after)
+    is_white = (lightness >= _CONTRAST) & (profiles.max(axis=1) == 255)
+    is_light = is_white | (lightness >= _SEAM_CONTRAST)
+    is_seam = (lightness >= _CONTRAST) & (np.abs(after - before) < _CONTRAST)
+    is_stroke = is_dark | is_light
+    return np.column_stack([edges, is_stroke])[is_stroke | ~is_seam].astype(float)
 
 
 def _straight_edges(is_edge: np.ndarray, size: float) -> np.ndarray:
@@ -81,7 +105,7 @@ def _straight_edges(is_edge: np.ndarray, size: float) -> np.ndarray:
     rows = np.flatnonzero(np.count_nonzero(is_edge, axis=1) >= shortest / 2)
     row_indices, columns = np.nonzero(is_edge[rows])
     if len(columns) == 0:
-        return np.zeros((0, 3))
+        return np.zeros((0, 3), dtype=int)
     is_break = (np.diff(row_indices) > 0) | (np.diff(columns) > 1 + max(2, _LONGEST_BREAK * size))
     firsts = np.flatnonzero(np.concatenate([[True], is_break]))
     lasts = np.flatnonzero(np.concatenate([is_break, [True]]))
@@ -89,4 +113,4 @@ def _straight_edges(is_edge: np.ndarray, size: float) -> np.ndarray:
     lengths = runs[:, 2] - runs[:, 1]
     kept = np.flatnonzero(lengths >= shortest)
     longest = kept[np.argsort(-lengths[kept], kind="stable")[:_MOST_RULES]]
-    return runs[np.sort(longest)].astype(float)
+    return runs[np.sort(longest)]

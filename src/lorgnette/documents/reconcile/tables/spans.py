@@ -9,6 +9,7 @@ _OFF_CENTRE = 1.0  # of the font's size
 _OFF_CENTRE_SHARE = 0.06  # of the span's width
 _WIDEST_CENTRED_SPAN = 40  # columns to each side
 _WRAPPED = 2.5  # a link's score
+_MAY_BE_WRAPPED = 1.0
 _NOT_WRAPPED = -2.5
 
 
@@ -116,9 +117,11 @@ def _join_band(
     if not found or any(block.top != block.bottom for block in found):
         return
     links = [scores.get((a.phrases[-1], b.phrases[0]), _NOT_WRAPPED) for a, b in pairwise(found)]
-    has_rules_elsewhere = all(layout.ruled_under[rows[row][-1]] for row in band[:-1])
+    has_rules_elsewhere = all(layout.stroked_under[rows[row][-1]] for row in band[:-1])
     if has_rules and has_rules_elsewhere:
-        is_one_cell = all(score > _NOT_WRAPPED for score in links)
+        # A text in each row may well be a cell in each row, in a column that has few rules.
+        least_score = _NOT_WRAPPED if len(found) < len(band) else _MAY_BE_WRAPPED
+        is_one_cell = all(score > least_score for score in links)
     else:
         is_label = column == 0 and all(score > 0 for score in links)
         is_one_cell = is_label and _is_centred(layout, rows, band, found)
