@@ -10,7 +10,7 @@ import numpy as np
 
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.hints import Hint, Hints
-from lorgnette.documents.reconcile.tables.phrases import Line, Phrase, rules_between
+from lorgnette.documents.reconcile.tables.phrases import WIDEST_SPACE, Line, Phrase, rules_between
 from lorgnette.documents.reconcile.tables.rules import Rules
 
 MOST_COLUMNS = 200
@@ -22,6 +22,7 @@ _WIDE_GAP = 1.0
 _VERY_WIDE_GAP = 2.5  # Even justified text seldom has such a space.
 _SPANNING_OVERLAP = 0.3
 _ALIGNED = 0.1
+_NEARLY_ALIGNED = 0.3
 _WIDER_SPACE = 0.1
 _STROKE_REACH = 0.15
 
@@ -30,6 +31,7 @@ _ENOUGH_VOTES = 1.0
 _RULE_VOTE = 3.0
 _WIDE_VOTE = 1.0
 _NARROW_VOTE = 0.5
+_SPACE_VOTE = 0.35  # for a mere space, at which the model parts two cells
 _MODELS_VOTE = 0.5
 _PROSE_WEIGHT = 0.5
 _UNRULED_WEIGHT = 0.3  # in a table that has rules between most of its columns
@@ -193,22 +195,30 @@ def _share_a_line(phrases: list[Phrase]) -> bool:
 
 def _vote(left: Phrase, right: Phrase, hints: Hints, is_ruled_table: bool) -> float:
     width = (right.box.left - left.box.right) / max(left.size, right.size)
-    vote = _WIDE_VOTE if width >= _WIDE_GAP else _NARROW_VOTE
-    if left.is_turned and right.is_turned and width < _WIDE_GAP:
+    is_wide = width >= _WIDE_GAP
+    vote = _WIDE_VOTE if is_wide else _NARROW_VOTE
+    if left.is_turned and right.is_turned and not is_wide:
         return 0  # They may be two lines of one header.
     are_numbers = text_kinds.is_number(left.text) and text_kinds.is_number(right.text)
-    are_numbers = are_numbers or (left.is_value and right.is_value and width >= _WIDE_GAP)
-    if are_numbers and right.text[0] not in "([":
+    are_values = are_numbers or (left.is_value and right.is_value and is_wide)
+    if are_values and right.text[0] not in "([":
         return vote
+
     hint = hints.between(left.text, right.text)
     if hint is Hint.APART:
-        return vote + _MODELS_VOTE
+        return vote + _MODELS_VOTE if width > WIDEST_SPACE else _SPACE_VOTE
+    is_prose = not left.is_value and right.text[0].islower() and width < _VERY_WIDE_GAP
     if hint is Hint.TOGETHER:
-        is_beyond_doubt = width >= _VERY_WIDE_GAP and not is_ruled_table
-        return vote - _MODELS_VOTE if is_beyond_doubt else -_MODELS_VOTE
-    if width < _VERY_WIDE_GAP and not left.is_value and right.text[0].islower():
+        if is_ruled_table or is_prose or not is_wide:
+            return -_MODELS_VOTE
+        # The model merges columns at times. Their own headers then still part them.
+        has_value = left.is_value or right.is_value
+        return 0 if has_value and width < _VERY_WIDE_GAP else vote
+    if is_prose:
         vote *= _PROSE_WEIGHT
-    return vote * _UNRULED_WEIGHT if is_ruled_table else vote
+    if not is_ruled_table:
+        return vote
+    return 0 if text_kinds.is_list_marker(left.text) else vote * _UNRULED_WEIGHT
 
 
 def _choose_separators(lines: Sequence[Line], gaps: list[_Gap]) -> list[float]:
@@ -294,18 +304,22 @@ def _parts(phrase: Phrase, columns: Columns, hints: Hints, is_in_row: bool) -> l
             tail = Phrase(tokens[index:])
             hint = hints.between(head.text, tail.text)
             is_wider = spaces[index - 1] > usual_space + _WIDER_SPACE * phrase.size
-            is_aligned = is_in_row and _is_aligned(tail, after)
-            if hint is Hint.TOGETHER:
-                is_two_cells = is_aligned and _is_aligned(head, before) and first > 0
-            else:
-                is_two_cells = hint is Hint.APART or is_wider or is_aligned
-            if is_two_cells:
+            tail_offset = _misalignment(tail, after)
+            offset = max(tail_offset, _misalignment(head, before))
+            are_both_aligned = is_in_row and first > 0 and offset < _NEARLY_ALIGNED
+            is_aligned = is_in_row and tail_offset < _ALIGNED
+            seems_two_cells = hint is Hint.NONE and (is_wider or is_aligned)
+            if hint is Hint.APART or are_both_aligned or seems_two_cells:
                 parts.append(head)
                 start = index
                 break
     return [*parts, Phrase(tokens[start:])]
 
 
-def _is_aligned(phrase: Phrase, column: Column) -> bool:
-    offsets = phrase.box.left - column.left, phrase.box.right - column.right
-    return min(map(abs, offsets)) < _ALIGNED * phrase.size
+def _misalignment(phrase: Phrase, column: Column) -> float:
+    offsets = (
+        phrase.box.left - column.left,
+        phrase.box.right - column.right,
+        phrase.x - column.middle,
+    )
+    return min(map(abs, offsets)) / phrase.size

@@ -1,6 +1,5 @@
 """Tells which of some loose words may be a table, and whether they clearly are one."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,7 +18,6 @@ _FEWEST_ROWS = 3
 _FEWEST_FILLED_SHARE = 0.6  # of the cells
 _FEWEST_WORDS_OF_PROSE = 4  # in a line, on average
 _MOST_INK = 0.02  # of the table's area; a chart has its curves or bars between the labels
-_LIST_MARKER = re.compile(r"\(?(?:\d{1,3}|[a-zA-Z]|[ivx]+)[.)]|\[\d+\]|\W")
 
 
 def find_candidates(lines: Sequence[Line]) -> list[list[Line]]:
@@ -72,7 +70,7 @@ def _is_prose(layout: Layout) -> bool:
 
 def _is_list(layout: Layout, filled: list[Cell]) -> bool:
     markers = [cell.text for cell in filled if cell.column == 0]
-    return layout.width == 2 and all(map(_LIST_MARKER.fullmatch, markers))
+    return layout.width == 2 and all(map(text_kinds.is_list_marker, markers))
 
 
 def _has_drawing(layout: Layout, grid: Grid) -> bool:

@@ -1,11 +1,12 @@
 """Makes the header's cells. It has no rows to follow: each column stacks its own lines."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 from lorgnette.documents.reconcile.tables.hints import Hint
 from lorgnette.documents.reconcile.tables.layout import Block, Layout
 from lorgnette.documents.reconcile.tables.phrases import Line, Phrase
-from lorgnette.documents.reconcile.tables.spans import centred_range, widen_to_rules
+from lorgnette.documents.reconcile.tables.spans import centred_range, ruled_room, widen_to_rules
 
 _WIDEST_LEADING = 1.2  # of the font's size, between two lines of one cell
 
@@ -13,6 +14,8 @@ _WIDEST_LEADING = 1.2  # of the font's size, between two lines of one cell
 def build_header(layout: Layout, count: int) -> list[Block]:
     """Takes the table's first `count` lines. The blocks have their rows, counted from 0."""
     lines = layout.lines[:count]
+    for line in lines:
+        _widen_ruled_phrases(layout, line)
     groups = _repeated_groups(lines)
     blocks = _stack(layout, lines, groups)
     for block in blocks:
@@ -21,29 +24,46 @@ def build_header(layout: Layout, count: int) -> list[Block]:
     return blocks
 
 
+def _widen_ruled_phrases(layout: Layout, line: Line) -> None:
+    blocks = [Block([phrase], phrase.first, phrase.last) for phrase in line.phrases]
+    for index, phrase in enumerate(line.phrases):
+        block = blocks[index]
+        if not phrase.is_turned and widen_to_rules(
+            layout, block, ruled_room(layout, blocks, index)
+        ):
+            phrase.first, phrase.last = block.first, block.last
+
+
 def _repeated_groups(lines: Sequence[Line]) -> dict[Phrase, range]:
     """Two phrases over "Men Women Men Women" are each the header of two columns."""
-    groups = {}
-    for line, following in zip(lines, lines[1:], strict=False):
-        uppers = [phrase for phrase in line.phrases if phrase.first > 0]
-        lowers = [phrase for phrase in following.phrases if phrase.first > 0]
-        if len(uppers) < 2 or len(lowers) < 2 * len(uppers):
-            continue
-        if len({phrase.text for phrase in uppers}) < len(uppers):
-            continue  # They repeat too, so they are a line of their own columns' headers.
-        period = len(lowers) // len(uppers)
-        lowers = lowers[-period * len(uppers) :]
-        texts = [phrase.text for phrase in lowers]
-        if texts != texts[:period] * len(uppers) or len(set(texts)) == 1:
-            continue
-        starts = range(0, len(lowers), period)
-        ranges = [
-            range(lowers[start].first, lowers[start + period - 1].last + 1) for start in starts
-        ]
-        pairs = list(zip(uppers, ranges, strict=True))
-        if all(upper.first in columns and upper.last in columns for upper, columns in pairs):
-            groups.update(pairs)
+    groups: dict[Phrase, range] = {}
+    for upper_line, lower_line in combinations(lines, 2):
+        uppers = [phrase for phrase in upper_line.phrases if phrase.first > 0]
+        lowers = [phrase for phrase in lower_line.phrases if phrase.first > 0]
+        for upper, columns in _periods(uppers, lowers):
+            if len(columns) > len(groups.get(upper, ())):
+                groups[upper] = columns
     return groups
+
+
+def _periods(uppers: list[Phrase], lowers: list[Phrase]) -> list[tuple[Phrase, range]]:
+    """Finds the stretch of `lowers` that repeats once under each of `uppers`."""
+    count = len(uppers)
+    # Uppers that repeat too are only one more line of their own columns' headers.
+    if count < 2 or len({phrase.text for phrase in uppers}) < count:
+        return []
+    texts = [phrase.text for phrase in lowers]
+    for period in range(len(lowers) // count, 1, -1):
+        for start in range(len(lowers) - period * count + 1):
+            pattern = texts[start : start + period]
+            if len(set(pattern)) == 1 or texts[start : start + period * count] != pattern * count:
+                continue
+            firsts = range(start, start + period * count, period)
+            ranges = [range(lowers[at].first, lowers[at + period - 1].last + 1) for at in firsts]
+            pairs = list(zip(uppers, ranges, strict=True))
+            if all(upper.first in columns and upper.last in columns for upper, columns in pairs):
+                return pairs
+    return []
 
 
 def _stack(layout: Layout, lines: Sequence[Line], groups: dict[Phrase, range]) -> list[Block]:
@@ -117,10 +137,6 @@ def _widen(layout: Layout, block: Block, blocks: list[Block], groups: dict[Phras
     first = max((other.last + 1 for other in beside if other.last < block.first), default=0)
     last = min((other.first for other in beside if other.first > block.last), default=layout.width)
     free = range(first, last)
-    if phrase in groups:
-        block.first = max(groups[phrase][0], free[0])
-        block.last = min(groups[phrase][-1], free[-1])
-        return
     if widen_to_rules(layout, block, free):
         return
     below = [other for other in blocks if other.phrases[0].y > phrase.box.bottom]
@@ -135,6 +151,10 @@ def _widen(layout: Layout, block: Block, blocks: list[Block], groups: dict[Phras
             block.first, block.last = min(ruled), max(ruled)
             return
         free = range(max(free.start, min(ruled)), min(free.stop, max(ruled) + 1))
+    if phrase in groups:
+        block.first = min(block.first, max(groups[phrase][0], free[0]))
+        block.last = max(block.last, min(groups[phrase][-1], free[-1]))
+        return
     if block.first > 0:
         free = range(max(1, free.start), free.stop)
     block.first, block.last = centred_range(layout, block, free)

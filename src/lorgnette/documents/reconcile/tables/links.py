@@ -26,6 +26,7 @@ _COLON = -1.0
 _OTHER_TYPE = -1.5
 _OUTDENTED = -2.0
 _WRITTEN_NEXT = 4.0
+_TOGETHER_IN_FULL_LINE = -1.5
 _HINTS = {Hint.TOGETHER: 3.0, Hint.APART: -2.0, Hint.NONE: 0.0}
 
 _SPACE = 0.3  # of the font's size
@@ -75,6 +76,10 @@ def find_links(layout: Layout, start: int) -> list[Link]:
             continue
         link.hint = layout.hints.between(link.upper.text, link.lower.text)
         link.score = _score_text(layout, link, capitalised) + _HINTS[link.hint]
+        # A line that fills every column is seldom a second line, and the model may merge rows.
+        is_full = len(layout.lines[link.lower_index].phrases) >= max(3, layout.width)
+        if is_full and link.hint is Hint.TOGETHER:
+            link.score += _TOGETHER_IN_FULL_LINE
         if is_in_cell_order and _is_written_next(link) and _skips_a_cell(layout, link):
             link.score += _WRITTEN_NEXT
     return links

@@ -13,7 +13,7 @@ from lorgnette.documents.reconcile.tables.rules import Rule, Rules
 from lorgnette.documents.reconcile.tables.tokens import Token
 
 # These lengths are shares of the font's size.
-_WIDEST_SPACE = 0.5
+WIDEST_SPACE = 0.5
 _USUAL_SPACE = 0.36  # Most fonts have a space of a quarter to a third.
 _WIDEST_RUN_GAP = 0.8
 _BULLET_REACH = 3.0
@@ -174,11 +174,17 @@ def _is_one_phrase(group: list[Token], token: Token, monospace: float, hints: Hi
     gap = (token.box.left - previous.box.right) / max(previous.size, token.size)
     if len(group) == 1 and text_kinds.is_bullet(previous.text):
         return gap < _BULLET_REACH and any(map(str.isalpha, token.text))
-    if gap > max(_WIDEST_SPACE, monospace):
+    if gap > max(WIDEST_SPACE, monospace):
         is_sign = _SUFFIX.fullmatch(token.text) and previous.text[-1].isdigit()
         return gap < _SIGN_REACH and bool(is_sign or _PREFIX.fullmatch(previous.text))
-    if not text_kinds.is_number(previous.text) or not text_kinds.is_number(token.text):
+    numbers = text_kinds.is_number(previous.text) + text_kinds.is_number(token.text)
+    if numbers == 0:
         return True
+    if numbers == 1:
+        # A number at the right of its column may nearly touch the text of the next one.
+        text = " ".join(member.text for member in group)
+        is_cell = text_kinds.is_value(text) and hints.cell_with(text) is not None
+        return not is_cell or hints.between(text, token.text) is not Hint.APART
     # Columns of numbers may stand as close as words do, and one number may hold spaces.
     hint = hints.between(previous.text, token.text)
     is_usual_space = gap < max(_USUAL_SPACE, monospace)

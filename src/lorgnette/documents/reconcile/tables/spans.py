@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from lorgnette.documents.reconcile.tables.layout import Block, Layout
 from lorgnette.documents.reconcile.tables.links import Link
+from lorgnette.documents.reconcile.tables.phrases import Phrase
 
 _OFF_CENTRE = 1.0  # of the font's size
 _OFF_CENTRE_SHARE = 0.06  # of the span's width
@@ -60,22 +61,28 @@ def centred_range(layout: Layout, block: Block, free: range) -> tuple[int, int]:
     return block.first, block.last
 
 
+def ruled_room(layout: Layout, blocks: list[Block], index: int) -> range:
+    """The free columns beside one of a line's blocks, as far as other lines have rules there.
+
+    A missing rule says that two cells are one only where the table mostly has one.
+    """
+    start = blocks[index - 1].last + 1 if index else 0
+    stop = blocks[index + 1].first if index + 1 < len(blocks) else layout.width
+    first = blocks[index].first
+    while first > start and first - 1 in layout.ruled_separators:
+        first -= 1
+    last = blocks[index].last
+    while last + 1 < stop and last in layout.ruled_separators:
+        last += 1
+    return range(first, last + 1)
+
+
 def widen_row(layout: Layout, blocks: list[Block]) -> None:
     """Takes the blocks of one row of the body, from left to right."""
+    if len(blocks) == layout.width or (len(blocks) == 1 and blocks[0].last == 0):
+        return
     for index, block in enumerate(blocks):
-        first = blocks[index - 1].last + 1 if index else 0
-        stop = blocks[index + 1].first if index + 1 < len(blocks) else layout.width
-        if stop - first == len(block.columns):
-            continue
-        # Only a missing rule says that two cells are one, so there must be one in other rows.
-        ruled_first = block.first
-        while ruled_first > first and ruled_first - 1 in layout.ruled_separators:
-            ruled_first -= 1
-        ruled_last = block.last
-        while ruled_last + 1 < stop and ruled_last in layout.ruled_separators:
-            ruled_last += 1
-        is_stub_label = len(blocks) == 1 and block.last == 0
-        if not is_stub_label and widen_to_rules(layout, block, range(ruled_first, ruled_last + 1)):
+        if widen_to_rules(layout, block, ruled_room(layout, blocks, index)):
             continue
         if len(blocks) == 1 and 0 < block.first < block.last:
             block.first, block.last = centred_range(layout, block, range(layout.width))
@@ -93,7 +100,7 @@ def join_down(
         starts = [0] + [row + 1 for row, columns in enumerate(ruled) if column in columns]
         for start, stop in pairwise([*starts, len(rows)]):
             if stop - start > 1:
-                _join_band(layout, rows, range(start, stop), column, owner, scores, len(starts) > 1)
+                _join_band(layout, rows, range(start, stop), column, owner, scores)
     for block in blocks:
         if block.phrases and block.top == block.bottom:
             _span_like_model(layout, rows, block, owner, ruled)
@@ -109,8 +116,7 @@ def _join_band(
     band: range,
     column: int,
     owner: _Owners,
-    scores: dict,
-    has_rules: bool,
+    scores: dict[tuple[Phrase, Phrase], float],
 ) -> None:
     """Takes the rows that lie between two rules of one column."""
     found = [owner[row, column] for row in band if (row, column) in owner]
@@ -118,7 +124,7 @@ def _join_band(
         return
     links = [scores.get((a.phrases[-1], b.phrases[0]), _NOT_WRAPPED) for a, b in pairwise(found)]
     has_rules_elsewhere = all(layout.stroked_under[rows[row][-1]] for row in band[:-1])
-    if has_rules and has_rules_elsewhere:
+    if has_rules_elsewhere:
         # A text in each row may well be a cell in each row, in a column that has few rules.
         least_score = _NOT_WRAPPED if len(found) < len(band) else _MAY_BE_WRAPPED
         is_one_cell = all(score > least_score for score in links)

@@ -8,6 +8,7 @@ _NUMBER = re.compile(rf"[(\[]?[{_DASHES}+<>~$€£¥]{{0,2}}\.?\d(?:[\d.,']*\d)?
 _PLACEHOLDER = re.compile(rf"(?i)[{_DASHES}.…*†‡#x✓✔✗]{{1,3}}|\(?n[./]? ?[ad]\.?\)?|\(x\)")
 _YEAR = re.compile(rf"(?:19|20)\d\d(?:[{_DASHES}/]\d{{2,4}})?\D{{0,2}}")
 _BULLET = re.compile("[•◦▪■●○‣·►➢\ue000-\uf8ff]")
+_LIST_MARKER = re.compile(r"\(?(?:\d{1,3}|[a-zA-Z]|[ivx]+)[.)]|\[\d+\]|[^\w%]")
 _CAPTION = re.compile(
     r"(?i)(?:(?:appendix|supplementary) )?"
     r"(?:table|tab\.|exhibit|figure|schedule|tabelle|tableau|tabla|tabella|tabel|таблица|表)"
@@ -37,6 +38,10 @@ def is_year(text: str) -> bool:
 
 def is_bullet(text: str) -> bool:
     return _BULLET.fullmatch(text) is not None
+
+
+def is_list_marker(text: str) -> bool:
+    return _LIST_MARKER.fullmatch(text) is not None
 
 
 def is_currency(text: str) -> bool:
