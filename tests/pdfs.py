@@ -110,3 +110,41 @@ def scanned_book(pages):
         )
         objects.append((image_keys, jpeg.getvalue()))
     return from_objects(objects)
+
+
+def in_any_script(content, *texts, **options):
+    """A page whose font /U draws the letters from "A" on, and says that they are `texts`.
+
+    So a page can hold any script on a machine that has no font for it. A glyph is 0.6 em wide.
+    """
+    pairs = [
+        f"<{code:02x}> <{each.encode('utf-16-be').hex()}>" for code, each in enumerate(texts, 65)
+    ]
+    to_unicode = "1 begincodespacerange <00> <ff> endcodespacerange"
+    to_unicode += f" {len(pairs)} beginbfchar {' '.join(pairs)} endbfchar"
+    font = "<< /Type /Font /Subtype /Type1 /BaseFont /Courier /ToUnicode 5 0 R >>"
+    return one_page(content, ("", to_unicode.encode()), resources=fonts(U=font), **options)
+
+
+def fonts(**more):
+    """Resources for `one_page`, with these fonts beside /R."""
+    named = {"R": "<< /Type /Font /Subtype /Type1 /BaseFont /Times-Roman >>"} | more
+    return f"/Font << {' '.join(f'/{name} {font}' for name, font in named.items())} >>"
+
+
+def grey_jpeg(image):
+    """An image object, as `from_objects` takes it."""
+    jpeg = io.BytesIO()
+    image.convert("L").save(jpeg, "JPEG")
+    keys = f"/Subtype /Image /Width {image.width} /Height {image.height} /ColorSpace /DeviceGray"
+    return keys + " /BitsPerComponent 8 /Filter /DCTDecode", jpeg.getvalue()
+
+
+def korean_font(direction="H"):
+    """It is not embedded, and takes text in UTF-16. "V" writes downwards."""
+    name = "/Type /Font /BaseFont /HYSMyeongJo-Medium"
+    glyphs = "/CIDSystemInfo << /Registry (Adobe) /Ordering (Korea1) /Supplement 2 >>"
+    return (
+        f"<< {name} /Subtype /Type0 /Encoding /UniKS-UCS2-{direction}"
+        f" /DescendantFonts [<< {name} /Subtype /CIDFontType0 {glyphs} >>] >>"
+    )

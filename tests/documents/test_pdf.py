@@ -6,15 +6,16 @@ import threading
 import numpy as np
 import psutil
 import pytest
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from examples.make_page import page, pdf, text
 from lorgnette.core.errors import InputError
 from lorgnette.documents.sources.loader import rotated
 from lorgnette.documents.sources.pdf import PdfReader
-from pdfs import form, locked, scanned_book
+from pdfs import form, grey_jpeg, locked, one_page, scanned_book
 
 RED_SQUARE = "1 0 0 rg 0 0 10 10 re f"
+PROSE = text(5, 20, "Words of a text layer. " * 6, size=1)
 
 
 @pytest.fixture
@@ -37,24 +38,80 @@ def test_the_example_is_what_its_script_makes(pytestconfig):
 
 
 def test_pages_are_rgb_on_white_at_144_dpi(pdfs, write):
-    path = write(pdf(text(5, 20, "Hello"), RED_SQUARE, size=(100.5, 50)))
+    path = write(pdf(text(5, 20, "Hello"), RED_SQUARE, size=(200.5, 50)))
     image = pdfs.render(path, 1)
     assert (pdfs.count_pages(path), pdfs.text_layer(path, 0).text, image.size) == (
         2,
         "Hello",
-        (201, 100),
+        (401, 100),
     )
-    assert (image.getpixel((5, 95)), image.getpixel((200, 0))) == ((255, 0, 0), (255, 255, 255))
+    assert (image.getpixel((5, 95)), image.getpixel((400, 0))) == ((255, 0, 0), (255, 255, 255))
 
 
-def test_a_poster_is_rendered_at_the_models_size(pdfs, write):
-    assert pdfs.render(write(pdf("", size=(14000, 7000))), 0).size == (2048, 1024)
+@pytest.mark.parametrize(
+    ("points", "content", "long_side", "pixels"),
+    [
+        pytest.param((595, 842), RED_SQUARE, None, (1190, 1684), id="A4"),
+        pytest.param((595, 842), RED_SQUARE, 1540, (1089, 1540), id="as the model asks"),
+        pytest.param((842, 1191), RED_SQUARE, None, (1448, 2048), id="A3"),
+        pytest.param((61.2, 79.2), PROSE, None, (1224, 1584), id="letter, in units of 10"),
+        pytest.param((14000, 7000), "", None, (2048, 1024), id="a blank poster"),
+        pytest.param((4000, 2000), PROSE, None, (2048, 1024), id="a poster with a text layer"),
+        pytest.param((1600, 2000), RED_SQUARE, None, (3200, 4000), id="a drawing without one"),
+        pytest.param((1600, 2000), RED_SQUARE, 1540, (3200, 4000), id="whatever the model asks"),
+        pytest.param((1600, 2000), "3 Tr " + PROSE + RED_SQUARE, None, (3200, 4000), id="OCR"),
+        pytest.param((226, 3000), PROSE, None, (452, 6000), id="a receipt"),
+    ],
+)
+def test_the_size_at_which_a_page_is_drawn(pdfs, write, points, content, long_side, pixels):
+    assert pdfs.render(write(pdf(content, size=points)), 0, long_side).size == pixels
+
+
+@pytest.mark.parametrize("points", [(14000, 7000), (300, 900_000)])
+def test_no_page_is_drawn_beyond_the_limit_on_pixels(pdfs, write, points):
+    width, height = pdfs.render(write(pdf(RED_SQUARE, size=points)), 0).size
+    assert width * height <= 1 << 24
+    assert 5000 < max(width, height) <= 32_000
+
+
+def test_a_large_scan_is_drawn_with_its_own_pixels(pdfs, write):
+    scan = grey_jpeg(Image.new("L", (2000, 2500), "grey"))
+    resources = "/XObject << /I 5 0 R >>"
+    path = write(
+        one_page("2000 0 0 2500 0 0 cm /I Do", scan, size=(2000, 2500), resources=resources)
+    )
+    assert pdfs.render(path, 0).size == (2000, 2500)
 
 
 def test_form_values_are_drawn_and_listed(pdfs, write):
     path = write(form("", "/T (name) /V (Alice) /Rect [5 5 95 45]", size=(100, 50)))
     assert np.asarray(pdfs.render(path, 0)).min() < 50
-    assert pdfs.text_layer(path, 0).fields == [("name", "Alice", (0.05, 0.1, 0.95, 0.9))]
+    box = pytest.approx((0.05, 0.1, 0.95, 0.9))
+    assert pdfs.text_layer(path, 0).fields == [("name", "Alice", box, "name", "Alice")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "stored", "shown"),
+    [
+        ("/TU (First name) /V (Ann)", "Ann", ("First name", "Ann")),
+        (
+            "/FT /Ch /Ff 131072 /Opt [[(07) (Germany)] [(08) (France)]] /V (08)",
+            "08",
+            ("f1", "France"),
+        ),
+        ("/FT /Ch /Ff 393216 /Opt [(Germany)] /V (Peru)", "Peru", ("f1", "Peru")),  # typed in
+        (
+            "/FT /Ch /Ff 2097152 /Opt [(ham) (egg) (leek)] /V [(ham) (leek)]",
+            "ham",
+            ("f1", "ham, leek"),
+        ),
+    ],
+)
+def test_a_field_has_the_name_and_the_value_that_a_person_sees(pdfs, write, keys, stored, shown):
+    path = write(form("", f"/T (f1) /Rect [72 600 272 660] {keys}"))
+    (field,) = pdfs.text_layer(path, 0).fields
+    assert (field.name, field.value) == ("f1", stored)
+    assert (field.label, field.shown_value) == shown
 
 
 @pytest.mark.parametrize(
@@ -84,14 +141,15 @@ def test_the_layers_rotation_makes_the_rendered_text_upright(pdfs, write, rotate
     layer, image = pdfs.text_layer(path, 0), pdfs.render(path, 0)
     left, top, right, bottom = ImageOps.invert(rotated(image, layer.rotation)).getbbox()
     assert 235 < left < right < 330 and 95 < top < bottom < 130
-    ((word, x, y),) = layer.words
+    (word,) = layer.words
+    x, y = word.box.scaled(400 / layer.graphics.width, 400 / layer.graphics.height).centre
     left, top, right, bottom = ImageOps.invert(image).getbbox()
-    assert word == "Upright" and left <= 400 * x <= right and top <= 400 * y <= bottom
+    assert word.text == "Upright" and left <= x <= right and top <= y <= bottom
 
 
 @pytest.mark.parametrize(("fault", "message"), [("hang", "took more than"), ("crash", "crashed")])
 def test_a_hang_or_a_crash_costs_one_page(pdfs, write, fault, message):
-    path = write(pdf(RED_SQUARE, size=(50, 50)))
+    path = write(pdf(RED_SQUARE, size=(200, 50)))
     pdfs.count_pages(path)
     worker = pdfs.workers[0].worker.process
     worker.send_signal(signal.SIGSTOP)
@@ -103,7 +161,7 @@ def test_a_hang_or_a_crash_costs_one_page(pdfs, write, fault, message):
         pdfs.render(path, 0)
     pdfs.timeout = 120
     assert worker.poll() is not None
-    assert pdfs.render(path, 0).size == (100, 100)
+    assert pdfs.render(path, 0).size == (400, 100)
 
 
 def test_a_script_needs_no_main_guard(write, tmp_path):
@@ -128,6 +186,6 @@ def test_the_workers_memory_does_not_follow_the_files_size(pdfs, write):
     path = write(scanned_book(pages=250))
     sizes = []
     for index in range(250):
-        pdfs.render(path, index)
+        pdfs.render(path, index, long_side=80)
         sizes.append(psutil.Process(pdfs.workers[0].worker.pid).memory_info().rss)
     assert max(sizes) - sizes[0] < path.stat().st_size / 3

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from lorgnette.documents.elements import Box
 
+_THINNEST_OUTLINE = 0.005  # of the font's size; pdfium gives a glyph without one a fifth of this
+
 
 @dataclass(slots=True)
 class TextRun:
@@ -16,6 +18,7 @@ class TextRun:
     turn: int  # the degrees clockwise by which its glyphs are turned on the displayed page
     is_bold: bool
     is_painted: bool  # False for the mode that draws nothing, in which OCR programs write
+    is_substituted: bool  # whether its font is only named, so that this machine must supply one
     is_vertical: bool = False  # whether upright glyphs stand below each other, as in Japanese
 
     @property
@@ -35,18 +38,36 @@ class Glyph:
     ink: Box  # the outline's own bounds
     cell: Box  # the bounds of the room that it takes in its line
     follows_space: bool
+    # `measure` sets these: where it starts and ends along its line, and where that line lies.
+    start: float = 0
+    end: float = 0
+    baseline: float = 0
 
-    def extent(self) -> tuple[float, float, float]:
-        """Where it starts and ends along its line, and where that line's baseline lies."""
+    @property
+    def has_outline(self) -> bool:
+        left, top, right, bottom = self.ink
+        thinnest = _THINNEST_OUTLINE * self.run.size
+        return right - left > thinnest and bottom - top > thinnest
+
+    def gap_to(self, other: "Glyph") -> float:
+        """Along their line, in either direction, since some scripts run from right to left."""
+        return max(other.start - self.end, self.start - other.end)
+
+    def measure(self) -> None:
+        """This must wait until the direction of its run is known."""
         direction = self.run.direction
         if direction == 0:
-            return self.cell.left, self.cell.right, self.y
+            self.start = self.cell.left
+            self.end = self.cell.right
+            self.baseline = self.y
+            return
         cosine = math.cos(math.radians(direction))
         sine = math.sin(math.radians(direction))
-        baseline = self.y * cosine - self.x * sine
+        self.baseline = self.y * cosine - self.x * sine
         if direction % 90:
-            start = self.x * cosine + self.y * sine
-            return start, start + max(self.ink.width, self.ink.height), baseline
+            self.start = self.x * cosine + self.y * sine
+            self.end = self.start + max(self.ink.width, self.ink.height)
+            return
         one_end = self.cell.left * cosine + self.cell.top * sine
         other_end = self.cell.right * cosine + self.cell.bottom * sine
-        return min(one_end, other_end), max(one_end, other_end), baseline
+        self.start, self.end = sorted((one_end, other_end))

@@ -7,6 +7,7 @@ from typing import BinaryIO
 from PIL.Image import Image, Resampling
 
 from lorgnette.documents.sources import tiff
+from lorgnette.documents.sources.layer_cache import LayerCache
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.sources.text_layer import TextLayer
@@ -30,6 +31,7 @@ class PageLoader:
     def __init__(self, pdfs: PdfReader, decode: Decode = _decode_with_default_limits) -> None:
         self._pdfs = pdfs
         self._decode = decode
+        self._layers = LayerCache()
 
     def image(self, source: Source, number: int, long_side: int | None = None) -> Image:
         """`long_side` is the size at which to render a PDF's page. An image keeps its own."""
@@ -46,8 +48,13 @@ class PageLoader:
     def text_layer(self, source: Source, number: int) -> TextLayer:
         if source.file_type != "pdf":
             return TextLayer()
-        with source.unchanged():
-            return self._pdfs.text_layer(source.path, number - 1)
+        key = (source.digest, number)
+        layer = self._layers.get(key)
+        if layer is None:
+            with source.unchanged():
+                layer = self._pdfs.text_layer(source.path, number - 1)
+            self._layers.put(key, layer)
+        return layer
 
 
 def rotated(image: Image, degrees: int) -> Image:

@@ -1,6 +1,5 @@
 """Reads PDFs through child processes, since pdfium is not thread-safe and can crash or hang."""
 
-import math
 import queue
 from pathlib import Path
 from typing import Self
@@ -13,10 +12,6 @@ from lorgnette.documents.elements import Box
 from lorgnette.documents.sources.text_layer import FormField, TextLayer, Word
 from lorgnette.system.channel import PAYLOAD
 from lorgnette.system.worker import Json, RestartingWorker, WorkerError, WorkerTimeoutError
-
-DPI = 144
-# In pixels. The model scales a larger page down to this anyway, and a poster would take gigabytes.
-MAX_SIDE = 2048
 
 
 class PdfReader:
@@ -57,16 +52,16 @@ class PdfReader:
             graphics=Image.frombytes("L", tuple(reply["size"]), reply[PAYLOAD]),
             text=reply["text"],
             rotation=reply["rotation"],
-            fields=[FormField(name, value, Box(*box)) for name, value, box in reply["fields"]],
+            fields=[
+                FormField(name, value, Box(*box), *rest)
+                for name, value, box, *rest in reply["fields"]
+            ],
             problems=reply["problems"],
         )
 
     def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
-        """Renders at `DPI` within `MAX_SIDE`, or with exactly `long_side` pixels."""
-        request = {"want": "pixels", "index": index, "dpi": DPI, "max_side": MAX_SIDE}
-        if long_side is not None:
-            request |= {"dpi": math.inf, "max_side": long_side}
-        reply = self._call(path, request)
+        """`pdfium_scale.py` chooses the size. An ordinary page gets `long_side`, if given."""
+        reply = self._call(path, {"want": "pixels", "index": index, "long_side": long_side})
         size = (reply["width"], reply["height"])
         return Image.frombytes("RGB", size, reply[PAYLOAD], "raw", "RGB", reply["stride"])
 

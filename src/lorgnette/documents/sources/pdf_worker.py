@@ -1,14 +1,18 @@
 """The process that holds pdfium, and answers the calls of `pdf.py`."""
 
 import io
-from contextlib import ExitStack, closing
+import logging
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
+from lorgnette.documents.sources.pdfium_annotations import flatten_annotations
 from lorgnette.documents.sources.pdfium_fields import read_fields
-from lorgnette.documents.sources.pdfium_text import flatten_annotations, read_text
+from lorgnette.documents.sources.pdfium_omissions import omissions_of_file
+from lorgnette.documents.sources.pdfium_scale import choose_scale
+from lorgnette.documents.sources.pdfium_text import read_text
 from lorgnette.documents.sources.stamp import FileStamp
 from lorgnette.system.channel import PAYLOAD
 from lorgnette.system.child import Json, Parent, answer_calls
@@ -16,7 +20,6 @@ from lorgnette.system.child import Json, Parent, answer_calls
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_POINTS_PER_INCH = 72
 # pdfium keeps all that it has read of a file, every scan included, until the file is closed. So a
 # file is opened anew after this many bytes.
 _REOPEN_BYTES = 16 << 20
@@ -29,6 +32,8 @@ _CAUSES = {
 
 
 def main(parent: Parent) -> None:
+    # pypdfium2 would advise the user to build it with XFA. The page's own problem says more.
+    logging.getLogger("pypdfium2").setLevel(logging.ERROR)
     answer_calls(parent, lambda _: _Renderer().answer)
 
 
@@ -74,6 +79,11 @@ class _Renderer:
 
     def __init__(self) -> None:
         self._pdf: _OpenPdf | None = None
+        # pdfium tells of a portfolio only through this handler, while it opens the file.
+        self._unsupported_features: set[int] = set()
+        handler = pdfium.PdfUnspHandler()
+        handler.setup(add_default=False)
+        handler.handlers["features"] = self._unsupported_features.add
 
     def answer(self, request: Json) -> Json:
         try:
@@ -90,9 +100,10 @@ class _Renderer:
         if request["want"] == "count":
             return {"count": len(pdf.document)}
         if request["want"] == "text_layer":
-            return _text_layer(pdf, request["index"])
+            is_portfolio = raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in self._unsupported_features
+            return _text_layer(pdf, request["index"], is_portfolio)
         with closing(pdf.load_page(request["index"])) as page:
-            return _render(page, request["dpi"], request["max_side"])
+            return _render(page, choose_scale(page, request["long_side"]))
 
     def _open(self, path: str, password: str) -> _OpenPdf:
         file = _CountingFile(io.FileIO(path))
@@ -104,18 +115,16 @@ class _Renderer:
                 return self._pdf
             self._pdf.close()
             self._pdf = None
+        self._unsupported_features.clear()
         self._pdf = _OpenPdf(file, password)
         return self._pdf
 
 
-def _text_layer(pdf: _OpenPdf, index: int) -> Json:
-    with ExitStack() as stack:
-        page = stack.enter_context(closing(pdf.load_page(index)))
+def _text_layer(pdf: _OpenPdf, index: int, is_portfolio: bool) -> Json:
+    with closing(pdf.load_page(index)) as page:
         fields = read_fields(page, pdf.document.formenv)
-        if flatten_annotations(page):
-            pdf.is_altered = True
-            page.close()
-            page = stack.enter_context(closing(pdf.load_page(index)))
+        pdf.is_altered = True  # in case the next call fails half way
+        pdf.is_altered = flatten_annotations(pdf.document, page, index)
         layer = read_text(page)
     return {
         "words": layer.words,
@@ -123,15 +132,12 @@ def _text_layer(pdf: _OpenPdf, index: int) -> Json:
         "text": layer.text,
         "rotation": layer.rotation,
         "fields": fields,
-        "problems": layer.problems,
+        "problems": [*omissions_of_file(pdf.document, index, is_portfolio), *layer.problems],
         PAYLOAD: layer.graphics.tobytes(),
     }
 
 
-def _render(page: pdfium.PdfPage, dpi: float, max_side: int) -> Json:
-    # pdfium rounds sizes up, so this aims just short of the limit.
-    largest_scale = (max_side - 0.01) / max(page.get_size())
-    scale = min(dpi / _POINTS_PER_INCH, largest_scale)
+def _render(page: pdfium.PdfPage, scale: float) -> Json:
     bitmap = page.render(scale=scale, rev_byteorder=True, force_bitmap_format=raw.FPDFBitmap_BGR)
     return {
         "width": bitmap.width,

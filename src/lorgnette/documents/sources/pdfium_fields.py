@@ -10,13 +10,11 @@ from lorgnette.documents.elements import Box
 from lorgnette.documents.sources.pdfium_frame import Frame
 from lorgnette.documents.sources.text_layer import FormField
 
-_TYPED_FIELDS = (
-    raw.FPDF_FORMFIELD_TEXTFIELD,
-    raw.FPDF_FORMFIELD_COMBOBOX,
-    raw.FPDF_FORMFIELD_LISTBOX,
-)
+_CHOICE_FIELDS = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
+_TYPED_FIELDS = (raw.FPDF_FORMFIELD_TEXTFIELD, *_CHOICE_FIELDS)
 _PASSWORD_FIELD_FLAG = 1 << 13  # Such a field is drawn as asterisks.
 _HIDDEN_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
+_MOST_OPTIONS = 2000  # that are looked at
 
 
 def read_fields(page: pdfium.PdfPage, form: pdfium.PdfFormEnv | None) -> list[FormField]:
@@ -26,10 +24,13 @@ def read_fields(page: pdfium.PdfPage, form: pdfium.PdfFormEnv | None) -> list[Fo
     fields = []
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, index)
-        value = _shown_value(form, annotation)
+        value = _value(form, annotation)
         if value:
             name = _read_string(raw.FPDFAnnot_GetFormFieldName, form, annotation)
-            fields.append(FormField(name, value, _displayed_box(page, annotation)))
+            tooltip = _read_string(raw.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
+            shown_value = ", ".join(_chosen_options(form, annotation)) or value
+            box = _displayed_box(page, annotation)
+            fields.append(FormField(name, value, box, tooltip or name, shown_value))
         raw.FPDFPage_CloseAnnot(annotation)
     return fields
 
@@ -41,7 +42,7 @@ def _displayed_box(page: pdfium.PdfPage, annotation: raw.FPDF_ANNOTATION) -> Box
     return shares.box(rectangle.left, rectangle.top, rectangle.right, rectangle.bottom)
 
 
-def _shown_value(form: pdfium.PdfFormEnv, annotation: raw.FPDF_ANNOTATION) -> str:
+def _value(form: pdfium.PdfFormEnv, annotation: raw.FPDF_ANNOTATION) -> str:
     """The value of a field, or "" for anything but a field whose flags let it be shown."""
     if raw.FPDFAnnot_GetSubtype(annotation) != raw.FPDF_ANNOT_WIDGET:
         return ""
@@ -56,11 +57,21 @@ def _shown_value(form: pdfium.PdfFormEnv, annotation: raw.FPDF_ANNOTATION) -> st
     return ""
 
 
-def _read_string(
-    getter: Callable[..., int], form: pdfium.PdfFormEnv, annotation: raw.FPDF_ANNOTATION
-) -> str:
+def _chosen_options(form: pdfium.PdfFormEnv, annotation: raw.FPDF_ANNOTATION) -> list[str]:
+    """The labels of what is chosen in a list or a combo box, whose value may be a code."""
+    if raw.FPDFAnnot_GetFormFieldType(form, annotation) not in _CHOICE_FIELDS:
+        return []
+    count = min(raw.FPDFAnnot_GetOptionCount(form, annotation), _MOST_OPTIONS)
+    return [
+        _read_string(raw.FPDFAnnot_GetOptionLabel, form, annotation, index)
+        for index in range(count)
+        if raw.FPDFAnnot_IsOptionSelected(form, annotation, index)
+    ]
+
+
+def _read_string(getter: Callable[..., int], *arguments: object) -> str:
     """Each getter first tells the size that it needs, then writes UTF-16 and a two-byte zero."""
-    size = getter(form, annotation, None, 0)
+    size = getter(*arguments, None, 0)
     buffer = ctypes.create_string_buffer(max(2, size))
-    getter(form, annotation, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), len(buffer))
+    getter(*arguments, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), len(buffer))
     return buffer.raw[:-2].decode("utf-16-le", "replace").strip()

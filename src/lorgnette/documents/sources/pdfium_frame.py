@@ -30,12 +30,19 @@ class Frame:
         return a * x + b * y, c * x + d * y
 
     def point(self, x: float, y: float) -> tuple[float, float]:
-        return self.vector(x - self._x0, y - self._y0)
+        a, b, c, d = self._inverse
+        x -= self._x0
+        y -= self._y0
+        return a * x + b * y, c * x + d * y
 
     def box(self, left: float, top: float, right: float, bottom: float) -> Box:
         x0, y0 = self.point(left, top)
         x1, y1 = self.point(right, bottom)
-        return Box(min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1))
+        if x0 > x1:
+            x0, x1 = x1, x0
+        if y0 > y1:
+            y0, y1 = y1, y0
+        return Box(x0, y0, x1, y1)
 
 
 def _corner(page: pdfium.PdfPage, across: int, down: int) -> tuple[float, float]:

@@ -14,12 +14,14 @@ import pypdfium2.raw as raw
 
 from lorgnette.documents.sources.glyphs import Glyph, TextRun
 from lorgnette.documents.sources.pdfium_frame import Frame
+from lorgnette.documents.sources.pdfium_objects import address_of, is_painted
 from lorgnette.documents.sources.text_layer import UNKNOWN
 
 # A font that does not say which characters it draws gives control characters and private ones.
 _UNKNOWN_CHARACTER = re.compile("[\0-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\uffff\U000f0000-\U0010ffff]")
 _LINE_END_HYPHEN = "\x02"  # pdfium's mark for it
-_SPACES = re.compile("[\t\n\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")
+_LINE_BREAKS = "\r\n"
+_SPACES = re.compile("[\t \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")
 _BOLD_NAME = re.compile(rb"bold|black|heavy|demi|cmbx|-medi", re.IGNORECASE)
 _LONGEST_FONT_NAME = 256
 _SKEW_DEGREES = 4  # Text within this of a right angle counts as lying on it.
@@ -27,6 +29,7 @@ _SKEW_DEGREES = 4  # Text within this of a right angle counts as lying on it.
 _USUAL_HEIGHT = 0.6
 _LEAST_HEIGHT = 0.2
 _MOST_HEIGHT = 1.6
+_TOUCHING = 0.12  # of the font's size; a space is twice as wide
 
 
 def read_glyphs(text_page: pdfium.PdfTextPage, frame: Frame) -> list[Glyph]:
@@ -36,16 +39,21 @@ def read_glyphs(text_page: pdfium.PdfTextPage, frame: Frame) -> list[Glyph]:
     fonts: dict[int, int] = {}
     glyphs = []
     follows_space = True
+    follows_break = False
+    line_starts = []  # the places in `glyphs` at which pdfium sees a new line
     x, y, left, right, bottom, top = (ctypes.c_double() for _ in range(6))
     cell = raw.FS_RECTF()
     for index, text in _characters(text_page):
         if _SPACES.match(text):
             follows_space = True
             continue
+        if text in _LINE_BREAKS:
+            follows_break = True
+            continue
         text_object = raw.FPDFText_GetTextObject(handle, index)
         if not text_object:
             continue
-        address = ctypes.addressof(text_object.contents)
+        address = address_of(text_object)
         if address not in runs:
             runs[address] = _read_run(text_page, index, frame, fonts)
         if text == _LINE_END_HYPHEN and raw.FPDFText_IsHyphen(handle, index):
@@ -55,21 +63,32 @@ def read_glyphs(text_page: pdfium.PdfTextPage, frame: Frame) -> list[Glyph]:
         raw.FPDFText_GetCharOrigin(handle, index, x, y)
         raw.FPDFText_GetCharBox(handle, index, left, right, bottom, top)
         raw.FPDFText_GetLooseCharBox(handle, index, cell)
-        glyph = Glyph(
-            text,
-            runs[address],
-            *frame.point(x.value, y.value),
-            ink=frame.box(left.value, top.value, right.value, bottom.value),
-            cell=frame.box(cell.left, cell.top, cell.right, cell.bottom),
-            follows_space=follows_space,
-        )
-        middle_x, middle_y = glyph.ink.centre
-        if 0 <= middle_x <= frame.width and 0 <= middle_y <= frame.height:
-            glyphs.append(glyph)
+        ink = frame.box(left.value, top.value, right.value, bottom.value)
+        middle_x, middle_y = ink.centre
+        if not (0 <= middle_x <= frame.width and 0 <= middle_y <= frame.height):
+            follows_space = True
+            continue
+        if follows_break and not follows_space:
+            line_starts.append(len(glyphs))
+        origin_x, origin_y = frame.point(x.value, y.value)
+        room = frame.box(cell.left, cell.top, cell.right, cell.bottom)
+        glyphs.append(Glyph(text, runs[address], origin_x, origin_y, ink, room, follows_space))
         follows_space = False
+        follows_break = False
     _correct_sizes(glyphs)
     _mark_vertical_runs(glyphs)
+    for glyph in glyphs:
+        glyph.measure()
+    for index in line_starts:
+        glyphs[index].follows_space = not _is_same_word(glyphs[index - 1], glyphs[index])
     return glyphs
+
+
+def _is_same_word(previous: Glyph, glyph: Glyph) -> bool:
+    """pdfium may see a new line where small letters are only raised, as in "1st"."""
+    smaller, larger = sorted((previous.run.size, glyph.run.size))
+    is_beside = abs(glyph.start - previous.end) < _TOUCHING * larger
+    return smaller < larger and is_beside and abs(glyph.baseline - previous.baseline) < larger / 2
 
 
 def _characters(text_page: pdfium.PdfTextPage) -> Iterator[tuple[int, str]]:
@@ -104,14 +123,15 @@ def _read_run(
     font = raw.FPDFTextObj_GetFont(text_object)
     name = ctypes.create_string_buffer(_LONGEST_FONT_NAME)
     raw.FPDFFont_GetBaseFontName(font, name, len(name))
-    mode = raw.FPDFTextObj_GetTextRenderMode(text_object)
     return TextRun(
-        address=ctypes.addressof(text_object.contents),
-        font=fonts.setdefault(ctypes.addressof(font.contents), len(fonts)),
+        address=address_of(text_object),
+        font=fonts.setdefault(address_of(font), len(fonts)),
         size=size,
         turn=turn % 360,
         is_bold=_BOLD_NAME.search(name.value) is not None,
-        is_painted=mode != raw.FPDF_TEXTRENDERMODE_INVISIBLE,
+        is_painted=is_painted(text_object),
+        # pdfium does not count a Type 3 font as embedded. Such a font has no base name.
+        is_substituted=bool(name.value) and not raw.FPDFFont_GetIsEmbedded(font),
     )
 
 
@@ -120,7 +140,7 @@ def _correct_sizes(glyphs: list[Glyph]) -> None:
     heights_by_font = defaultdict(list)
     for glyph in glyphs:
         height = glyph.ink.width if glyph.run.turn % 180 else glyph.ink.height
-        if height and glyph.run.size and glyph.text.isalnum():
+        if glyph.text.isalnum() and glyph.run.size and glyph.has_outline:
             heights_by_font[glyph.run.font].append(height / glyph.run.size)
     usual_heights = {font: median(heights) for font, heights in heights_by_font.items()}
     for run in {glyph.run.address: glyph.run for glyph in glyphs}.values():

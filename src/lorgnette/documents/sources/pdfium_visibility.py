@@ -5,10 +5,9 @@ a layer that is switched off. None of them changes a pixel, so one test finds th
 This runs in `pdf_worker.py`.
 """
 
-import ctypes
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import combinations
+from collections.abc import Container, Iterable, Sequence
+from itertools import chain, combinations
 
 import numpy as np
 import pypdfium2 as pdfium
@@ -19,81 +18,96 @@ from PIL import Image, ImageChops
 from lorgnette.documents.elements import Box
 from lorgnette.documents.sources.glyphs import Glyph
 from lorgnette.documents.sources.pdfium_frame import Frame
+from lorgnette.documents.sources.pdfium_glyphs import read_glyphs
+from lorgnette.documents.sources.pdfium_objects import PageObjects
 
-_DEEPEST_FORM = 64  # pdfium itself draws no deeper nesting of form objects.
 _VISIBLE_CONTRAST = 10  # grey levels
 _SMALLEST_SIZE = 2  # In pixels, which is 1 point on most pages. Smaller text is only a speck.
 _SMALLEST_JUDGED_HEIGHT = 5  # in pixels; a lower glyph has no middle to look at
 _BAND = 0.3  # A glyph's top and bottom are this share of its height, and its middle is the rest.
+_SIDE = 0.2  # Its sides are this share of its width.
+# A soft hyphen that is not drawn, and the marks that only steer the order or the breaking of lines.
+_PART_NOTHING = "\xad\u200e\u200f\u2060"
 
 # Two glyphs overlap if they share this much of the smaller one's box.
 _OVERLAP = 0.3
-_GRID = 16  # pixels; only glyphs that touch the same square are compared
-_MOST_GLYPHS_IN_A_SQUARE = 24
+_GRID = 32  # pixels; only glyphs that touch the same square are compared
+_MOST_GLYPHS_IN_A_SQUARE = 64
+_MOST_SQUARES_ACROSS = 64  # A larger glyph is compared by its top left part.
 _MOST_DRAWINGS = 4
+_MOST_READINGS = 4  # of a page on which text is painted over
+_BLUR = 1.5  # pixels by which a glyph's ink may pass its box
 
 
 class Visibility:
     """It leaves the page's objects switched off, so the page must be closed afterwards."""
 
-    def __init__(self, page: pdfium.PdfPage, frame: Frame) -> None:
+    def __init__(self, page: pdfium.PdfPage, objects: PageObjects, frame: Frame) -> None:
         self._page = page
         self._frame = frame
-        self._text_objects = {
-            ctypes.addressof(text_object.raw.contents): text_object
-            for text_object in page.get_objects([raw.FPDF_PAGEOBJ_TEXT], _DEEPEST_FORM)
-        }
+        self._text_objects = objects.texts
         self._displayed = self._draw()
-        self._without_text = self._displayed
-
-    def shown(self, glyphs: Sequence[Glyph]) -> list[Glyph]:
-        """Returns the glyphs that are shown. One that follows a hidden one follows a space."""
-        painted = [
-            glyph for glyph in glyphs if glyph.run.is_painted and glyph.run.size >= _SMALLEST_SIZE
-        ]
-        if not painted:
-            return []
         self._without_text = self._draw_with(())
-        groups = _groups_without_overlap(painted)
-        has_ink = set()
-        for group in groups:
-            drawn = self._displayed
-            if len(groups) > 1:
-                drawn = self._draw_with({glyph.run.address for glyph in group})
-            contrast = np.asarray(ImageChops.difference(drawn, self._without_text).convert("L"))
-            ink = contrast >= _VISIBLE_CONTRAST
-            has_ink |= {id(glyph) for glyph in group if _is_legible(glyph, ink)}
 
-        shown = []
-        follows_space = False
-        for glyph in glyphs:
-            if id(glyph) in has_ink or (shown and _belongs_to(glyph, shown[-1])):
-                glyph.follows_space |= follows_space
-                follows_space = False
-                shown.append(glyph)
-            elif glyph.text != "\xad":  # A soft hyphen that is not drawn parts nothing.
-                follows_space = True
-        return shown
+    def shown(self, glyphs: list[Glyph]) -> list[Glyph]:
+        """Returns the glyphs that are shown. One that follows a hidden one follows a space."""
+        # pdfium leaves out a glyph that repeats one just before it at the same place, even if that
+        # one is painted over. "950.00" over "100.00" is then "95". So where text overlaps, the
+        # objects with hidden glyphs are set aside, and the rest of the page is read again.
+        set_aside: list[Glyph] = []
+        remaining = set(self._text_objects)
+        for reading in range(1, _MOST_READINGS + 1):
+            painted = [glyph for glyph in glyphs if _is_painted(glyph)]
+            groups = _groups_without_overlap(painted)
+            if reading == 1 and len(groups) == 1:
+                return _with_ink(glyphs, self._legible(painted, self._displayed))
+            legible: set[int] = set()
+            for group in groups:
+                addresses = {glyph.run.address for glyph in group}
+                drawn = self._draw_with(remaining if len(groups) == 1 else addresses)
+                legible |= self._legible(group, drawn)
+            shown = _with_ink(glyphs, legible)
+            hidden = {glyph.run.address for glyph in painted if id(glyph) not in legible}
+            if not hidden or len(groups) == 1 or reading == _MOST_READINGS:
+                break
+            partly_hidden = [glyph for glyph in glyphs if glyph.run.address in hidden]
+            set_aside += _with_ink(partly_hidden, legible)
+            remaining -= hidden
+            self._switch_on(remaining)
+            glyphs = read_glyphs(self._page.get_textpage(), self._frame)
+        return shown + set_aside
 
-    def graphics(self, words: Iterable[Box]) -> Image.Image:
+    def graphics(self, shown: Iterable[Box]) -> Image.Image:
         """The page in grey, as it is displayed but for the text in these boxes."""
+        edges = np.fromiter(chain.from_iterable(shown), float).reshape(-1, 4)
+        edges += (-_BLUR, -_BLUR, _BLUR, _BLUR)
+        is_text = np.zeros((self._frame.height, self._frame.width), bool)
+        for left, top, right, bottom in edges.round().clip(0).astype(int).tolist():
+            is_text[top:bottom, left:right] = True
         graphics = np.array(self._displayed.convert("L"))
-        without_text = np.asarray(self._without_text.convert("L"))
-        for box in words:
-            area = _area(box.grown(1.5))  # The edges of glyphs are blurred.
-            graphics[area] = without_text[area]
+        np.copyto(graphics, np.asarray(self._without_text.convert("L")), where=is_text)
         return Image.fromarray(graphics)
 
-    def _draw_with(self, addresses: Iterable[int]) -> Image.Image:
-        """Draws the page with these text objects alone, and all else that it has."""
-        wanted = set(addresses)
+    def _legible(self, glyphs: Iterable[Glyph], drawn: Image.Image) -> set[int]:
+        """The ids of those glyphs that this drawing shows."""
+        contrast = np.asarray(ImageChops.difference(drawn, self._without_text).convert("L"))
+        ink = contrast >= _VISIBLE_CONTRAST
+        return {id(glyph) for glyph in glyphs if _is_legible(glyph, ink)}
+
+    def _switch_on(self, addresses: Container[int]) -> None:
+        """Switches all other text objects off."""
         for address, text_object in self._text_objects.items():
-            raw.FPDFPageObj_SetIsActive(text_object, address in wanted)
+            raw.FPDFPageObj_SetIsActive(text_object, address in addresses)
+
+    def _draw_with(self, addresses: Container[int]) -> Image.Image:
+        """Draws the page with these text objects alone, and all else that it has."""
+        self._switch_on(addresses)
         return self._draw()
 
     def _draw(self) -> Image.Image:
         size = (self._frame.width, self._frame.height)
-        bitmap = pdfium.PdfBitmap.new_native(*size, raw.FPDFBitmap_BGR, rev_byteorder=True)
+        # Pillow uses pixels of four bytes where they lie, and would have to copy those of three.
+        bitmap = pdfium.PdfBitmap.new_native(*size, raw.FPDFBitmap_BGRx, rev_byteorder=True)
         bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
         flags = raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
         raw.FPDF_RenderPageBitmap(bitmap, self._page, 0, 0, *size, 0, flags)
@@ -101,32 +115,48 @@ class Visibility:
         return image
 
 
-def _area(box: Box) -> tuple[slice, slice]:
-    """The rows and columns of a box, which are at least one of each."""
-    top = max(0, round(box.top))
-    left = max(0, round(box.left))
-    return slice(top, max(top + 1, round(box.bottom))), slice(left, max(left + 1, round(box.right)))
+def _is_painted(glyph: Glyph) -> bool:
+    return glyph.run.is_painted and glyph.run.size >= _SMALLEST_SIZE and glyph.has_outline
+
+
+def _with_ink(glyphs: Iterable[Glyph], legible: set[int]) -> list[Glyph]:
+    shown: list[Glyph] = []
+    follows_space = True
+    for glyph in glyphs:
+        if id(glyph) in legible or (not follows_space and _belongs_to(glyph, shown[-1])):
+            glyph.follows_space |= follows_space
+            follows_space = False
+            shown.append(glyph)
+        elif glyph.follows_space or glyph.text not in _PART_NOTHING:
+            follows_space = True
+    return shown
+
+
+def _has_ink(ink: NDArray[np.bool_], left: float, top: float, right: float, bottom: float) -> bool:
+    """Looks at one pixel at least."""
+    row = max(0, round(top))
+    column = max(0, round(left))
+    area = ink[row : max(row + 1, round(bottom)), column : max(column + 1, round(right))]
+    return bool(np.count_nonzero(area))
 
 
 def _is_legible(glyph: Glyph, ink: NDArray[np.bool_]) -> bool:
-    box = glyph.ink
-    if not box.width or not box.height:
-        return False
-    if box.height < _SMALLEST_JUDGED_HEIGHT or not glyph.text.isalnum():
-        return bool(ink[_area(box.grown(0.5))].any())
+    left, top, right, bottom = glyph.ink
+    if bottom - top < _SMALLEST_JUDGED_HEIGHT or not glyph.text.isalnum():
+        return _has_ink(ink, *glyph.ink.grown(0.5))
     # A box that hides a word may let its tips show, and the edge of the letter beside it.
-    side = box.width / 5
-    inner = box._replace(left=box.left + side, right=box.right - side)
-    if not ink[_area(inner)].any():
+    side = (right - left) * _SIDE
+    band = (bottom - top) * _BAND
+    if _has_ink(ink, left + side, top + band, right - side, bottom - band):
+        return True
+    if not _has_ink(ink, left + side, top, right - side, bottom):
         return False
-    band = box.height * _BAND
-    middle = box._replace(top=box.top + band, bottom=box.bottom - band)
-    if ink[_area(middle)].any():
+    if _has_ink(ink, left, top + band, right, bottom - band):
         return True
     # Some characters have no middle, such as the Chinese two. They have a top and a bottom.
-    top = inner._replace(bottom=middle.top)
-    bottom = inner._replace(top=middle.bottom)
-    return not glyph.text.isascii() and bool(ink[_area(top)].any() and ink[_area(bottom)].any())
+    has_top = _has_ink(ink, left + side, top, right - side, top + band)
+    has_bottom = _has_ink(ink, left + side, bottom - band, right - side, bottom)
+    return not glyph.text.isascii() and has_top and has_bottom
 
 
 def _belongs_to(glyph: Glyph, shown: Glyph) -> bool:
@@ -156,10 +186,12 @@ def _overlapping_runs(glyphs: Sequence[Glyph]) -> dict[int, set[int]]:
     """For the address of each text object, those of the others that it overlaps."""
     squares: dict[tuple[int, int], list[Glyph]] = defaultdict(list)
     for glyph in glyphs:
-        left, top, right, bottom = (int(edge // _GRID) for edge in glyph.ink)
-        # A glyph's middle is on the page, which is at most a few hundred squares across.
-        for column in range(max(0, left), min(right, left + 255) + 1):
-            for row in range(max(0, top), min(bottom, top + 255) + 1):
+        left, top, right, bottom = glyph.ink
+        first_column = max(0, int(left) // _GRID)
+        first_row = max(0, int(top) // _GRID)
+        rows = range(first_row, int(bottom) // _GRID + 1)[:_MOST_SQUARES_ACROSS]
+        for column in range(first_column, int(right) // _GRID + 1)[:_MOST_SQUARES_ACROSS]:
+            for row in rows:
                 squares[column, row].append(glyph)
     rivals = defaultdict(set)
     for square in squares.values():

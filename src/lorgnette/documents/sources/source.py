@@ -32,6 +32,7 @@ class Source:
     error: InputError | None = None  # why the file, or some pages asked for, cannot be converted
     digest: str = ""  # of its content when it was opened
     stamp: FileStamp | None = None  # likewise
+    page_count: int = 0  # of the whole file
 
     def has_changed(self) -> bool:
         """Whether the path no longer gives the content that `digest` names."""
@@ -91,7 +92,7 @@ def open_source(path: Path, selection: Selection, pdfs: PdfReader) -> Source:
     if missing_pages:
         cause = f"ends at page {page_count}, so it has no page {missing_pages}."
         problem = OptionError(cause + " Change {option}", "pages")
-    return Source(path, file_type, pages, problem, digest, stamp)
+    return Source(path, file_type, pages, problem, digest, stamp, page_count)
 
 
 def _check_is_file(path: Path) -> None:

@@ -35,9 +35,11 @@ class Word(NamedTuple):
 class FormField(NamedTuple):
     """A filled field. The value of a ticked box starts with "[x]"."""
 
-    name: str
+    name: str  # Records store this and `value`, so both stay as the PDF has them.
     value: str
     box: Box  # in shares of the page as it is displayed
+    label: str = ""  # what a person would call it: its tooltip, or else its name
+    shown_value: str = ""  # what the page shows, such as "Germany" where the value is "07"
 
 
 def _no_graphics() -> Image.Image:

@@ -37,6 +37,11 @@ _LAYOUTS = {
 }
 
 
+_SUBFILE_TYPE_TAG = 254
+_SHORT = 3  # the type of an entry of two bytes; the tag's proper type has four
+_REDUCED_OR_MASK = 0b101  # Such an image is a thumbnail or the transparency of another.
+
+
 class _Directory(NamedTuple):
     offset: int
     next_pointer_offset: int
@@ -76,6 +81,13 @@ def _index(path: Path, stamp: FileStamp) -> tuple[_Layout, list[_Directory]]:
             file.seek(offset)
             return int.from_bytes(file.read(size), layout.byte_order)
 
+        def is_page(offset: int) -> bool:
+            entry = offset + layout.count_bytes  # Tags are sorted, and this one is the lowest.
+            if read_number(entry, 2) != _SUBFILE_TYPE_TAG:
+                return True
+            size = 2 if read_number(entry + 2, 2) == _SHORT else 4
+            return not read_number(entry + 4 + layout.pointer_bytes, size) & _REDUCED_OR_MASK
+
         directories: dict[int, _Directory] = {}
         offset = read_number(layout.pointer_bytes, layout.pointer_bytes)
         while offset != 0 and offset not in directories:  # A damaged chain may loop.
@@ -85,9 +97,10 @@ def _index(path: Path, stamp: FileStamp) -> tuple[_Layout, list[_Directory]]:
             if pointer_offset == stamp.size:
                 break  # Some programs leave out the last, empty pointer.
             offset = read_number(pointer_offset, layout.pointer_bytes)
+        pages = [directory for directory in directories.values() if is_page(directory.offset)]
     if not directories:
         raise damaged
-    return layout, list(directories.values())
+    return layout, pages or list(directories.values())
 
 
 class _PatchedFile(io.FileIO):

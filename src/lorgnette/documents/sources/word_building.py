@@ -4,10 +4,11 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 
 from lorgnette.documents.elements import Box, bounds
+from lorgnette.documents.sources import right_to_left
 from lorgnette.documents.sources.glyphs import Glyph
 from lorgnette.documents.sources.text_layer import Word
 
@@ -52,25 +53,32 @@ def build_words(glyphs: Sequence[Glyph]) -> list[Word]:
     """It changes the glyphs' text."""
     glyphs = _with_accents_on_letters(_without_copies(glyphs))
     _mark_scripts(glyphs)
-    return [_to_word(word, order) for order, word in enumerate(_split(glyphs))]
+    if right_to_left.has_right_to_left(glyphs):
+        lines = _split(glyphs, _starts_line)
+        words = [word for line in lines for word in _words_of_mixed_line(line)]
+    else:
+        words = list(_split(glyphs, _starts_word))
+    return [_to_word(word, order) for order, word in enumerate(words)]
 
 
 def _without_copies(glyphs: Sequence[Glyph]) -> list[Glyph]:
     kept = []
-    seen: dict[tuple[str, int, int], list[Glyph]] = defaultdict(list)
+    # For each character, the glyphs that are near each square. A square is one em wide.
+    seen: dict[tuple[str, int, int, int], list[Glyph]] = defaultdict(list)
     for glyph in glyphs:
         reach = _COPY_OFFSET * glyph.run.size
-        square = max(1, round(4 * glyph.run.size))
+        side = max(1, round(glyph.run.size))
+        near = seen.get((glyph.text, side, int(glyph.x // side), int(glyph.y // side)))
         # The letters of a ligature share one place too, but also one text object.
-        is_copy = any(
+        if near and any(
             other.run is not glyph.run and math.hypot(other.x - glyph.x, other.y - glyph.y) < reach
-            for column in {int((glyph.x - reach) // square), int((glyph.x + reach) // square)}
-            for row in {int((glyph.y - reach) // square), int((glyph.y + reach) // square)}
-            for other in seen.get((glyph.text, column, row), ())
-        )
-        if not is_copy:
-            seen[glyph.text, int(glyph.x // square), int(glyph.y // square)].append(glyph)
-            kept.append(glyph)
+            for other in near
+        ):
+            continue
+        kept.append(glyph)
+        for column in {int((glyph.x - reach) // side), int((glyph.x + reach) // side)}:
+            for row in {int((glyph.y - reach) // side), int((glyph.y + reach) // side)}:
+                seen[glyph.text, side, column, row].append(glyph)
     return kept
 
 
@@ -105,7 +113,7 @@ def _mark_scripts(glyphs: list[Glyph]) -> None:
     """Writes raised and lowered numbers as such, or 10 squared would read as 102."""
 
     def level(glyph: Glyph) -> tuple[int, int]:
-        return round(2 * glyph.run.size), round(glyph.extent()[2])
+        return round(2 * glyph.run.size), round(glyph.baseline)
 
     stretches = [list(stretch) for _, stretch in groupby(glyphs, level)]
     for index, stretch in enumerate(stretches):
@@ -125,9 +133,9 @@ def _mark_scripts(glyphs: list[Glyph]) -> None:
 
 def _script_forms(glyph: Glyph, beside: Glyph) -> dict[int, int] | None:
     size = beside.run.size
-    if glyph.run.size > _SCRIPT_SIZE * size or _gap(beside, glyph) > _SCRIPT_GAP * size:
+    if glyph.run.size > _SCRIPT_SIZE * size or beside.gap_to(glyph) > _SCRIPT_GAP * size:
         return None
-    rise = (beside.extent()[2] - glyph.extent()[2]) / size
+    rise = (beside.baseline - glyph.baseline) / size
     if _SUPERSCRIPT_RISE < rise < _LINE_STEP:
         return _SUPERSCRIPTS
     if _SUBSCRIPT_DROP < -rise < _LINE_STEP / 2:
@@ -135,31 +143,46 @@ def _script_forms(glyph: Glyph, beside: Glyph) -> dict[int, int] | None:
     return None
 
 
-def _gap(one: Glyph, other: Glyph) -> float:
-    """Along their line, in either direction, since some scripts run from right to left."""
-    start, end, _ = one.extent()
-    other_start, other_end, _ = other.extent()
-    return max(other_start - end, start - other_end)
-
-
-def _split(glyphs: list[Glyph]) -> Iterator[list[Glyph]]:
-    word = glyphs[:1]
+def _split(glyphs: list[Glyph], starts: Callable[[Glyph, Glyph], bool]) -> Iterator[list[Glyph]]:
+    part = glyphs[:1]
     for previous, glyph in pairwise(glyphs):
-        if _starts_word(previous, glyph):
-            yield word
-            word = []
-        word.append(glyph)
-    if word:
-        yield word
+        if starts(previous, glyph):
+            yield part
+            part = []
+        part.append(glyph)
+    if part:
+        yield part
+
+
+def _starts_line(previous: Glyph, glyph: Glyph) -> bool:
+    if glyph.run is not previous.run and glyph.run.direction != previous.run.direction:
+        return True
+    size = max(previous.run.size, glyph.run.size)
+    return abs(glyph.baseline - previous.baseline) > _LINE_STEP * size
 
 
 def _starts_word(previous: Glyph, glyph: Glyph) -> bool:
-    if glyph.follows_space or glyph.run.direction != previous.run.direction:
-        return True
-    size = max(previous.run.size, glyph.run.size)
-    if abs(glyph.extent()[2] - previous.extent()[2]) > _LINE_STEP * size:
-        return True
-    return _gap(previous, glyph) > _WORD_GAP * size
+    return glyph.follows_space or _starts_line(previous, glyph) or _is_apart(previous, glyph)
+
+
+def _is_apart(previous: Glyph, glyph: Glyph) -> bool:
+    return previous.gap_to(glyph) > _WORD_GAP * max(previous.run.size, glyph.run.size)
+
+
+def _words_of_mixed_line(line: list[Glyph]) -> Iterator[list[Glyph]]:
+    """Takes a line of a page on which some text runs from right to left."""
+    runs_leftwards = right_to_left.is_right_to_left(line)
+    for unspaced in _split(line, lambda _, glyph: glyph.follows_space):
+        if not runs_leftwards and not right_to_left.has_right_to_left(unspaced):
+            yield from _split(unspaced, _starts_word)
+            continue
+        clusters = right_to_left.clusters_from_the_left(unspaced)
+        words = [clusters[:1]]
+        for previous, cluster in pairwise(clusters):
+            if _is_apart(previous[0], cluster[0]):
+                words.append([])
+            words[-1].append(cluster)
+        yield from map(right_to_left.in_order_of_typing, reversed(words))
 
 
 def _to_word(glyphs: list[Glyph], order: int) -> Word:

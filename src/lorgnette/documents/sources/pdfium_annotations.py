@@ -1,0 +1,65 @@
+"""Makes the text of notes and form fields a page's own text. This runs in `pdf_worker.py`."""
+
+from contextlib import closing
+
+import pypdfium2 as pdfium
+import pypdfium2.raw as raw
+
+from lorgnette.documents.sources.pdfium_objects import Handle
+
+_WITH_TEXT = (
+    raw.FPDF_ANNOT_FREETEXT,
+    raw.FPDF_ANNOT_WIDGET,
+    raw.FPDF_ANNOT_STAMP,
+    raw.FPDF_ANNOT_WATERMARK,
+)
+_HIDDEN_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
+
+
+def flatten_annotations(document: pdfium.PdfDocument, page: pdfium.PdfPage, index: int) -> bool:
+    """Adds the annotations to the objects of `page`, if any of them may draw text.
+
+    Returns whether it did. That changes pdfium's copy of the document, which must be opened anew.
+    """
+    has_text = False
+    unseen = []
+    for number in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, number)
+        if _may_be_unseen(annotation):
+            unseen.append(number)
+        elif raw.FPDFAnnot_GetSubtype(annotation) in _WITH_TEXT:
+            has_text = True
+        raw.FPDFPage_CloseAnnot(annotation)
+    if not has_text:
+        return False
+    # Drawing makes pdfium give an appearance to each annotation that has none.
+    page.render(scale=1 / max(page.get_size()))
+    for number in unseen:  # Flattening respects this flag alone.
+        annotation = raw.FPDFPage_GetAnnot(page, number)
+        raw.FPDFAnnot_SetFlags(annotation, raw.FPDF_ANNOT_FLAG_HIDDEN)
+        raw.FPDFPage_CloseAnnot(annotation)
+
+    # Flattening forgets the size and the fonts that a page inherits from the page tree. So the size
+    # is stated first, and only the form object that holds the annotations is taken from the result.
+    shown_area = page.get_bbox()
+    page.set_mediabox(*shown_area)
+    page.set_cropbox(*shown_area)
+    if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) != raw.FLATTEN_SUCCESS:
+        return True
+    with closing(document[index]) as flattened:
+        last = raw.FPDFPage_GetObject(flattened, raw.FPDFPage_CountObjects(flattened) - 1)
+        is_form = raw.FPDFPageObj_GetType(last) == raw.FPDF_PAGEOBJ_FORM
+        if is_form and raw.FPDFPage_RemoveObject(flattened, last):
+            raw.FPDFPage_InsertObject(page, last)
+    return True
+
+
+def _may_be_unseen(annotation: Handle) -> bool:
+    """pdfium does not tell whether an annotation's layer is switched on.
+
+    So we assume what shows the least text: that a note is off, and that a box over a word is on.
+    """
+    if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN_FLAGS:
+        return True
+    has_text = raw.FPDFAnnot_GetSubtype(annotation) in _WITH_TEXT
+    return has_text and bool(raw.FPDFAnnot_HasKey(annotation, b"OC"))
