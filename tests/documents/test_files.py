@@ -1,22 +1,26 @@
 import io
 import os
+import sqlite3
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
-from examples.make_page import pdf
+from examples.make_page import paragraph, pdf
 from lorgnette.core.errors import InputError
 from lorgnette.documents.output import names
 from lorgnette.documents.record import open_record
-from lorgnette.documents.sources import tiff
+from lorgnette.documents.sources import layer_cache, tiff
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.search import find_inputs
 from lorgnette.documents.sources.selection import Selection
 from lorgnette.documents.sources.source import Source, open_source
+from lorgnette.documents.transcript import Transcript
+from lorgnette.inputs.media.images import open_image
 from tiny import picture
 
 
@@ -128,6 +132,73 @@ def test_each_page_of_a_tiff_is_its_own(tmp_path, pdfs, mode, options):
     source = open_source(tmp_path / "a.tif", Selection(), pdfs)
     loaded = [PageLoader(pdfs).image(source, number) for number in source.pages]
     assert loaded == [frame.convert("RGB") for frame in frames]
+
+
+def tiff_with_thumbnails(path, subfile_types):
+    """A page is 30 pixels wide, and a copy 3."""
+    with TiffImagePlugin.AppendingTiffWriter(path, new=True) as writer:
+        for seed, subfile_type in enumerate(subfile_types):
+            frame = picture(3 if subfile_type & 1 else 30, 20, seed)
+            frame.save(writer, "TIFF", tiffinfo={254: subfile_type})
+            writer.newFrame()
+
+
+@pytest.mark.parametrize(
+    ("subfile_types", "seeds"), [([0, 1], [0]), ([1, 0], [1]), ([2, 3, 2, 3], [0, 2])]
+)
+def test_a_tiffs_thumbnail_is_no_page(tmp_path, pdfs, subfile_types, seeds):
+    tiff_with_thumbnails(tmp_path / "a.tif", subfile_types)
+    source = open_source(tmp_path / "a.tif", Selection(), pdfs)
+    loaded = [PageLoader(pdfs).image(source, number) for number in source.pages]
+    assert loaded == [picture(30, 20, seed) for seed in seeds]
+
+
+@pytest.mark.parametrize("subfile_types", [[0, 1], [1, 0]])
+def test_a_tiff_of_one_page_and_its_thumbnail_fits_an_image_slot(tmp_path, subfile_types):
+    tiff_with_thumbnails(tmp_path / "a.tif", subfile_types)
+    page = picture(30, 20, subfile_types.index(0))
+    assert open_image(tmp_path / "a.tif") == page
+    with Image.open(tmp_path / "a.tif") as callers_own:
+        assert open_image(callers_own) == page
+        assert callers_own.tell() == 0
+
+
+def test_a_tiff_that_is_only_a_thumbnail_is_a_page(tmp_path, pdfs):
+    tiff_with_thumbnails(tmp_path / "a.tif", [1])
+    assert open_source(tmp_path / "a.tif", Selection(), pdfs).pages == (1,)
+
+
+def test_a_text_layer_is_read_once_while_it_is_recent(tmp_path, pdfs, monkeypatch):
+    (tmp_path / "a.pdf").write_bytes(pdf(*(paragraph(700, word) for word in "abc")))
+    source = open_source(tmp_path / "a.pdf", Selection(), pdfs)
+    asked = []
+    read = pdfs.text_layer
+    monkeypatch.setattr(pdfs, "text_layer", lambda *call: asked.append(call[1]) or read(*call))
+    monkeypatch.setattr(layer_cache, "_MOST_LAYERS", 2)
+    loader = PageLoader(pdfs)
+    layers = [loader.text_layer(source, number) for number in (1, 2, 1, 3, 1)]
+    assert [layer.text for layer in layers] == list("abaca")
+    assert layers[0] == layers[2]
+    assert asked == [0, 1, 2, 0]
+
+
+def test_a_record_that_another_program_holds_is_not_blamed_on_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("lorgnette.documents.record._LOCK_SECONDS", 0)
+    with (
+        open_record(tmp_path) as record,
+        closing(sqlite3.connect(tmp_path / ".lorgnette/record.sqlite")) as reader,
+    ):
+        reader.executescript("BEGIN; SELECT * FROM pages;")
+        with pytest.raises(InputError, match=r"locked.*Close the program"):
+            record.put_page("key", 1, Transcript("doctags"))
+
+
+def test_a_record_without_its_tables_is_called_damaged(tmp_path):
+    (tmp_path / ".lorgnette").mkdir()
+    with closing(sqlite3.connect(tmp_path / ".lorgnette/record.sqlite")) as database:
+        database.execute("PRAGMA user_version = 1")
+    with pytest.raises(InputError, match=r"damaged.*Remove"), open_record(tmp_path):
+        pass
 
 
 def test_a_tiff_that_is_cut_short_is_refused(tmp_path, pdfs):

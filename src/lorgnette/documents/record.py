@@ -31,6 +31,21 @@ COMMIT;
 # The first release quoted the text layer in this problem, and those words may be hidden ones.
 _QUOTE_OF_TEXT_LAYER = re.compile(r"(?<=of the PDF's own text), such as .*", re.DOTALL)
 
+_LOCK_SECONDS = 30  # for which a write waits while another program reads the record
+# By sqlite's primary result code, which is the lowest byte of the extended one.
+_REMEDIES = {
+    sqlite3.SQLITE_FULL: "Make room on the disk, and run it again.",
+    sqlite3.SQLITE_BUSY: (
+        "Close the program that has it open, and run it again. "
+        "If none has, choose an output folder on a local disk."
+    ),
+    sqlite3.SQLITE_READONLY: f"Check the permissions of {STATE_FOLDER} in the output folder.",
+    sqlite3.SQLITE_CANTOPEN: f"Check the permissions of {STATE_FOLDER} in the output folder.",
+    sqlite3.SQLITE_IOERR: (
+        "Make room on the disk or within your quota, or choose an output folder on a local disk."
+    ),
+}
+
 
 class Origin(NamedTuple):
     """The input that an output file was written for."""
@@ -101,7 +116,9 @@ def open_record(output_folder: Path | None) -> Iterator[Record]:
             path = str(output_folder / STATE_FOLDER / "record.sqlite")
         with _explaining_errors():
             # A caller may take the pages of one conversion from different threads in turn.
-            database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            database = sqlite3.connect(
+                path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            )
             stack.enter_context(closing(database))
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
@@ -143,11 +160,10 @@ def _locked(folder: Path) -> Iterator[None]:
 def _explaining_errors() -> Iterator[None]:
     try:
         yield
-    except sqlite3.OperationalError as error:
-        raise InputError(
-            f"Cannot write the job's record ({error}). Make room on the disk, and run it again."
-        ) from None
     except sqlite3.DatabaseError as error:
+        remedy = _REMEDIES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
+        if remedy is not None:
+            raise InputError(f"Cannot write the job's record ({error}). {remedy}") from None
         raise InputError(
             f"The job's record is damaged ({error}). Remove {STATE_FOLDER} from the output folder."
         ) from None

@@ -1,7 +1,7 @@
 """The one way from a file, an array or a PIL image to the RGB picture that a viewer would show."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
@@ -28,6 +28,9 @@ _MOST_COPIES = 6
 _FORMATS_WITH_MOST_COPIES = ("WEBP", "AVIF", "HEIF")
 _MOST_CHANNELS = 4
 _MOST_PIXEL_ASPECT = 8  # A larger one is taken for a damaged header.
+# In a TIFF's NewSubfileType, these mark a thumbnail or the transparency of another image.
+_REDUCED_OR_MASK = 0b101
+_MOST_TIFF_COPIES = 32  # A pyramid of halvings has fewer.
 
 # These three describe the values of EXIF's orientation tag.
 _UPRIGHT = 1
@@ -52,10 +55,11 @@ def open_image(source: ImageSource, *, max_pixels: int = Limits.image_pixels) ->
 
     A caller's own PIL image is never changed, and is returned itself if it needs no change.
     """
-    with _opened(source, max_pixels) as image:
-        _check_single_page(image)
+    with _opened(source, max_pixels) as image, _at_only_page(image):
         _check_size(image.size, max_pixels)
         picture = _as_viewed(image, max_pixels)
+        if picture is source and _tiff_frames(image) > 1:
+            picture = image.copy()  # The caller's image goes back to the frame that it was at.
         if picture is source:
             return picture
         if picture is image:
@@ -73,7 +77,7 @@ def check_format(source: ImageSource) -> None:
 
 def decoding_bytes(source: ImageSource, *, max_pixels: int = Limits.image_pixels) -> int:
     """Returns the most memory that `open_image` takes, judged by the header."""
-    with _opened(source, max_pixels) as image:
+    with _opened(source, max_pixels) as image, _at_only_page(image):
         _check_size(image.size, max_pixels)
         copies = _USUAL_COPIES
         if is_deep_grey(image) or image.format in _FORMATS_WITH_MOST_COPIES:
@@ -173,15 +177,36 @@ def _tensor_to_array(tensor: "Tensor") -> NDArray[Any]:
     return array
 
 
-def _check_single_page(image: Image.Image) -> None:
-    if image.format != "TIFF":
+@contextmanager
+def _at_only_page(image: Image.Image) -> Iterator[None]:
+    """Refuses a TIFF of several pages, and steps past the smaller copies that one page may have."""
+    frames = _tiff_frames(image)
+    if frames == 1:
+        yield
         return
-    pages = getattr(image, "n_frames", 1)
-    if pages > 1:
-        raise InputError(
-            f"This TIFF has {pages} pages, but an image slot takes one. "
-            "Read it with `lorgnette convert`, or pass a .copy() of each page."
-        )
+    original = image.tell()
+    try:
+        pages: Sequence[int] = range(frames)
+        if frames <= _MOST_TIFF_COPIES:
+            pages = [frame for frame in pages if _is_page(image, frame)] or pages
+        if len(pages) > 1:
+            raise InputError(
+                f"This TIFF has {len(pages)} pages, but an image slot takes one. "
+                "Read it with `lorgnette convert`, or pass a .copy() of each page."
+            )
+        image.seek(pages[0])
+        yield
+    finally:
+        image.seek(original)  # The image may be the caller's own.
+
+
+def _tiff_frames(image: Image.Image) -> int:
+    return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+
+
+def _is_page(tiff: Image.Image, frame: int) -> bool:
+    tiff.seek(frame)
+    return not tiff.getexif().get(ExifTags.Base.NewSubfileType, 0) & _REDUCED_OR_MASK
 
 
 def _check_size(size: tuple[int, int], max_pixels: int) -> None:
