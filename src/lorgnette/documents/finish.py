@@ -1,13 +1,17 @@
 """From one file's transcripts to its finished pages, for the command and the server alike."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 
-from lorgnette.documents.assemble import assemble
+from lorgnette.core.errors import InputError
+from lorgnette.documents.assemble import PlacedText, assemble
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.reconcile.page import reconcile
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.transcript import Transcript
+
+_PAGES_OF_WORDS = 8  # This holds the neighbours of the page that is being assembled.
 
 
 def finish_pages(
@@ -21,4 +25,17 @@ def finish_pages(
     reconciled = (
         reconcile(transcript_of(number), source, number, loader) for number in source.pages
     )
-    return assemble(reconciled, keep_headers=keep_headers)
+    words_of = lru_cache(_PAGES_OF_WORDS)(partial(_placed_words, source, loader))
+    return assemble(reconciled, keep_headers=keep_headers, words_of=words_of)
+
+
+def _placed_words(source: Source, loader: PageLoader, number: int) -> list[PlacedText]:
+    if not 1 <= number <= source.page_count:
+        return []
+    try:
+        layer = loader.text_layer(source, number)
+    except InputError:
+        return []  # If that page is converted, its own result names the problem.
+    upright = layer.rotated(layer.rotation or 0)
+    height = upright.graphics.height
+    return [PlacedText(word.text, word.box.centre[1] / height) for word in upright.words]
