@@ -9,6 +9,7 @@ These modules are the commands, and docs/performance.md gives their results:
 - `shapes`: each family at its published shape, with random weights.
 - `quality`: the gate, which compares the default number formats with float32.
 - `accuracy`: converted pages against their text layers and olmOCR-Bench's checks.
+- `values`: the numbers and table cells of several converters' answers, side by side.
 
 The others are their parts:
 
@@ -16,6 +17,7 @@ The others are their parts:
 - `speed` measures with `drafts` and `limits`, and writes its `results` through `report`.
 - `quality` compares by `scoring` with a stored `reference` run.
 - `accuracy` runs `checks`, which finds a page's tables with `check_tables`.
+- `values` reads the converters' files with `stored_answers`.
 - `shapes` builds `dummy_models`, which `shapes_peer` runs in transformers.
 - `flags`, `machine`, `page_requests`, `servers` and `tables` serve several commands.
 """
