@@ -166,6 +166,12 @@ def test_a_vowel_mark_follows_its_letter_wherever_the_pdf_has_it(read, glyphs):
     assert spelled(read(in_any_script(content, "ן", "\u05b5", "ב"))) == ["ב\u05b5ן"]
 
 
+def test_a_vowel_mark_that_is_drawn_apart_from_its_word_joins_it(read):
+    content = "BT /U 12 Tf 72 700 Td (AC) Tj 21.6 0 Td (B) Tj 0 0 Td (CA) Tj ET"
+    layer = read(in_any_script(content, "ן", "\u05b5", "ב"))
+    assert from_the_right(layer) == ["ןב\u05b5", "בן"]
+
+
 def test_chinese_and_korean_are_parted_only_at_spaces(read):
     assert spelled(read(line_of(*"二〇三一年，预算 연간 예산"))) == [
         "二〇三一年，预算",

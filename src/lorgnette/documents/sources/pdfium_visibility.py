@@ -71,10 +71,13 @@ class Visibility:
             if not hidden or len(groups) == 1 or reading == _MOST_READINGS:
                 break
             partly_hidden = [glyph for glyph in glyphs if glyph.run.address in hidden]
-            set_aside += _with_ink(partly_hidden, legible)
             remaining -= hidden
             self._switch_on(remaining)
-            glyphs = read_glyphs(self._page.get_textpage(), self._frame)
+            rest = read_glyphs(self._page.get_textpage(), self._frame)
+            if len(rest) + len(partly_hidden) <= len(glyphs):
+                break  # None was left out, so the words keep the PDF's order.
+            set_aside += _with_ink(partly_hidden, legible)
+            glyphs = rest
         return shown + set_aside
 
     def graphics(self, shown: Iterable[Box]) -> Image.Image:
@@ -196,9 +199,15 @@ def _overlapping_runs(glyphs: Sequence[Glyph]) -> dict[int, set[int]]:
     rivals = defaultdict(set)
     for square in squares.values():
         for one, other in combinations(square[:_MOST_GLYPHS_IN_A_SQUARE], 2):
-            if one.run is other.run:
+            if one.run is other.run or _are_apart(one.ink, other.ink):
                 continue
             if one.ink.overlap(other.ink) > _OVERLAP * min(one.ink.area, other.ink.area):
                 rivals[one.run.address].add(other.run.address)
                 rivals[other.run.address].add(one.run.address)
     return rivals
+
+
+def _are_apart(one: Box, other: Box) -> bool:
+    """Nearly all glyphs are, and this is much quicker than measuring their overlap."""
+    is_beside = one.right <= other.left or other.right <= one.left
+    return is_beside or one.bottom <= other.top or other.bottom <= one.top

@@ -6,7 +6,9 @@ and punctuation in a word, and turns the letters of a ligature round too. So we 
 
 import re
 import unicodedata
+from bisect import bisect
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
 
 from lorgnette.documents.sources.glyphs import Glyph
@@ -21,8 +23,9 @@ _KINDS = {"L": "L", "EN": "L", "AN": "L", "CS": ".", "ES": ".", "ET": "%"}  # of
 _LIGATURES = {unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB4F, 0xFEFD)}
 _OPENING = str.maketrans(")]}", "([{")
 _CLOSING = str.maketrans("([{", ")]}")
+_LEAST_SPACE = 0.12  # of the font's size
 
-Cluster = list[Glyph]  # a letter or a ligature with its vowel marks, in the order of typing
+Cluster = list[Glyph]  # a letter, or the letters of a ligature, in the order of typing
 
 
 def has_right_to_left(glyphs: Iterable[Glyph]) -> bool:
@@ -34,18 +37,39 @@ def is_right_to_left(glyphs: Iterable[Glyph]) -> bool:
     return 2 * len(_LETTER.findall("".join(letters))) > len(letters)
 
 
+def with_marks_on_letters(line: list[Glyph]) -> list[Glyph]:
+    """Adds each vowel mark to the text of the letter that it is drawn over or under.
+
+    The PDF may have it anywhere in the line, and pdfium may put spaces around it.
+    """
+    letters: list[Glyph] = []
+    marks = []
+    follows_mark = False
+    for glyph in line:
+        if unicodedata.category(glyph.text[0]) == "Mn":
+            marks.append(glyph)
+            follows_mark = True
+            continue
+        if follows_mark and letters:
+            glyph.follows_space = glyph.gap_to(letters[-1]) > _LEAST_SPACE * glyph.run.size
+        follows_mark = False
+        letters.append(glyph)
+    if not letters:
+        return line
+    by_place = sorted(letters, key=_place)
+    for mark in marks:
+        index = bisect(by_place, _place(mark), key=_place)
+        beside = by_place[max(0, index - 1) : index + 1]
+        min(beside, key=partial(_distance, mark)).text += mark.text
+    return letters
+
+
 def clusters_from_the_left(glyphs: list[Glyph]) -> list[Cluster]:
     """Takes glyphs of one line that no space parts."""
-    letters = [glyph for glyph in glyphs if not _is_mark(glyph)]
-    if not letters:
-        return [glyphs]
     clusters = [
-        _as_typed(list(pieces)) for _, pieces in groupby(letters, lambda glyph: (glyph.x, glyph.y))
+        _as_typed(list(pieces)) for _, pieces in groupby(glyphs, lambda glyph: (glyph.x, glyph.y))
     ]
-    clusters.sort(key=lambda cluster: cluster[0].start + cluster[0].end)
-    if len(letters) < len(glyphs):
-        _add_marks(clusters, glyphs)
-    return clusters
+    return sorted(clusters, key=lambda cluster: cluster[0].start + cluster[0].end)
 
 
 def in_order_of_typing(clusters: list[Cluster]) -> list[Glyph]:
@@ -56,7 +80,7 @@ def in_order_of_typing(clusters: list[Cluster]) -> list[Glyph]:
         for cluster in clusters[stretch.start() : stretch.end()]:
             glyphs += cluster
     # Some fonts name a bracket by its shape and others by its meaning, so only its place can tell.
-    inner = [index for index, glyph in enumerate(glyphs) if glyph.text.isalnum()]
+    inner = [index for index, glyph in enumerate(glyphs) if glyph.text[0].isalnum()]
     if inner:
         for glyph in glyphs[: inner[0]]:
             glyph.text = glyph.text.translate(_OPENING)
@@ -65,45 +89,23 @@ def in_order_of_typing(clusters: list[Cluster]) -> list[Glyph]:
     return glyphs
 
 
-def _is_mark(glyph: Glyph) -> bool:
-    return unicodedata.category(glyph.text[0]) == "Mn"
-
-
 def _kind(cluster: Cluster) -> str:
     return _KINDS.get(unicodedata.bidirectional(cluster[0].text[0]), "R")
 
 
 def _as_typed(pieces: list[Glyph]) -> Cluster:
     """The letters of one glyph come turned round or not, depending on how the font names it."""
-    text = "".join(piece.text for piece in pieces)
+    text = "".join(piece.text[0] for piece in pieces)
     if text not in _LIGATURES and text[::-1] in _LIGATURES:
         return pieces[::-1]
     return pieces
 
 
-def _add_marks(clusters: list[Cluster], glyphs: list[Glyph]) -> None:
-    """A mark stands just before or after its letter in the PDF, and is drawn over or under it."""
-    cluster_of = {id(glyph): cluster for cluster in clusters for glyph in cluster}
-    previous = None
-    waiting: list[Glyph] = []
-    for glyph in glyphs:
-        if _is_mark(glyph):
-            waiting.append(glyph)
-            continue
-        following = cluster_of[id(glyph)]
-        for mark in waiting:
-            _nearer(mark, previous or following, following).append(mark)
-        previous = following
-        waiting = []
-    if previous is not None:
-        previous += waiting
+def _place(glyph: Glyph) -> float:
+    """Of the middle of its ink, along its line."""
+    x, y = glyph.ink.centre
+    return y if glyph.run.direction % 180 else x
 
 
-def _nearer(mark: Glyph, one: Cluster, other: Cluster) -> Cluster:
-    x, y = mark.ink.centre
-
-    def distance(cluster: Cluster) -> float:
-        letter_x, letter_y = cluster[0].ink.centre
-        return abs(letter_y - y) if mark.run.direction % 180 else abs(letter_x - x)
-
-    return min(one, other, key=distance)
+def _distance(one: Glyph, other: Glyph) -> float:
+    return abs(_place(one) - _place(other))

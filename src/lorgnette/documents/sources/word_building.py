@@ -171,6 +171,10 @@ def _is_apart(previous: Glyph, glyph: Glyph) -> bool:
 
 def _words_of_mixed_line(line: list[Glyph]) -> Iterator[list[Glyph]]:
     """Takes a line of a page on which some text runs from right to left."""
+    if not right_to_left.has_right_to_left(line):
+        yield from _split(line, _starts_word)
+        return
+    line = right_to_left.with_marks_on_letters(line)
     runs_leftwards = right_to_left.is_right_to_left(line)
     for unspaced in _split(line, lambda _, glyph: glyph.follows_space):
         if not runs_leftwards and not right_to_left.has_right_to_left(unspaced):
