@@ -6,9 +6,10 @@ from markdown_it import MarkdownIt
 
 from lorgnette import Cell
 from lorgnette.documents.assemble import assemble
-from lorgnette.documents.elements import PageContent
+from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.html import render_html
+from lorgnette.documents.output.markdown import render_markdown
 from lorgnette.documents.output.public_page import to_page
 
 BOX = "<loc_1><loc_2><loc_30><loc_40>"
@@ -109,7 +110,7 @@ def test_a_page_cut_anywhere_keeps_its_text():
         (
             "<key_value_region><key_0>Name<link_1></key_0>"
             "<value_1>Alice</value_1></key_value_region>",
-            "Name\n\nAlice",
+            "Name: Alice",
         ),
         ("<code><title>Hi</title></code>", "```\n<title>Hi</title>\n```"),
         ("<doctag></doctag>", ""),
@@ -235,3 +236,95 @@ def test_html_of_a_models_markdown_keeps_formulas_and_tables_beside_text():
 def test_html_of_a_table_of_pipes_keeps_its_styles_and_its_text():
     html = render_html(parse_answer("| a |\n|--:|\n| **List<String>**<br>b |", "markdown"))
     assert '<td class="right"><strong>List&lt;String&gt;</strong><br />\nb</td>' in html
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["US$ 5*2 and 3*4 US$", "$x ![i](x.png) y$", "$a [click](x) b$", "#", "*", "2024.", "--- ---"],
+)
+def test_prices_and_lone_signs_stay_prose(text):
+    _, inline, _ = MarkdownIt().parse(convert(f"<text>{BOX}{text}</text>"))
+    assert [(token.type, token.content) for token in inline.children] == [("text", text)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["$5 or $6", "$5-$10", "from $ 5 to $ 6", "Cost ($)", "5 * 3", "~5 to ~10", "C:\\dir", "#7"],
+)
+def test_what_no_viewer_takes_for_markup_is_not_escaped(text):
+    assert convert(f"<text>{text}</text>") == text
+
+
+def test_only_a_model_writes_formulas():
+    text = "Set $a_{1}$ to $b$"
+    assert render_markdown(Element("text", text, origin="both")) == text
+    assert render_markdown(Element("text", text, origin="pdf")) == r"Set \$a\_{1}\$ to \$b\$"
+
+
+def test_a_formula_holds_no_tag_and_starts_no_list():
+    assert convert("<formula>a\n+ <script>b</formula>") == "$$a + < script>b$$"
+
+
+def test_a_line_break_is_one_in_every_output():
+    answer = "<text>Acme<br>5 Mill Lane<br/># 12</text><otsl><fcel>a<br>b<fcel>c<nl></otsl>"
+    page = rendered(answer, "doctags")
+    assert page.markdown.startswith("Acme  \n5 Mill Lane  \n\\# 12\n\n| a<br>b | c |")
+    assert page.text == "Acme\n5 Mill Lane\n# 12\n\na b\tc"
+    assert "<p>Acme<br>\n5 Mill Lane<br>\n# 12</p>" in render_html(parse_answer(answer, "doctags"))
+
+
+INNER = "<unordered_list><list_item>a</list_item><list_item>b</list_item></unordered_list>"
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        f"<list_item>one</list_item>\n<list_item>{INNER}</list_item>",
+        f"<list_item>one</list_item>{INNER}",
+        f"<list_item>{BOX}one{INNER}</list_item>",
+    ],
+)
+def test_a_nested_list_keeps_its_depth_and_the_outer_numbers(first):
+    answer = f"<ordered_list>{first}<list_item>two</list_item></ordered_list>"
+    page = rendered(answer, "doctags")
+    assert page.markdown == page.text == "1. one\n   - a\n   - b\n2. two"
+    assert render_html(parse_answer(answer, "doctags")).replace("\n", "") == (
+        '<ol><li value="1">one<ul><li>a</li><li>b</li></ul></li><li value="2">two</li></ol>'
+    )
+
+
+INLINE = (
+    "<inline><text>Call</text><code><_Python_>f(x)</code><text> where </text>"
+    "<formula>x>0</formula><text>.</text></inline>"
+)
+
+
+@pytest.mark.parametrize(
+    ("doctags", "expected"),
+    [
+        (f"<reference>{BOX}Smith 2020</reference>", "Smith 2020"),
+        (f"<handwritten_text>{BOX}Paid</handwritten_text>", "Paid"),
+        (f"<section_header_level_0>{BOX}Intro</section_header_level_0>", "# Intro"),
+        (f"{INLINE}<text>Next</text>", "Call f(x) where $x>0$.\n\nNext"),
+        (f"<list_item>{BOX}{INLINE}</list_item>", "- Call f(x) where $x>0$."),
+        (f"<inline><text>a</text><text>{BOX}b</text><title>c</title>", "a b\n\n# c"),
+        (
+            "<otsl><fcel><text>a</text><text>b</text><fcel>2<nl><fcel>3<fcel>4<nl></otsl>",
+            "| a b | 2 |\n| --- | --- |\n| 3 | 4 |",
+        ),
+        ("<otsl><fcel>a<nl><text>after</text>", "| a |\n| --- |\n\nafter"),
+        (
+            "<key_0>From:<link_3></key_0><key_1>To<link_2></key_1>"
+            "<value_2>Bob</value_2><value_3>Ann</value_3><value_4>alone</value_4>",
+            "From: Ann\n\nTo: Bob\n\nalone",
+        ),
+    ],
+)
+def test_the_rarer_tags_of_docling(doctags, expected):
+    assert convert(doctags) == expected
+
+
+def test_a_cell_stays_in_its_column_when_others_are_missing():
+    table = Element("table", cells=(Cell("d", 1, 2), Cell("a", 0, 0, rows=2), Cell("b", 0, 1)))
+    assert to_page(PageContent(None, 1, (table,))).text == "a\tb\n\td"
+    assert re.findall(r"<td[^>]*>(\w*)", render_html([table])) == ["a", "b", "", "d"]

@@ -1,6 +1,6 @@
 """Finds the formulas within an element's text, which stand between dollar signs.
 
-The patterns have no groups and no bare spaces, so they can be part of any other, even a verbose one.
+The patterns have no groups and no bare spaces, so they fit into any other, even a verbose one.
 """
 
 _LONGEST_FORMULA = 4000  # characters

@@ -16,6 +16,9 @@ class Block:
     # Left, top, right and bottom, as shares of the upright page.
     box: tuple[float, float, float, float] | None = None
     cells: tuple[Cell, ...] = ()  # of a table
+    origin: str = "model"  # where its characters come from: "pdf", "model" or "both"
+    problems: tuple[str, ...] = ()  # why it is doubtful
+    is_description: bool = False  # whether it is what the model says of a picture
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,6 @@ class Page:
     markdown: str = ""
     text: str = ""
     blocks: tuple[Block, ...] = ()  # These include running headers and footers.
-    problems: tuple[str, ...] = ()  # why it is missing or doubtful
+    problems: tuple[str, ...] = ()  # why it, or a block of it, is missing or doubtful
     rotation: int = 0  # the degrees clockwise by which it was turned upright
     raw: str = ""  # the model's answer, in its own markup

@@ -56,6 +56,12 @@ class PageStyle:
     # A page counts as unsure when the mean logprob of its tokens is below this. The default was
     # measured on granite-docling only, whose mean is above -0.15 on pages that it can read.
     unsure_logprob: float = -0.35
+    # The prompt at which a model that writes Markdown also gives each block's label and box.
+    grounding_prompt: str | None = None
+
+    def gives_boxes(self, users_prompt: str) -> bool:
+        """`users_prompt` is empty if the model is asked its own."""
+        return self.markup == "doctags" or (users_prompt or self.prompt) == self.grounding_prompt
 
 
 # This is for the general-purpose models, which were trained on no prompt of their own for pages.

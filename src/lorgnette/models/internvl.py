@@ -21,7 +21,7 @@ from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.prompt import ImagePlan, Pixels
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
-from lorgnette.models.family import MARKDOWN_PAGE, Family
+from lorgnette.models.family import MARKDOWN_PAGE, Family, PageStyle
 from lorgnette.models.internvl_vision import CONNECTOR, TOWER, InternVLVision, InternVLVisionConfig
 from lorgnette.models.options import flag, require_standard_pixels, tile_count, with_options
 from lorgnette.models.renames import LLAVA_RENAMES, SPLIT_QKV
@@ -76,6 +76,11 @@ _INTERNVL_SYSTEM = (
     "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 )
 _H2OVL_MESSAGE = "{{ '<|prompt|>' if role == 'user' else '<|answer|>' }}{{ text | trim }}<|end|>"
+# H2OVL's users report that both of its sizes transcribe a page when asked in these words.
+_H2OVL_PAGE = PageStyle(
+    prompt="Read all the text in this image. Output the exact text content only.",
+    markup="markdown",
+)
 
 
 class InternVL(Family):
@@ -100,6 +105,7 @@ class InternVL(Family):
         self._end_id = checkpoint.token_id("</img>")
         if config.get("template") == "h2ogpt2":
             self.stop_tokens = ("<|end|>",)
+            self.page = _H2OVL_PAGE
         else:
             self.stop_tokens = ("<|im_end|>",)
 

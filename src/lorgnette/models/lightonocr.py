@@ -1,10 +1,11 @@
-"""LightOnOCR 1 and 2.
+"""LightOnOCR 1 and 2, and the 1B model of version 3.
 
 A Pixtral tower with two-dimensional rope encodes the whole image at its own size, as one tile. A
 patch merger joins squares of patches, and an MLP of two layers leads to a Qwen3 decoder.
 """
 
 import math
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -36,6 +37,9 @@ _TOWER = "model.vision_encoder"
 _CONNECTOR = "model.vision_projection"
 _DEFAULT_IMAGE_TOKEN_ID = 151655  # <|image_pad|> in Qwen's vocabulary
 _PIXTRAL_EPS = 1e-5  # Pixtral's norms use this whatever the config says
+_GROUNDING_PROMPT = "grounding"
+_FIRST_VERSION_WITH_GROUNDING = 3
+_VERSION = re.compile(r"lightonocr[-_]?(\d)(?!\d)", re.IGNORECASE)
 _PIXTRAL_LAYER = TowerLayerSpec(
     attention_norm="attention_norm",
     attention="attention",
@@ -49,6 +53,12 @@ _PIXTRAL_LAYER = TowerLayerSpec(
     out_bias=False,
     mlp_bias=False,
 )
+
+
+def _has_grounding(name: str) -> bool:
+    """Versions 2 and 3 have the same config, so only the hub id or the path tells them apart."""
+    versions = _VERSION.findall(name)
+    return bool(versions) and int(versions[-1]) >= _FIRST_VERSION_WITH_GROUNDING
 
 
 class LightOnOcr(Family):
@@ -91,9 +101,14 @@ class LightOnOcr(Family):
                 f"The tokenizer lacks the image token {image_id}. Use the model's own."
             )
 
-        # The prompt is empty because the model tends to echo an instruction.
-        long_side = self.processor["size"]["longest_edge"]
-        self.page = PageStyle(prompt="", markup="markdown", long_side=long_side)
+        # Any other prompt is empty because the model tends to echo an instruction.
+        prompt = _GROUNDING_PROMPT if _has_grounding(checkpoint.name) else ""
+        self.page = PageStyle(
+            prompt=prompt,
+            markup="markdown",
+            long_side=self.processor["size"]["longest_edge"],
+            grounding_prompt=_GROUNDING_PROMPT,
+        )
 
     def target_name(self, site: Site) -> str:
         """transformers keeps the stored names of tower and connector, but under `model`."""

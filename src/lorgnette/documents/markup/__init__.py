@@ -1,10 +1,25 @@
-"""From a model's answer to elements, in whichever markup the model writes."""
+"""From a model's answer to elements, in whichever markup the model writes.
 
-from lorgnette.documents.elements import Element
-from lorgnette.documents.markup import doctags, markdown
+Markdown may have boxes in it, which an answer shows by itself. So a stored answer is parsed alike
+whether the model's name or the user's prompt asked for them.
+"""
+
+from lorgnette.documents.elements import Box, Element
+from lorgnette.documents.markup import doctags, grounding, markdown
 
 
 def parse_answer(answer: str, markup: str) -> list[Element]:
     if markup == "doctags":
         return doctags.parse(answer)
+    if grounding.is_grounded(answer):
+        return grounding.parse(answer)
     return markdown.parse(answer)
+
+
+def move_boxes(answer: str, markup: str, part: Box) -> str:
+    """Takes what the model read in a part of a page, and places its boxes on the whole page."""
+    if markup == "doctags":
+        return doctags.move_boxes(answer, part)
+    if grounding.is_grounded(answer):
+        return grounding.move_boxes(answer, part)
+    return markdown.move_boxes(answer, part)

@@ -8,33 +8,37 @@ the token limit cut off, or a line of C++, would lose text unnoticed.
 """
 
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
 from typing import cast
 
-from lorgnette.documents.elements import Box, Element, ElementKind
+from lorgnette.documents.elements import Box, Element, ElementKind, bounds
 from lorgnette.documents.markup import otsl
 
 _GRID = 500  # <loc_0> is one edge of the page, and <loc_500> the other.
+_DEEPEST_LIST = 8  # A list within more lists than this stands beside its parent.
 
 _FLOATS = {"otsl", "picture"}
 _NOTES = {"caption", "footnote"}  # These may stand inside a float.
 _LISTS = {"ordered_list", "unordered_list"}
-_HEADING_LEVELS = {"title": 1} | {f"section_header_level_{n}": min(6, n + 1) for n in range(1, 7)}
+_HEADING_LEVELS = {"title": 1} | {f"section_header_level_{n}": min(6, n + 1) for n in range(7)}
 _CHECKBOXES = {"checkbox_selected": True, "checkbox_unselected": False}
 _TEXTS = {"text", "formula", "code", "list_item", "page_header", "page_footer"}
-_TEXTS |= {*_NOTES, *_HEADING_LEVELS, *_CHECKBOXES}
+_TEXTS |= {*_NOTES, *_HEADING_LEVELS, *_CHECKBOXES, "key", "value"}
+_ITEMS = {"list_item", *_CHECKBOXES}
 _ALIASES = {
     "chart": "picture",
     "document_index": "otsl",
     "paragraph": "text",
     "references": "text",
     "smiles": "text",
-    "key": "text",
-    "value": "text",
+    "reference": "text",
+    "handwritten_text": "text",
 }
-_IGNORED = {"form", "group", "inline", "key_value_region", "page_break", "link", "rec"}
+_IGNORED = {"form", "group", "key_value_region", "page_break", "rec"}
 _NUMBERED = {"loc", "key", "value", "link", "rec"}  # These are tags only with a number: <key_3>.
-_PLAIN = {"doctag", *_FLOATS, *_LISTS, *_TEXTS, *otsl.TAGS, *_ALIASES, *_IGNORED} - _NUMBERED
+_PLAIN = {"doctag", "inline", *_FLOATS, *_LISTS, *_TEXTS, *otsl.TAGS, *_ALIASES, *_IGNORED}
+_PLAIN -= _NUMBERED
 
 _TAG = re.compile(
     rf"</?(?:(?P<plain>{'|'.join(sorted(_PLAIN))})"
@@ -43,8 +47,9 @@ _TAG = re.compile(
 # A text element, from its box to the last of its closing tags before the next element. Whatever
 # looks like a tag in between is the page's own text.
 _WHOLE_TEXT_ELEMENT = re.compile(
-    rf"(?P<opening><(?P<name>{'|'.join(sorted(_TEXTS))})>(?:<loc_\d+>){{4}})"
-    r"(?P<content>(?:(?!<loc_|</(?P=name)>\s*<(?P=name)>).)*)"
+    rf"(?P<opening><(?P<name>{'|'.join(sorted(_TEXTS - _NUMBERED))})>(?:<loc_\d+>){{4}})"
+    r"(?P<content>(?!<inline>)(?:(?!<loc_|_list>\s*<list_item>"
+    r"|</(?P=name)>\s*<(?:(?P=name)|fcel|ecel|nl)>).)*)"
     r"(?P<closing></(?P=name)>)",
     re.DOTALL,
 )
@@ -68,7 +73,7 @@ def parse(doctags: str) -> list[Element]:
         parser.add_tag(tag)
         position = tag.end()
     parser.add_text(doctags[position:].replace(_LITERAL_LESS_THAN, "<"))
-    elements = map(_to_element, parser.nodes)
+    elements = map(_to_element, _with_values_at_keys(parser.nodes))
     return [element for element in elements if element is not None]
 
 
@@ -102,14 +107,27 @@ class _Node:
     edges: list[int] = field(default_factory=list)
     grid: list[otsl.GridPlace] = field(default_factory=list)
     number: int = 0  # of an item in an ordered list; the list itself counts its items here
+    depth: int = 0  # of an item
+    in_list: "_Node | None" = None  # of an item
+    cell_id: str = ""  # of a key or a value, as in <key_3>
+    links: list[str] = field(default_factory=list)  # the ids of a key's values
+    is_inline: bool = False  # whether <inline> opened it, and so </inline> closes it
+
+    @property
+    def box(self) -> Box | None:
+        if len(self.edges) < 4:
+            return None
+        return Box(*(min(1, edge / _GRID) for edge in self.edges[:4]))
 
 
 class _Parser:
-    """At most two nodes are open: a list with its item, or a float with its note."""
+    """The open nodes are lists with their items, or a float with its note, or one text."""
 
     def __init__(self) -> None:
         self.nodes: list[_Node] = []
         self._open: list[_Node] = []
+        self._in_inline = False  # whether the elements that come are parts of one line
+        self._in_part = ""  # the name of such a part, or of an element within a cell, while open
 
     @property
     def _innermost(self) -> str | None:
@@ -119,9 +137,15 @@ class _Parser:
     def _outermost(self) -> str | None:
         return self._open[0].name if self._open else None
 
+    @property
+    def _in_cell(self) -> bool:
+        grid = self._open[-1].grid if self._open else []
+        return bool(grid) and grid[-1].tag in otsl.FILLED_CELL_TAGS
+
     def add_tag(self, tag: re.Match[str]) -> None:
         name = tag["plain"] or tag["numbered"]
         name = _ALIASES.get(name, name)
+        is_closing = tag[0].startswith("</")
         if name == "loc":
             if self._open:
                 self._open[-1].edges.append(int(tag["number"]))
@@ -130,17 +154,38 @@ class _Parser:
         elif name in otsl.TAGS:
             self._add_grid_place(name)
         elif name == "doctag":
+            self._end_inline()
             self._open.clear()
+        elif name == "link":
+            if self._open:
+                self._open[-1].links.append(tag["number"])
         elif name in _IGNORED:
             pass
-        elif tag[0].startswith("</"):
+        elif name == "inline":
+            self._end_inline()
+            if not is_closing:
+                self._begin_inline()
+        elif self._is_part(name):
+            self._in_part = "" if is_closing else name
+        elif is_closing:
             self._close(name)
         else:
-            self._begin(name)
+            self._begin(name, tag["number"] or "")
 
     def add_text(self, text: str) -> None:
+        if self._in_part == "formula" and text.strip():
+            text = f"${text.strip()}$"
+        elif self._in_part == "code":
+            text = _CODE_LANGUAGE.sub("", text, count=1)
         if self._innermost in _TEXTS:
-            self._open[-1].text += text
+            node = self._open[-1]
+            if self._in_inline and _needs_space(node.text, text):
+                node.text += " "
+            node.text += text
+            if node.in_list is not None and not node.number and text.strip():
+                # Docling puts a nested list into an item of its own, which takes no number.
+                node.in_list.number += 1
+                node.number = node.in_list.number
             return
         if self._innermost == "picture":
             text = _PICTURE_CLASSES.sub("", text)
@@ -151,51 +196,111 @@ class _Parser:
             grid = self._open[0].grid
             if not grid or grid[-1].tag not in otsl.FILLED_CELL_TAGS:
                 self._add_grid_place("fcel")
+            if _needs_space(grid[-1].text, text):
+                grid[-1].text += " "
             grid[-1].text += text
         else:
             self._begin("list_item" if self._innermost in _LISTS else "text")
-            self._open[-1].text += text
+            self.add_text(text)
 
-    def _begin(self, name: str) -> None:
+    def _is_part(self, name: str) -> bool:
+        """Whether such an element is here a part of a line or a cell, and no block of its own."""
+        if self._in_cell:
+            return name in _LISTS or (name in _TEXTS and name not in _NOTES)
+        return self._in_inline and name in ("text", "formula", "code")
+
+    def _begin_inline(self) -> None:
+        if self._innermost not in _TEXTS and not self._in_cell:
+            self._begin("list_item" if self._innermost in _LISTS else "text")
+            self._open[-1].is_inline = True
+        self._in_inline = True
+
+    def _end_inline(self) -> None:
+        if self._in_inline and self._open and self._open[-1].is_inline:
+            self._open.pop()
+        self._in_inline = False
+        self._in_part = ""
+
+    def _begin(self, name: str, cell_id: str = "") -> None:
         """Opens a node, and closes any that cannot hold it."""
-        in_list = name == "list_item" and self._outermost in _LISTS
-        in_float = name in _NOTES and self._outermost in _FLOATS
-        parent = self._open[0] if in_list or in_float else None
-        node = _Node(name)
-        if parent is not None and parent.name == "ordered_list":
-            parent.number += 1
-            node.number = parent.number
-        if parent is not None and name == "caption":
-            self.nodes.insert(self.nodes.index(parent), node)  # A caption goes above its float.
+        self._end_inline()
+        node = _Node(name, cell_id=cell_id)
+        lists = [parent for parent in self._open if parent.name in _LISTS]
+        parents = []
+        if name in _LISTS:
+            parents = self._open if 0 < len(lists) < _DEEPEST_LIST else lists[:-1]
+        elif name in _ITEMS and lists:
+            parents = self._open[: self._open.index(lists[-1]) + 1]
+            node.depth = len(lists) - 1
+            node.in_list = lists[-1] if lists[-1].name == "ordered_list" else None
+        elif name in _NOTES and self._outermost in _FLOATS:
+            parents = self._open[:1]
+        if parents and name == "caption":
+            self.nodes.insert(self.nodes.index(parents[0]), node)  # A caption goes above its float.
         else:
             self.nodes.append(node)
-        self._open = [node] if parent is None else [parent, node]
+        self._open = [*parents, node]
 
     def _close(self, name: str) -> None:
         open_names = [node.name for node in self._open]
         if name in open_names:
-            del self._open[open_names.index(name) :]
+            innermost = len(open_names) - 1 - open_names[::-1].index(name)
+            del self._open[innermost:]
+            self._in_inline = False
+            self._in_part = ""
 
     def _add_grid_place(self, tag: str) -> None:
+        self._end_inline()
         if self._outermost != "otsl":
             self._begin("otsl")
         del self._open[1:]
         self._open[0].grid.append(otsl.GridPlace(tag))
 
 
+def _needs_space(before: str, part: str) -> bool:
+    """Docling writes the parts of a line or a cell with or without the spaces between them."""
+    if not before or not part or before[-1].isspace() or part[0].isspace():
+        return False
+    return before[-1] not in "([" and part[0] not in ".,;:!?)]"
+
+
+def _with_values_at_keys(nodes: list[_Node]) -> list[_Node]:
+    """Makes one text, "key: value", of each key and the values that it links to."""
+    values: dict[str, deque[_Node]] = defaultdict(deque)  # Each region counts its ids from 0.
+    for node in nodes:
+        if node.name == "value":
+            values[node.cell_id].append(node)
+    moved = set()
+    for key in nodes:
+        if key.name != "key":
+            continue
+        linked = [values[link].popleft() for link in key.links if values[link]]
+        moved.update(linked)
+        value_text = " ".join(value.text.strip() for value in linked).strip()
+        if value_text and key.text.strip():
+            key.text = f"{key.text.strip().removesuffix(':')}: {value_text}"
+        elif value_text:
+            key.text = value_text
+        boxes = [node.box for node in (key, *linked) if node.box is not None]
+        if boxes:
+            key.edges = [round(edge * _GRID) for edge in bounds(boxes)]
+    return [node for node in nodes if node not in moved]
+
+
 def _to_element(node: _Node) -> Element | None:
     """Returns None for a node that has no content, such as a list around its items."""
-    text = node.text.strip()
-    box = None
-    if len(node.edges) >= 4:
-        box = Box(*(min(1, edge / _GRID) for edge in node.edges[:4]))
+    text = node.text
+    if node.name not in ("code", "formula"):
+        text = otsl.LINE_BREAK.sub("\n", text)
+    text = text.strip()
+    box = node.box
     if node.name == "picture":
         return Element("picture", box=box)
     if node.name == "otsl":
         cells = otsl.to_cells(node.grid)
         return Element("table", box=box, cells=cells) if cells else None
     if node.name in _CHECKBOXES:
-        return Element("list_item", text, box, checked=_CHECKBOXES[node.name])
+        return Element("list_item", text, box, checked=_CHECKBOXES[node.name], depth=node.depth)
     if not text:
         return None
     if node.name in _HEADING_LEVELS:
@@ -203,7 +308,9 @@ def _to_element(node: _Node) -> Element | None:
     if node.name == "code":
         return _code(text, box)
     if node.name == "list_item":
-        return _list_item(text, box, node.number)
+        return replace(_list_item(text, box, node.number), depth=node.depth)
+    if node.name in ("key", "value"):
+        return Element("text", text, box)
     return Element(cast(ElementKind, node.name), text, box)
 
 

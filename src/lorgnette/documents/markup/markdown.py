@@ -9,9 +9,9 @@ from markdown_it.token import Token
 from lorgnette.documents.elements import Box, Element
 from lorgnette.documents.markup import styled_text
 from lorgnette.documents.markup.dialect import block_tokens
-from lorgnette.documents.markup.tidy import HtmlTable, Picture, split_parts
+from lorgnette.documents.markup.tidy import PICTURE_LINK, HtmlTable, Picture, split_parts
 
-GRID = 1000  # In a box, 0 is one edge of the page, and 1000 the other.
+_GRID = 1000  # In a box, 0 is one edge of the page, and 1000 the other.
 
 _DISPLAY_FORMULA = re.compile(r"\s*\$\$((?:[^$\\]|\\.)++)\$\$", re.DOTALL)
 _CAPTION = re.compile(r"<caption>((?:[^<]|<(?!/?caption>|t[rdh]\b))*+)</caption>\s*")
@@ -36,8 +36,29 @@ def picture(description: str, box: Box | None) -> Element:
 
 def to_box(edges: str) -> Box:
     """Takes four numbers with commas between them."""
-    left, top, right, bottom = (min(1, int(edge) / GRID) for edge in edges.split(","))
+    left, top, right, bottom = (min(1, int(edge) / _GRID) for edge in edges.split(","))
     return Box(min(left, right), min(top, bottom), max(left, right), max(top, bottom))
+
+
+def moved_edges(edges: str, part: Box) -> str:
+    """Takes a box's edges within a part of a page, and gives them on the whole page."""
+    box = to_box(edges).scaled(part.width, part.height)
+    shares = (
+        part.left + box.left,
+        part.top + box.top,
+        part.left + box.right,
+        part.top + box.bottom,
+    )
+    return ",".join(str(min(_GRID, max(0, round(share * _GRID)))) for share in shares)
+
+
+def move_boxes(answer: str, part: Box) -> str:
+    def move(link: re.Match[str]) -> str:
+        if not link["box"]:
+            return link[0]
+        return link[0].removesuffix(link["box"]) + moved_edges(link["box"], part)
+
+    return re.sub(PICTURE_LINK, move, answer)
 
 
 def _blocks(markdown: str) -> Iterator[Element]:
@@ -50,7 +71,7 @@ def _blocks(markdown: str) -> Iterator[Element]:
     starts = list(first_tokens)
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=True):
         block = "\n".join(lines[start:end]).lstrip("\n").rstrip()
-        if block:
+        if block.replace("<br>", "").strip():
             yield _element(first_tokens[start], block)
 
 

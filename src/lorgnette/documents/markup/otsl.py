@@ -1,5 +1,6 @@
 """OTSL, in which DocTags write a table: one tag for each place in the grid, row by row."""
 
+import re
 from dataclasses import dataclass, replace
 
 from lorgnette.documents.elements import Cell
@@ -11,6 +12,8 @@ _SPAN_TAGS = {"lcel": (0, 1), "ucel": (1, 0), "xcel": (1, 0)}
 _EMPTY_CELL = "ecel"
 _END_OF_ROW = "nl"
 TAGS = {*FILLED_CELL_TAGS, *_SPAN_TAGS, _EMPTY_CELL, _END_OF_ROW}
+# DocTags have no line break of their own, and the model sometimes writes HTML's.
+LINE_BREAK = re.compile(r"<br ?/?>")
 
 
 @dataclass
@@ -37,7 +40,7 @@ def to_cells(places: list[GridPlace]) -> tuple[Cell, ...]:
             index = cell_index_at.get((row - up, column - left))
         if index is None:
             index = len(cells)
-            text = " ".join(place.text.split())
+            text = _with_line_breaks(place.text)
             cells.append(Cell(text, row, column, header=place.tag == "ched"))
         else:
             cell = cells[index]
@@ -47,3 +50,8 @@ def to_cells(places: list[GridPlace]) -> tuple[Cell, ...]:
         cell_index_at[row, column] = index
         column += 1
     return tuple(cells)
+
+
+def _with_line_breaks(text: str) -> str:
+    lines = (" ".join(line.split()) for line in LINE_BREAK.split(text))
+    return "\n".join(filter(None, lines))

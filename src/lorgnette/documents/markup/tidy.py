@@ -31,7 +31,7 @@ _TAG_IN_TABLE = re.compile(rf"{_TAG}|<")
 _TABLE_EDGE = re.compile(r"<table\b|</table>|\n[ \t]*\n(?=[^\s<])", re.IGNORECASE)
 _REST_OF_CELL = re.compile(r"[^<]{0,2000}+</t[dh]>", re.IGNORECASE)
 # LightOnOCR-2's bbox models write the picture's box after its link.
-_PICTURE_LINK = (
+PICTURE_LINK = (
     r"!\[(?P<alt>[^\[\]\n]*)\]\((?:[^()\n]|\([^()\n]*\))*+\)"
     r"(?:[ ]?(?P<box>\d{1,4}(?:,[ ]?\d{1,4}){3})(?!\d))?"
 )
@@ -45,7 +45,7 @@ _MARKUP = re.compile(
     | \\\$ (?P<in_escaped_dollars>(?:[^\\$\n]|\\[^$\n])++) \\\$ (?!\d)
     | \\.
     | (?P<table><table{_ATTRIBUTES}>(?=\s*(?:<|\Z)))
-    | (?P<picture>{_PICTURE_LINK}|<!--[ ]image[ ]-->|<img{_ATTRIBUTES}>)
+    | (?P<picture>{PICTURE_LINK}|<!--[ ]image[ ]-->|<img{_ATTRIBUTES}>)
     | <(?:https?://|mailto:)[^\s<>]+> | <[\w.+-]+@[\w.-]+>
     | {_TAG}
     | (?P<less_than><(?=[A-Za-z/!?]))
@@ -77,7 +77,7 @@ def split_parts(answer: str) -> list[Part]:
     lines = _without_outer_fences(re.split(r"\r\n?|\n", answer))
     tidier = _Tidier({name.lower() for name in _CLOSING_TAG.findall(answer)})
     position = 0
-    for start, end in _fenced_lines(lines):
+    for start, end in _listings(lines):
         tidier.add("".join(line + "\n" for line in lines[position:start]))
         tidier.keep("".join(line + "\n" for line in lines[start:end]))
         position = end
@@ -115,9 +115,12 @@ def _without_outer_fences(lines: list[str]) -> list[str]:
     return lines
 
 
-def _fenced_lines(lines: list[str]) -> Iterator[list[int]]:
+def _listings(lines: list[str]) -> Iterator[list[int]]:
+    """Yields the first line of each and the line after it. Indented HTML only looks like one."""
     for token in block_tokens("\n".join(lines)):
-        if token.type == "fence" and token.map:
+        is_html = token.content.lstrip().startswith("<") or "</t" in token.content
+        is_listing = token.type == "fence" or (token.type == "code_block" and not is_html)
+        if is_listing and token.map:
             yield token.map
 
 

@@ -6,6 +6,7 @@ To add one, subclass `Format`, or `RunningText` if it is only the pages' text, a
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,9 +14,10 @@ from PIL.Image import Image
 
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.output import html
-from lorgnette.documents.output.markdown import comment, render_markdown
+from lorgnette.documents.output.markdown import comment, join_markdown
+from lorgnette.documents.output.problems import page_problems, placed_problems
 from lorgnette.documents.output.public_page import to_json
-from lorgnette.documents.output.text import join_elements, render_text
+from lorgnette.documents.output.text import join_elements, render_labelled_text
 from lorgnette.system.notices import printable
 
 JSON_VERSION = 1
@@ -53,7 +55,7 @@ class Format(ABC):
 
     @abstractmethod
     def render_page(self, page: PageContent, image: Image | None) -> str:
-        """It must show the page's problems, so that nothing goes missing unnoticed.
+        """It must show the problems of the page and its elements, so that none goes unnoticed.
 
         `page.body` is the running text, which has the headers and footers only if the user asked
         for them. `page.elements` has everything. A file that could not be opened, in whole or in
@@ -71,18 +73,31 @@ class RunningText(Format):
     """A format that is the pages' text, with a note wherever something is missing or doubtful."""
 
     takes_page_markers = True
+    notes_follow_elements: ClassVar[bool] = True  # If not, all notes end the page.
 
     def render_page(self, page: PageContent, image: Image | None = None) -> str:
         place = self.source.name if page.number is None else f"page {page.number}"
+
+        def notes_of(problems: Sequence[str]) -> list[str]:
+            return [self.note(printable(f"lorgnette: {place}: {text}")) for text in problems]
+
+        notes = []
+        if self.notes_follow_elements:
+            for index, element in enumerate(page.elements):
+                if element.in_body:
+                    notes.append(notes_of(placed_problems(element, index)))
+        in_body = {note for own_notes in notes for note in own_notes}
+
         parts = []
         if self.page_markers and page.number is not None:
             parts.append(self.note(place))
-        parts.append(self.body(page))
-        parts += [self.note(printable(f"lorgnette: {place}: {text}")) for text in page.problems]
+        parts.append(self.body(page, notes))
+        parts += [note for note in notes_of(page_problems(page)) if note not in in_body]
         return "\n\n".join(part for part in parts if part)
 
     @abstractmethod
-    def body(self, page: PageContent) -> str: ...
+    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
+        """`notes` has the lines that follow each element of `page.body`."""
 
     def note(self, text: str) -> str:
         return comment(text)
@@ -92,15 +107,15 @@ class MarkdownFormat(RunningText):
     suffix = "md"
     links_pictures = True
 
-    def body(self, page: PageContent) -> str:
-        return join_elements(page.body, render_markdown)
+    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
+        return join_markdown(page.body, notes)
 
 
 class TextFormat(RunningText):
     suffix = "txt"
 
-    def body(self, page: PageContent) -> str:
-        return join_elements(page.body, render_text)
+    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
+        return join_elements(page.body, render_labelled_text, notes)
 
     def note(self, text: str) -> str:
         return f"[{text}]"
@@ -109,8 +124,9 @@ class TextFormat(RunningText):
 class DocTagsFormat(RunningText):
     suffix = "doctags"
     needs_doctags = True
+    notes_follow_elements = False
 
-    def body(self, page: PageContent) -> str:
+    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
         fields = [element for element in page.elements if element.kind == "form_field"]
         return page.raw + "".join(f"\n<text>{field.text}</text>" for field in fields)
 

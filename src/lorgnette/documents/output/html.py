@@ -10,20 +10,19 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import groupby
 
-from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline
 from PIL.Image import Image
 
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Cell, Element
-from lorgnette.documents.latex import INLINE_LATEX
-from lorgnette.documents.output.markdown import PICTURE_MARK
-from lorgnette.documents.output.text import checkbox
+from lorgnette.documents.markup.dialect import STYLE_TAGS, to_html
+from lorgnette.documents.markup.styled_text import is_html_table
+from lorgnette.documents.output.layout import rows_of
+from lorgnette.documents.output.text import description_label, item_label, item_marker
 
 _PREVIEW_SIDE = 1400  # pixels
 _PREVIEW_QUALITY = 80
 _HEADING_OFFSET = 2  # <h1> and <h2> are taken by the file's name and the page's number.
-_INLINE_LATEX = re.compile(INLINE_LATEX)
-_LINE_BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
+_PICTURE = "[picture]"
+_PICTURE_COMMENT = re.compile(r"<!-- image[^<>]* -->")
 _REVIEW_HEAD = """<!doctype html>
 <meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
@@ -40,45 +39,20 @@ pre { white-space: pre-wrap; background: #f3f3f3; padding: 0.5em }
 .aside { color: #777 }
 .right { text-align: right }
 .center { text-align: center }
-.problem { background: #fde7c8; padding: 0.5em }
+.problem, .doubt { background: #fde7c8; padding: 0.5em }
 @media (max-width: 50rem) { section { display: block } img { position: static } }
 </style>
 """
 
 
-def _keep_latex(state: StateInline, silent: bool) -> bool:
-    """A rule for markdown-it, which would take a formula's _ and * for emphasis."""
-    formula = _INLINE_LATEX.match(state.src, state.pos, state.posMax)
-    if formula is None:
-        return False
-    if not silent:
-        state.pending += formula[0]
-    state.pos = formula.end()
-    return True
-
-
-def _keep_line_break(state: StateInline, silent: bool) -> bool:
-    """A rule for markdown-it. <br> is the only way to break a line in a table of pipes."""
-    tag = _LINE_BREAK.match(state.src, state.pos, state.posMax)
-    if tag is None:
-        return False
-    if not silent:
-        state.push("hardbreak", "br", 0)
-    state.pos = tag.end()
-    return True
-
-
-_MARKDOWN = MarkdownIt(options_update={"html": False})
-_MARKDOWN.enable("table").disable(["image", "link", "autolink"])
-_MARKDOWN.inline.ruler.after("text", "latex", _keep_latex)
-_MARKDOWN.inline.ruler.after("text", "line_break", _keep_line_break)
-
-
 def render_html(elements: Iterable[Element]) -> str:
+    """An element's problems follow it."""
     parts = []
-    for list_tag, run in groupby(elements, _list_tag):
-        html = "".join(map(_element, run))
-        parts.append(f"<{list_tag}>\n{html}</{list_tag}>\n" if list_tag else html)
+    for are_items, run in groupby(elements, lambda element: element.kind == "list_item"):
+        if are_items:
+            parts.append(_lists(run))
+        else:
+            parts += [_label(element) + _element(element) + _doubts(element) for element in run]
     return "".join(parts)
 
 
@@ -109,37 +83,59 @@ def preview_url(image: Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _list_tag(element: Element) -> str:
-    """The tag of the list that the element stands in, or "" if it is no item."""
-    if element.kind != "list_item":
+def _text(text: str) -> str:
+    return "<br>\n".join(map(escape, text.splitlines()))
+
+
+def _label(element: Element) -> str:
+    if not element.is_description or element.kind == "picture":
         return ""
-    return "ol" if element.number else "ul"
+    return f"<p><em>{description_label(element)}</em></p>\n"
+
+
+def _doubts(element: Element) -> str:
+    problems = dict.fromkeys(element.problems)
+    kind = element.kind.replace("_", " ")
+    return "".join(f'<p class="doubt">The {kind} above: {escape(text)}</p>\n' for text in problems)
 
 
 def _element(element: Element) -> str:
-    text = escape(element.text)
-    if element.kind == "table":
-        # A model's table of pipes keeps its styles. Its HTML is never passed on, only its cells.
-        html = _from_markdown(element.models_markdown)
-        return html if html.startswith("<table>") else _table(element.cells)
+    markdown = element.models_markdown
     if element.cells:
-        return f"{_table(element.cells)}<p>{escape(element.text_outside_cells)}</p>\n"
-    if element.kind == "picture" or element.models_markdown == PICTURE_MARK:
-        return '<p class="aside">[picture]</p>\n'
+        return _table_and_text(element)
+    if element.kind == "picture":
+        return _picture(element)
     if element.kind == "formula":
-        return f"<pre>{text}</pre>\n"
-    if element.models_markdown:
-        return _from_markdown(element.models_markdown)
+        return f"<pre>{escape(element.text)}</pre>\n"
+    if element.kind in HEADERS_AND_FOOTERS:
+        return f'<p class="aside">{_text(element.text)}</p>\n'
+    if markdown:
+        return _from_markdown(markdown)
     if element.kind == "heading":
         tag = _heading_tag(element.level)
-        return f"<{tag}>{text}</{tag}>\n"
-    if element.kind == "list_item":
-        return _list_item(element)
+        return f"<{tag}>{_text(element.text)}</{tag}>\n"
+    if element.kind == "list":
+        return _lists(Element("list_item", line) for line in element.text.splitlines())
     if element.kind == "code":
-        return f"<pre><code>{text}</code></pre>\n"
-    if element.kind in HEADERS_AND_FOOTERS:
-        return f'<p class="aside">{text}</p>\n'
-    return f"<p>{text}</p>\n"
+        return f"<pre><code>{escape(element.text)}</code></pre>\n"
+    return f"<p>{_text(element.text)}</p>\n"
+
+
+def _picture(picture: Element) -> str:
+    text = _PICTURE
+    if picture.is_description and picture.text:
+        text += f" <em>{description_label(picture)}</em> {escape(picture.text)}"
+    return f'<p class="aside">{text}</p>\n'
+
+
+def _table_and_text(element: Element) -> str:
+    """A model's table of pipes keeps its styles. Its HTML is never passed on, only its cells."""
+    if element.models_markdown and not is_html_table(element.models_markdown):
+        return _from_markdown(element.models_markdown)
+    html = _table(element.cells)
+    if element.text_outside_cells:
+        html += f"<p>{_text(element.text_outside_cells)}</p>\n"
+    return html
 
 
 def _from_markdown(markdown: str) -> str:
@@ -147,7 +143,11 @@ def _from_markdown(markdown: str) -> str:
         return f"<{tag['slash']}{_heading_tag(int(tag['level']))}>"
 
     # markdown-it has escaped every "<" of the text, so these patterns find only its own tags.
-    html = re.sub(r"<(?P<slash>/?)h(?P<level>[1-6])>", lower_heading, _MARKDOWN.render(markdown))
+    html = to_html(markdown, links=False)
+    html = re.sub(r"<(?P<slash>/?)h(?P<level>[1-6])>", lower_heading, html)
+    html = _PICTURE_COMMENT.sub(_PICTURE, html)
+    for tag in STYLE_TAGS:  # One that the model left open would style all later pages.
+        html += f"</{tag}>" * (html.count(f"<{tag}>") - html.count(f"</{tag}>"))
     # The web page's security policy forbids style attributes.
     return re.sub(r'(<t[dh]) style="text-align:', r'\1 class="', html)
 
@@ -156,19 +156,36 @@ def _heading_tag(level: int) -> str:
     return f"h{min(6, level + _HEADING_OFFSET)}"
 
 
-def _list_item(item: Element) -> str:
-    text = escape(item.text)
-    if item.checked is not None:
-        return f"<li>{checkbox(item.checked)} {text}</li>\n"
-    if item.number:
-        return f'<li value="{int(item.number.rstrip(".)"))}">{text}</li>\n'
-    return f"<li>{text}</li>\n"
+def _lists(items: Iterable[Element]) -> str:
+    parts = []
+    open_lists: list[str] = []  # their tags; each has an open item
+
+    def close_lists(depth: int) -> None:
+        while len(open_lists) > depth:
+            parts.append(f"</li>\n</{open_lists.pop()}>\n")
+
+    for item in items:
+        marker = item_marker(item)
+        tag = "ul" if marker == "-" else "ol"
+        depth = min(item.depth, len(open_lists))
+        close_lists(depth + 1)
+        if open_lists[depth:] == [tag]:
+            parts.append("</li>\n")
+        else:
+            close_lists(depth)
+            open_lists.append(tag)
+            parts.append(f"<{tag}>\n")
+        parts.append("<li>" if marker == "-" else f'<li value="{int(marker[:-1])}">')
+        parts.append(_text(item_label(item) + item.text) + _doubts(item))
+    close_lists(0)
+    return "".join(parts)
 
 
 def _table(cells: Sequence[Cell]) -> str:
-    rows = [""] * (cells[-1].row + 1)
-    for cell in cells:
-        tag = "th" if cell.header else "td"
-        spans = f"rowspan={cell.rows} colspan={cell.columns}"
-        rows[cell.row] += f"<{tag} {spans}>{escape(cell.text)}</{tag}>"
+    rows = ("".join(map(_cell, row)) for row in rows_of(cells))
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>\n"
+
+
+def _cell(cell: Cell) -> str:
+    tag = "th" if cell.header else "td"
+    return f"<{tag} rowspan={cell.rows} colspan={cell.columns}>{_text(cell.text)}</{tag}>"

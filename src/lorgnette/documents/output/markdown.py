@@ -1,57 +1,42 @@
-"""Renders elements as Markdown that shows their text unchanged. All its escaping is here."""
+"""Renders elements as Markdown that shows their text unchanged."""
 
 import os
 import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from lorgnette.documents.elements import Cell, Element
-from lorgnette.documents.latex import INLINE_LATEX
-from lorgnette.documents.output.text import checkbox
+from lorgnette.documents.elements import Element
+from lorgnette.documents.latex import DISPLAY_LATEX, INLINE_LATEX
+from lorgnette.documents.markup.dialect import CODE_SPAN
+from lorgnette.documents.markup.styled_text import is_html_table
+from lorgnette.documents.output.escaping import escape, escape_heading_end, inert_latex, paragraph
+from lorgnette.documents.output.text import (
+    description_label,
+    item_label,
+    item_marker,
+    join_elements,
+)
 
 PICTURE_MARK = "<!-- image -->"
+# A viewer counts on from a list's first number, so another number must start another list.
+_LIST_BREAK = "<!-- -->"
+_FORMULA_OUTSIDE_CODE = re.compile(rf"{CODE_SPAN}|\\.|(?P<formula>{DISPLAY_LATEX}|{INLINE_LATEX})")
+_LIKE_A_CHECKBOX = re.compile(r"^(?=\[[ xX]\])")
+_LANGUAGE = re.compile(r"[\w+#. -]*")
 
-# A character is escaped only where Markdown would take it for markup, so that a search still finds
-# R&D and snake_case. A formula is matched whole and left alone, so that $x_1$ still renders.
-_INLINE_MARKUP = re.compile(
-    INLINE_LATEX
-    + r"""
-    | (?P<markup>
-        < (?=[A-Za-z/!?])                   # the start of an HTML tag
-        | & (?=\#?\w+;)                     # the start of an HTML entity
-        | (?<![^\W_]) _ | _ (?![^\W_])      # an underscore at either end of a word
-        | (?<=\S) \* | \* (?=\S)            # an asterisk that touches a word
-        | `                                 # the start of code
-        | \] (?=[(:])                       # the middle of a link
-        | \\ (?=[^\w\s])                    # a backslash that would escape what follows
-        | ~ (?=~)                           # the start of struck-out text
-    )
-    """,
-    re.VERBOSE,
-)
-# The start of a line, up to the character that would begin a list, a quote or a heading.
-_BEFORE_BLOCK_MARKUP = re.compile(r"^(\d+(?=[.)] )|(?=>|[-+*] |#+ |[-=]+$))", re.MULTILINE)
+
+def join_markdown(elements: Sequence[Element], notes: Sequence[Sequence[str]] = ()) -> str:
+    """`notes` has the lines that follow each element."""
+    return join_elements(elements, render_markdown, notes, _LIST_BREAK)
 
 
 def render_markdown(element: Element) -> str:
-    if element.models_markdown:
-        return element.models_markdown
-    match element.kind:
-        case "heading":
-            return f"{'#' * element.level} {_escape(_one_line(element.text))}"
-        case "list_item":
-            return _list_item(element)
-        case "table":
-            return _pipe_table(element.cells)
-        case "picture" if element.picture_path:
-            return f"![]({quote(os.fsencode(element.picture_path))})"
-        case "picture":
-            return PICTURE_MARK
-        case "formula":
-            return f"$${element.text}$$"
-        case "code":
-            return _code_block(element.text, element.language)
-    return _paragraph(element.text)
+    if element.kind == "picture":
+        return _picture(element)
+    markdown = _markdown(element)
+    if element.is_description and markdown:
+        return f"*{description_label(element)}*\n\n{markdown}"
+    return markdown
 
 
 def comment(text: str) -> str:
@@ -59,15 +44,52 @@ def comment(text: str) -> str:
     return "<!-- " + re.sub("(--!?)>", r"\1 >", text) + " -->"
 
 
-def _escape(text: str) -> str:
-    def escape_markup(match: re.Match[str]) -> str:
-        return "\\" + match["markup"] if match["markup"] else match[0]
+def _markdown(element: Element) -> str:
+    if element.models_markdown:
+        return _models_markdown(element)
+    formulas = _has_formulas(element)
+    if element.cells:
+        outside = paragraph(element.text_outside_cells, formulas=formulas)
+        return f"{outside}\n\n{_pipe_table(element)}".lstrip("\n")
+    match element.kind:
+        case "heading":
+            line = escape_heading_end(escape(_one_line(element.text), formulas=formulas))
+            return f"{'#' * element.level} {line}"
+        case "list_item":
+            return _list_item(element)
+        case "list":
+            items = (paragraph(line, formulas=formulas) for line in element.text.splitlines())
+            return "\n".join(f"- {item}" for item in items if item)
+        case "formula":
+            return _formula(element.text)
+        case "code":
+            return _code_block(element.text, element.language)
+    return paragraph(element.text, formulas=formulas)
 
-    return _INLINE_MARKUP.sub(escape_markup, text)
+
+def _has_formulas(element: Element) -> bool:
+    """Only a model writes LaTeX. In the PDF's own text a dollar sign is a dollar sign."""
+    return element.origin != "pdf" and element.kind != "form_field"
 
 
-def _paragraph(text: str) -> str:
-    return _BEFORE_BLOCK_MARKUP.sub(r"\1\\", _escape(text))
+def _models_markdown(element: Element) -> str:
+    def inert(match: re.Match[str]) -> str:
+        return inert_latex(match[0]) if match["formula"] else match[0]
+
+    if element.kind == "code" or is_html_table(element.models_markdown):
+        return element.models_markdown
+    if element.kind == "formula":
+        return inert_latex(element.models_markdown)
+    return _FORMULA_OUTSIDE_CODE.sub(inert, element.models_markdown)
+
+
+def _picture(picture: Element) -> str:
+    markdown = PICTURE_MARK
+    if picture.picture_path:
+        markdown = f"![]({quote(os.fsencode(picture.picture_path))})"
+    if picture.is_description and picture.text:
+        markdown += f"\n\n*{description_label(picture)}* {escape(_one_line(picture.text))}"
+    return markdown
 
 
 def _one_line(text: str) -> str:
@@ -75,27 +97,46 @@ def _one_line(text: str) -> str:
 
 
 def _list_item(item: Element) -> str:
-    line = _one_line(item.text)
-    if item.checked is not None:
-        return f"- {checkbox(item.checked)} {_escape(line)}".strip()
-    return f"{item.number or '-'} {_paragraph(line)}"
+    label = item_label(item)
+    line = paragraph(_one_line(label + item.text), formulas=_has_formulas(item))
+    if item.checked is None:
+        line = _LIKE_A_CHECKBOX.sub(r"\\", line)
+    if not line and not item.number:
+        return ""
+    return f"{item_marker(item)} {line}".rstrip()
+
+
+def _formula(latex: str) -> str:
+    """It takes one line, since a line that starts with + or = would end its paragraph."""
+    line = inert_latex(_one_line(latex))
+    if not line:
+        return ""
+    padding = " " if line.endswith("\\") else ""  # Or it would escape the closing sign.
+    return f"$${line}{padding}$$"
 
 
 def _code_block(code: str, language: str) -> str:
     longest_run = max(map(len, re.findall("`+", code)), default=0)
     fence = "`" * max(3, longest_run + 1)
+    if not _LANGUAGE.fullmatch(language):
+        language = ""
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def _pipe_table(cells: Sequence[Cell]) -> str:
+def _pipe_table(table: Element) -> str:
     """Markdown has no spans, so a cell is repeated down its rows, and a header across too."""
-    width = max(cell.column + cell.columns for cell in cells)
-    height = max(cell.row + cell.rows for cell in cells)
+    width = max(cell.column + cell.columns for cell in table.cells)
+    height = max(cell.row + cell.rows for cell in table.cells)
     grid = [[""] * width for _ in range(height)]
-    for cell in cells:
-        text = _escape(cell.text).replace("|", "\\|")
+    for cell in table.cells:
+        text = _cell_text(cell.text, _has_formulas(table))
         columns = cell.columns if cell.header else 1
         for row in grid[cell.row : cell.row + cell.rows]:
             row[cell.column : cell.column + columns] = [text] * columns
     grid.insert(1, ["---"] * width)
     return "\n".join(f"| {' | '.join(row)} |" for row in grid)
+
+
+def _cell_text(text: str, formulas: bool) -> str:
+    lines = "\n".join(line.strip() for line in text.strip().splitlines())
+    return escape(lines, formulas=formulas).replace("|", "\\|").replace("\n", "<br>")

@@ -4,8 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from lorgnette.documents.elements import Element, PageContent
-from lorgnette.documents.output.markdown import render_markdown
-from lorgnette.documents.output.text import join_elements, render_text
+from lorgnette.documents.output.markdown import join_markdown, render_markdown
+from lorgnette.documents.output.problems import page_problems
+from lorgnette.documents.output.text import join_elements, render_labelled_text
 from lorgnette.documents.page import Block, Page
 
 
@@ -13,10 +14,10 @@ def to_page(content: PageContent) -> Page:
     return Page(
         source=content.source,
         number=content.number,
-        markdown=join_elements(content.body, render_markdown),
-        text=join_elements(content.body, render_text),
+        markdown=join_markdown(content.body),
+        text=join_elements(content.body, render_labelled_text),
         blocks=tuple(map(_to_block, content.elements)),
-        problems=content.problems,
+        problems=page_problems(content),
         rotation=content.rotation,
         raw=content.raw,
     )
@@ -41,4 +42,13 @@ def to_json(content: PageContent) -> dict[str, Any]:
 def _to_block(element: Element) -> Block:
     box = None if element.box is None else element.box[:]  # The slice is a plain tuple.
     cells = element.cells if element.kind == "table" else ()
-    return Block(element.kind, render_markdown(element), render_text(element), box, cells)
+    return Block(
+        kind=element.kind,
+        markdown=render_markdown(element),
+        text=render_labelled_text(element),
+        box=box,
+        cells=cells,
+        origin=element.origin,
+        problems=tuple(dict.fromkeys(element.problems)),
+        is_description=element.is_description,
+    )

@@ -1,42 +1,147 @@
-"""Renders elements as plain text."""
+"""Renders elements as plain text, and joins rendered elements into a page."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 from lorgnette.documents.elements import Cell, Element
+from lorgnette.documents.markup import styled_text
+from lorgnette.documents.output.layout import Indenter, rows_of
+
+Render = Callable[[Element], str]
+
+_ITEM_NUMBER = re.compile(r"[0-9]{1,9}[.)]")
 
 
 def render_text(element: Element) -> str:
-    if element.kind == "table":
-        return _table(element.cells)
-    if element.kind != "list_item":
-        return element.text
-    if element.checked is not None:
-        return f"{checkbox(element.checked)} {element.text}".strip()
-    return f"{element.number or '-'} {element.text}"
+    """Gives what stands on the page. So it is empty for a description."""
+    return "" if element.is_description else _text(element)
+
+
+def render_labelled_text(element: Element) -> str:
+    """Gives a description too, after a label that says what it is."""
+    text = _text(element)
+    if not element.is_description or not text:
+        return text
+    separator = " " if element.kind == "picture" else "\n"
+    return description_label(element) + separator + text
+
+
+def description_label(element: Element) -> str:
+    if element.cells:
+        return "The model's description of the picture, with estimated values:"
+    return "The model's description of the picture:"
 
 
 def checkbox(checked: bool) -> str:
     return "[x]" if checked else "[ ]"
 
 
-def join_elements(elements: Iterable[Element], render: Callable[[Element], str]) -> str:
-    """Puts an empty line between elements, except between the items of a list."""
+def item_marker(item: Element) -> str:
+    """Markdown and HTML number with digits only, so a label like "a)" follows a bullet."""
+    return item.number if _ITEM_NUMBER.fullmatch(item.number) else "-"
+
+
+def item_label(item: Element) -> str:
+    """What stands between an item's marker and its text."""
+    labels = [] if item_marker(item) == item.number else [item.number]
+    if item.checked is not None:
+        labels.append(checkbox(item.checked))
+    return "".join(f"{label} " for label in labels if label)
+
+
+def join_elements(
+    elements: Sequence[Element],
+    render: Render,
+    notes: Sequence[Sequence[str]] = (),
+    list_break: str = "",
+) -> str:
+    """Puts an empty line between elements, except between the items of a list.
+
+    `notes` has the lines that follow each element. `list_break` is a line that goes before an item
+    whose number does not follow from the last one's.
+    """
     parts: list[str] = []
-    previous_kind = None
-    for element in elements:
+    items: _List | None = None
+    ends_with_paragraph = False
+    for element, own_notes in zip(elements, notes or [()] * len(elements), strict=True):
         rendered = render(element)
-        if not rendered:
+        if not rendered and not own_notes:
             continue
-        if parts:
-            in_one_list = element.kind == "list_item" and previous_kind == "list_item"
-            parts.append("\n" if in_one_list else "\n\n")
-        parts.append(rendered)
-        previous_kind = element.kind
-    return "".join(parts)
+        if element.kind == "list_item" and rendered:
+            parts.append("\n\n" if items is None else "\n")
+            items = items or _List(list_break)
+            parts.append(items.add(element, rendered, own_notes))
+        else:
+            items = None
+            goes_on = element.continues and _is_paragraph(element) and ends_with_paragraph
+            parts.append("\n" if goes_on else "\n\n")
+            parts.append("\n\n".join(filter(None, [rendered, *own_notes])))
+        ends_with_paragraph = _is_paragraph(element) and not own_notes
+    return "".join(parts[1:])
+
+
+class _List:
+    def __init__(self, list_break: str) -> None:
+        self._list_break = list_break
+        self._indenter = Indenter()
+        self._markers: list[str] = []  # of the last item and those around it
+
+    def add(self, item: Element, rendered: str, notes: Sequence[str]) -> str:
+        """Returns the item's lines. Its notes are indented, so that they do not end the list."""
+        marker = item_marker(item)
+        indentation = self._indenter.add(item.depth, marker)
+        depth = self._indenter.depth
+        lines = []
+        if self._list_break and depth < len(self._markers):
+            if _is_out_of_turn(self._markers[depth], marker):
+                lines.append(indentation + self._list_break)
+        elif self._list_break and depth > 0 and not _may_follow_text(item):
+            lines.append("")
+        self._markers[depth:] = [marker]
+        lines.append(indentation + rendered)
+        lines += [self._indenter.under_text + note for note in notes]
+        return "\n".join(lines)
+
+
+def _is_out_of_turn(last_marker: str, marker: str) -> bool:
+    if marker == "-" or last_marker[-1] != marker[-1]:
+        return False
+    return int(marker[:-1]) != int(last_marker[:-1]) + 1
+
+
+def _may_follow_text(item: Element) -> bool:
+    """Markdown takes any other first item for more of its parent's text."""
+    return item_marker(item) in ("-", "1.", "1)") and bool(item.text.strip())
+
+
+def _is_paragraph(element: Element) -> bool:
+    return element.kind == "text" and not element.cells and not element.is_description
+
+
+def _text(element: Element) -> str:
+    if element.kind == "table":
+        return _table(element.cells)
+    if element.kind == "list" and element.models_markdown:
+        return _list(element.models_markdown) or element.text
+    if element.kind != "list_item":
+        return element.text
+    parts = [element.number, " ".join(element.text.split())]
+    if element.checked is not None:
+        parts.insert(1, checkbox(element.checked))
+    elif not element.number:
+        parts[0] = "-"
+    return " ".join(filter(None, parts))
+
+
+def _list(markdown: str) -> str:
+    indenter = Indenter()
+    lines = []
+    for item in styled_text.read(markdown).items:
+        marker = item.number or "-"
+        lines.append(f"{indenter.add(item.depth, marker)}{marker} {item.content.text}")
+    return "\n".join(lines)
 
 
 def _table(cells: Iterable[Cell]) -> str:
-    rows: dict[int, list[str]] = {}
-    for cell in cells:
-        rows.setdefault(cell.row, []).append(cell.text)
-    return "\n".join("\t".join(row) for row in rows.values())
+    rows = filter(None, rows_of(cells))
+    return "\n".join("\t".join(" ".join(cell.text.split()) for cell in row) for row in rows)

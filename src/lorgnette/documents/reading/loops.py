@@ -9,10 +9,13 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
+from lorgnette.documents.markup import grounding
 from lorgnette.documents.reading.words import count_letters, split_words
 
-_BOX_EDGE = re.compile(r"<loc_\d+>")
-_TAG = re.compile(r"</?\w+>")
+_BOX_EDGE = re.compile(rf"<loc_\d+>|{grounding.MARKER.pattern}")  # or a whole box, in Markdown
+_TAG = re.compile(r"</?\w+(?: [\w-]+=[^<>]*)?/?>|&nbsp;")
+# An empty cell in HTML takes many times the characters of one in pipes, the more so when indented.
+_HTML_CELL_OR_ROW = re.compile(r"<t[dhr](?: [^<>]*)?>\s{0,40}|</t[dhr]>\s{0,40}|&nbsp;")
 _UNFINISHED_TAG = re.compile(r"<[^<>]{0,8}$")
 
 _LEAST_COPIES = 3
@@ -51,7 +54,7 @@ class LoopDetector:
     def __call__(self, answer: str) -> bool:
         if _repeats_in_one_place(answer):
             return True
-        answer = _BOX_EDGE.sub("", _UNFINISHED_TAG.sub("", answer))
+        answer = _BOX_EDGE.sub("", _without_unfinished_markup(answer))
         written_letters = count_letters(_words(answer))
         if written_letters > 3 * self.page_letters + 1000:
             return True  # This catches a loop that counts or drifts, and so never repeats exactly.
@@ -63,7 +66,8 @@ class LoopDetector:
         unit = repetition.unit
         unit_words = Counter(_words(unit * 2)) - Counter(_words(unit))
         if not unit_words:
-            return repetition.length > _SHORTEST_LOOP_WITHOUT_WORDS
+            length = len(_HTML_CELL_OR_ROW.sub("|", unit * repetition.count))
+            return length > _SHORTEST_LOOP_WITHOUT_WORDS
         if self.layer_words is not None:
             copies_in_layer = median(self.layer_words[word] / n for word, n in unit_words.items())
             allowance = 1 if len(unit) > _LONG_UNIT else 3
@@ -99,7 +103,7 @@ def find_repetition(text: str) -> Repetition:
 
 def remove_loop(answer: str) -> str:
     """Keeps one copy of what the answer repeats at its end."""
-    answer = _UNFINISHED_TAG.sub("", answer)
+    answer = _without_unfinished_markup(answer)
     # The copies may differ in their boxes, so boxes neither count nor stop the removal.
     repetition = find_repetition(_BOX_EDGE.sub("", answer))
     surplus = 0
@@ -114,6 +118,10 @@ def remove_loop(answer: str) -> str:
         end = edge.start()
     # The cut may fall inside a tag of any length.
     return re.sub(r"</?\w*$", "", answer[: end - surplus])
+
+
+def _without_unfinished_markup(answer: str) -> str:
+    return grounding.CUT_OFF_MARKER.sub("", _UNFINISHED_TAG.sub("", answer))
 
 
 def _repeats_in_one_place(answer: str) -> bool:

@@ -34,13 +34,15 @@ from lorgnette.documents.output.styled_markdown import (
 _TOKEN = re.compile(rf"{INLINE_LATEX}|\s+|[^\W\u3040-\u30ff\u3400-\u9fff]+|.", re.DOTALL)
 _MOST_TOKENS = 20_000  # Aligning is quadratic, so a longer block loses its styles.
 _WHOLE_WORD_STYLES = ("strong", "em", "s", "u")
-_BULLETS = "-*+·•●▪◦"
+_BULLET = re.compile("[-*+·•●▪◦]")
+_NUMBER = re.compile(r"[0-9]{1,9}[.)]")
 
 
 def with_text(element: Element, text: str) -> Element:
     """A list's text has one item to a line.
 
-    An item's number or bullet is no part of that text, so it is dropped if a line starts with it.
+    A line may start with its item's number or bullet. That then replaces the model's, and is left
+    out of the element's text.
     """
     if text == element.text:
         return element
@@ -166,7 +168,7 @@ def _with_items(plain: Element, old_items: list[Item]) -> Element:
         if old is None:
             items.append(Item(_restyled(StyledText(), line), items[-1].depth if items else 0, ""))
         else:
-            items.append(old._replace(content=_restyled(old.content, _without_marker(line, old))))
+            items.append(_restyled_item(old, line))
     texts = [item.content.text for item in items]
     if texts != lines:
         plain = replace(plain, text="\n".join(texts))
@@ -197,12 +199,13 @@ def _old_items_of(lines: list[str], old_items: list[Item]) -> list[Item | None]:
     return found
 
 
-def _without_marker(line: str, item: Item) -> str:
+def _restyled_item(old: Item, line: str) -> Item:
     marker, _, rest = line.partition(" ")
-    is_marker = marker == item.number if item.number else marker in set(_BULLETS)
-    if is_marker and rest and not item.content.text.startswith(f"{marker} "):
-        return rest
-    return line
+    pattern = _NUMBER if old.number else _BULLET
+    old_first_word = old.content.text.partition(" ")[0]
+    if rest and pattern.fullmatch(marker) and not pattern.fullmatch(old_first_word):
+        return Item(_restyled(old.content, rest), old.depth, marker if old.number else "")
+    return old._replace(content=_restyled(old.content, line))
 
 
 def _list(items: Sequence[Item], texts: Sequence[str]) -> str:
