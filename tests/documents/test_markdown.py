@@ -261,6 +261,11 @@ def test_only_a_model_writes_formulas():
     assert render_markdown(Element("text", text, origin="pdf")) == r"Set \$a\_{1}\$ to \$b\$"
 
 
+def test_a_table_from_the_pdf_keeps_the_models_latex_in_a_cell():
+    table = Element("table", cells=(Cell("$x_{i}$", 0, 0), Cell("$a$", 0, 1)), origin="pdf")
+    assert render_markdown(table).startswith(r"| $x_{i}$ | \$a\$ |")
+
+
 def test_a_formula_holds_no_tag_and_starts_no_list():
     assert convert("<formula>a\n+ <script>b</formula>") == "$$a + < script>b$$"
 

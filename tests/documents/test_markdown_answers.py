@@ -123,6 +123,7 @@ def test_latex_is_not_parsed_as_markdown(answer, expected):
         ("```html\n<table><tr><td>a</td></tr></table>\n```", "<table><tr><td>a</td></tr></table>"),
         ("```python\n# A\n<div></div>\n```", "```python\n# A\n<div></div>\n```"),
         ("a\n\n    #include <map>", "a\n\n```\n#include <map>\n```"),
+        ("```x = 1\ny = 2\n```", "```\nx = 1\ny = 2\n```"),
         ("```python\ncut of", "```python\ncut of\n```"),
     ],
 )

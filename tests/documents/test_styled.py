@@ -18,6 +18,7 @@ def parse(markdown):
     [
         ("The **total** is *1,284*", "The total is 1,234.50", "The **total** is *1,234.50*"),
         ("See [our sit](http://a.b).", "See our site.", "See [our site](http://a.b)."),
+        ("Look [here](http://a.b)", "Look!here", "Look\\![here](http://a.b)"),
         ("**a c**", "a b c", "**a b c**"),
         ("**gone** stays", "stays", "stays"),
         (r"If $a*b*c$ is 5", r"If $a*b*c$ is *6*", r"If $a*b*c$ is \*6\*"),

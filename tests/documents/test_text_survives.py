@@ -80,7 +80,7 @@ def has_latex(text):
 def test_markdown_shows_the_text(kind, text, origin):
     element, words = block(kind, text, origin)
     shown = Shown(VIEWER.render(render_markdown(element)))
-    if origin == "model" and has_latex(text):
+    if (origin == "model" or kind == "table") and has_latex(text):
         assert shown.tags <= TAGS[kind] | {"em", "strong", "code", "s"}
     else:
         assert shown.tags <= TAGS[kind]

@@ -15,6 +15,7 @@ _GRID = 1000  # In a box, 0 is one edge of the page, and 1000 the other.
 
 _DISPLAY_FORMULA = re.compile(r"\s*\$\$((?:[^$\\]|\\.)++)\$\$", re.DOTALL)
 _CAPTION = re.compile(r"<caption>((?:[^<]|<(?!/?caption>|t[rdh]\b))*+)</caption>\s*")
+_LANGUAGE = re.compile(r"[\w+#.-]*")
 _PIPE = re.compile(r"(?<!\\)\|")
 
 
@@ -98,7 +99,9 @@ def _element(first_token: Token | None, markdown: str) -> Element:
 
 def _code(token: Token, markdown: str) -> Element:
     """An indented listing, or one that is cut off, is rendered anew with both of its fences."""
-    language = token.info.strip().partition(" ")[0]
+    language = token.info.strip()
+    if not _LANGUAGE.fullmatch(language):  # The model began the listing on the fence's line.
+        return Element("code", f"{language}\n{token.content}".strip("\n"))
     code = Element("code", token.content.strip("\n"), language=language)
     _, newline, last_line = markdown.rpartition("\n")
     if token.type == "fence" and newline and last_line.strip().startswith(token.markup):

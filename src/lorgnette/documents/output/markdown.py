@@ -22,6 +22,7 @@ PICTURE_MARK = "<!-- image -->"
 _LIST_BREAK = "<!-- -->"
 _FORMULA_OUTSIDE_CODE = re.compile(rf"{CODE_SPAN}|\\.|(?P<formula>{DISPLAY_LATEX}|{INLINE_LATEX})")
 _LIKE_A_CHECKBOX = re.compile(r"^(?=\[[ xX]\])")
+_SCRIPT_OR_COMMAND = re.compile(r"[_^]\{|\\[A-Za-z]{2}")
 _LANGUAGE = re.compile(r"[\w+#. -]*")
 
 
@@ -138,5 +139,7 @@ def _pipe_table(table: Element) -> str:
 
 
 def _cell_text(text: str, formulas: bool) -> str:
+    # A table's origin is that of all its cells, though one may have kept the model's LaTeX.
+    formulas = formulas or _SCRIPT_OR_COMMAND.search(text) is not None
     lines = "\n".join(line.strip() for line in text.strip().splitlines())
     return escape(lines, formulas=formulas).replace("|", "\\|").replace("\n", "<br>")

@@ -16,10 +16,13 @@ _KEPT_IN_TARGET = "%/:?#@!&'*+,;=~"
 
 def to_markdown(content: StyledText, line_break: str, *, with_tags: bool = False) -> str:
     """Markdown's own marks do not work beside some punctuation. `with_tags` uses HTML's."""
-    parts = []
+    parts: list[str] = []
     for closed, opened, text, styles in _runs(content):
-        parts += [_markdown_ends(style, with_tags)[1] for style in closed]
-        parts += [_markdown_ends(style, with_tags)[0] for style in opened]
+        parts += filter(None, (_markdown_ends(style, with_tags)[1] for style in closed))
+        opening = "".join(_markdown_ends(style, with_tags)[0] for style in opened)
+        if opening.startswith("[") and parts and parts[-1].endswith("!"):
+            parts[-1] = parts[-1][:-1] + "\\!"  # Or the link would become a picture.
+        parts.append(opening)
         if styles == LINE_BREAK:
             parts.append(line_break)
         elif Style("code") in styles:
