@@ -9,6 +9,7 @@ These modules are the commands, and docs/performance.md gives their results:
 - `shapes`: each family at its published shape, with random weights.
 - `quality`: the gate, which compares the default number formats with float32.
 - `accuracy`: converted pages against their text layers and olmOCR-Bench's checks.
+- `unsure_numbers`: how well the model's own doubt finds the wrong numbers of a scan.
 
 The others are their parts:
 

@@ -261,7 +261,7 @@ def test_a_newer_record_is_refused(run, capsys):
     write("x.pdf", "one")
     run("x.pdf")
     with closing(sqlite3.connect("out/.lorgnette/record.sqlite")) as record:
-        record.execute("PRAGMA user_version = 2")
+        record.execute("PRAGMA user_version = 99")
     assert run("x.pdf") == 2
     assert "newer lorgnette" in capsys.readouterr().err
 

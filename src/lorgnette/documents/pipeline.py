@@ -87,9 +87,14 @@ def page_request(
     if question.prompt:  # Some models are given the image alone.
         content.append({"type": "text", "text": question.prompt})
     logprobs = 0 if question.wants_logprobs else None
+    # The seed makes a sampled answer the same in every run.
+    seed = 0 if question.temperature else None
+    params = SamplingParams(
+        temperature=question.temperature, seed=seed, max_tokens=None, logprobs=logprobs
+    )
     return RawRequest(
         partial(frontend.plan_own_chat, [{"role": "user", "content": content}]),
-        SamplingParams(temperature=0, max_tokens=None, logprobs=logprobs),
+        params,
         lora,
         expected_text=question.expected_text,
         is_looping=question.is_looping,

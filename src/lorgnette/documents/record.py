@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 from lorgnette.core.errors import InputError
 from lorgnette.documents import STATE_FOLDER
-from lorgnette.documents.transcript import Transcript
+from lorgnette.documents.transcript import ScoredNumber, Transcript
 
-VERSION = 1
+# Version 2 added `Transcript.numbers`. A release that reads version 1 fails on a field that it does
+# not know, and the higher version makes it ask for an upgrade instead.
+VERSION = 2
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE pages (
@@ -61,6 +63,7 @@ class Record:
             stored,
             problems=tuple(_QUOTE_OF_TEXT_LAYER.sub("", problem) for problem in stored.problems),
             fields=tuple((name, value) for name, value in stored.fields),
+            numbers=tuple(ScoredNumber(*number) for number in stored.numbers),
         )
 
     def put_page(self, key: str, number: int, transcript: Transcript) -> None:
@@ -111,6 +114,8 @@ def open_record(output_folder: Path | None) -> Iterator[Record]:
                 )
             if version == 0:
                 database.executescript(_SCHEMA)
+            elif version < VERSION:  # Its tables are the same, and its pages are valid as they are.
+                database.execute(f"PRAGMA user_version = {VERSION}")
             database.execute("DELETE FROM pages WHERE failed")  # This run tries them again.
         yield Record(database)
 

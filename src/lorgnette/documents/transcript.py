@@ -1,6 +1,15 @@
 """What the model made of a page. This is all that a job's record keeps of it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class ScoredNumber(NamedTuple):
+    """A number that the model wrote, and how likely the model found it."""
+
+    text: str
+    previous_word: str  # This tells it from the page's other numbers with the same digits.
+    probability: float  # of its least likely token
 
 
 @dataclass(frozen=True)
@@ -13,3 +22,5 @@ class Transcript:
     problems: tuple[str, ...] = ()
     fields: tuple[tuple[str, str], ...] = ()  # the names and values of a form that `raw` lacks
     failed: bool = False  # whether a later run should read the page again
+    # The numbers of `raw` that were less than certain, if the model was asked for logprobs.
+    numbers: tuple[ScoredNumber, ...] = ()

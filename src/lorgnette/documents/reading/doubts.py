@@ -1,13 +1,14 @@
 """The reasons to doubt a model's answer for a page. docs/convert.md lists them for users."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from lorgnette.core.outputs import CompletionOutput
-from lorgnette.documents.elements import Element
+from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element
 from lorgnette.documents.output.text import render_text
-from lorgnette.documents.reading import pixels
 from lorgnette.documents.reading.prepare import PreparedPage
+from lorgnette.documents.reading.unread import find_unread_text
 from lorgnette.documents.reading.words import count_letters, find_unmatched, split_words
 
 _COMPARE = "Compare it with the original"
@@ -30,9 +31,12 @@ _FEWEST_LETTERS_PER_GLYPH = 0.3
 _FEWEST_LETTERS_SLACK = 30
 _MOST_LETTERS_PER_GLYPH = 2.5
 _MOST_LETTERS_SLACK = 8
-_UNREAD_SHARE = 0.05  # of the glyphs; a good answer's boxes leave out less than 0.01
-# A sparser page counts as having this many glyphs, or one stray mark would be a large share.
-_FEWEST_GLYPHS = 500
+_MOST_NAMED_PLACES = 4
+_ONE_PLACE = 0.03  # Unread lines that are closer than this share of the page are named together.
+
+# On a faint page, the model counts as unsure from this share of the usual limit on. For the default
+# model that is a mean logprob of -0.14. It reads mirrored print at about -0.3.
+_FAINT_LIMIT_SHARE = 0.4
 
 _SHORTEST_TELLING_VALUE = 4  # letters of a form's value
 
@@ -64,21 +68,29 @@ def doubts_about_content(
 
 
 def doubts_about_confidence(
-    answers: Sequence[CompletionOutput], elements: Sequence[Element], unsure_logprob: float
+    page: PreparedPage,
+    answers: Sequence[CompletionOutput],
+    elements: Sequence[Element],
+    unsure_logprob: float,
 ) -> Iterator[Doubt]:
-    """Finds nothing unless the answers were asked for their logprobs."""
+    if not written_words(elements) or (page.layer_covers_page and page.rotation_is_sure):
+        return
     tokens = sum(len(answer.token_ids) for answer in answers)
     mean_logprob = sum(answer.cumulative_logprob or 0 for answer in answers) / max(1, tokens)
-    if mean_logprob < unsure_logprob and _written_words(elements):
-        message = "the model was unsure of it, so it may be upside down or illegible"
-        yield Doubt(message, min(1, -mean_logprob))
+    cost = min(1, -mean_logprob)
+    if page.is_faint_scan and mean_logprob < _FAINT_LIMIT_SHARE * unsure_logprob:
+        cause = "illegible, or only show through from the other side"
+        yield Doubt(f"is faint and the model was unsure of it, so it may be {cause}", cost)
+    elif mean_logprob < unsure_logprob:
+        cause = "illegible" if page.rotation_is_sure else "upside down or illegible"
+        yield Doubt(f"the model was unsure of it, so it may be {cause}", cost)
 
 
 def overlooked_fields(
     page: PreparedPage, elements: Sequence[Element]
 ) -> tuple[tuple[str, str], ...]:
     """The name and value of each field of a form that the answer does not surely hold."""
-    written = f" {' '.join(_written_words(elements))} "
+    written = f" {' '.join(written_words(elements))} "
     overlooked = []
     for name, value, _ in page.fields:
         words = split_words(value)
@@ -89,16 +101,19 @@ def overlooked_fields(
     return tuple(overlooked)
 
 
-def _written_words(elements: Sequence[Element]) -> list[str]:
+def written_words(elements: Sequence[Element]) -> list[str]:
     return split_words(" ".join(map(render_text, elements)))
 
 
 def _missing_text(page: PreparedPage, rotation: int, elements: Sequence[Element]) -> Doubt | None:
-    written = _written_words(elements)
+    written = written_words(elements)
     if not elements:
         return Doubt(f"has ink, but the model wrote nothing. {_COMPARE}", 2)
-    if not written and not page.layer_words and page.ink.has_lines:
-        return Doubt(f"has lines of text, but the model saw only a picture. {_COMPARE}", 1)
+    # A page number beside a picture of the whole page is no reading of it.
+    body = [element for element in elements if element.kind not in HEADERS_AND_FOOTERS]
+    is_only_pictures = bool(body) and not written_words(body)
+    if is_only_pictures and not page.layer_covers_page and page.shows_text:
+        return Doubt(f"has text or handwriting, but the model saw only a picture. {_COMPARE}", 1)
     doubt = _missing_from_text_layer(page, rotation, elements, written)
     if doubt is not None or page.layer_covers_page:
         return doubt
@@ -109,15 +124,25 @@ def _missing_text(page: PreparedPage, rotation: int, elements: Sequence[Element]
         message = f"has far less text than its ink suggests. {_COMPARE}"
         return Doubt(message, 1 - letters / page.ink.glyphs)
 
+    return _text_outside_boxes(page, rotation, elements)
+
+
+def _text_outside_boxes(
+    page: PreparedPage, rotation: int, elements: Sequence[Element]
+) -> Doubt | None:
     boxes = [element.box for element in elements if element.box is not None]
-    if page.ink.has_lines and len(boxes) == len(elements):
-        unread_glyphs = pixels.glyphs_outside(page.strokes(rotation), boxes)
-        share = unread_glyphs / max(page.ink.glyphs, _FEWEST_GLYPHS)
-        if share > _UNREAD_SHARE:
-            return Doubt(
-                f"has about {share:.0%} of its text outside all that the model read", share
-            )
-    return None
+    if not page.ink.has_lines or len(boxes) < len(elements):
+        return None
+    unread = find_unread_text(page.strokes(rotation), boxes)
+    if unread is None:
+        return None
+    starts = unread.heights[:1]
+    starts += [lower for upper, lower in pairwise(unread.heights) if lower - upper > _ONE_PLACE]
+    places = ", ".join(f"{height:.0%}" for height in starts[:_MOST_NAMED_PLACES])
+    message = f"has text outside all that the model read, at {places} of the way down the page"
+    if len(starts) > _MOST_NAMED_PLACES:
+        message += " and further down"
+    return Doubt(message, unread.glyphs / max(page.ink.glyphs, unread.glyphs))
 
 
 def _missing_from_text_layer(
@@ -152,7 +177,7 @@ def _missing_from_text_layer(
 
 def _added_text(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None:
     # A formula's LaTeX is neither in the text layer nor in the ink.
-    prose = _written_words([element for element in elements if element.kind != "formula"])
+    prose = written_words([element for element in elements if element.kind != "formula"])
     if not page.layer_covers_page:
         if count_letters(prose) > _MOST_LETTERS_PER_GLYPH * page.ink.glyphs + _MOST_LETTERS_SLACK:
             return Doubt("has far more text than its ink suggests, so some may be invented", 1)

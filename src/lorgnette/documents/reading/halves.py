@@ -77,7 +77,7 @@ def _is_prose(column: Mask) -> bool:
 
 def _find_gap(mask: Mask, stroke_starts: Mask) -> int | None:
     """The middle of the gap between two lines that best halves the text."""
-    rules = _upright_rules(mask)
+    rules = upright_rules(mask)
     strokes_by_row = (stroke_starts & ~rules[:, 1:]).sum(1)
     share_above = strokes_by_row.cumsum() / max(strokes_by_row.sum(), 1)
     rule_pixels = (mask & rules).sum(1)
@@ -95,7 +95,7 @@ def _find_gap(mask: Mask, stroke_starts: Mask) -> int | None:
     return best_row
 
 
-def _upright_rules(mask: Mask) -> Mask:
+def upright_rules(mask: Mask) -> Mask:
     """The sides of tables and frames, which run through every gap and are longer than letters."""
     rules = mask.copy()
     # Widening each stroke lets a slightly skewed rule stay in one column of pixels.

@@ -5,7 +5,6 @@ The thresholds were tuned on sample scans rather than derived.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,7 +39,7 @@ _SMALLEST_DIGIT = 14  # marked pixels
 # Finding lines of text. The page is cut into upright strips, and each piece of a line is judged by
 # itself. A strip is wide enough for a short word, and narrow enough that a skewed line stays level
 # in it. Its row also fills one 64-bit word.
-_STRIP_WIDTH = 64
+STRIP_WIDTH = 64
 _LOWEST_PIECE = 4
 _LOWEST_TEXT = 6
 _TALLEST_TEXT = 48
@@ -56,8 +55,6 @@ _SURE_DIRECTION_RATIO = 2
 _LEAST_LEAN = 0.04  # for a piece to vote for upright or upside down
 _SURE_DEVIATIONS = 4.5  # The vote is sure if its lead is this far beyond chance,
 _SURE_LEAD_SHARE = 0.25  # and at least this share of all pieces.
-
-_BOX_MARGIN = 0.01  # A model's box may miss its text by this share of the page.
 
 # A form field shows its value if this much contrast lies inside its border.
 _FIELD_BORDER = 4
@@ -76,6 +73,11 @@ class Strokes:
     def unpack(self) -> Mask:
         return np.unpackbits(self._bits, axis=1, count=self._width).view(np.bool_)
 
+    def count_within(self, box: Box) -> int:
+        """Counts the strokes' pixels there, give or take a few columns."""
+        left, top, right, bottom = box.in_pixels((self._bits.shape[1], len(self._bits)))
+        return int(np.bitwise_count(self._bits[top:bottom, left:right]).sum())
+
 
 @dataclass(frozen=True)
 class Ink:
@@ -85,6 +87,8 @@ class Ink:
     rotation: int = 0  # the degrees clockwise that most likely make the text upright
     rotation_is_sure: bool = False
     has_lines: bool = False  # whether it clearly shows lines of text
+    line_height: float = 0  # of those lines' dense part, in pixels of the image
+    contrast: float = 0  # in grey levels, between its strong marks and the paper around them
 
     @property
     def is_sideways(self) -> bool:
@@ -97,10 +101,28 @@ class _Lines(NamedTuple):
     text_pieces: int
     glyphs: int
     leans: NDArray[np.float64]  # for each piece of text; positive if it looks upright
+    heights: Indices  # likewise
 
 
-def measure_ink(image: Image.Image) -> Ink:
-    mask, marks, scale = _threshold(image)
+class _Thresholded(NamedTuple):
+    cores: Mask  # of the strokes
+    marks: Mask  # all that is above the noise
+    scale: int  # the factor by which both are smaller than the image
+    contrast: float
+
+
+class TextPieces(NamedTuple):
+    """The pieces into which upright strips cut a page's lines. Each array has an entry for each."""
+
+    strips: Indices  # counted from the left
+    tops: Indices
+    bottoms: Indices
+    glyphs: NDArray[np.float64]
+
+
+def measure_ink(image: Image.Image, scale: int | None = None) -> Ink:
+    """`scale` is the factor by which to shrink the image first, if its size is not to decide."""
+    mask, marks, scale, contrast = _threshold(image, scale)
     strokes = Strokes(mask, scale)
     if _is_blank(marks):
         return Ink(strokes, blank=True)
@@ -111,7 +133,7 @@ def measure_ink(image: Image.Image) -> Ink:
     else:
         lines, other, rotation = across, down, 0
     if lines.text_pieces < _DIRECTION_RATIO * other.text_pieces + _DIRECTION_MARGIN:
-        return Ink(strokes, glyphs=max(across.glyphs, down.glyphs))
+        return Ink(strokes, glyphs=max(across.glyphs, down.glyphs), contrast=contrast)
 
     upright_votes = int((lines.leans > _LEAST_LEAN).sum())
     inverted_votes = int((lines.leans < -_LEAST_LEAN).sum())
@@ -122,25 +144,26 @@ def measure_ink(image: Image.Image) -> Ink:
     direction_is_sure = lines.text_pieces > _SURE_DIRECTION_RATIO * other.text_pieces
     is_sure = direction_is_sure and abs(upright_votes - inverted_votes) > needed_lead
     return Ink(
-        strokes, glyphs=lines.glyphs, rotation=rotation, rotation_is_sure=is_sure, has_lines=True
+        strokes,
+        glyphs=lines.glyphs,
+        rotation=rotation,
+        rotation_is_sure=is_sure,
+        has_lines=True,
+        line_height=float(np.median(lines.heights)) * scale,
+        contrast=contrast,
     )
 
 
-def find_strokes(image: Image.Image) -> Strokes:
-    mask, _, scale = _threshold(image)
-    return Strokes(mask, scale)
+def find_strokes(image: Image.Image, scale: int | None = None) -> Strokes:
+    thresholded = _threshold(image, scale)
+    return Strokes(thresholded.cores, thresholded.scale)
 
 
-def glyphs_outside(strokes: Strokes, boxes: Iterable[Box]) -> int:
-    """Counts the glyphs of an upright page that lie in none of the boxes."""
-    mask = strokes.unpack()
-    height, width = mask.shape
-    for box in boxes:
-        left, top, right, bottom = box.grown(_BOX_MARGIN)
-        rows = slice(max(0, int(top * height)), int(bottom * height))
-        columns = slice(max(0, int(left * width)), int(right * width))
-        mask[rows, columns] = False
-    return _find_lines(mask).glyphs
+def find_text_pieces(mask: Mask) -> TextPieces:
+    """Finds the text whose lines run across."""
+    tops, bottoms, glyphs, is_text = _find_pieces(_stroke_crossings(mask))
+    strips, rows = np.divmod(tops[is_text], len(mask) + 1)
+    return TextPieces(strips, rows, rows + (bottoms - tops)[is_text], glyphs[is_text])
 
 
 def shows_content(image: Image.Image, field: Box) -> bool:
@@ -167,10 +190,10 @@ def runs_of_true(flags: Mask) -> tuple[Indices, Indices]:
     return changes[::2], changes[1::2]
 
 
-def _threshold(image: Image.Image) -> tuple[Mask, Mask, int]:
-    """Returns the strokes' cores, all marks above the noise, and the factor that shrank both."""
-    wanted_scale = math.ceil(math.sqrt(image.width * image.height / _MOST_PIXELS))
-    scale = max(1, min(wanted_scale, min(image.size) // _LEAST_SIDE))
+def _threshold(image: Image.Image, scale: int | None) -> _Thresholded:
+    if scale is None:
+        wanted_scale = math.ceil(math.sqrt(image.width * image.height / _MOST_PIXELS))
+        scale = max(1, min(wanted_scale, min(image.size) // _LEAST_SIDE))
     grey = image.convert("L").reduce(scale)
     # Contrast is measured against the local mean, so that shadows and tinted paper are no marks.
     local_mean = grey.reduce(8).reduce(2).resize(grey.size, Image.Resampling.BILINEAR)
@@ -187,11 +210,11 @@ def _threshold(image: Image.Image) -> tuple[Mask, Mask, int]:
         contrast, sample = lighter, light_sample
     paper_noise = np.median(_sample(dark_sample + light_sample))
     mark_level = int(min(_NOISE_BASE + _NOISE_FACTOR * paper_noise, _NOISE_CEILING))
-    stroke_level = mark_level
     marked = sample[sample > mark_level]
-    if marked.size:
-        stroke_level = max(mark_level, int(_STROKE_LEVEL * np.percentile(marked, 90)))
-    return contrast > stroke_level, (darker > mark_level) | (lighter > mark_level), scale
+    strong_contrast = float(np.percentile(marked, 90)) if marked.size else 0
+    stroke_level = max(mark_level, int(_STROKE_LEVEL * strong_contrast))
+    marks = (darker > mark_level) | (lighter > mark_level)
+    return _Thresholded(contrast > stroke_level, marks, scale, strong_contrast)
 
 
 def _sample(pixels: NDArray[np.number]) -> NDArray[np.number]:
@@ -232,6 +255,16 @@ def _erase_scanner_edges(marks: Mask) -> None:
 
 def _find_lines(mask: Mask) -> _Lines:
     crossings = _stroke_crossings(mask)
+    tops, bottoms, glyphs, is_text = _find_pieces(crossings)
+    tops = tops[is_text]
+    bottoms = bottoms[is_text]
+    return _Lines(len(tops), int(glyphs.sum()), _leans(crossings, tops, bottoms), bottoms - tops)
+
+
+def _find_pieces(
+    crossings: NDArray[np.int64],
+) -> tuple[Indices, Indices, NDArray[np.float64], Mask]:
+    """Returns each piece's top and bottom in `crossings`, its glyphs, and whether it is text."""
     # An upright rule would join all the lines beside it, so a row counts only if it crosses more
     # than one stroke.
     tops, bottoms = runs_of_true(crossings > 1)
@@ -242,19 +275,18 @@ def _find_lines(mask: Mask) -> _Lines:
     running_total = np.concatenate([[0], crossings.cumsum()])
     piece_crossings = running_total[bottoms] - running_total[tops]
 
-    strokes = (piece_crossings / np.minimum(heights, _TYPICAL_HEIGHT)).sum()
+    glyphs = _GLYPHS_PER_STROKE * piece_crossings / np.minimum(heights, _TYPICAL_HEIGHT)
     is_text = piece_crossings >= _LEAST_STROKES * heights
     is_text &= (heights >= _LOWEST_TEXT) & (heights <= _TALLEST_TEXT)
-    leans = _leans(crossings, tops[is_text], bottoms[is_text])
-    return _Lines(int(is_text.sum()), int(strokes * _GLYPHS_PER_STROKE), leans)
+    return tops, bottoms, glyphs, is_text
 
 
 def _stroke_crossings(mask: Mask) -> NDArray[np.int64]:
     """Counts the strokes that each row of each strip crosses, with the strips laid end to end."""
     # The empty row at the bottom keeps one strip's last piece apart from the next one's first.
-    padded = np.pad(mask, ((0, 1), (1, -mask.shape[1] % _STRIP_WIDTH)))
+    padded = np.pad(mask, ((0, 1), (1, -mask.shape[1] % STRIP_WIDTH)))
     stroke_starts = padded[:, 1:] & ~padded[:, :-1]
-    strip_rows = np.packbits(stroke_starts).reshape(len(padded), -1, _STRIP_WIDTH // 8)
+    strip_rows = np.packbits(stroke_starts).reshape(len(padded), -1, STRIP_WIDTH // 8)
     return np.bitwise_count(strip_rows.view(np.uint64)).T.ravel().astype(np.int64)
 
 

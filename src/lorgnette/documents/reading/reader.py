@@ -6,6 +6,7 @@ can serve it and a test can script it.
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from PIL import ImageOps
@@ -15,11 +16,15 @@ from lorgnette.core.outputs import CompletionOutput
 from lorgnette.core.request import LoopCheck
 from lorgnette.documents.elements import WHOLE_PAGE, Box
 from lorgnette.documents.markup import doctags, parse_answer
-from lorgnette.documents.output.text import render_text
-from lorgnette.documents.reading import doubts
+from lorgnette.documents.reading import doubts, show_through
+from lorgnette.documents.reading.attempts import Attempt, is_clearly_better
 from lorgnette.documents.reading.halves import find_halves
 from lorgnette.documents.reading.loops import LoopDetector, remove_loop
+from lorgnette.documents.reading.numbers import score_numbers
 from lorgnette.documents.reading.prepare import PreparedPage
+from lorgnette.documents.reading.slices import MOST_SLICES, Slice, find_slices, join_slices
+from lorgnette.documents.sources.loader import rotated
+from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -28,6 +33,8 @@ if TYPE_CHECKING:
 _WITH_MARGIN = WHOLE_PAGE.grown(0.05)
 # The answer to a caller's own prompt may be longer than the page's text, as a description is.
 _LETTERS_FOR_OWN_PROMPT = 2000
+# Greedy decoding tends to fall into the same loop again, and LightOn advises this temperature.
+_TEMPERATURE_AFTER_A_LOOP = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,15 +46,10 @@ class Question:
     expected_text: str = ""
     is_looping: LoopCheck | None = None
     wants_logprobs: bool = False
+    temperature: float = 0
 
 
 Reading = Generator[Question, CompletionOutput, Transcript]
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    transcript: Transcript
-    cost: float  # the sum of its doubts' costs, so 0 if it has none
 
 
 def read_page(page: PreparedPage, style: "PageStyle", prompt: str = "") -> Reading:
@@ -57,42 +59,102 @@ def read_page(page: PreparedPage, style: "PageStyle", prompt: str = "") -> Readi
     if page.ink.blank:
         fields = tuple((field.name, field.value) for field in page.fields)
         return Transcript(style.markup, fields=fields)
+    if page.needs_slices:
+        return (yield from _read_in_slices(page, style))
+    return (yield from _read_whole(page, style))
 
+
+def _read_in_slices(page: PreparedPage, style: "PageStyle") -> Reading:
+    """Each slice is checked and retried like a page, so a doubt costs only its own slice."""
+    rotation = page.rotation
+    slices = _slices_of(page, rotation)
+    transcripts: dict[Slice, Transcript] = {}
+    if not page.rotation_is_sure:
+        # The slice with the most ink decides for all of them which way is up.
+        strokes = page.strokes(rotation)
+        fullest = max(slices[:MOST_SLICES], key=lambda each: strokes.count_within(each.box))
+        part = page.part(rotation, fullest.box, is_upright=False)
+        transcript = yield from _read_whole(part, style)
+        if transcript.rotation == 0:
+            transcripts[fullest] = transcript
+        else:
+            rotation = (rotation + 180) % 360
+            slices = _slices_of(page, rotation)
+
+    for each in slices[:MOST_SLICES]:
+        if each not in transcripts:
+            part = page.part(rotation, each.box, is_upright=True)
+            transcripts[each] = yield from _read_whole(part, style)
+    joined = join_slices(slices, transcripts, style.markup)
+    fields = doubts.overlooked_fields(page, parse_answer(joined.raw, style.markup))
+    return replace(joined, rotation=rotation, fields=fields)
+
+
+def _slices_of(page: PreparedPage, rotation: int) -> list[Slice]:
+    """Gives one more than may be read if there are more, which shows where the rest starts."""
+    slices = find_slices(page.upright(rotation), page.strokes(rotation), page.ink)
+    return list(islice(slices, MOST_SLICES + 1))
+
+
+def _read_whole(page: PreparedPage, style: "PageStyle") -> Reading:
+    if page.ink.blank:
+        return Transcript(style.markup)
     first = yield from _attempt(page, style, page.rotation, [WHOLE_PAGE])
+    if first.cost > 0 and page.is_faint_scan:
+        front = yield from _without_show_through(page, style)
+        if front is not None:
+            if front.ink.blank:
+                return Transcript(style.markup, fields=doubts.overlooked_fields(page, []))
+            page = front
+            first = yield from _attempt(page, style, page.rotation, [WHOLE_PAGE])
+    return (yield from _retry_while_doubtful(page, style, first))
+
+
+def _without_show_through(
+    page: PreparedPage, style: "PageStyle"
+) -> Generator[Question, CompletionOutput, PreparedPage | None]:
+    """Gives what is on the front of the sheet, or None unless its faint text is surely mirrored."""
+    scale = page.ink.strokes.scale
+    mirrored = PreparedPage(ImageOps.mirror(page.image), TextLayer(), scale)
+    for rotation in dict.fromkeys([mirrored.rotation, mirrored.other_rotation]):
+        attempt = yield from _attempt(mirrored, style, rotation, [WHOLE_PAGE])
+        is_legible = attempt.cost == 0 and not show_through.has_gibberish(attempt.answers[0])
+        if is_legible and doubts.written_words(attempt.elements):
+            erased = show_through.erase_blocks(mirrored.upright(rotation), attempt.elements)
+            front = ImageOps.mirror(rotated(erased, -rotation % 360))
+            return PreparedPage(front, page.text_layer, scale)
+    return None
+
+
+def _retry_while_doubtful(page: PreparedPage, style: "PageStyle", first: Attempt) -> Reading:
     if first.cost == 0:
         return first.transcript
+    has_looped = first.answers[0].finish_reason == "repetition"
+    temperature = _TEMPERATURE_AFTER_A_LOOP if has_looped and style.markup == "markdown" else 0
     best = first
-    other_rotation = _other_rotation(page)
-    if other_rotation != page.rotation:
-        attempt = yield from _attempt(page, style, other_rotation, [WHOLE_PAGE])
-        best = _better(best, attempt)
+    if page.other_rotation != page.rotation:
+        retry = yield from _attempt(page, style, page.other_rotation, [WHOLE_PAGE], temperature)
+        best = _better(page, best, retry)
     if best.cost > 0:
         rotation = best.transcript.rotation
         for parts in _other_views(page, rotation):
-            attempt = yield from _attempt(page, style, rotation, parts)
-            best = _better(best, attempt)
+            retry = yield from _attempt(page, style, rotation, parts, temperature)
+            best = _better(page, best, retry)
             if best.cost == 0:
                 break
 
     # Asked often enough, a model invents something that passes the checks. So where the page shows
     # no sign of text, an answer with words in it does not clear the first doubt.
-    if best.cost == 0 and not page.layer_covers_page and not page.ink.has_lines:
-        elements = parse_answer(best.transcript.raw, style.markup)
-        if any(map(render_text, elements)):
-            return replace(best.transcript, problems=first.transcript.problems)
+    shows_lines = page.layer_covers_page or page.ink.has_lines
+    if best.cost == 0 and not shows_lines and doubts.written_words(best.elements):
+        return replace(best.transcript, problems=first.transcript.problems)
     return best.transcript
 
 
-def _better(best: _Attempt, attempt: _Attempt) -> _Attempt:
-    return attempt if attempt.cost < best.cost else best
-
-
-def _other_rotation(page: PreparedPage) -> int:
-    if page.ink.rotation_is_sure:
-        return page.ink.rotation  # This differs from the first only if the text layer disagreed.
-    if page.rotation_is_sure:
-        return page.rotation
-    return (page.rotation + 180) % 360
+def _better(page: PreparedPage, best: Attempt, retry: Attempt) -> Attempt:
+    if is_clearly_better(retry, best, has_text_layer=page.layer_covers_page):
+        return retry
+    return best
 
 
 def _other_views(page: PreparedPage, rotation: int) -> Iterator[list[Box]]:
@@ -105,22 +167,24 @@ def _other_views(page: PreparedPage, rotation: int) -> Iterator[list[Box]]:
 
 
 def _attempt(
-    page: PreparedPage, style: "PageStyle", rotation: int, parts: list[Box]
-) -> Generator[Question, CompletionOutput, _Attempt]:
+    page: PreparedPage, style: "PageStyle", rotation: int, parts: list[Box], temperature: float = 0
+) -> Generator[Question, CompletionOutput, Attempt]:
     """Reads the parts of the turned page one after another, and checks the answers as one."""
     upright = page.upright(rotation)
     answers = []
     texts = []
+    numbers = []
     for part in parts:
         answer = yield Question(
             _view(upright, part),
             style.prompt,
             expected_text=page.text_layer.text,
             is_looping=page.loop_detector,
-            # Without other evidence, only the model's own doubt shows a page to be upside down.
-            wants_logprobs=not page.rotation_is_sure,
+            wants_logprobs=page.needs_logprobs,
+            temperature=temperature,
         )
         text = _text_without_loop(answer)
+        numbers += score_numbers(answer, len(text))
         if style.markup == "doctags" and part != WHOLE_PAGE:
             text = doctags.move_boxes(text, part)
         answers.append(answer)
@@ -130,7 +194,7 @@ def _attempt(
     elements = parse_answer(raw, style.markup)
     found = [doubt for answer in answers for doubt in doubts.doubts_about_ending(answer)]
     found += doubts.doubts_about_content(page, rotation, elements)
-    found += doubts.doubts_about_confidence(answers, elements, style.unsure_logprob)
+    found += doubts.doubts_about_confidence(page, answers, elements, style.unsure_logprob)
     costs = dict(found)  # Two halves may end in the same way, which counts once.
     transcript = Transcript(
         markup=style.markup,
@@ -139,8 +203,9 @@ def _attempt(
         problems=tuple(costs),
         fields=doubts.overlooked_fields(page, elements),
         failed=any(map(_has_failed, answers)),
+        numbers=tuple(numbers),
     )
-    return _Attempt(transcript, sum(costs.values()))
+    return Attempt(transcript, sum(costs.values()), elements, answers)
 
 
 def _answer_prompt(page: PreparedPage, style: "PageStyle", prompt: str) -> Reading:
