@@ -30,7 +30,7 @@ from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import Question
 from lorgnette.documents.reconcile.unsure import find_unsure_numbers
 from lorgnette.documents.sources.loader import PageLoader
-from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.pdf import DPI, PdfReader
 from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
 
@@ -52,8 +52,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--answers", type=Path, metavar="DIR", help="save one model's answers here, and reuse them"
     )
+    parser.add_argument(
+        "--dpi", type=int, default=DPI, help="blur the pages to a poor scan's resolution"
+    )
     args = parser.parse_args(argv)
-    pages = list(_read_pages(args.files, args.model, args.answers))
+    if not 1 <= args.dpi <= DPI:
+        parser.error(f"--dpi must be from 1 to {DPI}")
+    pages = list(_read_pages(args.files, args.model, args.dpi, args.answers))
     counts = {threshold: count(pages, threshold) for threshold in THRESHOLDS}
     total = counts[THRESHOLDS[0]]
     print(
@@ -87,7 +92,7 @@ def count(pages: Sequence[ReadPage], threshold: float) -> Counter[str]:
     return counts
 
 
-def _read_pages(files: Sequence[Path], model: str, folder: Path | None) -> Iterator[ReadPage]:
+def _read_pages(files: Sequence[Path], model: str, dpi: int, folder: Path | None) -> Iterator[ReadPage]:
     with PdfReader() as pdfs:
         loader = PageLoader(pdfs)
         for path in files:
@@ -98,11 +103,11 @@ def _read_pages(files: Sequence[Path], model: str, folder: Path | None) -> Itera
                 if not layer.words:
                     print(f"{name} is left out: it has no text layer.")
                     continue
-                saved = None if folder is None else folder / f"{source.digest}-{number}.json"
+                saved = None if folder is None else folder / f"{source.digest}-{number}-{dpi}.json"
                 if saved is not None and saved.exists():
                     markup, answer = _load(saved)
                 else:
-                    markup, answer = _ask(model, loader.image(source, number))
+                    markup, answer = _ask(model, _blurred(loader.image(source, number), dpi))
                     if saved is not None:
                         _save(saved, markup, answer)
                 if answer.finish_reason != "stop":
@@ -111,6 +116,12 @@ def _read_pages(files: Sequence[Path], model: str, folder: Path | None) -> Itera
                 numbers = tuple(score_numbers(answer, len(answer.text)))
                 layer_numbers = _numbers(" ".join(word.text for word in layer.words))
                 yield ReadPage(Transcript(markup, answer.text, numbers=numbers), layer_numbers)
+
+
+def _blurred(image: Image, dpi: int) -> Image:
+    width = max(1, image.width * dpi // DPI)
+    height = max(1, image.height * dpi // DPI)
+    return image.resize((width, height)).resize(image.size)
 
 
 def _ask(model: str, image: Image) -> tuple[str, CompletionOutput]:

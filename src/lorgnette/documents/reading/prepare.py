@@ -27,7 +27,10 @@ class PreparedPage:
     def __init__(self, image: Image, text_layer: TextLayer, ink_scale: int | None = None) -> None:
         self.image = image
         self.text_layer = text_layer
-        self.ink = _measure_ink(image, ink_scale)
+        self.ink = pixels.measure_ink(image, ink_scale)
+        self.small_line: float | None = None  # the height of its lines, if too low to read unsliced
+        if ink_scale is None and slices.is_large(image.size):
+            self._look_for_small_print()
         self.fields = visible_fields(image, text_layer.fields)
         self.layer_words = split_words(" ".join(word.text for word in text_layer.words))
         layer_letters = count_letters(self.layer_words)
@@ -59,7 +62,7 @@ class PreparedPage:
         if slices.is_tall((height, width) if self.rotation in (90, 270) else (width, height)):
             return True
         # Small print need not be legible where the PDF gives its characters.
-        return not self.layer_covers_page and slices.has_small_print(self.ink, self.image.size)
+        return not self.layer_covers_page and self.small_line is not None
 
     @property
     def is_faint_scan(self) -> bool:
@@ -105,19 +108,19 @@ class PreparedPage:
             self._strokes[rotation] = pixels.find_strokes(self.upright(rotation), scale)
         return self._strokes[rotation]
 
+    def _look_for_small_print(self) -> None:
+        """Ink is measured on a shrunken copy of a large image, in which small print is lost."""
+        ink = self.ink
+        if ink.strokes.scale > 1:
+            ink = pixels.measure_ink(self.image, scale=1)
+        if slices.has_small_print(self.image, ink):
+            self.ink = ink
+            self.small_line = ink.line_height
+
 
 def visible_fields(image: Image, fields: Sequence[FormField]) -> list[FormField]:
     """Leaves out the fields whose value a viewer does not show."""
     return [field for field in fields if pixels.shows_content(image, field.box)]
-
-
-def _measure_ink(image: Image, scale: int | None) -> pixels.Ink:
-    ink = pixels.measure_ink(image, scale)
-    if scale is not None or ink.strokes.scale == 1 or not slices.is_large(image.size):
-        return ink
-    # That was measured on a smaller copy, in which small print is lost.
-    full_size_ink = pixels.measure_ink(image, scale=1)
-    return full_size_ink if slices.has_small_print(full_size_ink, image.size) else ink
 
 
 def _part_of_layer(layer: TextLayer, part: Box) -> TextLayer:

@@ -92,7 +92,7 @@ def _read_in_slices(page: PreparedPage, style: "PageStyle") -> Reading:
 
 def _slices_of(page: PreparedPage, rotation: int) -> list[Slice]:
     """Gives one more than may be read if there are more, which shows where the rest starts."""
-    slices = find_slices(page.upright(rotation), page.strokes(rotation), page.ink)
+    slices = find_slices(page.upright(rotation), page.strokes(rotation), page.small_line)
     return list(islice(slices, MOST_SLICES + 1))
 
 

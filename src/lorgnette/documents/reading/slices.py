@@ -4,6 +4,7 @@ A model scales what it is given down to some 2,000 pixels. The print of a long s
 poster is then a blur, from which the model invents. Slices neither overlap nor leave gaps.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from lorgnette.documents.markup import doctags
 from lorgnette.documents.reading import pixels
 from lorgnette.documents.reading.halves import upright_rules
 from lorgnette.documents.reading.pixels import Ink, Mask, Strokes
+from lorgnette.documents.reading.writing import count_written_cells
 from lorgnette.documents.transcript import Transcript
 
 MOST_SLICES = 32  # Each costs as much as a page.
@@ -25,11 +27,12 @@ _MODEL_SIDE = 2048  # to which the default model scales the long side
 _TALL_RATIO = 2.5  # Paper and a phone's screen are less tall than this for their width.
 _LARGE_SIDE = 2900  # Slices of a smaller page would hardly enlarge its print.
 _LOWEST_READABLE_LINE = 7  # as the model sees it; on A4 this is print of about 4.5 points
+_MOST_GLYPHS_PER_CELL = 20  # Even the smallest print has fewer in a cell that holds writing.
 
 # How large the slices are.
 _SLICE_RATIO = 1.5  # A tall page's slices are shaped like paper,
 _NARROW_SLICE_HEIGHT = 1600  # or are this high if the page is narrow.
-_WANTED_LINE = 10  # the height of a line in a slice, as the model sees it
+_WANTED_LINE = 8  # the height of a line in a slice, as the model sees it
 _SHORTEST_SLICE = 0.5  # as a share of the longest
 _SHORTEST_REST = 0.15  # likewise, of what a cut leaves over
 
@@ -59,21 +62,24 @@ def is_large(size: tuple[int, int]) -> bool:
     return max(size) > _LARGE_SIDE
 
 
-def has_small_print(ink: Ink, size: tuple[int, int]) -> bool:
+def has_small_print(image: Image, ink: Ink) -> bool:
     """Whether a large page's lines are too low to read once the model has scaled it down."""
-    if not is_large(size) or not ink.has_lines:
+    if not is_large(image.size) or not ink.has_lines:
         return False
-    return ink.line_height * _MODEL_SIDE / max(size) < _LOWEST_READABLE_LINE
+    if ink.line_height * _MODEL_SIDE / max(image.size) >= _LOWEST_READABLE_LINE:
+        return False
+    # The grain of the desk around a photographed sheet passes for lines too.
+    return count_written_cells(image) * _MOST_GLYPHS_PER_CELL >= ink.glyphs
 
 
-def find_slices(upright: Image, strokes: Strokes, ink: Ink) -> Iterator[Slice]:
-    """Yields them in reading order. The page must be tall, or have small print."""
-    longest = float("inf")
-    if has_small_print(ink, upright.size):
-        longest = _MODEL_SIDE * max(1, ink.line_height / _WANTED_LINE)
+def find_slices(upright: Image, strokes: Strokes, small_line: float | None) -> Iterator[Slice]:
+    """Yields them in reading order. `small_line` is the height of any small print's lines."""
+    longest = float(max(upright.size))
+    if small_line is not None:
+        longest = _MODEL_SIDE * max(1, small_line / _WANTED_LINE)
     if is_tall(upright.size):
         longest = min(longest, max(_NARROW_SLICE_HEIGHT, _SLICE_RATIO * upright.width))
-    limit = int(longest / strokes.scale)
+    limit = math.ceil(longest / strokes.scale)
     mask = strokes.unpack()
     grey = np.asarray(upright.convert("L").reduce(strokes.scale))
     height, width = mask.shape

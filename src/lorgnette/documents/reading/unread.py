@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lorgnette.documents.elements import Box
-from lorgnette.documents.reading.pixels import Strokes, find_text_pieces
+from lorgnette.documents.reading.pixels import STRIP_WIDTH, Strokes, TextPieces, find_text_pieces
 
 # A model's box may miss its text by these shares of the page. The margin above and below is less
 # than a line, or a skipped line next to a paragraph would count as read.
@@ -16,6 +16,8 @@ _TOP_MARGIN = 0.003
 # rim, a punched hole or a speck may pass for text in one strip.
 _LEAST_STRIPS = 2
 _LEAST_GLYPHS = 12
+# A box is often too narrow for its longest line, which then runs on for up to this many strips.
+_MOST_OVERHANGING_STRIPS = 3
 
 
 class Unread(NamedTuple):
@@ -26,31 +28,43 @@ class Unread(NamedTuple):
 def find_unread_text(strokes: Strokes, boxes: Iterable[Box]) -> Unread | None:
     mask = strokes.unpack()
     height, width = mask.shape
+    is_read = np.zeros_like(mask)
     for box in boxes:
         left = max(0, int((box.left - _SIDE_MARGIN) * width))
         top = max(0, int((box.top - _TOP_MARGIN) * height))
         right = int((box.right + _SIDE_MARGIN) * width) + 1
         bottom = int((box.bottom + _TOP_MARGIN) * height) + 1
-        mask[top:bottom, left:right] = False
-    pieces = find_text_pieces(mask)
-    middles = (pieces.tops + pieces.bottoms) // 2
-
-    # Pieces come strip by strip from the left, so each finds the line that reaches it.
-    line_at: dict[tuple[int, int], list[int]] = {}  # by strip and middle row
-    lines: list[list[int]] = []  # each holds the indices of its pieces
-    for index, strip in enumerate(pieces.strips.tolist()):
-        places = ((strip - 1, row) for row in range(pieces.tops[index], pieces.bottoms[index]))
-        line = next((line_at[place] for place in places if place in line_at), [])
-        if not line:
-            lines.append(line)
-        line.append(index)
-        line_at[strip, int(middles[index])] = line
+        is_read[top:bottom, left:right] = True
+    pieces = find_text_pieces(mask & ~is_read)
 
     glyphs = 0
     heights = []
-    for line in lines:
+    for line in _join_into_lines(pieces):
         line_glyphs = int(pieces.glyphs[line].sum())
-        if len(line) >= _LEAST_STRIPS and line_glyphs >= _LEAST_GLYPHS:
-            glyphs += line_glyphs
-            heights.append(float(np.mean(middles[line])) / height)
+        if len(line) < _LEAST_STRIPS or line_glyphs < _LEAST_GLYPHS:
+            continue
+        first = line[0]
+        row = (pieces.tops[first] + pieces.bottoms[first]) // 2
+        strip = pieces.strips[first]
+        beside = slice(max(0, strip - 1) * STRIP_WIDTH, (strip + 1) * STRIP_WIDTH)
+        continues_read_text = (mask[row, beside] & is_read[row, beside]).any()
+        if continues_read_text and len(line) <= _MOST_OVERHANGING_STRIPS:
+            continue
+        glyphs += line_glyphs
+        heights.append(float(row / height))
     return Unread(glyphs, sorted(heights)) if heights else None
+
+
+def _join_into_lines(pieces: TextPieces) -> list[list[int]]:
+    """Gives the indices of each line's pieces, from left to right."""
+    lines: list[list[int]] = []
+    line_at: dict[tuple[int, int], list[int]] = {}  # by the strip and middle row of each piece
+    # Pieces come strip by strip from the left, so each can look for the line that reaches it.
+    for index, strip in enumerate(pieces.strips.tolist()):
+        rows = range(pieces.tops[index], pieces.bottoms[index])
+        line = next((line_at[strip - 1, row] for row in rows if (strip - 1, row) in line_at), [])
+        if not line:
+            lines.append(line)
+        line.append(index)
+        line_at[strip, rows[len(rows) // 2]] = line
+    return lines

@@ -24,15 +24,16 @@ _LEAST_CELLS = 8  # about two words
 
 
 def shows_writing(image: Image) -> bool:
-    return count_written_cells(image) >= _LEAST_CELLS
+    scale = min(1, math.sqrt(_MOST_PIXELS / (image.width * image.height)))
+    size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
+    return count_written_cells(image.convert("L").resize(size, Resampling.BOX)) >= _LEAST_CELLS
 
 
 def count_written_cells(image: Image) -> int:
-    scale = min(1, math.sqrt(_MOST_PIXELS / (image.width * image.height)))
-    size = (int(image.width * scale), int(image.height * scale))
-    if min(size) < _CELL:
+    """Looks at the image at the size that it has."""
+    if min(image.size) < _CELL:
         return 0
-    grey = np.asarray(image.convert("L").resize(size, Resampling.BOX))
+    grey = np.asarray(image.convert("L"))
     ground = _without_dark_strokes(grey)
     depths = _cells(ground - grey)
     contrast = depths.max((1, 2))
