@@ -25,7 +25,7 @@ from lorgnette.documents.elements import Element
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.text import render_text
 from lorgnette.documents.pipeline import page_request, page_style
-from lorgnette.documents.reading.numbers import find_numbers, score_numbers
+from lorgnette.documents.reading.numbers import score_numbers
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import Question
 from lorgnette.documents.reconcile.unsure import find_unsure_numbers
@@ -33,6 +33,7 @@ from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import DPI, PdfReader
 from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
+from lorgnette.documents.written_numbers import find_numbers
 
 THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
@@ -92,7 +93,9 @@ def count(pages: Sequence[ReadPage], threshold: float) -> Counter[str]:
     return counts
 
 
-def _read_pages(files: Sequence[Path], model: str, dpi: int, folder: Path | None) -> Iterator[ReadPage]:
+def _read_pages(
+    files: Sequence[Path], model: str, dpi: int, folder: Path | None
+) -> Iterator[ReadPage]:
     with PdfReader() as pdfs:
         loader = PageLoader(pdfs)
         for path in files:

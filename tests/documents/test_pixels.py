@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from lorgnette.documents.ink.pixels import find_strokes, measure_ink
 from lorgnette.documents.reading.halves import find_halves
-from lorgnette.documents.reading.pixels import find_strokes, measure_ink
 
 PROSE = (
     "The little boat drifted back to the harbour while all the children looked for shells and "

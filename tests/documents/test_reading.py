@@ -243,7 +243,7 @@ def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):
 @pytest.mark.parametrize(
     "step",
     [
-        "lorgnette.documents.reading.pixels.measure_ink",
+        "lorgnette.documents.ink.pixels.measure_ink",
         "lorgnette.inputs.frontend.CheckedRequest.build",
     ],
 )

@@ -3,11 +3,12 @@
 Every page takes the same way, whether the command, the server or Ray converts it:
 
 1. `sources/` finds the files, and gives each page's pixels and text layer.
-2. `reading/` prepares a page, asks the model, checks the answer, and tries again if in doubt.
+2. `reading/` prepares a page with `ink/`, asks the model, and checks the answer. It tries again
+   if the answer has a fault that the text layer cannot mend.
    `pipeline.py` runs this for many pages at once. The result is a `Transcript`.
 3. `record.py` stores the transcript, so that a job can be resumed. `resume.py` takes each
    page's transcript from there, and starts the model only for those that are missing.
-4. `reconcile.py` parses it with `markup/`, and adds what the file itself knows.
+4. `reconcile/` parses it with `markup/`, and writes the PDF's own characters into its blocks.
 5. `assemble.py` decides what belongs to the document's running text.
 6. `output/` renders the elements, and writes the files.
 

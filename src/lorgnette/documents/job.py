@@ -78,6 +78,7 @@ class Conversion:
         self._args = args
         self._selection = Selection.parse(options.pages)
         self._read_elsewhere = read_elsewhere
+        self._keeps_model_text = False  # `_open_model` decides it.
 
     def __enter__(self) -> Self:
         show_notices()
@@ -125,12 +126,14 @@ class Conversion:
 
         options = self._options
         frontend = Frontend(self._args)
-        needs_doctags = FORMATS[options.format].needs_doctags or options.pictures
-        if page_style(frontend).markup != "doctags" and needs_doctags:
+        style = page_style(frontend)
+        lacks_doctags = FORMATS[options.format].needs_doctags and style.markup != "doctags"
+        if lacks_doctags or (options.pictures and not style.gives_boxes(options.prompt)):
             raise InputError(
                 "This model does not write DocTags, nor boxes. "
                 f"Leave out that format and pictures, or use {DEFAULT_MODEL}."
             )
+        self._keeps_model_text = options.model_text or not style.asks_for_text(options.prompt)
         self._loader = PageLoader(self._pdfs, frontend.reader.decode_page)
         # Hashing a local model's weights takes time, and only a stored record or Ray needs it.
         job_fingerprint = ""
@@ -179,10 +182,12 @@ class Conversion:
 
         # A caller may stop at a file's last page, so that page waits until the file is in place.
         last_pages = []
-        # The answer to a caller's own prompt need not be the page's text.
-        model_text = options.model_text or bool(options.prompt)
         pages = finish_pages(
-            source, transcript_of, self._loader, keep_headers=options.headers, model_text=model_text
+            source,
+            transcript_of,
+            self._loader,
+            keep_headers=options.headers,
+            model_text=self._keeps_model_text,
         )
         for page in map(writer.add, pages):
             if page.number == source.pages[-1]:

@@ -59,6 +59,10 @@ class PageStyle:
     # The prompt at which a model that writes Markdown also gives each block's label and box.
     grounding_prompt: str | None = None
 
+    def asks_for_text(self, users_prompt: str) -> bool:
+        """Whether the answer should be the page's text, so that it can be checked and repaired."""
+        return users_prompt in ("", self.prompt, self.grounding_prompt)
+
     def gives_boxes(self, users_prompt: str) -> bool:
         """`users_prompt` is empty if the model is asked its own."""
         return self.markup == "doctags" or (users_prompt or self.prompt) == self.grounding_prompt

@@ -19,7 +19,7 @@ _PASSAGE_WORDS = 6
 @dataclass(frozen=True)
 class Attempt:
     transcript: Transcript
-    cost: float  # the sum of its doubts' costs, so 0 if it has none
+    cost: float  # the sum of the costs of those doubts that no repair settles
     elements: list[Element]
     answers: list[CompletionOutput]  # one for each part of the page that was read by itself
 

@@ -1,17 +1,14 @@
-"""The reasons to doubt a model's answer for a page. docs/convert.md lists them for users."""
+"""The reasons to doubt a model's answer for a page, before any repair."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
 
 from lorgnette.core.outputs import CompletionOutput
+from lorgnette.documents.doubt import COMPARE, TEXT_LAYER, Doubt
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element
+from lorgnette.documents.ink.unread import find_unread_text
 from lorgnette.documents.output.text import render_text
 from lorgnette.documents.reading.prepare import PreparedPage
-from lorgnette.documents.reading.unread import find_unread_text
 from lorgnette.documents.reading.words import count_letters, find_unmatched, split_words
-
-_COMPARE = "Compare it with the original"
 
 # What the answer lacks of the text layer. It is doubtful from this share and this many letters on.
 _MISSED_SHARE = 0.1
@@ -31,19 +28,12 @@ _FEWEST_LETTERS_PER_GLYPH = 0.3
 _FEWEST_LETTERS_SLACK = 30
 _MOST_LETTERS_PER_GLYPH = 2.5
 _MOST_LETTERS_SLACK = 8
-_MOST_NAMED_PLACES = 4
-_ONE_PLACE = 0.03  # Unread lines that are closer than this share of the page are named together.
 
 # On a faint page, the model counts as unsure from this share of the usual limit on. For the default
 # model that is a mean logprob of -0.14. It reads mirrored print at about -0.3.
 _FAINT_LIMIT_SHARE = 0.4
 
 _SHORTEST_TELLING_VALUE = 4  # letters of a form's value
-
-
-class Doubt(NamedTuple):
-    message: str
-    cost: float  # roughly the share of the page that is wrong, by which attempts are ranked
 
 
 def doubts_about_ending(answer: CompletionOutput) -> Iterator[Doubt]:
@@ -54,7 +44,7 @@ def doubts_about_ending(answer: CompletionOutput) -> Iterator[Doubt]:
         yield Doubt(message, 0.5)
     elif answer.finish_reason == "length":
         tokens = len(answer.token_ids)
-        yield Doubt(f"cut off at the model's limit, after {tokens} tokens. {_COMPARE}", 0.4)
+        yield Doubt(f"cut off at the model's limit, after {tokens} tokens. {COMPARE}", 0.4)
     elif answer.finish_reason != "stop":
         yield Doubt(f"the model failed on it ({answer.finish_reason})", 10)
 
@@ -92,12 +82,13 @@ def overlooked_fields(
     """The name and value of each field of a form that the answer does not surely hold."""
     written = f" {' '.join(written_words(elements))} "
     overlooked = []
-    for name, value, _ in page.fields:
+    for field in page.fields:
+        value = field.value
         words = split_words(value)
         # A short value, or a tick, proves nothing by appearing somewhere on the page.
         is_telling = count_letters(words) >= _SHORTEST_TELLING_VALUE and not value.startswith("[x]")
         if not is_telling or f" {' '.join(words)} " not in written:
-            overlooked.append((name, value))
+            overlooked.append((field.name, value))
     return tuple(overlooked)
 
 
@@ -108,12 +99,12 @@ def written_words(elements: Sequence[Element]) -> list[str]:
 def _missing_text(page: PreparedPage, rotation: int, elements: Sequence[Element]) -> Doubt | None:
     written = written_words(elements)
     if not elements:
-        return Doubt(f"has ink, but the model wrote nothing. {_COMPARE}", 2)
+        return Doubt(f"has ink, but the model wrote nothing. {COMPARE}", 2)
     # A page number beside a picture of the whole page is no reading of it.
     body = [element for element in elements if element.kind not in HEADERS_AND_FOOTERS]
     is_only_pictures = bool(body) and not written_words(body)
     if is_only_pictures and not page.layer_covers_page and page.shows_text:
-        return Doubt(f"has text or handwriting, but the model saw only a picture. {_COMPARE}", 1)
+        return Doubt(f"has text or handwriting, but the model saw only a picture. {COMPARE}", 1)
     doubt = _missing_from_text_layer(page, rotation, elements, written)
     if doubt is not None or page.layer_covers_page:
         return doubt
@@ -121,7 +112,7 @@ def _missing_text(page: PreparedPage, rotation: int, elements: Sequence[Element]
     letters = count_letters(written)
     fewest_letters = _FEWEST_LETTERS_PER_GLYPH * page.ink.glyphs - _FEWEST_LETTERS_SLACK
     if page.ink.rotation_is_sure and letters < fewest_letters:
-        message = f"has far less text than its ink suggests. {_COMPARE}"
+        message = f"has far less text than its ink suggests. {COMPARE}"
         return Doubt(message, 1 - letters / page.ink.glyphs)
 
     return _text_outside_boxes(page, rotation, elements)
@@ -136,13 +127,7 @@ def _text_outside_boxes(
     unread = find_unread_text(page.strokes(rotation), boxes)
     if unread is None:
         return None
-    starts = unread.heights[:1]
-    starts += [lower for upper, lower in pairwise(unread.heights) if lower - upper > _ONE_PLACE]
-    places = ", ".join(f"{height:.0%}" for height in starts[:_MOST_NAMED_PLACES])
-    message = f"has text outside all that the model read, at {places} of the way down the page"
-    if len(starts) > _MOST_NAMED_PLACES:
-        message += " and further down"
-    return Doubt(message, unread.glyphs / max(page.ink.glyphs, unread.glyphs))
+    return Doubt(unread.message, unread.glyphs / max(page.ink.glyphs, unread.glyphs))
 
 
 def _missing_from_text_layer(
@@ -172,7 +157,7 @@ def _missing_from_text_layer(
     # This names a place and quotes nothing: the model may have missed the words because they are
     # blacked out or invisible.
     place = f"{heights[missed.passage_start]:.0%} of the way down the page"
-    return Doubt(f"lacks {missed.share:.0%} of the PDF's own text, as at {place}", missed.share)
+    return Doubt(f"lacks {missed.share:.0%} of {TEXT_LAYER}, as at {place}", missed.share)
 
 
 def _added_text(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None:
@@ -188,4 +173,4 @@ def _added_text(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None
         return None
     # These are the model's words, so they can be quoted.
     start = " ".join(prose[added.passage_start :][:_QUOTED_WORDS])[:_QUOTED_CHARACTERS]
-    return Doubt(f"has a passage that the PDF's own text lacks, starting {start!r}", added.share)
+    return Doubt(f"has a passage that {TEXT_LAYER} lacks, starting {start!r}", added.share)

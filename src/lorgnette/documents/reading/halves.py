@@ -6,7 +6,7 @@ Sizes are in pixels of the page's `Strokes`, and the thresholds were tuned on sa
 import numpy as np
 
 from lorgnette.documents.elements import Box
-from lorgnette.documents.reading.pixels import Mask, Strokes, runs_of_true
+from lorgnette.documents.ink.pixels import Mask, Strokes, runs_of_true
 
 # Cutting between two columns.
 _MARGIN_FRACTION = 25  # A page number or a running head may lie across the gutter this far in.

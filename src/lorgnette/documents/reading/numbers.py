@@ -1,34 +1,16 @@
-"""Finds the numbers of an answer, and how likely the model found each."""
+"""Finds how likely the model found each number of its answer."""
 
 import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from lorgnette.core.outputs import CompletionOutput
 from lorgnette.documents.transcript import ScoredNumber
+from lorgnette.documents.written_numbers import find_numbers
 
-# The digits within a tag, such as <loc_12> or <td colspan="2">, are not the page's.
-_TAG = r"</?[a-zA-Z_]\w*(?:\s+\w+=[^<>]{0,200})?>"
-_TERM = re.compile(rf"{_TAG}|(?P<number>[0-9]+(?:[.,][0-9]+)*)|(?P<word>[^\W0-9_]+)")
 _DIGIT = re.compile("[0-9]")
 # No useful threshold lies above this, so likelier numbers would only fill the record.
 _CERTAIN = 0.999
 _STORED_DECIMALS = 4
-
-
-class Number(NamedTuple):
-    text: str
-    previous_word: str  # or number; it is empty at the start of the text
-    start: int
-
-
-def find_numbers(text: str) -> Iterator[Number]:
-    previous_word = ""
-    for term in _TERM.finditer(text):
-        if term["number"]:
-            yield Number(term["number"], previous_word, term.start())
-        previous_word = term["number"] or term["word"] or previous_word
 
 
 def score_numbers(answer: CompletionOutput, length: int) -> list[ScoredNumber]:

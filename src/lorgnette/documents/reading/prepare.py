@@ -1,7 +1,6 @@
 """All that is learned of a page before the model sees it."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,12 +8,13 @@ from PIL import ImageOps
 from PIL.Image import Image
 
 from lorgnette.documents.elements import Box
-from lorgnette.documents.reading import pixels, slices
+from lorgnette.documents.ink import pixels
+from lorgnette.documents.ink.writing import shows_writing
+from lorgnette.documents.reading import slices
 from lorgnette.documents.reading.loops import LoopDetector
 from lorgnette.documents.reading.words import count_letters, split_words
-from lorgnette.documents.reading.writing import shows_writing
 from lorgnette.documents.sources.loader import rotated
-from lorgnette.documents.sources.text_layer import FormField, TextLayer
+from lorgnette.documents.sources.text_layer import TextLayer
 
 # A text layer covers the page if it has this share of the glyphs that the ink suggests. A scan may
 # carry just a stamp as text, which says nothing of what else is on it.
@@ -31,7 +31,7 @@ class PreparedPage:
         self.small_line: float | None = None  # the height of its lines, if too low to read unsliced
         if ink_scale is None and slices.is_large(image.size):
             self._look_for_small_print()
-        self.fields = visible_fields(image, text_layer.fields)
+        self.fields = [each for each in text_layer.fields if pixels.shows_content(image, each.box)]
         self.layer_words = split_words(" ".join(word.text for word in text_layer.words))
         layer_letters = count_letters(self.layer_words)
         # This decides whether the page counts as born-digital or as a scan.
@@ -116,11 +116,6 @@ class PreparedPage:
         if slices.has_small_print(self.image, ink):
             self.ink = ink
             self.small_line = ink.line_height
-
-
-def visible_fields(image: Image, fields: Sequence[FormField]) -> list[FormField]:
-    """Leaves out the fields whose value a viewer does not show."""
-    return [field for field in fields if pixels.shows_content(image, field.box)]
 
 
 def _part_of_layer(layer: TextLayer, part: Box) -> TextLayer:

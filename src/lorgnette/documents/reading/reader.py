@@ -14,8 +14,9 @@ from PIL.Image import Image
 
 from lorgnette.core.outputs import CompletionOutput
 from lorgnette.core.request import LoopCheck
-from lorgnette.documents.elements import WHOLE_PAGE, Box
-from lorgnette.documents.markup import doctags, parse_answer
+from lorgnette.documents.doubt import Doubt
+from lorgnette.documents.elements import WHOLE_PAGE, Box, Element
+from lorgnette.documents.markup import move_boxes, parse_answer
 from lorgnette.documents.reading import doubts, show_through
 from lorgnette.documents.reading.attempts import Attempt, is_clearly_better
 from lorgnette.documents.reading.halves import find_halves
@@ -23,6 +24,8 @@ from lorgnette.documents.reading.loops import LoopDetector, remove_loop
 from lorgnette.documents.reading.numbers import score_numbers
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.slices import MOST_SLICES, Slice, find_slices, join_slices
+from lorgnette.documents.reconcile.repair import repair
+from lorgnette.documents.reconcile.verdict import doubts_after_repair
 from lorgnette.documents.sources.loader import rotated
 from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
@@ -53,9 +56,10 @@ Reading = Generator[Question, CompletionOutput, Transcript]
 
 
 def read_page(page: PreparedPage, style: "PageStyle", prompt: str = "") -> Reading:
-    """`prompt` replaces the model's own. Nothing is then known of the right answer to check."""
-    if prompt:
+    """`prompt` replaces the model's own. Unless it asks for the page's text, little is checked."""
+    if not style.asks_for_text(prompt):
         return (yield from _answer_prompt(page, style, prompt))
+    style = replace(style, prompt=prompt or style.prompt)
     if page.ink.blank:
         fields = tuple((field.name, field.value) for field in page.fields)
         return Transcript(style.markup, fields=fields)
@@ -185,8 +189,8 @@ def _attempt(
         )
         text = _text_without_loop(answer)
         numbers += score_numbers(answer, len(text))
-        if style.markup == "doctags" and part != WHOLE_PAGE:
-            text = doctags.move_boxes(text, part)
+        if part != WHOLE_PAGE:
+            text = move_boxes(text, style.markup, part)
         answers.append(answer)
         texts.append(text)
 
@@ -195,17 +199,31 @@ def _attempt(
     found = [doubt for answer in answers for doubt in doubts.doubts_about_ending(answer)]
     found += doubts.doubts_about_content(page, rotation, elements)
     found += doubts.doubts_about_confidence(page, answers, elements, style.unsure_logprob)
-    costs = dict(found)  # Two halves may end in the same way, which counts once.
+    found = list({doubt.message: doubt for doubt in found}.values())  # Two halves may end alike.
     transcript = Transcript(
         markup=style.markup,
         raw=raw,
         rotation=rotation,
-        problems=tuple(costs),
+        problems=tuple(doubt.message for doubt in found),
         fields=doubts.overlooked_fields(page, elements),
         failed=any(map(_has_failed, answers)),
         numbers=tuple(numbers),
     )
-    return Attempt(transcript, sum(costs.values()), elements, answers)
+    if not transcript.failed:
+        found = _beyond_repair(page, rotation, elements, found)
+    return Attempt(transcript, sum(doubt.cost for doubt in found), elements, answers)
+
+
+def _beyond_repair(
+    page: PreparedPage, rotation: int, elements: list[Element], found: list[Doubt]
+) -> list[Doubt]:
+    """The doubts that the text layer cannot settle. Only those are worth another pass.
+
+    The transcript keeps the others too, since they hold for whoever asks for the model's own text.
+    """
+    if not page.text_layer.words or not (found or page.needs_logprobs):
+        return found
+    return doubts_after_repair(found, repair(elements, page.text_layer.rotated(rotation)))
 
 
 def _answer_prompt(page: PreparedPage, style: "PageStyle", prompt: str) -> Reading:

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from lorgnette.documents.elements import Box
-from lorgnette.documents.markup import doctags
-from lorgnette.documents.reading import pixels
+from lorgnette.documents.ink import pixels
+from lorgnette.documents.ink.pixels import Ink, Mask, Strokes
+from lorgnette.documents.ink.writing import count_written_cells
+from lorgnette.documents.markup import move_boxes
 from lorgnette.documents.reading.halves import upright_rules
-from lorgnette.documents.reading.pixels import Ink, Mask, Strokes
-from lorgnette.documents.reading.writing import count_written_cells
 from lorgnette.documents.transcript import Transcript
 
 MOST_SLICES = 32  # Each costs as much as a page.
@@ -102,8 +102,7 @@ def join_slices(
     numbers = []
     for each in slices[:MOST_SLICES]:
         transcript = transcripts[each]
-        text = transcript.raw
-        texts.append(doctags.move_boxes(text, each.box) if markup == "doctags" else text)
+        texts.append(move_boxes(transcript.raw, markup, each.box))
         numbers += transcript.numbers
         own_problems = [problem.replace("the page", "that part") for problem in transcript.problems]
         if each.cuts_text:

@@ -22,7 +22,7 @@ _LEAST_SHARE = 0.25  # of the model's letters that the ink must suggest; small p
 
 class DrawnText:
     def __init__(self, graphics: Image) -> None:
-        self._graphics = graphics
+        self.graphics = graphics
 
     def letters_in(self, box: Box) -> float:
         return float(self._edges[self._area(box)].sum() / _EDGES_PER_LETTER)
@@ -39,7 +39,7 @@ class DrawnText:
     @cached_property
     def _edges(self) -> NDArray[np.bool_]:
         """The sides of upright strokes, without those of rules and frames."""
-        grey = np.asarray(self._graphics)
+        grey = np.asarray(self.graphics)
         left = grey[:, :-2]
         right = grey[:, 2:]
         is_steep = np.maximum(left, right) - np.minimum(left, right) > _EDGE_CONTRAST

@@ -8,11 +8,13 @@ import re
 from collections.abc import Sequence
 
 from lorgnette.core.errors import InputError
+from lorgnette.documents.doubt import Doubt
 from lorgnette.documents.elements import Element, PageContent
+from lorgnette.documents.ink.pixels import shows_content
 from lorgnette.documents.markup import parse_answer
-from lorgnette.documents.reading.prepare import visible_fields
 from lorgnette.documents.reconcile.repair import repair
-from lorgnette.documents.reconcile.verdict import problems_after_repair
+from lorgnette.documents.reconcile.unsure import mark_unsure_numbers
+from lorgnette.documents.reconcile.verdict import doubts_after_repair
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.sources.text_layer import FormField, TextLayer
@@ -39,7 +41,9 @@ def reconcile(
         upright = layer.rotated(transcript.rotation)
         repaired = repair(elements, upright, reported=_words_in(fields, layer))
         elements = repaired.elements
-        problems = problems_after_repair(problems, repaired)
+        stored = [Doubt(problem, cost=0) for problem in problems]  # Costs only rank attempts.
+        problems = tuple(doubt.message for doubt in doubts_after_repair(stored, repaired))
+    elements = mark_unsure_numbers(elements, transcript)
     return PageContent(
         source=source.path,
         number=number,
@@ -59,7 +63,8 @@ def _overlooked_fields(
     if not fields:
         return []
     # A record of the first release also holds values that a viewer does not show.
-    return visible_fields(loader.image(source, number), fields)
+    image = loader.image(source, number)
+    return [field for field in fields if shows_content(image, field.box)]
 
 
 def _words_in(fields: Sequence[FormField], layer: TextLayer) -> set[int]:
@@ -68,10 +73,15 @@ def _words_in(fields: Sequence[FormField], layer: TextLayer) -> set[int]:
     for field in fields:
         box = field.box.scaled(*layer.graphics.size)
         inside = (word for word in layer.words if box.contains(*word.box.centre))
-        orders |= {word.order for word in inside if word.text in field.value}
+        orders |= {word.order for word in inside if word.text in _shown(field)}
     return orders
 
 
+def _shown(field: FormField) -> str:
+    return field.shown_value or field.value
+
+
 def _field_element(field: FormField) -> Element:
-    text = re.sub(r"\r\n?", "\n", f"{field.name}: {field.value}")  # A PDF ends lines with CR.
+    text = f"{field.label or field.name}: {_shown(field)}"
+    text = re.sub(r"\r\n?", "\n", text)  # A PDF ends lines with CR.
     return Element("form_field", _CONTROL_CHARACTER.sub("\ufffd", text), origin="pdf")

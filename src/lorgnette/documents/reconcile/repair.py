@@ -39,6 +39,7 @@ class Repaired(NamedTuple):
     skipped_letters: int  # of those, which the model did not place, apart from pictures' labels
     models_letters: int  # in blocks for which the PDF has no text
     unread_letters: float  # that may be drawn outside all blocks
+    drawn: DrawnText
 
 
 def repair(
@@ -197,4 +198,5 @@ class _Repair:
             unread_letters=self._drawn.letters_outside(
                 box.scaled(*self._graphics.size) for box in boxes
             ),
+            drawn=self._drawn,
         )

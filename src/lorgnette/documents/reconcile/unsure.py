@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from lorgnette.documents.elements import Element
 from lorgnette.documents.output.text import render_text
-from lorgnette.documents.reading.numbers import find_numbers
 from lorgnette.documents.transcript import Transcript
+from lorgnette.documents.written_numbers import find_numbers
 
 # A number is unsure if one of its tokens was less likely than this. It was chosen for
 # granite-docling with benchmarks/unsure_numbers.py.

@@ -2,6 +2,12 @@
 
 from collections.abc import Iterable
 
+from PIL.Image import Image
+
+from lorgnette.documents.doubt import COMPARE, TEXT_LAYER, Doubt
+from lorgnette.documents.elements import Box
+from lorgnette.documents.ink import pixels
+from lorgnette.documents.ink.unread import find_unread_text
 from lorgnette.documents.reconcile.repair import Repaired
 
 # No character is lost with skipped text, but from this much on the page's layout is a guess.
@@ -10,37 +16,55 @@ _FEWEST_SKIPPED_LETTERS = 200
 # A page counts as written by the PDF with up to this much beside its text, as in a logo.
 _MOST_MODELS_SHARE = 0.1
 _MOST_UNREAD_LETTERS = 100
-# Each message that compares an answer with the text layer says this, also in old records.
-_TEXT_LAYER = "the PDF's own text"
+_FEWEST_UNREAD_GLYPHS = 30  # Fewer may be a logo or a signature.
+_FEWEST_GLYPHS_OF_A_SCAN = 300
 
 
-def skipped_share(repaired: Repaired) -> float:
-    """The share of the PDF's text that the model skipped, or 0 if that is too little to matter."""
+def doubts_after_repair(doubts: Iterable[Doubt], repaired: Repaired) -> list[Doubt]:
+    """`doubts` are those about the model's answer, such as a loop."""
+    remaining = []
+    if not _is_written_by_pdf(repaired):
+        remaining = [doubt for doubt in doubts if TEXT_LAYER not in doubt.message]
+    if not remaining:
+        remaining += filter(None, [_unread_drawn_text(repaired), _scan_as_picture(repaired)])
     share = repaired.skipped_letters / max(1, repaired.pdfs_letters)
-    if share < _MOST_SKIPPED_SHARE or repaired.skipped_letters < _FEWEST_SKIPPED_LETTERS:
-        return 0
-    return share
+    if share >= _MOST_SKIPPED_SHARE and repaired.skipped_letters >= _FEWEST_SKIPPED_LETTERS:
+        message = f"the model skipped {share:.0%} of {TEXT_LAYER}, so its layout is a guess"
+        remaining.append(Doubt(f"{message}. {COMPARE}", share))
+    return remaining
 
 
-def skipped_message(share: float) -> str:
-    return (
-        f"the model skipped {share:.0%} of {_TEXT_LAYER}, so its layout is a guess. "
-        "Compare it with the original"
-    )
-
-
-def is_written_by_pdf(repaired: Repaired) -> bool:
+def _is_written_by_pdf(repaired: Repaired) -> bool:
     """Whether the text layer holds all that the page says, so that it mends any answer."""
     is_small = repaired.models_letters <= _MOST_MODELS_SHARE * repaired.pdfs_letters
     return is_small and repaired.unread_letters <= _MOST_UNREAD_LETTERS
 
 
-def problems_after_repair(problems: Iterable[str], repaired: Repaired) -> tuple[str, ...]:
-    """`problems` are those of the model's answer, such as a loop."""
-    remaining = []
-    if not is_written_by_pdf(repaired):
-        remaining = [problem for problem in problems if _TEXT_LAYER not in problem]
-    share = skipped_share(repaired)
-    if share:
-        remaining.append(skipped_message(share))
-    return tuple(remaining)
+def _unread_drawn_text(repaired: Repaired) -> Doubt | None:
+    """Lines of text that are only drawn, as in a pasted scan, and that no block covers."""
+    boxes = [element.box for element in repaired.elements if element.box is not None]
+    if repaired.unread_letters < _FEWEST_UNREAD_GLYPHS or len(boxes) < len(repaired.elements):
+        return None
+    unread = find_unread_text(pixels.find_strokes(repaired.drawn.graphics), boxes)
+    if unread is None or unread.glyphs < _FEWEST_UNREAD_GLYPHS:
+        return None
+    return Doubt(unread.message, unread.glyphs / (unread.glyphs + repaired.pdfs_letters))
+
+
+def _scan_as_picture(repaired: Repaired) -> Doubt | None:
+    """A screenshot may stay a picture, but not one that holds most of the page's text."""
+    graphics = repaired.drawn.graphics
+    least = max(_FEWEST_GLYPHS_OF_A_SCAN, repaired.pdfs_letters)
+    for element in repaired.elements:
+        if element.kind != "picture" or element.box is None:
+            continue
+        may_hold_text = repaired.drawn.could_hold(least, element.box.scaled(*graphics.size))
+        if may_hold_text and _glyphs_in_lines(graphics, element.box) >= least:
+            place = f"{element.box.top:.0%} of the way down"
+            return Doubt(f"has most of its text in the picture at {place}. {COMPARE}", 0.5)
+    return None
+
+
+def _glyphs_in_lines(graphics: Image, box: Box) -> int:
+    ink = pixels.measure_ink(graphics.crop(box.in_pixels(graphics.size)))
+    return ink.glyphs if ink.rotation_is_sure else 0

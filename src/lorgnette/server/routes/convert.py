@@ -183,8 +183,8 @@ class _UploadConversion:
             problems = map(self._context.service.without_paths, transcript.problems)
             return replace(transcript, problems=tuple(problems))
 
-        # The answer to a caller's own prompt need not be the page's text.
-        model_text = self._form.model_text or bool(self._form.prompt)
+        style = page_style(self._context.service.frontend)
+        model_text = self._form.model_text or not style.asks_for_text(self._form.prompt)
         return finish_pages(
             self._source,
             transcript_of,

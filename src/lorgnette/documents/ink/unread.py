@@ -1,12 +1,13 @@
 """Finds the text on an upright page that lies in none of an answer's boxes."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lorgnette.documents.elements import Box
-from lorgnette.documents.reading.pixels import STRIP_WIDTH, Strokes, TextPieces, find_text_pieces
+from lorgnette.documents.ink.pixels import STRIP_WIDTH, Strokes, TextPieces, find_text_pieces
 
 # A model's box may miss its text by these shares of the page. The margin above and below is less
 # than a line, or a skipped line next to a paragraph would count as read.
@@ -18,11 +19,24 @@ _LEAST_STRIPS = 2
 _LEAST_GLYPHS = 12
 # A box is often too narrow for its longest line, which then runs on for up to this many strips.
 _MOST_OVERHANGING_STRIPS = 3
+_MOST_NAMED_PLACES = 4
+_ONE_PLACE = 0.03  # Unread lines that are closer than this share of the page are named together.
 
 
 class Unread(NamedTuple):
     glyphs: int  # a rough count
     heights: list[float]  # the middles of its lines as shares of the page, from the top down
+
+    @property
+    def message(self) -> str:
+        heights = self.heights
+        starts = heights[:1]
+        starts += [lower for upper, lower in pairwise(heights) if lower - upper > _ONE_PLACE]
+        places = ", ".join(f"{height:.0%}" for height in starts[:_MOST_NAMED_PLACES])
+        message = f"has text outside all that the model read, at {places} of the way down the page"
+        if len(starts) > _MOST_NAMED_PLACES:
+            message += " and further down"
+        return message
 
 
 def find_unread_text(strokes: Strokes, boxes: Iterable[Box]) -> Unread | None:

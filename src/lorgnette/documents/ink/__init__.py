@@ -1,0 +1,1 @@
+"""What the pixels of a page say without a model: where it has text, and which way is up."""
