@@ -93,25 +93,25 @@ def test_form_values_are_drawn_and_listed(pdfs, write):
 @pytest.mark.parametrize(
     ("keys", "stored", "shown"),
     [
-        ("/TU (First name) /V (Ann)", "Ann", ("First name", "Ann")),
+        ("/V (Ann)", "Ann", "Ann"),
         (
             "/FT /Ch /Ff 131072 /Opt [[(07) (Germany)] [(08) (France)]] /V (08)",
             "08",
-            ("f1", "France"),
+            "France",
         ),
-        ("/FT /Ch /Ff 393216 /Opt [(Germany)] /V (Peru)", "Peru", ("f1", "Peru")),  # typed in
+        ("/FT /Ch /Ff 393216 /Opt [(Germany)] /V (Peru)", "Peru", "Peru"),  # typed in
         (
             "/FT /Ch /Ff 2097152 /Opt [(ham) (egg) (leek)] /V [(ham) (leek)]",
             "ham",
-            ("f1", "ham, leek"),
+            "ham, leek",
         ),
     ],
 )
-def test_a_field_has_the_name_and_the_value_that_a_person_sees(pdfs, write, keys, stored, shown):
+def test_a_field_has_the_value_that_a_person_sees(pdfs, write, keys, stored, shown):
     path = write(form("", f"/T (f1) /Rect [72 600 272 660] {keys}"))
     (field,) = pdfs.text_layer(path, 0).fields
     assert (field.name, field.value) == ("f1", stored)
-    assert (field.label, field.shown_value) == shown
+    assert field.shown_value == shown
 
 
 @pytest.mark.parametrize(

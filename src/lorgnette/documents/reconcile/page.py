@@ -82,6 +82,6 @@ def _shown(field: FormField) -> str:
 
 
 def _field_element(field: FormField) -> Element:
-    text = f"{field.label or field.name}: {_shown(field)}"
+    text = f"{field.name}: {_shown(field)}"
     text = re.sub(r"\r\n?", "\n", text)  # A PDF ends lines with CR.
     return Element("form_field", _CONTROL_CHARACTER.sub("\ufffd", text), origin="pdf")

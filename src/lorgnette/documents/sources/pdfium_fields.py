@@ -27,10 +27,9 @@ def read_fields(page: pdfium.PdfPage, form: pdfium.PdfFormEnv | None) -> list[Fo
         value = _value(form, annotation)
         if value:
             name = _read_string(raw.FPDFAnnot_GetFormFieldName, form, annotation)
-            tooltip = _read_string(raw.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
             shown_value = ", ".join(_chosen_options(form, annotation)) or value
             box = _displayed_box(page, annotation)
-            fields.append(FormField(name, value, box, tooltip or name, shown_value))
+            fields.append(FormField(name, value, box, shown_value))
         raw.FPDFPage_CloseAnnot(annotation)
     return fields
 

@@ -38,7 +38,6 @@ class FormField(NamedTuple):
     name: str  # Records store this and `value`, so both stay as the PDF has them.
     value: str
     box: Box  # in shares of the page as it is displayed
-    label: str = ""  # what a person would call it: its tooltip, or else its name
     shown_value: str = ""  # what the page shows, such as "Germany" where the value is "07"
 
 

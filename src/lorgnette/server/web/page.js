@@ -45,7 +45,9 @@ async function onSubmit(event) {
   currentComparison?.stop();
   const prompt = find("#prompt").value.trim();
   const pages = find("#range").value.trim();
-  const comparison = new Comparison({ file: chosenFile, prompt, pages }, models);
+  // Repairs from the PDF's own text would hide how the models differ.
+  const fields = { file: chosenFile, prompt, pages, model_text: models.length > 1 };
+  const comparison = new Comparison(fields, models);
   currentComparison = comparison;
   const stopButton = find("#stop");
   stopButton.disabled = false;

@@ -179,12 +179,13 @@ def _between_lone_values(lines: Sequence[Line], separators: list[float]) -> list
         phrases.sort(key=lambda phrase: phrase.box.left)
         amounts = [p.is_value and any(map(str.isdigit, p.text)) for p in phrases]
         amounts_before = list(accumulate(amounts))
+        if amounts_before[-1] < _FEWEST_LONE_VALUES or _share_a_line(phrases):
+            continue
         reaches = accumulate((phrase.box.right for phrase in phrases), max)
         for phrase, reach, before in zip(phrases[1:], reaches, amounts_before, strict=False):
             has_amounts_on_both_sides = 0 < before < amounts_before[-1]
             if has_amounts_on_both_sides and phrase.box.left - reach > _WIDE_GAP * phrase.size:
-                if amounts_before[-1] >= _FEWEST_LONE_VALUES and not _share_a_line(phrases):
-                    found.append((reach + phrase.box.left) / 2)
+                found.append((reach + phrase.box.left) / 2)
     return found
 
 

@@ -76,9 +76,10 @@ def _blocks_of_row(phrases: list[Phrase], row: int) -> list[Block]:
 def _has_two_values_abreast(block: Block) -> bool:
     for left, right in pairwise(block.phrases):
         is_apart = right.box.left - left.box.right > _SHARED_CELL_GAP * left.size
-        if is_apart and abs(left.y - right.y) < left.size / 2 and right.text[0] not in "([":
-            if text_kinds.is_number(left.text) and text_kinds.is_number(right.text):
-                return True
+        is_level = abs(left.y - right.y) < left.size / 2
+        are_numbers = text_kinds.is_number(left.text) and text_kinds.is_number(right.text)
+        if is_apart and is_level and are_numbers and right.text[0] not in "([":
+            return True
     return False
 
 

@@ -127,11 +127,11 @@ def _rows(layout: Layout, lines: list[Line], is_above: bool) -> list[Line]:
         is_wrapped = not is_above and index == count and _is_wrapped(layout, previous, line)
         has_value = any(phrase.is_value for phrase in line.phrases)
         fits = fills_columns and (is_above or not spans or has_value)
-        if (
-            is_framed
-            or (fits and (has_value or not was_framed))
-            or (not was_framed and (is_group_header or is_wrapped))
-        ):
+        if was_framed:
+            is_row = is_framed or (fits and has_value)
+        else:
+            is_row = fits or is_group_header or is_wrapped
+        if is_row:
             count = index + 1
         previous = line
     return lines[:count]

@@ -114,9 +114,9 @@ def _above_data(layout: Layout, first_data: int) -> int | None:
         upper, lower = lines[index - 1], lines[index]
         is_apart = lower.top - upper.bottom > _BLANK_LINE * lower.size
         ends_bold = _is_bold([upper]) and not any(phrase.is_bold for phrase in lower.phrases)
-        if (is_apart or ends_bold) and lower.phrases[0].first == 0:
-            if not _has_level_below(layout, 0, index):
-                return index
+        starts_row = (is_apart or ends_bold) and lower.phrases[0].first == 0
+        if starts_row and not _has_level_below(layout, 0, index):
+            return index
     full = [line for line in lines[:first_data] if len(line.phrases) >= layout.width]
     return first_data if len(full) <= _MOST_FULL_LINES else None
 

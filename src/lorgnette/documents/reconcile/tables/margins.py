@@ -1,6 +1,7 @@
 """Finds the title and the notes that a table's box took in."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.header_end import is_data
@@ -58,7 +59,7 @@ def _is_running_text(line: Line) -> bool:
     phrases = line.phrases
     if len(phrases) == 1:
         return True
-    gaps = [b.box.left - a.box.right for a, b in zip(phrases, phrases[1:], strict=False)]
+    gaps = [right.box.left - left.box.right for left, right in pairwise(phrases)]
     is_close = max(gaps) < _WIDEST_WORD_GAP * line.size
     crosses = any(phrase.first < phrase.last for phrase in phrases)
     is_long = len(line.tokens) >= _FEWEST_WORDS_OF_PROSE

@@ -205,7 +205,7 @@ def _with_currency_on_amounts(groups: list[list[Token]], rules: Rules) -> list[l
         # Other currencies may follow their amount, as in "5 €".
         leads = len(group) == 1 or sign.text[-1] in "$£¥"
         has_own_sign = text_kinds.is_currency(following[0].text)
-        if leads and not has_own_sign and text_kinds.is_value(amount):
-            if not rules_between(sign.box, following[0].box, rules):
-                following.insert(0, group.pop())
+        is_ruled_off = bool(rules_between(sign.box, following[0].box, rules))
+        if leads and not has_own_sign and not is_ruled_off and text_kinds.is_value(amount):
+            following.insert(0, group.pop())
     return [group for group in groups if group]
