@@ -138,14 +138,25 @@ def test_the_boxes_of_halves_are_placed_on_the_whole_page(read):
 
 
 def test_a_cut_off_answer_keeps_its_text(read):
-    transcript, jobs = read(PROSE, GOOD[:-20], end="length")
+    transcript, jobs = read(PROSE, GOOD[:-20], end="length", scan=0)
     assert "cut off" in transcript.problems[0] and LINES[-2] in transcript.raw and len(jobs) > 1
 
 
 @pytest.mark.parametrize("extra", [OTHERS, LINES[5:8]], ids=["invented", "written twice"])
-def test_a_passage_that_the_text_layer_lacks_is_flagged(read, extra):
+def test_a_passage_that_the_text_layer_lacks_is_noted_but_costs_no_second_pass(read, extra):
     transcript, jobs = read(PROSE, tagged(LINES + extra))
-    assert "passage" in transcript.problems[0] and len(jobs) > 1
+    assert "passage" in transcript.problems[0] and len(jobs) == 1
+
+
+def test_a_loop_at_the_end_of_a_page_costs_no_second_pass(read):
+    transcript, jobs = read(PROSE, tagged(LINES[:27]) + tagged(LINES[27:28]) * 900)
+    assert "repeated itself" in transcript.problems[0] and len(jobs) == 1
+
+
+def test_a_retry_that_doubles_a_sentence_does_not_replace_a_good_answer(read):
+    most = tagged(LINES[:27]).replace("<loc_500><loc_500>", "<loc_500><loc_375>")
+    transcript, jobs = read(PROSE, most, tagged(LINES[:15]), tagged(LINES[12:]), "", scan=0)
+    assert transcript.raw == most.strip() and transcript.problems and len(jobs) > 1
 
 
 def test_text_invented_for_a_nearly_empty_scan_is_flagged(read):
@@ -185,9 +196,9 @@ HIDING = {
 
 
 @pytest.mark.parametrize("way", HIDING)
-def test_hidden_words_are_not_quoted(read, way):
+def test_hidden_words_are_neither_missed_nor_quoted(read, way):
     transcript, _ = read(FEW_LINES + HIDING[way], tagged(LINES[:3]), "")
-    assert "52% of the way down the page" in transcript.problems[0]
+    assert transcript.problems == ()
     assert not [word for word in ("sealed", "northern", "forty") if word in repr(transcript)]
 
 

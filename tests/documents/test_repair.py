@@ -1,9 +1,6 @@
 """Which characters come from the PDF, which from the model, and when the PDF is not believed."""
 
-import io
-
 import pytest
-from PIL import Image
 
 from examples.make_page import pdf, text
 from layouts import Layout, Part, answer, layer_of, reconciled
@@ -12,7 +9,7 @@ from lorgnette.documents.output.markdown import render_markdown
 from lorgnette.documents.reconcile import runs
 from lorgnette.documents.reconcile.repair import repair
 from lorgnette.documents.sources.pdf import PdfReader
-from pdfs import one_page
+from pdfs import grey_jpeg, one_page
 
 BOX = Box(0.05, 0.19, 0.95, 0.3)  # around the lines of `layer_of`
 SENTENCE = "The harbour office opens at six in the morning and closes at nine"
@@ -183,21 +180,13 @@ def test_the_scanned_part_of_a_page_is_the_models(pdfs, tmp_path, markup):
     scan = pdfs.render(tmp_path / "scan.pdf", 0).convert("L")
     layout.content = "q 595 0 0 842 0 0 cm /I Do Q\n"
     layout.paragraph(SENTENCE)
-    keys = f"/Subtype /Image /Width {scan.width} /Height {scan.height} /ColorSpace /DeviceGray"
-    image = (f"{keys} /BitsPerComponent 8 /Filter /DCTDecode", jpeg(scan))
-    content = one_page(layout.content, image, resources="/XObject << /I 5 0 R >>")
+    content = one_page(layout.content, grey_jpeg(scan), resources="/XObject << /I 5 0 R >>")
     raw = answer(layout.parts, markup).replace("nine", "ten")
     problem = "the model repeated itself"
     page = reconciled(pdfs, tmp_path, content, raw, markup, problems=(problem,))
     found = [(element.text, element.origin) for element in page.elements]
     assert found == [(scanned.text, "model"), (SENTENCE, "pdf")]
     assert page.problems == (problem,)
-
-
-def jpeg(image: Image.Image):
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=90)
-    return file.getvalue()
 
 
 def test_an_old_records_doubts_are_cleared_by_the_repair(pdfs, tmp_path):
