@@ -131,6 +131,6 @@ def test_one_page_of_a_long_file_is_judged_by_its_neighbours_text(
     with PdfReader() as pdfs:
         source = open_source(tmp_path / "a.pdf", Selection.parse("3"), pdfs)
         (finished,) = finish_pages(
-            source, transcripts.__getitem__, PageLoader(pdfs), keep_headers=False
+            source, transcripts.__getitem__, PageLoader(pdfs), keep_headers=False, model_text=False
         )
     assert [(each.text, each.in_body) for each in finished.elements] == [("Annual report 3", stays)]

@@ -29,7 +29,7 @@ from tiny import picture
 
 STATE_FILES = {"lock", "record.sqlite"}
 BOX = "<loc_0><loc_0><loc_250><loc_500>"
-RICH = f"<page_header>{BOX}Running</page_header><text>{BOX}Body</text><picture>{BOX}</picture>"
+RICH = f"<page_header>{BOX}7</page_header><text>{BOX}Body</text><picture>{BOX}</picture>"
 
 
 def write(name, *words):
@@ -147,7 +147,7 @@ def test_a_failure_never_replaces_a_result(run):
     ("flags", "name", "expected"),
     [
         ([], "x.md", "Body\n\n<!-- image -->\n\ntwo\n"),
-        (["--headers"], "x.md", "Running\n\nBody\n\n<!-- image -->\n\ntwo\n"),
+        (["--headers"], "x.md", "7\n\nBody\n\n<!-- image -->\n\ntwo\n"),
         (
             ["--page-markers"],
             "x.md",
@@ -160,7 +160,7 @@ def test_a_failure_never_replaces_a_result(run):
 def test_text_formats(run, script, flags, name, expected):
     write("x.pdf", "one", "two")
     script.answers["one"] = Transcript("doctags", RICH)
-    assert (run("x.pdf", *flags), files()) == (0, {name: expected})
+    assert (run("x.pdf", "--model-text", *flags), files()) == (0, {name: expected})
 
 
 @pytest.mark.parametrize(("format", "is_noticed"), [("json", True), ("html", True), ("md", False)])
@@ -174,7 +174,7 @@ def test_json_has_pages_boxes_and_problems(run, script):
     write("x.pdf", "one", "two")
     Path("empty.pdf").touch()
     script.answers["two"] = Transcript("doctags", RICH, 90, ("doubtful",))
-    assert run("x.pdf", "empty.pdf", "--format", "json", "--pages", "2-3") == 1
+    assert run("x.pdf", "empty.pdf", "--format", "json", "--pages", "2-3", "--model-text") == 1
     whole, empty = (json.loads(files()[name]) for name in ("x.json", "empty.json"))
     (page,) = whole["pages"]
     assert (page["page"], page["problems"], page["rotation"]) == (2, ["doubtful"], 90)
@@ -188,7 +188,7 @@ def test_html_shows_each_page_and_escapes_all_text(run, script):
     raw = "<script>x</script>\n\n[a](javascript:x)\n\n$$<b>$$\n\n"
     raw += "<table><tr><td>&lt;b&gt;</td></tr></table>"
     script.answers["one"] = Transcript("markdown", raw, problems=("<b>",))
-    run("<b>.pdf", "--format", "html")
+    run("<b>.pdf", "--format", "html", "--model-text")
     html = files()["<b>.html"]
     assert (html.count('src="data:image/jpeg'), html.count("&lt;b&gt;"), html.count("<table>")) == (
         2,
@@ -234,10 +234,10 @@ def test_a_rerun_reads_only_what_failed(run, script):
     run("x.pdf")
     assert "page 2: crashed" in files()["x.md"]
     script.answers.clear()
-    assert (run("x.pdf"), script.read) == (1, ["failed"])
+    assert (run("x.pdf", "--model-text"), script.read) == (1, ["failed"])
     assert files() == {"x.md": "good\n\nfailed\n\n<!-- lorgnette: page 3: odd -->\n"}
     before = Path("out/x.md").stat().st_ino
-    run("x.pdf")
+    run("x.pdf", "--model-text")
     assert (script.read, Path("out/x.md").stat().st_ino) == ([], before)
 
 
@@ -276,12 +276,22 @@ def test_hidden_words_in_a_record_of_the_first_release_reach_no_output(run, caps
     stored |= {"problems": [problem], "fields": [["bid", "crowns"]]}
     with closing(sqlite3.connect("out/.lorgnette/record.sqlite")) as record, record:
         record.execute("UPDATE pages SET transcript = ?", [json.dumps(stored)])
-    assert run("x.pdf", "--format", format) == 1
+    assert run("x.pdf", "--format", format, "--model-text") == 1
     shown = "".join(files().values()) + capsys.readouterr().err
     shown = re.sub("base64,[^>]*", "", shown)
     assert "kept" in shown
     assert "lacks 24%" in shown
     assert not re.search("sealed|crowns", shown)
+
+
+def test_a_stored_answer_is_repaired_unless_the_models_own_text_is_asked_for(run, script):
+    write("x.pdf", "Pay 185.80 now")
+    problem = "lacks 24% of the PDF's own text"
+    script.answers["Pay 185.80 now"] = Transcript("doctags", "<text>Pay 85.80 now", 0, (problem,))
+    assert run("x.pdf", "--model-text") == 1
+    assert "Pay 85.80 now" in files()["x.md"]
+    assert (run("x.pdf"), script.read, files()) == (0, [], {"x.md": "Pay 185.80 now\n"})
+    assert run("x.pdf", "--format", "doctags") == 1
 
 
 def test_a_finished_job_loads_no_weights_for_another_format(run, monkeypatch, capsys):

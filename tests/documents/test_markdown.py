@@ -14,7 +14,7 @@ from lorgnette.documents.output.public_page import to_page
 
 BOX = "<loc_1><loc_2><loc_30><loc_40>"
 PAGE = (
-    f"<doctag><page_header>{BOX}Running head</page_header>"
+    f"<doctag><page_header>{BOX}Page 7</page_header>"
     f"<section_header_level_1>{BOX}Lenses</section_header_level_1>"
     f"<text>{BOX}Some prose.</text>"
     f"<otsl>{BOX}<ched>Name<ched>Price<nl><fcel>Lens<fcel>1.50<nl><fcel>Case<fcel>007<nl>"
@@ -53,7 +53,7 @@ def test_each_element_takes_its_markdown_form():
     assert "\n#include <vector>\nint a_b = x & y;\n```" in markdown
     assert "- First\n- Second" in markdown
     assert "Figure one" in markdown
-    assert "Running head" not in markdown
+    assert "Page 7" not in markdown
     assert "logo" not in markdown.lower()
 
 

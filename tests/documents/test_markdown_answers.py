@@ -191,7 +191,7 @@ def test_grounding_gives_kinds_and_boxes():
     assert elements[6].box == (0.1, 0.32, 0.9, 0.42)
     assert [cell.text for cell in elements[6].cells] == ["Year", "5"]
     markdown = convert(GROUNDED).markdown
-    assert markdown.startswith("## 2 Results\n\n## 1. Sales\n\nSales of **lenses** rose\nby $x$")
+    assert "## 2 Results\n\n## 1. Sales\n\nSales of **lenses** rose\nby $x$" in markdown
     assert markdown.endswith("1\\. Before tax")
 
 

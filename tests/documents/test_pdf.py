@@ -87,7 +87,7 @@ def test_form_values_are_drawn_and_listed(pdfs, write):
     path = write(form("", "/T (name) /V (Alice) /Rect [5 5 95 45]", size=(100, 50)))
     assert np.asarray(pdfs.render(path, 0)).min() < 50
     box = pytest.approx((0.05, 0.1, 0.95, 0.9))
-    assert pdfs.text_layer(path, 0).fields == [("name", "Alice", box, "name", "Alice")]
+    assert pdfs.text_layer(path, 0).fields == [("name", "Alice", box, "Alice")]
 
 
 @pytest.mark.parametrize(

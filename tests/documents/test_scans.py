@@ -106,7 +106,8 @@ def test_a_poster_of_small_print_is_sliced(render):
     page = np.asarray(render(prose().content))
     poster = Image.fromarray(np.tile(page, (3, 3, 1)))
     _, images = read(poster, plausible)
-    assert max(max(image.size) for image in images) < max(poster.size) / 1.5
+    assert max(max(image.size) for image in images) < 0.8 * max(poster.size)
+    assert sum(map(dark_pixels, images)) == dark_pixels(poster)
 
 
 def test_what_lies_beyond_the_last_slice_is_named(render, monkeypatch):

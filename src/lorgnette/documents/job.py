@@ -133,7 +133,9 @@ class Conversion:
                 "This model does not write DocTags, nor boxes. "
                 f"Leave out that format and pictures, or use {DEFAULT_MODEL}."
             )
-        self._keeps_model_text = options.model_text or not style.asks_for_text(options.prompt)
+        # Raw markup is not repaired, so its faults must be named.
+        is_unrepaired = options.model_text or FORMATS[options.format].needs_doctags
+        self._keeps_model_text = is_unrepaired or not style.asks_for_text(options.prompt)
         self._loader = PageLoader(self._pdfs, frontend.reader.decode_page)
         # Hashing a local model's weights takes time, and only a stored record or Ray needs it.
         job_fingerprint = ""

@@ -18,7 +18,7 @@ from lorgnette.documents.ink.pixels import Ink, Mask, Strokes
 from lorgnette.documents.ink.writing import count_written_cells
 from lorgnette.documents.markup import move_boxes
 from lorgnette.documents.reading.halves import upright_rules
-from lorgnette.documents.transcript import Transcript
+from lorgnette.documents.transcript import ScoredNumber, Transcript
 
 MOST_SLICES = 32  # Each costs as much as a page.
 
@@ -99,7 +99,7 @@ def join_slices(
     """Makes one transcript of the slices'. Any slice beyond `MOST_SLICES` has none."""
     texts = []
     problems = []
-    numbers = []
+    numbers: list[ScoredNumber] = []
     for each in slices[:MOST_SLICES]:
         transcript = transcripts[each]
         texts.append(move_boxes(transcript.raw, markup, each.box))
@@ -155,7 +155,7 @@ def _find_cut(mask: Mask, grey: NDArray[np.uint8], limit: int, least_gap: int) -
     mask = mask[start:end]
     marks_by_row = (mask & ~upright_rules(mask)).sum(1)
     # From best to worst: outside all pictures, outside all tables, and between two lines.
-    is_empty = ~mask.any(1)
+    is_empty = mask.sum(1) == 0
     is_plain = is_empty & (np.ptp(grey[start:end], axis=1) < _PLAIN_RANGE)
     for is_clear in is_plain, is_empty, marks_by_row == 0:
         tops, bottoms = pixels.runs_of_true(is_clear)

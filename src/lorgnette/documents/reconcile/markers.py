@@ -30,7 +30,7 @@ def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
     if _NUMBER.fullmatch(first.text):
         return replace(item, number=first.text), rest
     if first.text in _CHECKBOXES:
-        return replace(item, checked=_CHECKBOXES[first.text]), rest
+        return replace(item, number="", checked=_CHECKBOXES[first.text]), rest
     # The model only counts the items, so its number is no number of the page's.
     item = replace(item, number="")
     if len(first.text) == 1 and rest:

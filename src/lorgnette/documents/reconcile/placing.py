@@ -17,6 +17,7 @@ _SHORT_LINE = 8  # A line that ends this far before the next one is the last of 
 
 _LEAST_SHARE_IN_BOX = 0.8  # of a block's matched words, or else its box is not believed
 _MOST_LENGTH_RATIO = 3  # between a block and the words that it is taken to be a misreading of
+_LETTERS_OF_A_LINE = 80
 
 
 def place_words(blocks: Sequence[Block], ownership: Ownership) -> None:
@@ -25,7 +26,9 @@ def place_words(blocks: Sequence[Block], ownership: Ownership) -> None:
     boxes = [(block, _region(block)) for block in blocks if block.element.kind != "picture"]
     regions = [(block, box) for block, box in boxes if box is not None]
     for block, box in sorted(regions, key=lambda pair: pair[1].area):
-        ownership.give(ownership.free_within(box), block)
+        free = ownership.free_within(box)
+        if not block.is_prose or letters_in(free) <= _most_absorbed(block):
+            ownership.give(free, block)
     _fill_segments(ownership)
     _fill_gaps(blocks, ownership)
     neighbours = Neighbours(ownership.segments)
@@ -39,6 +42,11 @@ def ends_paragraph(line: Segment, following: Segment) -> bool:
     if all(word.is_bold for word in line.words) != all(word.is_bold for word in following.words):
         return True
     return following.box.right - line.box.right > _SHORT_LINE * line.size
+
+
+def _most_absorbed(block: Block) -> int:
+    """A box with far more text than the model wrote in it may lie over several paragraphs."""
+    return _MOST_LENGTH_RATIO * sum(map(len, block.keys)) + _LETTERS_OF_A_LINE
 
 
 def _region(block: Block) -> Box | None:

@@ -52,6 +52,13 @@ def repair(
     return _Repair(elements, layer).run(reported)
 
 
+def _skipped_within(block: Block) -> int:
+    """The letters that a paragraph gained beyond the model's. A table's are placed by position."""
+    if not block.is_prose:
+        return 0
+    return max(0, letters_in(block.words) - 2 * sum(map(len, block.keys)))
+
+
 class _Repair:
     def __init__(self, elements: Sequence[Element], layer: TextLayer) -> None:
         self._graphics = layer.graphics
@@ -193,7 +200,7 @@ class _Repair:
         return Repaired(
             elements,
             pdfs_letters=letters_in(self._ownership.words),
-            skipped_letters=letters_in(unplaced),
+            skipped_letters=letters_in(unplaced) + sum(map(_skipped_within, self._blocks)),
             models_letters=sum(count_letters(written_text(element)) for element in models),
             unread_letters=self._drawn.letters_outside(
                 box.scaled(*self._graphics.size) for box in boxes

@@ -66,7 +66,7 @@ def _by_picture(page: Sequence[Placed], words: Sequence[Word]) -> dict[int | Non
     pictures = {
         index: box for index, (element, box) in enumerate(page) if element.kind == "picture" and box
     }
-    by_picture = defaultdict(list)
+    by_picture: dict[int | None, list[Word]] = defaultdict(list)
     for segment in find_segments(words):
         centre = bounds(word.box for word in segment.words).centre
         index = next((index for index, box in pictures.items() if box.contains(*centre)), None)

@@ -37,7 +37,7 @@ def read_glyphs(text_page: pdfium.PdfTextPage, frame: Frame) -> list[Glyph]:
     handle = text_page.raw
     runs: dict[int, TextRun] = {}
     fonts: dict[int, int] = {}
-    glyphs = []
+    glyphs: list[Glyph] = []
     follows_space = True
     follows_break = False
     line_starts = []  # the places in `glyphs` at which pdfium sees a new line

@@ -96,7 +96,8 @@ def _find_along_rows(pixels: np.ndarray, size: float) -> np.ndarray:
     is_light = is_white | (lightness >= _SEAM_CONTRAST)
     is_seam = (lightness >= _CONTRAST) & (np.abs(after - before) < _CONTRAST)
     is_stroke = is_dark | is_light
-    return np.column_stack([edges, is_stroke])[is_stroke | ~is_seam].astype(float)
+    found: np.ndarray = np.column_stack([edges, is_stroke])[is_stroke | ~is_seam]
+    return found.astype(float)
 
 
 def _straight_edges(is_edge: np.ndarray, size: float) -> np.ndarray:
