@@ -57,10 +57,13 @@ class Ownership:
         return [word for word in words if word.order not in self._owners]
 
     def free_within(self, box: Box) -> list[Word]:
-        left, top, right, bottom = box.grown(_BOX_MARGIN)
+        return self.free(self.within(box.grown(_BOX_MARGIN)))
+
+    def within(self, box: Box) -> list[Word]:
+        left, top, right, bottom = box
         x, y = self._centres.T
         inside = np.flatnonzero((left <= x) & (x <= right) & (top <= y) & (y <= bottom))
-        return self.free(self.words[index] for index in inside)
+        return [self.words[index] for index in inside]
 
 
 def match_words(blocks: Sequence[Block], ownership: Ownership) -> None:

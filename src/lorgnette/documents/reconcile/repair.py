@@ -2,8 +2,9 @@
 
 1. `matching.py` and `placing.py` find the block that each word of the layer belongs to.
 2. `fonts.py` sets aside the words of fonts that lie.
-3. `prose.py` and `tables/` rewrite each block from its words. One without words or ink is dropped.
-4. `skipped.py` puts back the words that are left.
+3. `regrouping.py` joins and divides tables.
+4. `prose.py` and `tables/` rewrite each block from its words. One without words or ink is dropped.
+5. `skipped.py` puts back the words that are left.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,6 +20,7 @@ from lorgnette.documents.reconcile.formulas import check_formula, words_beside_f
 from lorgnette.documents.reconcile.matching import Ownership, match_words
 from lorgnette.documents.reconcile.placing import place_words
 from lorgnette.documents.reconcile.prose import rewrite_prose
+from lorgnette.documents.reconcile.regrouping import TableRegions
 from lorgnette.documents.reconcile.skipped import Placed, in_shares, paragraph, put_back
 from lorgnette.documents.reconcile.styled import with_cells
 from lorgnette.documents.reconcile.tables.rebuild import rebuild_table
@@ -71,6 +73,7 @@ class _Repair:
         self._page_keys = "".join(keys_of_words(self._ownership.words))
         self._wrong_fonts: set[int] = set()
         self._disputed_fonts: set[int] = set()
+        self._regions = TableRegions(layer.graphics, self._ownership)
 
     def run(self, reported: Collection[int]) -> Repaired:
         ownership = self._ownership
@@ -85,6 +88,7 @@ class _Repair:
                 unread = [word for word in block.words if word not in ownership.matched]
                 ownership.release([word for word in unread if word.order in reported], block)
 
+        self._regions.regroup(on_page)
         rewritten = [self._rewrite(index) for index in range(len(self._blocks))]
         page = join_lists(self._parts, rewritten)
         free = [word for word in ownership.free(ownership.words) if word.order not in reported]
@@ -98,6 +102,8 @@ class _Repair:
     def _rewrite(self, index: int) -> list[Placed]:
         block = self._blocks[index]
         element = block.element
+        if block.is_joined:
+            return []
         if element.kind == "picture" or element.is_description:
             return [Placed(element, block.models_box)]
         if not block.words:
@@ -128,21 +134,29 @@ class _Repair:
             ownership.release([w for w in block.words if w not in ownership.matched], block)
             return [Placed(element, block.models_box)]
 
-        spare = ownership.free(ownership.words)
-        table = rebuild_table(element.cells, words, self._honest(spare), self._graphics)
+        parts = self._regions.parts(block.words)
+        if len(parts) == 1:
+            return self._rebuilt(block, parts[0], element)
+        alone = replace(element, box=None, models_markdown="")
+        return [placed for part in parts for placed in self._rebuilt(block, part, alone)]
+
+    def _rebuilt(self, block: Block, words: list[Word], element: Element) -> list[Placed]:
+        """The table that these words make, between its title and its notes."""
+        spare = self._regions.within_reach(words, self._ownership.free(self._ownership.words))
+        table = rebuild_table(
+            element.cells, self._honest(words), self._honest(spare), self._graphics
+        )
         taken = {word.order for word in [*table.words, *table.above, *table.below]}
-        ownership.give((word for word in spare if word.order in taken), block)
-        outside = {word.order for word in [*table.above, *table.below]}
-        in_cells = [word for word in block.words if word.order not in outside]
+        self._ownership.give((word for word in spare if word.order in taken), block)
         placed = []
         if table.above:
             placed.append(paragraph(table.above, self._graphics, self._models_text))
-        if table.cells and in_cells:
+        if table.cells and table.words:
             element = with_cells(element, table.cells)
-            is_all_pdfs = count_letters(written_text(element)) <= letters_in(in_cells)
+            is_all_pdfs = count_letters(written_text(element)) <= letters_in(table.words)
             element = replace(element, problems=(*element.problems, *table.problems))
             element = replace(element, origin="pdf" if is_all_pdfs else "both")
-            placed.append(self._with_true_box(element, in_cells))
+            placed.append(self._with_true_box(element, table.words))
         if table.below:
             placed.append(paragraph(table.below, self._graphics, self._models_text))
         return placed

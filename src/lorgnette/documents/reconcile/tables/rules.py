@@ -45,6 +45,11 @@ class Rules:
     def add_horizontal(self, rules: Iterable[Rule]) -> None:
         self._horizontal = sorted({*self._horizontal, *rules})
 
+    def strokes(self) -> tuple[list[Rule], list[Rule]]:
+        """All that run across, and all that run down."""
+        across = [rule for rule in self._horizontal if rule.is_stroke]
+        return across, [rule for rule in _to_rules(self._vertical) if rule.is_stroke]
+
     def horizontal(self, top: float, bottom: float) -> list[Rule]:
         first = bisect_left(self._horizontal, (top,))
         return self._horizontal[first : bisect_left(self._horizontal, (bottom,))]

@@ -1,0 +1,119 @@
+"""Corrects which words make one table, where the model joined two tables or cut one in two."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from PIL.Image import Image
+
+from lorgnette.documents.elements import Box, bounds
+from lorgnette.documents.reconcile.block import Block
+from lorgnette.documents.reconcile.lines import split_lines
+from lorgnette.documents.reconcile.matching import Ownership
+from lorgnette.documents.reconcile.tables import text_kinds
+from lorgnette.documents.reconcile.tables.enclosures import find_enclosures
+from lorgnette.documents.reconcile.tables.rules import Rules
+from lorgnette.documents.sources.text_layer import Word
+
+# A table with less of an enclosure's words only juts into it. With more, the enclosure may be a
+# form or a page's border, in which the model rightly saw several tables.
+_LEAST_OWN_SHARE = 0.35
+_WIDEST_ROW_SPACE = 1.0  # of the font's size
+_LEAST_SHARED_WIDTH = 0.85
+
+
+class TableRegions:
+    def __init__(self, graphics: Image, ownership: Ownership) -> None:
+        self._graphics = graphics
+        self._ownership = ownership
+        self._enclosure_of: dict[Word, Box] = {}
+
+    def regroup(self, blocks: Sequence[Block]) -> None:
+        """Moves words between the tables. The other methods are for use after this."""
+        tables = [block for block in blocks if block.element.kind == "table" and block.words]
+        if not tables:
+            return
+        size = max(1, median(word.size for table in tables for word in table.words))
+        rules = Rules(self._graphics, Box(0, 0, *self._graphics.size), size)
+        # The largest comes last and takes all, so a table within a cell stays in that cell.
+        for box in sorted(find_enclosures(rules, size), key=lambda box: box.area):
+            self._enclosure_of |= dict.fromkeys(self._ownership.within(box), box)
+        words_within = defaultdict(list)
+        for word, box in self._enclosure_of.items():
+            words_within[box].append(word)
+        for words in words_within.values():
+            self._give_to_main_table(words, tables)
+        tables.sort(key=lambda table: bounds(word.box for word in table.words).top)
+        for index, upper in enumerate(tables):
+            for lower in tables[index + 1 : index + 3]:
+                if upper.words and lower.words and self._continues(upper, lower):
+                    self._join(upper, lower)
+
+    def parts(self, words: Sequence[Word]) -> list[list[Word]]:
+        """Divides a table's words by their enclosures. Others go with the nearest of those."""
+        parts: dict[Box, list[Word]] = defaultdict(list)
+        loose = []
+        for word in words:
+            if word in self._enclosure_of:
+                parts[self._enclosure_of[word]].append(word)
+            else:
+                loose.append(word)
+        if len(parts) < 2 or 2 * len(loose) > len(words):
+            return [list(words)]
+        for word in loose:
+            parts[min(parts, key=lambda box: _distance(box, word))].append(word)
+        return [parts[box] for box in sorted(parts, key=lambda box: (box.top, box.left))]
+
+    def within_reach(self, words: Sequence[Word], spare: Sequence[Word]) -> list[Word]:
+        """A table does not grow into another enclosure than its own."""
+        own = {None, *map(self._enclosure_of.get, words)}
+        if len(own) == 1:
+            return list(spare)
+        return [word for word in spare if self._enclosure_of.get(word) in own]
+
+    def _give_to_main_table(self, words: list[Word], tables: list[Block]) -> None:
+        owners = Counter(map(self._ownership.owner, words))
+        tables = [table for table in tables if owners[table]]
+        if len(tables) < 2:
+            return
+        main = max(tables, key=owners.__getitem__)
+        for table in tables:
+            is_mostly_elsewhere = 2 * owners[table] < len(table.words)
+            juts_in = is_mostly_elsewhere and owners[table] < _LEAST_OWN_SHARE * len(words)
+            if table is not main and juts_in:
+                strays = [word for word in words if self._ownership.owner(word) is table]
+                self._move(strays, table, main)
+
+    def _continues(self, upper: Block, lower: Block) -> bool:
+        """Whether the lower one has only further rows, as when a page was read in halves."""
+        above = bounds(word.box for word in upper.words)
+        below = bounds(word.box for word in lower.words)
+        shared_width = min(above.right, below.right) - max(above.left, below.left)
+        if shared_width < _LEAST_SHARED_WIDTH * max(above.width, below.width):
+            return False
+        first_line = split_lines(lower.words)[0]
+        if below.top - above.bottom > _WIDEST_ROW_SPACE * first_line[0].size:
+            return False
+        last_line = split_lines(upper.words)[-1]
+        if self._enclosure_of.get(last_line[0]) != self._enclosure_of.get(first_line[0]):
+            return False
+        values = [w for w in first_line if text_kinds.is_value(w.text)]
+        values = [w for w in values if not text_kinds.is_year(w.text)]
+        return 2 * len(values) >= len(first_line)
+
+    def _join(self, upper: Block, lower: Block) -> None:
+        rows = max((cell.row + cell.rows for cell in upper.element.cells), default=0)
+        cells = [replace(cell, row=cell.row + rows, header=False) for cell in lower.element.cells]
+        upper.element = replace(upper.element, cells=(*upper.element.cells, *cells))
+        self._move(list(lower.words), lower, upper)
+        lower.is_joined = True
+
+    def _move(self, words: list[Word], source: Block, target: Block) -> None:
+        self._ownership.release(words, source)
+        self._ownership.give(words, target)
+
+
+def _distance(box: Box, word: Word) -> float:
+    x, y = word.box.centre
+    return max(box.left - x, x - box.right, box.top - y, y - box.bottom)
