@@ -16,6 +16,7 @@ _LEAST_STROKES = 5  # A row that crosses no more than this many holds no text.
 _LEAST_ROWS = 100  # of text in each column
 _COLUMN_PARTS = 6  # A full row has strokes in each of this many parts of the column.
 _LEAST_FULL_ROWS = 0.55  # Lines of prose fill their column, while a table's cells leave holes.
+_LANE_SHARE = 0.15  # of the usual strokes; a header may reach across a lane
 
 # Cutting between two lines.
 _RULE_STEPS = (1, 2, 4, 8, 16)  # These shifts add up to a length of 32, which no letter reaches.
@@ -69,6 +70,11 @@ def _find_gutter(stroke_starts: Mask) -> int | None:
 def _is_prose(column: Mask) -> bool:
     text_rows = column[column.sum(1) > _LEAST_STROKES]
     if len(text_rows) <= _LEAST_ROWS:
+        return False
+    # A dense table fills its rows too, but has lanes between its columns.
+    inner = text_rows.sum(0)[column.shape[1] // 4 : -column.shape[1] // 4]
+    by_lane = np.convolve(inner, np.ones(_NARROWEST_GUTTER), "valid")
+    if by_lane.min() < _LANE_SHARE * np.median(by_lane):
         return False
     part_starts = np.arange(_COLUMN_PARTS) * column.shape[1] // _COLUMN_PARTS
     has_strokes = np.logical_or.reduceat(text_rows, part_starts, axis=1)

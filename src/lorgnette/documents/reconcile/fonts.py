@@ -42,7 +42,7 @@ def check_fonts(blocks: Sequence[Block], matched: set[Word]) -> FontCheck:
     disputed_letters: Counter[int] = Counter()
     for block in blocks:
         suspect_words = [word for word in block.words if word.font in suspects]
-        if 2 * len(suspect_words) <= len(block.words):
+        if 2 * len(suspect_words) <= len(block.words) or block.matched_share >= _SAME_TEXT:
             continue
         pdfs = " ".join(word.text for line in split_lines(block.words) for word in line)
         models = written_text(block.element)

@@ -103,8 +103,7 @@ def in_reading_order(line: Line) -> Line:
         line.reverse()
 
     def is_against_the_line(word: Word) -> bool:
-        has_letters = any(map(str.isalpha, word.text))
-        return has_letters and is_right_to_left(word.text) != leftwards
+        return set(map(is_right_to_left, filter(str.isalpha, word.text))) == {not leftwards}
 
     ordered: Line = []
     for is_against, group in groupby(line, is_against_the_line):

@@ -24,6 +24,10 @@ def starts_with_bullet(line: Line) -> bool:
     return line[0].text[0] in _BULLETS.removesuffix(UNKNOWN)
 
 
+def has_checkbox(line: Line) -> bool:
+    return any(word.text in _CHECKBOXES for word in line)
+
+
 def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
     """Takes the marker off an item's first line, and gives the item the PDF's number or tick."""
     first, *rest = line
@@ -37,7 +41,8 @@ def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
         # A symbol font draws its bullets for letters, such as "o" and "Ø".
         is_symbol = first.font != rest[0].font and not first.text.isdigit()
         is_unread_symbol = is_symbol and not item.text.startswith(first.text)
-        if first.text in _BULLETS + _DASHES or is_unread_symbol:
+        # An asterisk stays, since it more often ties a note to its value.
+        if first.text != "*" and (first.text in _BULLETS + _DASHES or is_unread_symbol):
             return item, rest
     if starts_with_bullet(line) and len(first.text) > 1:
         return item, [first._replace(text=first.text[1:]), *rest]

@@ -98,10 +98,15 @@ def _has_words_in_box(block: Block) -> bool:
 def _match_table(table: Block, words: list[Word], ownership: Ownership) -> None:
     """A table's tokens are compared in any order, since its cells may be shifted."""
     written = set(table.keys)
-    for segment in find_segments(words):
-        keys = keys_of_words(segment.words)
+    within = set(words)
+    for segment in ownership.segments:
+        inside = [word for word in segment.words if word in within]
+        # The raised marks of a note below the table may reach into its box.
+        if 2 * len(inside) < len(segment.words):
+            continue
+        keys = keys_of_words(inside)
         if keys and sum(key in written for key in keys) >= _TABLE_SHARE * len(keys):
-            ownership.give_matched(segment.words, table)
+            ownership.give_matched(inside, table)
     found = Counter(keys_of_words(table.words))
     for index, key in enumerate(table.keys):
         if found[key] > 0:

@@ -23,7 +23,6 @@ from lorgnette.documents.reconcile.tokens import (
 from lorgnette.documents.sources.text_layer import UNKNOWN
 
 _RAISED_DIGITS = re.compile(r"\$\s*[_^]\{?[\d\s,+()*-]+\}?\s*\$")  # The PDF's text has these.
-_LIGATURE = re.compile("ffi|ffl|tti|f[filt]|t[it]")
 _LONE_UNKNOWN = re.compile(rf"(?<!\S){UNKNOWN}(?!\S) ?")
 _LETTERS_OF_A_GLYPH = 3  # at most, as in the ligature "ffi"
 
@@ -117,7 +116,7 @@ def _prefers_model(piece: _Piece) -> bool:
         return _names_unknown_glyphs(piece)
     if FORMULA.search(_RAISED_DIGITS.sub("", piece.models)):
         return _is_faithful_formula(piece)
-    return _is_spelled_better(piece)
+    return _is_spaced_out(piece)
 
 
 def _names_unknown_glyphs(piece: _Piece) -> bool:
@@ -148,24 +147,14 @@ def _is_faithful_formula(piece: _Piece) -> bool:
     return all(key in pdfs_letters for key in prose)
 
 
-def _is_spelled_better(piece: _Piece) -> bool:
-    """Whether the PDF has the same word, but spaced out or with a stray sign for a ligature."""
-    pdfs = piece.pdfs.strip()
-    models = piece.models.strip()
-    if not pdfs or not models.isascii():
+def _is_spaced_out(piece: _Piece) -> bool:
+    """Whether the PDF has the same words, but with spaces between their letters."""
+    parts = piece.pdfs.split()
+    models_parts = piece.models.split()
+    if not piece.models.isascii() or "".join(parts) != "".join(models_parts):
         return False
-    parts = pdfs.split()
-    if "".join(parts) == "".join(models.split()):
-        single_letters = sum(len(part) == 1 and part.isalpha() for part in parts)
-        return len(models.split()) < len(parts) and 2 * single_letters >= len(parts)
-    if not models.isalpha():
-        return False
-    for ligature in _LIGATURE.finditer(models):
-        before = re.escape(models[: ligature.start()])
-        after = re.escape(models[ligature.end() :])
-        if re.fullmatch(f"{before}[^A-Za-z]{after}", pdfs) and before and after:
-            return True
-    return False
+    single_letters = sum(len(part) == 1 and part.isalpha() for part in parts)
+    return len(models_parts) < len(parts) and 2 * single_letters >= len(parts)
 
 
 def _compact(text: str) -> str:

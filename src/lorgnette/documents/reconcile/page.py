@@ -43,7 +43,9 @@ def reconcile(
         elements = repaired.elements
         stored = [Doubt(problem, cost=0) for problem in problems]  # Costs only rank attempts.
         problems = tuple(doubt.message for doubt in doubts_after_repair(stored, repaired))
-    elements = mark_unsure_numbers(elements, transcript)
+    elements = mark_unsure_numbers(
+        elements, transcript, " ".join(word.text for word in layer.words)
+    )
     return PageContent(
         source=source.path,
         number=number,

@@ -9,7 +9,7 @@ from lorgnette.documents.elements import Box, Element
 from lorgnette.documents.reconcile.block import Block
 from lorgnette.documents.reconcile.drawn_text import DrawnText
 from lorgnette.documents.reconcile.lines import Line, spell, split_lines
-from lorgnette.documents.reconcile.markers import take_marker
+from lorgnette.documents.reconcile.markers import has_checkbox, take_marker
 from lorgnette.documents.reconcile.merged_text import merge_text
 from lorgnette.documents.reconcile.segments import find_segments
 from lorgnette.documents.reconcile.styled import with_text
@@ -36,7 +36,8 @@ def rewrite_prose(block: Block, region: Box, drawn: DrawnText) -> Element:
     element = with_text(element, text)
     if merged.has_lost_glyphs:
         element = replace(element, problems=(*element.problems, LOST_GLYPHS))
-    if merged.models_letters == 0:
+    is_tick_drawn = element.checked is not None and not has_checkbox(block.words)
+    if merged.models_letters == 0 and not is_tick_drawn:
         return replace(element, origin="pdf")
     if merged.models_letters < count_letters(text):
         return replace(element, origin="both")

@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 
 from PIL.Image import Image
 
 from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.block import Block
-from lorgnette.documents.reconcile.lines import split_lines
+from lorgnette.documents.reconcile.lines import spell, split_lines
 from lorgnette.documents.reconcile.matching import Ownership
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.enclosures import find_enclosures
@@ -19,8 +20,11 @@ from lorgnette.documents.sources.text_layer import Word
 # A table with less of an enclosure's words only juts into it. With more, the enclosure may be a
 # form or a page's border, in which the model rightly saw several tables.
 _LEAST_OWN_SHARE = 0.35
-_WIDEST_ROW_SPACE = 1.0  # of the font's size
+_WIDEST_ROW_SPACE = 1.5  # of the font's size
+_WIDEST_COLUMN_GAP = 6.0  # likewise
 _LEAST_SHARED_WIDTH = 0.85
+_LEAST_LEVEL_SHARE = 0.7  # of a table's lines; the others may be its header
+_JOINING_REACH = 3  # A table is compared with this many that the model wrote after it.
 
 
 class TableRegions:
@@ -44,11 +48,12 @@ class TableRegions:
             words_within[box].append(word)
         for words in words_within.values():
             self._give_to_main_table(words, tables)
-        tables.sort(key=lambda table: bounds(word.box for word in table.words).top)
-        for index, upper in enumerate(tables):
-            for lower in tables[index + 1 : index + 3]:
-                if upper.words and lower.words and self._continues(upper, lower):
-                    self._join(upper, lower)
+        for index, first in enumerate(tables):
+            for second in tables[index + 1 : index + _JOINING_REACH + 1]:
+                if not first.words or not second.words:
+                    continue
+                if self._continues(first, second) or _has_further_columns(first, second):
+                    self._join(first, second)
 
     def parts(self, words: Sequence[Word]) -> list[list[Word]]:
         """Divides a table's words by their enclosures. Others go with the nearest of those."""
@@ -92,15 +97,23 @@ class TableRegions:
         shared_width = min(above.right, below.right) - max(above.left, below.left)
         if shared_width < _LEAST_SHARED_WIDTH * max(above.width, below.width):
             return False
-        first_line = split_lines(lower.words)[0]
-        if below.top - above.bottom > _WIDEST_ROW_SPACE * first_line[0].size:
+        if below.top < above.centre[1]:
             return False
         last_line = split_lines(upper.words)[-1]
+        first_line = split_lines(lower.words)[0]
         if self._enclosure_of.get(last_line[0]) != self._enclosure_of.get(first_line[0]):
             return False
-        values = [w for w in first_line if text_kinds.is_value(w.text)]
-        values = [w for w in values if not text_kinds.is_year(w.text)]
-        return 2 * len(values) >= len(first_line)
+        # The model may have skipped some rows at the cut.
+        between = self._ownership.within(Box(above.left, above.bottom, above.right, below.top))
+        if self._ownership.free(between) != between:
+            return False
+        lines = [last_line, *split_lines(between), first_line]
+        if any(text_kinds.starts_caption(spell([line])) for line in lines[1:]):
+            return False
+        for line, following in pairwise(lines):
+            if following[0].box.top - line[0].box.bottom > _WIDEST_ROW_SPACE * line[0].size:
+                return False
+        return _is_row_of_values(first_line)
 
     def _join(self, upper: Block, lower: Block) -> None:
         rows = max((cell.row + cell.rows for cell in upper.element.cells), default=0)
@@ -112,6 +125,31 @@ class TableRegions:
     def _move(self, words: list[Word], source: Block, target: Block) -> None:
         self._ownership.release(words, source)
         self._ownership.give(words, target)
+
+
+def _has_further_columns(left: Block, right: Block) -> bool:
+    """Whether the right one has values for the left one's rows, and no labels of its own."""
+    gap = min(word.box.left for word in right.words) - max(word.box.right for word in left.words)
+    size = right.words[0].size
+    if not -_WIDEST_COLUMN_GAP * size < gap < _WIDEST_COLUMN_GAP * size:
+        return False
+    left_lines = split_lines(left.words)
+    right_lines = split_lines(right.words)
+    heights = [line[0].box.bottom for line in left_lines]
+    rows = [
+        line
+        for line in right_lines
+        if all(text_kinds.is_value(word.text) for word in line)
+        if any(abs(line[0].box.bottom - height) < size / 4 for height in heights)
+    ]
+    has_same_header = spell(left_lines[:1]) == spell(right_lines[:1])
+    return not has_same_header and len(rows) >= _LEAST_LEVEL_SHARE * len(right_lines)
+
+
+def _is_row_of_values(line: list[Word]) -> bool:
+    """A line of years is more often a header."""
+    values = [word for word in line if text_kinds.is_value(word.text)]
+    return 2 * sum(not text_kinds.is_year(word.text) for word in values) >= len(line)
 
 
 def _distance(box: Box, word: Word) -> float:

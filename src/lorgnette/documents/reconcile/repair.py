@@ -17,6 +17,7 @@ from lorgnette.documents.reconcile.compound import join_lists, split_compounds
 from lorgnette.documents.reconcile.drawn_text import DrawnText
 from lorgnette.documents.reconcile.fonts import check_fonts
 from lorgnette.documents.reconcile.formulas import check_formula, words_beside_formula
+from lorgnette.documents.reconcile.ligatures import with_ligatures
 from lorgnette.documents.reconcile.matching import Ownership, match_words
 from lorgnette.documents.reconcile.placing import place_words
 from lorgnette.documents.reconcile.prose import rewrite_prose
@@ -65,11 +66,12 @@ class _Repair:
     def __init__(self, elements: Sequence[Element], layer: TextLayer) -> None:
         self._graphics = layer.graphics
         self._drawn = DrawnText(layer.graphics)
-        self._watermarks = find_watermarks(layer.words)
-        self._ownership = Ownership(word for word in layer.words if word not in self._watermarks)
+        self._models_text = " ".join(map(written_text, elements))
+        words = with_ligatures(layer.words, self._models_text)
+        self._watermarks = find_watermarks(words)
+        self._ownership = Ownership(word for word in words if word not in self._watermarks)
         self._parts = split_compounds(elements)
         self._blocks = [Block.of(part.element, layer.graphics.size) for part in self._parts]
-        self._models_text = " ".join(map(written_text, elements))
         self._page_keys = "".join(keys_of_words(self._ownership.words))
         self._wrong_fonts: set[int] = set()
         self._disputed_fonts: set[int] = set()

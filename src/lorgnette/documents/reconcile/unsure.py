@@ -16,10 +16,15 @@ _MOST_NAMED = 12  # in one block's problem
 _LONGEST_NAMED = 40  # characters of one number
 
 
-def mark_unsure_numbers(elements: Sequence[Element], transcript: Transcript) -> list[Element]:
-    """Adds a problem to each block that holds such numbers, unless its characters are the PDF's."""
+def mark_unsure_numbers(
+    elements: Sequence[Element], transcript: Transcript, pdfs_text: str
+) -> list[Element]:
+    """Adds a problem to each block that holds such numbers, unless they are the PDF's own."""
+    pdfs_numbers = {number.text for number in find_numbers(pdfs_text)}
     marked = []
     for element, numbers in zip(elements, find_unsure_numbers(elements, transcript), strict=True):
+        if element.origin == "both":
+            numbers = [number for number in numbers if number not in pdfs_numbers]
         if numbers and element.origin != "pdf":
             marked.append(replace(element, problems=(*element.problems, _describe(numbers))))
         else:

@@ -9,6 +9,7 @@ from itertools import groupby, pairwise
 
 from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.sources import right_to_left
+from lorgnette.documents.sources.glyph_order import NARROWEST_SPACE, in_drawn_order
 from lorgnette.documents.sources.glyphs import Glyph
 from lorgnette.documents.sources.text_layer import Word
 
@@ -51,7 +52,7 @@ _ACCENTS = {
 
 def build_words(glyphs: Sequence[Glyph]) -> list[Word]:
     """It changes the glyphs' text."""
-    glyphs = _with_accents_on_letters(_without_copies(glyphs))
+    glyphs = in_drawn_order(_with_accents_on_letters(_without_copies(glyphs)))
     _mark_scripts(glyphs)
     if right_to_left.has_right_to_left(glyphs):
         lines = _split(glyphs, _starts_line)
@@ -183,7 +184,8 @@ def _words_of_mixed_line(line: list[Glyph]) -> Iterator[list[Glyph]]:
         clusters = right_to_left.clusters_from_the_left(unspaced)
         words = [clusters[:1]]
         for previous, cluster in pairwise(clusters):
-            if _is_apart(previous[0], cluster[0]):
+            # pdfium may move the space at a change of direction, so the gap must show it.
+            if previous[0].gap_to(cluster[0]) > NARROWEST_SPACE * cluster[0].run.size:
                 words.append([])
             words[-1].append(cluster)
         yield from map(right_to_left.in_order_of_typing, reversed(words))

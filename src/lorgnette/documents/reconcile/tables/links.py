@@ -23,6 +23,7 @@ _OPEN_ENDING = 3.0
 _BRACKETED = 2.0
 _BULLET = 3.0
 _COLON = -1.0
+_SECTION_LABEL = -6.0
 _OTHER_TYPE = -1.5
 _OUTDENTED = -2.0
 _WRITTEN_NEXT = 4.0
@@ -31,6 +32,7 @@ _HINTS = {Hint.TOGETHER: 3.0, Hint.APART: -2.0, Hint.NONE: 0.0}
 
 _SPACE = 0.3  # of the font's size
 _INDENT = 0.4
+_BLANK_LINE = 0.9
 _CAPITALISED_SHARE = 0.2  # of a column's phrases; with fewer, a small letter says nothing
 _MOST_VALUES_IN_ORDER = 0.3
 _OPEN_END = re.compile(
@@ -80,9 +82,17 @@ def find_links(layout: Layout, start: int) -> list[Link]:
         is_full = len(layout.lines[link.lower_index].phrases) >= max(3, layout.width)
         if is_full and link.hint is Hint.TOGETHER:
             link.score += _TOGETHER_IN_FULL_LINE
+        if _heads_a_section(layout, link):
+            link.score += _SECTION_LABEL
         if is_in_cell_order and _is_written_next(link) and _skips_a_cell(layout, link):
             link.score += _WRITTEN_NEXT
     return links
+
+
+def _heads_a_section(layout: Layout, link: Link) -> bool:
+    """A label with a colon, alone on its line and a blank line above the next row."""
+    is_alone = len(layout.lines[link.upper_index].phrases) == 1 and link.upper.first == 0
+    return is_alone and link.upper.text.endswith(":") and link.space > _BLANK_LINE
 
 
 def _capitalised_columns(layout: Layout, start: int) -> set[int]:

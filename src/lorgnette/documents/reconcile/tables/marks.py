@@ -12,7 +12,6 @@ from lorgnette.documents.reconcile.tables.grid import Grid
 from lorgnette.documents.reconcile.tables.layout import Layout
 from lorgnette.documents.sources.text_layer import UNKNOWN
 
-_LEAST_INK = 0.04  # of the square of the font's size; a thin tick has about twice as much
 _MOST_ORNAMENTS = 2
 _MOST_TWINS = 4  # A text that more cells have says little about where a row or a column is.
 _UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")  # Symbol fonts give private characters.
@@ -26,12 +25,12 @@ _UNREAD_MARKS = "has a table with drawn marks that could not be read. Compare it
 
 def with_models_marks(layout: Layout, grid: Grid) -> list[Cell]:
     cells = list(grid.cells)
-    least_ink = _LEAST_INK * layout.lines[-1].size ** 2
+    size = layout.lines[-1].size
     drawn = [
         index
         for index, cell in enumerate(cells)
         if _is_unreadable(cell.text)
-        or (not cell.text and layout.rules.ink(grid.box_of(cell)) >= least_ink)
+        or (not cell.text and layout.rules.has_mark(grid.box_of(cell), size))
     ]
     has_latex = _BEYOND_UNICODE.search(layout.hints.text) is not None
     if not drawn and not has_latex:
@@ -119,11 +118,14 @@ def _unplaced_by_row(
     for cell in cells:
         if not _is_unreadable(cell.text):
             written[cell.row].update(layout.hints.terms(cell.text) or [cell.text])
+    anywhere = set().union(*written.values())
     unplaced = defaultdict(list)
     for cell in layout.hints.cells:
-        if cell.text and cell.row in row_of:
+        terms = layout.hints.terms(cell.text)
+        is_from_other_rows = len(terms) > 1 and anywhere.issuperset(terms)
+        if cell.text and cell.row in row_of and not is_from_other_rows:
             row = row_of[cell.row]
-            if not written[row].issuperset(layout.hints.terms(cell.text) or [cell.text]):
+            if not written[row].issuperset(terms or [cell.text]):
                 unplaced[row].append(cell)
     return unplaced
 

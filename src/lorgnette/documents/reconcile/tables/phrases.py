@@ -8,7 +8,7 @@ from itertools import pairwise
 from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.hints import Hint, Hints
-from lorgnette.documents.reconcile.tables.leaders import typed_rules, without_leaders
+from lorgnette.documents.reconcile.tables.leaders import has_leaders, typed_rules, without_leaders
 from lorgnette.documents.reconcile.tables.rules import Rule, Rules
 from lorgnette.documents.reconcile.tables.tokens import Token
 
@@ -52,8 +52,9 @@ class Phrase:
 class Line:
     """Phrases at one height, from left to right."""
 
-    def __init__(self, phrases: list[Phrase]) -> None:
+    def __init__(self, phrases: list[Phrase], *, has_leader: bool) -> None:
         self.phrases = phrases
+        self.has_leader = has_leader
         self.y = sorted(phrase.y for phrase in phrases)[len(phrases) // 2]
         self.size = sorted(phrase.size for phrase in phrases)[len(phrases) // 2]
         self.top = self.y - self.size / 2
@@ -73,16 +74,19 @@ def build_lines(tokens: Sequence[Token], rules: Rules, hints: Hints) -> list[Lin
     spaces = _monospace_widths(tokens)
     lines = []
     typed = []
+    are_spaced = has_leaders(sorted(tokens, key=lambda token: token.word.order))
     for runs in _level(_runs(tokens)):
         level = [token for run in runs if not run[0].is_turned for token in run]
         level.sort(key=lambda token: token.box.left)
         phrases = [Phrase(run) for run in runs if run[0].is_turned]
+        kept = without_leaders(level, are_spaced=are_spaced)
         if strokes := typed_rules(level):
             typed += strokes
         else:
-            phrases += _split(without_leaders(level), spaces, rules, hints)
+            phrases += _split(kept, spaces, rules, hints)
         if phrases:
-            lines.append(Line(sorted(phrases, key=lambda phrase: phrase.box.left)))
+            phrases.sort(key=lambda phrase: phrase.box.left)
+            lines.append(Line(phrases, has_leader=kept != level))
     if typed:
         rules.add_horizontal(typed)
     return sorted(lines, key=lambda line: line.y)

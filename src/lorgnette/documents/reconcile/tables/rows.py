@@ -57,7 +57,7 @@ def find_rows(layout: Layout, start: int, links: list[Link]) -> list[range]:
             joins[index] += _NEXT_LINE_HAS_NO_LABEL
         if index in in_ruled_row:
             joins[index] += _NEXT_LINE_IN_RULED_ROW
-        if is_ruled[index]:
+        if is_ruled[index] or (lines[index - 1].has_leader and lines[index].has_leader):
             joins[index] = RULED
     rows = _best_rows(range(start, len(lines)), joins, links)
     _doubt_close_calls(layout, rows, joins, links)

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from lorgnette.documents.elements import Box
+from lorgnette.documents.ink.pixels import runs_of_true
 
 _CONTRAST = 6  # grey levels; the palest shading of alternate rows is about 3% grey
 _INK_CONTRAST = 40
@@ -18,6 +19,8 @@ _MOST_RULES = 5000  # in each direction; only a photograph has more edges
 _SHORTEST_RULE = 1.3  # The side of a checkbox or of a drawn letter is shorter.
 _LONGEST_BREAK = 0.3  # between the dots of a dotted rule, or where another rule crosses
 _THICKEST_STROKE = 0.25
+_SMALLEST_MARK = 0.3
+_LEAST_MARK_INK = 0.04  # of the size's square; a thin tick has about twice as much
 
 
 class Rule(NamedTuple):
@@ -67,17 +70,31 @@ class Rules:
         return passing[bisect_left(passing, (left,)) : bisect_left(passing, (right,))]
 
     def ink(self, box: Box) -> int:
-        """The pixels of a box's marks, which are what differs from both its row and its column."""
+        return int(self._marks(box).sum())
+
+    def has_mark(self, box: Box, size: float) -> bool:
+        """Whether something like a tick is drawn there. Dashed rules and dots are too thin."""
+        marks = self._marks(box)
+        if marks.sum() < _LEAST_MARK_INK * size**2:
+            return False
+        for axis in 0, 1:
+            starts, ends = runs_of_true(marks.sum(axis) > 0)
+            if (ends - starts).max() < _SMALLEST_MARK * size:
+                return False
+        return True
+
+    def _marks(self, box: Box) -> np.ndarray:
+        """The pixels of a box that differ from both their row and their column."""
         rows = slice(max(0, int(box.top) - self._top), max(0, int(box.bottom) - self._top))
         columns = slice(max(0, int(box.left) - self._left), max(0, int(box.right) - self._left))
         pixels = self._pixels[rows, columns].astype(np.int16)
         if pixels.size == 0 or np.ptp(pixels) < _INK_CONTRAST:
-            return 0
+            return np.zeros(pixels.shape, dtype=bool)
         # A rule or a band runs through to the box's sides, and a mark does not.
         is_mark = np.ones(pixels.shape, dtype=bool)
         for side in pixels[:1], pixels[-1:], pixels[:, :1], pixels[:, -1:]:
             is_mark &= np.abs(pixels - side) >= _INK_CONTRAST
-        return int(is_mark.sum())
+        return is_mark
 
 
 def _to_rules(rows: np.ndarray) -> list[Rule]:
