@@ -30,11 +30,12 @@ from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import Question
 from lorgnette.documents.reconcile.unsure import find_unsure_numbers
 from lorgnette.documents.sources.loader import PageLoader
-from lorgnette.documents.sources.pdf import DPI, PdfReader
+from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import Transcript
 from lorgnette.documents.written_numbers import find_numbers
 
+DPI = 144  # at which `convert` renders a page of an ordinary size
 THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 _runtime = cache(load_runtime)  # A run whose answers are all saved loads no model.

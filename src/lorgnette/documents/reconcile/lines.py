@@ -14,6 +14,7 @@ Line = list[Word]
 _SHARED_HEIGHT = 0.45  # Two words are on one line if they share this much of the lower one.
 # Thai, Lao, Khmer, Japanese and Chinese put no space where a line breaks.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
+_HANGUL = re.compile("[\uac00-\ud7af]+")
 _BROKEN_WORD = re.compile(r"(\w+)[-\u2010]$")
 _WORD_START = re.compile(r"\w+")
 
@@ -58,6 +59,10 @@ def join_line(line: str, following: str, models_text: str) -> str:
     """Gives a line with the ending that joins it to the next. `models_text` is in lower case."""
     if _UNSPACED.match(line[-1]) and _UNSPACED.match(following):
         return line
+    seam = line[-1] + following[0]
+    if _HANGUL.fullmatch(seam):  # Korean has spaces, but may break a line within a word.
+        is_one_word = seam in models_text and " ".join(seam) not in models_text
+        return line if is_one_word else line + " "
     before = _BROKEN_WORD.search(line)
     after = _WORD_START.match(following)
     if before is None or after is None:

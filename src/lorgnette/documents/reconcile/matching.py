@@ -22,6 +22,8 @@ _CHANCE_SHARE = 0.3  # Two unrelated texts share up to this many of their tokens
 _CONFIRMED_SHARE = 0.5  # A box is right if this many of its block's tokens are found in it.
 _TABLE_SHARE = 0.7  # of a segment's tokens that a table must have written, to own it for sure
 _SHORTEST_RUN = 3  # tokens; a shorter one may be found anywhere on a page
+_SHORTEST_WHOLE_BLOCK = 6  # tokens
+_MOST_SEARCHES = 500  # Each goes through the whole page.
 
 
 class Ownership:
@@ -53,6 +55,17 @@ class Ownership:
             del self._owners[word.order]
         block.words = [word for word in block.words if word.order in self._owners]
 
+    def move(self, words: Iterable[Word], block: Block) -> None:
+        """Takes them from their owners. A block that loses all its words is no more."""
+        by_owner = defaultdict(list)
+        for word in words:
+            by_owner[self.owner(word)].append(word)
+        for owner, owned in by_owner.items():
+            if owner is not None and owner is not block:
+                self.release(owned, owner)
+                owner.is_joined = not owner.words
+            self.give(owned, block)
+
     def free(self, words: Iterable[Word]) -> list[Word]:
         return [word for word in words if word.order not in self._owners]
 
@@ -71,9 +84,10 @@ def match_words(blocks: Sequence[Block], ownership: Ownership) -> None:
     for block, box in boxed:
         if block.element.kind == "table":
             _match_table(block, ownership.free_within(box), ownership)
+    _match_whole_blocks([block for block, _ in boxed if block.is_prose], ownership)
     # Where boxes overlap, the smaller one chooses first.
     for block, box in sorted(boxed, key=lambda pair: pair[1].area):
-        if block.is_prose:
+        if block.is_prose and any(block.unmatched):
             _match_in_box(block, ownership.free_within(box), ownership)
 
     # A box may be wrong, or hold only the part of a paragraph that stands in the first column.
@@ -112,6 +126,31 @@ def _match_table(table: Block, words: list[Word], ownership: Ownership) -> None:
         if found[key] > 0:
             found[key] -= 1
             table.unmatched[index] = None
+
+
+def _match_whole_blocks(blocks: Sequence[Block], ownership: Ownership) -> None:
+    """A text that stands just once on the page is there, even if its box is a line off."""
+    tokens = [(key, word) for word in ownership.words for key in keys_of(word.text)]
+    # With one character for each token, a string's own search finds a block.
+    codes = {key: chr(index + 1) for index, key in enumerate({key for key, _ in tokens})}
+    page = "".join(codes[key] for key, _ in tokens)
+    texts = ["".join(codes.get(key, "\0") for key in block.keys) for block in blocks]
+    copies = Counter(texts)
+    for block, text in zip(blocks[:_MOST_SEARCHES], texts, strict=False):
+        if len(text) < _SHORTEST_WHOLE_BLOCK or copies[text] > 1 or page.count(text) != 1:
+            continue
+        start = page.index(text)
+        words = [word for _, word in tokens[start : start + len(text)]]
+        if ownership.free(words) == words and _would_fit(words, block.models_box):
+            block.unmatched = [None] * len(block.keys)
+            ownership.give_matched(words, block)
+
+
+def _would_fit(words: Sequence[Word], box: Box | None) -> bool:
+    """Words that follow each other in the PDF may stand far apart on the page."""
+    own = bounds(word.box for word in words)
+    slack = 2 * words[0].size
+    return box is not None and own.width < box.width + slack and own.height < box.height + slack
 
 
 def _match_in_box(block: Block, words: list[Word], ownership: Ownership) -> None:

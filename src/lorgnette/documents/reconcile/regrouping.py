@@ -10,6 +10,7 @@ from PIL.Image import Image
 
 from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.block import Block
+from lorgnette.documents.reconcile.fragments import is_fragment
 from lorgnette.documents.reconcile.lines import spell, split_lines
 from lorgnette.documents.reconcile.matching import Ownership
 from lorgnette.documents.reconcile.tables import text_kinds
@@ -20,7 +21,9 @@ from lorgnette.documents.sources.text_layer import Word
 # A table with less of an enclosure's words only juts into it. With more, the enclosure may be a
 # form or a page's border, in which the model rightly saw several tables.
 _LEAST_OWN_SHARE = 0.35
+_LEAST_SHARE_FOR_ALL = 0.6  # With this much, it gets what the model skipped or scattered there.
 _WIDEST_ROW_SPACE = 1.5  # of the font's size
+_WIDEST_HEADER_SPACE = 3.0  # likewise
 _WIDEST_COLUMN_GAP = 6.0  # likewise
 _LEAST_SHARED_WIDTH = 0.85
 _LEAST_LEVEL_SHARE = 0.7  # of a table's lines; the others may be its header
@@ -80,15 +83,17 @@ class TableRegions:
     def _give_to_main_table(self, words: list[Word], tables: list[Block]) -> None:
         owners = Counter(map(self._ownership.owner, words))
         tables = [table for table in tables if owners[table]]
-        if len(tables) < 2:
+        if not tables:
             return
         main = max(tables, key=owners.__getitem__)
+        if len(tables) == 1 and owners[main] >= _LEAST_SHARE_FOR_ALL * len(words):
+            self._take_loose(words, main)
         for table in tables:
             is_mostly_elsewhere = 2 * owners[table] < len(table.words)
             juts_in = is_mostly_elsewhere and owners[table] < _LEAST_OWN_SHARE * len(words)
             if table is not main and juts_in:
                 strays = [word for word in words if self._ownership.owner(word) is table]
-                self._move(strays, table, main)
+                self._ownership.move(strays, main)
 
     def _continues(self, upper: Block, lower: Block) -> bool:
         """Whether the lower one has only further rows, as when a page was read in halves."""
@@ -99,19 +104,22 @@ class TableRegions:
             return False
         if below.top < above.centre[1]:
             return False
-        last_line = split_lines(upper.words)[-1]
+        upper_lines = split_lines(upper.words)
+        last_line = upper_lines[-1]
         first_line = split_lines(lower.words)[0]
         if self._enclosure_of.get(last_line[0]) != self._enclosure_of.get(first_line[0]):
             return False
         # The model may have skipped some rows at the cut.
         between = self._ownership.within(Box(above.left, above.bottom, above.right, below.top))
-        if self._ownership.free(between) != between:
+        if not all(map(self._is_loose, between)):
             return False
         lines = [last_line, *split_lines(between), first_line]
         if any(text_kinds.starts_caption(spell([line])) for line in lines[1:]):
             return False
+        is_only_a_header = not any(map(_is_row_of_values, upper_lines))
+        widest = _WIDEST_HEADER_SPACE if is_only_a_header else _WIDEST_ROW_SPACE
         for line, following in pairwise(lines):
-            if following[0].box.top - line[0].box.bottom > _WIDEST_ROW_SPACE * line[0].size:
+            if following[0].box.top - line[0].box.bottom > widest * line[0].size:
                 return False
         return _is_row_of_values(first_line)
 
@@ -119,19 +127,23 @@ class TableRegions:
         rows = max((cell.row + cell.rows for cell in upper.element.cells), default=0)
         cells = [replace(cell, row=cell.row + rows, header=False) for cell in lower.element.cells]
         upper.element = replace(upper.element, cells=(*upper.element.cells, *cells))
-        self._move(list(lower.words), lower, upper)
-        lower.is_joined = True
+        self._ownership.move(list(lower.words), upper)
+        self._take_loose(self._ownership.within(bounds(word.box for word in upper.words)), upper)
 
-    def _move(self, words: list[Word], source: Block, target: Block) -> None:
-        self._ownership.release(words, source)
-        self._ownership.give(words, target)
+    def _take_loose(self, words: list[Word], table: Block) -> None:
+        self._ownership.move(list(filter(self._is_loose, words)), table)
+
+    def _is_loose(self, word: Word) -> bool:
+        owner = self._ownership.owner(word)
+        return owner is None or is_fragment(owner)
 
 
 def _has_further_columns(left: Block, right: Block) -> bool:
     """Whether the right one has values for the left one's rows, and no labels of its own."""
-    gap = min(word.box.left for word in right.words) - max(word.box.right for word in left.words)
+    box = bounds(word.box for word in left.words)
+    start = min(word.box.left for word in right.words)
     size = right.words[0].size
-    if not -_WIDEST_COLUMN_GAP * size < gap < _WIDEST_COLUMN_GAP * size:
+    if not box.centre[0] < start < box.right + _WIDEST_COLUMN_GAP * size:
         return False
     left_lines = split_lines(left.words)
     right_lines = split_lines(right.words)

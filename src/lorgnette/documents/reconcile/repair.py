@@ -2,7 +2,7 @@
 
 1. `matching.py` and `placing.py` find the block that each word of the layer belongs to.
 2. `fonts.py` sets aside the words of fonts that lie.
-3. `regrouping.py` joins and divides tables.
+3. `regrouping.py` joins and divides tables, and `fragments.py` gathers their scattered cells.
 4. `prose.py` and `tables/` rewrite each block from its words. One without words or ink is dropped.
 5. `skipped.py` puts back the words that are left.
 """
@@ -17,6 +17,7 @@ from lorgnette.documents.reconcile.compound import join_lists, split_compounds
 from lorgnette.documents.reconcile.drawn_text import DrawnText
 from lorgnette.documents.reconcile.fonts import check_fonts
 from lorgnette.documents.reconcile.formulas import check_formula, words_beside_formula
+from lorgnette.documents.reconcile.fragments import gather_tables, stray_cells
 from lorgnette.documents.reconcile.ligatures import with_ligatures
 from lorgnette.documents.reconcile.matching import Ownership, match_words
 from lorgnette.documents.reconcile.placing import place_words
@@ -39,7 +40,7 @@ _DISPUTED = "reads otherwise to the model than in the PDF's own text. Compare it
 class Repaired(NamedTuple):
     elements: list[Element]
     pdfs_letters: int  # in all
-    skipped_letters: int  # of those, which the model did not place, apart from pictures' labels
+    skipped_letters: int  # of those, which the model did not place, outside pictures and tables
     models_letters: int  # in blocks for which the PDF has no text
     unread_letters: float  # that may be drawn outside all blocks
     drawn: DrawnText
@@ -90,8 +91,7 @@ class _Repair:
                 unread = [word for word in block.words if word not in ownership.matched]
                 ownership.release([word for word in unread if word.order in reported], block)
 
-        self._regions.regroup(on_page)
-        rewritten = [self._rewrite(index) for index in range(len(self._blocks))]
+        rewritten = self._rewrite_all(on_page)
         page = join_lists(self._parts, rewritten)
         free = [word for word in ownership.free(ownership.words) if word.order not in reported]
         page = put_back(page, self._honest(free), self._graphics, self._models_text)
@@ -100,6 +100,21 @@ class _Repair:
             element = replace(stamp.element, kind="page_header", in_body=False, problems=())
             page.append(Placed(element, None))
         return self._summary(page, free)
+
+    def _rewrite_all(self, on_page: list[Block]) -> list[list[Placed]]:
+        """Gives what becomes of each block. Tables come first, since they take words of others."""
+        self._regions.regroup(on_page)
+        tables = {
+            block: self._rewrite(index)
+            for index, block in enumerate(self._blocks)
+            if block.element.kind == "table"
+        }
+        for block in gather_tables(on_page, self._ownership, self._graphics):
+            tables[block] = self._rebuilt(block, list(block.words), block.element)
+        return [
+            tables[block] if block in tables else self._rewrite(index)
+            for index, block in enumerate(self._blocks)
+        ]
 
     def _rewrite(self, index: int) -> list[Placed]:
         block = self._blocks[index]
@@ -144,12 +159,13 @@ class _Repair:
 
     def _rebuilt(self, block: Block, words: list[Word], element: Element) -> list[Placed]:
         """The table that these words make, between its title and its notes."""
-        spare = self._regions.within_reach(words, self._ownership.free(self._ownership.words))
+        spare = self._ownership.free(self._ownership.words) + stray_cells(words, self._blocks)
+        spare = self._regions.within_reach(words, spare)
         table = rebuild_table(
             element.cells, self._honest(words), self._honest(spare), self._graphics
         )
         taken = {word.order for word in [*table.words, *table.above, *table.below]}
-        self._ownership.give((word for word in spare if word.order in taken), block)
+        self._ownership.move((word for word in spare if word.order in taken), block)
         placed = []
         if table.above:
             placed.append(paragraph(table.above, self._graphics, self._models_text))
@@ -209,7 +225,9 @@ class _Repair:
         largest = _LARGEST_PICTURE * self._graphics.width * self._graphics.height
         pictures = [box for element, box in page if element.kind == "picture" and box]
         figures = [box for box in pictures if box.area < largest]
-        unplaced = [w for w in skipped if not any(box.contains(*w.box.centre) for box in figures)]
+        # A table that was found by position is no guess, and a picture's labels need no order.
+        settled = figures + [box for element, box in page if element.kind == "table" and box]
+        unplaced = [w for w in skipped if not any(box.contains(*w.box.centre) for box in settled)]
         elements = [placed.element for placed in page]
         models = [e for e in elements if e.origin == "model" and e.kind != "formula"]
         boxes = [element.box.grown(_BOX_SLACK) for element in elements if element.box]

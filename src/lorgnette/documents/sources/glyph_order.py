@@ -11,8 +11,9 @@ from lorgnette.documents.sources.glyphs import Glyph
 NARROWEST_SPACE = 0.15
 _TOUCHING = 0.04
 _SAME_BASELINE = 0.1
-_MOST_OVERLAP = 0.08
+_MOST_OVERLAP = 0.15
 
+_POINTS = (".", ",")
 _FARTHEST_BACK = 12  # glyphs
 # Other scripts rightly put a sign to the left of the letter before it.
 _END_OF_LATIN = "\u0250"
@@ -22,7 +23,7 @@ def in_drawn_order(glyphs: list[Glyph]) -> list[Glyph]:
     """It changes the glyphs' `follows_space`."""
     ordered: list[Glyph] = []
     moved = set()
-    for glyph in glyphs:
+    for glyph in _with_points_in_place(glyphs):
         place = _hole_for(glyph, ordered)
         if place is None:
             ordered.append(glyph)
@@ -36,9 +37,40 @@ def in_drawn_order(glyphs: list[Glyph]) -> list[Glyph]:
             if was_parted:
                 glyph.follows_space = not -_MOST_OVERLAP < gap < NARROWEST_SPACE
             # Digits may touch where two full cells meet, so only a point or a comma joins them.
-            elif abs(gap) < _TOUCHING and (glyph.text in ".," or previous.text in ".,"):
+            elif abs(gap) < _TOUCHING and (glyph.text in _POINTS or previous.text in _POINTS):
                 glyph.follows_space = False
     return ordered
+
+
+def _with_points_in_place(glyphs: list[Glyph]) -> list[Glyph]:
+    """A point or a comma may be drawn long before or after the rest of its line."""
+    lone = [
+        glyph
+        for previous, glyph in zip([None, *glyphs], glyphs, strict=False)
+        if glyph.text in _POINTS and (previous is None or not _touches(previous, glyph))
+    ]
+    if not lone:
+        return glyphs
+    by_end = {
+        (round(glyph.baseline), round(glyph.end)): glyph for glyph in glyphs if glyph.text.isalnum()
+    }
+    point_after = {}
+    for point in lone:
+        for offset in 0, -1, 1:
+            before = by_end.get((round(point.baseline), round(point.start) + offset))
+            if before is not None and _touches(before, point):
+                point_after[id(before)] = point
+    moved = set(map(id, point_after.values()))
+    placed = []
+    for glyph in glyphs:
+        if id(glyph) not in moved:
+            placed += filter(None, [glyph, point_after.get(id(glyph))])
+    return placed
+
+
+def _touches(previous: Glyph, glyph: Glyph) -> bool:
+    is_close = abs(glyph.start - previous.end) < _TOUCHING * glyph.run.size
+    return is_close and _are_on_one_line(previous, glyph)
 
 
 def _hole_for(glyph: Glyph, ordered: list[Glyph]) -> int | None:

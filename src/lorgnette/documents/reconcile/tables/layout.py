@@ -12,6 +12,7 @@ from lorgnette.documents.reconcile.tables.phrases import Line, Phrase
 from lorgnette.documents.reconcile.tables.rules import Rule, Rules
 
 _UNDERLINE_SLACK = 0.3  # of the font's size
+_LEVEL_WITH_LINE = 0.3
 _RULED_SHARE = 0.5  # of the lines, which a rule between two columns must pass
 
 
@@ -64,10 +65,27 @@ class Layout:
         ]
 
     @cached_property
+    def lines_on_rules(self) -> set[int]:
+        """Those of cells that are centred on two rows, and so are level with the rule between."""
+        found = set()
+        for index in range(1, len(self.lines) - 1):
+            above, line, below = self.lines[index - 1 : index + 2]
+            rules = [r for r in self.rules.horizontal(above.y, below.y) if _passes_beside(r, line)]
+            columns = self.columns_under(rules)
+            if all(any(p.first in columns for p in each.phrases) for each in (above, below)):
+                found.add(index)
+        return found
+
+    @cached_property
     def _rules_under_lines(self) -> list[list[Rule]]:
         found = []
-        for line, following in pairwise(self.lines):
-            rules = self.rules.horizontal(line.y, following.y)
+        carried: list[Rule] = []
+        for index, (line, following) in enumerate(pairwise(self.lines)):
+            rules = carried + self.rules.horizontal(line.y, following.y)
+            carried = []
+            if index + 1 in self.lines_on_rules:  # It goes with the row above its rule.
+                carried = [rule for rule in rules if _passes_beside(rule, following)]
+            rules = [rule for rule in rules if rule not in carried]
             found.append([rule for rule in rules if not _underlines(rule, line.phrases)])
         return found
 
@@ -103,6 +121,12 @@ class Layout:
     def doubt(self, problem: str) -> None:
         if problem not in self.problems:
             self.problems.append(problem)
+
+
+def _passes_beside(rule: Rule, line: Line) -> bool:
+    if abs(rule.position - line.y) > _LEVEL_WITH_LINE * line.size:
+        return False
+    return all(not rule.start < phrase.x < rule.end for phrase in line.phrases)
 
 
 def _underlines(rule: Rule, phrases: Sequence[Phrase]) -> bool:

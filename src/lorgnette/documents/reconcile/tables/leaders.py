@@ -12,7 +12,7 @@ _FEWEST_DOTS = 4  # Three may stand for a missing value.
 _DOTS = ".·…\u2024"
 _LEADER = re.compile(f"[{_DOTS}]{{{_FEWEST_DOTS},}}|…{{2,}}")
 _STROKES = re.compile("[-_=+\u2013\u2014\u2500\u2550]{4,}")
-_WORD_WITH_DOT = re.compile(r"[^.]{5,}\.")  # A shorter one may be an abbreviation.
+_WORD_WITH_DOT = re.compile(r"[^.]{4,}\.")  # A shorter one may be an abbreviation.
 _DOT_WIDTH = 0.5  # of another character's
 _REACH = 1.5  # of the font's size, from a label to its leader or between two dots
 
@@ -44,7 +44,7 @@ def without_leaders(line: list[Token], *, are_spaced: bool) -> list[Token]:
         follows_label = not kept or _is_near(kept[-1], run[0])
         if are_spaced and kept and not text_kinds.is_value(kept[-1].text):
             # pdfium drops some of a leader's dots as copies, which leaves holes in it.
-            if follows_label and _WORD_WITH_DOT.fullmatch(kept[-1].text):
+            if _WORD_WITH_DOT.fullmatch(kept[-1].text):
                 kept[-1] = kept[-1]._replace(text=kept[-1].text[:-1])
             rest = tokens[len(run) :] if is_leader else tokens
             kept += dropwhile(lambda token: token.text == ".", rest)

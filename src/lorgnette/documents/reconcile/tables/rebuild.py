@@ -15,6 +15,7 @@ from lorgnette.documents.elements import Cell, bounds
 from lorgnette.documents.reconcile.lines import spell, split_lines
 from lorgnette.documents.reconcile.tables.columns import MOST_COLUMNS, find_columns
 from lorgnette.documents.reconcile.tables.detection import find_candidates, is_clear_table
+from lorgnette.documents.reconcile.tables.enclosures import find_enclosures
 from lorgnette.documents.reconcile.tables.grid import build_grid
 from lorgnette.documents.reconcile.tables.growth import find_continuation
 from lorgnette.documents.reconcile.tables.hints import Hints
@@ -88,19 +89,35 @@ def find_tables(words: Sequence[Word], graphics: Image.Image) -> list[Table]:
     rules = _find_rules(frame, tokens, [])
     hints = Hints([])
     tables = []
+    for box in find_enclosures(rules, median(token.size for token in tokens)):
+        inside = [token for token in tokens if box.contains(*token.box.centre)]
+        table = _clear_table(build_lines(inside, rules, hints), inside, rules, hints)
+        if table is not None:
+            tables.append(table)
+            taken = set(table.words)
+            tokens = [token for token in tokens if token.word not in taken]
     for lines in find_candidates(build_lines(tokens, rules, hints)):
-        layout = _lay_out(lines, rules, hints)
-        if _is_too_large(layout):
-            continue
-        layout, _, _ = _without_margins(layout)
-        grid = build_grid(layout)
-        if is_clear_table(layout, grid):
-            # These bounds also hold the leaders and the typed rules, which no line has.
-            box = bounds(token.box for line in layout.lines for token in line.tokens)
-            placed = [token.word for token in tokens if box.contains(*token.box.centre)]
-            cells = with_models_marks(layout, grid)
-            tables.append(Table(tuple(cells), placed, tuple(layout.problems), [], []))
+        tables += filter(None, [_clear_table(lines, tokens, rules, hints)])
     return tables
+
+
+def _clear_table(
+    lines: Sequence[Line], tokens: list[Token], rules: Rules, hints: Hints
+) -> Table | None:
+    if not lines:
+        return None
+    layout = _lay_out(lines, rules, hints)
+    if _is_too_large(layout):
+        return None
+    layout, _, _ = _without_margins(layout)
+    grid = build_grid(layout)
+    if not is_clear_table(layout, grid):
+        return None
+    # These bounds also hold the leaders and the typed rules, which no line has.
+    box = bounds(token.box for line in layout.lines for token in line.tokens)
+    placed = [token.word for token in tokens if box.contains(*token.box.centre)]
+    cells = with_models_marks(layout, grid)
+    return Table(tuple(cells), placed, tuple(layout.problems), [], [])
 
 
 def _find_rules(frame: Frame, tokens: list[Token], spare: list[Token]) -> Rules:

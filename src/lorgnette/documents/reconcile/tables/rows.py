@@ -24,6 +24,7 @@ _NEXT_LINE_IS_CLOSE = 1.0
 _NEXT_LINE_OVERLAPS = 3.0
 _NEXT_LINE_HAS_NO_LABEL = 1.0
 _NEXT_LINE_IN_RULED_ROW = 3.0
+_NEXT_LINE_IS_ON_A_RULE = 3.0
 _LINK_IN_RULED_ROW = 1.5
 _LOWEST_IN_RULED_ROW = -2.5  # So a second paragraph in one cell does not start a row.
 
@@ -57,7 +58,10 @@ def find_rows(layout: Layout, start: int, links: list[Link]) -> list[range]:
             joins[index] += _NEXT_LINE_HAS_NO_LABEL
         if index in in_ruled_row:
             joins[index] += _NEXT_LINE_IN_RULED_ROW
-        if is_ruled[index] or (lines[index - 1].has_leader and lines[index].has_leader):
+        if index in layout.lines_on_rules:
+            joins[index] += _NEXT_LINE_IS_ON_A_RULE
+        have_leaders = lines[index - 1].has_leader and lines[index].has_leader
+        if is_ruled[index] or have_leaders or index - 1 in layout.lines_on_rules:
             joins[index] = RULED
     rows = _best_rows(range(start, len(lines)), joins, links)
     _doubt_close_calls(layout, rows, joins, links)
