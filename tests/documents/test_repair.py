@@ -75,6 +75,8 @@ def test_a_line_that_runs_leftwards_is_read_leftwards(box):
         ("the office is shut", "the o\ufffdce is shut", "the office is shut", "both"),
         ("the station is shut", "the staƟon is shut", "the station is shut", "both"),
         ("the ANNUAL report", "the A N N U A L report", "the ANNUAL report", "both"),
+        ("the Pacific coast", "the Paciic coast", "the Pacific coast", "both"),
+        ("the first Pacific port", "the first Paciic port", "the first Paciic port", "pdf"),
         ("the different report", "the diferent report", "the diferent report", "pdf"),
     ],
 )

@@ -374,3 +374,18 @@ def test_a_tick_is_not_read_as_the_digit_that_draws_it(read):
         page="/Annots [5 0 R]",
     )
     assert spelled(read(content)) == ["Shown", "✔"]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "words"),
+    [
+        ([(72, "1"), (81, "9"), (78, ".")], ["1.9"]),
+        ([(78, "."), (200, "other"), (72, "1 9")], ["other", "1.9"]),
+        ([(72, "45"), (84, "67")], ["4567"]),
+        ([(72, "45 "), (84, "67")], ["45", "67"]),
+    ],
+    ids=["point last", "point first", "one number", "two full cells"],
+)
+def test_glyphs_are_read_where_they_stand(read, pieces, words):
+    layer = read(one_page("".join(text(x, 700, piece) for x, piece in pieces)))
+    assert sorted(spelled(layer)) == sorted(words)

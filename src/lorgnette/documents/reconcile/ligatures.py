@@ -44,7 +44,7 @@ def _by_misspelling(models_words: set[str]) -> dict[str, tuple[str, str]]:
             continue
         for ligature in _LIGATURE.finditer(word):
             stand_ins = ["?"]
-            if ligature[0].startswith("f") and ligature[0] != "ft":
+            if ligature[0] in ("fi", "fl"):  # One "f" for two is more often the author's slip.
                 stand_ins += [ligature[0][0], ligature[0][-1]]
             for stand_in in stand_ins:
                 misspelling = word[: ligature.start()] + stand_in + word[ligature.end() :]

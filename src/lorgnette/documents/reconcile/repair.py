@@ -69,6 +69,7 @@ class _Repair:
         self._drawn = DrawnText(layer.graphics)
         self._models_text = " ".join(map(written_text, elements))
         words = with_ligatures(layer.words, self._models_text)
+        self._respelled = set(words) - set(layer.words)
         self._watermarks = find_watermarks(words)
         self._ownership = Ownership(word for word in words if word not in self._watermarks)
         self._parts = split_compounds(elements)
@@ -135,7 +136,7 @@ class _Repair:
         element = rewrite_prose(honest, self._region(index), self._drawn)
         if not element.text and element.checked is None:
             return []
-        return [self._with_true_box(element, block.words)]
+        return [self._placed(element, block.words)]
 
     def _rewrite_table(self, index: int) -> list[Placed]:
         block = self._blocks[index]
@@ -174,7 +175,7 @@ class _Repair:
             is_all_pdfs = count_letters(written_text(element)) <= letters_in(table.words)
             element = replace(element, problems=(*element.problems, *table.problems))
             element = replace(element, origin="pdf" if is_all_pdfs else "both")
-            placed.append(self._with_true_box(element, table.words))
+            placed.append(self._placed(element, table.words))
         if table.below:
             placed.append(paragraph(table.below, self._graphics, self._models_text))
         return placed
@@ -211,7 +212,8 @@ class _Repair:
         bottom = below.top if below and below.top > top else height
         return Box(0, top, width, bottom)
 
-    def _with_true_box(self, element: Element, words: Sequence[Word]) -> Placed:
+    def _placed(self, element: Element, words: Sequence[Word]) -> Placed:
+        """Takes a rewritten element, and the words that it was written from."""
         pixels = bounds(word.box for word in words)
         true = in_shares(pixels, self._graphics)
         box = element.box
@@ -219,6 +221,8 @@ class _Repair:
             box = true
         elif box.grown(_BOX_SLACK).overlap(true) < true.area - 1e-9:
             box = bounds([box, true])
+        if element.origin == "pdf" and not self._respelled.isdisjoint(words):
+            element = replace(element, origin="both")
         return Placed(replace(element, box=box), pixels)
 
     def _summary(self, page: list[Placed], skipped: list[Word]) -> Repaired:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from lorgnette.documents.elements import Cell, bounds
+from lorgnette.documents.elements import Box, Cell, bounds
 from lorgnette.documents.reconcile.lines import spell, split_lines
 from lorgnette.documents.reconcile.tables.columns import MOST_COLUMNS, find_columns
 from lorgnette.documents.reconcile.tables.detection import find_candidates, is_clear_table
@@ -27,6 +27,7 @@ from lorgnette.documents.reconcile.tables.rules import Rules
 from lorgnette.documents.reconcile.tables.tokens import Frame, Token
 from lorgnette.documents.sources.text_layer import Word
 
+_FEWEST_WORDS = 4
 _MOST_WORDS = 30_000
 _MOST_PLACES = 100_000  # lines times columns
 _MOST_GROWTH_STEPS = 5
@@ -82,14 +83,15 @@ def rebuild_table(
 
 def find_tables(words: Sequence[Word], graphics: Image.Image) -> list[Table]:
     """Gives the clear tables among words that the model did not read. Titles are not taken."""
-    if not words or len(words) > _MOST_WORDS:
+    if not _FEWEST_WORDS <= len(words) <= _MOST_WORDS:
         return []
     frame = Frame(words, graphics)
     tokens = frame.tokens(words)
-    rules = _find_rules(frame, tokens, [])
+    size = median(token.size for token in tokens)
+    rules = Rules(frame.graphics, Box(0, 0, *frame.graphics.size), size)
     hints = Hints([])
     tables = []
-    for box in find_enclosures(rules, median(token.size for token in tokens)):
+    for box in find_enclosures(rules, size):
         inside = [token for token in tokens if box.contains(*token.box.centre)]
         table = _clear_table(build_lines(inside, rules, hints), inside, rules, hints)
         if table is not None:

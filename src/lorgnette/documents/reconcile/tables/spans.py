@@ -128,6 +128,13 @@ def _join_band(
         # A text in each row may well be a cell in each row, in a column that has few rules.
         least_score = _NOT_WRAPPED if len(found) < len(band) else _MAY_BE_WRAPPED
         is_one_cell = all(score > least_score for score in links)
+        # A value that spans is repeated in each row, so it needs more than a missing rule.
+        if (
+            column > 0
+            and found[0].phrases[0].is_value
+            and column - 1 not in layout.ruled_separators
+        ):
+            is_one_cell = is_one_cell and _is_centred(layout, rows, band, found)
     else:
         is_label = column == 0 and all(score > 0 for score in links)
         is_one_cell = is_label and _is_centred(layout, rows, band, found)
