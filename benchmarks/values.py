@@ -27,7 +27,8 @@ _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _INLINE_HTML = re.compile(r"<!--.*?-->|</?(?:br|sup|sub|u|mark)/?>", re.DOTALL)
 _ESCAPE = re.compile(r"\\([\W_])")
 _LINE_END_HYPHEN = re.compile("[\x02\xad\ufffe]")  # Two of these are pdfium's marks for it.
-_DASH = re.compile("[\u2010\u2013\u2014\u2212]")
+# Between digits, a soft hyphen is a drawn dash, as in a range.
+_DASH = re.compile("[\u2010\u2013\u2014\u2212]|(?<=\\d)\xad(?=\\d)")
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _SPACE_OR_STYLE = re.compile(r"[\s*_`$^{}]")
 
@@ -107,8 +108,8 @@ def _numbers(text: str) -> Counter[str]:
 def _normalized(text: str) -> str:
     """Removes the differences of markup and typography, which change no value."""
     text = html.unescape(_INLINE_HTML.sub(" ", text))
-    text = _LINE_END_HYPHEN.sub("", _ESCAPE.sub(r"\1", text))
-    return _DASH.sub("-", unicodedata.normalize("NFKC", text)).translate(_QUOTES)
+    text = unicodedata.normalize("NFKC", _ESCAPE.sub(r"\1", text))
+    return _LINE_END_HYPHEN.sub("", _DASH.sub("-", text)).translate(_QUOTES)
 
 
 def score_tables(true_tables: Iterable[Table], found_tables: Iterable[Table]) -> Score:
