@@ -73,3 +73,8 @@ def test_the_command_has_a_column_for_each_converter(document, capsys):
 def test_a_missing_answer_is_not_passed_over(document):
     with pytest.raises(SystemExit, match=r"no a\.json or a\.md"):
         values.main([str(document), "--answers", "ours", str(document.parent)])
+
+
+def test_a_soft_hyphen_between_digits_is_a_dash(document):
+    score = scored(document, "a.md", "1,250.50\xad40")
+    assert (score.lacking, score.added) == ([], [])

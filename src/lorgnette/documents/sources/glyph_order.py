@@ -22,7 +22,7 @@ _END_OF_LATIN = "\u0250"
 def in_drawn_order(glyphs: list[Glyph]) -> list[Glyph]:
     """It changes the glyphs' `follows_space`."""
     ordered: list[Glyph] = []
-    moved = set()
+    moved: set[int] = set()
     for glyph in _with_points_in_place(glyphs):
         place = _hole_for(glyph, ordered)
         if place is None:
@@ -61,7 +61,7 @@ def _with_points_in_place(glyphs: list[Glyph]) -> list[Glyph]:
             if before is not None and _touches(before, point):
                 point_after[id(before)] = point
     moved = set(map(id, point_after.values()))
-    placed = []
+    placed: list[Glyph] = []
     for glyph in glyphs:
         if id(glyph) not in moved:
             placed += filter(None, [glyph, point_after.get(id(glyph))])

@@ -1,6 +1,7 @@
 """Finds the grids that a page's ruling lines enclose. Each holds one table, or part of one."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,7 @@ def _connected(
                 break
             columns = reached
         is_unvisited &= ~columns
-        yield [across[i] for i in np.flatnonzero(rows)], [down[i] for i in np.flatnonzero(columns)]
+        yield list(compress(across, rows)), list(compress(down, columns))
 
 
 def _enclosure(across: list[Rule], down: list[Rule], slack: float) -> Enclosure | None:
