@@ -40,6 +40,11 @@ def test_a_page_number_is_left_out_even_of_a_single_page(header):
     assert kept(numbered(header)) == []
 
 
+def test_what_may_be_a_negative_amount_is_left_out_only_if_it_counts_the_pages():
+    assert kept(numbered("(125)", "-40")) == ["(125)", "-40"]
+    assert kept(numbered("(125)", "(126)")) == []
+
+
 @pytest.mark.parametrize(
     "header",
     [

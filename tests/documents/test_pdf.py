@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from examples.make_page import page, pdf, text
+from layouts import reconciled
 from lorgnette.core.errors import InputError
 from lorgnette.documents.sources.loader import rotated
 from lorgnette.documents.sources.pdf import PdfReader
@@ -87,7 +88,7 @@ def test_form_values_are_drawn_and_listed(pdfs, write):
     path = write(form("", "/T (name) /V (Alice) /Rect [5 5 95 45]", size=(100, 50)))
     assert np.asarray(pdfs.render(path, 0)).min() < 50
     box = pytest.approx((0.05, 0.1, 0.95, 0.9))
-    assert pdfs.text_layer(path, 0).fields == [("name", "Alice", box, "Alice")]
+    assert pdfs.text_layer(path, 0).fields == [("name", "Alice", box, "Alice", "")]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,12 @@ def test_a_field_has_the_value_that_a_person_sees(pdfs, write, keys, stored, sho
     (field,) = pdfs.text_layer(path, 0).fields
     assert (field.name, field.value) == ("f1", stored)
     assert field.shown_value == shown
+
+
+def test_a_field_is_written_under_its_label(pdfs, tmp_path):
+    content = form("", "/T (f1_01[0]) /TU (First name:) /V (Ann) /Rect [72 600 272 660]")
+    page = reconciled(pdfs, tmp_path, content, "", fields=(("f1_01[0]", "Ann"),))
+    assert [element.text for element in page.elements] == ["First name: Ann"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pkgutil
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -105,8 +106,11 @@ BAD = {
     "loop in a line": (tagged(LINES[:3]) + "<text>" + "and so on " * 9000, "repeated itself"),
     "counting": (tagged(LINES[:3] + [f"Item number {n}" for n in range(9000)]), "repeated itself"),
     "empty": ("<doctag></doctag>", "wrote nothing"),
-    "early end": (tagged(LINES[:3]), "text"),
-    "one picture": ("<picture><loc_0><loc_0><loc_500><loc_500></picture>", "text"),
+    "early end": (tagged(LINES[:3]), "far less text|lacks 90%"),
+    "one picture": (
+        "<picture><loc_0><loc_0><loc_500><loc_500></picture>",
+        "only a picture|lacks 100%",
+    ),
 }
 
 
@@ -115,7 +119,7 @@ BAD = {
 def test_a_bad_answer_is_retried_another_way_and_then_flagged(read, fault, scan):
     answer, message = BAD[fault]
     transcript, jobs = read(PROSE, answer, scan=scan)
-    assert message in " ".join(transcript.problems)
+    assert re.search(message, " ".join(transcript.problems))
     assert len({image.tobytes() for image, _ in jobs}) == len(jobs) == 4
     assert not transcript.failed
     if "loop" in fault:

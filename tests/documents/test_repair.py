@@ -1,5 +1,9 @@
 """Which characters come from the PDF, which from the model, and when the PDF is not believed."""
 
+import cProfile
+import pstats
+from dataclasses import replace
+
 import pytest
 
 from examples.make_page import pdf, text
@@ -46,6 +50,7 @@ def texts(page):
             ["from 1990-", "1995 on to the end"],
             "from 1990-1995 on to the end",
         ),
+        ("all the for you", ["all the Rechnung-", "en for you"], "all the Rechnung-en for you"),
         ("pre- and post-war", ["pre-", "and post-war"], None),
         ("an area of 12 km$^{2}$ in all", ["an area of 12 km² in all"], None),
     ],
@@ -70,6 +75,14 @@ def test_a_line_that_runs_leftwards_is_read_leftwards(box):
     [
         ("so $x_{i} < 25$ holds", "so xi < 25 holds", "so $x_{i} < 25$ holds", "both"),
         ("so $x_{i} = 26$ holds", "so xi = 25 holds", "so xi = 25 holds", "pdf"),
+        ("so $x = 52$ holds", "so x = 25 holds", "so x = 25 holds", "pdf"),
+        ("so $x = 12.5$ holds", "so x = 1.25 holds", "so x = 1.25 holds", "pdf"),
+        (
+            "pay the sum 260 now",
+            "pay the \ufffd\ufffd\ufffd 250 now",
+            "pay the sum 250 now",
+            "both",
+        ),
         ("so $x = 5$ holds", "so x = −5 holds", "so x = −5 holds", "pdf"),
         ("so $x_{i}$ holds", "so xi never holds", "so xi never holds", "pdf"),
         ("the office is shut", "the o\ufffdce is shut", "the office is shut", "both"),
@@ -115,6 +128,43 @@ def test_a_formula_stays_the_models_and_its_digits_are_checked():
     assert "other digits" in wrong.problems[0]
 
 
+@pytest.mark.parametrize("box", [BOX, None])
+@pytest.mark.parametrize(("latex", "pdfs"), [("x = 52.1", "x = 1.25"), ("m c^{3}", "mc²")])
+def test_a_formula_with_other_numbers_is_flagged(latex, pdfs, box):
+    assert "other digits" in repaired(latex, pdfs, kind="formula", box=box).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "beside"),
+    [
+        (["E = mc² (1)"], "(1)"),
+        (["E = mc²", "", "Total 4,250.00"], "Total 4,250.00"),
+        (["E = mc²", "", SENTENCE], SENTENCE),
+    ],
+)
+def test_a_formula_without_a_box_swallows_no_text(lines, beside):
+    elements = repair([Element("formula", "E = mc^{2}")], layer_of(*lines)).elements
+    assert [(each.text, each.problems) for each in elements] == [("E = mc^{2}", ()), (beside, ())]
+
+
+def with_second_font(layer, has_it):
+    return replace(layer, words=[w._replace(font=1) if has_it(w) else w for w in layer.words])
+
+
+@pytest.mark.parametrize("sign", "−≤€")
+def test_a_sign_before_a_number_is_no_bullet(sign):
+    layer = with_second_font(layer_of(f"{sign} 250.00 a day"), lambda word: word.order == 0)
+    (element,) = repair([Element("list_item", "250.00 a day", BOX)], layer).elements
+    assert element.text == f"{sign} 250.00 a day"
+
+
+def test_a_right_word_gains_no_ligature_from_elsewhere():
+    layer = layer_of("Your flight", "", "Pack a light coat for the trip")
+    layer = with_second_font(layer, lambda word: word.order < 2)
+    models = [Element("heading", "Your flight"), Element("text", "Pack a coat for the trip")]
+    assert repair(models, layer).elements[1].text == "Pack a light coat for the trip"
+
+
 def test_code_keeps_its_lines():
     element = repaired("if n < 10: return", "if n < 100:", "return <n>", kind="code")
     assert element.text == "if n < 100:\nreturn <n>"
@@ -141,10 +191,28 @@ def test_a_font_with_a_wrong_encoding_is_set_aside(models, lie, box):
     assert (element.text, element.origin, element.problems) == (models, "model", ())
 
 
-def test_a_dispute_that_nothing_settles_is_flagged():
-    element = repaired("Tickets for the ferry are sold on board during winter only", SENTENCE)
-    assert element.text == SENTENCE
+@pytest.mark.parametrize(
+    ("models", "pdfs"),
+    [
+        ("Tickets for the ferry are sold on board during winter only", SENTENCE),
+        ("Amount 17", "Credit 45"),
+        ("Please pay 1250.00 and 375.10 today", "Please pay 4583.33 and 608.43 today"),
+    ],
+)
+def test_a_dispute_that_nothing_settles_is_flagged(models, pdfs):
+    layer = with_second_font(layer_of(pdfs), lambda word: word.text[0].isdigit())
+    (element,) = repair([Element("text", models, BOX)], layer).elements
+    assert element.text == pdfs
     assert "reads otherwise to the model" in element.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("models", "pdfs"),
+    [("토시콴 후무 얀래 토", "도서관 휴관 안내 도"), ("1. 2. 3. 4. 5. 6. 7. 8. 9. 10.", SENTENCE)],
+)
+def test_a_misreading_is_no_dispute(models, pdfs):
+    element = repaired(models, pdfs)
+    assert (element.text, element.problems) == (pdfs, ())
 
 
 @pytest.mark.parametrize(
@@ -240,6 +308,20 @@ def test_a_markdown_list_keeps_its_styles(pdfs, tmp_path):
     raw = "1. Pack the **small** stove\n2. Buy 260 grams of rice"
     (element,) = reconciled(pdfs, tmp_path, layout.content, raw, "markdown").elements
     assert render_markdown(element) == raw.replace("260", "250")
+
+
+def test_a_page_costs_calls_in_proportion_to_its_words():
+    def calls(paragraphs):
+        layout = Layout()
+        lines = [layout.line() for _ in range(paragraphs)]
+        layer = layer_of(*(each for line in lines for each in (line, "")), size=1)
+        models = [Element("text", line.replace("a", "o")) for line in lines[::2]]
+        with cProfile.Profile() as profile:
+            elements = repair(models, layer).elements
+        assert sorted(element.text for element in elements) == sorted(lines)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(300) < 20 * calls(30)
 
 
 def test_a_repeated_phrase_costs_work_in_proportion():

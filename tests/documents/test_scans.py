@@ -2,11 +2,12 @@
 
 import math
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from examples.make_page import pdf, text
 from layouts import Layout, Part, answer, reconciled
@@ -224,3 +225,34 @@ def test_the_record_keeps_the_numbers(tmp_path):
         record.put_page("key", 1, transcript)
     with open_record(tmp_path) as record:
         assert record.get_page("key", 1).numbers[0].probability == 0.5
+
+
+def handwritten():
+    """Lines of loops in blue, askew on a sheet that is lit from one side."""
+    sheet = Image.linear_gradient("L").resize((900, 700)).point(lambda grey: 170 + grey // 4)
+    sheet = sheet.convert("RGB")
+    for line in range(8):
+        angles = np.arange(0, 260, 0.2)
+        xs = 60 + 2.8 * angles + 7 * np.cos(angles)
+        ys = 80 + 65 * line + xs / 12 + (9 + 4 * np.sin(angles / 3 + line)) * np.sin(angles)
+        ImageDraw.Draw(sheet).line(list(zip(xs, ys, strict=True)), (20, 30, 110), 2)
+    return sheet
+
+
+def gravel():
+    grains = np.random.default_rng(0).integers(40, 220, (90, 120, 3), np.uint8)
+    return Image.fromarray(grains).resize((900, 700), Image.Resampling.BICUBIC)
+
+
+@pytest.mark.parametrize(("photo", "is_flagged"), [(handwritten, True), (gravel, False)])
+def test_a_photo_may_stay_a_picture_unless_it_shows_handwriting(photo, is_flagged):
+    transcript, _ = read(photo(), lambda image: output(f"<picture>{WHOLE}</picture>"))
+    assert ("only a picture" in " ".join(transcript.problems)) == is_flagged
+
+
+@pytest.mark.parametrize(("markup", "temperature"), [("markdown", 0.1), ("doctags", 0)])
+def test_only_a_markdown_model_is_sampled_after_a_loop(render, markup, temperature):
+    reading = read_page(PreparedPage(render(prose().content), TextLayer()), PageStyle("", markup))
+    assert next(reading).temperature == 0
+    looping = replace(output("and so on " * 500), finish_reason="repetition")
+    assert reading.send(looping).temperature == temperature

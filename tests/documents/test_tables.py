@@ -220,3 +220,13 @@ def test_a_table_on_its_side_is_read_along_its_lines(read):
     turned = f"q 0 1 -1 0 {HEIGHT} 0 cm\n{content}Q\n"
     part = Part("otsl", (100, HEIGHT - 472, 220, HEIGHT - 72), rows=LEDGER[:2])
     assert grids(read(turned, part)) == [LEDGER]
+
+
+def test_a_table_says_whether_a_cell_is_the_models(read):
+    content, part = draw(LEDGER)
+    assert read(content, part).elements[0].origin == "pdf"
+    top = HEIGHT - 100 - 2 * PITCH
+    tick = f"1.5 w 280 {top - 10} m 284 {top - 15} l 291 {top - 5} l S\n"
+    part.rows = [[cell or "✓" for cell in row] for row in LEDGER]
+    (table,) = read(content + tick, part).elements
+    assert (grid(table), table.origin) == (part.rows, "both")

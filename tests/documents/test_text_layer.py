@@ -316,6 +316,21 @@ def test_a_note_that_is_drawn_counts_as_words(read, pdfs, path, keys, words):
     assert pdfs.render(path, 0) == before
 
 
+def test_a_note_in_a_layer_that_is_on_stays_ink_for_the_model(read):
+    content = one_page(
+        SHOWN,
+        f"<< {NOTE} /AP << /N 6 0 R >> /OC 8 0 R >>",
+        APPEARANCE,
+        "<< /Type /Annot /Subtype /FreeText /Rect [0 0 1 1] >>",
+        "<< /Type /OCG /Name (Notes) >>",
+        catalog="/OCProperties << /OCGs [8 0 R] /D << /ON [8 0 R] >> >>",
+        page="/Annots [5 0 R 7 0 R]",
+    )
+    layer = read(content)
+    assert spelled(layer) == ["Shown"]
+    assert layer.graphics.crop((50, 50, 1000, 1500)).getextrema()[0] < 50
+
+
 @pytest.mark.parametrize("keys", ["", "/OC 8 0 R"])
 def test_an_annotation_may_hide_text_beside_a_note(read, keys):
     content = one_page(

@@ -186,3 +186,8 @@ def test_a_vllm_script(h2ovl, tmp_path):
         assert after.prompt_token_ids == inputs["input_ids"][0].tolist()
         assert len(after.outputs[0].token_ids) == 6
         assert after.outputs[0].logprobs != before.outputs[0].logprobs
+
+
+def test_only_h2ovl_is_asked_for_plain_text(h2ovl, internvl):
+    assert "exact text" in open_family(EngineArgs(h2ovl.folder)).page.prompt
+    assert "Markdown" in open_family(EngineArgs(internvl.folder)).page.prompt

@@ -119,3 +119,16 @@ def test_pdfs_are_rendered_at_the_long_side_and_sent_without_words(
 def test_the_third_generation_is_refused_by_name(reference, change):
     with pytest.raises(CheckpointError, match=r"LightOnOCR (3|1 or 2 \(not 3\))"):
         open_family(EngineArgs(reference.folder, hf_overrides=change))
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"), [("LightOnOCR-2-1B", ""), ("LightOnOCR-3-1B", "grounding")]
+)
+def test_grounding_is_chosen_by_the_name_or_the_prompt(reference, tmp_path, name, prompt):
+    (tmp_path / name).symlink_to(reference.folder)
+    style = open_family(EngineArgs(tmp_path / name)).page
+    assert style.prompt == prompt
+    assert style.gives_boxes("") == bool(prompt)
+    assert style.gives_boxes("grounding")
+    assert style.asks_for_text("grounding")
+    assert not style.asks_for_text("Describe it.")

@@ -164,6 +164,7 @@ def png_claiming(width, height):
         (saved(PICTURE, "EPS"), "EPS"),
         (saved(PICTURE, "PCX"), "unsupported format"),
         (b'<?xml version="1.0"?><svg/>', "SVG"),
+        (b"\0\0\0\x0cjP  \r\n\x87\n\0\0\0\x14ftypjp2 ", "JPEG 2000"),
         (b"<!DOCTYPE html><p>Not found", "HTML"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "pillow-heif"),
         (png_claiming(16001, 16000), "16001x16000.*256,000,000"),

@@ -20,6 +20,7 @@ _PAGE_NUMBER = re.compile(
 )
 _LONGEST_PAGE_NUMBER = 30  # characters
 _CURRENCY_OR_SHARE = re.compile("[$£¥€₹₩%#]")
+_NEGATIVE_AMOUNT = re.compile(r"[-\u2212]\d+|\(\d+\)")
 _NUMBER_WORDS = ("no", "nr", "n", "nº", "number", "nummer", "invoice", "order", "id", "ref")
 
 
@@ -27,7 +28,7 @@ def is_page_number(text: str) -> bool:
     text = text.strip().casefold()
     if len(text) > _LONGEST_PAGE_NUMBER or _CURRENCY_OR_SHARE.search(text):
         return False
-    return _PAGE_NUMBER.fullmatch(text) is not None
+    return _PAGE_NUMBER.fullmatch(text) is not None and not _NEGATIVE_AMOUNT.fullmatch(text)
 
 
 def is_repeated(text: str, other_texts: Sequence[str], distance: int) -> bool:

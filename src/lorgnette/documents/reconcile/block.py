@@ -14,7 +14,7 @@ class Block:
     keys: list[str]  # of the model's tokens
     unmatched: list[str | None]  # the same, with None for each that has been found in the PDF
     words: list[Word] = field(default_factory=list)
-    is_joined: bool = False  # whether it has become part of another block
+    is_absorbed: bool = False  # whether it has become part of another block
 
     @classmethod
     def of(cls, element: Element, size: tuple[int, int]) -> "Block":

@@ -9,20 +9,23 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import Hamming, Indel
 
 from lorgnette.documents.reconcile.block import Block, written_text
 from lorgnette.documents.reconcile.lines import split_lines
+from lorgnette.documents.reconcile.tokens import keys_of_words
 from lorgnette.documents.sources.text_layer import UNKNOWN, Word
 
 _CONFIRMED_SHARE = 0.25  # A font is right if the model wrote this many of its words too.
 _SAME_TEXT = 0.6  # the similarity from which two texts are readings of the same letters
+_MATCHED_SHARE = 0.6  # A block with this share of its tokens in the PDF has no wrong font.
 _SAME_PATTERN = 0.65  # The patterns of two unrelated texts have a similarity of about 0.4.
 _FEWEST_REPEATS = 20  # in a pattern that is compared loosely
 _FEWEST_LETTERS = 6  # in a text whose pattern must be equal
 _FARTHEST_REPEAT = 30  # characters; a slip of the model's disturbs the pattern only this far
 _MOST_SYMBOLS = 0.5  # the share of a text that may be neither letters nor digits
 _FEWEST_DISPUTED_LETTERS = 12
+_FEWEST_DISPUTED_DIGITS = 6
 
 
 class FontCheck(NamedTuple):
@@ -39,10 +42,13 @@ def check_fonts(blocks: Sequence[Block], matched: set[Word]) -> FontCheck:
     suspects = {font for font in fonts if confirmed[font] <= _CONFIRMED_SHARE * counts[font]}
 
     wrong: set[int] = set()
+    disputed: set[int] = set()
     disputed_letters: Counter[int] = Counter()
     for block in blocks:
         suspect_words = [word for word in block.words if word.font in suspects]
-        if 2 * len(suspect_words) <= len(block.words) or block.matched_share >= _SAME_TEXT:
+        if _are_other_numbers(suspect_words, block):
+            disputed.update(word.font for word in suspect_words)
+        if 2 * len(suspect_words) <= len(block.words) or block.matched_share >= _MATCHED_SHARE:
             continue
         pdfs = " ".join(word.text for line in split_lines(block.words) for word in line)
         models = written_text(block.element)
@@ -50,11 +56,24 @@ def check_fonts(blocks: Sequence[Block], matched: set[Word]) -> FontCheck:
             continue
         if _is_cipher(pdfs, models) or (_is_junk(pdfs) and not _is_junk(models)):
             wrong.update(word.font for word in suspect_words)
-        elif _is_latin(pdfs):  # A small model misreads other scripts wholesale.
+        elif _is_rival_reading(pdfs, models):
+            if _have_same_word_lengths(pdfs, models) and len(models) >= _FEWEST_LETTERS:
+                disputed.update(word.font for word in suspect_words)
             for word in suspect_words:
                 disputed_letters[word.font] += sum(map(str.isalpha, word.text))
-    disputed = {font for font, n in disputed_letters.items() if n >= _FEWEST_DISPUTED_LETTERS}
+    disputed |= {font for font, n in disputed_letters.items() if n >= _FEWEST_DISPUTED_LETTERS}
     return FontCheck(wrong, disputed - wrong)
+
+
+def _are_other_numbers(words: Sequence[Word], block: Block) -> bool:
+    """Whether the model wrote numbers as long as these words' own, but mostly of other digits."""
+    pdfs = list(filter(str.isdigit, keys_of_words(sorted(words, key=lambda word: word.order))))
+    models = [key for key in block.unmatched if key is not None and key.isdigit()]
+    if list(map(len, pdfs)) != list(map(len, models)):
+        return False
+    digits = "".join(pdfs)
+    differing = Hamming.distance(digits, "".join(models))
+    return len(digits) >= _FEWEST_DISPUTED_DIGITS and 2 * differing > len(digits)
 
 
 def _are_alike(one: str, other: str) -> bool:
@@ -67,18 +86,44 @@ def _are_alike(one: str, other: str) -> bool:
 def _is_cipher(pdfs: str, models: str) -> bool:
     if sum(map(str.isalpha, models)) < _FEWEST_LETTERS:
         return False
-    has_same_words = list(map(len, pdfs.split())) == list(map(len, models.split()))
+    # In these scripts the model confuses the same letters each time, which looks like a cipher.
+    if not _is_latin(pdfs) and _scripts(pdfs) == _scripts(models):
+        return False
+    if _is_shifted(_without_spaces(pdfs), _without_spaces(models)):
+        return True
     pattern = _pattern(_without_spaces(pdfs))
     # The font may misname the space too, and the PDF's text then has a letter for it.
     for text in _without_spaces(models), models:
         other = _pattern(text)
-        if pattern == other and (has_same_words or any(pattern)):
+        if pattern == other and any(pattern):
             return True
         repeats = list(filter(None, pattern))
         similarity = Indel.normalized_similarity(repeats, list(filter(None, other)))
         if len(repeats) >= _FEWEST_REPEATS and similarity >= _SAME_PATTERN:
             return True
     return False
+
+
+def _is_rival_reading(pdfs: str, models: str) -> bool:
+    """A small model misreads other scripts wholesale, and gives up on print that is too small."""
+    has_words = 2 * sum(map(str.isalpha, models)) >= sum(map(str.isalpha, pdfs))
+    return has_words and _is_latin(pdfs)
+
+
+def _is_shifted(pdfs: str, models: str) -> bool:
+    """Whether each character's code is off by the same amount."""
+    if len(pdfs) != len(models):
+        return False
+    return len({ord(one) - ord(other) for one, other in zip(pdfs, models, strict=True)}) == 1
+
+
+def _have_same_word_lengths(one: str, other: str) -> bool:
+    return list(map(len, one.split())) == list(map(len, other.split()))
+
+
+def _scripts(text: str) -> set[str]:
+    """The name of a letter starts with that of its script."""
+    return {unicodedata.name(letter, "").split(" ")[0] for letter in text if letter.isalpha()}
 
 
 def _pattern(text: str) -> list[int]:

@@ -3,7 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
+from lorgnette.documents.reconcile.tokens import keys_of
 from lorgnette.documents.sources.text_layer import Word
 
 _LIGATURE = re.compile("ffi|ffl|tti|f[filt]|t[it]")
@@ -23,17 +25,28 @@ def with_ligatures(words: Sequence[Word], models_text: str) -> list[Word]:
         by_font[word.font].append(word.text)
     spelled_out = {font: set(_LIGATURE.findall(" ".join(each))) for font, each in by_font.items()}
 
-    def respelled(word: Word) -> Word:
+    models_pairs = set(pairwise(["", *keys_of(models_text), ""]))
+
+    def is_written_at(index: int, right: str) -> bool:
+        """A right word such as "light" may stand on a page that has "flight" elsewhere."""
+        before = keys_of(words[index - 1].text)[-1:] if index > 0 else [""]
+        after = keys_of(words[index + 1].text)[:1] if index + 1 < len(words) else [""]
+        key = right.lower()
+        pairs = [(other, key) for other in before] + [(key, other) for other in after]
+        return not models_pairs.isdisjoint(pairs)
+
+    def respelled(index: int, word: Word) -> Word:
         def respell(spelling: re.Match[str]) -> str:
             found = right_spellings.get(_STRAY_SIGN.sub("?", spelling[0]))
             if found is None or spelling[0] in models_words:
                 return spelling[0]
             right, ligature = found
-            return spelling[0] if ligature in spelled_out[word.font] else right
+            may_be_right = spelling[0].isalpha() and not is_written_at(index, right)
+            return spelling[0] if may_be_right or ligature in spelled_out[word.font] else right
 
         return word._replace(text=_SPELLING.sub(respell, word.text))
 
-    return list(map(respelled, words))
+    return [respelled(index, word) for index, word in enumerate(words)]
 
 
 def _by_misspelling(models_words: set[str]) -> dict[str, tuple[str, str]]:

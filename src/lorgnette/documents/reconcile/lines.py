@@ -73,7 +73,8 @@ def join_line(line: str, following: str, models_text: str) -> str:
         return line
     if start + end in models_text:
         return line[:-1]
-    if end in ("and", "or", "und", "oder", "en", "of"):  # as in "pre- and post-war"
+    # The hyphen may stand for a word that follows later, as in "pre- and post-war".
+    if end in ("and", "or", "und", "oder"):
         return line + " "
     return line
 

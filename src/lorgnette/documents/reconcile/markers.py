@@ -1,6 +1,7 @@
 """The bullets, numbers and boxes with which the items of a list begin."""
 
 import re
+import unicodedata
 from dataclasses import replace
 
 from lorgnette.documents.elements import Element
@@ -37,7 +38,7 @@ def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
         return replace(item, number="", checked=_CHECKBOXES[first.text]), rest
     # The model only counts the items, so its number is no number of the page's.
     item = replace(item, number="")
-    if len(first.text) == 1 and rest:
+    if len(first.text) == 1 and rest and not _is_sign_of(first.text, rest[0].text, item.text):
         # A symbol font draws its bullets for letters, such as "o" and "Ø".
         is_symbol = first.font != rest[0].font and not first.text.isdigit()
         is_unread_symbol = is_symbol and not item.text.startswith(first.text)
@@ -47,3 +48,11 @@ def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
     if starts_with_bullet(line) and len(first.text) > 1:
         return item, [first._replace(text=first.text[1:]), *rest]
     return item, line
+
+
+def _is_sign_of(sign: str, following: str, models_text: str) -> bool:
+    """Whether a minus, a currency or the like belongs to the number after it."""
+    if sign in _BULLETS or not following[0].isdigit():
+        return False
+    is_read_as_minus = sign in _DASHES and models_text.startswith(tuple(_DASHES))
+    return is_read_as_minus or unicodedata.category(sign) in ("Sm", "Sc")

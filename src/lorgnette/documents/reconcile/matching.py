@@ -63,7 +63,7 @@ class Ownership:
         for owner, owned in by_owner.items():
             if owner is not None and owner is not block:
                 self.release(owned, owner)
-                owner.is_joined = not owner.words
+                owner.is_absorbed = not owner.words
             self.give(owned, block)
 
     def free(self, words: Iterable[Word]) -> list[Word]:

@@ -16,6 +16,7 @@ from lorgnette.documents.reconcile.tokens import (
     FORMULA,
     count_letters,
     digits_of,
+    keeps_numbers,
     keys_of,
     tokenize,
     tokenize_prose,
@@ -24,6 +25,7 @@ from lorgnette.documents.sources.text_layer import UNKNOWN
 
 _RAISED_DIGITS = re.compile(r"\$\s*[_^]\{?[\d\s,+()*-]+\}?\s*\$")  # The PDF's text has these.
 _LONE_UNKNOWN = re.compile(rf"(?<!\S){UNKNOWN}(?!\S) ?")
+_SPACES = re.compile(r"(\s+)")
 _LETTERS_OF_A_GLYPH = 3  # at most, as in the ligature "ffi"
 
 
@@ -86,13 +88,27 @@ def _align(pdfs: str, models: str) -> Iterator[_Piece]:
     models_end = 0
     for pdfs_first, models_first, length in edits.as_matching_blocks():
         for step in range(length):
-            ours = pdfs_tokens[pdfs_first + step]
-            theirs = models_tokens[models_first + step]
-            yield _Piece(pdfs[pdfs_end : ours.start], models[models_end : theirs.start])
-            yield _Piece(pdfs[ours.start : ours.end], models[theirs.start : theirs.end])
-            pdfs_end = ours.end
-            models_end = theirs.end
-    yield _Piece(pdfs[pdfs_end:], models[models_end:])
+            in_pdf = pdfs_tokens[pdfs_first + step]
+            in_model = models_tokens[models_first + step]
+            yield from _by_word(pdfs[pdfs_end : in_pdf.start], models[models_end : in_model.start])
+            yield _Piece(pdfs[in_pdf.start : in_pdf.end], models[in_model.start : in_model.end])
+            pdfs_end = in_pdf.end
+            models_end = in_model.end
+    yield from _by_word(pdfs[pdfs_end:], models[models_end:])
+
+
+def _by_word(pdfs: str, models: str) -> list[_Piece]:
+    """Parts a number that the PDF knows from the unknown words beside it, if the words pair off."""
+    if UNKNOWN in pdfs and not _keeps_known_numbers(pdfs, models) and not FORMULA.search(models):
+        pdfs_words = _SPACES.split(pdfs)
+        models_words = _SPACES.split(models)
+        if len(pdfs_words) == len(models_words):
+            return list(map(_Piece, pdfs_words, models_words))
+    return [_Piece(pdfs, models)]
+
+
+def _keeps_known_numbers(pdfs: str, models: str) -> bool:
+    return keeps_numbers(" ".join(word for word in pdfs.split() if UNKNOWN not in word), models)
 
 
 def _surplus(piece: _Piece) -> int:
@@ -126,7 +142,7 @@ def _names_unknown_glyphs(piece: _Piece) -> bool:
     known = pdfs.replace(UNKNOWN, "")
     unknown = len(pdfs) - len(known)
     if unknown > len(known):
-        return 2 * len(models) >= len(pdfs)
+        return 2 * len(models) >= len(pdfs) and _keeps_known_numbers(piece.pdfs, piece.models)
     if FORMULA.search(piece.models):
         return _is_faithful_formula(piece)
     added = len(models) - len(known)
@@ -137,6 +153,8 @@ def _names_unknown_glyphs(piece: _Piece) -> bool:
 def _is_faithful_formula(piece: _Piece) -> bool:
     """LaTeX says more than the PDF's row of symbols, but must lose no letter, digit or minus."""
     if digits_of(piece.pdfs) != digits_of(piece.models):
+        return False
+    if not keeps_numbers(piece.pdfs, piece.models):
         return False
     pdfs = _compact(piece.pdfs).replace("\u2212", "-")
     wanted = Counter(re.findall("[A-Za-z<>=+-]", pdfs))

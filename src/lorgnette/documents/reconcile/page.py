@@ -29,6 +29,7 @@ def reconcile(
     """With `model_text`, the model's blocks stay as it wrote them."""
     elements = parse_answer(transcript.raw, transcript.markup)
     problems = transcript.problems
+    errors = []
     layer = TextLayer()
     fields: list[FormField] = []
     if not transcript.failed or transcript.fields:
@@ -36,7 +37,7 @@ def reconcile(
             layer = loader.text_layer(source, number)
             fields = _overlooked_fields(transcript, layer, source, number, loader)
         except InputError as error:
-            problems += (f"could not be checked against the PDF's own text and form: {error}",)
+            errors.append(f"could not be checked against the PDF's own text and form: {error}")
     if layer.words and not model_text and not transcript.failed:
         upright = layer.rotated(transcript.rotation)
         repaired = repair(elements, upright, reported=_words_in(fields, layer))
@@ -50,7 +51,7 @@ def reconcile(
         source=source.path,
         number=number,
         elements=(*elements, *map(_field_element, fields)),
-        problems=(*layer.problems, *problems),
+        problems=(*layer.problems, *problems, *errors),
         rotation=transcript.rotation,
         raw=transcript.raw,
     )
@@ -84,6 +85,6 @@ def _shown(field: FormField) -> str:
 
 
 def _field_element(field: FormField) -> Element:
-    text = f"{field.name}: {_shown(field)}"
+    text = f"{field.label or field.name}: {_shown(field)}"
     text = re.sub(r"\r\n?", "\n", text)  # A PDF ends lines with CR.
     return Element("form_field", _CONTROL_CHARACTER.sub("\ufffd", text), origin="pdf")

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.reconcile.block import Block
+from lorgnette.documents.reconcile.formulas import is_prose_beside
 from lorgnette.documents.reconcile.markers import is_marker, starts_with_bullet
 from lorgnette.documents.reconcile.matching import Ownership
 from lorgnette.documents.reconcile.segments import Neighbours, Segment
@@ -97,6 +98,9 @@ def _fill_gaps(blocks: Sequence[Block], ownership: Ownership) -> None:
             if ownership.owner(segment.words[0]) is not None:
                 break
             gap.append(segment)
+        if all(block.element.kind == "formula" for block in group):
+            latex = " ".join(block.element.text for block in group)
+            gap = [segment for segment in gap if not is_prose_beside(segment, latex)]
         _share_out(gap, group, ownership)
 
 
@@ -154,7 +158,13 @@ def _continue_paragraphs(neighbours: Neighbours, ownership: Ownership) -> None:
         for below in neighbours.lines_below(line)
         if not ends_paragraph(line, below)
     ]
-    for known, free in [*pairs, *((below, line) for line, below in reversed(pairs))]:
-        owner = ownership.owner(known.words[0])
-        if owner is not None and owner.is_prose:
-            ownership.give(free.words, owner)
+    for line, below in pairs:
+        _join_paragraph(below, line, ownership)
+    for line, below in reversed(pairs):
+        _join_paragraph(line, below, ownership)
+
+
+def _join_paragraph(line: Segment, neighbour: Segment, ownership: Ownership) -> None:
+    owner = ownership.owner(neighbour.words[0])
+    if owner is not None and owner.is_prose:
+        ownership.give(line.words, owner)

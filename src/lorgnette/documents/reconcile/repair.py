@@ -26,11 +26,18 @@ from lorgnette.documents.reconcile.regrouping import TableRegions
 from lorgnette.documents.reconcile.skipped import Placed, in_shares, paragraph, put_back
 from lorgnette.documents.reconcile.styled import with_cells
 from lorgnette.documents.reconcile.tables.rebuild import rebuild_table
-from lorgnette.documents.reconcile.tokens import count_letters, keys_of_words, letters_in
+from lorgnette.documents.reconcile.tokens import (
+    count_letters,
+    keeps_numbers,
+    keys_of_words,
+    letters_in,
+)
 from lorgnette.documents.reconcile.watermarks import find_watermarks
 from lorgnette.documents.sources.text_layer import UNKNOWN, TextLayer, Word
 
 _LEAST_KNOWN_SHARE = 0.5  # With less of a table in the PDF's text, it is a picture of a table.
+_LEAST_MATCHED_SHARE = 0.5  # of a block's tokens, for its words to say where it stands
+_MOST_MISREAD_RATIO = 2  # A misreading leaves the PDF at most this many times the model's letters.
 _SHORTEST_COPY = 20  # letters; a logo may well say what the text also says
 _LARGEST_PICTURE = 0.5  # of the page. Text in a larger one is a page that the model did not read.
 _BOX_SLACK = 0.01  # of the page; a box that its words leave by no more than this stays as it is
@@ -57,10 +64,18 @@ def repair(
 
 
 def _skipped_within(block: Block) -> int:
-    """The letters that a paragraph gained beyond the model's. A table's are placed by position."""
+    """The letters that a paragraph gained beyond a misreading. A table's go by position."""
     if not block.is_prose:
         return 0
-    return max(0, letters_in(block.words) - 2 * sum(map(len, block.keys)))
+    return max(0, letters_in(block.words) - _MOST_MISREAD_RATIO * sum(map(len, block.keys)))
+
+
+def _checked_against(table: Element, words: Sequence[Word]) -> Element:
+    """Flags a table that stays the model's if it lacks a number that the PDF does know."""
+    known = " ".join(word.text for word in words if UNKNOWN not in word.text)
+    if keeps_numbers(known, written_text(table)):
+        return table
+    return replace(table, problems=(*table.problems, _DISPUTED))
 
 
 class _Repair:
@@ -68,6 +83,7 @@ class _Repair:
         self._graphics = layer.graphics
         self._drawn = DrawnText(layer.graphics)
         self._models_text = " ".join(map(written_text, elements))
+        self._latex = " ".join(each.text for each in elements if each.kind == "formula")
         words = with_ligatures(layer.words, self._models_text)
         self._respelled = set(words) - set(layer.words)
         self._watermarks = find_watermarks(words)
@@ -95,9 +111,9 @@ class _Repair:
         rewritten = self._rewrite_all(on_page)
         page = join_lists(self._parts, rewritten)
         free = [word for word in ownership.free(ownership.words) if word.order not in reported]
-        page = put_back(page, self._honest(free), self._graphics, self._models_text)
+        page = put_back(page, self._without_lies(free), self._graphics, self._models_text)
         if self._watermarks:
-            stamp = paragraph(self._honest(list(self._watermarks)), self._graphics)
+            stamp = paragraph(self._without_lies(list(self._watermarks)), self._graphics)
             element = replace(stamp.element, kind="page_header", in_body=False, problems=())
             page.append(Placed(element, None))
         return self._summary(page, free)
@@ -120,19 +136,19 @@ class _Repair:
     def _rewrite(self, index: int) -> list[Placed]:
         block = self._blocks[index]
         element = block.element
-        if block.is_joined:
+        if block.is_absorbed:
             return []
         if element.kind == "picture" or element.is_description:
             return [Placed(element, block.models_box)]
         if not block.words:
             return [Placed(element, block.models_box)] if self._is_drawn(index) else []
         if element.kind == "formula":
-            return [Placed(check_formula(block), block.box)]
+            return [Placed(check_formula(block, self._latex), block.box)]
         if any(word.font in self._disputed_fonts for word in block.words):
             block.element = replace(element, problems=(*element.problems, _DISPUTED))
         if element.kind == "table":
             return self._rewrite_table(index)
-        honest = replace(block, words=self._honest(block.words))
+        honest = replace(block, words=self._without_lies(block.words))
         element = rewrite_prose(honest, self._region(index), self._drawn)
         if not element.text and element.checked is None:
             return []
@@ -142,10 +158,10 @@ class _Repair:
         block = self._blocks[index]
         ownership = self._ownership
         element = block.element
-        words = self._honest(block.words)
+        words = self._without_lies(block.words)
         known = count_letters(" ".join(word.text for word in words).replace(UNKNOWN, ""))
         if known < _LEAST_KNOWN_SHARE * letters_in(words):
-            return [Placed(element, block.box)]
+            return [Placed(_checked_against(element, words), block.box)]
         written = count_letters(written_text(element))
         is_mostly_unknown = known < _LEAST_KNOWN_SHARE * written
         if is_mostly_unknown and self._drawn.could_hold(written - known, self._region(index)):
@@ -163,7 +179,7 @@ class _Repair:
         spare = self._ownership.free(self._ownership.words) + stray_cells(words, self._blocks)
         spare = self._regions.within_reach(words, spare)
         table = rebuild_table(
-            element.cells, self._honest(words), self._honest(spare), self._graphics
+            element.cells, self._without_lies(words), self._without_lies(spare), self._graphics
         )
         taken = {word.order for word in [*table.words, *table.above, *table.below]}
         self._ownership.move((word for word in spare if word.order in taken), block)
@@ -172,16 +188,15 @@ class _Repair:
             placed.append(paragraph(table.above, self._graphics, self._models_text))
         if table.cells and table.words:
             element = with_cells(element, table.cells)
-            is_all_pdfs = count_letters(written_text(element)) <= letters_in(table.words)
             element = replace(element, problems=(*element.problems, *table.problems))
-            element = replace(element, origin="pdf" if is_all_pdfs else "both")
+            element = replace(element, origin="both" if table.has_models_text else "pdf")
             placed.append(self._placed(element, table.words))
         if table.below:
             placed.append(paragraph(table.below, self._graphics, self._models_text))
         return placed
 
-    def _honest(self, words: Sequence[Word]) -> list[Word]:
-        """The words of a font that lies become unknown glyphs."""
+    def _without_lies(self, words: Sequence[Word]) -> list[Word]:
+        """The words of a font with a wrong encoding become unknown glyphs."""
         return [
             word._replace(text=UNKNOWN * len(word.text)) if word.font in self._wrong_fonts else word
             for word in words
@@ -201,7 +216,7 @@ class _Repair:
         block = self._blocks[index]
         if block.models_box is not None:
             return block.models_box
-        if block.box is not None and block.matched_share > _LEAST_KNOWN_SHARE:
+        if block.box is not None and block.matched_share > _LEAST_MATCHED_SHARE:
             return block.box
         width, height = self._graphics.size
         earlier = (self._blocks[other].box for other in reversed(range(index)))

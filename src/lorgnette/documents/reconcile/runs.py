@@ -66,12 +66,12 @@ def _phrases(keys: Keys, length: int) -> Iterator[tuple[int, tuple[str | None, .
 
 
 def _length(keys: Keys, start: int, page: Keys, place: int) -> int:
-    ours = keys[start : start + _LONGEST_RUN]
-    theirs = page[place : place + _LONGEST_RUN]
-    for step, (key, other) in enumerate(zip(ours, theirs, strict=False)):
+    models = keys[start : start + _LONGEST_RUN]
+    pdfs = page[place : place + _LONGEST_RUN]
+    for step, (key, other) in enumerate(zip(models, pdfs, strict=False)):
         if key is None or key != other:
             return step
-    return min(len(ours), len(theirs))
+    return min(len(models), len(pdfs))
 
 
 def _stretches(flags: list[bool]) -> Iterator[tuple[int, int]]:

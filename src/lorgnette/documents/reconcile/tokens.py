@@ -14,6 +14,8 @@ _UNSPACED = "\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 # A word with an unknown glyph is one token, which equals none of the model's.
 _TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{UNKNOWN}\u0300-\u036f])+")
 FORMULA = re.compile(INLINE_LATEX)
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_BETWEEN_DIGITS = re.compile(r"\\[a-zA-Z]+|\\[,;!]|[\s{}^_]")  # what LaTeX may put there
 
 
 class Token(NamedTuple):
@@ -51,6 +53,12 @@ def letters_in(words: Iterable[Word]) -> int:
 def digits_of(text: str) -> list[str]:
     """Gives them sorted, since a formula's are drawn in another order than they are typed."""
     return sorted(re.findall(r"\d", unicodedata.normalize("NFKC", text)))
+
+
+def keeps_numbers(pdfs: str, models: str) -> bool:
+    """Whether each of the PDF's numbers stands whole in the model's text, which may be LaTeX."""
+    plain = _BETWEEN_DIGITS.sub("", models)
+    return all(number in plain for number in _NUMBER.findall(pdfs))
 
 
 @lru_cache(maxsize=4096)

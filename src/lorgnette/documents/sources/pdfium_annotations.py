@@ -5,8 +5,6 @@ from contextlib import closing
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
-from lorgnette.documents.sources.pdfium_objects import Handle
-
 _WITH_TEXT = (
     raw.FPDF_ANNOT_FREETEXT,
     raw.FPDF_ANNOT_WIDGET,
@@ -22,15 +20,19 @@ def flatten_annotations(document: pdfium.PdfDocument, page: pdfium.PdfPage, inde
     Returns whether it did. That changes pdfium's copy of the document, which must be opened anew.
     """
     has_text = False
+    has_text_in_a_layer = False
     unseen = []
     for number in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, number)
-        if _may_be_unseen(annotation):
+        if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN_FLAGS:
             unseen.append(number)
         elif raw.FPDFAnnot_GetSubtype(annotation) in _WITH_TEXT:
             has_text = True
+            has_text_in_a_layer |= bool(raw.FPDFAnnot_HasKey(annotation, b"OC"))
         raw.FPDFPage_CloseAnnot(annotation)
-    if not has_text:
+    # pdfium does not tell whether a layer is switched on, and flattening would show it either way.
+    # Such a page's notes therefore stay ink, which only the model reads.
+    if not has_text or has_text_in_a_layer:
         return False
     # Drawing makes pdfium give an appearance to each annotation that has none.
     page.render(scale=1 / max(page.get_size()))
@@ -52,14 +54,3 @@ def flatten_annotations(document: pdfium.PdfDocument, page: pdfium.PdfPage, inde
         if is_form and raw.FPDFPage_RemoveObject(flattened, last):
             raw.FPDFPage_InsertObject(page, last)
     return True
-
-
-def _may_be_unseen(annotation: Handle) -> bool:
-    """pdfium does not tell whether an annotation's layer is switched on.
-
-    So we assume what shows the least text: that a note is off, and that a box over a word is on.
-    """
-    if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN_FLAGS:
-        return True
-    has_text = raw.FPDFAnnot_GetSubtype(annotation) in _WITH_TEXT
-    return has_text and bool(raw.FPDFAnnot_HasKey(annotation, b"OC"))

@@ -29,7 +29,8 @@ def read_fields(page: pdfium.PdfPage, form: pdfium.PdfFormEnv | None) -> list[Fo
             name = _read_string(raw.FPDFAnnot_GetFormFieldName, form, annotation)
             shown_value = ", ".join(_chosen_options(form, annotation)) or value
             box = _displayed_box(page, annotation)
-            fields.append(FormField(name, value, box, shown_value))
+            label = _read_string(raw.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
+            fields.append(FormField(name, value, box, shown_value, label.rstrip(": ")))
         raw.FPDFPage_CloseAnnot(annotation)
     return fields
 

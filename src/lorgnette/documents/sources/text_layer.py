@@ -39,6 +39,7 @@ class FormField(NamedTuple):
     value: str
     box: Box  # in shares of the page as it is displayed
     shown_value: str = ""  # what the page shows, such as "Germany" where the value is "07"
+    label: str = ""  # its name for people, such as "First name" where the name is "f1_01[0]"
 
 
 def _no_graphics() -> Image.Image:

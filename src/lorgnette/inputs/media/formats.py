@@ -29,6 +29,8 @@ _REFUSALS_BY_SIGNATURE = {
     ),
     b"<html": _HTML_REFUSAL,
     b"<!doctype html": _HTML_REFUSAL,
+    b"ftypjp2 ": "JPEG 2000 is not supported. Save it as PNG or TIFF first.",
+    b"ftypjxl ": "JPEG XL is not supported. Save it as PNG or TIFF first.",
     b"<svg": "SVG is not supported. Render it to PNG first.",
     b"%!ps": "EPS and PostScript are not supported. Render the file to PNG first.",
 }

@@ -7,7 +7,7 @@ from lorgnette.documents.elements import Box, Cell
 from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.header import build_header
 from lorgnette.documents.reconcile.tables.header_end import count_header_lines
-from lorgnette.documents.reconcile.tables.layout import Block, Layout
+from lorgnette.documents.reconcile.tables.layout import FilledCell, Layout
 from lorgnette.documents.reconcile.tables.links import find_links
 from lorgnette.documents.reconcile.tables.phrases import Phrase
 from lorgnette.documents.reconcile.tables.rows import find_rows
@@ -37,44 +37,44 @@ class Grid(NamedTuple):
 def build_grid(layout: Layout) -> Grid:
     header_lines = count_header_lines(layout)
     header = build_header(layout, header_lines)
-    header_rows = max((block.bottom + 1 for block in header), default=0)
+    header_rows = max((filled.last_row + 1 for filled in header), default=0)
 
     links = find_links(layout, header_lines)
     rows = find_rows(layout, header_lines, links)
     body = []
     for number, row in enumerate(rows):
         phrases = [phrase for index in row for phrase in layout.lines[index].phrases]
-        blocks = _blocks_of_row(phrases, number)
-        widen_row(layout, blocks)
-        body += blocks
+        filled_cells = _cells_of_row(phrases, number)
+        widen_row(layout, filled_cells)
+        body += filled_cells
     body = join_down(layout, rows, body, links)
-    for block in body:
-        block.top += header_rows
-        block.bottom += header_rows
-        if _has_two_values_abreast(block):
+    for filled in body:
+        filled.first_row += header_rows
+        filled.last_row += header_rows
+        if _has_two_values_abreast(filled):
             layout.doubt(_SHARED_CELL)
 
     height = header_rows + len(rows)
-    flagged_rows = header_rows or _header_rows_by_model(layout, body)
-    cells = _tile(layout, header + body, height, flagged_rows)
+    rows_marked_as_header = header_rows or _header_rows_by_model(layout, body)
+    cells = _tile(layout, header + body, height, rows_marked_as_header)
     return Grid(cells, _row_edges(layout, header_rows, rows), _column_edges(layout))
 
 
-def _blocks_of_row(phrases: list[Phrase], row: int) -> list[Block]:
-    blocks: list[Block] = []
+def _cells_of_row(phrases: list[Phrase], row: int) -> list[FilledCell]:
+    filled_cells: list[FilledCell] = []
     for phrase in sorted(phrases, key=lambda phrase: phrase.first):
-        if not blocks or phrase.first > blocks[-1].last:
-            blocks.append(Block([], phrase.first, phrase.last, row, row))
-        blocks[-1].phrases.append(phrase)
-        blocks[-1].last = max(blocks[-1].last, phrase.last)
+        if not filled_cells or phrase.first > filled_cells[-1].last:
+            filled_cells.append(FilledCell([], phrase.first, phrase.last, row, row))
+        filled_cells[-1].phrases.append(phrase)
+        filled_cells[-1].last = max(filled_cells[-1].last, phrase.last)
     place = {phrase: index for index, phrase in enumerate(phrases)}
-    for block in blocks:
-        block.phrases.sort(key=place.__getitem__)
-    return blocks
+    for filled in filled_cells:
+        filled.phrases.sort(key=place.__getitem__)
+    return filled_cells
 
 
-def _has_two_values_abreast(block: Block) -> bool:
-    for left, right in pairwise(block.phrases):
+def _has_two_values_abreast(filled: FilledCell) -> bool:
+    for left, right in pairwise(filled.phrases):
         is_apart = right.box.left - left.box.right > _SHARED_CELL_GAP * left.size
         is_level = abs(left.y - right.y) < left.size / 2
         are_numbers = text_kinds.is_number(left.text) and text_kinds.is_number(right.text)
@@ -83,24 +83,28 @@ def _has_two_values_abreast(block: Block) -> bool:
     return False
 
 
-def _header_rows_by_model(layout: Layout, body: list[Block]) -> int:
+def _header_rows_by_model(layout: Layout, body: list[FilledCell]) -> int:
     """Where nothing sets the first row apart, it is a header if the model says so."""
-    cells = [layout.hints.cell_with(block.text) for block in body if block.top == 0]
+    cells = [layout.hints.cell_with(filled.text) for filled in body if filled.first_row == 0]
     return int(2 * sum(cell is not None and cell.header for cell in cells) > len(cells))
 
 
-def _tile(layout: Layout, blocks: list[Block], height: int, header_rows: int) -> list[Cell]:
+def _tile(
+    layout: Layout, filled_cells: list[FilledCell], height: int, header_rows: int
+) -> list[Cell]:
     cells = []
-    filled: set[tuple[int, int]] = set()
-    for block in blocks:
-        tokens = [token for phrase in block.phrases for token in phrase.tokens]
+    taken: set[tuple[int, int]] = set()
+    for filled in filled_cells:
+        tokens = [token for phrase in filled.phrases for token in phrase.tokens]
         text = spell_tokens(tokens, layout.hints.text)
-        rows = range(block.top, block.bottom + 1)
-        is_header = block.top < header_rows
-        cells.append(Cell(text, block.top, block.first, len(rows), len(block.columns), is_header))
-        filled.update((row, column) for row in rows for column in block.columns)
+        rows = range(filled.first_row, filled.last_row + 1)
+        is_header = filled.first_row < header_rows
+        cells.append(
+            Cell(text, filled.first_row, filled.first, len(rows), len(filled.columns), is_header)
+        )
+        taken.update((row, column) for row in rows for column in filled.columns)
     for row in range(height):
-        empty = [column for column in range(layout.width) if (row, column) not in filled]
+        empty = [column for column in range(layout.width) if (row, column) not in taken]
         cells += [Cell("", row, column, header=row < header_rows) for column in empty]
     return sorted(cells, key=lambda cell: (cell.row, cell.column))
 

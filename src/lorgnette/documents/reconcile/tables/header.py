@@ -4,34 +4,34 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from lorgnette.documents.reconcile.tables.hints import Hint
-from lorgnette.documents.reconcile.tables.layout import Block, Layout
+from lorgnette.documents.reconcile.tables.layout import FilledCell, Layout
 from lorgnette.documents.reconcile.tables.phrases import Line, Phrase
 from lorgnette.documents.reconcile.tables.spans import centred_range, ruled_room, widen_to_rules
 
 _WIDEST_LEADING = 1.2  # of the font's size, between two lines of one cell
 
 
-def build_header(layout: Layout, count: int) -> list[Block]:
-    """Takes the table's first `count` lines. The blocks have their rows, counted from 0."""
+def build_header(layout: Layout, count: int) -> list[FilledCell]:
+    """Takes the table's first `count` lines. The filled cells have their rows, counted from 0."""
     lines = layout.lines[:count]
     for line in lines:
         _widen_ruled_phrases(layout, line)
     groups = _repeated_groups(lines)
-    blocks = _stack(layout, lines, groups)
-    for block in blocks:
-        _widen(layout, block, blocks, groups)
-    _set_levels(layout, blocks)
-    return blocks
+    filled_cells = _stack(layout, lines, groups)
+    for filled in filled_cells:
+        _widen(layout, filled, filled_cells, groups)
+    _set_levels(layout, filled_cells)
+    return filled_cells
 
 
 def _widen_ruled_phrases(layout: Layout, line: Line) -> None:
-    blocks = [Block([phrase], phrase.first, phrase.last) for phrase in line.phrases]
+    filled_cells = [FilledCell([phrase], phrase.first, phrase.last) for phrase in line.phrases]
     for index, phrase in enumerate(line.phrases):
-        block = blocks[index]
+        filled = filled_cells[index]
         if not phrase.is_turned and widen_to_rules(
-            layout, block, ruled_room(layout, blocks, index)
+            layout, filled, ruled_room(layout, filled_cells, index)
         ):
-            phrase.first, phrase.last = block.first, block.last
+            phrase.first, phrase.last = filled.first, filled.last
 
 
 def _repeated_groups(lines: Sequence[Line]) -> dict[Phrase, range]:
@@ -66,54 +66,66 @@ def _periods(uppers: list[Phrase], lowers: list[Phrase]) -> list[tuple[Phrase, r
     return []
 
 
-def _stack(layout: Layout, lines: Sequence[Line], groups: dict[Phrase, range]) -> list[Block]:
-    blocks: list[Block] = []
-    lowest: dict[int, Block] = {}
+def _stack(layout: Layout, lines: Sequence[Line], groups: dict[Phrase, range]) -> list[FilledCell]:
+    filled_cells: list[FilledCell] = []
+    lowest: dict[int, FilledCell] = {}
     for index, line in enumerate(lines):
         for phrase in line.phrases:
             above = {id(lowest[c]): lowest[c] for c in phrase.columns if c in lowest}
-            block = next(iter(above.values())) if len(above) == 1 else None
-            if block is None or not _continues(layout, block, phrase, lines[index:], groups):
-                block = Block([], phrase.first, phrase.last)
-                blocks.append(block)
-            block.phrases.append(phrase)
-            block.first = min(block.first, phrase.first)
-            block.last = max(block.last, phrase.last)
-            lowest.update(dict.fromkeys(block.columns, block))
-    return blocks
+            filled = next(iter(above.values())) if len(above) == 1 else None
+            if filled is None or not _continues(layout, filled, phrase, lines[index:], groups):
+                filled = FilledCell([], phrase.first, phrase.last)
+                filled_cells.append(filled)
+            filled.phrases.append(phrase)
+            filled.first = min(filled.first, phrase.first)
+            filled.last = max(filled.last, phrase.last)
+            lowest.update(dict.fromkeys(filled.columns, filled))
+    return filled_cells
 
 
 def _continues(
-    layout: Layout, block: Block, phrase: Phrase, rest: Sequence[Line], groups: dict[Phrase, range]
+    layout: Layout,
+    filled: FilledCell,
+    phrase: Phrase,
+    rest: Sequence[Line],
+    groups: dict[Phrase, range],
 ) -> bool:
     """`rest` is the phrase's line and those of the header below it."""
-    upper = block.phrases[-1]
+    upper = filled.phrases[-1]
     if upper in rest[0].phrases:
         return True
     if upper in groups or layout.rules_between(upper, phrase):
         return False
     hint = layout.hints.between(upper.text, phrase.text)
-    if block.first < block.last:
-        for line in rest:
-            for other in line.phrases:
-                is_under_block = other.first <= block.last and block.first <= other.last
-                if is_under_block and (other.last < phrase.first or other.first > phrase.last):
-                    # The phrase may still be the short last line of a group's header.
-                    is_centred = abs(phrase.x - upper.x) < phrase.size / 2
-                    return is_centred and line is not rest[0] and other.box.top > phrase.y
-        return hint is not Hint.APART or phrase.columns == block.columns
+    if filled.first < filled.last:
+        sibling = _find_sibling(filled, phrase, rest)
+        if sibling is None:
+            return hint is not Hint.APART or phrase.columns == filled.columns
+        # The cell heads a group of columns, but the phrase may still be its short last line.
+        is_centred = abs(phrase.x - upper.x) < phrase.size / 2
+        return is_centred and sibling not in rest[0].phrases and sibling.box.top > phrase.y
     if hint is Hint.APART:
-        cell = layout.hints.cell_with(block.text)
+        cell = layout.hints.cell_with(filled.text)
         is_far = phrase.box.top - upper.box.bottom > _WIDEST_LEADING * phrase.size
         return not is_far and (
-            cell is None or cell.columns == 1 or not _has_room(block, rest[0], layout)
+            cell is None or cell.columns == 1 or not _has_room(filled, rest[0], layout)
         )
     return True
 
 
-def _has_room(block: Block, line: Line, layout: Layout) -> bool:
-    """Whether a column beside the block starts its header only at this line."""
-    upper = block.phrases[-1]
+def _find_sibling(filled: FilledCell, phrase: Phrase, lines: Sequence[Line]) -> Phrase | None:
+    """The first phrase that stands under the cell too, but in other columns than `phrase`."""
+    for line in lines:
+        for other in line.phrases:
+            is_under_cell = other.first <= filled.last and filled.first <= other.last
+            if is_under_cell and (other.last < phrase.first or other.first > phrase.last):
+                return other
+    return None
+
+
+def _has_room(filled: FilledCell, line: Line, layout: Layout) -> bool:
+    """Whether a column beside the cell starts its header only at this line."""
+    upper = filled.phrases[-1]
     taken = {
         column
         for earlier in layout.lines[: layout.lines.index(line)]
@@ -121,54 +133,58 @@ def _has_room(block: Block, line: Line, layout: Layout) -> bool:
         if phrase.box.bottom > upper.box.top
         for column in phrase.columns
     }
-    return any(0 < c < layout.width and c not in taken for c in (block.first - 1, block.last + 1))
+    return any(0 < c < layout.width and c not in taken for c in (filled.first - 1, filled.last + 1))
 
 
-def _widen(layout: Layout, block: Block, blocks: list[Block], groups: dict[Phrase, range]) -> None:
+def _widen(
+    layout: Layout, filled: FilledCell, filled_cells: list[FilledCell], groups: dict[Phrase, range]
+) -> None:
     """A group's header is mostly narrower than its columns."""
-    box = block.box
-    phrase = block.phrases[-1]
+    box = filled.box
+    phrase = filled.phrases[-1]
     beside = [
         other
-        for other in blocks
-        if other is not block and other.phrases[0].box.top < phrase.y
+        for other in filled_cells
+        if other is not filled and other.phrases[0].box.top < phrase.y
         if other.phrases[-1].box.bottom > box.top + phrase.size / 4
     ]
-    first = max((other.last + 1 for other in beside if other.last < block.first), default=0)
-    last = min((other.first for other in beside if other.first > block.last), default=layout.width)
+    first = max((other.last + 1 for other in beside if other.last < filled.first), default=0)
+    last = min((other.first for other in beside if other.first > filled.last), default=layout.width)
     free = range(first, last)
-    if widen_to_rules(layout, block, free):
+    if widen_to_rules(layout, filled, free):
         return
-    below = [other for other in blocks if other.phrases[0].y > phrase.box.bottom]
-    children = [other for other in below if other.first <= block.last and block.first <= other.last]
+    below = [other for other in filled_cells if other.phrases[0].y > phrase.box.bottom]
+    children = [
+        other for other in below if other.first <= filled.last and filled.first <= other.last
+    ]
     if not children:
         return
     rules = layout.rules_between(phrase, children[0].phrases[0])
     if rules:
-        ruled = layout.columns_under(rules) | set(block.columns)
+        ruled = layout.columns_under(rules) | set(filled.columns)
         is_its_own = 0 not in ruled and ruled.issubset(free)
         if is_its_own:
-            block.first, block.last = min(ruled), max(ruled)
+            filled.first, filled.last = min(ruled), max(ruled)
             return
         free = range(max(free.start, min(ruled)), min(free.stop, max(ruled) + 1))
     if phrase in groups:
-        block.first = min(block.first, max(groups[phrase][0], free[0]))
-        block.last = max(block.last, min(groups[phrase][-1], free[-1]))
+        filled.first = min(filled.first, max(groups[phrase][0], free[0]))
+        filled.last = max(filled.last, min(groups[phrase][-1], free[-1]))
         return
-    if block.first > 0:
+    if filled.first > 0:
         free = range(max(1, free.start), free.stop)
-    block.first, block.last = centred_range(layout, block, free)
+    filled.first, filled.last = centred_range(layout, filled, free)
 
 
-def _set_levels(layout: Layout, blocks: list[Block]) -> None:
-    """A block starts under those above it, and reaches down to the next one or to the body."""
+def _set_levels(layout: Layout, filled_cells: list[FilledCell]) -> None:
+    """A cell starts under those above it, and reaches down to the next one or to the body."""
     depths = [0] * layout.width
-    for block in blocks:
-        block.top = max(depths[column] for column in block.columns)
-        for column in block.columns:
-            depths[column] = block.top + 1
+    for filled in filled_cells:
+        filled.first_row = max(depths[column] for column in filled.columns)
+        for column in filled.columns:
+            depths[column] = filled.first_row + 1
     starts = [max(depths)] * layout.width
-    for block in reversed(blocks):
-        block.bottom = min(starts[column] for column in block.columns) - 1
-        for column in block.columns:
-            starts[column] = block.top
+    for filled in reversed(filled_cells):
+        filled.last_row = min(starts[column] for column in filled.columns) - 1
+        for column in filled.columns:
+            starts[column] = filled.first_row

@@ -17,14 +17,14 @@ _RULED_SHARE = 0.5  # of the lines, which a rule between two columns must pass
 
 
 @dataclass
-class Block:
-    """A filled cell. Its last row and last column are part of it."""
+class FilledCell:
+    """Its last row and last column are part of it."""
 
     phrases: list[Phrase]
-    first: int
+    first: int  # column
     last: int
-    top: int = 0
-    bottom: int = 0
+    first_row: int = 0
+    last_row: int = 0
 
     @property
     def text(self) -> str:

@@ -35,6 +35,7 @@ _INDENT = 0.4
 _BLANK_LINE = 0.9
 _CAPITALISED_SHARE = 0.2  # of a column's phrases; with fewer, a small letter says nothing
 _MOST_VALUES_IN_ORDER = 0.3
+_MOST_TEXTS_IN_ORDER = 0.85  # This is higher, since the lines of one cell do follow each other.
 _OPEN_END = re.compile(
     r"(?:\w[-\u2010/]|[,&]| (?:and|or|of|the|for|to|in|with|by|from|und|der|et|de|des))$"
 )
@@ -159,10 +160,10 @@ def _indent(upper: Phrase, lower: Phrase, left: float) -> float:
 
 def _is_written_cell_by_cell(links: list[Link]) -> bool:
     """A few programs write a table column by column, and then the order says nothing."""
-    outside_first = [link for link in links if link.upper.is_value or link.lower.is_value]
-    sample = outside_first if len(outside_first) > 2 else links
-    limit = _MOST_VALUES_IN_ORDER if sample is outside_first else 0.85
-    return sum(map(_is_written_next, sample)) <= limit * len(sample)
+    with_values = [link for link in links if link.upper.is_value or link.lower.is_value]
+    if len(with_values) > 2:
+        return sum(map(_is_written_next, with_values)) <= _MOST_VALUES_IN_ORDER * len(with_values)
+    return sum(map(_is_written_next, links)) <= _MOST_TEXTS_IN_ORDER * len(links)
 
 
 def _is_written_next(link: Link) -> bool:

@@ -10,6 +10,7 @@ from lorgnette.documents.elements import Cell
 from lorgnette.documents.latex import INLINE_LATEX
 from lorgnette.documents.reconcile.tables.grid import Grid
 from lorgnette.documents.reconcile.tables.layout import Layout
+from lorgnette.documents.reconcile.tokens import digits_of, keeps_numbers
 from lorgnette.documents.sources.text_layer import UNKNOWN
 
 _MOST_ORNAMENTS = 2
@@ -36,7 +37,7 @@ def with_models_marks(layout: Layout, grid: Grid) -> list[Cell]:
     if not drawn and not has_latex:
         return cells
 
-    models_rows, models_columns = _match_lines(layout, cells)
+    models_rows, models_columns = _match_rows_and_columns(layout, cells)
     models_cell_at = {(cell.row, cell.column): cell for cell in layout.hints.cells}
     counterparts = [
         models_cell_at.get((models_rows.get(cell.row, -1), models_columns.get(cell.column, -1)))
@@ -75,7 +76,9 @@ def _is_unreadable(text: str) -> bool:
     return UNKNOWN in text or _UNREADABLE.fullmatch(text) is not None
 
 
-def _match_lines(layout: Layout, cells: list[Cell]) -> tuple[dict[int, int], dict[int, int]]:
+def _match_rows_and_columns(
+    layout: Layout, cells: list[Cell]
+) -> tuple[dict[int, int], dict[int, int]]:
     """The model's row for each row, and its column for each column, by the texts they share."""
     models_cells = defaultdict(list)
     for cell in layout.hints.cells:
@@ -148,6 +151,4 @@ def _needs_latex(text: str, models_text: str) -> bool:
     if letters - Counter(models_text):
         return False
     # The parts of a fraction, or a subscript and a superscript, may come in another order.
-    numbers = re.findall(r"\d+", text)
-    is_kept = all(number in models_text for number in numbers)
-    return is_kept and sorted(_digits(text)) == sorted(_digits(models_text))
+    return keeps_numbers(text, models_text) and digits_of(text) == digits_of(models_text)

@@ -41,6 +41,7 @@ class Table(NamedTuple):
     problems: tuple[str, ...]
     above: list[Word]  # a title that the box took in
     below: list[Word]  # notes that it took in
+    has_models_text: bool = False  # for a drawn mark, an unknown glyph or a formula
 
 
 def rebuild_table(
@@ -75,10 +76,11 @@ def rebuild_table(
         return _line_by_line([token.word for token in tokens], (_TOO_LARGE,))
 
     layout, above, below = _without_margins(layout)
-    cells = with_models_marks(layout, build_grid(layout))
+    grid = build_grid(layout)
+    cells = with_models_marks(layout, grid)
     outside = {*above, *below}
     placed = [token.word for token in tokens if token.word not in outside]
-    return Table(tuple(cells), placed, tuple(layout.problems), above, below)
+    return Table(tuple(cells), placed, tuple(layout.problems), above, below, cells != grid.cells)
 
 
 def find_tables(words: Sequence[Word], graphics: Image.Image) -> list[Table]:
