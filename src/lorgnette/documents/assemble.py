@@ -67,7 +67,9 @@ class _Window:
 
     def runs(self, element: Element, page: PageContent) -> bool:
         """Whether a header or footer of the current page is a page number or is repeated."""
-        if not element.text.strip() or is_page_number(element.text):
+        if not element.text.strip():
+            return True
+        if is_page_number(element.text) and not _may_have_a_label(element, page):
             return True
         if page.number is None:
             return False
@@ -93,6 +95,16 @@ class _Window:
                     return
                 self._later.append(later)
             yield from _texts_of_answer(self._later[index], element, number)
+
+
+def _may_have_a_label(element: Element, page: PageContent) -> bool:
+    """A bare number with text to its left may be a value, unless it counts the pages."""
+    box = element.box
+    if box is None or not element.text.strip().isdecimal():
+        return False
+    middle = box.centre[1]
+    others = (other.box for other in page.elements if other.box is not None)
+    return any(other.right <= box.left and other.top <= middle <= other.bottom for other in others)
 
 
 def _texts_of_answer(

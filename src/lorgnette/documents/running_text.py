@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-# A number, one Chinese or Japanese character, or a word.
+# A number with its sign, one Chinese or Japanese character, or a word.
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
-_TOKEN = re.compile(rf"\d+(?:[.,]\d+)*|[{_IDEOGRAPHS}]|[^\W\d_{_IDEOGRAPHS}]+")
+_SIGNED = r"(?<!\w)[-\u2212]\d+(?:[.,]\d+)*(?![\d-])|\(\d+(?:[.,]\d+)+\)"
+_TOKEN = re.compile(rf"{_SIGNED}|\d+(?:[.,]\d+)*|[{_IDEOGRAPHS}]|[^\W\d_{_IDEOGRAPHS}]+")
 _PAGE_WORDS = (
     "page|pages|p|pg|pag|pág|pagina|página|seite|blatt|side|sida|sivu|strona|strana|oldal|sayfa"
     "|halaman|trang|стр|страница|σελίδα|עמוד|صفحة|第|共|页|頁|쪽|페이지"
@@ -21,7 +22,12 @@ _PAGE_NUMBER = re.compile(
 _LONGEST_PAGE_NUMBER = 30  # characters
 _CURRENCY_OR_SHARE = re.compile("[$£¥€₹₩%#]")
 _NEGATIVE_AMOUNT = re.compile(r"[-\u2212]\d+|\(\d+\)")
-_NUMBER_WORDS = ("no", "nr", "n", "nº", "number", "nummer", "invoice", "order", "id", "ref")
+# After these words, a number is not the page's.
+_NUMBER_WORDS = (
+    *("no", "nr", "n", "nº", "number", "nummer", "id", "ref"),
+    *("invoice", "order", "account", "flat", "unit", "room"),
+    *("amount", "balance", "due", "total"),
+)
 
 
 def is_page_number(text: str) -> bool:
@@ -34,14 +40,23 @@ def is_page_number(text: str) -> bool:
 def is_repeated(text: str, other_texts: Sequence[str], distance: int) -> bool:
     """Whether a page `distance` further on has all of this text, but for the page's number."""
     tokens = _TOKEN.findall(text.casefold())
-    others = Counter(_TOKEN.findall(" ".join(other_texts).casefold()))
+    other_tokens = _TOKEN.findall(" ".join(other_texts).casefold())
+    others = Counter(other_tokens)
     missing = list((Counter(tokens) - others).elements())
+    if not _has_numbers_in_order([token for token in tokens if token not in missing], other_tokens):
+        return False
     if not missing:
         return True
     if len(missing) > 1 or not _may_number_the_page(missing[0], tokens):
         return False
     expected = int(missing[0]) + distance
     return any(_is_count(other) and int(other) == expected for other in others - Counter(tokens))
+
+
+def _has_numbers_in_order(tokens: Sequence[str], other_tokens: Sequence[str]) -> bool:
+    """An opening and a closing balance may change places."""
+    remaining = iter(other_tokens)
+    return all(token in remaining for token in tokens if any(map(str.isdigit, token)))
 
 
 def _is_count(token: str) -> bool:

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from lorgnette.documents.elements import Element, Origin, bounds
+from lorgnette.documents.reconcile.markers import is_label
 from lorgnette.documents.reconcile.skipped import Placed
 from lorgnette.documents.reconcile.styled import with_text
 
@@ -43,6 +44,13 @@ def join_lists(parts: Sequence[Part], rewritten: Sequence[list[Placed]]) -> list
     return page
 
 
+def _with_marker(item: Element) -> str:
+    """The PDF's number replaces the model's. So does a label such as "b)", which stays text."""
+    if item.number:
+        return f"{item.number} {item.text}"
+    return f"- {item.text}" if is_label(item.text.partition(" ")[0]) else item.text
+
+
 def _joined(whole: Element, items: list[Placed]) -> Placed:
     elements = [item.element for item in items]
     origins = {element.origin for element in elements}
@@ -50,7 +58,7 @@ def _joined(whole: Element, items: list[Placed]) -> Placed:
     problems = dict.fromkeys(problem for element in elements for problem in element.problems)
     shares = [element.box for element in elements if element.box]
     pixels = [item.box for item in items if item.box]
-    element = with_text(whole, "\n".join(element.text for element in elements))
+    element = with_text(whole, "\n".join(map(_with_marker, elements)))
     element = replace(element, origin=origin, problems=(*whole.problems, *problems))
     element = replace(element, box=bounds(shares) if shares else None)
     return Placed(element, bounds(pixels) if pixels else None)

@@ -12,6 +12,7 @@ _BULLETS = f"•●○◦▪■▫◆◇♦❖►▶▸‣➢➤→·\u2219\u204
 _DASHES = "-*\u2013\u2014\u2212"
 _CHECKBOXES = {"☐": False, "☑": True, "☒": True}
 _NUMBER = re.compile(r"\d{1,9}[.)]")
+_WORD_OF_ONE_SIGN = re.compile(r"[\dA-Za]")
 # Also "a)", "(iv)", "[12]" and a section's "2.1".
 _LABEL = re.compile(r"[(\[]?(?:\d{1,3}|[A-Za-z]|[ivx]{2,4})[.)\]]|\d{1,2}(?:\.\d{1,2})+\.?")
 
@@ -19,6 +20,11 @@ _LABEL = re.compile(r"[(\[]?(?:\d{1,3}|[A-Za-z]|[ivx]{2,4})[.)\]]|\d{1,2}(?:\.\d
 def is_marker(text: str) -> bool:
     is_sign = len(text) == 1 and (text in _BULLETS + _DASHES or text in _CHECKBOXES)
     return is_sign or _LABEL.fullmatch(text) is not None
+
+
+def is_label(text: str) -> bool:
+    """Whether it counts an item in a way that Markdown cannot, and is no decimal number."""
+    return _LABEL.fullmatch(text) is not None and not text[-1].isdigit()
 
 
 def starts_with_bullet(line: Line) -> bool:
@@ -40,7 +46,7 @@ def take_marker(item: Element, line: Line) -> tuple[Element, Line]:
     item = replace(item, number="")
     if len(first.text) == 1 and rest and not _is_sign_of(first.text, rest[0].text, item.text):
         # A symbol font draws its bullets for letters, such as "o" and "Ø".
-        is_symbol = first.font != rest[0].font and not first.text.isdigit()
+        is_symbol = first.font != rest[0].font and not _WORD_OF_ONE_SIGN.fullmatch(first.text)
         is_unread_symbol = is_symbol and not item.text.startswith(first.text)
         # An asterisk stays, since it more often ties a note to its value.
         if first.text != "*" and (first.text in _BULLETS + _DASHES or is_unread_symbol):

@@ -26,6 +26,7 @@ from lorgnette.documents.sources.text_layer import UNKNOWN
 _RAISED_DIGITS = re.compile(r"\$\s*[_^]\{?[\d\s,+()*-]+\}?\s*\$")  # The PDF's text has these.
 _LONE_UNKNOWN = re.compile(rf"(?<!\S){UNKNOWN}(?!\S) ?")
 _SPACES = re.compile(r"(\s+)")
+_FEWEST_SPACED_DIGITS = 4
 _LETTERS_OF_A_GLYPH = 3  # at most, as in the ligature "ffi"
 
 
@@ -171,8 +172,10 @@ def _is_spaced_out(piece: _Piece) -> bool:
     models_parts = piece.models.split()
     if not piece.models.isascii() or "".join(parts) != "".join(models_parts):
         return False
-    single_letters = sum(len(part) == 1 and part.isalpha() for part in parts)
-    return len(models_parts) < len(parts) and 2 * single_letters >= len(parts)
+    singles = [part for part in parts if len(part) == 1]
+    if len(singles) < _FEWEST_SPACED_DIGITS:  # A few digits may well be numbers of their own.
+        singles = list(filter(str.isalpha, singles))
+    return len(models_parts) < len(parts) and 2 * len(singles) >= len(parts)
 
 
 def _compact(text: str) -> str:

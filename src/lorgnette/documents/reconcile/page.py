@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from lorgnette.core.errors import InputError
-from lorgnette.documents.doubt import Doubt
+from lorgnette.documents.doubt import COMPARE, Doubt
 from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.ink.pixels import shows_content
 from lorgnette.documents.markup import parse_answer
@@ -39,11 +39,13 @@ def reconcile(
         except InputError as error:
             errors.append(f"could not be checked against the PDF's own text and form: {error}")
     if layer.words and not model_text and not transcript.failed:
-        upright = layer.rotated(transcript.rotation)
-        repaired = repair(elements, upright, reported=_words_in(fields, layer))
-        elements = repaired.elements
-        stored = [Doubt(problem, cost=0) for problem in problems]  # Costs only rank attempts.
-        problems = tuple(doubt.message for doubt in doubts_after_repair(stored, repaired))
+        try:
+            elements, problems = _repaired(elements, transcript, layer, fields)
+        except Exception as error:  # A fault of ours on one page must not end a long job.
+            errors.append(
+                f"is the model's own text, because its repair failed ({type(error).__name__}). "
+                f"{COMPARE}, and please report this"
+            )
     elements = mark_unsure_numbers(
         elements, transcript, " ".join(word.text for word in layer.words)
     )
@@ -55,6 +57,17 @@ def reconcile(
         rotation=transcript.rotation,
         raw=transcript.raw,
     )
+
+
+def _repaired(
+    elements: list[Element], transcript: Transcript, layer: TextLayer, fields: list[FormField]
+) -> tuple[list[Element], tuple[str, ...]]:
+    """Also gives the page's problems that remain."""
+    upright = layer.rotated(transcript.rotation)
+    repaired = repair(elements, upright, reported=_words_in(fields, layer))
+    stored = [Doubt(problem, cost=0) for problem in transcript.problems]  # Costs rank attempts.
+    remaining = doubts_after_repair(stored, repaired)
+    return repaired.elements, tuple(doubt.message for doubt in remaining)
 
 
 def _overlooked_fields(

@@ -201,10 +201,11 @@ def _old_items_of(lines: list[str], old_items: list[Item]) -> list[Item | None]:
 
 def _restyled_item(old: Item, line: str) -> Item:
     marker, _, rest = line.partition(" ")
-    pattern = _NUMBER if old.number else _BULLET
+    is_number = _NUMBER.fullmatch(marker) is not None
+    pattern = _NUMBER if is_number else _BULLET
     old_first_word = old.content.text.partition(" ")[0]
     if rest and pattern.fullmatch(marker) and not pattern.fullmatch(old_first_word):
-        return Item(_restyled(old.content, rest), old.depth, marker if old.number else "")
+        return Item(_restyled(old.content, rest), old.depth, marker if is_number else "")
     return old._replace(content=_restyled(old.content, line))
 
 

@@ -14,9 +14,8 @@ _LONGEST_SIDE = 32_000
 _MOST_PIXELS = 1 << 24  # `loader.py` scales images down to the same.
 
 # pdfium ignores /UserUnit, so a letter page in units of 10 points seems to be 79 points high. A
-# page of up to half the height of A4 is such a page, a slide or a label. It is drawn with as many
-# pixels as a letter page.
-_TINY_POINTS = 422
+# page under 7 cm is such a page or a label, and is drawn with as many pixels as a letter page.
+_TINY_POINTS = 200
 _TINY_PAGE_PIXELS = 1584
 
 _LARGE_POINTS = 1500  # Beyond this, the usual longest side gives under 100 dpi. A3 has 1,191.

@@ -34,7 +34,7 @@ _OVERLAP = 0.3
 _GRID = 32  # pixels; only glyphs that touch the same square are compared
 _MOST_GLYPHS_IN_A_SQUARE = 64
 _MOST_SQUARES_ACROSS = 64  # A larger glyph is compared by its top left part.
-_MOST_DRAWINGS = 4
+_MOST_DRAWINGS = 6
 _MOST_READINGS = 4  # of a page on which text is painted over
 _BLUR = 1.5  # pixels by which a glyph's ink may pass its box
 
@@ -52,8 +52,9 @@ class Visibility:
     def shown(self, glyphs: list[Glyph]) -> list[Glyph]:
         """Returns the glyphs that are shown. One that follows a hidden one follows a space."""
         # pdfium leaves out a glyph that repeats one just before it at the same place, even if that
-        # one is painted over. "950.00" over "100.00" is then "95". So where text overlaps, the
-        # objects with hidden glyphs are set aside, and the rest of the page is read again.
+        # one is painted over. "950.00" over "100.00" is then "95". It also mixes the glyphs of
+        # both texts by their places. So where text overlaps, the objects with hidden glyphs are set
+        # aside, and the rest of the page is read again.
         set_aside: list[Glyph] = []
         remaining = set(self._text_objects)
         for reading in range(1, _MOST_READINGS + 1):
@@ -74,7 +75,8 @@ class Visibility:
             remaining -= hidden
             self._switch_on(remaining)
             rest = read_glyphs(self._page.get_textpage(), self._frame)
-            if len(rest) + len(partly_hidden) <= len(glyphs):
+            partly_shown = any(id(glyph) in legible for glyph in partly_hidden)
+            if partly_shown and len(rest) + len(partly_hidden) <= len(glyphs):
                 break  # None was left out, so the words keep the PDF's order.
             set_aside += _with_ink(partly_hidden, legible)
             glyphs = rest
@@ -186,7 +188,10 @@ def _groups_without_overlap(glyphs: Sequence[Glyph]) -> list[list[Glyph]]:
 
 
 def _overlapping_runs(glyphs: Sequence[Glyph]) -> dict[int, set[int]]:
-    """For the address of each text object, those of the others that it overlaps."""
+    """For the address of each text object, those of the others that it overlaps.
+
+    Letters side by side often touch, so that counts only next to glyphs that really overlap.
+    """
     squares: dict[tuple[int, int], list[Glyph]] = defaultdict(list)
     for glyph in glyphs:
         left, top, right, bottom = glyph.ink
@@ -196,18 +201,25 @@ def _overlapping_runs(glyphs: Sequence[Glyph]) -> dict[int, set[int]]:
         for column in range(first_column, int(right) // _GRID + 1)[:_MOST_SQUARES_ACROSS]:
             for row in rows:
                 squares[column, row].append(glyph)
+    touching = [
+        (one, other)
+        for square in squares.values()
+        for one, other in combinations(square[:_MOST_GLYPHS_IN_A_SQUARE], 2)
+        if one.run is not other.run and not _are_apart(one.ink, other.ink)
+    ]
+    overlapping = set()
+    for one, other in touching:
+        if one.ink.overlap(other.ink) > _OVERLAP * min(one.ink.area, other.ink.area):
+            overlapping |= {id(one), id(other)}
     rivals = defaultdict(set)
-    for square in squares.values():
-        for one, other in combinations(square[:_MOST_GLYPHS_IN_A_SQUARE], 2):
-            if one.run is other.run or _are_apart(one.ink, other.ink):
-                continue
-            if one.ink.overlap(other.ink) > _OVERLAP * min(one.ink.area, other.ink.area):
-                rivals[one.run.address].add(other.run.address)
-                rivals[other.run.address].add(one.run.address)
+    for one, other in touching:
+        if id(one) in overlapping or id(other) in overlapping:
+            rivals[one.run.address].add(other.run.address)
+            rivals[other.run.address].add(one.run.address)
     return rivals
 
 
 def _are_apart(one: Box, other: Box) -> bool:
     """Nearly all glyphs are, and this is much quicker than measuring their overlap."""
-    is_beside = one.right <= other.left or other.right <= one.left
-    return is_beside or one.bottom <= other.top or other.bottom <= one.top
+    is_beside = one.right + _BLUR <= other.left or other.right + _BLUR <= one.left
+    return is_beside or one.bottom + _BLUR <= other.top or other.bottom + _BLUR <= one.top

@@ -18,7 +18,9 @@ _WORD_GAP = 0.5  # parts two glyphs even where the PDF has no space
 _LINE_STEP = 0.7  # between the baselines of two lines
 _ASCENT = 0.8
 _DESCENT = 0.2
-_COPY_OFFSET = 0.12  # Text is made bold, or given a shadow, by drawing it again this near.
+_COPY_OFFSET = 0.12  # Text is made bold by drawing it again this near.
+_SHADOW_OFFSET = 0.3  # A shadow lies farther off. The second "l" of "ll" may too, but on one line.
+_SAME_BASELINE = 0.04
 
 # A superscript or a subscript, against the text beside it.
 _SCRIPT_SIZE = 0.88
@@ -63,24 +65,39 @@ def build_words(glyphs: Sequence[Glyph]) -> list[Word]:
 
 
 def _without_copies(glyphs: Sequence[Glyph]) -> list[Glyph]:
-    kept = []
+    kept: list[Glyph] = []
+    follows_copy = False
     # For each character, the glyphs that are near each square. A square is one em wide.
     seen: dict[tuple[str, int, int, int], list[Glyph]] = defaultdict(list)
     for glyph in glyphs:
-        reach = _COPY_OFFSET * glyph.run.size
+        reach = _SHADOW_OFFSET * glyph.run.size
         side = max(1, round(glyph.run.size))
         near = seen.get((glyph.text, side, int(glyph.x // side), int(glyph.y // side)))
-        # The letters of a ligature share one place too, but also one text object.
-        if near and any(
-            other.run is not glyph.run and math.hypot(other.x - glyph.x, other.y - glyph.y) < reach
-            for other in near
-        ):
+        if near and any(_is_copy(glyph, other) for other in near):
+            follows_copy = True
             continue
+        if follows_copy:  # pdfium measured the gap from the copy.
+            glyph.follows_space = _is_after_space(kept[-1], glyph)
+        follows_copy = False
         kept.append(glyph)
         for column in {int((glyph.x - reach) // side), int((glyph.x + reach) // side)}:
             for row in {int((glyph.y - reach) // side), int((glyph.y + reach) // side)}:
                 seen[glyph.text, side, column, row].append(glyph)
     return kept
+
+
+def _is_copy(glyph: Glyph, other: Glyph) -> bool:
+    if glyph.run is other.run:  # The letters of a ligature share one place too.
+        return False
+    size = glyph.run.size
+    is_off_the_line = abs(other.baseline - glyph.baseline) > _SAME_BASELINE * size
+    reach = _SHADOW_OFFSET if is_off_the_line else _COPY_OFFSET
+    return math.hypot(other.x - glyph.x, other.y - glyph.y) < reach * size
+
+
+def _is_after_space(previous: Glyph, glyph: Glyph) -> bool:
+    is_apart = previous.gap_to(glyph) > NARROWEST_SPACE * glyph.run.size
+    return is_apart or _starts_line(previous, glyph)
 
 
 def _with_accents_on_letters(glyphs: list[Glyph]) -> list[Glyph]:

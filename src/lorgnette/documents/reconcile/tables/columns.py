@@ -12,6 +12,7 @@ from lorgnette.documents.reconcile.tables import text_kinds
 from lorgnette.documents.reconcile.tables.hints import Hint, Hints
 from lorgnette.documents.reconcile.tables.phrases import WIDEST_SPACE, Line, Phrase, rules_between
 from lorgnette.documents.reconcile.tables.rules import Rules
+from lorgnette.documents.reconcile.tables.stray_headers import join_stray_headers
 
 MOST_COLUMNS = 200
 _MOST_TRIALS = 3 * MOST_COLUMNS
@@ -85,6 +86,7 @@ def find_columns(lines: Sequence[Line], rules: Rules, hints: Hints) -> Columns:
     """It sets each phrase's columns, and splits those phrases that turn out to be two cells."""
     separators = _choose_separators(lines, _weighted_gaps(lines, rules, hints))
     separators = sorted(separators + _between_lone_values(lines, separators))
+    separators = join_stray_headers(lines, separators, rules)
     columns = measure_columns(lines, separators)
     for line in lines:
         line.phrases = _split_full_cells(line, columns, hints)
