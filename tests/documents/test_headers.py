@@ -87,6 +87,9 @@ def test_a_running_header_is_left_out_of_every_page(headers, box):
         ["Invoice 17", "Invoice 18"],
         ["Acme QF-20931", "Acme QF-20932"],
         ["Balance 120", "Balance 340"],
+        ["Balance 250.00", "Balance -250.00"],
+        ["Opening 100.00 Closing 250.00", "Opening 250.00 Closing 100.00"],
+        ["Amount due 45", "Amount due 46"],
         ["Carried over 120.50, page 1", "Carried over 340.10, page 2"],
         ["Acme", "one", "two", "Acme"],  # too far apart
     ],
@@ -139,3 +142,13 @@ def test_one_page_of_a_long_file_is_judged_by_its_neighbours_text(
             source, transcripts.__getitem__, PageLoader(pdfs), keep_headers=False, model_text=False
         )
     assert [(each.text, each.in_body) for each in finished.elements] == [("Annual report 3", stays)]
+
+
+def test_a_bare_number_beside_a_label_is_left_out_only_if_it_counts_the_pages():
+    def labelled(number, value):
+        label = Element("page_header", "Pieces", TOP._replace(right=0.3))
+        amount = Element("page_header", value, TOP._replace(left=0.8))
+        return PageContent(Path("a.pdf"), number, (label, amount))
+
+    assert kept([labelled(1, "535")]) == ["Pieces", "535"]
+    assert kept([labelled(1, "535"), labelled(2, "536")]) == []

@@ -87,7 +87,9 @@ def test_a_line_that_runs_leftwards_is_read_leftwards(box):
         ("so $x_{i}$ holds", "so xi never holds", "so xi never holds", "pdf"),
         ("the office is shut", "the o\ufffdce is shut", "the office is shut", "both"),
         ("the station is shut", "the staƟon is shut", "the station is shut", "both"),
-        ("the ANNUAL report", "the A N N U A L report", "the ANNUAL report", "both"),
+        ("the ANNUAL report", "the A N N U A L report", "the ANNUAL report", "pdf"),
+        ("No 48213 for 1.50", "N o 4 8 2 1 3 f o r 1 . 5 0", "No 48213 for 1.50", "pdf"),
+        ("sizes 12 or 3", "sizes 1 2 or 3", "sizes 1 2 or 3", "pdf"),
         ("the Pacific coast", "the Paciic coast", "the Pacific coast", "both"),
         ("the first Pacific port", "the first Paciic port", "the first Paciic port", "pdf"),
         ("the different report", "the diferent report", "the diferent report", "pdf"),
@@ -314,8 +316,8 @@ def test_a_page_costs_calls_in_proportion_to_its_words():
     def calls(paragraphs):
         layout = Layout()
         lines = [layout.line() for _ in range(paragraphs)]
-        layer = layer_of(*(each for line in lines for each in (line, "")), size=1)
-        models = [Element("text", line.replace("a", "o")) for line in lines[::2]]
+        layer = layer_of(*(each for line in lines for each in (line, "")), size=8)
+        models = [Element("text", line.replace(".", ",")) for line in lines[::2]]
         with cProfile.Profile() as profile:
             elements = repair(models, layer).elements
         assert sorted(element.text for element in elements) == sorted(lines)
@@ -330,3 +332,37 @@ def test_a_repeated_phrase_costs_work_in_proportion():
         return sum(run.length for run in runs._candidates({0: keys}, keys, 3))
 
     assert work(4000) < 15 * work(400)
+
+
+@pytest.mark.parametrize(
+    "stamp", ["/B 24 Tf .98 .17 -.17 .98 300 500 Tm (Now) Tj", "/B 90 Tf 72 755 Td (120) Tj"]
+)
+def test_large_text_that_crosses_none_is_no_watermark(pdfs, tmp_path, stamp):
+    layout = Layout()
+    part = layout.paragraph(SENTENCE)
+    content = f"{layout.content}BT {stamp} ET\n"
+    page = reconciled(pdfs, tmp_path, content, answer([part], "doctags"))
+    assert len(page.body) == 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "raw", "markdown"),
+    [
+        (["7. Pay the deposit", "8. Sign the lease"], "1. {}\n2. {}", "7. {}\n8. {}"),
+        (["7. Pay the deposit", "8. Sign the lease"], "- {}\n- {}", "7. {}\n8. {}"),
+        (["a) Pay the deposit", "b) Sign the lease"], "1. {}\n2. {}", "- a) {}\n- b) {}"),
+    ],
+)
+def test_a_markdown_list_has_the_pdfs_numbers(pdfs, tmp_path, lines, raw, markdown):
+    layout = Layout()
+    layout.paragraph(*lines)
+    items = [line[3:] for line in lines]
+    (element,) = reconciled(pdfs, tmp_path, layout.content, raw.format(*items), "markdown").elements
+    assert render_markdown(element) == markdown.format(*items)
+
+
+def test_a_repair_that_fails_costs_only_its_page(pdfs, tmp_path, monkeypatch):
+    monkeypatch.setattr("lorgnette.documents.reconcile.page.repair", lambda *_, **__: 1 / 0)
+    page = reconciled(pdfs, tmp_path, text(72, 700, SENTENCE), "The harbour", "markdown")
+    assert texts(page) == ["The harbour"]
+    assert "its repair failed (ZeroDivisionError)" in page.problems[0]

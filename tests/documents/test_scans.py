@@ -256,3 +256,21 @@ def test_only_a_markdown_model_is_sampled_after_a_loop(render, markup, temperatu
     assert next(reading).temperature == 0
     looping = replace(output("and so on " * 500), finish_reason="repetition")
     assert reading.send(looping).temperature == temperature
+
+
+def test_a_slice_without_text_is_a_picture_that_the_model_never_sees(render):
+    page = render(prose().content)
+    tall = stacked(page, 5)
+    ImageDraw.Draw(tall).rectangle((0, page.height, page.width, 4 * page.height), "white")
+    ImageDraw.Draw(tall).rectangle((100, page.height + 200, 1000, 4 * page.height - 200), "silver")
+    transcript, images = read(tall, plausible)
+    assert all(map(dark_pixels, images))
+    assert "picture" in {element.kind for element in parse_answer(transcript.raw, "doctags")}
+
+
+def test_a_passage_where_a_scan_shows_nothing_is_flagged(render):
+    layout = prose(4)
+    invented = Part("text", (72, 600, 400, 640), layout.line())
+    raw = answer([*layout.parts, invented], "doctags")
+    transcript, _ = read(render(layout.content), lambda image: output(raw))
+    assert "where it shows none, at 71% of the way down" in transcript.problems[0]

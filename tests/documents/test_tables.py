@@ -230,3 +230,31 @@ def test_a_table_says_whether_a_cell_is_the_models(read):
     part.rows = [[cell or "✓" for cell in row] for row in LEDGER]
     (table,) = read(content + tick, part).elements
     assert (grid(table), table.origin) == (part.rows, "both")
+
+
+STATEMENT = [
+    ["Date", "Payee", "Debit", "Credit", "Balance"],
+    ["01/03", "Rent", "900.00", "", "4,100.00"],
+    ["02/03", "Grocer", "1,045.20", "", "3,054.80"],
+    ["03/03", "Salary", "", "2,400.00", "5,454.80"],
+    ["04/03", "Water", "38.00", "", "5,416.80"],
+    ["05/03", "Phone", "12.50", "", "5,404.30"],
+]
+
+
+@pytest.mark.parametrize("rows", [STATEMENT, STATEMENT[:3] + STATEMENT[4:]])
+def test_amounts_aligned_right_stay_under_headers_aligned_left(read, rows):
+    content, _ = draw([rows[0], *(row[:2] for row in rows[1:])])
+    for index, row in enumerate(rows[1:], 1):
+        for column, amount in enumerate(row[2:], 2):
+            width = sum(2.78 if sign in ".," else 5.56 for sign in amount)  # Helvetica's
+            content += at(72 + 100 * column + 85 - width, 100 + PITCH * index, amount)
+    (table,) = read(content, draw(rows)[1]).elements
+    assert (grid(table), table.problems) == (rows, ())
+
+
+def test_two_rows_that_the_model_merged_are_parted(read):
+    content, part = draw(STATEMENT)
+    merged = [" ".join(pair).strip() for pair in zip(*STATEMENT[1:3], strict=True)]
+    part.rows = [STATEMENT[0], merged, *STATEMENT[3:]]
+    assert grid(read(content, part).elements[0]) == STATEMENT

@@ -404,3 +404,25 @@ def test_a_tick_is_not_read_as_the_digit_that_draws_it(read):
 def test_glyphs_are_read_where_they_stand(read, pieces, words):
     layer = read(one_page("".join(text(x, 700, piece) for x, piece in pieces)))
     assert sorted(spelled(layer)) == sorted(words)
+
+
+def glyph_by_glyph(x, y, words):
+    """As browsers print: one text object for each character, here of Helvetica's digits."""
+    content = ""
+    for character in words:
+        content += text(x, y, character, size=10) if character != " " else ""
+        x += 2.78 if character in " .," else 5.56
+    return content
+
+
+@pytest.mark.parametrize("offset", [0, 1, -2])
+@pytest.mark.parametrize(("old", "new"), [("12,345.67", "98.10"), ("44 118 823", "903 17765")])
+def test_a_value_that_is_painted_over_does_not_mix_with_the_new_one(read, old, new, offset):
+    cover = "q 1 g 60 690 200 30 re f Q\n"
+    content = glyph_by_glyph(72, 700, old) + cover + glyph_by_glyph(72 + offset, 700 - offset, new)
+    assert spelled(read(pdf(content))) == new.split()
+
+
+def test_a_shadow_doubles_nothing(read):
+    shadow = "q .7 g " + glyph_by_glyph(73.5, 698.5, "2511 300") + "Q\n"
+    assert spelled(read(pdf(shadow + glyph_by_glyph(72, 700, "2511 300")))) == ["2511", "300"]

@@ -16,6 +16,13 @@ def parse_answer(answer: str, markup: str) -> list[Element]:
     return markdown.parse(answer)
 
 
+def whole_picture(markup: str) -> str:
+    """The answer for an image that is one picture."""
+    if markup == "doctags":
+        return "<picture><loc_0><loc_0><loc_500><loc_500></picture>"
+    return "<!-- image -->"
+
+
 def move_boxes(answer: str, markup: str, part: Box) -> str:
     """Takes what the model read in a part of a page, and places its boxes on the whole page."""
     if markup == "doctags":

@@ -9,6 +9,7 @@ from lorgnette.documents.ink.unread import find_unread_text
 from lorgnette.documents.output.text import render_text
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.words import count_letters, find_unmatched, split_words
+from lorgnette.documents.reconcile.drawn_text import DrawnText
 
 # What the answer lacks of the text layer. It is doubtful from this share and this many letters on.
 _MISSED_SHARE = 0.1
@@ -20,6 +21,8 @@ _PICTURE_MARGIN = 0.01  # of the page's sides
 # What the answer adds to the text layer.
 _ADDED_PASSAGE_SHARE = 0.6
 _ADDED_LETTERS = 25
+_BOX_MARGIN = 0.01  # of the page's sides, by which a block's box may miss its text
+_LETTERS_PER_INKED_LETTER = 3  # A poor scan shows this little of each.
 _QUOTED_WORDS = 6
 _QUOTED_CHARACTERS = 80
 
@@ -52,9 +55,8 @@ def doubts_about_ending(answer: CompletionOutput) -> Iterator[Doubt]:
 def doubts_about_content(
     page: PreparedPage, rotation: int, elements: Sequence[Element]
 ) -> Iterator[Doubt]:
-    for doubt in _missing_text(page, rotation, elements), _added_text(page, elements):
-        if doubt is not None:
-            yield doubt
+    added = _added_text(page, elements) or _text_without_ink(page, rotation, elements)
+    yield from filter(None, [_missing_text(page, rotation, elements), added])
 
 
 def doubts_about_confidence(
@@ -158,6 +160,25 @@ def _missing_from_text_layer(
     # blacked out or invisible.
     place = f"{heights[missed.passage_start]:.0%} of the way down the page"
     return Doubt(f"lacks {missed.share:.0%} of {TEXT_LAYER}, as at {place}", missed.share)
+
+
+def _text_without_ink(
+    page: PreparedPage, rotation: int, elements: Sequence[Element]
+) -> Doubt | None:
+    """On a scan, a model may write a passage into an empty space or a plain picture."""
+    if page.layer_covers_page or page.is_faint_scan:
+        return None
+    drawn = DrawnText(page.upright(rotation).convert("L"))
+    for element in elements:
+        letters = count_letters(written_words([element]))
+        if element.box is None or element.is_description or letters < _ADDED_LETTERS:
+            continue
+        region = element.box.grown(_BOX_MARGIN).scaled(*drawn.graphics.size)
+        if not drawn.could_hold(letters // _LETTERS_PER_INKED_LETTER, region):
+            place = f"{element.box.top:.0%} of the way down the page"
+            share = letters / count_letters(written_words(elements))
+            return Doubt(f"has text where it shows none, at {place}, which may be invented", share)
+    return None
 
 
 def _added_text(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None:

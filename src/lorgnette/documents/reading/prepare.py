@@ -69,6 +69,11 @@ class PreparedPage:
         is_faint = self.ink.has_lines and self.ink.contrast < _FAINT_CONTRAST
         return is_faint and not self.layer_covers_page
 
+    @property
+    def is_wordless_picture(self) -> bool:
+        has_glyphs = self.ink.glyphs > 0 or bool(self.text_layer.words)
+        return not self.ink.blank and not has_glyphs and not self.shows_text
+
     @cached_property
     def needs_logprobs(self) -> bool:
         """They cost time, so they are asked for only where nothing else can check the model."""

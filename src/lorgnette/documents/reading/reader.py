@@ -16,7 +16,7 @@ from lorgnette.core.outputs import CompletionOutput
 from lorgnette.core.request import LoopCheck
 from lorgnette.documents.doubt import Doubt
 from lorgnette.documents.elements import WHOLE_PAGE, Box, Element
-from lorgnette.documents.markup import move_boxes, parse_answer
+from lorgnette.documents.markup import move_boxes, parse_answer, whole_picture
 from lorgnette.documents.reading import doubts, show_through
 from lorgnette.documents.reading.attempts import Attempt, is_clearly_better
 from lorgnette.documents.reading.halves import find_halves
@@ -88,7 +88,10 @@ def _read_in_slices(page: PreparedPage, style: "PageStyle") -> Reading:
     for each in slices[:MOST_SLICES]:
         if each not in transcripts:
             part = page.part(rotation, each.box, is_upright=True)
-            transcripts[each] = yield from _read_whole(part, style)
+            if part.is_wordless_picture:  # A model that is shown no text invents some.
+                transcripts[each] = Transcript(style.markup, whole_picture(style.markup))
+            else:
+                transcripts[each] = yield from _read_whole(part, style)
     joined = join_slices(slices, transcripts, style.markup)
     fields = doubts.overlooked_fields(page, parse_answer(joined.raw, style.markup))
     return replace(joined, rotation=rotation, fields=fields)

@@ -124,7 +124,7 @@ def join_slices(
 
 def _describe(box: Box) -> str:
     place = f"the part from {box.top:.0%} to {box.bottom:.0%} of the way down"
-    if box.width < 1:
+    if round(box.width, 2) < 1:
         place += f" and {box.left:.0%} to {box.right:.0%} across"
     return place
 

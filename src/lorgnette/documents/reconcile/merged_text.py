@@ -45,13 +45,16 @@ class _Piece(NamedTuple):
 
 def merge_text(pdfs: str, models: str, is_drawn: Callable[[int], bool]) -> MergedText:
     """`is_drawn` tells whether the block has ink for so many letters beside the PDF's words."""
-    pieces = list(_align(pdfs, models))
+    whole = _Piece(pdfs, models)
+    pieces = [whole] if _is_spaced_out(whole) else list(_align(pdfs, models))
     surplus = sum(_surplus(piece) for piece in pieces)
     keeps_surplus = surplus > 0 and is_drawn(surplus)
     parts = []
     models_letters = 0
     for piece in pieces:
-        if _prefers_model(piece) or (keeps_surplus and _is_only_the_models(piece)):
+        if _is_spaced_out(piece):
+            parts.append(piece.models)
+        elif _prefers_model(piece) or (keeps_surplus and _is_only_the_models(piece)):
             parts.append(piece.models)
             models_letters += max(1, count_letters(piece.models))
         elif keeps_surplus and _surplus(piece):
@@ -131,9 +134,8 @@ def _prefers_model(piece: _Piece) -> bool:
         return False
     if UNKNOWN in piece.pdfs:
         return _names_unknown_glyphs(piece)
-    if FORMULA.search(_RAISED_DIGITS.sub("", piece.models)):
-        return _is_faithful_formula(piece)
-    return _is_spaced_out(piece)
+    has_formula = FORMULA.search(_RAISED_DIGITS.sub("", piece.models)) is not None
+    return has_formula and _is_faithful_formula(piece)
 
 
 def _names_unknown_glyphs(piece: _Piece) -> bool:

@@ -90,8 +90,9 @@ class _Repair:
         self._ownership = Ownership(word for word in words if word not in self._watermarks)
         self._parts = split_compounds(elements)
         self._blocks = [Block.of(part.element, layer.graphics.size) for part in self._parts]
-        self._page_keys = "".join(keys_of_words(self._ownership.words))
-        self._skipped_keys: set[str] = set()
+        keys = keys_of_words(self._ownership.words)
+        self._pdfs_keys = set(keys)
+        self._page_keys = "".join(keys)
         self._wrong_fonts: set[int] = set()
         self._disputed_fonts: set[int] = set()
         self._regions = TableRegions(layer.graphics, self._ownership)
@@ -109,7 +110,6 @@ class _Repair:
                 unread = [word for word in block.words if word not in ownership.matched]
                 ownership.release([word for word in unread if word.order in reported], block)
 
-        self._skipped_keys = set(keys_of_words(ownership.free(ownership.words)))
         rewritten = self._rewrite_all(on_page)
         page = join_lists(self._parts, rewritten)
         free = [word for word in ownership.free(ownership.words) if word.order not in reported]
@@ -211,8 +211,8 @@ class _Repair:
         block = self._blocks[index]
         if not block.keys and block.element.kind != "formula":
             return block.models_box is None or self._drawn.could_hold(0, block.models_box)
-        if block.models_box is None and block.keys and self._skipped_keys.issuperset(block.keys):
-            return False  # These are a chart's labels, say, which the PDF's own words will replace.
+        if block.models_box is None and block.keys and self._pdfs_keys.issuperset(block.keys):
+            return False  # These are a chart's labels, say, which the PDF's own words give.
         keys = "".join(block.keys)
         is_copy = len(keys) >= _SHORTEST_COPY and keys in self._page_keys
         return not is_copy and self._drawn.could_hold(len(keys), self._region(index))

@@ -10,7 +10,7 @@ from lorgnette.documents.transcript import Transcript
 from lorgnette.documents.written_numbers import find_numbers
 
 # A number is unsure if one of its tokens was less likely than this. It was chosen for
-# granite-docling with benchmarks/unsure_numbers.py.
+# granite-docling, and docs/performance.md has the measurements.
 UNSURE_PROBABILITY = 0.8
 _MOST_NAMED = 12  # in one block's problem
 _LONGEST_NAMED = 40  # characters of one number

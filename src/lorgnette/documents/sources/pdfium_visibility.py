@@ -201,22 +201,22 @@ def _overlapping_runs(glyphs: Sequence[Glyph]) -> dict[int, set[int]]:
         for column in range(first_column, int(right) // _GRID + 1)[:_MOST_SQUARES_ACROSS]:
             for row in rows:
                 squares[column, row].append(glyph)
-    touching = [
-        (one, other)
-        for square in squares.values()
-        for one, other in combinations(square[:_MOST_GLYPHS_IN_A_SQUARE], 2)
-        if one.run is not other.run and not _are_apart(one.ink, other.ink)
-    ]
-    overlapping = set()
-    for one, other in touching:
-        if one.ink.overlap(other.ink) > _OVERLAP * min(one.ink.area, other.ink.area):
-            overlapping |= {id(one), id(other)}
     rivals = defaultdict(set)
-    for one, other in touching:
-        if id(one) in overlapping or id(other) in overlapping:
-            rivals[one.run.address].add(other.run.address)
-            rivals[other.run.address].add(one.run.address)
+    for square in squares.values():
+        touching = [
+            (one, other)
+            for one, other in combinations(square[:_MOST_GLYPHS_IN_A_SQUARE], 2)
+            if one.run is not other.run and not _are_apart(one.ink, other.ink)
+        ]
+        if any(_overlap(one.ink, other.ink) for one, other in touching):
+            for one, other in touching:
+                rivals[one.run.address].add(other.run.address)
+                rivals[other.run.address].add(one.run.address)
     return rivals
+
+
+def _overlap(one: Box, other: Box) -> bool:
+    return one.overlap(other) > _OVERLAP * min(one.area, other.area)
 
 
 def _are_apart(one: Box, other: Box) -> bool:

@@ -4,7 +4,7 @@ A score is a rough log of the odds: above 0 for one cell, and below 0 for two.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from lorgnette.documents.reconcile.tables import text_kinds
@@ -34,6 +34,7 @@ _SPACE = 0.3  # of the font's size
 _INDENT = 0.4
 _BLANK_LINE = 0.9
 _CAPITALISED_SHARE = 0.2  # of a column's phrases; with fewer, a small letter says nothing
+_AMOUNTS_OF_A_ROW = 2  # A line with this many, each under another, is no second line.
 _MOST_VALUES_IN_ORDER = 0.3
 _MOST_TEXTS_IN_ORDER = 0.85  # This is higher, since the lines of one cell do follow each other.
 _OPEN_END = re.compile(
@@ -73,11 +74,14 @@ def find_links(layout: Layout, start: int) -> list[Link]:
             lowest.update(dict.fromkeys(phrase.columns, (phrase, index)))
     capitalised = _capitalised_columns(layout, start)
     is_in_cell_order = _is_written_cell_by_cell(links)
+    stacked_values = Counter(link.lower_index for link in links if _are_two_amounts(link))
     for link in links:
         if layout.rules_between(link.upper, link.lower):
             link.score = RULED
             continue
         link.hint = layout.hints.between(link.upper.text, link.lower.text)
+        if link.hint is Hint.TOGETHER and stacked_values[link.lower_index] >= _AMOUNTS_OF_A_ROW:
+            link.hint = Hint.NONE  # The model has merged two rows.
         link.score = _score_text(layout, link, capitalised) + _HINTS[link.hint]
         # A line that fills every column is seldom a second line, and the model may merge rows.
         is_full = len(layout.lines[link.lower_index].phrases) >= max(3, layout.width)
@@ -88,6 +92,12 @@ def find_links(layout: Layout, start: int) -> list[Link]:
         if is_in_cell_order and _is_written_next(link) and _skips_a_cell(layout, link):
             link.score += _WRITTEN_NEXT
     return links
+
+
+def _are_two_amounts(link: Link) -> bool:
+    """An error in brackets, or the end of a range, may be the second line of a value."""
+    is_continued = link.lower.text[0] in "([" or _OPEN_END.search(link.upper.text)
+    return link.joins_values and not is_continued and link.lower_index == link.upper_index + 1
 
 
 def _heads_a_section(layout: Layout, link: Link) -> bool:
