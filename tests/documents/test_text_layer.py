@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from examples.make_page import text
+from examples.make_page import pdf, text
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.text_layer import UNKNOWN
 from pdfs import fonts, form, from_objects, grey_jpeg, in_any_script, korean_font, one_page
