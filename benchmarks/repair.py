@@ -38,11 +38,13 @@ def time_repairs(pages: Sequence[lorgnette.Page], markup: str) -> tuple[float, f
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+", metavar="PDF")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--markup", choices=["doctags", "markdown"], default="doctags")
     args = parser.parse_args(argv)
     start = time.perf_counter()
-    pages = list(lorgnette.convert(args.files, model=DEFAULT_MODEL))
+    pages = list(lorgnette.convert(args.files, model=args.model))
     total = time.perf_counter() - start
-    layers, repairs = time_repairs(pages, "doctags")
+    layers, repairs = time_repairs(pages, args.markup)
     rows = [[f"{len(pages)} pages", "Seconds", "Share"]]
     for name, seconds in ("Converting", total), ("Text layers", layers), ("Repairs", repairs):
         rows.append([name, f"{seconds:.2f}", f"{seconds / total:.1%}"])

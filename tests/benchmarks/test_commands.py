@@ -7,6 +7,7 @@ import copy
 import json
 import pkgutil
 import shutil
+from collections import Counter
 from importlib import import_module
 
 import pytest
@@ -22,12 +23,15 @@ from benchmarks import (
     limits,
     load,
     quality,
+    repair,
     shapes,
     speed,
+    unsure_numbers,
 )
 from benchmarks.engines import lorgnette as lorgnette_engine
 from benchmarks.job import Job
 from examples.make_page import pdf, text
+from lorgnette.documents.transcript import ScoredNumber, Transcript
 
 MODULES = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
 
@@ -198,3 +202,18 @@ def test_shapes_runs_beside_transformers(monkeypatch, capsys):
     assert tiles == "1"
     assert prompt_tokens == str(2 * 2 + len("Read it."))
     assert f"{name}, times as fast" in rows
+
+
+def test_repair_times_each_stage(pdfs, tiny_docling, capsys):
+    repair.main([*pdfs, "--model", tiny_docling])
+    rows = table_rows(capsys.readouterr().out)
+    assert {"2 pages", "Converting", "Text layers", "Repairs"} <= rows.keys()
+
+
+def test_unsure_numbers_are_counted_against_the_text_layer():
+    scored = (ScoredNumber("12", "Net", 0.6), ScoredNumber("80", "tax", 0.3))
+    transcript = Transcript("markdown", "Net 12 tax 80 total 15", numbers=scored)
+    page = unsure_numbers.ReadPage(transcript, Counter(["12", "30", "15"]))
+    counts = unsure_numbers.count([page], 0.5)
+    assert +counts == {"right": 2, "wrong": 1, "lacking": 1, "caught": 1, "pages": 1}
+    assert unsure_numbers.count([page], 0.8)["marked"] == 1
