@@ -258,3 +258,21 @@ def test_two_rows_that_the_model_merged_are_parted(read):
     merged = [" ".join(pair).strip() for pair in zip(*STATEMENT[1:3], strict=True)]
     part.rows = [STATEMENT[0], merged, *STATEMENT[3:]]
     assert grid(read(content, part).elements[0]) == STATEMENT
+
+
+def test_the_first_row_is_no_header_where_the_rule_above_it_is_missing(read):
+    content, part = draw(LEDGER)
+    content += "".join(across(72, 472, 100 + PITCH * row) for row in (0, 2, 3, 4, 5, 6))
+    part.rows = LEDGER[2:]
+    assert grid(read(content, part).elements[0]) == LEDGER
+
+
+def test_a_header_of_three_lines_does_not_span_its_shorter_neighbours(read):
+    body, part = draw(LEDGER[1:], top=160, ruled=True)
+    frame = across(72, 472, 100) + down(72, 100, 160) + down(472, 100, 160)
+    header = at(72, 120, "Region") + at(372, 120, "Gross")
+    header += at(172, 108, "Net") + at(172, 120, "of all") + at(172, 132, "refunds")
+    header += at(272, 114, "Sales") + at(272, 126, "tax")
+    part.box = (72, 100, *part.box[2:])
+    (table,) = read(frame + header + body, part).elements
+    assert grid(table) == [["Region", "Net of all refunds", "Sales tax", "Gross"], *LEDGER[1:]]

@@ -214,6 +214,8 @@ def _vote(left: Phrase, right: Phrase, hints: Hints, is_ruled_table: bool) -> fl
     if hint is Hint.TOGETHER:
         if is_ruled_table or is_prose or not is_wide:
             return -_MODELS_VOTE
+        if text_kinds.is_list_marker(left.text):
+            return 0
         # The model merges columns at times. Their own headers then still part them.
         has_value = left.is_value or right.is_value
         return 0 if has_value and width < _VERY_WIDE_GAP else vote

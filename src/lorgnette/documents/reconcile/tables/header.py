@@ -9,13 +9,14 @@ from lorgnette.documents.reconcile.tables.phrases import Line, Phrase
 from lorgnette.documents.reconcile.tables.spans import centred_range, ruled_room, widen_to_rules
 
 _WIDEST_LEADING = 1.2  # of the font's size, between two lines of one cell
+_HALF_LINE = 0.75  # likewise, at the most
 
 
 def build_header(layout: Layout, count: int) -> list[FilledCell]:
     """Takes the table's first `count` lines. The filled cells have their rows, counted from 0."""
     lines = layout.lines[:count]
     for line in lines:
-        _widen_ruled_phrases(layout, line)
+        _widen_ruled_phrases(layout, line, lines)
     groups = _repeated_groups(lines)
     filled_cells = _stack(layout, lines, groups)
     for filled in filled_cells:
@@ -24,14 +25,26 @@ def build_header(layout: Layout, count: int) -> list[FilledCell]:
     return filled_cells
 
 
-def _widen_ruled_phrases(layout: Layout, line: Line) -> None:
+def _widen_ruled_phrases(layout: Layout, line: Line, header: Sequence[Line]) -> None:
     filled_cells = [FilledCell([phrase], phrase.first, phrase.last) for phrase in line.phrases]
     for index, phrase in enumerate(line.phrases):
         filled = filled_cells[index]
-        if not phrase.is_turned and widen_to_rules(
-            layout, filled, ruled_room(layout, filled_cells, index)
-        ):
+        room = ruled_room(layout, filled_cells, index)
+        if phrase.is_turned or not widen_to_rules(layout, filled, room):
+            continue
+        if not _is_amid_others(phrase, filled.columns, header):
             phrase.first, phrase.last = filled.first, filled.last
+
+
+def _is_amid_others(phrase: Phrase, columns: range, header: Sequence[Line]) -> bool:
+    """Where cells of different heights are centred, the next one's lines lie half a line off."""
+    return any(
+        other is not phrase
+        and other.first in columns
+        and abs(other.y - phrase.y) < _HALF_LINE * phrase.size
+        for line in header
+        for other in line.phrases
+    )
 
 
 def _repeated_groups(lines: Sequence[Line]) -> dict[Phrase, range]:
@@ -97,6 +110,11 @@ def _continues(
     if upper in groups or layout.rules_between(upper, phrase):
         return False
     hint = layout.hints.between(upper.text, phrase.text)
+    is_far = phrase.box.top - upper.box.bottom > _WIDEST_LEADING * phrase.size
+    if is_far and hint is not Hint.TOGETHER:
+        return False
+    if hint is Hint.APART and phrase.is_value and not upper.is_value and phrase.text[0] not in "([":
+        return False
     if filled.first < filled.last:
         sibling = _find_sibling(filled, phrase, rest)
         if sibling is None:
@@ -106,10 +124,7 @@ def _continues(
         return is_centred and sibling not in rest[0].phrases and sibling.box.top > phrase.y
     if hint is Hint.APART:
         cell = layout.hints.cell_with(filled.text)
-        is_far = phrase.box.top - upper.box.bottom > _WIDEST_LEADING * phrase.size
-        return not is_far and (
-            cell is None or cell.columns == 1 or not _has_room(filled, rest[0], layout)
-        )
+        return cell is None or cell.columns == 1 or not _has_room(filled, rest[0], layout)
     return True
 
 

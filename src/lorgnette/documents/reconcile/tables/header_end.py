@@ -1,5 +1,6 @@
 """Finds how many of a table's lines are its header."""
 
+import re
 from collections.abc import Sequence
 
 from lorgnette.documents.reconcile.tables import text_kinds
@@ -21,6 +22,8 @@ def count_header_lines(layout: Layout) -> int:
         count = _above_data(layout, data[0])
     if count is None:
         count = _in_bold(layout)
+    if data and 0 < data[0] < count and _starts_body(layout, data[0], count):
+        count = _above_data(layout, data[0]) or data[0]
     # A label alone in the first column starts the body, unless it ends that column's header.
     while count > 1 and _is_label(lines[count - 1]) and not _is_ruled_off(layout, count - 1):
         has_header_above = any(phrase.first == 0 for phrase in lines[count - 2].phrases)
@@ -40,6 +43,21 @@ def is_data(line: Line) -> bool:
         if phrase.is_value and phrase.text[0] not in "([" and not text_kinds.is_year(phrase.text)
     ]
     return bool(values) and 3 * len(values) >= len(others)
+
+
+def _starts_body(layout: Layout, index: int, count: int) -> bool:
+    """Whether a line of values above the first rule is like one below it, and so is a row too."""
+    if _has_level_below(layout, 0, index):
+        return False
+    shapes = _shapes_of_values(layout.lines[index])
+    below = map(_shapes_of_values, layout.lines[count : count + _MOST_FULL_LINES])
+    return any(2 * len(shapes & others) > len(shapes) for others in below)
+
+
+def _shapes_of_values(line: Line) -> set[tuple[int, str]]:
+    """Each value's column, and its text with "0" for each run of digits."""
+    values = [phrase for phrase in line.phrases if phrase.is_value]
+    return {(phrase.first, re.sub(r"\d+", "0", phrase.text)) for phrase in values}
 
 
 def _is_label(line: Line) -> bool:
@@ -68,6 +86,9 @@ def _above_rule(layout: Layout, data: list[int]) -> int | None:
         rows_of_data = [index for index in data if start <= index < end]
         labelled = [index for index in rows_of_data if lines[index].phrases[0].first == 0]
         if len(labelled) > 1 or (count is not None and labelled and not _is_bold(band)):
+            break
+        ends_bold = count is not None and _is_bold(lines[:count]) and not _is_bold(band)
+        if ends_bold and rows_of_data and len(band) > _MOST_FULL_LINES:
             break
         if count is not None and all(map(_is_label, band)):
             break
