@@ -276,3 +276,18 @@ def test_a_header_of_three_lines_does_not_span_its_shorter_neighbours(read):
     part.box = (72, 100, *part.box[2:])
     (table,) = read(frame + header + body, part).elements
     assert grid(table) == [["Region", "Net of all refunds", "Sales tax", "Gross"], *LEDGER[1:]]
+
+
+def test_a_sparse_ruled_table_that_the_model_skipped_is_found(read):
+    rows = [LEDGER[0], *([row[0], "", "", ""] for row in LEDGER[1:5]), LEDGER[5]]
+    content, _ = draw(rows, ruled=True)
+    (table,) = read(content).elements
+    assert grid(table) == rows
+
+
+def test_a_cell_that_the_model_wrote_as_a_paragraph_returns_to_its_table(read):
+    content, part = draw(LEDGER, ruled=True)
+    part.rows = [[cell.replace("880.00", "") for cell in row[:2]] + row[2:] for row in LEDGER]
+    stray = Part("text", (176, 143, 215, 157), "880.00")
+    (table,) = read(content, stray, part).elements
+    assert grid(table) == LEDGER

@@ -426,3 +426,15 @@ def test_a_value_that_is_painted_over_does_not_mix_with_the_new_one(read, old, n
 def test_a_shadow_doubles_nothing(read):
     shadow = "q .7 g " + glyph_by_glyph(73.5, 698.5, "2511 300") + "Q\n"
     assert spelled(read(pdf(shadow + glyph_by_glyph(72, 700, "2511 300")))) == ["2511", "300"]
+
+
+@pytest.mark.parametrize("shift", [0, 0.1, 0.2, 0.3, 0.4])
+def test_a_glyph_thinner_than_a_pixel_is_shown(read, shift):
+    narrow = f"BT /R 10 Tf .4 0 0 1 {72 + shift} 700 Tm (l i l i l i l i) Tj ET\n"
+    low = f"BT /R 10 Tf 1 0 0 .4 72 {600 + shift} Tm (-250) Tj ET\n"
+    assert "".join(spelled(read(pdf(narrow + low)))) == "lililili-250"
+
+
+def test_a_leader_under_its_label_stays_out_of_the_words(read):
+    words = spelled(read(pdf(text(72, 700, "Antigua and Barbuda") + text(70, 700, ". " * 30))))
+    assert [word for word in words if word != "."] == ["Antigua", "and", "Barbuda"]

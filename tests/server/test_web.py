@@ -140,8 +140,11 @@ def test_hostile_output_and_file_names_stay_text(page):
     parts.append(f"<table>{''.join(rows)}</table>")
     parts.append(f"<table><tr><td>{HOSTILE[0]}{HOSTILE[1]}</table>")
     answer = show(page, "\n\n".join(parts), HOSTILE, name)
+    shown = answer.text_content()
+    assert shown.count(HOSTILE[0]) == len(forms) + 2
+    assert shown.count("[link](javascript:window.ran=true)") == len(forms) + 1
+    assert shown.count(HOSTILE[1]) == 2  # Outside code and escaped cells, it becomes "[picture]".
     for text in HOSTILE:
-        assert answer.text_content().count(text) == len(forms) + 1
         expect(page.locator(".problem")).to_contain_text(text)
     expect(page.locator("#file-name")).to_have_text(name)
     expect(page.locator("main :is(script, a, [src], [onclick], [onerror])")).to_have_count(0)

@@ -30,12 +30,12 @@ def is_fragment(block: Block) -> bool:
 
 
 def stray_cells(table_words: Sequence[Word], blocks: Sequence[Block]) -> list[Word]:
-    """The words that may be a column beside the table, or a row of values above or below it."""
+    """The words that lie in the table, or may be a column beside it or a row above or below it."""
     box = bounds(word.box for word in table_words)
     fragments = list(filter(is_fragment, blocks))
     level = [each for each in fragments if box.top < each.words[0].box.centre[1] < box.bottom]
     values = [each for each in fragments if all(text_kinds.is_value(w.text) for w in each.words)]
-    strays = []
+    strays = [each for each in level if all(box.contains(*w.box.centre) for w in each.words)]
     if len(level) >= _FEWEST_OF_A_COLUMN:
         strays += level
     if len(values) >= _FEWEST_OF_A_ROW:

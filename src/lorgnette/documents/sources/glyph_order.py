@@ -47,7 +47,7 @@ def _with_points_in_place(glyphs: list[Glyph]) -> list[Glyph]:
     lone = [
         glyph
         for previous, glyph in zip([None, *glyphs], glyphs, strict=False)
-        if glyph.text in _POINTS and (previous is None or not _touches(previous, glyph))
+        if glyph.text in _POINTS and (previous is None or not _is_in_turn(previous, glyph))
     ]
     if not lone:
         return glyphs
@@ -66,6 +66,12 @@ def _with_points_in_place(glyphs: list[Glyph]) -> list[Glyph]:
         if id(glyph) not in moved:
             placed += filter(None, [glyph, point_after.get(id(glyph))])
     return placed
+
+
+def _is_in_turn(previous: Glyph, point: Glyph) -> bool:
+    """The dots of a leader are in turn too. They may run on under the label's letters."""
+    is_next_dot = previous.text == "." and 0 < point.start - previous.start < point.run.size
+    return _touches(previous, point) or (is_next_dot and _are_on_one_line(previous, point))
 
 
 def _touches(previous: Glyph, glyph: Glyph) -> bool:

@@ -15,7 +15,7 @@ import pypdfium2.raw as raw
 from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
-from lorgnette.documents.elements import Box
+from lorgnette.documents.elements import Box, bounds
 from lorgnette.documents.sources.glyphs import Glyph
 from lorgnette.documents.sources.pdfium_frame import Frame
 from lorgnette.documents.sources.pdfium_glyphs import read_glyphs
@@ -24,6 +24,7 @@ from lorgnette.documents.sources.pdfium_objects import PageObjects
 _VISIBLE_CONTRAST = 10  # grey levels
 _SMALLEST_SIZE = 2  # In pixels, which is 1 point on most pages. Smaller text is only a speck.
 _SMALLEST_JUDGED_HEIGHT = 5  # in pixels; a lower glyph has no middle to look at
+_THINNEST_BOX = 3  # in pixels
 _BAND = 0.3  # A glyph's top and bottom are this share of its height, and its middle is the rest.
 _SIDE = 0.2  # Its sides are this share of its width.
 # A soft hyphen that is not drawn, and the marks that only steer the order or the breaking of lines.
@@ -145,10 +146,18 @@ def _has_ink(ink: NDArray[np.bool_], left: float, top: float, right: float, bott
     return bool(np.count_nonzero(area))
 
 
+def _widened(box: Box) -> Box:
+    """A glyph is drawn at a whole pixel, so a thin one such as "l" or "-" may miss its own box."""
+    x, y = box.centre
+    reach = _THINNEST_BOX / 2
+    return bounds([box, Box(x - reach, y - reach, x + reach, y + reach)])
+
+
 def _is_legible(glyph: Glyph, ink: NDArray[np.bool_]) -> bool:
-    left, top, right, bottom = glyph.ink
+    box = _widened(glyph.ink)
+    left, top, right, bottom = box
     if bottom - top < _SMALLEST_JUDGED_HEIGHT or not glyph.text.isalnum():
-        return _has_ink(ink, *glyph.ink.grown(0.5))
+        return _has_ink(ink, *box.grown(0.5))
     # A box that hides a word may let its tips show, and the edge of the letter beside it.
     side = (right - left) * _SIDE
     band = (bottom - top) * _BAND

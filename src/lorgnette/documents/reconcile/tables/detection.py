@@ -16,6 +16,7 @@ _WIDEST_ROW_SPACE = 2.5
 _MOST_LONE_LINES = 3  # within a table, such as the title of a section or the rest of a cell
 _FEWEST_ROWS = 3
 _FEWEST_FILLED_SHARE = 0.6  # of the cells
+_FEWEST_FILLED_IN_GRID = 0.25  # where rules part all columns; an empty form has fewer
 _FEWEST_WORDS_OF_PROSE = 4  # in a line, on average
 _MOST_INK = 0.02  # of the table's area; a chart has its curves or bars between the labels
 
@@ -51,7 +52,9 @@ def is_clear_table(layout: Layout, grid: Grid) -> bool:
     filled = [cell for cell in grid.cells if cell.text]
     if layout.problems or layout.width < 2 or len(grid.row_edges) <= _FEWEST_ROWS:
         return False
-    if len(filled) < _FEWEST_FILLED_SHARE * len(grid.cells):
+    is_fully_ruled = len(layout.ruled_separators) == layout.width - 1 and any(layout.ruled_under)
+    least_share = _FEWEST_FILLED_IN_GRID if is_fully_ruled else _FEWEST_FILLED_SHARE
+    if len(filled) < least_share * len(grid.cells):
         return False
     if layout.ruled_separators and any(layout.ruled_under):
         return not _has_drawing(layout, grid)

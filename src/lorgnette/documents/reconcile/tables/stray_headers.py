@@ -4,6 +4,7 @@ The gap between them then looks like one between two columns, and the values see
 next header: debits would stand under "Credit".
 """
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -12,6 +13,7 @@ from lorgnette.documents.elements import bounds
 from lorgnette.documents.reconcile.tables.phrases import Line, Phrase, rules_between
 from lorgnette.documents.reconcile.tables.rules import Rules
 
+_COLUMN_NUMBER = re.compile(r"\(\d{1,2}\)")
 _ALIGNED = 0.3  # of the font's size
 
 
@@ -39,7 +41,9 @@ def join_stray_headers(lines: Sequence[Line], separators: list[float], rules: Ru
 
 
 def _has_no_values(line: Line) -> bool:
-    return not any(phrase.is_value for phrase in line.phrases)
+    """A header may number its columns, in brackets."""
+    values = [phrase.text for phrase in line.phrases if phrase.is_value]
+    return all(map(_COLUMN_NUMBER.fullmatch, values))
 
 
 def _phrases_in(lines: Iterable[Line], separators: list[float], column: int) -> list[Phrase]:
