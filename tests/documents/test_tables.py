@@ -291,3 +291,9 @@ def test_a_cell_that_the_model_wrote_as_a_paragraph_returns_to_its_table(read):
     stray = Part("text", (176, 143, 215, 157), "880.00")
     (table,) = read(content, stray, part).elements
     assert grid(table) == LEDGER
+
+
+def test_a_skipped_table_takes_the_few_cells_that_the_model_wrote(read):
+    content, _ = draw(LEDGER, ruled=True)
+    (table,) = read(content, Part("text", (76, 103, 115, 117), "Region")).elements
+    assert grid(table) == LEDGER

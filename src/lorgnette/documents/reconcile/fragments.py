@@ -48,10 +48,11 @@ def gather_tables(
 ) -> Iterator[Block]:
     """Turns the first fragment of each table into that table, and yields it."""
     fragments = [block for block in blocks if is_fragment(block) and block.element.kind == "text"]
-    if len(fragments) < _FEWEST_OF_A_TABLE:
+    skipped = ownership.free(ownership.words)
+    if not fragments or len(fragments) + len(skipped) < _FEWEST_OF_A_TABLE:
         return
     words = [word for block in fragments for word in block.words]
-    for table in find_tables(words + ownership.free(ownership.words), graphics):
+    for table in find_tables(words + skipped, graphics):
         owners = set(map(ownership.owner, table.words))
         first = next((block for block in fragments if block in owners), None)
         if first is None or not _has_columns_of_values(table):
