@@ -9,6 +9,7 @@ import pkgutil
 import shutil
 from collections import Counter
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from benchmarks import (
 from benchmarks.engines import lorgnette as lorgnette_engine
 from benchmarks.job import Job
 from examples.make_page import pdf, text
+from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.transcript import ScoredNumber, Transcript
 
 MODULES = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
@@ -94,12 +96,15 @@ def test_convert_finds_float32_equal_to_transformers(pdfs, short_trial, in_this_
     assert "every token is equal" in capsys.readouterr().out
 
 
-def test_the_timed_engine_checks_and_retries_a_page(pdfs, tiny_docling):
-    run = engines.run_here(Job("lorgnette", tiny_docling, pdfs[:1], torch.get_num_threads()))
+def test_the_timed_engine_checks_and_retries_a_scan(pdfs, tiny_docling, tmp_path):
+    scan = tmp_path / "ebb.png"
+    with PdfReader() as reader:
+        reader.render(Path(pdfs[0]), 0).save(scan)
+    run = engines.run_here(Job("lorgnette", tiny_docling, [str(scan)], torch.get_num_threads()))
     (answer,) = run.answers
     assert len(run.passes) > 1
     assert len(answer.token_ids) == run.counts["generation_tokens"]
-    assert run.flags[0].startswith("ebb.pdf:1 ")
+    assert run.flags[0].startswith("ebb.png")
 
 
 def test_a_model_with_another_prompt_is_refused(pdfs, tiny_vlm):

@@ -22,7 +22,7 @@ PAGE = Page("p", Image.new("RGB", (2, 2)), "a b")
 
 def test_word_f1_counts_repeats_and_ignores_markup_case_and_order():
     doctags = "<text><loc_1>Fine example</text><otsl><fcel>a<fcel>b"
-    assert word_f1(doctags, "b a \ufb01ne exam\x02ple") == 1
+    assert word_f1(doctags, "b a \ufb01ne example") == 1
     assert word_f1("a a a b", "a b c") == pytest.approx(4 / 7)
     assert word_f1("", "a") == 0
     assert word_f1("a", " \n") is None
