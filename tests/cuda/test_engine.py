@@ -39,7 +39,7 @@ def mixed(every_form):
     [
         ("float32", 1e-4),
         pytest.param("float16", 0.01, marks=pytest.mark.slow_without_gpu),
-        ("auto", 0.05),
+        pytest.param("auto", 0.05, marks=pytest.mark.slow_without_gpu),
     ],
 )
 def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
@@ -51,6 +51,7 @@ def test_a_mixed_batch(gpu, tiny_vlm, exact, mixed, dtype, tolerance):
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="the interpreter is for machines without a GPU"
 )
+@pytest.mark.slow
 def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mixed):
     llm = start(tiny_vlm, **ON_GPU)
     assert "interpreter" in llm._engine.description

@@ -89,6 +89,7 @@ def test_preempted(tiny_vlm, alone, caches):
     assert count(llm, "kv_cache_usage_perc") == 0
 
 
+@pytest.mark.slow
 def test_with_real_weights(smolvlm):
     options = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_model_len": 160}
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=1)

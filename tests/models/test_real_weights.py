@@ -19,7 +19,9 @@ CONVERT = "Convert this page to docling."
     [
         ("smollm", "Why is the sky blue?  1 sentence.", None, 32),
         ("smolvlm", "Describe this image.", ONE_TILE, 24),
-        ("docling", CONVERT, {"size": {"longest_edge": 640}}, 48),
+        pytest.param(
+            "docling", CONVERT, {"size": {"longest_edge": 640}}, 48, marks=pytest.mark.slow
+        ),
         pytest.param("smolvlm", "Describe this image.", {}, 40, marks=pytest.mark.slow),
         pytest.param("docling", CONVERT, {}, 1000, marks=pytest.mark.slow),
     ],
