@@ -17,7 +17,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-full: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m ""

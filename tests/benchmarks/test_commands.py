@@ -112,6 +112,7 @@ def test_a_model_with_another_prompt_is_refused(pdfs, tiny_vlm):
         engines.run_here(Job("lorgnette", str(tiny_vlm), pdfs, torch.get_num_threads()))
 
 
+@pytest.mark.slow
 def test_speed_reports_the_same_from_saved_results(
     pdfs, short_trial, in_this_process, monkeypatch, tmp_path, capsys
 ):
@@ -173,6 +174,7 @@ def test_adapters_need_a_different_page_for_each_request(pdfs, tiny_vlm):
         adapters.main([pdfs[0], pdfs[0], "--model", str(tiny_vlm), "--requests=2", "--tokens=2"])
 
 
+@pytest.mark.slow
 def test_load_streams_from_a_server_without_speculation(pdfs, tiny_vlm, monkeypatch, capsys):
     drafted = []
 

@@ -60,6 +60,7 @@ def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mi
     assert len(llm._engine._executor._captures) == 1
 
 
+@pytest.mark.slow_without_gpu
 def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, every_form):
     llm = start(tiny_vlm, **ON_GPU, max_loras=3)
     a, b, c, d = every_form[:4]

@@ -204,7 +204,7 @@ def mixed_batch(adapters):
     return [(adapters[part].request, IMAGES[images]) for part, images in asked]
 
 
-@pytest.mark.slow_but_for("ovis1.6-gemma2", "granite-4.1")
+@pytest.mark.slow_but_for("ovis1.6-gemma2")
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_processes_match_one(reference, adapters, kind, dtype):
@@ -244,6 +244,7 @@ def test_a_step_that_is_small_enough_to_replay_still_takes_its_features(referenc
     assert actual.prompt_logprobs == expected.prompt_logprobs
 
 
+@pytest.mark.slow_but_for("internvl", "ovis1.6-gemma2")
 def test_tiles_encoded_together_equal_those_encoded_alone(exact, adapters):
     tiles = []
     for image in request_for(exact, "several").prompt.images:
