@@ -104,7 +104,7 @@ def test_the_timed_engine_checks_and_retries_a_scan(pdfs, tiny_docling, tmp_path
     (answer,) = run.answers
     assert len(run.passes) > 1
     assert len(answer.token_ids) == run.counts["generation_tokens"]
-    assert run.flags[0].startswith("ebb.png")
+    assert run.flags[0].startswith("ebb.png:1 ")
 
 
 def test_a_model_with_another_prompt_is_refused(pdfs, tiny_vlm):
