@@ -10,7 +10,8 @@ from engine_harness import EngineHarness
 from lorgnette import EngineArgs
 from lorgnette.core.batch import Batch, BlockTables, DeepstackImage, Routing
 from lorgnette.core.prompt import Prompt
-from lorgnette.models.registry import load_model, open_family
+from lorgnette.models.registry import open_family
+from lorgnette.models.weights import load_model
 from lorgnette.ops.native import Native
 from lorgnette.ops.reference import Reference
 from tiny import save_lm

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import read_json
 from lorgnette.checkpoints.names import Rename, our_names
+from lorgnette.checkpoints.quantized.schemes import Scheme
 from lorgnette.core.errors import CheckpointError
 
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
@@ -51,7 +52,10 @@ class _Location(NamedTuple):
 class Tensors:
     """Reads one tensor at a time, so that loading needs little more memory than the model."""
 
-    def __init__(self, files: Iterable[Path], renames: Sequence[Rename] = ()) -> None:
+    def __init__(
+        self, files: Iterable[Path], renames: Sequence[Rename] = (), scheme: Scheme | None = None
+    ) -> None:
+        self._scheme = scheme
         self._locations: dict[str, _Location] = {}
         for path in files:
             file = _open(path)

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     """Prints the listing or the report. Returns 1 if the adapter would be refused, and else 0."""
     from lorgnette.core.engine_args import EngineArgs
     from lorgnette.inputs.adapters import AdapterChooser
-    from lorgnette.models.registry import list_sites, open_family
+    from lorgnette.models.registry import open_family
+    from lorgnette.models.weights import list_sites
 
     engine_args = EngineArgs(args.model, revision=args.revision)
     family = open_family(engine_args)

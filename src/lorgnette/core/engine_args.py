@@ -205,6 +205,9 @@ class EngineArgs:
     limit_mm_per_prompt: dict[str, int] = option(
         {}, Dict(), 'The most images in a prompt, as {"image": N}.', check=_check_media_limits
     )
+    enable_mm_embeds: bool = option(
+        False, Switch(), "Let a server's clients send image embeddings in place of images."
+    )
     allowed_local_media_path: str = option(
         "", Text("DIR"), "The only folder that images are read from."
     )

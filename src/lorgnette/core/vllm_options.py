@@ -18,7 +18,6 @@ HARMLESS: dict[str, Kind] = {
     "enable_log_requests": Switch(),
     "enable_lora": Switch(),
     "enable_lora_embedding_modules": Switch(),
-    "enable_mm_embeds": Switch(),
     "enable_tower_connector_lora": Switch(),
     "fully_sharded_loras": Switch(),
     "lora_dtype": Kind(),

@@ -13,7 +13,7 @@ from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache
 from lorgnette.engine.stage import Executor, Stage
 from lorgnette.layers.shard import Shard
 from lorgnette.models.family import Family, Model
-from lorgnette.models.registry import load_model, open_tensors
+from lorgnette.models.weights import load_model, open_tensors
 from lorgnette.ops.choice import choose_ops
 from lorgnette.ops.interface import Ops
 from lorgnette.system.cores import usable_cores

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import Checkpoint
 from lorgnette.checkpoints.names import Rename
+from lorgnette.checkpoints.quantized.schemes import read_scheme
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import InputError
 from lorgnette.core.grammar import VocabularySpec
@@ -111,6 +112,7 @@ class Family:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self.scheme = read_scheme(checkpoint)  # None unless the checkpoint is quantized
 
     @property
     def chat_template(self) -> str | None:

@@ -1,0 +1,1 @@
+"""Checkpoints whose weights are stored in 4 or 8 bits."""
