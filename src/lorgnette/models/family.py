@@ -171,7 +171,8 @@ class Family:
         """Lays out an image of which only the number of encoded rows is known."""
         raise InputError(
             "This model's prompt depends on an image's shape. "
-            "Pass what encode_images returns, whole."
+            "Pass {'image_embeds': ..., 'image_sizes': [[width, height]]}, "
+            "or what encode_images returns, whole."
         )
 
     def cut(self, image: Image, plan: ImagePlan) -> list[Pixels]:

@@ -126,6 +126,12 @@ class Idefics3(Family):
         layout = (width, height, grid.columns, grid.rows)
         return ImagePlan(layout, tuple(tokens), tuple(embedded))
 
+    def plan_rows(self, count: int) -> ImagePlan:
+        """A lone tile has one layout, but the rows of several do not tell their grid."""
+        if count != self._tokens_per_tile:
+            return super().plan_rows(count)
+        return self.plan((1, 1), 1, {"do_image_splitting": False})
+
     def _grid(self, width: int, height: int) -> Grid:
         """Scales the long side up to whole tiles, and then rounds the short side up to them."""
         tile = self.tower.image_size

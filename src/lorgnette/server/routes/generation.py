@@ -1,5 +1,6 @@
 """/v1/chat/completions and /v1/completions."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from fastapi import APIRouter, Response
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.inputs.embeddings import ImageEmbeddings
 from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.raw_request import RawRequest
@@ -34,6 +36,7 @@ async def chat(body: ChatBody, context: ContextDep) -> Response:
         add_special_tokens=bool(body.add_special_tokens),
     )
     requests = await _prepare(context, body, [plan_prompt])
+    await _check_embeddings(context.service, requests[0])
     writer = ChatChoiceWriter(body, frontend.reader.tokenizer)
     return await Responder(context, writer, requests).respond()
 
@@ -81,6 +84,14 @@ async def _prepare(
         return await service.runtime.prepare(requests)
     async with service.compile_slots.hold_async():
         return await service.runtime.prepare(requests)
+
+
+async def _check_embeddings(service: Service, request: CheckedRequest) -> None:
+    """Refuses image embeddings that would skip an adapter's tower or connector."""
+    sources = [image.source for image in request.prompt.images]
+    if request.adapters and any(isinstance(source, ImageEmbeddings) for source in sources):
+        vision_digest = await asyncio.wrap_future(service.client.load_adapter(request.adapters))
+        request.check_embeddings(vision_digest)
 
 
 def _with_default_max_tokens(
