@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
+import torch
 from PIL import Image
 
 from lorgnette import EngineArgs
@@ -19,6 +20,7 @@ from lorgnette.inputs.policy import UNTRUSTED
 from lorgnette.inputs.prompts import PromptReader
 from lorgnette.models.registry import open_family
 from lorgnette.multimodal.utils import encode_image_base64
+from payloads import payload
 from serving import DEADLINE
 
 PICTURE = Image.new("RGB", (40, 30), "red")
@@ -60,6 +62,14 @@ def test_images_must_be_urls(reader):
             ask(reader, part)
     with pytest.raises(InputError, match="must be a URL"):
         complete(reader, {"prompt": "<image>", "multi_modal_data": {"image": PICTURE}})
+
+
+def test_embeddings_need_their_flag(reader, smolvlm):
+    part = {"image_embeds": payload(torch.zeros(64, 576))}
+    with pytest.raises(InputError, match="--enable-mm-embeds"):
+        ask(reader, part)
+    (image,) = ask(reader_of(smolvlm, enable_mm_embeds=True), part).images
+    assert len(image.plan.embedded) == 64
 
 
 def test_limits_at_and_past_their_values(smolvlm):

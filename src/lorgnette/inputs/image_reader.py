@@ -10,12 +10,17 @@ from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.prompt import ImagePlan, PromptImage, Tile
+from lorgnette.inputs.embedding_forms import (
+    UnreadEmbeddings,
+    count_images,
+    read_embeddings,
+    split_embeddings,
+)
 from lorgnette.inputs.embeddings import (
     ImageEmbeddings,
     copy_embeddings,
-    count_images,
+    count_rows,
     plan_embeddings,
-    split_embeddings,
 )
 from lorgnette.inputs.media.fetch import Fetcher, MediaRules
 from lorgnette.inputs.media.images import (
@@ -62,6 +67,8 @@ class ImageReader:
         self._default_options = args.mm_processor_kwargs
         self._max_images = args.limit_mm_per_prompt.get("image", _DEFAULT_MAX_IMAGES)
         self._max_pixels = limits.image_pixels
+        self._takes_embeddings = policy.may_pass_embeddings or args.enable_mm_embeds
+        self._max_embedded_rows = args.max_model_len or family.decoder.max_position_embeddings
         self._rules = MediaRules(
             args.allowed_media_domains, args.allowed_local_media_path, limits, policy
         )
@@ -87,10 +94,13 @@ class ImageReader:
             images += split_embeddings(source, self._family)
         fetcher = Fetcher(self._rules, scope)
         checked = []
+        rows_left = self._max_embedded_rows
         for number, image in enumerate(images, start=1):
             try:
-                if isinstance(image, ImageEmbeddings):
-                    checked.append(self._check_embeddings(image))
+                if isinstance(image, UnreadEmbeddings):
+                    embedded = self._check_embeddings(image, rows_left, len(images), options, scope)
+                    rows_left -= len(embedded.plan.embedded)
+                    checked.append(embedded)
                 else:
                     # `open_image` refuses an object of any other type.
                     located = fetcher.locate(cast("str | ImageSource", image))
@@ -131,15 +141,61 @@ class ImageReader:
                 f"The prompt has {count} images, but limit_mm_per_prompt allows {self._max_images}."
             )
 
-    def _check_embeddings(self, embeddings: ImageEmbeddings) -> CheckedImage:
-        copied = copy_embeddings(embeddings, self._family)
-        return CheckedImage(plan_embeddings(copied, self._family), copied)
+    def _check_embeddings(
+        self,
+        unread: UnreadEmbeddings,
+        rows_left: int,
+        image_count: int,
+        options: ProcessorKwargs,
+        scope: RequestScope,
+    ) -> CheckedImage:
+        """The copy comes last, because a small view of a tensor can have any number of rows."""
+        if not self._takes_embeddings:
+            raise InputError(
+                "This server does not take image_embeds. "
+                "Send an image_url, or start the server with --enable-mm-embeds."
+            )
+        embeddings, size = read_embeddings(unread, scope)
+        row_count = count_rows(embeddings, self._family)
+        if row_count > rows_left:
+            raise InputError(
+                f"The prompt's image embeddings have over {self._max_embedded_rows} rows, "
+                "more than fit in max_model_len. Encode fewer or smaller images."
+            )
+        if size is None:
+            plan = plan_embeddings(embeddings, row_count, self._family)
+        else:
+            plan = self._plan_sized_rows(size, row_count, image_count, options)
+        return CheckedImage(plan, copy_embeddings(embeddings, plan))
+
+    def _plan_sized_rows(
+        self, size: tuple[int, int], row_count: int, image_count: int, options: ProcessorKwargs
+    ) -> ImagePlan:
+        width, height = size
+        if width * height > self._max_pixels:
+            raise InputError(
+                f"image_sizes names more pixels than the {self._max_pixels:,} of "
+                "limits.image_pixels. Give the size of the image that was encoded."
+            )
+        plan = self._plan_size(size, image_count, options)
+        if len(plan.embedded) != row_count:
+            raise InputError(
+                f"An image of {width} by {height} pixels takes {len(plan.embedded)} rows of "
+                f"embeddings, got {row_count}. Give its own image_sizes, and the "
+                "mm_processor_kwargs that it was encoded with."
+            )
+        return plan
 
     def _check_pixels(
         self, source: ImageSource, image_count: int, options: ProcessorKwargs, scope: RequestScope
     ) -> CheckedImage:
         # Only the size is kept, but nothing short of decoding the whole finds a truncated file.
         size = self.decode(source, scope, lambda picture: picture.size)
+        return CheckedImage(self._plan_size(size, image_count, options), source)
+
+    def _plan_size(
+        self, size: tuple[int, int], image_count: int, options: ProcessorKwargs
+    ) -> ImagePlan:
         plan = self._family.plan(size, image_count, {**self._default_options, **options})
         if options and not self._policy.may_raise_image_cost:
             default_plan = self._family.plan(size, image_count, self._default_options)
@@ -150,7 +206,7 @@ class ImageReader:
                     f"but the server's own allow {allowed}. "
                     "Ask for less, or raise mm_processor_kwargs on the server."
                 )
-        return CheckedImage(plan, source)
+        return plan
 
     @cached_property
     def _large_image_tokens(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.inputs.embedding_forms import UnreadEmbeddings
 from lorgnette.inputs.policy import CallerPolicy
 from lorgnette.inputs.sizes import CharacterBudget
 
@@ -19,7 +20,6 @@ _IMAGE_KEYS = {
     "image": "image",
     "image_embeds": "image_embeds",
 }
-_OBJECT_TYPES = ("image_pil", "image_embeds")  # These hold a Python object rather than a URL.
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ def _check_part(name: str, part: object, budget: CharacterBudget, policy: Caller
 
     supported = [*_TEXT_TYPES, *_IMAGE_KEYS]
     if not policy.may_pass_objects:
-        supported = [each for each in supported if each not in _OBJECT_TYPES]
+        supported.remove("image_pil")
     raise InputError(
         f"{name} has type {checks.show(part_type)}, which is not supported. "
         f"Use one of {', '.join(supported)}."
@@ -107,14 +107,19 @@ def _implied_type(part: Mapping[str, Any]) -> str | None:
 def _check_image_part(
     name: str, part: Mapping[str, Any], part_type: str, policy: CallerPolicy
 ) -> ImagePart:
-    if part_type in _OBJECT_TYPES and not policy.may_pass_objects:
+    if part_type == "image_pil" and not policy.may_pass_objects:
         raise InputError(
             f"{name} has type {part_type}, which a server does not take. Send an image_url."
         )
     key = _IMAGE_KEYS[part_type]
     source = part.get(key)
+    if part_type == "image_embeds" and source is not None:
+        return ImagePart(UnreadEmbeddings(source))  # `ImageReader` knows if they are enabled.
     if isinstance(source, Mapping):
         source = source.get("url")
+    # A uuid only saves vLLM a hash. Our caches know an image by its content, so it is never read.
+    if source is None and part.get("uuid") is not None:
+        raise InputError(f"{name} has only a uuid, which finds no image. Put it under {key!r} too.")
     if source is None:
         raise InputError(f"{name} holds no image. Put it under {key!r}.")
     if not isinstance(source, str) and not policy.may_pass_objects:

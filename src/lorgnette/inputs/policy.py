@@ -15,8 +15,10 @@ class CallerPolicy:
     may_reach_private_hosts: bool
     # A download may go through a proxy that the environment names.
     may_use_proxy: bool
-    # An image may be a PIL image, an array, bytes or embeddings, rather than a URL.
+    # An image may be a PIL image, an array or bytes, rather than a URL.
     may_pass_objects: bool
+    # Without enable_mm_embeds, an image may be given as its embeddings.
+    may_pass_embeddings: bool
     # mm_processor_kwargs may make an image cost more tokens than the engine's own options allow.
     may_raise_image_cost: bool
 
@@ -26,6 +28,7 @@ TRUSTED = CallerPolicy(
     may_reach_private_hosts=True,
     may_use_proxy=True,
     may_pass_objects=True,
+    may_pass_embeddings=True,
     may_raise_image_cost=True,
 )
 UNTRUSTED = CallerPolicy(
@@ -33,5 +36,6 @@ UNTRUSTED = CallerPolicy(
     may_reach_private_hosts=False,
     may_use_proxy=False,
     may_pass_objects=False,
+    may_pass_embeddings=False,
     may_raise_image_cost=False,
 )
