@@ -57,7 +57,7 @@ def test_a_wrong_tensor_is_refused_by_name(folder, change, message, capsys):
     ("overrides", "message"),
     [
         ({"architectures": ["WhisperModel"]}, "architecture WhisperModel.*Idefics3"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with quant_method .hqq"),
         ({"text_config": {"model_type": "mamba"}}, "Decoder type 'mamba'"),
         ({"text_config": {"rope_parameters": {"rope_type": "yarn"}}}, "yarn"),
         (

@@ -1,0 +1,66 @@
+"""A quantized matrix with one value in each byte, which every layout is first unpacked to."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lorgnette.core.four_bit import FourBitWeight
+
+# Dequantizing spreads the scales to the size of the weights. Doing so for this many weights at a
+# time keeps those copies in the cache, and the result is the only large tensor of floats.
+_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class EightBitWeight:
+    """Like `FourBitWeight`, for values that need more than four bits."""
+
+    codes: Tensor  # int8, uint8 or FP8 (outputs, inputs)
+    scales: Tensor  # float32 (outputs, groups)
+    zeros: Tensor | None  # (outputs, groups)
+    group_of_input: Tensor  # int64 (inputs,)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def __getitem__(self, slices: tuple[slice, slice]) -> Self:
+        outputs, inputs = slices
+        return replace(
+            self,
+            codes=self.codes[outputs, inputs],
+            scales=self.scales[outputs],
+            zeros=None if self.zeros is None else self.zeros[outputs],
+            group_of_input=self.group_of_input[inputs],
+        )
+
+    def dequantize(self) -> Tensor:
+        levels = self.codes.float()
+        if self.zeros is not None:
+            levels -= self.zeros.index_select(1, self.group_of_input)
+        levels *= self.scales.index_select(1, self.group_of_input)
+        return levels
+
+
+Unpacked = FourBitWeight | EightBitWeight
+
+
+def from_codes(
+    bits: int, codes: Tensor, scales: Tensor, zeros: Tensor, group_of_input: Tensor
+) -> Unpacked:
+    """Returns unsigned codes and zero points in the narrowest type that holds them."""
+    kind = FourBitWeight if bits <= 4 else EightBitWeight
+    return kind(codes, scales.contiguous(), zeros.contiguous(), group_of_input)
+
+
+def dequantize(weight: Unpacked) -> Tensor:
+    """Returns the weights in float32."""
+    outputs, inputs = weight.shape
+    floats = torch.empty(outputs, inputs, dtype=torch.float32)
+    step = max(1, _CHUNK // inputs)
+    for start in range(0, outputs, step):
+        rows = slice(start, start + step)
+        floats[rows] = weight[rows, :].dequantize()
+    return floats
