@@ -205,7 +205,6 @@ def test_a_changed_base_is_refused_with_the_remedy(folder, refusal, start):
         ("kasa_config", {"beta": 0.1}),
         ("target_parameters", ["mlp.experts.down_proj"]),
         ("peft_type", "IA3"),
-        ("use_something_new", True),
         ("lora_alpha", "eight"),
         ("lora_alpha", float("nan")),
         ("alpha_pattern", {"q_proj(": 3}),
@@ -216,6 +215,14 @@ def test_a_changed_base_is_refused_with_the_remedy(folder, refusal, start):
 def test_a_refused_option_is_named(folder, refusal, option, value):
     edit_config(folder, **{option: value})
     assert option in refusal(folder)
+
+
+def test_an_unknown_option_is_named_and_changes_nothing(probe, sound, folder, caplog):
+    edit_config(folder, new_group_size=16, new_switch=False, init_lora_weights="Gaussian")
+    probe.check(sound.model, folder)
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "'new_group_size'" in warning
+    assert "new_switch" not in warning
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

@@ -99,6 +99,8 @@ def _print_report(report: "MatchReport") -> None:
         _print_section(title, _collapse_layers(lines))
     if report.unused:
         _print_section("Never run, so without effect", _collapse_layers(report.unused))
+    if report.warnings:
+        _print_section("Warnings", report.warnings)
     if report.problems:
         _print_section("Refused", report.problems)
         print("\nThe adapter would be refused.")

@@ -40,6 +40,7 @@ class MatchReport:
     )
     unused: list[str] = field(default_factory=list)  # the paths of saved modules that never run
     problems: list[str] = field(default_factory=list)  # the reasons to refuse the adapter
+    warnings: list[str] = field(default_factory=list)  # doubts, despite which it is served
 
     def __str__(self) -> str:
         counts = [f"{len(modules)} in the {part}" for part, modules in self.modules.items()]
@@ -64,6 +65,7 @@ class Matcher:
 
         It yields after each module, so that loading can be spread between decoding steps.
         """
+        self.report.warnings += folder.warnings()
         self._check_added_tokens(folder)
         modules = folder.modules()
         names = {module.path: our_names(module.path, self._sites.renames) for module in modules}

@@ -67,6 +67,12 @@ _IGNORED_OPTIONS = frozenset({
     "modules_to_save", "peft_version", "qalora_group_size", "revision", "runtime_config",
     "target_modules", "task_type", "unsloth_fixed", "velora_config",
 })  # fmt: skip
+# When set, these options change what the saved tensors compute, in ways that we do not follow.
+_REFUSED_OPTIONS = frozenset({
+    "alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication",
+    "monteclora_config", "target_parameters", "use_bdlora", "use_qalora",
+})  # fmt: skip
+_MOST_NAMED_OPTIONS = 10
 
 
 @dataclass
@@ -98,6 +104,24 @@ class PeftFolder:
         _check_config(self.config)
         self._tensors = Tensors(_weight_files(folder))
         self.added_tokens = _added_tokens(folder / "tokenizer.json")
+
+    def warnings(self) -> list[str]:
+        """Names the options that are set but unknown.
+
+        They are no reason to refuse, because a release of PEFT may write a new option with a
+        default that is not empty into every adapter. An older PEFT warns and goes on too.
+        """
+        known = _APPLIED_OPTIONS | _IGNORED_OPTIONS
+        unknown = [option for option, value in self.config.items() if value and option not in known]
+        if not unknown:
+            return []
+        names = ", ".join(map(checks.show, unknown[:_MOST_NAMED_OPTIONS]))
+        if len(unknown) > _MOST_NAMED_OPTIONS:
+            names += ", ..."
+        return [
+            f"Its {CONFIG} sets options that lorgnette does not know: {names}. It is served as if "
+            "they were unset. If they change what the adapter computes, merge it into the model."
+        ]
 
     def modules(self) -> list[SavedModule]:
         """Returns the saved modules with the keys of their tensors, but reads no tensor."""
@@ -242,18 +266,17 @@ def _check_config(config: Json) -> None:
             f"Its peft_type is {checks.show(peft_type)}, not LORA. Merge it into the model."
         )
     init = config.get("init_lora_weights")
-    if init not in _INITS_THAT_KEEP_THE_BASE:
+    spelling = init.lower() if isinstance(init, str) else init  # PEFT takes "Gaussian" too.
+    if spelling not in _INITS_THAT_KEEP_THE_BASE:
         raise InputError(
             f"With init_lora_weights={checks.show(init)} it was trained on a changed base. "
             "Convert it to a plain adapter with "
             "save_pretrained(..., path_initial_model_for_weight_conversion=...), or merge it."
         )
     for option, value in config.items():
-        is_known = option in _APPLIED_OPTIONS or option in _IGNORED_OPTIONS
-        if value and not is_known:
+        if value and option in _REFUSED_OPTIONS:
             raise InputError(
-                f"Its option {checks.show(option)} is not supported. Merge the adapter into the "
-                f"model, or, if the option mattered only in training, remove it from {CONFIG}."
+                f"Its option {option!r} is not supported. Merge the adapter into the model."
             )
 
 

@@ -4,15 +4,15 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
-from lorgnette.core.errors import CheckpointError, InputError
+from lorgnette.core.errors import InputError
 from lorgnette.lora.building import build_adapter
 from lorgnette.lora.matching import Matcher
+from lorgnette.lora.naming import display_name, errors_name_the_adapter
 from lorgnette.lora.peft import FolderSignature, PeftFolder, signature
 from lorgnette.lora.sites import Sites
 
@@ -132,19 +132,21 @@ class AdapterStore:
     ) -> Iterator[None]:
         peft_folders = []
         for folder in folders:
-            with _errors_name_the_adapter(folder):
+            with errors_name_the_adapter(folder):
                 peft_folders.append(PeftFolder(folder))
         yield
 
         matcher = Matcher(self._sites, self._max_rank)
         for folder, peft_folder in zip(folders, peft_folders, strict=True):
-            with _errors_name_the_adapter(folder):
+            with errors_name_the_adapter(folder):
                 yield from matcher.add(peft_folder)
                 _raise_first(matcher.report.problems)
 
         handle.adapter = yield from build_adapter(matcher.matches, self._sites)
-        names = " + ".join(_display_name(folder) for folder in folders)
+        names = " + ".join(display_name(folder) for folder in folders)
         log.info("Loaded adapter %s; %s.", names, matcher.report)
+        for warning in matcher.report.warnings:
+            log.warning("Adapter %s: %s", names, warning)
         self._keep(key, handle)
 
     def _keep(self, key: _StackKey, handle: AdapterHandle) -> None:
@@ -163,23 +165,3 @@ def _raise_first(problems: Sequence[str]) -> None:
     if len(problems) > 1:
         message += f" `lorgnette inspect` lists {len(problems) - 1} more."
     raise InputError(message)
-
-
-def _display_name(folder: Path) -> str:
-    """Returns an adapter's hub id if it is in the hub's cache, or else its folder's name."""
-    # The cache keeps a repository's files in models--OWNER--NAME/snapshots/COMMIT.
-    if folder.parent.name == "snapshots":
-        repository = folder.parent.parent.name
-        return repository.removeprefix("models--").replace("--", "/")
-    return folder.resolve().name
-
-
-@contextmanager
-def _errors_name_the_adapter(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, CheckpointError) as error:
-        raise InputError(f"Adapter {_display_name(folder)} is refused. {error}") from None
-    except OSError as error:
-        name = _display_name(folder)
-        raise InputError(f"Cannot read adapter {name} ({error}). Check its files.") from None
