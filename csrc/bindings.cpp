@@ -1,4 +1,4 @@
-// The Python module lorgnette.ops._kernels, which ops/native.py alone imports.
+// The Python module lorgnette.ops._kernels, which only ops/native.py and ops/native_matrix.py import.
 //
 // An op does not compute anything at once, but returns a `Call`. `run` then executes any number of
 // calls, without the GIL.
@@ -53,6 +53,13 @@ void bind_ops(nb::module_& module) {
 void bind_weights(nb::module_& module) {
   nb::class_<OwnedMatrix>(module, "Matrix")
       .def(nb::init<const Level&, int, Array1<float>, bool, bool>())
+      .def(nb::init<const Level&, int, int, bool, int, std::optional<Array1<int32_t>>,
+                    std::optional<Array1<int8_t>>>(),
+           "level"_a, "outputs"_a, "inputs"_a, "gated"_a, "chunks_per_scale"_a, "order"_a.none(),
+           "table"_a.none())
+      .def_prop_ro("inputs", [](const OwnedMatrix& self) { return self.inputs; })
+      .def("fill_four_bit", &OwnedMatrix::fill_four_bit, ReleaseGil())
+      .def("read_rows", &OwnedMatrix::read_rows, "outputs"_a, borrowed("out"), ReleaseGil())
       .def("fill_bfloat16", &OwnedMatrix::fill<BFloat16>, ReleaseGil())
       .def("fill", &OwnedMatrix::fill<float>, ReleaseGil());
 

@@ -81,9 +81,9 @@ inline Rows<const float> checked_residual(const OptionalInput& residual, size_t 
   return checked_rows(*residual, num_rows, width, "residual");
 }
 
-inline bool packed_alike(const OwnedMatrix& a, const OwnedMatrix& b) {
+inline bool fit_one_call(const OwnedMatrix& a, const OwnedMatrix& b) {
   bool same_shape = a.outputs == b.outputs && a.inputs == b.inputs && a.gated == b.gated;
-  return same_shape && a.format == b.format && &a.level == &b.level;
+  return same_shape && &a.level == &b.level;
 }
 
 // Returns a `Call::kernel` that runs the op on no more than its first `max_rows` rows.
@@ -104,8 +104,8 @@ inline Call linear_call(Input x, OptionalInput residual, Output out, Slots slots
   const OwnedMatrix& matrix = *projections[0]->owned_matrix;
   int max_rank = 0;
   for (const auto& projection : projections) {
-    require(packed_alike(*projection->owned_matrix, matrix),
-            "the matrices of one call must be packed alike");
+    require(fit_one_call(*projection->owned_matrix, matrix),
+            "the matrices of one call must have one shape and one level");
     if (projection->low_rank) {
       max_rank = std::max(max_rank, projection->low_rank->rank);
     }

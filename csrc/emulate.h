@@ -118,6 +118,18 @@ __m512 _mm512_scalef_ps(__m512 a, __m512 b) {
   return make_vector<__m512>([&](int i) { return a[i] * exp2f(floorf(b[i])); });
 }
 
+// Each byte of `b`, which must be below 16, selects one of the 16 bytes of `a` in its own quarter.
+__m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+  using ByteVector = uint8_t __attribute__((vector_size(64)));
+  ByteVector table = (ByteVector)a;
+  ByteVector indices = (ByteVector)b;
+  ByteVector result;
+  for (int i = 0; i < 64; ++i) {
+    result[i] = table[i / 16 * 16 + indices[i]];
+  }
+  return (__m512i)result;
+}
+
 __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   return make_vector<__m512i>([&](int i) { return add_byte_products(sum[i], a[i], b[i]); });
 }

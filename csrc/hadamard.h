@@ -42,11 +42,11 @@ INLINE Floats hadamard_within_vector(Floats x) {
   }
 }
 
-// Transforms a group in place.
-INLINE void hadamard(Floats (&group)[kGroupVectors]) {
+// Multiplies a group in place by the Hadamard matrix, whose entries are 1 and -1.
+INLINE void butterflies(Floats (&group)[kGroupVectors]) {
   UNROLL
   for (int i = 0; i < kGroupVectors; ++i) {
-    group[i] = hadamard_within_vector(group[i] * load(kHadamardFactors.values + i * kLanes));
+    group[i] = hadamard_within_vector(group[i]);
   }
   // The remaining stages pair whole vectors.
   UNROLL
@@ -61,6 +61,24 @@ INLINE void hadamard(Floats (&group)[kGroupVectors]) {
       }
     }
   }
+}
+
+INLINE void apply_hadamard_factors(Floats (&group)[kGroupVectors]) {
+  UNROLL
+  for (int i = 0; i < kGroupVectors; ++i) {
+    group[i] *= load(kHadamardFactors.values + i * kLanes);
+  }
+}
+
+// Transforms a group in place.
+INLINE void hadamard(Floats (&group)[kGroupVectors]) {
+  apply_hadamard_factors(group);
+  butterflies(group);
+}
+
+INLINE void inverse_hadamard(Floats (&group)[kGroupVectors]) {
+  butterflies(group);
+  apply_hadamard_factors(group);
 }
 
 }  // namespace

@@ -4,12 +4,14 @@
 // Each of them defines:
 //   kLanes                        the 32-bit values in a vector
 //   Floats, Ints, Uints, Halves   vectors of kLanes values
+//   Bytes                         the bytes of a vector of Ints
 //   kTileRows, kFloatTileVectors  the sizes of the tiles in tiles.h, which must fit in registers
 //   fma(a, b, c)                  a * b + c
 //   max(a, b), min(a, b)          which return b if either is NaN, as x86 does
 //   widen(halves), narrow(floats) conversions between 16 and 32 bits, rounding to nearest
 //   fraction(x)                   x - floor(x)
 //   scale_by_exponent(y, x)       y * 2^floor(x)
+//   look_up(table, codes)         table[code] for each byte, from a table of 16 that is repeated
 //   Dot<NumberFormat>             the product of 8-bit codes, which isa_common.h describes
 //
 // To add an instruction set, such as NEON, write its header and select it below. One that differs

@@ -17,6 +17,7 @@ constexpr int kFloatTileVectors = 2;
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
 using Uints = uint32_t __attribute__((vector_size(kLanes * sizeof(uint32_t))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
 using Halves = Half __attribute__((vector_size(kLanes * sizeof(Half))));
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -47,6 +48,10 @@ INLINE Floats scale_by_exponent(Floats y, Floats x) {
   Ints exponent = (Ints)_mm256_cvtps_epi32(_mm256_floor_ps(x));
   Floats power_of_two = (Floats)((exponent + kFloatExponentBias) << kFloatMantissaBits);
   return y * power_of_two;
+}
+
+INLINE Bytes look_up(Bytes table, Bytes codes) {
+  return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
 // Multiplies unsigned by signed bytes, and returns the sum of the four products in each lane. The

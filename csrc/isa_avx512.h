@@ -21,6 +21,7 @@ constexpr int kFloatTileVectors = 4;
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
 using Uints = uint32_t __attribute__((vector_size(kLanes * sizeof(uint32_t))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
 using Halves = Half __attribute__((vector_size(kLanes * sizeof(Half))));
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -49,6 +50,10 @@ INLINE Floats fraction(Floats x) {
 
 INLINE Floats scale_by_exponent(Floats y, Floats x) {
   return (Floats)_mm512_scalef_ps((__m512)y, (__m512)x);
+}
+
+INLINE Bytes look_up(Bytes table, Bytes codes) {
+  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
 // vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so both

@@ -15,6 +15,7 @@ constexpr int kFloatTileVectors = 2;
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
 using Uints = uint32_t __attribute__((vector_size(kLanes * sizeof(uint32_t))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
 using Halves = Half __attribute__((vector_size(kLanes * sizeof(Half))));
 
 // This rounds twice, because not every CPU has a fused instruction.
@@ -79,6 +80,14 @@ INLINE Floats scale_by_exponent(Floats y, Floats x) {
   Uints exponent = (Uints)(floor(x) + kRoundingBias);
   Floats power_of_two = (Floats)((exponent + kFloatExponentBias) << kFloatMantissaBits);
   return y * power_of_two;
+}
+
+INLINE Bytes look_up(Bytes table, Bytes codes) {
+  Bytes values;
+  for (size_t i = 0; i < sizeof(Bytes); ++i) {
+    values[i] = table[codes[i]];
+  }
+  return values;
 }
 
 // Both sides are signed. A pair of products is at most 2 * 127 * 127, so it is summed in 16 bits.

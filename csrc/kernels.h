@@ -3,7 +3,7 @@
 //
 // The folder has two halves, which meet only in this file.
 //   bindings.cpp is compiled once, for any CPU. It checks arguments (arrays.h, calls.h), owns
-//     memory (weights.h, buffer.h) and starts the threads (runtime.h).
+//     memory (matrix.h, weights.h, buffer.h) and starts the threads (runtime.h).
 //   level.cpp is compiled once for each instruction set, or "level". It holds the kernels, which
 //     are written once on the vectors of isa.h and simd.h.
 //
@@ -27,6 +27,9 @@ constexpr int kMaxLanes = 16;
 // Inputs go through the Hadamard transform in groups of this size. The width of a quantized row is
 // padded with zeros to a multiple of it.
 constexpr int kGroupSize = 64;
+// Beside 4-bit weights, this many inputs share a scale. Those inputs cannot be rotated, so an
+// outlier coarsens all that share its scale, and they must be fewer than in a group.
+constexpr int kChunkSize = 32;
 // The outputs of a matrix are stored in panels that are this many vectors wide.
 constexpr int kPanelVectors = 2;
 // The tokens in a block of the KV cache.
@@ -49,13 +52,32 @@ struct Rows {
 
 // How the weights of a matrix and its inputs are rounded to integers, which are called codes.
 //
-// A new format is a value here and a case in `with_format` (quantize.h). Its codes are allocated by
-// `OwnedMatrix` (weights.h), written by `pack` (pack.h), and read by `integer_tile` (tiles.h),
-// which is where codes of fewer than 8 bits would be unpacked.
+// A new format is a value here and a case in `linear` (matmul.h), which names the class that
+// multiplies it. Its codes are allocated by `OwnedMatrix` (matrix.h) and written by pack.h.
 enum class NumberFormat {
   careful,  // 8 bits, with a scale for each group of inputs
   fast,     // one scale for a whole row, and 7-bit weights where the CPU multiplies those quicker
+  int4,     // a checkpoint's own 4-bit codes, less a zero point
+  table4,   // a checkpoint's own 4-bit codes, which are indices into a table, as in NF4
 };
+
+constexpr int kFourBitCodes = 16;
+
+// What a matrix of 4-bit codes has in place of `scales` and `balance`.
+struct FourBitLayout {
+  int num_chunks;        // in a row
+  int chunks_per_scale;  // The last scale of a row may have fewer.
+  // The input that each place in a row holds, or -1 for padding. It brings together the inputs that
+  // share a scale. It is null if the inputs are in their own order.
+  const int32_t* order;
+  // Each is a float whose lowest byte has been replaced by the zero point, so one load gives both.
+  uint32_t* scales;  // [panel][scale of the row][vector][lane]
+  // The 8-bit value of each code. It is repeated to fill a vector, because x86 looks bytes up
+  // within each 16 of them.
+  int8_t table[kMaxLanes * sizeof(float)];
+};
+
+constexpr uint32_t kZeroPointMask = 0xFF;
 
 // Quantized weights. Each lane of a vector computes one output, so a panel holds all the weights of
 // kPanelVectors * lanes outputs, in the order in which the matmul reads them.
@@ -66,10 +88,24 @@ struct Matrix {
   // panel then holds a vector of gates and the vector of their values.
   bool gated;
   NumberFormat format;
-  int8_t* codes;     // [panel][input / 4][vector][lane][4]
+  // Codes of 8 bits lie as [panel][input / 4][vector][lane][4]. Those of 4 bits lie as
+  // [panel][input / 8][vector][lane][4], with the first four of the eight in the bytes' low halves.
+  int8_t* codes;
   BFloat16* scales;  // [panel][scale of the row][lane][vector]
   // A factor for each input. The weights were divided by it, so the inputs are multiplied by it.
   const float* balance;
+  FourBitLayout four_bit;
+};
+
+static inline bool has_four_bits(const Matrix& matrix) {
+  return matrix.format == NumberFormat::int4 || matrix.format == NumberFormat::table4;
+}
+
+// Some rows of 4-bit weights, as a checkpoint has them.
+struct FourBitRows {
+  Rows<const uint8_t> codes;  // one in each byte, with the inputs in their own order
+  Rows<const float> scales;   // `scales_per_row` in a row
+  Rows<const uint8_t> zeros;  // likewise
 };
 
 // The width of the layer's result, in which a gate and its value have become one column.
@@ -80,6 +116,9 @@ static inline int result_width(const Matrix& matrix) {
 static inline int scales_per_row(const Matrix& matrix) {
   if (matrix.format == NumberFormat::fast) {
     return 1;
+  }
+  if (has_four_bits(matrix)) {
+    return ceil_div(matrix.four_bit.num_chunks, matrix.four_bit.chunks_per_scale);
   }
   return ceil_div(matrix.inputs, kGroupSize);
 }
@@ -232,6 +271,8 @@ struct Level {
   int lanes;  // the floats in a vector
   void (*pack)(const Matrix&, int first_row, int num_rows, Rows<const float>, Context&);
   void (*pack_bfloat16)(const Matrix&, int first_row, int num_rows, Rows<const BFloat16>, Context&);
+  void (*pack_four_bit)(const Matrix&, int first_row, int num_rows, FourBitRows, Context&);
+  void (*unpack)(const Matrix&, const int64_t* outputs, int count, Rows<float>, Context&);
   void (*convert_to_halves)(const float* from, Half* to, int64_t count);
   void (*linear)(const LinearOp&, Context&);
   void (*norm)(const NormOp&, Context&);

@@ -19,6 +19,8 @@ const Level LEVEL = {
     kLanes,
     pack<float>,
     pack<BFloat16>,
+    pack_four_bit,
+    unpack,
     convert_to_halves,
     linear,
     norm,

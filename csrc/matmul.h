@@ -12,16 +12,13 @@
 #include "activation.h"
 #include "low_rank.h"
 #include "norm.h"
-#include "quantize.h"
+#include "product_4bit.h"
+#include "product_8bit.h"
 #include "threads.h"
 
 namespace lorgnette {
 namespace {
 
-// The weights stream in from memory, and are prefetched this far ahead.
-constexpr int kPrefetchBytes = 4096;
-// Their scales are prefetched four scales ahead, for each output of a panel.
-constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
 // With no more tiles of rows than this, the speed of memory is the limit.
 constexpr int kMaxMemoryBoundTiles = 2;
 // A thread that has no row to quantize spends the time prefetching this much of its weights.
@@ -39,24 +36,17 @@ constexpr int kMinDynamicTiles = 16;
 constexpr int kQuantizeTasksPerClaim = 8;
 constexpr int kPanelsPerClaim = 6;
 
-// The codes of one group of inputs, for all rows of a tile.
-constexpr int kTileGroupBytes = kTileRows * kGroupSize;
-
-template <NumberFormat Format>
+// `Product` is the class that quantizes rows for the matrix's format, and multiplies them by it.
+template <class Product>
 class Linear {
  public:
   Linear(const LinearOp& op, Context& context)
-      : op_(op), shape_(*op.projection.choices[0]->matrix) {
-    num_groups_ = ceil_div(shape_.inputs, kGroupSize);
-    num_scales_ = scales_per_row(shape_);
-    int64_t padded_rows = round_up(op.num_rows, kTileRows);
+      : op_(op), shape_(*projection(0).matrix), product_(shape_, op.num_rows, context) {
     int64_t padded_rank = round_up(op.max_rank, kLanes);
-    int64_t padded_inputs = num_groups_ * kGroupSize;
-    codes_ = shared_scratch<int8_t>(context, padded_rows * padded_inputs);
-    scalings_ = shared_scratch<Scaling>(context, padded_rows * num_scales_);
-    shrunk_ = {shared_scratch<float>(context, padded_rows * padded_rank), padded_rank};
+    int64_t padded_inputs = round_up(shape_.inputs, kGroupSize);
+    shrunk_ = {shared_scratch<float>(context, round_up(op.num_rows, kTileRows) * padded_rank),
+               padded_rank};
     normed_ = {private_scratch<float>(context, kFloatTileRows * padded_inputs), padded_inputs};
-    transformed_ = private_scratch<float>(context, padded_inputs);
   }
 
   void run(const Context& context) const {
@@ -69,12 +59,10 @@ class Linear {
   }
 
  private:
-  static constexpr bool kOneScalePerRow = Format == NumberFormat::fast;
-
   // Starts to read this thread's weights, so that memory does not idle while rows are quantized.
   void prefetch_first_weights(const Context& context) const {
     int first_panel = num_panels(shape_, kLanes) * context.thread / context.num_threads;
-    const int8_t* weights = panel_codes(shape_, first_panel);
+    const int8_t* weights = product_.panel_codes(shape_, first_panel);
     // `parallel_for_static` gives a single task to the last thread.
     bool is_idle = op_.num_rows == 1 && context.thread < context.num_threads - 1;
     int bytes = is_idle ? kIdlePrefetchBytes : kPrefetchBytes;
@@ -101,7 +89,7 @@ class Linear {
   // A task is one panel for one block of rows.
   void compute_all_tiles(const Context& context, int num_tiles) const {
     int panels = num_panels(shape_, kLanes);
-    int tiles_that_fit = kRowBlockBytes / (num_groups_ * kTileGroupBytes);
+    int tiles_that_fit = kRowBlockBytes / (kTileRows * round_up(shape_.inputs, kGroupSize));
     int num_blocks = ceil_div(num_tiles, max(kMinTilesPerBlock, tiles_that_fit));
     int rows_per_block = ceil_div(num_tiles, num_blocks) * kTileRows;
     auto run_task = [&](int task) {
@@ -126,16 +114,7 @@ class Linear {
       if (op_.norm.choices) {
         normalize(weights_of_row(op_.norm, r), row(op_.x, r), row(normed_, r - first_row));
       }
-      const float* values = row(x, r - first_row);
-      const float* balance = projection(r).matrix->balance;
-      int8_t* codes = row_codes(r);
-      Scaling* scalings = row_scalings(r);
-      for (int s = 0; s < num_scales_; ++s) {
-        int first_input = s * kGroupSize;
-        scalings[s * kTileRows] = quantize<Format, Side::broadcast>(
-            values + first_input, balance + first_input, inputs_of_scale(shape_, s), transformed_,
-            codes + s * kTileGroupBytes, kTileGroupBytes);
-      }
+      product_.quantize_row(*projection(r).matrix, r, row(x, r - first_row));
     }
     for (int r = first_row; r < end_row;) {
       int num_rows = count_rows_sharing(&Projection::low_rank, r, end_row);
@@ -154,7 +133,8 @@ class Linear {
     for (int r = first_row; r < end_row;) {
       int num_rows = count_rows_sharing(&Projection::matrix, r, end_row);
       with_constant<kTileRows>(num_rows, [&](auto rows) {
-        multiply<decltype(rows)::value>(*projection(r).matrix, panel, r, y + (r - first_row));
+        product_.template multiply<decltype(rows)::value>(*projection(r).matrix, panel, r,
+                                                          y + (r - first_row));
       });
       r += num_rows;
     }
@@ -197,54 +177,6 @@ class Linear {
       int output = first_output(shape_, panel, v, kLanes);
       prefetch_to_l1(projection(first_row).scale + output);
       prefetch_to_l1(projection(first_row).bias + output);
-    }
-  }
-
-  // Sets `y` to the product of one panel with NumRows rows of one tile. Products are summed as
-  // integers for as long as they share their scales, and only then converted to floats.
-  template <int NumRows>
-  NOINLINE void multiply(const Matrix& matrix, int panel, int first_row, PanelFloats* y) const {
-    const int8_t* weights = panel_codes(matrix, panel);
-    const int8_t* inputs = row_codes(first_row);
-    const Scaling* input_scalings = row_scalings(first_row);
-    const BFloat16* weight_scales = matrix.scales + int64_t(panel) * num_scales_ * kPanelWidth;
-    if constexpr (!kOneScalePerRow) {
-      UNROLL
-      for (int r = 0; r < NumRows; ++r) {
-        y[r][0] = Floats{};
-        y[r][1] = Floats{};
-      }
-    }
-    for (int s = 0; s < num_scales_; ++s) {
-      prefetch_to_l2(weight_scales + kScalePrefetchDistance);
-      PanelInts sums[NumRows];
-      start_sums(sums, input_scalings);
-      int groups_left = kOneScalePerRow ? num_groups_ : 1;
-      do {
-        integer_tile<Format, kGroupSize, kCodesPerLane, kPrefetchBytes>(sums, weights, inputs);
-        weights += kPanelGroupBytes;
-        inputs += kTileGroupBytes;
-        --groups_left;
-      } while (groups_left != 0);
-
-      // Each 32-bit lane holds the bfloat16 scales of both vectors, so one load gives them all.
-      Uints scale_pairs = load<Uints>(weight_scales);
-      PanelFloats scales = {(Floats)(scale_pairs << 16), (Floats)(scale_pairs & kBFloat16Mask)};
-      UNROLL
-      for (int r = 0; r < NumRows; ++r) {
-        UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          Floats product = to_floats(sums[r][v]);
-          Floats scale = scales[v] * input_scalings[r].scale;
-          if constexpr (kOneScalePerRow) {
-            y[r][v] = product * scale;
-          } else {
-            y[r][v] = fma(product, scale, y[r][v]);
-          }
-        }
-      }
-      input_scalings += kTileRows;
-      weight_scales += kPanelWidth;
     }
   }
 
@@ -310,42 +242,79 @@ class Linear {
     return r - first_row;
   }
 
-  INLINE const int8_t* panel_codes(const Matrix& matrix, int panel) const {
-    return matrix.codes + int64_t(panel) * num_groups_ * kPanelGroupBytes;
-  }
-
-  INLINE int8_t* row_codes(int r) const {
-    int64_t tile = r / kTileRows;
-    return codes_ + (tile * num_groups_ * kTileRows + r % kTileRows) * kGroupSize;
-  }
-
-  INLINE Scaling* row_scalings(int r) const {
-    int64_t tile = r / kTileRows;
-    return scalings_ + tile * num_scales_ * kTileRows + r % kTileRows;
-  }
-
   const LinearOp& op_;
-  const Matrix& shape_;  // the first slot's matrix, whose shape and format all the others have
-  int num_groups_;
-  int num_scales_;  // in a row
-
-  // All threads share these. The layout of the codes lets a tile read its rows at constant offsets.
-  int8_t* codes_;       // [tile][group][row][kGroupSize]
-  Scaling* scalings_;   // [tile][scale of the row][row]
-  Rows<float> shrunk_;  // down * x, for each row that has a low-rank term
-
-  // Each thread has its own of these.
-  Rows<float> normed_;  // the rows of one task, after their norm
-  float* transformed_;  // one row, after the Hadamard transform
+  const Matrix& shape_;  // the first row's matrix, whose layout those of all the rows have
+  Product product_;
+  Rows<float> shrunk_;  // down * x, for each row that has a low-rank term. All threads share it.
+  Rows<float> normed_;  // the rows of one task, after their norm. Each thread has its own.
 };
 
+template <class Product>
+void run_linear(const LinearOp& op, Context& context) {
+  Linear<Product> kernel(op, context);
+  if (!is_dry_run(context)) {
+    kernel.run(context);
+  }
+}
+
+// Runs an op whose rows all have matrices of one layout.
+void linear_of_one_layout(const LinearOp& op, Context& context) {
+  switch (weights_of_row(op.projection, 0).matrix->format) {
+    case NumberFormat::careful:
+      run_linear<EightBitProduct<NumberFormat::careful>>(op, context);
+      break;
+    case NumberFormat::fast:
+      run_linear<EightBitProduct<NumberFormat::fast>>(op, context);
+      break;
+    case NumberFormat::int4:
+      run_linear<FourBitProduct<NumberFormat::int4>>(op, context);
+      break;
+    case NumberFormat::table4:
+      run_linear<FourBitProduct<NumberFormat::table4>>(op, context);
+      break;
+  }
+}
+
+// The layout of 8-bit codes follows from their shape, but that of 4-bit codes is a matrix's own.
+INLINE bool have_same_layout(const Matrix& a, const Matrix& b) {
+  return &a == &b || (a.format == b.format && !has_four_bits(a));
+}
+
+LinearOp rows_of(const LinearOp& op, int first_row, int end_row) {
+  LinearOp part = op;
+  part.num_rows = end_row - first_row;
+  part.x = rows_from(op.x, first_row);
+  part.out.data = row(op.out, first_row);
+  if (op.residual.data) {
+    part.residual = rows_from(op.residual, first_row);
+  }
+  if (op.norm.slots) {
+    part.norm.slots += first_row;
+  }
+  if (op.projection.slots) {
+    part.projection.slots += first_row;
+  }
+  return part;
+}
+
+// An adapter that replaces a 4-bit matrix brings one of 8 bits. So the rows are cut into runs of one
+// layout, which use the same scratch memory one after another. Nearly always there is one run.
 void linear(const LinearOp& op, Context& context) {
-  with_format(op.projection.choices[0]->matrix->format, [&](auto format) {
-    Linear<decltype(format)::value> kernel(op, context);
-    if (!is_dry_run(context)) {
-      kernel.run(context);
+  size_t scratch_start = context.scratch_used;
+  size_t scratch_end = scratch_start;
+  for (int first_row = 0; first_row < op.num_rows;) {
+    const Matrix& matrix = *weights_of_row(op.projection, first_row).matrix;
+    int end_row = op.projection.slots ? first_row + 1 : op.num_rows;
+    while (end_row < op.num_rows &&
+           have_same_layout(matrix, *weights_of_row(op.projection, end_row).matrix)) {
+      ++end_row;
     }
-  });
+    context.scratch_used = scratch_start;
+    linear_of_one_layout(rows_of(op, first_row, end_row), context);
+    scratch_end = max(scratch_end, context.scratch_used);
+    first_row = end_row;
+  }
+  context.scratch_used = scratch_end;
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Quantizes a checkpoint's weights into the panels of a `Matrix`, whose layout kernels.h gives.
-// This runs once, when a model or an adapter is loaded.
+// That runs once, when a model or an adapter is loaded. `unpack` reads rows back.
 #pragma once
 
 #include "quantize.h"
@@ -72,10 +72,97 @@ void pack(const Matrix& matrix, int first_row, int num_rows, Rows<const T> weigh
     for (int i = 0; i < inputs; ++i) {
       balanced[i] = to_float(source[i]) / matrix.balance[i];
     }
-    with_format(matrix.format, [&](auto format) {
-      pack_output<decltype(format)::value>(matrix, first_row + r, balanced, scratch);
-    });
+    if (matrix.format == NumberFormat::fast) {
+      pack_output<NumberFormat::fast>(matrix, first_row + r, balanced, scratch);
+    } else {
+      pack_output<NumberFormat::careful>(matrix, first_row + r, balanced, scratch);
+    }
   });
+}
+
+// Writes the codes of one output, which `codes` holds in the matrix's order and padded to chunks.
+INLINE void pack_four_bit_codes(const Matrix& matrix, PanelPlace place, const uint8_t* codes) {
+  int64_t num_chunks = matrix.four_bit.num_chunks;
+  int8_t* lane = matrix.codes + place.panel * num_chunks * kPanelChunkBytes +
+                 (place.vector * kLanes + place.lane) * kCodesPerLane;
+  for (int i = 0; i < num_chunks * kChunkSize; i += 2 * kCodesPerLane) {
+    uint32_t low = load<uint32_t>(codes + i);
+    uint32_t high = load<uint32_t>(codes + i + kCodesPerLane);
+    store(lane, low | (high << 4));
+    lane += kPanelStepBytes;
+  }
+}
+
+// Rounds a scale to the 16 significant bits that a zero point leaves it. That changes no scale of
+// a 16-bit type.
+INLINE uint32_t join_scale_and_zero_point(float scale, uint8_t zero_point) {
+  uint32_t rounded = (load<uint32_t>(&scale) + kZeroPointMask / 2) & ~kZeroPointMask;
+  return rounded | zero_point;
+}
+
+// Packs `num_rows` rows of 4-bit weights as the matrix's outputs from `first_row` on.
+void pack_four_bit(const Matrix& matrix, int first_row, int num_rows, FourBitRows weights,
+                   Context& context) {
+  const FourBitLayout& layout = matrix.four_bit;
+  int num_places = layout.num_chunks * kChunkSize;
+  uint8_t* ordered = private_scratch<uint8_t>(context, num_places);
+  if (is_dry_run(context)) {
+    return;
+  }
+  memset(ordered, 0, num_places);  // for the padding, which no row overwrites
+  int64_t num_scales = scales_per_row(matrix);
+  parallel_for_static(context, num_rows, [&](int r) {
+    const uint8_t* codes = row(weights.codes, r);
+    if (const int32_t* order = layout.order) {
+      for (int i = 0; i < num_places; ++i) {
+        ordered[i] = order[i] < 0 ? 0 : codes[order[i]];
+      }
+    } else {
+      memcpy(ordered, codes, matrix.inputs);
+    }
+    PanelPlace place = place_of_output(matrix, first_row + r);
+    pack_four_bit_codes(matrix, place, ordered);
+    uint32_t* scales =
+        layout.scales + place.panel * num_scales * kPanelWidth + place.vector * kLanes + place.lane;
+    for (int s = 0; s < num_scales; ++s) {
+      scales[s * kPanelWidth] =
+          join_scale_and_zero_point(row(weights.scales, r)[s], row(weights.zeros, r)[s]);
+    }
+  });
+}
+
+// Undoes `pack_output` and the balancing, for one output of a matrix in the careful format.
+void unpack_output(const Matrix& matrix, int output, float* weights) {
+  PanelPlace place = place_of_output(matrix, output);
+  int column = place.vector * kLanes + place.lane;
+  int64_t num_groups = scales_per_row(matrix);
+  for (int g = 0; g < num_groups; ++g) {
+    int64_t panel_group = place.panel * num_groups + g;
+    const int8_t* lane = matrix.codes + panel_group * kPanelGroupBytes + column * kCodesPerLane;
+    const BFloat16* scales = matrix.scales + panel_group * kPanelWidth;
+    float scale = to_float(scales[place.lane * kPanelVectors + place.vector]);
+    Floats group[kGroupVectors];
+    for (int i = 0; i < kGroupSize; ++i) {
+      int8_t stored = lane[i / kCodesPerLane * kPanelStepBytes + i % kCodesPerLane];
+      int8_t code = stored - Dot<NumberFormat::careful>::kLaneOffset;
+      group[i / kLanes][i % kLanes] = code * scale;
+    }
+    inverse_hadamard(group);
+    for (int i = 0; i < kGroupVectors; ++i) {
+      int input = g * kGroupSize + i * kLanes;
+      store_partial(weights + input, group[i] * load(matrix.balance + input), matrix.inputs - input);
+    }
+  }
+}
+
+// Gives row r of `weights` the weights of `outputs[r]`.
+void unpack(const Matrix& matrix, const int64_t* outputs, int count, Rows<float> weights,
+            Context& context) {
+  if (is_dry_run(context)) {
+    return;
+  }
+  parallel_for_static(context, count,
+                      [&](int r) { unpack_output(matrix, outputs[r], row(weights, r)); });
 }
 
 }  // namespace

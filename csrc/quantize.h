@@ -16,19 +16,6 @@ constexpr float kMinScale = 1e-30f;
 // The bits of a float that a bfloat16 keeps.
 constexpr uint32_t kBFloat16Mask = 0xFFFF0000;
 
-// Calls `body` with the format as a std::integral_constant, to select a kernel's template.
-template <class Body>
-INLINE void with_format(NumberFormat format, Body body) {
-  switch (format) {
-    case NumberFormat::careful:
-      body(std::integral_constant<NumberFormat, NumberFormat::careful>{});
-      break;
-    case NumberFormat::fast:
-      body(std::integral_constant<NumberFormat, NumberFormat::fast>{});
-      break;
-  }
-}
-
 // The two sides of `Dot::add`.
 enum class Side {
   lanes,
@@ -89,6 +76,15 @@ INLINE float transform_row(const float* x, const float* balance, int width, floa
   return reduce_max_magnitude(magnitudes);
 }
 
+// Rounds a vector to signed codes and stores them. Returns them too, as unsigned values, so that
+// a sum of the garbage that a NaN gives may wrap around.
+INLINE Uints store_codes(int8_t* codes, Floats values, Floats inverse_scale) {
+  using Codes = int8_t __attribute__((vector_size(kLanes)));
+  Uints rounded = (Uints)fma(values, inverse_scale, splat(kRoundingBias)) - kRoundingBiasBits;
+  store(codes, __builtin_convertvector(rounded, Codes));
+  return rounded;
+}
+
 // Transforms `width` floats and rounds them to signed codes with one scale.
 //
 // The codes of group g go to `codes + g * group_stride`. `scratch` must hold the padded width. For
@@ -96,7 +92,6 @@ INLINE float transform_row(const float* x, const float* balance, int width, floa
 template <NumberFormat Format, Side ForSide>
 INLINE Scaling quantize(const float* x, const float* balance, int width, float* scratch,
                         int8_t* codes, int64_t group_stride) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   constexpr int kLimit = ForSide == Side::lanes ? Dot<Format>::kLaneLimit : kBroadcastLimit;
 
   float largest = transform_row(x, balance, width, scratch);
@@ -107,14 +102,12 @@ INLINE Scaling quantize(const float* x, const float* balance, int width, float* 
 
   int num_groups = ceil_div(width, kGroupSize);
   Floats inverse_scale = splat(1 / scale);
-  Uints code_sums{};  // These are unsigned so that the garbage of a NaN row may wrap around.
+  Uints code_sums{};
   for (int g = 0; g < num_groups; ++g) {
     UNROLL
     for (int i = 0; i < kGroupVectors; ++i) {
       Floats values = load(scratch + g * kGroupSize + i * kLanes);
-      Uints rounded = (Uints)fma(values, inverse_scale, splat(kRoundingBias)) - kRoundingBiasBits;
-      code_sums += rounded;
-      store(codes + g * group_stride + i * kLanes, __builtin_convertvector(rounded, Bytes));
+      code_sums += store_codes(codes + g * group_stride + i * kLanes, values, inverse_scale);
     }
   }
   int32_t initial_sum = reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;

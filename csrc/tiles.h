@@ -17,6 +17,14 @@ constexpr int kPanelStepBytes = kPanelWidth * kCodesPerLane;
 constexpr int kStepsPerGroup = kGroupSize / kCodesPerLane;
 constexpr int kPanelGroupBytes = kStepsPerGroup * kPanelStepBytes;
 
+// A panel of 4-bit codes has two steps in each of its bytes.
+constexpr int kPanelChunkBytes = kPanelWidth * kChunkSize / 2;
+
+// The weights stream in from memory, and are prefetched this far ahead.
+constexpr int kPrefetchBytes = 4096;
+// Their scales are prefetched four scales ahead, for each output of a panel.
+constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
+
 // The values of one row across a panel.
 using PanelFloats = Floats[kPanelVectors];
 using PanelInts = Ints[kPanelVectors];

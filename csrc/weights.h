@@ -1,4 +1,4 @@
-// The objects that Python holds: packed matrices, projections, norms and KV caches.
+// The objects that Python holds: projections, norms and KV caches, beside matrix.h's matrices.
 //
 // The kernels see only the plain structs of kernels.h, which point to memory that they do not own.
 // Each `Owned` struct here extends one of those with the buffers that it points to, and fills them
@@ -12,65 +12,9 @@
 
 #include "arrays.h"
 #include "buffer.h"
-#include "runtime.h"
+#include "matrix.h"
 
 namespace lorgnette {
-
-// Copies `count` values into the buffer, or repeats `fallback` if there are none. A group of zeros
-// follows them, so that kernels can load whole vectors past their end.
-inline const float* padded_copy(Buffer& buffer, const OptionalVector& values, size_t count,
-                                float fallback) {
-  require(!values || values->shape(0) == count,
-          "a scale or bias must have one value for each output");
-  float* copy = buffer.allocate<float>(count + kGroupSize);
-  if (values) {
-    std::copy_n(values->data(), count, copy);
-  } else {
-    std::fill_n(copy, count, fallback);
-  }
-  return copy;
-}
-
-struct OwnedMatrix : Matrix {
-  const Level& level;  // The layout of the codes depends on the level that packed them.
-  Buffer code_buffer;
-  Buffer scale_buffer;
-  Buffer balance_buffer;
-
-  // Allocates a matrix with an input for each of `balance_factors`. `fill` then gives it weights.
-  OwnedMatrix(const Level& level, int num_outputs, Array1<float> balance_factors, bool is_gated,
-              bool is_fast)
-      : Matrix{}, level(level) {
-    outputs = num_outputs;
-    inputs = balance_factors.shape(0);
-    gated = is_gated;
-    format = is_fast ? NumberFormat::fast : NumberFormat::careful;
-    bool gates_have_values = !gated || outputs % 2 == 0;
-    require(outputs > 0 && inputs > 0 && gates_have_values,
-            "a matrix needs a size, and a value for each gate");
-    int64_t padded_outputs = int64_t(num_panels(*this, level.lanes)) * kPanelVectors * level.lanes;
-    codes = code_buffer.allocate_in_slab<int8_t>(padded_outputs * round_up(inputs, kGroupSize));
-    scales = scale_buffer.allocate_in_slab<BFloat16>(padded_outputs * scales_per_row(*this));
-    balance = padded_copy(balance_buffer, balance_factors, inputs, 1);
-  }
-
-  // Quantizes `weights` as the outputs from `first_row` on. T is float or BFloat16.
-  template <class T>
-  void fill(int first_row, Array2<const T> weights) {
-    int num_rows = weights.shape(0);
-    require(first_row >= 0 && first_row + num_rows <= outputs, "these rows lie outside the matrix");
-    Rows<const T> rows = checked_rows(weights, num_rows, inputs, "weights");
-    Call call;
-    call.kernel = [&](Context& context, int /* max_rows */) {
-      if constexpr (std::is_same_v<T, float>) {
-        level.pack(*this, first_row, num_rows, rows, context);
-      } else {
-        level.pack_bfloat16(*this, first_row, num_rows, rows, context);
-      }
-    };
-    run({&call});
-  }
-};
 
 struct OwnedLowRank : LowRank {
   Buffer down_buffer;

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -52,6 +53,7 @@ def compile_instead_of_launching(capability):
 def launch_every_kernel(dtype, shapes):
     import torch
 
+    from four_bits import UNEVEN_TABLE, random_weight
     from lorgnette.core.batch import BlockTables
     from lorgnette.ops.cuda.backend import Cuda
 
@@ -69,6 +71,10 @@ def launch_every_kernel(dtype, shapes):
     matrix = ops.matrix([torch.zeros(1000, 576)])
     adapted = ops.projection(matrix, (torch.zeros(8, 576), torch.zeros(1000, 8)))
     ops.linear(torch.zeros(40, 576), [ops.projection(matrix), adapted], slots=indices)
+
+    for table in None, UNEVEN_TABLE:
+        matrix = ops.matrix([random_weight(1000, torch.arange(576) // 64, table)])
+        ops.linear(torch.zeros(40, 576), [ops.projection(matrix)])
 
 
 SMALL = AttentionShape(64, 3)
@@ -88,11 +94,12 @@ UNEVEN = [AttentionShape(80, 4), AttentionShape(128, 7), AttentionShape(24, 1)]
 )
 def test_each_kernel_compiles(tmp_path, capability, dtype, shapes):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
     command = [sys.executable, "-P", __file__, json.dumps([capability, dtype, shapes])]
     output = subprocess.check_output(command, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {kernel["name"] for kernel in kernels}
-    assert names == {"write_kv_cache", "attend", "shrink", "expand"}
+    assert names == {"write_kv_cache", "attend", "shrink", "expand", "four_bit_matmul"}
     for kernel in kernels:
         assert kernel["shared_memory"] <= SHARED_MEMORY
         if kernel["name"] != "write_kv_cache":

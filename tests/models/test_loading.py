@@ -114,7 +114,7 @@ for dtype in "auto", "float32":
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.split() == ["length", "length"]
-    assert "native 8-bit CPU path" in result.stderr and "exact float32 path" in result.stderr
+    assert "native CPU path" in result.stderr and "exact float32 path" in result.stderr
 
 
 def test_shards(tiny_vlm, folder):

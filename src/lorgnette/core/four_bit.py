@@ -51,3 +51,13 @@ class FourBitWeight:
             levels = torch.tensor(self.table, dtype=torch.float32)[self.codes.int()]
         levels *= self.scales.index_select(1, self.group_of_input)
         return levels
+
+
+Weight = Tensor | FourBitWeight
+
+
+def to_floats(weight: Weight) -> Tensor:
+    """Returns a tensor as it is, and 4-bit weights in float32."""
+    if isinstance(weight, FourBitWeight):
+        return weight.dequantize()
+    return weight

@@ -1,5 +1,5 @@
 """The arithmetic of a model, behind one interface (`interface.py`) with three backends.
 
-`reference.py` is plain float32 torch, `native.py` calls the 8-bit CPU kernels in csrc/, and `cuda/`
+`reference.py` is plain float32 torch, `native.py` calls the CPU kernels in csrc/, and `cuda/`
 runs on a GPU. `choice.py` picks one of them.
 """

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
+from lorgnette.core.four_bit import Weight
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "soft_cap"]
 
@@ -34,7 +35,7 @@ Replay = Callable[[int], Tensor]
 
 
 class NumberFormat(Enum):
-    """How a backend that quantizes rounds a layer. docs/performance.md describes both formats."""
+    """How a backend with 8 bits rounds a layer of floats. docs/number-formats.md describes both."""
 
     CAREFUL = "careful"  # 8 bits, quantized per group of 64 inputs
     FAST = "fast"  # 8 bits, quantized per row, with attention in integers too
@@ -47,13 +48,15 @@ class Ops(ABC):
     device = torch.device("cpu")
     # On a GPU, work should come in large pieces, and logits should stay on the device.
     gpu = False
+    # Whether `matrix` rounds floats to 8 bits, in the `NumberFormat` that it is given.
+    has_eight_bits = False
     # How many results of `capture` are worth keeping at once.
     captures = 4
 
     @abstractmethod
     def matrix(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Weight],
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
@@ -61,7 +64,12 @@ class Ops(ABC):
         """Stacks weights of the shape (outputs, inputs) into one matrix.
 
         In a `gated` matrix the first half of the outputs are gates, and the second half values.
+        A fast backend keeps 4-bit weights as they are, if `ops/four_bit.py` can arrange them.
         """
+
+    @abstractmethod
+    def matrix_rows(self, matrix: Matrix, outputs: Tensor) -> Tensor:
+        """Returns the weights of some outputs, of a matrix made of floats in the careful format."""
 
     @abstractmethod
     def projection(

@@ -1,6 +1,6 @@
 """The ops on our own CPU kernels, which are in csrc/.
 
-Weights have 8 bits and the KV cache 16. A row's result does not depend on the rest of its batch.
+Weights have 8 or 4 bits, and the KV cache 16. A row's result does not depend on its batch.
 """
 
 import os
@@ -19,6 +19,8 @@ import lorgnette.ops._kernels as kernels
 from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
+from lorgnette.core.four_bit import Weight, to_floats
+from lorgnette.ops.four_bit import arrange_in_chunks
 from lorgnette.ops.interface import (
     Activation,
     KVCache,
@@ -29,6 +31,7 @@ from lorgnette.ops.interface import (
     Projection,
     Replay,
 )
+from lorgnette.ops.native_matrix import pack_eight_bits, pack_four_bits
 
 LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
 _LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
@@ -38,13 +41,6 @@ _MIN_CAPTURED_ROWS = 128
 # A smaller result may be kept for long, so it gets memory of its own instead of a pool's buffer.
 _MIN_POOLED_VALUES = 1 << 19
 _MAX_SPARE_BUFFERS = 6
-# Weights that the kernels cannot read are widened to float32 in pieces of this size.
-_WIDENED_VALUES = 1 << 20
-
-# A sample of about this many rows is enough to estimate the size of a matrix's columns.
-_BALANCE_SAMPLE_ROWS = 256
-# The most by which balancing scales a column up or down.
-_MAX_BALANCE = 4
 
 _CACHE_LINE_BYTES = 64
 _KV_CHANNEL_MULTIPLE = 16  # kMaxLanes in csrc/kernels.h, to which a cached head is padded
@@ -59,35 +55,6 @@ def _optional_array(tensor: Tensor | None) -> NDArray[np.generic] | None:
     if tensor is None:
         return None
     return tensor.numpy()
-
-
-def _balance(parts: Sequence[Tensor]) -> Tensor:
-    """Returns a factor for each input, which divides its weights and multiplies its activations.
-
-    The factor is the square root of the column's size, relative to the median column. Trained
-    layers tend to meet their largest activations with their smallest weights, so this evens out
-    both, as SmoothQuant does.
-    """
-    stride = ceil_div(sum(len(part) for part in parts), _BALANCE_SAMPLE_ROWS)
-    sample = np.concatenate([part[::stride].float().numpy() for part in parts])
-    # Unlike torch, numpy sums in the same order on any number of threads.
-    mean_squares = np.einsum("ij,ij->j", sample, sample, dtype=np.float64) / len(sample)
-    roots = mean_squares**0.25
-    tiny = 1e-30  # keeps a matrix of zeros from giving 0 / 0
-    factors = (roots + tiny) / (np.median(roots) + tiny)
-    return torch.from_numpy(np.clip(factors, 1 / _MAX_BALANCE, _MAX_BALANCE)).float()
-
-
-def _fill(matrix: kernels.Matrix, first_output: int, weight: Tensor) -> None:
-    """Quantizes `weight` into the rows of `matrix` that start at `first_output`."""
-    if weight.dtype == torch.bfloat16:
-        # numpy has no bfloat16, so the kernels are given its bits.
-        matrix.fill_bfloat16(first_output, weight.contiguous().view(torch.uint16).numpy())
-        return
-    piece_rows = ceil_div(_WIDENED_VALUES, weight.shape[1])
-    for first_row in range(0, len(weight), piece_rows):
-        piece = weight[first_row : first_row + piece_rows]
-        matrix.fill(first_output + first_row, piece.float().contiguous().numpy())
 
 
 class _BufferPool:
@@ -130,6 +97,8 @@ class _Recording:
 
 
 class Native(Ops):
+    has_eight_bits = True
+
     def __init__(self, level: str | None = None) -> None:
         """`level` names an instruction set. By default it is the best that this CPU can run."""
         usable = usable_levels()
@@ -144,23 +113,27 @@ class Native(Ops):
         # During a capture, calls are added to this list instead of being run.
         self._recorded_calls: list[kernels.Call] | None = None
         name = _LEVEL_NAMES.get(level, level)
-        self.description = f"native 8-bit CPU path ({name}, {torch.get_num_threads()} threads)"
+        self.description = f"native CPU path ({name}, {torch.get_num_threads()} threads)"
 
     def matrix(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Weight],
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Matrix:
-        outputs = sum(len(part) for part in parts)
+        chunked = arrange_in_chunks(parts)
+        if chunked is not None:
+            return Matrix(pack_four_bits(self._level, chunked, gated=gated))
+        floats = [to_floats(part) for part in parts]
         fast = number_format is NumberFormat.FAST
-        matrix = kernels.Matrix(self._level, outputs, _balance(parts).numpy(), gated, fast)
-        first_output = 0
-        for part in parts:
-            _fill(matrix, first_output, part)
-            first_output += len(part)
-        return Matrix(matrix)
+        return Matrix(pack_eight_bits(self._level, floats, gated=gated, fast=fast))
+
+    def matrix_rows(self, matrix: Matrix, outputs: Tensor) -> Tensor:
+        packed = cast(kernels.Matrix, matrix)
+        rows = torch.empty(len(outputs), packed.inputs, dtype=torch.float32)
+        packed.read_rows(outputs.long().contiguous().numpy(), rows.numpy())
+        return rows
 
     def projection(
         self,

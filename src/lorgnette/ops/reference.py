@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import BlockTables
+from lorgnette.core.four_bit import Weight, to_floats
 from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.ops.interface import (
     Activation,
@@ -66,20 +67,23 @@ class Reference(Ops):
     """Its prepared weights are the dataclasses above, and its KV cache is one tensor.
 
     That tensor has the shape (keys or values, block, token, head, channel). The CUDA backend
-    inherits all of this, and overrides `_normalize`, `_project` and `_matmul`.
+    inherits all of this, and overrides `_normalize`, `_project`, `_multiply` and `_matmul`.
     """
 
     description = "exact float32 path (torch)"
 
     def matrix(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Weight],
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Matrix:
-        weight = torch.cat([part.float() for part in parts])
+        weight = torch.cat([to_floats(part).float() for part in parts])
         return Matrix(TorchMatrix(weight, gated))
+
+    def matrix_rows(self, matrix: Matrix, outputs: Tensor) -> Tensor:
+        return cast(TorchMatrix, matrix).weight[outputs].float()
 
     def projection(
         self,
@@ -216,7 +220,7 @@ class Reference(Ops):
         return _apply_by_slot(x, functions, slots)
 
     def _apply_projection(self, projection: TorchProjection, x: Tensor) -> Tensor:
-        y = self._matmul(x, projection.matrix.weight)
+        y = self._multiply(x, projection.matrix)
         if projection.low_rank is not None:
             down, up = projection.low_rank
             y += self._matmul(self._matmul(x, down), up)
@@ -225,6 +229,9 @@ class Reference(Ops):
         if projection.bias is not None:
             y += projection.bias
         return y
+
+    def _multiply(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        return self._matmul(x, matrix.weight)
 
     def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         """Returns `x @ weight.T` in float32."""

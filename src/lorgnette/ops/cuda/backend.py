@@ -1,7 +1,7 @@
-"""The CUDA backend: the reference's ops, with other matmuls and two Triton kernels.
+"""The CUDA backend: the reference's ops, with other matmuls and Triton kernels.
 
-Weights, keys and values are in the chosen type, usually of 16 bits, and activations are float32
-between ops. No op waits for the GPU, so a CUDA graph can hold any of them.
+Keys, values and all weights but those of 4 bits are in the chosen type, usually of 16 bits.
+Activations are float32 between ops. No op waits for the GPU, so a CUDA graph can hold any of them.
 """
 
 import gc
@@ -16,10 +16,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorgnette.core.batch import BlockTables
+from lorgnette.core.four_bit import Weight, to_floats
 from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.ops.cuda.attention import paged_attention
+from lorgnette.ops.cuda.four_bit import FourBitMatrix, multiply_four_bits, upload_four_bits
 from lorgnette.ops.cuda.graphs import Action, GraphRecorder
 from lorgnette.ops.cuda.low_rank import SlotEntry, apply_slot_weights
+from lorgnette.ops.four_bit import arrange_in_chunks
 from lorgnette.ops.interface import KVCache, Matrix, NormWeights, NumberFormat, Projection, Replay
 from lorgnette.ops.reference import Reference, TorchMatrix, TorchNorm, TorchProjection
 
@@ -73,12 +76,15 @@ class Cuda(Reference):
 
     def matrix(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Weight],
         *,
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Matrix:
-        weight = torch.cat([part.to(self.device, self._dtype) for part in parts])
+        chunked = arrange_in_chunks(parts)
+        if chunked is not None:
+            return Matrix(upload_four_bits(chunked, self.device, gated=gated))
+        weight = torch.cat([to_floats(part).to(self.device, self._dtype) for part in parts])
         return Matrix(TorchMatrix(weight, gated))
 
     def projection(
@@ -201,11 +207,11 @@ class Cuda(Reference):
             return super()._project(x, projections, slots)
 
         shared_matrix = projections[0].matrix
-        y = self._matmul(x, shared_matrix.weight)
+        y = self._multiply(x, shared_matrix)
         for slot, projection in enumerate(projections):
             if projection.matrix is not shared_matrix:  # An adapter has replaced the whole weight.
                 in_slot = (slots == slot)[:, None]
-                y = torch.where(in_slot, self._matmul(x, projection.matrix.weight), y)
+                y = torch.where(in_slot, self._multiply(x, projection.matrix), y)
 
         entries = tuple(_slot_entry(projection) for projection in projections)
         table = self._table(entries)
@@ -215,6 +221,12 @@ class Cuda(Reference):
         with _use_device(self.device):
             apply_slot_weights(x, y, slots, table, max_rank)
         return y
+
+    def _multiply(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        if not isinstance(matrix, FourBitMatrix):
+            return super()._multiply(x, matrix)
+        with _use_device(self.device):
+            return multiply_four_bits(x, matrix)
 
     def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         x = x.to(self._dtype)
