@@ -19,9 +19,13 @@ from lorgnette.inputs.frontend import Frontend
 from lorgnette.runtime import Runtime
 
 
-def load_runtime(model: str, dtype: str = "auto", device: str = "cpu") -> Runtime:
+def load_runtime(
+    model: str, dtype: str = "auto", device: str = "cpu", quantization: str = "auto"
+) -> Runtime:
     """Loads a model with the settings of `lorgnette convert`."""
-    return Runtime(Frontend(engine_args(model, dtype=dtype, device=device)))
+    return Runtime(
+        Frontend(engine_args(model, dtype=dtype, device=device, quantization=quantization))
+    )
 
 
 def build_request(

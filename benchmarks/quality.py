@@ -27,21 +27,26 @@ from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.runtime import Runtime
 
 
-def build_requests(runtime: Runtime, pages: Sequence[Page]) -> list[Request]:
-    return [build_request(runtime, str(index), page.image) for index, page in enumerate(pages)]
+def build_requests(
+    runtime: Runtime, pages: Sequence[Page], max_tokens: int | None = None
+) -> list[Request]:
+    return [
+        build_request(runtime, str(index), page.image, max_tokens=max_tokens)
+        for index, page in enumerate(pages)
+    ]
 
 
-def record_reference(path: Path, model: str, pages: Sequence[Page]) -> None:
+def record_reference(path: Path, model: str, pages: Sequence[Page], max_tokens: int | None) -> None:
     print("Running float32 for the reference...", file=sys.stderr)
     path.parent.mkdir(parents=True, exist_ok=True)
     runtime = load_runtime(model, "float32")
-    requests = build_requests(runtime, pages)
+    requests = build_requests(runtime, pages, max_tokens)
     answers = answer_all(runtime, requests)
     logprobs = []
     for request, answer in zip(requests, answers, strict=True):
         logits = runtime.engine.score(request.prompt, answer.token_ids)
         logprobs.append(reference.compress(logits))
-    reference.write(path, reference.identity(model, pages), answers, logprobs)
+    reference.write(path, reference.identity(model, pages, max_tokens), answers, logprobs)
 
 
 def run_forced(
@@ -76,11 +81,13 @@ def _forced_row(name: str, agreement: Tensor, divergence: Tensor) -> list[str]:
     return [name, str(len(divergence)), f"{agreement.mean():.2%}", f"{divergence.mean():.5f}"]
 
 
-def run_free(runtime: Runtime, pages: Sequence[Page], exact_answers: Sequence[Answer]) -> list[str]:
+def run_free(
+    runtime: Runtime, pages: Sequence[Page], exact_answers: Sequence[Answer], max_tokens: int | None
+) -> list[str]:
     """Prints the free half's table, and returns its failures."""
     rows = [["Running free", "Tokens", "float32's word F1", "Word F1", "Loss"]]
     losses = []
-    answers = answer_all(runtime, build_requests(runtime, pages))
+    answers = answer_all(runtime, build_requests(runtime, pages, max_tokens))
     for page, exact, answer in zip(pages, exact_answers, answers, strict=True):
         exact_f1 = word_f1(exact.text, page.text_layer)
         f1 = word_f1(answer.text, page.text_layer)
@@ -106,6 +113,10 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default="auto", help="of the path under test; float32 runs on the CPU"
     )
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization", default="auto", help="of the path under test")
+    parser.add_argument(
+        "--max-tokens", type=int, help="cut each answer there, for a model that tends to loop"
+    )
     parser.add_argument(
         "--reference", type=Path, metavar="FILE", help="store the float32 run here, or reuse it"
     )
@@ -126,14 +137,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         path = args.reference or Path(scratch, "reference.safetensors")
         if not path.exists():
-            record_reference(path, args.model, pages)
+            record_reference(path, args.model, pages, args.max_tokens)
             gc.collect()  # This frees the float32 model before the next one loads.
-        exact_answers = reference.read_answers(path, reference.identity(args.model, pages))
-        runtime = load_runtime(args.model, args.dtype, args.device)
+        run_identity = reference.identity(args.model, pages, args.max_tokens)
+        exact_answers = reference.read_answers(path, run_identity)
+        runtime = load_runtime(args.model, args.dtype, args.device, args.quantization)
         print(f"{cpu_name()}. {args.model}. {runtime.engine.description}\n")
         failures = run_forced(runtime, pages, exact_answers, path)
     if not args.forced_only:
-        failures += run_free(runtime, pages, exact_answers)
+        failures += run_free(runtime, pages, exact_answers, args.max_tokens)
 
     for failure in failures:
         print(f"Failed: {failure}.")

@@ -19,10 +19,15 @@ VERSION = "1"
 _ROWS_AT_ONCE = 128
 
 
-def identity(model: str, pages: Sequence[Page]) -> dict[str, str]:
+def identity(model: str, pages: Sequence[Page], max_tokens: int | None) -> dict[str, str]:
     """Returns what a stored run must have in common with this one to serve as its reference."""
     page_digests = [digest(integers(page.image.size), page.image.tobytes()) for page in pages]
-    return {"version": VERSION, "model": model, "pages": digest(*page_digests).hex()}
+    return {
+        "version": VERSION,
+        "model": model,
+        "pages": digest(*page_digests).hex(),
+        "max_tokens": str(max_tokens or ""),
+    }
 
 
 def compress(logits: Tensor) -> Tensor:
@@ -47,7 +52,7 @@ def read_answers(path: Path, run_identity: dict[str, str]) -> list[Answer]:
             metadata = file.metadata() or {}
     except SafetensorError as error:
         raise SystemExit(f"{path} is not a reference ({error}). Name another file.") from None
-    differing = [key for key, value in run_identity.items() if metadata.get(key) != value]
+    differing = [key for key, value in run_identity.items() if metadata.get(key, "") != value]
     if differing:
         raise SystemExit(
             f"{path} differs from this run in its {' and '.join(differing)}. "

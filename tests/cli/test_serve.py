@@ -149,7 +149,7 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
         ("m -tp 0", "tensor_parallel_size"),
         ("m -pp 0", "pipeline_parallel_size"),
         ("m -dp 2", "data_parallel_size"),
-        ("m -q awq", "quantization"),
+        ("m -q gguf", "quantization"),
         ("", "Name the model"),
         ("m --port 70000", "--port"),
         ("m --api-key ''", "empty"),

@@ -133,9 +133,7 @@ def test_rows_of_4_and_of_8_bits_share_a_batch(native, table):
 
 @each_table
 @pytest.mark.parametrize("num_slots", [2, 4])
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(
-    native, table, num_slots
-):
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(native, table, num_slots):
     batch = MixedBatch(table)
     batch.slots %= num_slots
     run = batch.prepare(native)

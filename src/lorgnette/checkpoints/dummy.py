@@ -29,6 +29,9 @@ class DummyTensors:
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Accepts any name and shape."""
 
+    def read_four_bit(self, name: str, shape: tuple[int, ...]) -> None:
+        """Has no weight in 4 bits."""
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns values that depend only on the name and shape, and keep activations near 1."""
         is_vector = len(shape) == 1

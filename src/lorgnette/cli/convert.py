@@ -20,6 +20,7 @@ _ENGINE_FLAGS = (
     "model",
     "revision",
     "dtype",
+    "quantization",
     "device",
     "gpu_memory_utilization",
     "tensor_parallel_size",

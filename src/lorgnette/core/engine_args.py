@@ -30,12 +30,32 @@ DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 
 _DTYPE = Choice("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_QUANTIZATION = Choice(
+    "auto", "int8", "int8_fast", "int4", "awq", "bitsandbytes", "compressed-tensors", "fp8", "gptq"
+)
+# vLLM's other words for these methods, most of which name a kernel.
+_QUANTIZATION_ALIASES = {
+    "auto_awq": "awq",
+    "awq_marlin": "awq",
+    "auto_gptq": "gptq",
+    "gptq_marlin": "gptq",
+    "compressed_tensors": "compressed-tensors",
+    "fbgemm_fp8": "fp8",
+    "fp8_per_block": "fp8",
+    "fp8_per_channel": "fp8",
+    "fp8_per_tensor": "fp8",
+}
 _LONGEST_DRAFT = 64
 
 
 def _check_dtype(name: str, value: object) -> str:
     spelled = str(value).removeprefix("torch.")
     return _DTYPE.check(name, _DTYPE_ALIASES.get(spelled, spelled))
+
+
+def _check_quantization(name: str, value: object) -> str:
+    spelled = str(value).lower()
+    return _QUANTIZATION.check(name, _QUANTIZATION_ALIASES.get(spelled, spelled))
 
 
 def _check_device(name: str, value: object) -> str:
@@ -119,9 +139,16 @@ class EngineArgs:
         check=_check_dtype,
         changes_answers=True,
     )
+    quantization: str = option(
+        "auto",
+        _QUANTIZATION,
+        "The number format. int4 and bitsandbytes round a float checkpoint's decoder to 4 bits.",
+        check=_check_quantization,
+        changes_answers=True,
+    )
     load_format: str = option(
         "auto",
-        Choice("auto", "safetensors", "dummy"),
+        Choice("auto", "safetensors", "bitsandbytes", "dummy"),
         "dummy gives random weights, for sizing and benchmarks.",
         changes_answers=True,
     )
@@ -229,6 +256,13 @@ class EngineArgs:
         # What follows depends on several options, or on the environment.
         if self.kv_cache_memory_bytes is None:
             self.kv_cache_memory_bytes = _cache_bytes_from_environment()
+        if self.load_format == "bitsandbytes":
+            if self.quantization not in ("auto", "bitsandbytes"):
+                raise InputError(
+                    'load_format="bitsandbytes" means quantization="bitsandbytes". '
+                    "Leave one of the two options out."
+                )
+            self.quantization = "bitsandbytes"
         if "max_cpu_loras" not in given:
             self.max_cpu_loras = max(self.max_cpu_loras, self.max_loras)
         checks.integer("max_cpu_loras", self.max_cpu_loras, self.max_loras)

@@ -54,9 +54,6 @@ REFUSED: dict[str, Unsupported] = {
         ([],),
         ListOf(Kind()),
     ),
-    "quantization": Unsupported(
-        'Load the unquantized checkpoint: dtype="auto" quantizes it on a CPU.'
-    ),
     "reasoning_parser": Unsupported(_PARSE_THE_TEXT, ("",)),
     "runner": Unsupported("lorgnette only generates text.", ("auto", "generate")),
     "scheduling_policy": Unsupported("Requests start in the order given.", ("fcfs",)),

@@ -11,9 +11,16 @@ from lorgnette.core.engine_args import EngineArgs
 from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache
 from lorgnette.engine.stage import Executor, Stage
+from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
 from lorgnette.models.family import Family, Model
-from lorgnette.models.weights import load_model, open_tensors
+from lorgnette.models.quantization import (
+    check_quantization,
+    choose_quantization,
+    describe_quantization,
+    log_quantization,
+)
+from lorgnette.models.weights import list_sites, load_model, open_tensors
 from lorgnette.ops.choice import choose_ops
 from lorgnette.ops.interface import Ops
 from lorgnette.system.cores import usable_cores
@@ -27,25 +34,28 @@ class LoadedModel:
     model: Model
     executor: Executor
     cache_size: CacheSize
-    description: str  # of the backend and the processes
+    description: str  # of the backend, the processes and the number format
 
 
 def load(family: Family, args: EngineArgs) -> LoadedModel:
+    check_quantization(family, args)
     _limit_threads_to_usable_cores()
     shard = Shard(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
     ops = choose_ops(args.device, args.dtype, 0, shard.world_size)
     size_cache(shard, ops, args)  # This refuses a bad size before the weights are loaded.
-    description = _describe(shard, ops)
-    _log_start(args, ops, description)
     tensors = open_tensors(family, dummy=args.load_format == "dummy")
+    quantization = choose_quantization(family, args, list_sites(family, tensors()))
+    description = _describe(shard, ops, quantization)
+    _log_start(args, ops, description)
+    log_quantization(family, args, ops)
 
     with ExitStack() as on_failure:
         leader = None
         if shard.world_size > 1:
-            leader = Leader(shard, ops, args, family.decoder_name, tensors)
+            leader = Leader(shard, ops, args, family.decoder_name, tensors, quantization)
             on_failure.callback(leader.close)
         with ops.loading():
-            model = load_model(family, ops, tensors(), shard)
+            model = load_model(family, ops, tensors(), shard, quantization)
 
         follower_blocks = leader.connect(model.sites) if leader else []
         fitting_blocks = blocks_fitting_gpu(shard, ops, args)
@@ -75,11 +85,15 @@ def _limit_threads_to_usable_cores() -> None:
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
 
-def _describe(shard: Shard, ops: Ops) -> str:
-    if shard.world_size == 1:
-        return ops.description
-    sizes = f"tp {shard.tp_size}, pp {shard.pp_size}"
-    return f"{ops.description} in {shard.world_size} processes ({sizes})"
+def _describe(shard: Shard, ops: Ops, quantization: Quantization) -> str:
+    description = ops.description
+    if shard.world_size > 1:
+        sizes = f"tp {shard.tp_size}, pp {shard.pp_size}"
+        description += f" in {shard.world_size} processes ({sizes})"
+    number_format = describe_quantization(quantization, ops)
+    if number_format is not None:
+        description += f" with quantization {number_format}"
+    return description
 
 
 def _log_start(args: EngineArgs, ops: Ops, description: str) -> None:

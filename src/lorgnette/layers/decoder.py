@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lorgnette.core.batch import Batch, Routing
 from lorgnette.layers.decoder_config import DecoderConfig
-from lorgnette.layers.embedding import Embedding
+from lorgnette.layers.embedding import Embedding, MatrixRows
 from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.norm import GemmaRMSNorm, Norm, RMSNorm
@@ -50,6 +50,7 @@ class DecoderLayer:
             config.hidden_size,
             bias=config.qkv_bias,
             norm=_norm(loader, config, f"{name}.input_layernorm"),
+            rounding=loader.quantization.rounding,
             output_slices=shard_rows,
         )
         if config.qk_norm:
@@ -64,6 +65,7 @@ class DecoderLayer:
             {f"{name}.self_attn.o_proj": config.hidden_size},
             q_width,
             bias=config.out_bias,
+            rounding=loader.quantization.rounding,
             multiplier=config.residual_multiplier,
             input_slice=shard.query_channels,
         )
@@ -92,6 +94,7 @@ class DecoderLayer:
             norm=input_norm,
             activation=config.activation,
             gated=True,
+            rounding=loader.quantization.rounding,
             output_slices=(shard.mlp_channels, shard.mlp_channels),
         )
         self.down_proj = Linear(
@@ -99,6 +102,7 @@ class DecoderLayer:
             {f"{name}.mlp.down_proj": config.hidden_size},
             config.intermediate_size,
             bias=config.mlp_bias,
+            rounding=loader.quantization.rounding,
             multiplier=config.residual_multiplier,
             input_slice=shard.mlp_channels,
         )
@@ -204,6 +208,9 @@ class Decoder:
             soft_cap=config.logit_soft_cap,
             tied_to=embedding_name if config.tie_word_embeddings else None,
         )
+        head_has_the_table = config.tie_word_embeddings and not loader.stores("lm_head")
+        if loader.quantization.embeds_from_head and head_has_the_table:
+            self.embedding.replace_weight(MatrixRows(loader.ops, self.head.base_matrix))
         self.layers = Layers(loader, name, shard)
 
     def embed(self, token_ids: Tensor, routing: Routing) -> Tensor:

@@ -1,6 +1,7 @@
 """The layers whose weights are looked up rather than multiplied."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from lorgnette.core.adapter import LowRank, WeightChange
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
+from lorgnette.ops.interface import Matrix, Ops
 
 
 class Parameter:
@@ -28,10 +30,21 @@ class Parameter:
         return routing.weights_for(self)[0]
 
 
+@dataclass(frozen=True)
+class MatrixRows:
+    """A tied head's matrix, indexed as the table of embeddings that it was made of."""
+
+    ops: Ops
+    matrix: Matrix
+
+    def __getitem__(self, ids: Tensor) -> Tensor:
+        return self.ops.matrix_rows(self.matrix, ids)
+
+
 class EmbeddingTable(NamedTuple):
     """An embedding's weights on their device. The fields mean what they do in a `WeightChange`."""
 
-    weight: Tensor  # in the checkpoint's own dtype, which loses nothing
+    weight: Tensor | MatrixRows  # A tensor is in the checkpoint's own dtype, which loses nothing.
     terms: list[LowRank]
     scale: Tensor | None
 
@@ -56,6 +69,10 @@ class Embedding:
         if loader.with_weights:
             weight = self._site.read_weight().to(self._device)
             self.base = EmbeddingTable(weight, terms=[], scale=None)
+
+    def replace_weight(self, rows: MatrixRows) -> None:
+        """Frees the base model's table, whose rows another layer can give."""
+        self.base = self.base._replace(weight=rows)
 
     def variant(self, changes: Mapping[str, WeightChange]) -> EmbeddingTable:
         change = changes[self._site.name]

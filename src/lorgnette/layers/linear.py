@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lorgnette.core.adapter import LowRank, WeightChange
 from lorgnette.core.batch import Routing
+from lorgnette.core.rounding import Rounding
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.norm import Norm
 from lorgnette.ops.interface import Activation, Matrix, NumberFormat, Projection
@@ -28,6 +29,7 @@ class Linear:
         activation: Activation = "none",
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
+        rounding: Rounding | None = None,
         multiplier: float = 1.0,
         soft_cap: float = 0.0,
         tied_to: str | None = None,
@@ -40,6 +42,7 @@ class Linear:
             outputs: The name and the output width of each module.
             inputs: The input width, or the shape of the kernel for a patch convolution.
             gated: The first module's outputs are activated and multiply the second module's.
+            rounding: Makes 4-bit weights of the modules' floats, before a shard takes its part.
             multiplier: A constant factor on the projection, before any activation.
             soft_cap: Unless it is 0, the activation is `soft_cap * tanh(x / soft_cap)`, and
                 `activation` must be left out.
@@ -61,11 +64,19 @@ class Linear:
 
         input_shape = (inputs,) if isinstance(inputs, int) else inputs
         self._sites = [
-            loader.site(self, "linear", name, (width, *input_shape), bias=bias, tied_to=tied_to)
+            loader.site(
+                self,
+                "linear",
+                name,
+                (width, *input_shape),
+                bias=bias,
+                tied_to=tied_to,
+                rounding=rounding,
+            )
             for name, width in outputs.items()
         ]
         if loader.with_weights:
-            self._base_matrix = self._matrix({})
+            self.base_matrix = self._matrix({})
             self.base = self.variant({})
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
@@ -89,7 +100,7 @@ class Linear:
         if any(change.weight is not None for change in changes.values()):
             matrix = self._matrix(changes)
         else:
-            matrix = self._base_matrix
+            matrix = self.base_matrix
         low_rank = self._low_rank(changes)
         return self._ops.projection(matrix, low_rank, self._scale(changes), self._bias(changes))
 
@@ -97,8 +108,8 @@ class Linear:
         """Reads the weights and has the backend prepare them, which may quantize them."""
         parts = []
         for site, kept in zip(self._sites, self._output_slices, strict=True):
-            weight = site.weight(changes.get(site.name, WeightChange()))
-            parts.append(weight.flatten(1)[kept, self._input_slice])
+            weight = site.matrix(changes.get(site.name, WeightChange()))
+            parts.append(weight[kept, self._input_slice])
         return self._ops.matrix(parts, gated=self._gated, number_format=self._number_format)
 
     def _low_rank(self, changes: Mapping[str, WeightChange]) -> LowRank | None:

@@ -1,6 +1,7 @@
 """Hands a checkpoint's tensors to the layers, and registers the sites where adapters attach."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Self
 from weakref import WeakValueDictionary
@@ -11,6 +12,9 @@ from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.adapter import AdaptableLayer
 from lorgnette.core.errors import CheckpointError
+from lorgnette.core.four_bit import FourBitWeight
+from lorgnette.core.rounding import Rounding
+from lorgnette.layers.quantization import DEFAULT_QUANTIZATION, Quantization
 from lorgnette.lora.sites import Part, Site, SiteKind, Sites
 from lorgnette.ops.interface import Ops
 
@@ -24,9 +28,16 @@ class Loader:
     """
 
     def __init__(
-        self, tensors: Tensors | DummyTensors, ops: Ops, sites: Sites, *, with_weights: bool = True
+        self,
+        tensors: Tensors | DummyTensors,
+        ops: Ops,
+        sites: Sites,
+        quantization: Quantization = DEFAULT_QUANTIZATION,
+        *,
+        with_weights: bool = True,
     ) -> None:
         self.ops = ops
+        self.quantization = quantization
         self.with_weights = with_weights
         self._tensors = tensors
         self._sites = sites
@@ -53,13 +64,16 @@ class Loader:
         *,
         bias: bool = False,
         tied_to: str | None = None,
+        rounding: Rounding | None = None,
     ) -> Site:
         """Registers a module as a site, after checking its tensors by their headers.
 
         `tied_to` names the module to take the weight from if the checkpoint stores it only once.
+        `rounding` makes a 4-bit matrix of its floats.
         """
         weight_name = name if kind == "parameter" else f"{name}.weight"
-        if tied_to is not None and weight_name not in self._tensors.names:
+        is_borrowed = tied_to is not None and not self.stores(name)
+        if is_borrowed:
             weight_name = f"{tied_to}.weight"
             stored_name = self._stored_name_of_tied_head(name, weight_name)
         else:
@@ -73,6 +87,12 @@ class Loader:
         read_weight = partial(
             _read_weight, self._tensors, self._weights_in_memory, weight_name, shape
         )
+        read_four_bit: Callable[[], FourBitWeight | None] = _no_four_bits
+        if rounding is not None:
+            read_four_bit = partial(_read_and_round, read_weight, rounding)
+        elif self.quantization.keeps_four_bits and not is_borrowed:
+            # A borrowed weight is left out because only a matrix of floats can give its rows back.
+            read_four_bit = partial(self._tensors.read_four_bit, weight_name, shape)
 
         site = Site(
             name=name,
@@ -82,11 +102,16 @@ class Loader:
             owner=owner if self.with_weights else None,
             read_weight=read_weight,
             read_bias=read_bias,
+            read_four_bit=read_four_bit,
             tied_to=tied_to,
             stored_name=stored_name,
         )
         self._sites.by_name[name] = site
         return site
+
+    def stores(self, module: str) -> bool:
+        """Tells whether the checkpoint has a weight for this module itself."""
+        return f"{module}.weight" in self._tensors.names
 
     def skip(self, *modules: str) -> None:
         """Notes modules that the checkpoint has, and adapters may have, but that never run."""
@@ -127,6 +152,14 @@ class Loader:
             return head_name
         wrapper = stored_embedding.split(".model.")[0]
         return f"{wrapper}.{head_name}"
+
+
+def _no_four_bits() -> None:
+    return None
+
+
+def _read_and_round(read_weight: Callable[[], Tensor], rounding: Rounding) -> FourBitWeight:
+    return rounding(read_weight())
 
 
 def _read_weight(

@@ -14,7 +14,6 @@ from lorgnette.layers.vit import (
     TowerLayerSpec,
     patch_embedding,
 )
-from lorgnette.ops.interface import NumberFormat
 
 # The defaults of transformers' SiglipVisionConfig, which a config.json may leave out.
 SIGLIP_DEFAULTS: Json = {
@@ -33,20 +32,14 @@ class Siglip:
     """SigLIP's embeddings and layers, without its final norm and its pooling head."""
 
     def __init__(
-        self,
-        loader: Loader,
-        config: TowerConfig,
-        name: str,
-        depths: Sequence[int] = (),
-        *,
-        number_format: NumberFormat = NumberFormat.CAREFUL,
+        self, loader: Loader, config: TowerConfig, name: str, depths: Sequence[int] = ()
     ) -> None:
         embeddings = f"{name}.embeddings"
         self.patch_embedding = patch_embedding(
             loader, config, f"{embeddings}.patch_embedding", bias=True
         )
         self.positions = PositionEmbedding(loader, config, f"{embeddings}.position_embedding")
-        spec = TowerLayerSpec(number_format=number_format)
+        spec = TowerLayerSpec()
         self.encoder = TowerEncoder(loader, config, f"{name}.encoder.layers", spec, depths)
 
     def __call__(

@@ -15,7 +15,7 @@ from lorgnette.layers.embedding import Embedding, Parameter
 from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.norm import LayerNorm, Norm, RMSNorm
-from lorgnette.ops.interface import Activation, NumberFormat
+from lorgnette.ops.interface import Activation
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,6 @@ class TowerLayerSpec:
     out_bias: bool = True
     mlp_bias: bool = True
     qk_norm: bool = False  # whether queries and keys each take an RMSNorm over all heads together
-    number_format: NumberFormat = NumberFormat.CAREFUL
 
 
 class Rope(NamedTuple):
@@ -128,6 +127,7 @@ class TowerLayer:
         self._ops = loader.ops
         self._config = config
         self._spec = spec
+        self._number_format = loader.quantization.tower_format
         self._load_attention(loader, name)
         self._load_mlp(loader, name)
         self.attention_layer_scale = self._load_scale(loader, name, spec.attention_layer_scale)
@@ -144,7 +144,7 @@ class TowerLayer:
             width,
             bias=spec.qkv_bias,
             norm=spec.norm_class(loader, f"{name}.{spec.attention_norm}", width, eps),
-            number_format=spec.number_format,
+            number_format=self._number_format,
         )
         if spec.qk_norm:
             self.q_norm = RMSNorm(loader, f"{attention}.q_norm", width, eps)
@@ -154,7 +154,7 @@ class TowerLayer:
             {f"{name}.{spec.out_proj}": width},
             width,
             bias=spec.out_bias,
-            number_format=spec.number_format,
+            number_format=self._number_format,
         )
 
     def _load_mlp(self, loader: Loader, name: str) -> None:
@@ -172,14 +172,14 @@ class TowerLayer:
             norm=spec.norm_class(loader, f"{name}.{spec.mlp_norm}", config.hidden_size, config.eps),
             activation=config.activation,
             gated=spec.gate_proj is not None,
-            number_format=spec.number_format,
+            number_format=self._number_format,
         )
         self.down_proj = Linear(
             loader,
             {f"{name}.{spec.down_proj}": config.hidden_size},
             config.intermediate_size,
             bias=spec.mlp_bias,
-            number_format=spec.number_format,
+            number_format=self._number_format,
         )
 
     def _load_scale(self, loader: Loader, name: str, parameter: str | None) -> Parameter | None:
@@ -214,7 +214,7 @@ class TowerLayer:
         head_dim = self._config.head_dim
         scale = head_dim**-0.5
         return self._ops.attention(
-            q, k, v, head_dim, scale, segments=num_tiles, number_format=self._spec.number_format
+            q, k, v, head_dim, scale, segments=num_tiles, number_format=self._number_format
         )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorgnette.checkpoints.names import Rename
 from lorgnette.core.adapter import AdaptableLayer, WeightChange
+from lorgnette.core.four_bit import FourBitWeight, Weight
 
 Part = Literal["tower", "connector", "language model"]
 PARTS: tuple[Part, ...] = ("tower", "connector", "language model")
@@ -30,9 +31,11 @@ class Site:
     kind: SiteKind
     shape: tuple[int, ...]  # of its weight
     owner: AdaptableLayer[object] | None  # None if this process holds no weights for it
-    # These read the base model's tensors from the checkpoint, unquantized.
+    # These read the base model's tensors from the checkpoint, as floats.
     read_weight: Callable[[], Tensor]
     read_bias: Callable[[], Tensor] | None  # None if the module has no bias
+    # This reads the weight in the 4 bits that it is to be kept in, or else returns None.
+    read_four_bit: Callable[[], FourBitWeight | None]
     tied_to: str | None  # the name of the site whose weight it shares
     stored_name: str  # what the checkpoint's files call the module; empty if it is no module there
 
@@ -52,6 +55,14 @@ class Site:
         if change.weight is None:
             return self.read_weight()
         return change.weight
+
+    def matrix(self, change: WeightChange) -> Weight:
+        """Returns `weight` as (outputs, inputs), and in 4 bits if the base model keeps it so."""
+        if change.weight is None:
+            four_bit = self.read_four_bit()
+            if four_bit is not None:
+                return four_bit
+        return self.weight(change).flatten(1)
 
     def bias(self, change: WeightChange) -> Tensor | None:
         """Returns the bias that the change brings, or else the base model's if it has one."""

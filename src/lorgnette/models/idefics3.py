@@ -27,7 +27,6 @@ from lorgnette.layers.vit import TowerConfig
 from lorgnette.models.family import Family, PageStyle
 from lorgnette.models.options import flag, longest_edge, require_standard_pixels, with_options
 from lorgnette.models.tiling import ONE_TILE, Grid, resize_to_grid, split_into_tiles, thumbnail
-from lorgnette.ops.interface import NumberFormat
 
 # The defaults of transformers' classes, which the checkpoint's files may leave out.
 _TOWER_DEFAULTS: Json = {
@@ -48,12 +47,6 @@ _PROCESSOR_DEFAULTS: Json = {
     "image_std": (0.5, 0.5, 0.5),
 }
 _MAX_LONGEST_EDGE = 4096  # transformers' processor scales no image beyond this
-
-# Any tower of this width and this many layers gets the fast number format. The rule goes by shape
-# alone, so it covers granite-docling, SmolVLM-256M and every fine-tune of either, although only
-# granite-docling's weights have been through the quality gate.
-_FAST_TOWER_WIDTH = 768
-_FAST_TOWER_LAYERS = 12
 
 _IMAGE = "<image>"
 _AROUND_IMAGE = "<fake_token_around_image>"
@@ -185,21 +178,13 @@ def _scale_long_side(size: tuple[int, int], long_side: int) -> tuple[int, int]:
     return int(long_side * aspect_ratio), long_side
 
 
-def _number_format(tower: TowerConfig) -> NumberFormat:
-    if tower.hidden_size == _FAST_TOWER_WIDTH and tower.num_layers == _FAST_TOWER_LAYERS:
-        return NumberFormat.FAST
-    return NumberFormat.CAREFUL
-
-
 class _Vision:
     def __init__(self, loader: Loader, family: Idefics3) -> None:
         self._family = family
         self._device = loader.ops.device
         tower = family.tower
         tower_loader = loader.of("tower")
-        self.tower = Siglip(
-            tower_loader, tower, "model.vision_model", number_format=_number_format(tower)
-        )
+        self.tower = Siglip(tower_loader, tower, "model.vision_model")
         self.post_layernorm = LayerNorm(
             tower_loader, "model.vision_model.post_layernorm", tower.hidden_size, tower.eps
         )

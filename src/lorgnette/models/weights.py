@@ -7,6 +7,7 @@ from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors, weight_files
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.quantization import DEFAULT_QUANTIZATION, Quantization
 from lorgnette.layers.shard import Shard
 from lorgnette.lora.sites import Sites
 from lorgnette.models.family import Family, Model
@@ -42,6 +43,7 @@ def load_model(
     ops: Ops,
     tensors: Tensors | DummyTensors | None = None,
     shard: Shard | None = None,
+    quantization: Quantization = DEFAULT_QUANTIZATION,
 ) -> Model:
     """Loads the whole model, or with `shard` the part of it that the first process holds."""
     if tensors is None:
@@ -51,7 +53,7 @@ def load_model(
     # Adapters are fitted to the whole model in this process, so it starts with every site. The
     # layers that it loads register theirs again, and those of other processes stay without owner.
     sites = list_sites(family, tensors)
-    return _build_model(family, Loader(tensors, ops, sites), shard, sites)
+    return _build_model(family, Loader(tensors, ops, sites, quantization), shard, sites)
 
 
 def _build_model(family: Family, loader: Loader, shard: Shard, sites: Sites) -> Model:

@@ -50,10 +50,9 @@ class Follower:
         self._hidden_size = shard.config.hidden_size
         self._sites = Sites()
         self._adapters: dict[int, Adapter] = {}
+        loader = Loader(setup.open_tensors(), ops, self._sites, setup.quantization)
         with ops.loading():
-            layers = Layers(
-                Loader(setup.open_tensors(), ops, self._sites), setup.decoder_name, shard
-            )
+            layers = Layers(loader, setup.decoder_name, shard)
         leader.send(set(self._sites.by_name))
 
         leader.receive()  # Connect

@@ -31,6 +31,7 @@ from lorgnette.engine.parallel.processes import FollowerProcesses
 from lorgnette.engine.sizing import CacheSize
 from lorgnette.engine.stage import BatchAdapters, BatchLayout, Stage
 from lorgnette.layers.decoder import Layers
+from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
 from lorgnette.lora.sites import Sites
 from lorgnette.ops.interface import Ops
@@ -47,7 +48,13 @@ class Leader:
     """
 
     def __init__(
-        self, shard: Shard, ops: Ops, args: EngineArgs, decoder_name: str, open_tensors: OpenTensors
+        self,
+        shard: Shard,
+        ops: Ops,
+        args: EngineArgs,
+        decoder_name: str,
+        open_tensors: OpenTensors,
+        quantization: Quantization,
     ) -> None:
         self._shard = shard
         self._follower_shards = shard.all_shards[1:]
@@ -61,7 +68,9 @@ class Leader:
         self.close = close_once(self, self.followers.close)
         scratch = self.followers.scratch
         for other in self._follower_shards:
-            message = LoadShard(other, args, decoder_name, open_tensors, self._num_threads, scratch)
+            message = LoadShard(
+                other, args, decoder_name, open_tensors, quantization, self._num_threads, scratch
+            )
             self.followers.send(other.rank, message)
 
     def connect(self, sites: Sites) -> list[int]:

@@ -18,6 +18,7 @@ from lorgnette.core.adapter import WeightChange
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.engine.sizing import CacheSize
 from lorgnette.engine.stage import BatchLayout
+from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
 
 OpenTensors = Callable[[], Tensors | DummyTensors]
@@ -31,6 +32,7 @@ class LoadShard:
     args: EngineArgs
     decoder_name: str
     open_tensors: OpenTensors
+    quantization: Quantization
     num_threads: int
     scratch: Path
 

@@ -1,0 +1,111 @@
+"""What the option `quantization` means for a checkpoint. docs/number-formats.md has the table."""
+
+import logging
+
+import torch
+
+from lorgnette.core.engine_args import EngineArgs
+from lorgnette.core.errors import InputError
+from lorgnette.core.hashing import digest
+from lorgnette.core.rounding import round_to_int4, round_to_nf4
+from lorgnette.layers.quantization import Quantization
+from lorgnette.lora.sites import Sites
+from lorgnette.models.family import Family
+from lorgnette.ops.interface import NumberFormat, Ops
+
+log = logging.getLogger(__name__)
+
+_EIGHT_BIT_FORMATS = ("int8", "int8_fast")
+_ROUNDINGS = {"int4": round_to_int4, "bitsandbytes": round_to_nf4}
+
+# The towers that have passed the quality gate in the fast format, by their `tower_digest`. A model
+# that was trained from one of these, with the tower frozen, has the same digest.
+GATED_TOWERS = {
+    "ibm-granite/granite-docling-258M": "c3b22d882a23155b",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "722a3576cbbd1b15",
+}
+_LAST_LAYER_OF_GATED_TOWERS = "model.vision_model.encoder.layers.11."
+_DIGEST_HEX_DIGITS = 16
+
+
+def check_quantization(family: Family, args: EngineArgs) -> None:
+    """Refuses a value that does not suit the checkpoint. It needs no weights."""
+    name = args.quantization
+    method = _stored_method(family, args)
+    if name in ("auto", *_EIGHT_BIT_FORMATS):
+        return
+    if family.scheme is not None and name == family.scheme.method:
+        return
+    if method is not None:
+        raise InputError(
+            f'quantization="{name}" does not suit {args.model}, which is already quantized with '
+            f"{method}. Leave it out, or load the model's unquantized checkpoint."
+        )
+    if name not in ("fp8", *_ROUNDINGS):
+        raise InputError(
+            f'quantization="{name}" is for a checkpoint that was saved so, but {args.model} is '
+            'not quantized. Load such a checkpoint, or choose "int4" to round this one.'
+        )
+
+
+def choose_quantization(family: Family, args: EngineArgs, sites: Sites) -> Quantization:
+    """`check_quantization` must have accepted the option."""
+    name = args.quantization
+    method = _stored_method(family, args)
+    if name == "int8":
+        return Quantization(name)
+    if name == "int8_fast":
+        return Quantization(name, NumberFormat.FAST)
+
+    is_gated = tower_digest(sites) in GATED_TOWERS.values()
+    tower_format = NumberFormat.FAST if is_gated else NumberFormat.CAREFUL
+    if method is not None:
+        return Quantization(method, tower_format, keeps_four_bits=True, embeds_from_head=True)
+    if name in _ROUNDINGS:
+        return Quantization(name, tower_format, rounding=_ROUNDINGS[name], embeds_from_head=True)
+    return Quantization("int8_fast" if is_gated else "int8", tower_format)
+
+
+def describe_quantization(quantization: Quantization, ops: Ops) -> str | None:
+    """Returns words for the log, or None if the backend keeps all weights as floats."""
+    if quantization.name in _EIGHT_BIT_FORMATS:
+        return quantization.name if ops.has_eight_bits else None
+    if ops.has_eight_bits and quantization.tower_format is NumberFormat.FAST:
+        return f"{quantization.name}, and int8_fast for the tower"
+    return quantization.name
+
+
+def log_quantization(family: Family, args: EngineArgs, ops: Ops) -> None:
+    """Says what the checkpoint holds, and where the option cannot have its usual effect."""
+    name = args.quantization
+    method = _stored_method(family, args)
+    if family.scheme is not None and method is not None:
+        log.info("The checkpoint is %s.", family.scheme.description)
+    elif family.scheme is not None and name not in _ROUNDINGS:
+        log.warning('Random weights are not quantized. For 4 bits, choose quantization="int4".')
+
+    asks_for_fp8 = name == "fp8" and method is None
+    if not ops.has_eight_bits and (asks_for_fp8 or name in _EIGHT_BIT_FORMATS):
+        log.warning('This path has no 8-bit format, so quantization="%s" leaves floats.', name)
+    elif asks_for_fp8:
+        log.warning('There is no FP8 on a CPU, so quantization="fp8" gives 8-bit integers.')
+    elif name == "int8_fast" and family.placeholder is None:
+        log.warning('This model has no tower, so quantization="int8_fast" is the same as "int8".')
+
+
+def tower_digest(sites: Sites) -> str:
+    """Tells Idefics3 towers apart by the first row of each matrix in their twelfth layer."""
+    samples = []
+    for name, site in sorted(sites.by_name.items()):
+        if name.startswith(_LAST_LAYER_OF_GATED_TOWERS) and site.kind == "linear":
+            # Copies of a bfloat16 model in float16 and in float32 give the same halves as it does.
+            first_row = site.read_weight()[0].to(torch.float16)
+            samples.append(first_row.numpy().tobytes())
+    return digest(*samples).hex()[:_DIGEST_HEX_DIGITS]
+
+
+def _stored_method(family: Family, args: EngineArgs) -> str | None:
+    """Random weights are floats, whatever the config says."""
+    if family.scheme is None or args.load_format == "dummy":
+        return None
+    return family.scheme.method
