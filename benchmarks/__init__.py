@@ -7,6 +7,7 @@ These modules are the commands, and docs/performance.md gives their results:
 - `load`: a server with several clients.
 - `adapters`: the cost of a different adapter for each request.
 - `shapes`: each family at its published shape, with random weights.
+- `four_bit`: the speed and memory of a 4-bit checkpoint, in 4 bits and in 8.
 - `quality`: the gate, which compares the default number formats with float32.
 - `accuracy`: converted pages against their text layers and olmOCR-Bench's checks.
 - `values`: the numbers and table cells of several converters' answers, side by side.

@@ -39,6 +39,13 @@ class Measurement(NamedTuple):
 
 
 def measure(name: str, size: tuple[int, int], tokens: int) -> Measurement:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = dummy_models.save(name, Path(scratch))
+        return measure_folder(folder, size, tokens, load_format="dummy")
+
+
+def measure_folder(folder: Path, size: tuple[int, int], tokens: int, **options: str) -> Measurement:
+    """Loads a model with these engine options, and has it answer about one image."""
     # Each process imports only the engine that it measures, so that its peak memory is fair.
     from lorgnette.core.engine_args import EngineArgs
     from lorgnette.core.sampling import SamplingParams
@@ -53,20 +60,18 @@ def measure(name: str, size: tuple[int, int], tokens: int) -> Measurement:
     messages = [{"role": "user", "content": content}]
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        began = perf_counter()
-        folder = dummy_models.save(name, Path(scratch))
-        # Speculation is off because random weights repeat themselves, which is easy to draft.
-        args = EngineArgs(folder, device="cpu", load_format="dummy", speculation=False)
-        runtime = Runtime(Frontend(args))
-        load_seconds = perf_counter() - began
+    began = perf_counter()
+    # Speculation is off because random weights repeat themselves, which is easy to draft.
+    args = EngineArgs(folder, device="cpu", speculation=False, **options)
+    runtime = Runtime(Frontend(args))
+    load_seconds = perf_counter() - began
 
-        raw = RawRequest(partial(runtime.frontend.plan_own_chat, messages), params)
-        (checked,) = runtime.prepare([raw])
-        request = checked.build("0")
-        (output,) = runtime.engine.run([request])
+    raw = RawRequest(partial(runtime.frontend.plan_own_chat, messages), params)
+    (checked,) = runtime.prepare([raw])
+    request = checked.build("0")
+    (output,) = runtime.engine.run([request])
     if output.outputs[0].finish_reason != "length":
-        raise SystemExit(f"{name} ended with {output.outputs[0].finish_reason}.")
+        raise SystemExit(f"The request ended with {output.outputs[0].finish_reason}.")
 
     (image,) = request.prompt.images
     tile_sizes = [list(tile.pixels.shape[:2]) for tile in image.tiles]
@@ -101,10 +106,10 @@ def measure_transformers(name: str, inputs: Inputs, tokens: int) -> Row:
 
 def measure_apart(name: str, size: tuple[int, int], tokens: int) -> Measurement:
     """Measures in a new process, so that the peak memory is this model's alone."""
-    return _in_new_process(partial(measure, name, size, tokens))
+    return in_new_process(partial(measure, name, size, tokens))
 
 
-def _in_new_process(function: Callable[[], _Result]) -> _Result:
+def in_new_process(function: Callable[[], _Result]) -> _Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function).result()
 
@@ -144,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         inputs, ours = measure_apart(name, (width, height), args.tokens)
         rows[name] = ours
         if args.transformers:
-            theirs = _in_new_process(partial(measure_transformers, name, inputs, args.tokens))
+            theirs = in_new_process(partial(measure_transformers, name, inputs, args.tokens))
             rows[f"{name} in transformers"] = theirs
             rows[f"{name}, times as fast"] = {
                 FIRST_TOKEN: theirs[FIRST_TOKEN] / ours[FIRST_TOKEN],

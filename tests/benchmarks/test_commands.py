@@ -22,6 +22,7 @@ from benchmarks import (
     dummy_models,
     engines,
     limits,
+    four_bit,
     load,
     quality,
     repair,
@@ -201,7 +202,7 @@ def test_shapes_runs_beside_transformers(monkeypatch, capsys):
     config["text_config"] |= {"num_hidden_layers": 1, "vocab_size": 512}
     monkeypatch.setitem(dummy_models.CONFIGS, name, config)
     # A new process would not see the smaller config.
-    monkeypatch.setattr(shapes, "_in_new_process", lambda function: function())
+    monkeypatch.setattr(shapes, "in_new_process", lambda function: function())
     shapes.main(["--models", name, "--size", "56", "56", "--tokens=2", "--transformers"])
 
     rows = table_rows(capsys.readouterr().out)
@@ -209,6 +210,21 @@ def test_shapes_runs_beside_transformers(monkeypatch, capsys):
     assert tiles == "1"
     assert prompt_tokens == str(2 * 2 + len("Read it."))
     assert f"{name}, times as fast" in rows
+
+
+@pytest.mark.slow
+def test_four_bit_loads_the_checkpoint_that_it_writes(monkeypatch, capsys, caplog):
+    name = "Ovis1.6-Gemma2-9B"
+    config = copy.deepcopy(dummy_models.CONFIGS[name])
+    config["visual_tokenizer_config"]["vocab_size"] = 64
+    config["visual_tokenizer_config"]["backbone_config"]["num_hidden_layers"] = 1
+    config["llm_config"] |= {"num_hidden_layers": 1, "vocab_size": 512, "intermediate_size": 256}
+    monkeypatch.setitem(dummy_models.CONFIGS, name, config)
+    monkeypatch.setattr(shapes, "in_new_process", lambda function: function())
+    four_bit.main(["--tokens=2", "--rounds=1"])
+
+    assert {"4 bits", "8 bits", "Ratio"} <= table_rows(capsys.readouterr().out).keys()
+    assert "quantization gptq" in caplog.text and "quantization int8" in caplog.text
 
 
 def test_repair_times_each_stage(pdfs, tiny_docling, capsys):

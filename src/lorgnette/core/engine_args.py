@@ -33,8 +33,9 @@ _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _QUANTIZATION = Choice(
     "auto", "int8", "int8_fast", "int4", "awq", "bitsandbytes", "compressed-tensors", "fp8", "gptq"
 )
-# vLLM's other words for these methods, most of which name a kernel.
+# vLLM's other words for these values, most of which name a kernel.
 _QUANTIZATION_ALIASES = {
+    "none": "auto",
     "auto_awq": "awq",
     "awq_marlin": "awq",
     "auto_gptq": "gptq",
