@@ -1,4 +1,5 @@
-// The Python module lorgnette.ops._kernels, which only ops/native.py and ops/native_matrix.py import.
+// The Python module lorgnette.ops._kernels, which only ops/native.py and ops/native_matrix.py
+// import.
 //
 // An op does not compute anything at once, but returns a `Call`. `run` then executes any number of
 // calls, without the GIL.

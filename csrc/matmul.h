@@ -297,8 +297,8 @@ LinearOp rows_of(const LinearOp& op, int first_row, int end_row) {
   return part;
 }
 
-// An adapter that replaces a 4-bit matrix brings one of 8 bits. So the rows are cut into runs of one
-// layout, which use the same scratch memory one after another. Nearly always there is one run.
+// An adapter that replaces a 4-bit matrix brings one of 8 bits. So the rows are cut into runs of
+// one layout, which use the same scratch memory one after another. Nearly always there is one run.
 void linear(const LinearOp& op, Context& context) {
   size_t scratch_start = context.scratch_used;
   size_t scratch_end = scratch_start;

@@ -150,7 +150,8 @@ void unpack_output(const Matrix& matrix, int output, float* weights) {
     inverse_hadamard(group);
     for (int i = 0; i < kGroupVectors; ++i) {
       int input = g * kGroupSize + i * kLanes;
-      store_partial(weights + input, group[i] * load(matrix.balance + input), matrix.inputs - input);
+      store_partial(weights + input, group[i] * load(matrix.balance + input),
+                    matrix.inputs - input);
     }
   }
 }

@@ -155,7 +155,8 @@ class FourBitProduct {
         PanelInts lanes;
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          lanes[v] = decode(load<Uints>(weights + offset + v * sizeof(Uints)) >> shift, decoders[v]);
+          lanes[v] =
+              decode(load<Uints>(weights + offset + v * sizeof(Uints)) >> shift, decoders[v]);
         }
         UNROLL
         for (int r = 0; r < NumRows; ++r) {

@@ -1,0 +1,188 @@
+"""The option `quantization`: what each value chooses, and whole models in 4 bits."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fake_cuda import gpus
+from forced import assert_near, logprobs, start
+from lorgnette import LLM, EngineArgs
+from lorgnette.core.rounding import NF4_LEVELS, round_to_int4, round_to_nf4
+from lorgnette.layers.embedding import MatrixRows
+from lorgnette.models.quantization import choose_quantization
+from lorgnette.models.registry import open_family
+from lorgnette.models.weights import list_sites
+from tiny import picture, save_lm
+
+ROUNDINGS = {"int4": round_to_int4, "bitsandbytes": round_to_nf4}
+UNCACHED = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+
+
+@pytest.fixture(scope="module")
+def mixed(every_form):
+    return [(None, []), *((lora, [picture(50, 20, 1)]) for lora in [None, *every_form])]
+
+
+def copy_with(model, folder, change):
+    """Copies a model, with `change(name, tensor)` in place of each tensor."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: change(name, tensor).clone() for name, tensor in tensors.items()}
+    save_file(changed, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def chosen(model, **options):
+    args = EngineArgs(model, **options)
+    family = open_family(args)
+    return choose_quantization(family, args, list_sites(family))
+
+
+def test_int4_is_off_by_at_most_half_a_step():
+    weight = torch.randn(3000, 100)
+    weight[0] = 0
+    weight[1] = weight[1].abs() + 5
+    rounded = round_to_int4(weight)
+    steps = rounded.scales[:, rounded.group_of_input]
+    assert ((rounded.dequantize() - weight).abs() <= steps * 0.501).all()
+    assert rounded.codes.max() == 15 and rounded.zeros.max() <= 15
+    assert (rounded.dequantize() - weight)[2:].norm() < 0.09 * weight[2:].norm()
+
+
+def test_nf4_takes_the_nearest_level():
+    weight = torch.randn(5, 64)
+    candidates = weight.abs().amax(1)[:, None, None] * torch.tensor(NF4_LEVELS)
+    nearest = (weight[..., None] - candidates).abs().argmin(-1)
+    assert torch.equal(round_to_nf4(weight).codes.long(), nearest)
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_rounding_changes_the_decoders_layers_and_nothing_else(tiny_vlm, tmp_path, name):
+    def round_layers(tensor_name, tensor):
+        if "text_model.layers" in tensor_name and tensor.ndim == 2:
+            return ROUNDINGS[name](tensor).dequantize()
+        return tensor
+
+    asked = [(None, []), (None, [picture(50, 20, 1)])]
+    by_hand = logprobs(start(copy_with(tiny_vlm, tmp_path, round_layers), dtype="float32"), asked)
+    assert torch.equal(
+        logprobs(start(tiny_vlm, dtype="float32", quantization=name), asked), by_hand
+    )
+    assert not torch.allclose(logprobs(start(tiny_vlm, dtype="float32"), asked), by_hand, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_4_bits_with_every_form_of_adapter_in_any_batch(tiny_vlm, mixed, name):
+    native = start(tiny_vlm, quantization=name, **UNCACHED)
+    assert native._engine.description.endswith(f"with quantization {name}")
+    together = logprobs(native, mixed)
+    exact = start(tiny_vlm, quantization=name, dtype="float32")
+    assert_near(together, logprobs(exact, mixed), 0.06)
+    assert torch.equal(torch.cat([logprobs(native, [one]) for one in mixed]), together)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 0.06)])
+def test_shards_are_rounded_as_the_whole_is(tiny_vlm, mixed, split, dtype, tolerance):
+    options = {"quantization": "int4", "dtype": dtype}
+    sharded = logprobs(start(tiny_vlm, **options, **{split: 2}), mixed)
+    assert_near(sharded, logprobs(start(tiny_vlm, **options), mixed), tolerance)
+
+
+@pytest.mark.slow_without_gpu
+def test_4_bits_on_cuda(tiny_vlm, mixed):
+    options = {"quantization": "int4", "dtype": "float32"}
+    exact = logprobs(start(tiny_vlm, **options), mixed)
+    with gpus():
+        assert_near(logprobs(start(tiny_vlm, device="cuda", **options), mixed), exact, 1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_4_bit_model_keeps_a_tied_table_only_once(tmp_path, tied):
+    save_lm(tmp_path, tie_word_embeddings=tied)
+    table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
+    kept = start(tmp_path, quantization="int4")._engine.model.decoder.embedding.base
+    assert isinstance(kept.weight, MatrixRows) == tied
+    assert (kept.look_up(torch.arange(len(table))) - table).norm() < 0.01 * table.norm()
+    assert torch.equal(start(tmp_path)._engine.model.decoder.embedding.base.weight, table)
+
+
+def test_any_tower_can_be_given_the_fast_format(tiny_vlm):
+    asked = [(None, []), (None, [picture(50, 20, 1)])]
+    default = start(tiny_vlm)
+    assert default._engine.description.endswith("with quantization int8")
+    careful = logprobs(default, asked)
+    fast = logprobs(start(tiny_vlm, quantization="int8_fast"), asked)
+    assert torch.equal(fast[0], careful[0]) and not torch.equal(fast[1], careful[1])
+    assert_near(fast, careful, 0.1)
+
+
+def test_only_a_tower_that_passed_the_gate_is_fast_by_default(docling):
+    assert chosen(docling).name == "int8_fast"
+    assert chosen(docling, quantization="int8").name == "int8"
+    same_shape = start(docling, load_format="dummy")
+    assert same_shape._engine.description.endswith("with quantization int8")
+
+
+@pytest.mark.slow
+def test_a_gated_tower_is_known_by_its_weights(docling, tmp_path):
+    folder = open_family(EngineArgs(docling)).checkpoint.fetch_weights()
+
+    def train(part):
+        return lambda name, tensor: tensor * 1.01 if part in name else tensor.half()
+
+    assert chosen(copy_with(folder, tmp_path, train("text_model"))).name == "int8_fast"
+    assert chosen(copy_with(folder, tmp_path, train("self_attn.v_proj"))).name == "int8"
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"quantization": "awq_marlin"}, "awq"),
+        ({"quantization": "GPTQ"}, "gptq"),
+        ({"quantization": "fp8_per_block"}, "fp8"),
+        ({"load_format": "bitsandbytes"}, "bitsandbytes"),
+    ],
+)
+def test_vllms_words(options, name):
+    assert EngineArgs("model", **options).quantization == name
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        (None, {"quantization": "awq"}, 'is not quantized.*"int4"'),
+        (None, {"quantization": "gguf"}, "not supported.*int8"),
+        (None, {"quantization": "int4", "load_format": "bitsandbytes"}, "Leave one"),
+        ("fp8", {"quantization": "int4"}, "already quantized with fp8"),
+        ("fp8", {"quantization": "gptq"}, "already quantized with fp8"),
+    ],
+)
+def test_a_value_that_does_not_suit_is_refused_before_any_weights(
+    tiny_lm, tmp_path, method, options, message
+):
+    shutil.copytree(tiny_lm, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    if method is not None:
+        config = json.loads((tmp_path / "config.json").read_text())
+        config["quantization_config"] = {"quant_method": method}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "notice"),
+    [
+        ({"quantization": "fp8"}, "gives 8-bit integers"),
+        ({"quantization": "int8", "dtype": "float32"}, "no 8-bit format"),
+        ({"quantization": "int8_fast"}, "has no tower"),
+    ],
+)
+def test_a_value_without_its_usual_effect_is_announced(tiny_lm, caplog, options, notice):
+    start(tiny_lm, **options)
+    assert notice in caplog.text
