@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 
 import tiny
 from adapters import CONFIG, WEIGHTS, Probe, edit_config, make_adapter, read_tensors, write_tensors
 from lorgnette import LLM, LoRARequest, SamplingParams
+from mock_hub import MockHub
 
 MODULE = "model.text_model.layers.1.self_attn.q_proj"
 KEY = f"base_model.model.{MODULE}"
@@ -252,20 +252,10 @@ def test_the_llm_answers_as_before_after_a_refusal(tiny_vlm, probe, sound, folde
 
 
 @pytest.fixture
-def hub_repository(folder, tmp_path, monkeypatch):
+def hub_repository(folder, tmp_path_factory, monkeypatch):
     """Serves `folder` as the repository of any hub id. Returns where its files are downloaded."""
-    snapshot = tmp_path / "snapshot"
-    snapshot.mkdir()
-
-    def download(name, *, allow_patterns, ignore_patterns, **_):
-        names = [path.name for path in folder.iterdir()]
-        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
-        for wanted in filter_repo_objects(names, **patterns):
-            shutil.copy(folder / wanted, snapshot)
-        return snapshot
-
-    monkeypatch.setattr("lorgnette.checkpoints.hub.snapshot_download", download)
-    return snapshot
+    with MockHub(tmp_path_factory.mktemp("cache"), monkeypatch) as mock:
+        yield mock.snapshot("someone/adapter", mock.push(folder))
 
 
 @pytest.mark.parametrize("name", ["mm_projector.safetensors", "connector.safetensors"])

@@ -1,34 +1,44 @@
-"""From a hub id or a path to a local folder."""
+"""From a hub id or a path to a local folder.
 
+The hub is asked for the latest commit of a revision. If it fails to supply that in any way, the
+latest commit of the same revision that the cache holds whole is used, with a warning.
+"""
+
+import logging
 import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache as memoize
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import is_offline_mode
 
+from lorgnette.checkpoints import hub_errors
+from lorgnette.checkpoints.hub_address import HubAddress, parse_address
+from lorgnette.checkpoints.hub_cache import Listing, RepositoryCache, files_in
+from lorgnette.checkpoints.hub_client import HubClient
+from lorgnette.checkpoints.hub_files import ADAPTER_CONFIG, MODEL_CONFIG, FileSelection
 from lorgnette.core.errors import CheckpointError
+
+log = logging.getLogger(__name__)
 
 # The patterns of a model's files. The small ones come first, so that a model can be refused before
 # its weights are downloaded.
 SETTINGS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHTS = ("*.safetensors",)
 
+_SHORT_COMMIT = 8
+_NAMED_SUBFOLDERS = 5
 
-class _DelayedProgressBar(tqdm):
-    """Appears only if there is something to wait for, so that a cached model loads silently."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options |= {"delay": 1, "leave": False}
-        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+class ModelFiles(NamedTuple):
+    folder: Path  # It holds the settings.
+    fetch_weights: Callable[[], Path]  # It adds the weights to that folder, and returns it.
+
+
+def is_folder(name: str) -> bool:
+    """Whether a name is a folder's, which wins over a hub id that is spelled the same."""
+    return Path(name).expanduser().is_dir()
 
 
 def locate(
@@ -36,58 +46,172 @@ def locate(
     files: Sequence[str],
     *,
     left_out: Sequence[str] = (),
+    config: str | None = None,
     revision: str | None = None,
     cache: str | None = None,
     token: str | bool | None = None,
 ) -> Path:
     """Returns the folder that `name` stands for, which is a path or a hub id.
 
-    Of a hub repository, it downloads the top-level files that match a pattern in `files` and
-    none in `left_out`, with a progress bar, unless they are in the cache.
+    Of a folder on the hub, it downloads the files that match a pattern in `files` and none in
+    `left_out`, unless they are in the cache. If that folder lacks the file `config`, it is refused.
     """
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if revision is not None:
+    if is_folder(name):
+        return _local_folder(name, revision)
+    hub_folder = _HubFolder(_address(name, revision), cache, token)
+    configs = () if config is None else (config,)
+    return hub_folder.path(hub_folder.fetch(FileSelection(files, left_out, configs)))
+
+
+def locate_model(
+    name: str,
+    *,
+    needs_weights: bool = True,
+    revision: str | None = None,
+    cache: str | None = None,
+    token: str | bool | None = None,
+) -> ModelFiles:
+    """Finds a model's settings and weights, which are always those of one commit."""
+    if is_folder(name):
+        folder = _local_folder(name, revision)
+        return ModelFiles(folder, lambda: folder)
+
+    address = _address(name, revision)
+    hub_folder = _HubFolder(address, cache, token)
+    whole_model = FileSelection((*SETTINGS, *WEIGHTS), configs=(MODEL_CONFIG,))
+    if needs_weights and hub_folder.cached_commit(whole_model) is not None:
+        # A newer commit's weights must be here before its settings are read. After that it would
+        # be too late to go back to the cached commit.
+        folder = hub_folder.path(hub_folder.fetch(whole_model))
+        return ModelFiles(folder, lambda: folder)
+
+    # An adapter passes here, so that the caller can say what to do with it.
+    commit = hub_folder.fetch(FileSelection(SETTINGS, configs=(MODEL_CONFIG, ADAPTER_CONFIG)))
+
+    @memoize
+    def fetch_weights() -> Path:
+        return hub_folder.path(hub_folder.fetch(FileSelection(WEIGHTS), commit))
+
+    return ModelFiles(hub_folder.path(commit), fetch_weights)
+
+
+def _local_folder(name: str, revision: str | None) -> Path:
+    if revision is not None:
+        raise CheckpointError(
+            f"revision={revision!r} applies to hub ids, but {name} is a folder. Drop it."
+        )
+    return Path(name).expanduser()
+
+
+def _address(name: str, revision: str | None) -> HubAddress:
+    """Parses a name that is no folder's. What is plainly a mistyped path never goes to the hub."""
+    if not Path(name).exists() and not name.startswith((".", "~", os.sep)):
+        address = parse_address(name, revision)
+        if not is_folder(address.repository):
+            return address
+    raise CheckpointError(
+        f"{name} is not a folder. Name the folder that holds the files, or a hub id."
+    )
+
+
+class _HubFolder:
+    """A repository, or a subfolder of one, at a revision."""
+
+    def __init__(self, address: HubAddress, cache: str | None, token: str | bool | None) -> None:
+        self._address = address
+        self._cache = RepositoryCache(address.repository, cache)
+        self._token = token
+
+    def path(self, commit: str) -> Path:
+        return self._cache.folder(commit, self._address.subfolder)
+
+    def cached_commit(self, selection: FileSelection, commit: str | None = None) -> str | None:
+        """Returns the latest commit of the revision for which the cache has all these files."""
+        for candidate in self._cache.commits(commit or self._address.revision):
+            if self._is_whole(selection, candidate):
+                return candidate
+        return None
+
+    def fetch(self, selection: FileSelection, commit: str | None = None) -> str:
+        """Returns the commit whose files are now in the cache. With `commit`, no other will do."""
+        revision = commit or self._address.revision
+        cached = self.cached_commit(selection, commit)
+        if is_offline_mode():
+            return self._offline_commit(revision, cached)
+
+        client = HubClient(self._cache, self._token, has_fallback=cached is not None)
+        try:
+            latest = client.resolve(revision)
+            self._download(client, selection, latest)
+        except Exception as error:  # The HTTP client's own errors pass through the hub's library.
+            if cached is not None:
+                return self._fall_back(cached, hub_errors.cause(error))
+            if isinstance(error, CheckpointError):
+                raise
+            raise hub_errors.refusal(self._address, error) from error
+
+        if cached is not None and not self._is_whole(selection, latest):
+            return self._fall_back(cached, f"commit {latest[:_SHORT_COMMIT]} lacks weights")
+        if cached not in (None, latest):
+            log.info("Updated %s to commit %s.", self._address, latest[:_SHORT_COMMIT])
+        self._cache.move_ref(revision, latest)
+        return latest
+
+    def _is_whole(self, selection: FileSelection, commit: str) -> bool:
+        names = self._cache.file_names(commit, self._address.subfolder)
+        return selection.is_whole(names, self.path(commit))
+
+    def _download(self, client: HubClient, selection: FileSelection, commit: str) -> None:
+        listing = self._cache.listing(commit) or client.list_files(commit)
+        subfolder = self._address.subfolder
+        names = files_in(listing, subfolder)
+        if not names or not selection.has_config(names):
+            raise self._wrong_folder(selection, listing)
+
+        # A new snapshot needs its listing at once, to show that it is not whole yet. One that
+        # another program began may be in use without some settings, and must stay so if we fail.
+        if not self._cache.folder(commit).exists():
+            self._cache.save_listing(commit, listing)
+        downloaded: set[str] = set()
+        while missing := selection.next_downloads(names, self.path(commit)):
+            if downloaded.intersection(missing):
+                raise OSError(f"{missing[0]} was not stored under the commit that was asked for")
+            client.download(commit, [str(PurePosixPath(subfolder, name)) for name in missing])
+            downloaded.update(missing)
+        self._cache.save_listing(commit, listing)
+
+    def _wrong_folder(self, selection: FileSelection, listing: Listing) -> CheckpointError:
+        """Names the folders of the repository that do have the config."""
+        wanted = selection.configs[0] if selection.configs else "files"
+        paths = [PurePosixPath(path) for path in listing]
+        subfolders = ["/".join(path.parent.parts) for path in paths if path.name == wanted]
+        if not subfolders:
+            return CheckpointError(f"{self._address} has no {wanted}. Check the spelling.")
+        # By length first, so that checkpoint-1000 comes after checkpoint-500.
+        subfolders.sort(key=lambda subfolder: (len(subfolder), subfolder))
+        choices = [
+            str(HubAddress(self._address.repository, self._address.revision, subfolder))
+            for subfolder in subfolders[-_NAMED_SUBFOLDERS:]
+        ]
+        return CheckpointError(
+            f"{self._address} has no {wanted}. Name a folder that has: {', '.join(choices)}."
+        )
+
+    def _offline_commit(self, revision: str | None, cached: str | None) -> str:
+        if cached is None:
             raise CheckpointError(
-                f"revision={revision!r} applies to hub ids, but {name} is a folder. Drop it."
+                f"{self._address} is not in the cache, or not whole, and HF_HUB_OFFLINE is set. "
+                "Check the spelling, connect once with it unset, or name a local folder."
             )
-        return path
-    if path.exists() or name.startswith((".", "~", os.sep)):
-        raise CheckpointError(
-            f"{name} is not a folder. Name the folder that holds the files, or a hub id."
+        if cached != self._cache.commits(revision)[0]:
+            return self._fall_back(cached, "the cache holds only a part of a later commit")
+        return cached
+
+    def _fall_back(self, cached: str, cause: str) -> str:
+        log.warning(
+            "Cannot update %s: %s. Using commit %s from the cache.",
+            self._address,
+            cause,
+            cached[:_SHORT_COMMIT],
         )
-    try:
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            cache_dir=cache,
-            token=token,
-            allow_patterns=list(files),
-            ignore_patterns=["*/*", *left_out],
-            tqdm_class=_DelayedProgressBar,
-        )
-    except GatedRepoError as error:
-        raise CheckpointError(
-            f"{name} is gated. Accept its terms on the hub and set HF_TOKEN."
-        ) from error
-    except RevisionNotFoundError as error:
-        raise CheckpointError(
-            f"{name} has no revision {revision!r}. Name a branch, tag or commit."
-        ) from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
-        raise CheckpointError(
-            f"{name} is neither a folder nor a hub repository. "
-            "Check the spelling; a private one needs HF_TOKEN."
-        ) from error
-    except LocalEntryNotFoundError as error:
-        raise CheckpointError(
-            f"{name} is not in the cache and the hub did not supply it. "
-            "Check the spelling, connect once with HF_HUB_OFFLINE unset, or name a local folder."
-        ) from error
-    except Exception as error:  # the HTTP client's own errors pass through the hub library
-        lines = str(error).strip().splitlines()
-        cause = lines[0] if lines else type(error).__name__
-        raise CheckpointError(
-            f"Cannot download {name}: {cause}. Try again, or name a local folder."
-        ) from error
-    return Path(folder)
+        return cached

@@ -6,9 +6,13 @@ its pages would be read again.
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorgnette.checkpoints import hub
+from lorgnette.checkpoints.hub_cache import listed_files
+from lorgnette.checkpoints.hub_files import is_weights
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.hashing import file_digest
 from lorgnette.core.option import declared_options
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 
 _MODEL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".safetensors")
 _HEX_DIGITS = 32
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 # The first release hashed these options whatever their value. Any other option that changes answers
 # is hashed only when it is off its default, so that adding one keeps the old fingerprints.
 _ALWAYS_HASHED = {
@@ -43,6 +48,10 @@ def fingerprint(frontend: "Frontend", args: EngineArgs, options: ConvertOptions)
     folders = [checkpoint.folder, checkpoint.tokenizer_folder, *frontend.default_adapters()]
     # The tokenizer's folder is most often the model's, and hashing its weights once is enough.
     identities = {folder: _folder_identity(folder) for folder in set(folders)}
+    if args.load_format != "dummy" and not hub.is_folder(checkpoint.name):
+        identities[checkpoint.folder] = _with_skipped_weights(
+            identities[checkpoint.folder], checkpoint.folder
+        )
     values = _deciding_values(args) | _deciding_values(options)
     prompt = values.pop("prompt", "")
     template = frontend.reader.tokenizer.chat_template
@@ -65,8 +74,25 @@ def _folder_identity(folder: Path) -> list[tuple[str, str]]:
     return [(path.name, _file_identity(path)) for path in paths]
 
 
+def _with_skipped_weights(identity: list[tuple[str, str]], folder: Path) -> list[tuple[str, str]]:
+    """Adds a hub model's weight files that are never read, and so were not downloaded.
+
+    The first release downloaded and hashed them all. With them, a model also has one fingerprint on
+    all machines, whichever of these files their caches hold.
+    """
+    listed = listed_files(folder)
+    weights = {name: file_hash for name, file_hash in listed.items() if is_weights(name)}
+    return sorted((weights | dict(identity)).items())
+
+
 def _file_identity(path: Path) -> str:
     target = path.resolve()
     if target.parent.name == "blobs":
         return target.name  # The hub's cache names a file by its hash.
+    if path.is_symlink() and target.parent.parent.name == "blobs":
+        # For a file that came by Xet, the link in the repository's blobs/ is named by its SHA-256.
+        # It leads on to a store that all repositories share, where names are another kind of hash.
+        blob = path.readlink()
+        if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name):
+            return blob.name
     return file_digest(path)
