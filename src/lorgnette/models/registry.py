@@ -1,9 +1,14 @@
 """From a model's name to its family."""
 
-from functools import partial
+import logging
+from copy import copy
+from pathlib import Path
 
 from lorgnette.checkpoints import hub
 from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.hub_cache import address_of, listed_files
+from lorgnette.checkpoints.hub_files import ADAPTER_CONFIG, MODEL_CONFIG
+from lorgnette.checkpoints.run_folder import WEIGHT_FILES, choose_checkpoint
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import CheckpointError
 from lorgnette.layers.shard import check_parallel_sizes
@@ -14,6 +19,8 @@ from lorgnette.models.internvl import InternVL
 from lorgnette.models.lightonocr import LightOnOcr
 from lorgnette.models.ovis import Ovis
 from lorgnette.models.text import TextOnly
+
+log = logging.getLogger(__name__)
 
 # The family of each name that config.json may list under `architectures`.
 FAMILIES: dict[str, type[Family]] = {
@@ -37,13 +44,13 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def open_family(args: EngineArgs) -> Family:
-    """Reads a model's configs and refuses what cannot be served. It fetches no weights."""
+    """Reads a model's configs and refuses what cannot be served.
+
+    It fetches no weights, except those that update a model which is in the cache.
+    """
     checkpoint = _open_checkpoint(args)
+    _refuse_adapter(checkpoint)
     family_class = _family_class(checkpoint)
-    if checkpoint.read("adapter_config.json") and not family_class.ships_adapter:
-        raise CheckpointError(
-            f"{args.model} holds an adapter. Name its base model, and pass it as lora_request."
-        )
     try:
         family = family_class(checkpoint)
     except KeyError as error:
@@ -54,15 +61,75 @@ def open_family(args: EngineArgs) -> Family:
     return family
 
 
+def pinned_args(args: EngineArgs, checkpoint: Checkpoint) -> EngineArgs:
+    """Returns options with which another process on this machine opens the very same files.
+
+    By the time that it looks, a branch may have moved, or a trainer have saved another checkpoint.
+    """
+    args = copy(args)
+    args.model = checkpoint.name
+    address = address_of(checkpoint.folder)
+    if address is not None and not hub.is_folder(checkpoint.name):
+        args.model = str(address)
+        args.revision = None
+    args.tokenizer = str(checkpoint.tokenizer_folder)
+    args.tokenizer_revision = None
+    return args
+
+
 def _open_checkpoint(args: EngineArgs) -> Checkpoint:
-    locate = partial(hub.locate, cache=args.download_dir, token=args.hf_token)
-    folder = locate(args.model, hub.SETTINGS, revision=args.revision)
+    name = _chosen_model(args.model)
+    folder, fetch_weights = hub.locate_model(
+        name,
+        needs_weights=args.load_format != "dummy",
+        revision=args.revision,
+        cache=args.download_dir,
+        token=args.hf_token,
+    )
     tokenizer_folder = folder
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
-        tokenizer = args.tokenizer or args.model
-        tokenizer_folder = locate(tokenizer, hub.SETTINGS, revision=args.tokenizer_revision)
-    fetch_weights = partial(locate, args.model, hub.WEIGHTS, revision=args.revision)
-    return Checkpoint(args.model, folder, tokenizer_folder, fetch_weights, args.hf_overrides or {})
+        tokenizer_folder = hub.locate(
+            args.tokenizer or args.model,
+            hub.SETTINGS,
+            revision=args.tokenizer_revision,
+            cache=args.download_dir,
+            token=args.hf_token,
+        )
+    return Checkpoint(name, folder, tokenizer_folder, fetch_weights, args.hf_overrides or {})
+
+
+def _chosen_model(name: str) -> str:
+    """Turns the name of a trainer's output folder into that of the checkpoint to load."""
+    if not hub.is_folder(name):
+        return name
+    run = Path(name).expanduser()
+    folder, notice = choose_checkpoint(run, "model")
+    if notice is not None:
+        log.info("%s", notice)
+    if folder == run:
+        return name
+    # The name keeps the user's spelling, by which the server finds the paths that it must hide.
+    return f"{name.rstrip('/')}/{folder.name}"
+
+
+def _refuse_adapter(checkpoint: Checkpoint) -> None:
+    """Refuses an adapter that was named as the model. One beside a model's weights passes."""
+    adapter_config = checkpoint.read(ADAPTER_CONFIG)
+    if not adapter_config:
+        return
+    names = {path.name for path in checkpoint.folder.iterdir()}
+    names.update(listed_files(checkpoint.folder))
+    # Some trainers save the base model's config beside an adapter.
+    has_adapter_weights = not names.isdisjoint(WEIGHT_FILES["adapter"])
+    has_model_weights = not names.isdisjoint(WEIGHT_FILES["model"])
+    if MODEL_CONFIG in names and (has_model_weights or not has_adapter_weights):
+        return
+    base = adapter_config.get("base_model_name_or_path")
+    which = f" ({base})" if base else ""
+    raise CheckpointError(
+        f"{checkpoint.name} holds an adapter. Name its base model{which}, "
+        "and pass it as lora_request or --lora."
+    )
 
 
 def _family_class(checkpoint: Checkpoint) -> type[Family]:
