@@ -273,7 +273,7 @@ def test_a_revision_is_never_swapped_for_another(mock):
     mock.fail(status(403))
     assert [load(), load(f"{NAME}@team%2Fv2")] == [1, 2]
     for revision in "v3", uncached:
-        with pytest.raises(CheckpointError, match=f"{NAME}@{revision}: the hub answered 403"):
+        with pytest.raises(CheckpointError, match=f"{NAME}@{revision} .* the hub answered 403"):
             load(revision=revision)
 
 

@@ -34,7 +34,9 @@ def refusal(address: HubAddress, error: Exception) -> CheckpointError:
             f"{address} is neither a folder nor a hub repository. "
             "Check the spelling; a private one needs HF_TOKEN."
         )
-    return CheckpointError(f"Cannot download {address}: {cause(error)}. {_remedy(error)}")
+    return CheckpointError(
+        f"{address} is not a folder, and cannot be downloaded: {cause(error)}. {_remedy(error)}"
+    )
 
 
 def cause(error: Exception) -> str:

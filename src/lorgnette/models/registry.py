@@ -19,6 +19,7 @@ from lorgnette.models.internvl import InternVL
 from lorgnette.models.lightonocr import LightOnOcr
 from lorgnette.models.ovis import Ovis
 from lorgnette.models.text import TextOnly
+from lorgnette.system.notices import show_notices
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ def open_family(args: EngineArgs) -> Family:
 
     It fetches no weights, except those that update a model which is in the cache.
     """
+    show_notices()  # Every entry point comes here first, and must say which files it takes.
     checkpoint = _open_checkpoint(args)
     _refuse_adapter(checkpoint)
     family_class = _family_class(checkpoint)
