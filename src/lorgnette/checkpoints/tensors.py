@@ -11,7 +11,12 @@ from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import read_json
 from lorgnette.checkpoints.names import Rename, our_names
-from lorgnette.checkpoints.quantized.modules import QuantizedModule, gather_modules, is_filler_bias
+from lorgnette.checkpoints.quantized.modules import (
+    PACKED_KEYS,
+    QuantizedModule,
+    gather_modules,
+    is_filler_bias,
+)
 from lorgnette.checkpoints.quantized.schemes import Scheme
 from lorgnette.checkpoints.quantized.stored import FLOAT_DTYPES
 from lorgnette.checkpoints.quantized.unpacked import Unpacked, dequantize
@@ -161,11 +166,18 @@ class Tensors:
         return cast(FourBitWeight, _unpack_part(module, location, shape))
 
     def _locate(self, name: str) -> _Location:
-        if name not in self._locations:
-            raise CheckpointError(
-                f"Tensor {name} is missing. Check that the weights belong to this config.json."
-            )
-        return self._locations[name]
+        if name in self._locations:
+            return self._locations[name]
+        for key in PACKED_KEYS:
+            packed = self._locations.get(name.removesuffix("weight") + key)
+            if packed is not None:
+                raise CheckpointError(
+                    f"Tensor {packed.stored_name} is packed, and no quantization_config says how "
+                    "to read it. Use the config.json that was saved with it."
+                )
+        raise CheckpointError(
+            f"Tensor {name} is missing. Check that the weights belong to this config.json."
+        )
 
 
 def _unpack_part(module: QuantizedModule, location: _Location, shape: tuple[int, ...]) -> Unpacked:

@@ -45,7 +45,10 @@ def read_bitsandbytes(settings: Settings) -> "Bitsandbytes4 | Bitsandbytes8":
 class Bitsandbytes4:
     method: ClassVar[str] = "bitsandbytes"
     keys: ClassVar[tuple[str, ...]] = (
-        *(_ABSMAX, _LEVELS, _NESTED_ABSMAX, _NESTED_LEVELS),
+        _ABSMAX,
+        _LEVELS,
+        _NESTED_ABSMAX,
+        _NESTED_LEVELS,
         *_STATES.values(),
     )
     unapplied_keys: ClassVar[tuple[str, ...]] = ()

@@ -11,8 +11,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from lorgnette.checkpoints.quantized.activations import ACTIVATION_KEYS, UNAPPLIED_NOTE
 from lorgnette.checkpoints.quantized.config_groups import ConfigGroup, read_config_groups, targeting
-from lorgnette.checkpoints.quantized.fp8 import ACTIVATION_KEYS, UNAPPLIED_NOTE
 from lorgnette.checkpoints.quantized.groups import (
     INDEX_DTYPES,
     consecutive_groups,
@@ -118,7 +118,7 @@ class CompressedTensors:
     def _groups_by_values(self, module: StoredModule, shape: Shape) -> list[ConfigGroup]:
         """Returns the groups that fit the dtype and shape of a module's values."""
         outputs, inputs = shape
-        if _PACKED in module or "weight" not in module:
+        if _PACKED in module or (_SHAPE in module and "weight" not in module):
             key = _PACKED
             groups = [group for group in self.groups if group.is_integer]
             shapes = [(outputs, num_words(inputs, group.bits)) for group in groups]

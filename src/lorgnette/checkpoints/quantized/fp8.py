@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from lorgnette.checkpoints.quantized.activations import ACTIVATION_KEYS, UNAPPLIED_NOTE
 from lorgnette.checkpoints.quantized.groups import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -12,15 +13,6 @@ from lorgnette.checkpoints.quantized.groups import (
 from lorgnette.checkpoints.quantized.settings import Settings
 from lorgnette.checkpoints.quantized.stored import FLOAT_DTYPES, FP8_DTYPES, Shape, StoredModule
 from lorgnette.checkpoints.quantized.unpacked import EightBitWeight, Unpacked
-
-# These tell a GPU how to round activations, and keys and values, to 8 bits. We keep those more
-# finely, so the weights mean the same without them.
-ACTIVATION_KEYS = (
-    *("input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "act_scale"),
-    *("output_scale", "output_zero_point", "prob_scale", "prob_output_scale", "kv_scale"),
-    *("q_scale", "k_scale", "v_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
-)
-UNAPPLIED_NOTE = "its rounding of activations and of the KV cache, if any, is not applied"
 
 _DEFAULT_BLOCK = Block(128, 128)  # what transformers assumes if the config names none
 

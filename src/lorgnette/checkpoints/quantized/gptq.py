@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from lorgnette.checkpoints.quantized.activations import ACTIVATION_KEYS, UNAPPLIED_NOTE
 from lorgnette.checkpoints.quantized.groups import (
     INDEX_DTYPES,
     consecutive_groups,
@@ -31,7 +32,6 @@ _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 class Gptq:
     method: ClassVar[str] = "gptq"
     keys: ClassVar[tuple[str, ...]] = ("qweight", "qzeros", "scales", "g_idx")
-    unapplied_keys: ClassVar[tuple[str, ...]] = ()
 
     # `dynamic` rules give some modules other values than the rest. The shapes of a module's
     # tensors tell which it has, so the names in the rules, which may be another library's, are
@@ -41,6 +41,7 @@ class Gptq:
     act_order: bool  # whether every module has it, and so cannot do without `g_idx`
     symmetric: bool  # whether every module is
     zeros_less_one: bool  # as in the format "gptq", and unlike "gptq_v2"
+    rounds_activations: bool
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -59,12 +60,18 @@ class Gptq:
             act_order=all(rule.get("desc_act") and not rule.get("static_groups") for rule in rules),
             symmetric=all(rule.get("sym") for rule in rules),
             zeros_less_one="gptq_v2" not in formats,
+            rounds_activations=bool(settings.get("activation")),
         )
+
+    @property
+    def unapplied_keys(self) -> tuple[str, ...]:
+        return ACTIVATION_KEYS if self.rounds_activations else ()
 
     @property
     def description(self) -> str:
         order = ", with act-order" if self.act_order else ""
-        return f"GPTQ, {either(self.bits)} bits {describe_groups(self.group_sizes)}{order}"
+        note = f"; {UNAPPLIED_NOTE}" if self.rounds_activations else ""
+        return f"GPTQ, {either(self.bits)} bits {describe_groups(self.group_sizes)}{order}{note}"
 
     def check(self, module: StoredModule, shape: Shape) -> int:
         outputs, inputs = shape

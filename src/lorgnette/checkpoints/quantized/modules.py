@@ -15,7 +15,7 @@ from lorgnette.checkpoints.quantized.stored import FLOAT_DTYPES, Shape, StoredMo
 from lorgnette.checkpoints.quantized.unpacked import Unpacked
 
 # The keys of packed values that a module has instead of a `weight`.
-_PACKED_KEYS = ("qweight", "weight_packed")
+PACKED_KEYS = ("qweight", "weight_packed")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class QuantizedModule:
 
     def check(self, shape: Shape) -> int:
         """Checks the headers against (outputs, inputs), and returns the bits of a weight."""
-        for key in _PACKED_KEYS:
+        for key in PACKED_KEYS:
             if key in self.stored and "weight" in self.stored:
                 raise self.stored.damaged("weight", f"is stored beside a {key}")
         return self.scheme.check(self.stored, shape)

@@ -58,6 +58,8 @@ _METHOD_BY_KEY = {
     "desc_act": "gptq",
     "damp_percent": "gptq",
     "sym": "gptq",
+    "config_groups": "compressed-tensors",
+    "sparsity_config": "compressed-tensors",
 }
 # AutoGPTQ and AutoAWQ wrote their settings in these files, at first instead of in config.json.
 _METHOD_BY_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

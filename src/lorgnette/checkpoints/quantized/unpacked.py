@@ -37,11 +37,24 @@ class EightBitWeight:
         )
 
     def dequantize(self) -> Tensor:
-        levels = self.codes.float()
+        levels = self._levels()
         if self.zeros is not None:
-            levels -= self.zeros.index_select(1, self.group_of_input)
-        levels *= self.scales.index_select(1, self.group_of_input)
+            levels -= self._by_input(self.zeros.float())
+        levels *= self._by_input(self.scales)
         return levels
+
+    def _levels(self) -> Tensor:
+        if not self.codes.is_floating_point():
+            return self.codes.float()
+        # On a CPU, torch converts FP8 one value at a time. A table of all 256 is quicker.
+        table = torch.arange(256, dtype=torch.uint8).view(self.codes.dtype).float()
+        indices = self.codes.view(torch.uint8).int().flatten()
+        return table.index_select(0, indices).view(self.shape)
+
+    def _by_input(self, by_group: Tensor) -> Tensor:
+        if by_group.shape[1] == 1:
+            return by_group  # which broadcasts
+        return by_group.index_select(1, self.group_of_input)
 
 
 Unpacked = FourBitWeight | EightBitWeight
