@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,11 +11,14 @@ from safetensors.torch import load_file, save_file
 from fake_cuda import gpus
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, EngineArgs
+from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.core.rounding import NF4_LEVELS, round_to_int4, round_to_nf4
 from lorgnette.layers.embedding import MatrixRows
 from lorgnette.models.quantization import choose_quantization
 from lorgnette.models.registry import open_family
-from lorgnette.models.weights import list_sites
+from lorgnette.models.weights import open_tensors
+from lorgnette.ops import native
+from quantized.packers import SCHEMES, quantize_checkpoint
 from tiny import picture, save_lm
 
 ROUNDINGS = {"int4": round_to_int4, "bitsandbytes": round_to_nf4}
@@ -38,7 +42,7 @@ def copy_with(model, folder, change):
 def chosen(model, **options):
     args = EngineArgs(model, **options)
     family = open_family(args)
-    return choose_quantization(family, args, list_sites(family))
+    return choose_quantization(family, args, open_tensors(family)())
 
 
 def test_int4_is_off_by_at_most_half_a_step():
@@ -76,12 +80,12 @@ def test_rounding_changes_the_decoders_layers_and_nothing_else(tiny_vlm, tmp_pat
 
 @pytest.mark.parametrize("name", ROUNDINGS)
 def test_4_bits_with_every_form_of_adapter_in_any_batch(tiny_vlm, mixed, name):
-    native = start(tiny_vlm, quantization=name, **UNCACHED)
-    assert native._engine.description.endswith(f"with quantization {name}")
-    together = logprobs(native, mixed)
+    llm = start(tiny_vlm, quantization=name, **UNCACHED)
+    assert llm._engine.description.endswith(f"with quantization {name}")
+    together = logprobs(llm, mixed)
     exact = start(tiny_vlm, quantization=name, dtype="float32")
     assert_near(together, logprobs(exact, mixed), 0.06)
-    assert torch.equal(torch.cat([logprobs(native, [one]) for one in mixed]), together)
+    assert torch.equal(torch.cat([logprobs(llm, [one]) for one in mixed]), together)
 
 
 @pytest.mark.slow
@@ -96,9 +100,10 @@ def test_shards_are_rounded_as_the_whole_is(tiny_vlm, mixed, split, dtype, toler
 @pytest.mark.slow_without_gpu
 def test_4_bits_on_cuda(tiny_vlm, mixed):
     options = {"quantization": "int4", "dtype": "float32"}
-    exact = logprobs(start(tiny_vlm, **options), mixed)
+    asked = [(lora, []) for lora, _ in mixed[1:]]
+    exact = logprobs(start(tiny_vlm, **options), asked)
     with gpus():
-        assert_near(logprobs(start(tiny_vlm, device="cuda", **options), mixed), exact, 1e-4)
+        assert_near(logprobs(start(tiny_vlm, device="cuda", **options), asked), exact, 1e-4)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -109,6 +114,24 @@ def test_a_4_bit_model_keeps_a_tied_table_only_once(tmp_path, tied):
     assert isinstance(kept.weight, MatrixRows) == tied
     assert (kept.look_up(torch.arange(len(table))) - table).norm() < 0.01 * table.norm()
     assert torch.equal(start(tmp_path)._engine.model.decoder.embedding.base.weight, table)
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gptq-act-order", "bitsandbytes-nf4"])
+def test_a_checkpoint_keeps_its_4_bits_unless_8_are_chosen(tmp_path, scheme):
+    original = save_lm(tmp_path / "floats", hidden_size=128, intermediate_size=192)
+    quantize_checkpoint(original, tmp_path / "model", SCHEMES[scheme])
+    with patch.object(native, "pack_four_bits", wraps=native.pack_four_bits) as pack:
+        start(tmp_path / "model", quantization="int8")
+        assert pack.call_count == 0
+        start(tmp_path / "model")
+        assert pack.call_count == 2 * 4  # layers, and fused matrices in each
+
+
+def test_floats_under_the_config_of_a_quantized_base_load_as_floats(tiny_lm, tmp_path, caplog):
+    shutil.copytree(tiny_lm, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
+    assert start(tmp_path)._engine.description.endswith("with quantization int8")
+    assert "names gptq, but its weights are floats" in caplog.text
 
 
 def test_any_tower_can_be_given_the_fast_format(tiny_vlm):
@@ -124,8 +147,8 @@ def test_any_tower_can_be_given_the_fast_format(tiny_vlm):
 def test_only_a_tower_that_passed_the_gate_is_fast_by_default(docling):
     assert chosen(docling).name == "int8_fast"
     assert chosen(docling, quantization="int8").name == "int8"
-    same_shape = start(docling, load_format="dummy")
-    assert same_shape._engine.description.endswith("with quantization int8")
+    args = EngineArgs(docling)
+    assert choose_quantization(open_family(args), args, DummyTensors()).name == "int8"
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ class DummyTensors:
     """Stands in for `Tensors`. It stores no names, and has a tensor for any name and shape."""
 
     names: Iterable[str] = ()
+    scheme = None
 
     def __init__(self) -> None:
         generator = torch.Generator().manual_seed(0)

@@ -87,6 +87,9 @@ class Tensors:
         sources: Mapping[str, safe_open | QuantizedModule] = file_of_tensor
         if scheme is not None:
             sources = gather_modules(file_of_tensor, scheme)
+        # A model that was merged into floats often keeps the config of its quantized base.
+        is_quantized = any(isinstance(source, QuantizedModule) for source in sources.values())
+        self.scheme = scheme if is_quantized else None
 
         self._locations: dict[str, _Location] = {}
         for stored_name, source in sources.items():

@@ -46,9 +46,10 @@ class FourBitWeight:
         """Returns the weights in float32."""
         if self.table is None:
             levels = self.codes.float()
-            levels -= self.zeros.index_select(1, self.group_of_input)
+            levels -= self.zeros.float().index_select(1, self.group_of_input)
         else:
-            levels = torch.tensor(self.table, dtype=torch.float32)[self.codes.int()]
+            table = torch.tensor(self.table, dtype=torch.float32)
+            levels = table.index_select(0, self.codes.int().flatten()).view(self.shape)
         levels *= self.scales.index_select(1, self.group_of_input)
         return levels
 

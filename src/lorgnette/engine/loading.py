@@ -15,12 +15,11 @@ from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
 from lorgnette.models.family import Family, Model
 from lorgnette.models.quantization import (
-    check_quantization,
     choose_quantization,
     describe_quantization,
     log_quantization,
 )
-from lorgnette.models.weights import list_sites, load_model, open_tensors
+from lorgnette.models.weights import load_model, open_tensors
 from lorgnette.ops.choice import choose_ops
 from lorgnette.ops.interface import Ops
 from lorgnette.system.cores import usable_cores
@@ -38,24 +37,24 @@ class LoadedModel:
 
 
 def load(family: Family, args: EngineArgs) -> LoadedModel:
-    check_quantization(family, args)
     _limit_threads_to_usable_cores()
     shard = Shard(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
     ops = choose_ops(args.device, args.dtype, 0, shard.world_size)
     size_cache(shard, ops, args)  # This refuses a bad size before the weights are loaded.
-    tensors = open_tensors(family, dummy=args.load_format == "dummy")
-    quantization = choose_quantization(family, args, list_sites(family, tensors()))
+    opener = open_tensors(family, dummy=args.load_format == "dummy")
+    tensors = opener()
+    quantization = choose_quantization(family, args, tensors)
     description = _describe(shard, ops, quantization)
     _log_start(args, ops, description)
-    log_quantization(family, args, ops)
+    log_quantization(family, args, tensors, ops)
 
     with ExitStack() as on_failure:
         leader = None
         if shard.world_size > 1:
-            leader = Leader(shard, ops, args, family.decoder_name, tensors, quantization)
+            leader = Leader(shard, ops, args, family.decoder_name, opener, quantization)
             on_failure.callback(leader.close)
         with ops.loading():
-            model = load_model(family, ops, tensors(), shard, quantization)
+            model = load_model(family, ops, tensors, shard, quantization)
 
         follower_blocks = leader.connect(model.sites) if leader else []
         fitting_blocks = blocks_fitting_gpu(shard, ops, args)

@@ -4,6 +4,8 @@ import logging
 
 import torch
 
+from lorgnette.checkpoints.dummy import DummyTensors
+from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.hashing import digest
@@ -11,6 +13,7 @@ from lorgnette.core.rounding import round_to_int4, round_to_nf4
 from lorgnette.layers.quantization import Quantization
 from lorgnette.lora.sites import Sites
 from lorgnette.models.family import Family
+from lorgnette.models.weights import list_sites
 from lorgnette.ops.interface import NumberFormat, Ops
 
 log = logging.getLogger(__name__)
@@ -31,15 +34,16 @@ _DIGEST_HEX_DIGITS = 16
 def check_quantization(family: Family, args: EngineArgs) -> None:
     """Refuses a value that does not suit the checkpoint. It needs no weights."""
     name = args.quantization
-    method = _stored_method(family, args)
+    scheme = family.scheme
     if name in ("auto", *_EIGHT_BIT_FORMATS):
         return
-    if family.scheme is not None and name == family.scheme.method:
+    if scheme is not None and name == scheme.method:
         return
-    if method is not None:
+    # Random weights are floats, whatever the config says, so they may be rounded.
+    if scheme is not None and args.load_format != "dummy":
         raise InputError(
             f'quantization="{name}" does not suit {args.model}, which is already quantized with '
-            f"{method}. Leave it out, or load the model's unquantized checkpoint."
+            f"{scheme.method}. Leave it out, or load the model's unquantized checkpoint."
         )
     if name not in ("fp8", *_ROUNDINGS):
         raise InputError(
@@ -48,18 +52,20 @@ def check_quantization(family: Family, args: EngineArgs) -> None:
         )
 
 
-def choose_quantization(family: Family, args: EngineArgs, sites: Sites) -> Quantization:
+def choose_quantization(
+    family: Family, args: EngineArgs, tensors: Tensors | DummyTensors
+) -> Quantization:
     """`check_quantization` must have accepted the option."""
     name = args.quantization
-    method = _stored_method(family, args)
     if name == "int8":
         return Quantization(name)
     if name == "int8_fast":
         return Quantization(name, NumberFormat.FAST)
 
-    is_gated = tower_digest(sites) in GATED_TOWERS.values()
+    is_gated = tower_digest(list_sites(family, tensors)) in GATED_TOWERS.values()
     tower_format = NumberFormat.FAST if is_gated else NumberFormat.CAREFUL
-    if method is not None:
+    if tensors.scheme is not None:
+        method = tensors.scheme.method
         return Quantization(method, tower_format, keeps_four_bits=True, embeds_from_head=True)
     if name in _ROUNDINGS:
         return Quantization(name, tower_format, rounding=_ROUNDINGS[name], embeds_from_head=True)
@@ -75,16 +81,17 @@ def describe_quantization(quantization: Quantization, ops: Ops) -> str | None:
     return quantization.name
 
 
-def log_quantization(family: Family, args: EngineArgs, ops: Ops) -> None:
+def log_quantization(
+    family: Family, args: EngineArgs, tensors: Tensors | DummyTensors, ops: Ops
+) -> None:
     """Says what the checkpoint holds, and where the option cannot have its usual effect."""
     name = args.quantization
-    method = _stored_method(family, args)
-    if family.scheme is not None and method is not None:
-        log.info("The checkpoint is %s.", family.scheme.description)
-    elif family.scheme is not None and name not in _ROUNDINGS:
-        log.warning('Random weights are not quantized. For 4 bits, choose quantization="int4".')
+    if tensors.scheme is not None:
+        log.info("The checkpoint is %s.", tensors.scheme.description)
+    elif family.scheme is not None:
+        log.warning("Its config names %s, but its weights are floats.", family.scheme.method)
 
-    asks_for_fp8 = name == "fp8" and method is None
+    asks_for_fp8 = name == "fp8" and tensors.scheme is None
     if not ops.has_eight_bits and (asks_for_fp8 or name in _EIGHT_BIT_FORMATS):
         log.warning('This path has no 8-bit format, so quantization="%s" leaves floats.', name)
     elif asks_for_fp8:
@@ -102,10 +109,3 @@ def tower_digest(sites: Sites) -> str:
             first_row = site.read_weight()[0].to(torch.float16)
             samples.append(first_row.numpy().tobytes())
     return digest(*samples).hex()[:_DIGEST_HEX_DIGITS]
-
-
-def _stored_method(family: Family, args: EngineArgs) -> str | None:
-    """Random weights are floats, whatever the config says."""
-    if family.scheme is None or args.load_format == "dummy":
-        return None
-    return family.scheme.method

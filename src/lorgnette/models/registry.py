@@ -18,6 +18,7 @@ from lorgnette.models.idefics3 import Idefics3
 from lorgnette.models.internvl import InternVL
 from lorgnette.models.lightonocr import LightOnOcr
 from lorgnette.models.ovis import Ovis
+from lorgnette.models.quantization import check_quantization
 from lorgnette.models.text import TextOnly
 from lorgnette.system.notices import show_notices
 
@@ -60,6 +61,7 @@ def open_family(args: EngineArgs) -> Family:
             f"The configuration of {args.model} lacks {error}. Add it with hf_overrides."
         ) from error
     check_parallel_sizes(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
+    check_quantization(family, args)
     return family
 
 
