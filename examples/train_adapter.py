@@ -102,7 +102,7 @@ def encode(processor: ProcessorMixin, image: Image.Image, answer: str = "") -> B
     prompt = processor.apply_chat_template(
         conversation({"type": "image"}), add_generation_prompt=True
     )
-    return processor(text=prompt + answer, images=[image], return_tensors="pt", **ONE_TILE)
+    return processor(text=prompt + answer, images=[image], return_tensors="pt")
 
 
 def base_model() -> PreTrainedModel:
@@ -143,6 +143,8 @@ def train(processor: ProcessorMixin, samples: list[Sample], folder: Path) -> Non
         schedule.step()
         print(f"step {step + 1}/{steps}: loss {total:.3f}", flush=True)
     model.save_pretrained(folder)
+    # lorgnette reads the processor from there, and so gives this adapter's images one tile too.
+    processor.save_pretrained(folder)
 
 
 def report(name: str, answers: list[str], samples: list[Sample]) -> None:
@@ -169,21 +171,22 @@ def evaluate_peft(processor: ProcessorMixin, samples: list[Sample], folder: Path
 def evaluate_lorgnette(samples: list[Sample], folder: Path) -> None:
     from lorgnette import LLM, LoRARequest, SamplingParams
 
-    llm = LLM(MODEL, mm_processor_kwargs=ONE_TILE)
+    llm = LLM(MODEL)
     chats = [conversation({"type": "image_pil", "image_pil": image}) for image, _ in samples]
     with tempfile.TemporaryDirectory() as stripped:
         shutil.copy(folder / "adapter_config.json", stripped)
         weights = load_file(folder / "adapter_model.safetensors")
         decoder = {name: weight for name, weight in weights.items() if ".text_model." in name}
         save_file(decoder, Path(stripped, "adapter_model.safetensors"))
-        adapters = {
-            "base": None,
-            "whole adapter": LoRARequest("whole", 1, str(folder)),
-            "without tower and connector": LoRARequest("decoder", 2, stripped),
+        # Only the whole adapter's folder holds a processor. The others are told to take one tile.
+        runs = {
+            "base": (None, ONE_TILE),
+            "whole adapter": (LoRARequest("whole", 1, str(folder)), None),
+            "without tower and connector": (LoRARequest("decoder", 2, stripped), ONE_TILE),
         }
         params = SamplingParams(temperature=0, max_tokens=12)
-        for name, adapter in adapters.items():
-            outputs = llm.chat(chats, params, lora_request=adapter)
+        for name, (adapter, options) in runs.items():
+            outputs = llm.chat(chats, params, lora_request=adapter, mm_processor_kwargs=options)
             report(f"lorgnette, {name}", [output.outputs[0].text for output in outputs], samples)
 
 
@@ -194,7 +197,7 @@ def main() -> None:
         "--stages", nargs="+", choices=["train", "peft", "lorgnette"], help="default: all three"
     )
     args = parser.parse_args()
-    processor = AutoProcessor.from_pretrained(MODEL)
+    processor = AutoProcessor.from_pretrained(MODEL, **ONE_TILE)
     unseen = dataset(60, seed=1)
     stages = {
         "train": lambda: train(processor, dataset(100, seed=0), args.folder),

@@ -62,8 +62,23 @@ def write_tensors(folder, tensors, name=WEIGHTS):
 
 
 def edit_config(folder, **changes):
-    config = json.loads((folder / CONFIG).read_text())
-    (folder / CONFIG).write_text(json.dumps(config | changes))
+    edit_json(folder / CONFIG, **changes)
+
+
+def edit_json(path, **changes):
+    """Creates the file if there is none."""
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(content | changes))
+
+
+def rename_token(folder, old, new):
+    """Gives a special token of the tokenizer in `folder` another text, as an ordinary token."""
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    (token,) = [token for token in tokenizer["added_tokens"] if token["content"] == old]
+    token.update(content=new, special=False)
+    path.write_text(json.dumps(tokenizer))
+    return token["id"]
 
 
 @contextmanager

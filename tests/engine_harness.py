@@ -20,7 +20,7 @@ class EngineHarness(Runtime):
         return self.frontend.adapter_chooser
 
     def chat_request(self, request_id, messages, params, lora=None):
-        plan = partial(self.frontend.plan_own_chat, messages)
+        plan = partial(self.frontend.plan_own_chat, messages, lora)
         (checked,) = self.prepare([RawRequest(plan, params, lora, max_tokens_is_default=True)])
         return checked.build(request_id)
 

@@ -14,7 +14,7 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import RequestOutputKind, SamplingParams
 from lorgnette.inputs import PromptType
-from lorgnette.inputs.frontend import refuse_priority
+from lorgnette.inputs.frontend import checked_lora, refuse_priority
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.prompts import PlannedPrompt
 from lorgnette.inputs.raw_request import RawRequest
@@ -24,7 +24,7 @@ from lorgnette.process.runtime import AsyncRuntime
 
 __all__ = ["AsyncLLMEngine"]
 
-_PlanPrompt = Callable[[RequestScope], PlannedPrompt]
+_PlanPrompt = Callable[[RequestScope, LoRARequest | None], PlannedPrompt]
 
 
 class AsyncLLMEngine:
@@ -53,7 +53,7 @@ class AsyncLLMEngine:
         Closing the iterator early aborts the request.
         """
         refuse_priority(priority)
-        plan = partial(self._frontend.reader.plan_raw, prompt, {})
+        plan = partial(self._frontend.plan_raw, prompt, {})
         return self._outputs(plan, sampling_params, request_id, lora_request)
 
     def chat(
@@ -69,7 +69,7 @@ class AsyncLLMEngine:
         """Like `generate`, for a conversation, in which the users' words stay text."""
         chat_options = self._frontend.chat_options(variables=chat_template_kwargs)
         image_options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
-        plan = partial(self._frontend.reader.plan_chat, messages, chat_options, image_options)
+        plan = partial(self._frontend.plan_chat, messages, chat_options, image_options)
         return self._outputs(plan, sampling_params, request_id, lora_request)
 
     async def abort(self, request_id: str | Sequence[str]) -> None:
@@ -79,8 +79,9 @@ class AsyncLLMEngine:
             if running_id in aborted_ids:
                 task.cancel()
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self._frontend.reader.tokenizer
+    def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Tokenizer:
+        """With an adapter, it has the tokens and the chat template of that adapter's requests."""
+        return self._frontend.reader_for(checked_lora(lora_request), has_images=False).tokenizer
 
     async def check_health(self) -> None:
         """Raises EngineError if the engine process is dead or stuck."""
@@ -106,7 +107,7 @@ class AsyncLLMEngine:
                 f"sampling_params must be a SamplingParams, got {checks.show(params)}."
             )
         checks.text("request_id", request_id)
-        effective_params = params or self._frontend.defaults
+        effective_params = params or self._frontend.defaults.params
         kind = effective_params.output_kind
         choices = effective_params.n
         deltas: asyncio.Queue[RequestOutput | None] = asyncio.Queue()  # None follows the last.
@@ -144,7 +145,8 @@ class AsyncLLMEngine:
     ) -> None:
         runtime = self._runtime
         with RequestScope(runtime.client.scratch) as scope:
-            (request,) = await runtime.prepare([RawRequest(partial(plan, scope), params, lora)])
+            raw = RawRequest(partial(plan, scope, lora), params, lora)
+            (request,) = await runtime.prepare([raw])
             vision_digest = b""
             if request.adapters:
                 afresh = lora is not None and lora.load_inplace

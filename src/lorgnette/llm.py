@@ -74,7 +74,7 @@ class LLM:
         batch = _prompt_batch(prompts)
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with RequestScope() as scope:
-            plan_raw = self._frontend.reader.plan_raw
+            plan_raw = self._frontend.plan_raw
             planners = [partial(plan_raw, prompt, options, scope) for prompt in batch]
             return self._run(planners, sampling_params, lora_request, use_tqdm)
 
@@ -108,7 +108,7 @@ class LLM:
         )
         image_options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with RequestScope() as scope:
-            plan_chat = self._frontend.reader.plan_chat
+            plan_chat = self._frontend.plan_chat
             planners = [
                 partial(plan_chat, conversation, chat_options, image_options, scope)
                 for conversation in conversations
@@ -130,28 +130,29 @@ class LLM:
         sources = list(images) if isinstance(images, list | tuple) else [images]
         options = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         with self._lock, RequestScope() as scope:
-            planned = frontend.reader.plan_images(sources, options, scope)
             lora = checked_lora(lora_request)
             if lora and lora.load_inplace:
-                self._engine.adapters.forget(
-                    frontend.adapter_chooser.locate(lora.path, afresh=True)
-                )
+                self._engine.adapters.forget(frontend.refresh(lora))
+            reader = frontend.reader_for(lora, has_images=True)
+            planned = reader.plan_images(sources, options, scope)
             adapter = self._engine.adapters.load(
                 frontend.adapter_chooser.choose(lora, has_images=True)
             )
             for _, _, source in planned.images:
                 check_adapter(source, adapter.vision_digest)
+            changes = reader.family.checkpoint.changes.image_processor
             embeddings = []
-            for image in frontend.reader.cut(planned).images:
+            for image in reader.cut(planned).images:
                 rows = self._engine.encode(image, adapter)
-                embeddings.append(ImageEmbeddings(rows, image.plan, adapter.vision_digest))
+                embeddings.append(ImageEmbeddings(rows, image.plan, adapter.vision_digest, changes))
             return embeddings
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self._frontend.reader.tokenizer
+    def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Tokenizer:
+        """With an adapter, it has the tokens and the chat template of that adapter's requests."""
+        return self._frontend.reader_for(checked_lora(lora_request), has_images=False).tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return self._frontend.defaults.clone()
+        return self._frontend.defaults.params.clone()
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -167,7 +168,7 @@ class LLM:
 
     def _run(
         self,
-        planners: Sequence[Callable[[], PlannedPrompt]],
+        planners: Sequence[Callable[[LoRARequest | None], PlannedPrompt]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         show_progress: bool,
@@ -176,7 +177,7 @@ class LLM:
         params = _one_for_each("sampling_params", sampling_params, len(planners))
         loras = _one_for_each("lora_request", lora_request, len(planners))
         raw_requests = [
-            RawRequest(planner, its_params, lora)
+            RawRequest(partial(planner, lora), its_params, lora)
             for planner, its_params, lora in zip(planners, params, loras, strict=True)
         ]
         with self._lock:

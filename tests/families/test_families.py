@@ -18,15 +18,18 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from adapters import make_adapter, model_tensors_read
+from adapters import edit_json, make_adapter, model_tensors_read
 from engine_harness import EngineHarness
 from fake_cuda import gpus
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams, convert
+from lorgnette.checkpoints.checkpoint import SettingChanges
 from lorgnette.cli.main import main
 from lorgnette.core.batch import Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.core.tokens import special_tokens
+from lorgnette.engine.engine import Engine
+from lorgnette.lora.peft import SETTINGS_FILES
 from oracle import Oracle, conversation, mean_kl_divergence
 from tiny import picture
 
@@ -191,6 +194,58 @@ def test_the_native_path_is_close_to_float32(exact, native, adapters, part):
 
 def test_a_mixed_batch_equals_the_solo_runs(reference, adapters, solo):
     assert answers(LLM(reference.folder), adapters, list(solo)) == solo
+
+
+def adapter_without_weights(folder):
+    """That is enough for the frontend, which reads only an adapter's settings."""
+    edit_json(folder / "adapter_config.json", peft_type="LORA")
+    return LoRARequest("own", 1, folder)
+
+
+def settings_for_few_tiles(family):
+    """What an adapter's image processor would say, and the mm_processor_kwargs that do the same."""
+    settings = family.image_settings()
+    if "image_grid_pinpoints" in settings:
+        return {"image_grid_pinpoints": [min(settings["image_grid_pinpoints"])]}, {"max_tiles": 1}
+    few_tiles = {"size": {"longest_edge": 32}, "max_patches": 1, "max_partition": 1}
+    changes = {key: value for key, value in few_tiles.items() if key in settings}
+    return changes, changes
+
+
+def test_an_adapters_image_settings_and_template_apply(reference, exact, tmp_path):
+    lora = adapter_without_weights(tmp_path)
+    for path in reference.folder.iterdir():
+        if path.name in SETTINGS_FILES:
+            shutil.copy(path, lora.path)
+    frontend = exact.frontend
+    assert frontend.reader_for(lora, has_images=True) is frontend.reader
+
+    changes, options = settings_for_few_tiles(exact.family)
+    edit_json(Path(lora.path, "processor_config.json"), image_processor=changes)
+    template = "In short: " + frontend.reader.tokenizer.chat_template
+    Path(lora.path, "chat_template.jinja").write_text(template)
+    prompt = request_for(exact, "one", lora).prompt
+    (image,) = prompt.images
+    assert prompt.text == "In short: " + request_for(exact, "one").prompt.text
+    assert image.plan == exact.family.plan(IMAGES["one"][0].size, 1, options)
+    assert image.plan != request_for(exact, "one").prompt.images[0].plan
+
+
+@pytest.mark.slow_but_for("internvl", "ovis1.6-gemma2")
+def test_an_adapters_normalization_applies(reference, exact, tmp_path):
+    """It gives what a model would whose own image processor had that mean and deviation."""
+    lora = adapter_without_weights(tmp_path)
+    statistics = {"image_mean": [0.1, 0.3, 0.8], "image_std": [0.4, 0.7, 0.2]}
+    edit_json(Path(lora.path, "preprocessor_config.json"), **statistics)
+    adapter = exact.engine.adapters.load([])
+    (image,) = request_for(exact, "one", lora).prompt.images
+    (plain,) = request_for(exact, "one").prompt.images
+
+    family = exact.family.with_changes(SettingChanges(image_processor=statistics))
+    expected = Engine(family, exact.frontend.args).encode(plain, adapter)
+    assert (expected - exact.engine.encode(plain, adapter)).abs().max() > 20 * TOLERANCE
+    actual = exact.engine.encode(image, adapter)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE)
 
 
 def mixed_batch(adapters):

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import Tokenizer
 
@@ -13,6 +13,18 @@ from lorgnette.checkpoints.tokenizer_files import load_tokenizer
 from lorgnette.core.errors import CheckpointError
 
 Json = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class SettingChanges:
+    """The settings in which an adapter's folder differs from the model. All else is empty."""
+
+    image_processor: Json = field(default_factory=dict)
+    chat_template: str | None = None
+    tokenizer: Tokenizer | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # by a name such as "bos_token"
+    end_ids: frozenset[int] | None = None  # in place of the configs' eos_token_id
+    sampling: Json = field(default_factory=dict)  # defaults, by their field of `SamplingParams`
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,15 @@ class Checkpoint:
     # large is downloaded before the config has been accepted.
     fetch_weights: Callable[[], Path]
     overrides: Json = field(default_factory=dict)  # `hf_overrides`, which win over config.json
+    changes: SettingChanges = field(default_factory=SettingChanges)
+
+    def with_changes(self, changes: SettingChanges) -> Self:
+        """Returns the checkpoint as the requests of one adapter see it."""
+        changed = replace(self, changes=changes)
+        tokenizer = self.tokenizer if changes.tokenizer is None else changes.tokenizer
+        # These fill the cached properties, so that the model's own are shared and not read again.
+        vars(changed).update(config=self.config, tokenizer=tokenizer)
+        return changed
 
     def read(self, file: str) -> Json:
         """Returns a JSON file of the checkpoint, or an empty dict if there is none."""
@@ -50,7 +71,7 @@ class Checkpoint:
             raise CheckpointError(
                 f"{self.name} has no preprocessor_config.json. Save the processor beside the model."
             )
-        return settings
+        return settings | self.changes.image_processor
 
     @cached_property
     def tokenizer_config(self) -> Json:
@@ -64,18 +85,10 @@ class Checkpoint:
     def chat_template(self) -> str | None:
         """The template that transformers would choose, which looks in the newest format first."""
         for folder in (self.tokenizer_folder, self.folder):
-            path = folder / "chat_template.jinja"
-            if path.is_file():
-                return path.read_text(encoding="utf-8")
-            template = read_json(folder / "chat_template.json").get("chat_template")
-            if template:
-                return str(template)
-
-        template = self.tokenizer_config.get("chat_template")
-        if not isinstance(template, list):
-            return template
-        defaults = (entry["template"] for entry in template if entry["name"] == "default")
-        return next(defaults, None)
+            templates = template_files(folder)
+            if templates:
+                return templates[0]
+        return template_in_config(self.tokenizer_config)
 
     def token_id(self, token: str) -> int:
         """Returns the id of a token that the model cannot do without."""
@@ -100,6 +113,27 @@ def read_json(path: Path) -> Json:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path.name} must hold a JSON object. Download or save it again.")
     return content
+
+
+def template_files(folder: Path) -> list[str]:
+    """Returns the chat templates that have a file of their own, with the newest format first."""
+    templates = []
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        templates.append(path.read_text(encoding="utf-8"))
+    template = read_json(folder / "chat_template.json").get("chat_template")
+    if template:
+        templates.append(str(template))
+    return templates
+
+
+def template_in_config(tokenizer_config: Json) -> str | None:
+    """Returns the chat template in tokenizer_config.json, or the default one if it has several."""
+    template = tokenizer_config.get("chat_template")
+    if not isinstance(template, list):
+        return template
+    defaults = (entry["template"] for entry in template if entry["name"] == "default")
+    return next(defaults, None)
 
 
 def _refuse_misplaced_overrides(config: Json, overrides: Json) -> None:

@@ -34,7 +34,7 @@ def load_tokenizer(name: str, folder: Path, config: Json) -> Tokenizer:
 
     `name` is the model's, for error messages.
     """
-    tokenizer_class = str(config.get("tokenizer_class") or "unnamed").removesuffix("Fast")
+    tokenizer_class = _tokenizer_class(config)
     tokenizer = _read_tokenizer(name, folder, config, tokenizer_class)
 
     # A tokenizer that was saved after training may remember these two settings, and would then cut
@@ -52,6 +52,18 @@ def load_tokenizer(name: str, folder: Path, config: Json) -> Tokenizer:
     if tokenizer_class == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
         _set_llama_spaces(tokenizer, config)
     return tokenizer
+
+
+def has_tokenizer(folder: Path, config: Json) -> bool:
+    """Whether a folder holds a vocabulary in a form that `load_tokenizer` reads."""
+    if (folder / "tokenizer.json").is_file():
+        return True
+    has_older_file = (folder / "vocab.json").is_file() or (folder / "tokenizer.model").is_file()
+    return has_older_file and _tokenizer_class(config) in _OLDER_FILES
+
+
+def _tokenizer_class(config: Json) -> str:
+    return str(config.get("tokenizer_class") or "unnamed").removesuffix("Fast")
 
 
 def _read_tokenizer(name: str, folder: Path, config: Json, tokenizer_class: str) -> Tokenizer:
@@ -85,7 +97,7 @@ def _from_vocab_and_merges(folder: Path, config: Json) -> Tokenizer:
     vocab, merges = models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     defaults = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
     config = defaults | config
-    tokenizer = _build_bpe(vocab, merges, _added_tokens(folder, config), config)
+    tokenizer = _build_bpe(vocab, merges, read_added_tokens(folder, config), config)
 
     split_words = pre_tokenizers.Split(Regex(_QWEN_WORD_PATTERN), "isolated")
     add_prefix_space = bool(config.get("add_prefix_space"))
@@ -119,7 +131,7 @@ def _from_sentencepiece(folder: Path, config: Json) -> Tokenizer:
         "additional_special_tokens": control_pieces,
     }
     config = defaults | config
-    return _build_bpe(vocab, merges, _added_tokens(folder, config), config, byte_fallback=True)
+    return _build_bpe(vocab, merges, read_added_tokens(folder, config), config, byte_fallback=True)
 
 
 def _set_llama_spaces(tokenizer: Tokenizer, config: Json) -> None:
@@ -140,7 +152,7 @@ def _set_llama_spaces(tokenizer: Tokenizer, config: Json) -> None:
     tokenizer.decoder = decoders.Sequence(steps)
 
 
-def _added_tokens(folder: Path, config: Json) -> dict[int, AddedToken]:
+def read_added_tokens(folder: Path, config: Json) -> dict[int, AddedToken]:
     """Returns the added tokens by id, from tokenizer_config.json or else added_tokens.json."""
     if "added_tokens_decoder" in config:
         listed = config["added_tokens_decoder"]

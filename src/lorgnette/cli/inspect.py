@@ -10,7 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorgnette.system.notices import printable
+
 if TYPE_CHECKING:
+    from lorgnette.core.engine_args import EngineArgs
+    from lorgnette.inputs.adapter_settings.report import SettingsReport
     from lorgnette.lora.matching import MatchReport
     from lorgnette.lora.peft import Role, SavedModule
     from lorgnette.lora.sites import Sites
@@ -50,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
 
     folder = AdapterChooser(family, engine_args).locate(args.lora)
     report = _match_adapter(folder, list_sites(family), engine_args.max_lora_rank)
-    _print_report(report)
+    settings = _compare_settings(folder, family, engine_args, report)
+    _print_report(report, settings)
     return 1 if report.problems else 0
 
 
@@ -88,7 +93,27 @@ def _match_adapter(folder: Path, sites: "Sites", max_rank: int) -> "MatchReport"
     return matcher.report
 
 
-def _print_report(report: "MatchReport") -> None:
+def _compare_settings(
+    folder: Path, family: "Family", args: "EngineArgs", report: "MatchReport"
+) -> "SettingsReport | None":
+    """Adds to `report` what is doubtful or refused. Returns None if the settings are refused."""
+    from lorgnette.core.errors import CheckpointError, InputError
+    from lorgnette.inputs.adapter_settings.reading import SettingsReader
+    from lorgnette.lora.base_model import other_base_warning
+
+    reader = SettingsReader(family, args)
+    try:
+        base = reader.other_base(folder)
+        if base is not None:
+            report.warnings.insert(0, other_base_warning(base, args.model))
+        return reader.read(folder).report
+    except (InputError, CheckpointError) as error:
+        if str(error) not in report.problems:  # Both readers meet a damaged config.
+            report.problems.append(str(error))
+        return None
+
+
+def _print_report(report: "MatchReport", settings: "SettingsReport | None") -> None:
     for part, modules in report.modules.items():
         lines = []
         num_bytes = 0
@@ -99,11 +124,15 @@ def _print_report(report: "MatchReport") -> None:
         _print_section(title, _collapse_layers(lines))
     if report.unused:
         _print_section("Never run, so without effect", _collapse_layers(report.unused))
+    if settings is not None:
+        _print_section("Its own settings, which differ from the model's", settings.applied)
     if report.warnings:
         _print_section("Warnings", report.warnings)
     if report.problems:
         _print_section("Refused", report.problems)
         print("\nThe adapter would be refused.")
+    elif report.warnings:
+        print("\nThe adapter would be served with a warning.")
     else:
         print("\nThe adapter can be served.")
 
@@ -134,4 +163,4 @@ def _collapse_layers(lines: Iterable[str]) -> list[str]:
 def _print_section(title: str, lines: list[str]) -> None:
     print(f"\n{title}")
     for line in lines or ["none"]:
-        print(f"  {line}")
+        print(f"  {printable(line)}")

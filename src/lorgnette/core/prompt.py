@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,17 +14,39 @@ Pixels = NDArray[np.uint8]  # height, width, RGB
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 
 
+class Levels(NamedTuple):
+    """`gain * value + offset`, for each colour.
+
+    It makes the model's own normalization give what an adapter's mean and deviation would. So a
+    tower knows only one normalization, and one pass may hold the tiles of several.
+    """
+
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Tile:
     """One input of a vision tower: an image, or a part of one, at the tower's size."""
 
     pixels: Pixels
-    key: bytes  # a digest of the pixels, by which the encoder's cache knows the tile
+    key: bytes  # a digest of the pixels and levels, by which the encoder's cache knows the tile
+    levels: Levels | None = None
 
     @classmethod
     def of(cls, pixels: Pixels) -> Self:
         pixels = np.ascontiguousarray(pixels)
         return cls(pixels, digest(integers(pixels.shape), pixels.data))
+
+    def with_levels(self, levels: Levels) -> "Tile":
+        return Tile(self.pixels, digest(self.key, np.array(levels, "<f8").data), levels)
+
+    def for_tower(self) -> "Tile":
+        """Applies the levels. That is left to the last moment, since the pixels become floats."""
+        if self.levels is None:
+            return self
+        gain, offset = np.array(self.levels, np.float32)
+        return Tile(cast(Pixels, self.pixels * gain + offset), self.key)
 
 
 @dataclass(frozen=True)

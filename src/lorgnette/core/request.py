@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.prompt import Prompt
 from lorgnette.core.sampling import SamplingParams
@@ -15,6 +17,15 @@ TokenIds = tuple[int, ...]
 
 # In characters. The engine indexes an expected text between two steps, while all requests wait.
 LONGEST_EXPECTED_TEXT = 1 << 18
+
+
+@dataclass(frozen=True)
+class AdapterVocabulary:
+    """What the engine uses in place of the model's own, if an adapter's folder differs in it."""
+
+    stop_ids: frozenset[int]
+    markup_ids: frozenset[int]
+    tokenizer: Tokenizer | None = None  # None stands for the model's
 
 
 @dataclass(frozen=True)
@@ -32,3 +43,4 @@ class Request:
     is_looping: LoopCheck | None = None
     # A text that the answer is expected to follow. Draft tokens are taken from it, for speed.
     expected_text: str = ""
+    vocabulary: AdapterVocabulary | None = None

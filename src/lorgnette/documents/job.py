@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NAMED_LEFT_OUT = 5
+_MODEL_OPTION = "--model {} (model= in Python)"
 
 Write = Callable[[bytes], None]
 
@@ -125,7 +126,7 @@ class Conversion:
         from lorgnette.inputs.frontend import Frontend  # This imports torch, which takes seconds.
 
         options = self._options
-        frontend = Frontend(self._args)
+        frontend = Frontend(self._args, model_option=_MODEL_OPTION)
         style = page_style(frontend)
         lacks_doctags = FORMATS[options.format].needs_doctags and style.markup != "doctags"
         if lacks_doctags or (options.pictures and not style.gives_boxes(options.prompt)):

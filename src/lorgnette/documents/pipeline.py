@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.lora_request import LoRARequest
@@ -72,12 +72,14 @@ def preparing_threads() -> int:
     return min(_MOST_THREADS, max(1, usable_cores() // _CORES_PER_THREAD))
 
 
-def page_style(frontend: "Frontend") -> "PageStyle":
-    if frontend.family.page is None:
+def page_style(frontend: "Frontend", lora: LoRARequest | None = None) -> "PageStyle":
+    """An adapter's image processor may change the size at which pages are rendered."""
+    style = frontend.reader_for(lora, has_images=True).family.page
+    if style is None:
         raise InputError(
             f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}."
         )
-    return frontend.family.page
+    return style
 
 
 def page_request(
@@ -93,7 +95,7 @@ def page_request(
         temperature=question.temperature, seed=seed, max_tokens=None, logprobs=logprobs
     )
     return RawRequest(
-        partial(frontend.plan_own_chat, [{"role": "user", "content": content}]),
+        partial(frontend.plan_own_chat, [{"role": "user", "content": content}], lora),
         params,
         lora,
         expected_text=question.expected_text,
@@ -107,7 +109,9 @@ def failed_transcript(frontend: "Frontend", error: Exception) -> Transcript:
     if not isinstance(error, InputError):
         log.error("A page failed.", exc_info=error)
         cause = f"failed with {type(error).__name__}. The log has more"
-    return Transcript(page_style(frontend).markup, problems=(cause,), failed=True)
+    # The model's own style is taken, since it may be the adapter's files that are at fault.
+    markup = cast("PageStyle", frontend.family.page).markup
+    return Transcript(markup, problems=(cause,), failed=True)
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class Pipeline:
         lora: LoRARequest | None = None,
     ) -> None:
         self._frontend = frontend
-        self._style = page_style(frontend)
+        self.style = page_style(frontend, lora)
         self._engine = engine
         self._loader = loader
         self._prompt = prompt
@@ -176,9 +180,9 @@ class Pipeline:
 
     def _read(self, task: PageTask) -> Reading:
         """This is a generator, so even its first lines run only once the pool advances it."""
-        image = self._loader.image(task.source, task.number, self._style.long_side)
+        image = self._loader.image(task.source, task.number, self.style.long_side)
         text_layer = self._loader.text_layer(task.source, task.number)
-        return (yield from read_page(PreparedPage(image, text_layer), self._style, self._prompt))
+        return (yield from read_page(PreparedPage(image, text_layer), self.style, self._prompt))
 
     def _on_pool(self, page: _OpenPage, last_output: Future[RequestOutput] | None) -> None:
         """Has the pool advance a page. One that has asked nothing yet has no `last_output`."""

@@ -152,7 +152,7 @@ class ImageEncoder:
         while passes:
             tiles = passes.popleft()
             try:
-                results = yield from self._vision.encode(tiles, routing)
+                results = yield from self._vision.encode(list(map(Tile.for_tower, tiles)), routing)
             except Exception as error:
                 if len(tiles) == 1:
                     raise

@@ -150,7 +150,7 @@ class Engine:
         adapter_handle = self.adapters.claim(request.adapters)
         constraint = None
         if request.grammar is not None:
-            constraint = self._grammars.prepare(request.grammar)
+            constraint = self._grammars.prepare(request.grammar, request.vocabulary)
         seed = self._seeds.getrandbits(63)
         self._requests.add(RequestState(request, adapter_handle, constraint, self._family, seed))
         self._counters.requests_started += 1

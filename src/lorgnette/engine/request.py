@@ -48,8 +48,8 @@ class RequestState:
         for image in request.prompt.images:
             self.pixel_bytes += sum(tile.pixels.nbytes for tile in image.tiles)
         self._constraint = constraint
-        self._family = family
-        self._tokenizer = family.checkpoint.tokenizer
+        self._vocab_size = family.decoder.vocab_size
+        self._tokenizer, self._stop_ids, self._markup_ids = family.tokens_of(request.vocabulary)
         self._seed = default_seed if request.params.seed is None else request.params.seed
         # Nothing predicts the prompt's first token, so it has no logprobs.
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
@@ -155,15 +155,15 @@ class RequestState:
         rules = SamplingRules(
             params,
             prompt.token_ids,
-            vocab_size=self._family.decoder.vocab_size,
-            eos_ids=self._family.stop_ids,
+            vocab_size=self._vocab_size,
+            eos_ids=self._stop_ids,
             bad_words=self.request.bad_words_token_ids,
             tokenizer=self._tokenizer,
         )
         stops = StopRules(
             params,
             max_tokens=params.max_tokens or max_model_len - len(prompt.token_ids),
-            eos_ids=self._family.stop_ids,
+            eos_ids=self._stop_ids,
             is_looping=self.request.is_looping,
         )
         choices = {}
@@ -183,5 +183,4 @@ class RequestState:
         if not params.detokenize:
             return None
         prompt_ids = self.request.prompt.token_ids
-        markup_ids = self._family.markup_ids
-        return Detokenizer(self._tokenizer, params, prompt_ids, markup_ids, stops.strings)
+        return Detokenizer(self._tokenizer, params, prompt_ids, self._markup_ids, stops.strings)

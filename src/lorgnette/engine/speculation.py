@@ -7,6 +7,7 @@ that was drafted, that draft's row holds the logits of the next token, which sav
 
 import logging
 from collections.abc import Mapping
+from functools import lru_cache, partial
 
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.request import Request
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 # These apply where `speculative_config` has no value.
 _DEFAULT_NUM_SPECULATIVE_TOKENS = 24
 _DEFAULT_PROMPT_LOOKUP_MAX = 20
+
+_CACHED_VOCABULARIES = 8  # the model's, and those of adapters that bring another tokenizer
 
 # What a decoding step costs on a CPU, in units of the cost of one more row. They decide the drafts
 # on a GPU too, for want of figures from one. A GPU's extra rows probably cost less, in which case
@@ -57,7 +60,9 @@ class Speculation:
         self._max_model_len = max_model_len
         # A grammar can give the mask for a draft's row only once the tokens before it are accepted.
         self._grammars_may_draft = not sampler_plans_ahead
-        self._vocabulary = DraftVocabulary(family.checkpoint.tokenizer, family.decoder.vocab_size)
+        self._family = family
+        create_vocabulary = partial(DraftVocabulary, vocab_size=family.decoder.vocab_size)
+        self._vocabulary_of = lru_cache(_CACHED_VOCABULARIES)(create_vocabulary)
         self._drafters: dict[Sequence, Drafter] = {}
         self._failed: set[Sequence] = set()  # the sequences whose drafter has raised an error
 
@@ -129,8 +134,9 @@ class Speculation:
         prompt = request.prompt
         last_image_end = max((image.end for image in prompt.images), default=0)
         text_ids = prompt.token_ids[last_image_end:]
+        vocabulary = self._vocabulary_of(self._family.tokens_of(request.vocabulary).tokenizer)
         return Drafter(
-            self._vocabulary, text_ids, request.expected_text, self._lookup_min, self._lookup_max
+            vocabulary, text_ids, request.expected_text, self._lookup_min, self._lookup_max
         )
 
 

@@ -31,6 +31,7 @@ class ChatOptions:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # `tools` is one of them.
+    has_tools: bool = False  # whether the caller gave `tools`, which the template must then write
 
     def __post_init__(self) -> None:
         checks.flag("add_generation_prompt", self.add_generation_prompt)
@@ -72,6 +73,7 @@ class ChatRenderer:
         self._default_variables = default_variables
         self._max_characters = max_characters
         self._checkpoint_template = family.checkpoint.chat_template
+        self._adapter_template = family.checkpoint.changes.chat_template
 
         special = special_tokens(family.checkpoint.tokenizer)
         markers = set(special.values())
@@ -94,6 +96,10 @@ class ChatRenderer:
     def _render(self, messages: object, options: ChatOptions, policy: CallerPolicy) -> RenderedChat:
         budget = CharacterBudget(self._max_characters)
         template = self._tokenizer.template(options.template)
+        if options.has_tools and "tools" not in template:
+            raise InputError(
+                "The chat template has no place for tools. Describe them in a message instead."
+            )
         variables = {
             **self._tokenizer.special_tokens_map,
             **self._default_variables,
@@ -138,6 +144,9 @@ class ChatRenderer:
         limit = self._max_characters
         if not writes_content(template, variables, as_parts=True, max_characters=limit):
             return _ContentForms(string=True, parts=False)
+        # An adapter's template is most often the checkpoint's, edited, and shares its oddities.
+        if template == self._adapter_template and self._family.content_format == "openai":
+            return _ContentForms(string=False, parts=True)
         takes_string = writes_content(template, variables, as_parts=False, max_characters=limit)
         return _ContentForms(string=takes_string, parts=True)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.errors import InputError
 from lorgnette.core.prompt import ImagePlan
 from lorgnette.models.family import Family
@@ -18,6 +19,8 @@ class ImageEmbeddings:
     tensor: Tensor
     _plan: ImagePlan | None = field(default=None, repr=False)
     _vision_digest: bytes = field(default=b"", repr=False)  # of the adapter that it passed through
+    # What that adapter changed in the image processor. It is None if the origin is unknown.
+    _image_changes: Json | None = field(default=None, repr=False)
 
 
 def require_dense(tensor: Tensor) -> None:
@@ -65,6 +68,14 @@ def copy_embeddings(embeddings: ImageEmbeddings, plan: ImagePlan) -> ImageEmbedd
     if not rows.isfinite().all():
         raise InputError("Image embeddings hold NaN or infinity. Make them again, in float32.")
     return ImageEmbeddings(rows, plan, embeddings._vision_digest)
+
+
+def check_image_settings(embeddings: ImageEmbeddings, family: Family) -> None:
+    if embeddings._image_changes not in (None, family.checkpoint.changes.image_processor):
+        raise InputError(
+            "These image embeddings were made with other image processor settings than this "
+            "request's. Pass the image itself, or call encode_images with the same lora_request."
+        )
 
 
 def check_adapter(source: object, vision_digest: bytes) -> None:

@@ -5,9 +5,10 @@ them against the model and gives a `CheckedRequest`. Its `build` cuts the images
 gives the `Request` that the engine takes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,27 @@ from lorgnette.core.limits import Limits
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.request import LONGEST_EXPECTED_TEXT, LoopCheck, Request, TokenIds
 from lorgnette.core.sampling import SamplingParams
+from lorgnette.inputs.adapter_settings.cache import ReaderCache
 from lorgnette.inputs.adapters import AdapterChooser
 from lorgnette.inputs.chat import ChatOptions
 from lorgnette.inputs.embeddings import check_adapter
 from lorgnette.inputs.grammar_compiler import GrammarCompiler
+from lorgnette.inputs.image_reader import ProcessorKwargs
 from lorgnette.inputs.media.scope import RequestScope
-from lorgnette.inputs.params import check_params, default_params, fit_context, tokenize_bad_words
+from lorgnette.inputs.messages import may_have_images
+from lorgnette.inputs.params import (
+    SamplingDefaults,
+    check_params,
+    default_params,
+    fit_context,
+    tokenize_bad_words,
+)
 from lorgnette.inputs.policy import TRUSTED, UNTRUSTED
-from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
+from lorgnette.inputs.prompts import PlannedPrompt, PromptReader, prompt_has_images
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.inputs.sizes import CharacterBudget
 from lorgnette.inputs.templates import Message
+from lorgnette.models.family import Family
 from lorgnette.models.registry import open_family
 from lorgnette.system.notices import show_notices
 
@@ -47,7 +58,6 @@ class CheckedRequest:
     bad_words_token_ids: tuple[TokenIds, ...]
     expected_text: str
     is_looping: LoopCheck | None
-    reader: PromptReader
 
     @property
     def image_tokens(self) -> int:
@@ -60,9 +70,10 @@ class CheckedRequest:
 
     def build(self, request_id: str) -> Request:
         """Decodes the images and cuts their tiles, which takes time and memory."""
+        reader = self.prompt.reader
         return Request(
             id=request_id,
-            prompt=self.reader.cut(self.prompt),
+            prompt=reader.cut(self.prompt),
             params=self.params,
             adapters=self.adapters,
             lora_request=self.lora,
@@ -70,6 +81,7 @@ class CheckedRequest:
             bad_words_token_ids=self.bad_words_token_ids,
             is_looping=self.is_looping,
             expected_text=self.expected_text,
+            vocabulary=reader.family.adapter_vocabulary,
         )
 
 
@@ -85,8 +97,13 @@ class _CheckedParams:
 class Frontend:
     """A model as far as it is known without its weights. Many threads may share one."""
 
-    def __init__(self, args: EngineArgs, *, untrusted: bool = False) -> None:
-        """A server's clients are `untrusted`. `policy.py` says what they may not do."""
+    def __init__(
+        self, args: EngineArgs, *, untrusted: bool = False, model_option: str | None = None
+    ) -> None:
+        """A server's clients are `untrusted`. `policy.py` says what they may not do.
+
+        `model_option` says how to choose a model, for a caller whose user may not have chosen one.
+        """
         show_notices()
         self.args = args
         self.limits = Limits.of(args.limits)
@@ -95,8 +112,12 @@ class Frontend:
         if untrusted:
             self.reader.warm_up()
         self.adapter_chooser = AdapterChooser(self.family, args)
-        self.defaults = default_params(self.family, args)
-        self.configured_max_tokens = default_params(self.family, args, max_tokens=None).max_tokens
+        self.defaults = SamplingDefaults(
+            default_params(self.family, args),
+            default_params(self.family, args, max_tokens=None).max_tokens,
+        )
+        self._adapter_readers = ReaderCache(self.reader, args, model_option)
+        self.reader_for(None, has_images=True)  # This refuses a default adapter's bad settings.
         self.grammars = GrammarCompiler(self.family, self.limits)
 
     def close(self) -> None:
@@ -105,21 +126,59 @@ class Frontend:
     def prepare(self, requests: Sequence[RawRequest], max_model_len: int) -> list[CheckedRequest]:
         """Checks all the requests of one call, so that a bad one is refused before any starts."""
         # A thousand prompts may share one SamplingParams, whose lists can be long.
-        checked_params: dict[int, _CheckedParams] = {}
+        checked_params: dict[tuple[int, Family], _CheckedParams] = {}
         refreshed_adapters: set[LoRARequest] = set()
         checked = []
         for index, request in enumerate(requests):
             with numbered_errors(index, len(requests)):
                 lora = checked_lora(request.lora)
                 if lora and lora.load_inplace and lora not in refreshed_adapters:
-                    self.adapter_chooser.locate(lora.path, afresh=True)
+                    self.refresh(lora)
                     refreshed_adapters.add(lora)
                 prompt = request.plan_prompt()
-                if id(request.params) not in checked_params:
-                    checked_params[id(request.params)] = self._check_params(request.params)
-                shared = checked_params[id(request.params)]
-                checked.append(self._combine(request, prompt, shared, max_model_len))
+                family = prompt.reader.family
+                key = (id(request.params), family)
+                if key not in checked_params:
+                    checked_params[key] = self._check_params(request.params, family)
+                checked.append(self._combine(request, prompt, checked_params[key], max_model_len))
         return checked
+
+    def refresh(self, lora: LoRARequest) -> Path:
+        """Asks the hub again, and has the adapter's settings read again. Returns its folder."""
+        folder = self.adapter_chooser.locate(lora.path, afresh=True)
+        self._adapter_readers.forget(folder)
+        return folder
+
+    def reader_for(self, lora: LoRARequest | None, *, has_images: bool) -> PromptReader:
+        """Returns the reader with the settings of a request's adapter. It may read their files."""
+        folders = self.adapter_chooser.choose(lora, has_images=has_images)
+        if not folders:
+            return self.reader
+        # Only the model's shipped adapter can come before the last, and it has no settings.
+        return self._adapter_readers.get(folders[-1])
+
+    def chat_reader(self, messages: object, lora: LoRARequest | None) -> PromptReader:
+        return self._reader_by_images(lora, partial(may_have_images, messages))
+
+    def plan_raw(
+        self,
+        prompt: object,
+        options: ProcessorKwargs,
+        scope: RequestScope,
+        lora: LoRARequest | None = None,
+    ) -> PlannedPrompt:
+        reader = self._reader_by_images(lora, partial(prompt_has_images, prompt))
+        return reader.plan_raw(prompt, options, scope)
+
+    def plan_chat(
+        self,
+        messages: object,
+        chat: ChatOptions,
+        options: ProcessorKwargs,
+        scope: RequestScope,
+        lora: LoRARequest | None = None,
+    ) -> PlannedPrompt:
+        return self.chat_reader(messages, lora).plan_chat(messages, chat, options, scope)
 
     def default_adapters(self) -> tuple[Path, ...]:
         """The adapters of a request that has an image and names none."""
@@ -140,42 +199,59 @@ class Frontend:
         budget.require_room_for(variables)
         variables = checks.mapping("chat_template_kwargs", variables)
         if tools:
-            if "tools" not in self.reader.tokenizer.template(template):
-                raise InputError(
-                    "The chat template has no place for tools. Describe them in a message instead."
-                )
             variables["tools"] = budget.items("tools", tools)
         return ChatOptions(
-            template, content_format, add_generation_prompt, continue_final_message, variables
+            template,
+            content_format,
+            add_generation_prompt,
+            continue_final_message,
+            variables,
+            has_tools=bool(tools),
         )
 
-    def plan_own_chat(self, messages: Sequence[Message]) -> PlannedPrompt:
+    def plan_own_chat(
+        self, messages: Sequence[Message], lora: LoRARequest | None = None
+    ) -> PlannedPrompt:
         """For messages that lorgnette wrote itself, which may hold PIL images but no URLs."""
-        return self.reader.plan_chat(messages, ChatOptions(), {}, RequestScope(), is_own=True)
+        reader = self.chat_reader(messages, lora)
+        return reader.plan_chat(messages, ChatOptions(), {}, RequestScope(), is_own=True)
 
-    def _check_params(self, params: SamplingParams | None) -> _CheckedParams:
+    def _reader_by_images(
+        self, lora: LoRARequest | None, has_images: Callable[[], bool]
+    ) -> PromptReader:
+        """A request that names no adapter gets the default one only if it has images."""
+        if lora is None and not (self.args.default_mm_loras and has_images()):
+            return self.reader
+        return self.reader_for(lora, has_images=True)
+
+    def _check_params(self, params: SamplingParams | None, family: Family) -> _CheckedParams:
         if params is None:
-            params = self.defaults
+            params = self.defaults.of_adapter(family).params
         else:
-            params = check_params(params, self.family, self.args.max_logprobs, self.limits)
-        bad_words = tokenize_bad_words(params.bad_words or (), self.family)
+            params = check_params(params, family, self.args.max_logprobs, self.limits)
+        bad_words = tokenize_bad_words(params.bad_words or (), family)
         return _CheckedParams(params, self.grammars.compile(params), bad_words)
 
     def _combine(
         self, request: RawRequest, prompt: PlannedPrompt, shared: _CheckedParams, max_model_len: int
     ) -> CheckedRequest:
+        adapters = self.adapter_chooser.choose(request.lora, has_images=bool(prompt.images))
+        if not adapters and prompt.reader is not self.reader:
+            raise InputError(
+                "Whether default_mm_loras applies cannot be seen before an iterator is read. "
+                "Give the messages and their content as lists."
+            )
         shrink = request.max_tokens_is_default or request.params is None
         return CheckedRequest(
             prompt=prompt,
             params=fit_context(shared.params, len(prompt.token_ids), max_model_len, shrink=shrink),
             lora=request.lora,
-            adapters=self.adapter_chooser.choose(request.lora, has_images=bool(prompt.images)),
+            adapters=adapters,
             grammar=shared.grammar,
             bad_words_token_ids=shared.bad_words_token_ids,
             # It changes only the speed, so a crowded page's text is cut rather than refused.
             expected_text=request.expected_text[:LONGEST_EXPECTED_TEXT],
             is_looping=request.is_looping,
-            reader=self.reader,
         )
 
 

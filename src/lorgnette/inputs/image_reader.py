@@ -1,8 +1,9 @@
 """A prompt's images, from their sources to their plans, and later to their tiles."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, Self, TypeVar, cast
 
 from PIL.Image import Image
 
@@ -18,6 +19,7 @@ from lorgnette.inputs.embedding_forms import (
 )
 from lorgnette.inputs.embeddings import (
     ImageEmbeddings,
+    check_image_settings,
     copy_embeddings,
     count_rows,
     plan_embeddings,
@@ -76,6 +78,15 @@ class ImageReader:
         if self._default_options:
             # This refuses bad options now, rather than at the first image.
             family.plan(_TRIAL_SIZE, 1, self._default_options)
+
+    def for_family(self, family: Family) -> Self:
+        """Returns a reader for an adapter's settings, which shares this one's budget."""
+        reader = copy.copy(self)
+        reader._family = family
+        if family.placeholder is not None:
+            # A client may ask for as much as without the adapter, even if that takes one tile.
+            reader._large_image_tokens = self._large_image_tokens
+        return reader
 
     def checked_count(self, sources: Sequence[object]) -> int:
         """Returns the number of images, and refuses more than a prompt may have."""
@@ -156,6 +167,7 @@ class ImageReader:
                 "Send an image_url, or start the server with --enable-mm-embeds."
             )
         embeddings, size = read_embeddings(unread, scope)
+        check_image_settings(embeddings, self._family)
         row_count = count_rows(embeddings, self._family)
         if row_count > rows_left:
             raise InputError(

@@ -1,6 +1,6 @@
 """From the dicts in which callers write a conversation to checked messages."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,28 @@ def check_message(
         raise InputError(f"{name} has no content. Give a string or a list of parts.")
     parts = _check_content(f"{name}.content", content, budget, policy)
     return CheckedMessage(role, parts, isinstance(content, str), fields)
+
+
+def may_have_images(messages: object) -> bool:
+    """Takes a quick look at unchecked messages. An iterator is left unread, so it may have some."""
+    for message in _peek(messages):
+        content = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(content, Iterator) or any(map(_is_image_part, _peek(content))):
+            return True
+    return isinstance(messages, Iterator)
+
+
+def _peek(items: object) -> Iterable[object]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Collection):
+        return ()
+    return items
+
+
+def _is_image_part(part: object) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    part_type = part.get("type") or _implied_type(part)
+    return isinstance(part_type, str) and part_type in _IMAGE_KEYS
 
 
 def _check_content(

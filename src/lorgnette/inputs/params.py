@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from lorgnette.checkpoints.checkpoint import Json, read_json
 from lorgnette.core import checks
@@ -14,9 +16,9 @@ from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs.sizes import check_sampling_sizes
 from lorgnette.models.family import Family
 
-_GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 # The keys of a generation config that give a default, each with its field of SamplingParams.
-_FIELDS_BY_CONFIG_KEY = {
+FIELDS_BY_CONFIG_KEY = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -32,11 +34,11 @@ _FIELDS_BY_CONFIG_KEY = {
 def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16) -> SamplingParams:
     """Returns what a request without parameters gets. The config may replace `max_tokens`."""
     overrides = checks.mapping(
-        "override_generation_config", args.override_generation_config, _FIELDS_BY_CONFIG_KEY
+        "override_generation_config", args.override_generation_config, FIELDS_BY_CONFIG_KEY
     )
     config = _generation_config(family, args.generation_config) | overrides
     values: Json = {"max_tokens": max_tokens}
-    for key, field in _FIELDS_BY_CONFIG_KEY.items():
+    for key, field in FIELDS_BY_CONFIG_KEY.items():
         if config.get(key) is not None:
             values[field] = config[key]
     try:
@@ -47,15 +49,28 @@ def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16
         ) from None
 
 
+class SamplingDefaults(NamedTuple):
+    params: SamplingParams  # what a request without parameters gets
+    max_tokens: int | None  # the generation config's own limit, if it has one
+
+    def of_adapter(self, family: Family) -> "SamplingDefaults":
+        """Lays over these defaults what an adapter's generation config changes in `family`."""
+        changes = family.checkpoint.changes.sampling
+        if not changes:
+            return self
+        max_tokens = changes.get("max_tokens", self.max_tokens)
+        return SamplingDefaults(replace(self.params, **changes), max_tokens)
+
+
 def _generation_config(family: Family, choice: str) -> Json:
     if choice == "auto":
-        return family.checkpoint.read(_GENERATION_CONFIG)
+        return family.checkpoint.read(GENERATION_CONFIG)
     if choice == "vllm":
         return {}
-    path = Path(choice, _GENERATION_CONFIG)
+    path = Path(choice, GENERATION_CONFIG)
     if not path.is_file():
         raise InputError(
-            f'generation_config must be "auto", "vllm" or a folder with {_GENERATION_CONFIG}, '
+            f'generation_config must be "auto", "vllm" or a folder with {GENERATION_CONFIG}, '
             f"got {checks.show(choice)}."
         )
     return read_json(path)

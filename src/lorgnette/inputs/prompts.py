@@ -4,9 +4,10 @@ The `plan_` methods check everything, and lay out the tokens as a `PlannedPrompt
 makes the images' tiles, which take much more memory, once the engine has room for them.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, Self, TypeVar
 
 from PIL.Image import Image
 
@@ -14,7 +15,7 @@ from lorgnette.core import checks
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.prompt import Prompt
+from lorgnette.core.prompt import Levels, Prompt, PromptImage
 from lorgnette.inputs.chat import ChatOptions, ChatRenderer
 from lorgnette.inputs.escaping import MARK
 from lorgnette.inputs.image_reader import ImageReader, PlannedImage, ProcessorKwargs
@@ -48,6 +49,7 @@ class PlannedPrompt:
     text: str | None
     cache_salt: str
     scope: RequestScope  # It holds the downloaded images, so it must stay open until `cut`.
+    reader: "PromptReader"  # the one that planned it, whose settings hold for the whole request
 
 
 class PromptReader:
@@ -55,6 +57,7 @@ class PromptReader:
 
     def __init__(self, family: Family, args: EngineArgs, policy: CallerPolicy = TRUSTED) -> None:
         template = read_template(args.chat_template) or family.chat_template
+        self.family = family
         self.tokenizer = Tokenizer(family.checkpoint, template)
         self.max_characters = max_prompt_characters(
             args.max_model_len or family.decoder.max_position_embeddings
@@ -64,9 +67,22 @@ class PromptReader:
         self._longest_salt = Limits.of(args.limits).cache_salt_length
         self._text_reader = TextReader(family, self.max_characters)
         self._image_reader = ImageReader(family, args, policy)
-        self._chat_renderer = ChatRenderer(
-            family, self.tokenizer, args.default_chat_template_kwargs, self.max_characters
-        )
+        self._levels: Levels | None = None
+        self._template_variables = args.default_chat_template_kwargs
+        self._chat_renderer = self._create_chat_renderer()
+
+    def for_adapter(self, family: Family, levels: Levels | None) -> Self:
+        """Returns a reader for an adapter's settings, which shares this one's memory budgets."""
+        template = family.checkpoint.changes.chat_template or self.tokenizer.chat_template
+        reader = copy.copy(self)
+        reader.family = family
+        reader.tokenizer = Tokenizer(family.checkpoint, template)
+        reader._placeholder = family.placeholder
+        reader._text_reader = self._text_reader.for_family(family)
+        reader._image_reader = self._image_reader.for_family(family)
+        reader._levels = levels
+        reader._chat_renderer = reader._create_chat_renderer()
+        return reader
 
     def warm_up(self) -> None:
         """Does now what would otherwise stop all threads at the first marker that a user types."""
@@ -142,12 +158,23 @@ class PromptReader:
         return self._text_reader.tokenize(text, add_special_tokens=add_special_tokens)
 
     def cut(self, planned: PlannedPrompt) -> Prompt:
-        images = tuple(self._image_reader.cut(image, planned.scope) for image in planned.images)
+        images = tuple(self._cut_image(image, planned.scope) for image in planned.images)
         return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
 
     def decode_page(self, file: BinaryIO, use: Callable[[Image], T]) -> T:
         """Calls `use` on a document's image, within the same memory budget as prompts' images."""
         return self._image_reader.decode(file, RequestScope(), use)
+
+    def _create_chat_renderer(self) -> ChatRenderer:
+        return ChatRenderer(
+            self.family, self.tokenizer, self._template_variables, self.max_characters
+        )
+
+    def _cut_image(self, planned: PlannedImage, scope: RequestScope) -> PromptImage:
+        image = self._image_reader.cut(planned, scope)
+        if self._levels is None:
+            return image
+        return replace(image, tiles=tuple(tile.with_levels(self._levels) for tile in image.tiles))
 
     def _image_sources(self, multi_modal_data: object) -> Sequence[object]:
         sources = checks.mapping("multi_modal_data", multi_modal_data, ["image"]).get("image", [])
@@ -194,7 +221,15 @@ class PromptReader:
             token_ids += following_run
         if not token_ids:
             raise InputError("The prompt is empty. Give at least one token.")
-        return PlannedPrompt(token_ids, tuple(images), text, cache_salt, scope)
+        return PlannedPrompt(token_ids, tuple(images), text, cache_salt, scope, self)
+
+
+def prompt_has_images(prompt: object) -> bool:
+    """Takes a quick look at a prompt of `plan_raw`, which has not been checked yet."""
+    data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+    if not isinstance(data, Mapping) or "image" not in data:
+        return False
+    return not isinstance(data["image"], list | tuple) or len(data["image"]) > 0
 
 
 def _prompt_fields(prompt: object) -> dict[str, Any]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class RawRequest:
     """What a caller asks for. None of it has been checked."""
 
-    # One of the `plan_` methods of `Frontend.reader`, bound to the caller's prompt or messages.
+    # One of the `plan_` methods of `Frontend`, bound to the caller's prompt and to `lora`.
     # `prepare` calls it, because it is slow: it tokenizes, and downloads and decodes the images.
     plan_prompt: Callable[[], "PlannedPrompt"]
     params: SamplingParams | None = None  # None asks for the model's defaults

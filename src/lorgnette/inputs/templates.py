@@ -55,6 +55,16 @@ def read_template(template: object) -> str | None:
     return content
 
 
+def check_template(name: str, template: object) -> None:
+    """Refuses a template that is too long or is not Jinja."""
+    text = checks.text(name, template, _LONGEST_TEMPLATE)
+    try:
+        _compile(text)
+    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+        cause = str(error)[:_LONGEST_SHOWN_ERROR]
+        raise InputError(f"{name} is not valid Jinja ({cause}). Correct it.") from None
+
+
 def render(
     template: str,
     messages: Sequence[Message],

@@ -21,18 +21,26 @@ _LONGEST_TEXTS_AT_ONCE = 2
 class TextReader:
     """Many threads may share one, and then share its budget for tokenizing."""
 
-    def __init__(self, family: Family, max_characters: int) -> None:
+    def __init__(
+        self, family: Family, max_characters: int, tokenizing: WeightedSemaphore | None = None
+    ) -> None:
         self.encoder = TextEncoder(family.checkpoint.tokenizer)
         self._family = family
         self._max_characters = max_characters
         # Tokenizing takes hundreds of bytes of memory for each character.
-        self._tokenizing = WeightedSemaphore(_LONGEST_TEXTS_AT_ONCE * max_characters)
+        self._tokenizing = tokenizing or WeightedSemaphore(_LONGEST_TEXTS_AT_ONCE * max_characters)
         # Users type `family.placeholder` for an image. In most families it is a special token, or
         # stands for one. Where it is only plain text, `_placeholder_id` is None.
         self._placeholder_token = family.placeholder_token or family.placeholder
         special = special_tokens(family.checkpoint.tokenizer)
         special_ids = {text: token for token, text in special.items()}
         self._placeholder_id = special_ids.get(self._placeholder_token or "")
+
+    def for_family(self, family: Family) -> "TextReader":
+        """Returns a reader for an adapter's settings, which shares this one's budget."""
+        if family.checkpoint.tokenizer is self._family.checkpoint.tokenizer:
+            return self
+        return TextReader(family, self._max_characters, self._tokenizing)
 
     def checked_text(self, text: object) -> str:
         if isinstance(text, str):

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from lorgnette.checkpoints.checkpoint import Checkpoint, read_json
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json, read_json
 from lorgnette.core.errors import InputError
 from lorgnette.inputs.templates import Message, render
 
@@ -37,7 +38,8 @@ class Tokenizer:
         self._backend = checkpoint.tokenizer
         self.name_or_path = checkpoint.name
         self.chat_template = chat_template
-        self.special_tokens_map = _read_special_tokens_map(checkpoint)
+        saved = read_special_tokens_map(checkpoint.tokenizer_folder, checkpoint.tokenizer_config)
+        self.special_tokens_map = saved | checkpoint.changes.special_tokens
         self.bos_token = self.special_tokens_map.get("bos_token")
         self.eos_token = self.special_tokens_map.get("eos_token")
         self.pad_token = self.special_tokens_map.get("pad_token")
@@ -141,10 +143,11 @@ class Tokenizer:
         return token_id
 
 
-def _read_special_tokens_map(checkpoint: Checkpoint) -> dict[str, str]:
-    config = read_json(checkpoint.tokenizer_folder / "special_tokens_map.json")
+def read_special_tokens_map(folder: Path, tokenizer_config: Json) -> dict[str, str]:
+    """Returns the text of each token that has a name, such as "eos_token"."""
+    config = read_json(folder / "special_tokens_map.json")
     tokens = {}
-    for name, token in (config | checkpoint.tokenizer_config).items():
+    for name, token in (config | tokenizer_config).items():
         # A token is stored as its text, or as a dict of its text and its settings.
         text = token.get("content") if isinstance(token, dict) else token
         if name.endswith("_token") and isinstance(text, str):

@@ -4,7 +4,8 @@ An adapter takes these forms, in this order, on its way from a request to a forw
 
 1. A `LoRARequest` (`core/lora_request.py`) names the adapter by a path or a hub id.
 2. `inputs/adapters.py` turns that into a stack of folders. An adapter that the model ships with
-   comes first, and the request's own lies on top of it.
+   comes first, and the request's own lies on top of it. The settings in that folder, such as its
+   chat template, go another way: see `inputs/adapter_settings/`.
 3. `AdapterStore.claim` (`store.py`) gives the request an `AdapterHandle` for those folders at once.
    Unless the adapter is loaded already, the store does steps 4 to 8 between decoding steps, and
    then puts the result in the handle.

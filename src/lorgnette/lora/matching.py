@@ -66,7 +66,6 @@ class Matcher:
         It yields after each module, so that loading can be spread between decoding steps.
         """
         self.report.warnings += folder.warnings()
-        self._check_added_tokens(folder)
         modules = folder.modules()
         names = {module.path: our_names(module.path, self._sites.renames) for module in modules}
         saved_keys = self._index_keys(modules, names)
@@ -83,15 +82,6 @@ class Matcher:
             except (InputError, CheckpointError) as error:
                 self.report.problems.append(str(error))
             yield
-
-    def _check_added_tokens(self, folder: PeftFolder) -> None:
-        for token, token_id in folder.added_tokens.items():
-            if self._sites.token_id(token) != token_id:
-                self.report.problems.append(
-                    f"Its tokenizer has {token!r}, which the model's lacks. "
-                    "Pass tokenizer= its folder, or merge it."
-                )
-                return
 
     def _index_keys(
         self, modules: Sequence[SavedModule], names: dict[str, list[str]]

@@ -3,9 +3,9 @@
 The saved tensors decide what is adapted. `target_modules` is never consulted.
 """
 
-import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -22,9 +22,18 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TOWER_WEIGHTS = "vit.safetensors"  # where ms-swift saves a fully trained tower
 _WEIGHT_FILES = (_ADAPTER_WEIGHTS, _TOWER_WEIGHTS)
 _PICKLED_WEIGHT_FILES = ("vit.bin", "non_lora_trainables.bin")
+# The files that transformers' save_pretrained writes of a tokenizer, and those of all settings.
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "tokenizer.model",
+)  # fmt: skip
+SETTINGS_FILES = (
+    *TOKENIZER_FILES, "chat_template.jinja", "chat_template.json", "generation_config.json",
+    "preprocessor_config.json", "processor_config.json",
+)  # fmt: skip
 # What to download of an adapter's repository. Weights in unknown files are downloaded too, so that
 # the adapter is refused as it would be on disk. Only a whole model's weights are left out.
-HUB_FILES = (CONFIG, "tokenizer.json", "*.safetensors", *_PICKLED_WEIGHT_FILES)
+HUB_FILES = (CONFIG, *SETTINGS_FILES, "*.safetensors", *_PICKLED_WEIGHT_FILES)
 HUB_FILES_LEFT_OUT = ("model*.safetensors",)
 
 # What a saved tensor is to its module.
@@ -103,7 +112,6 @@ class PeftFolder:
             )
         _check_config(self.config)
         self._tensors = Tensors(_weight_files(folder))
-        self.added_tokens = _added_tokens(folder / "tokenizer.json")
 
     def warnings(self) -> list[str]:
         """Names the options that are set but unknown.
@@ -225,9 +233,9 @@ class FolderSignature(NamedTuple):
     file_stats: tuple[tuple[int, ...], ...]
 
 
-def signature(folder: Path) -> FolderSignature:
+def signature(folder: Path, names: Sequence[str] = (CONFIG, *_WEIGHT_FILES)) -> FolderSignature:
     file_stats = []
-    for name in (CONFIG, *_WEIGHT_FILES):
+    for name in names:
         path = folder / name
         if path.is_file():
             stat = path.stat()
@@ -278,24 +286,6 @@ def _check_config(config: Json) -> None:
             raise InputError(
                 f"Its option {option!r} is not supported. Merge the adapter into the model."
             )
-
-
-def _added_tokens(path: Path) -> dict[str, int]:
-    """Returns the ids of the added tokens in a tokenizer.json, if there is one.
-
-    It parses only that list, because parsing the whole file would keep running requests waiting.
-    """
-    if not path.is_file():
-        return {}
-    text = path.read_text(encoding="utf-8", errors="replace")
-    list_key = re.search(r'"added_tokens":\s*', text)
-    if not list_key:
-        return {}
-    try:
-        tokens, _ = json.JSONDecoder().raw_decode(text, list_key.end())
-        return {token["content"]: token["id"] for token in tokens}
-    except (ValueError, TypeError, KeyError):
-        raise InputError("Its tokenizer.json is damaged. Save it again, or remove it.") from None
 
 
 def _weight_files(folder: Path) -> list[Path]:

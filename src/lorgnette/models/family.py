@@ -1,20 +1,22 @@
 """What the rest of lorgnette knows of a model family."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 from PIL.Image import Image
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.checkpoint import Checkpoint, Json, SettingChanges
 from lorgnette.checkpoints.names import Rename
 from lorgnette.checkpoints.quantized.schemes import read_scheme
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.errors import InputError
 from lorgnette.core.grammar import VocabularySpec
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
+from lorgnette.core.request import AdapterVocabulary
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
@@ -76,6 +78,14 @@ MARKDOWN_PAGE = PageStyle(
 )
 
 
+class RequestTokens(NamedTuple):
+    """What the engine must know of tokens in order to write one request's answer."""
+
+    tokenizer: Tokenizer
+    stop_ids: frozenset[int]
+    markup_ids: frozenset[int]
+
+
 class Family:
     """A checkpoint as far as it is known without its weights.
 
@@ -103,6 +113,11 @@ class Family:
     markup_ids: frozenset[int] = frozenset()
     page: PageStyle | None = None
 
+    # The image processor's settings, with their defaults. A model that reads text only has none.
+    processor: Json
+    # The settings in an image processor's file that neither training nor we follow.
+    unused_image_settings: frozenset[str] = frozenset()
+
     # These translate other names for its modules, in checkpoints and in adapters, into ours.
     renames: Sequence[Rename] = ()
     # Whether PEFT sees the module names that the checkpoint's files use, rather than ours.
@@ -114,6 +129,14 @@ class Family:
         self.checkpoint = checkpoint
         self.scheme = read_scheme(checkpoint)  # None unless the checkpoint is quantized
 
+    def with_changes(self, changes: SettingChanges) -> Self:
+        """Returns the family as the requests of one adapter see it."""
+        return type(self)(self.checkpoint.with_changes(changes))
+
+    def image_settings(self) -> Json:
+        """Returns the settings that an adapter's image processor may change, with their values."""
+        return {key: self.processor[key] for key in ("image_mean", "image_std", "resample")}
+
     @property
     def chat_template(self) -> str | None:
         return self.checkpoint.chat_template
@@ -121,7 +144,11 @@ class Family:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The ids of the configs' end tokens and of the `stop_tokens` that the tokenizer has."""
-        stop_ids = set(self._eos_token_ids())
+        return self.stop_ids_with(self.checkpoint.changes.end_ids or self._eos_token_ids())
+
+    def stop_ids_with(self, end_ids: Iterable[int]) -> frozenset[int]:
+        """Returns what `stop_ids` would be if the configs named these end tokens."""
+        stop_ids = set(end_ids)
         for token in self.stop_tokens:
             token_id = self.checkpoint.tokenizer.token_to_id(token)
             if token_id is not None:
@@ -142,10 +169,27 @@ class Family:
                 return [eos_token_id]
         return []
 
-    def vocabulary_spec(self) -> VocabularySpec:
+    @cached_property
+    def adapter_vocabulary(self) -> AdapterVocabulary | None:
+        """What an engine must be told of this family's changes, if anything."""
+        changes = self.checkpoint.changes
+        if changes.tokenizer is None and changes.end_ids is None:
+            return None
+        return AdapterVocabulary(self.stop_ids, self.markup_ids, changes.tokenizer)
+
+    def vocabulary_spec(self, vocabulary: AdapterVocabulary | None = None) -> VocabularySpec:
         """Returns what a grammar must know of the tokens."""
-        tokenizer_json = self.checkpoint.tokenizer.to_str()
-        return VocabularySpec(tokenizer_json, self.decoder.vocab_size, sorted(self.stop_ids))
+        tokenizer, stop_ids, _ = self.tokens_of(vocabulary)
+        return VocabularySpec(tokenizer.to_str(), self.decoder.vocab_size, sorted(stop_ids))
+
+    def tokens_of(self, vocabulary: AdapterVocabulary | None) -> RequestTokens:
+        """Fills in, from the model, what a request's adapter does not bring."""
+        tokenizer = self.checkpoint.tokenizer
+        if vocabulary is None:
+            return RequestTokens(tokenizer, self.stop_ids, self.markup_ids)
+        if vocabulary.tokenizer is not None:
+            tokenizer = vocabulary.tokenizer
+        return RequestTokens(tokenizer, vocabulary.stop_ids, vocabulary.markup_ids)
 
     @property
     def feature_width(self) -> int:

@@ -15,6 +15,7 @@ from PIL.Image import Image, Resampling
 
 from lorgnette.checkpoints.checkpoint import Checkpoint, Json
 from lorgnette.checkpoints.names import Rename
+from lorgnette.core import checks
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.prompt import ImagePlan, Pixels
 from lorgnette.layers.decoder_config import DecoderConfig
@@ -35,6 +36,8 @@ _OLDER_KEYS = {
     "checkerboard_vision_layer": "spatial_vision_layer",
     "checkerboard_llm_layers": "spatial_target_layers",
 }
+_PINPOINTS = "image_grid_pinpoints"  # the canvases, each as its height and width
+_MOST_PINPOINTS = 1024
 _TASK_TAGS = (
     "<chart2code>",
     "<chart2csv>",
@@ -91,8 +94,11 @@ class Granite(Family):
             )
         self.deepstack_layers = layers
 
-        pinpoints = config["image_grid_pinpoints"]
-        self._canvases = [_Canvas(width, height) for height, width in pinpoints]
+        changes = checkpoint.changes.image_processor
+        self._pinpoints = config[_PINPOINTS]
+        if _PINPOINTS in changes:
+            self._pinpoints = _checked_pinpoints(changes[_PINPOINTS], self._tile)
+        self._canvases = [_Canvas(width, height) for height, width in self._pinpoints]
         self._image_id: int = config["image_token_index"]
 
     def target_name(self, site: Site) -> str:
@@ -100,6 +106,9 @@ class Granite(Family):
         if ".shared_mlp." in site.stored_name:
             return site.stored_name
         return site.name
+
+    def image_settings(self) -> Json:
+        return super().image_settings() | {_PINPOINTS: self._pinpoints}
 
     def plan(
         self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
@@ -158,6 +167,21 @@ def _with_current_keys(config: Json) -> Json:
         if older_key in config:
             config.setdefault(key, config[older_key])
     return config
+
+
+def _checked_pinpoints(pinpoints: object, tile: int) -> list[list[int]]:
+    canvases = checks.items(_PINPOINTS, pinpoints, _MOST_PINPOINTS)
+    if not canvases or not all(_is_whole_tiles(canvas, tile) for canvas in canvases):
+        raise InputError(
+            f"{_PINPOINTS} must list pairs of height and width that are multiples of {tile}."
+        )
+    return canvases
+
+
+def _is_whole_tiles(canvas: object, tile: int) -> bool:
+    if not isinstance(canvas, list) or len(canvas) != 2:
+        return False
+    return all(type(side) is int and side > 0 and side % tile == 0 for side in canvas)
 
 
 def _best_canvas(size: tuple[int, int], canvases: list[_Canvas]) -> _Canvas:

@@ -102,6 +102,10 @@ class Idefics3(Family):
                     "Set that."
                 )
 
+    def image_settings(self) -> Json:
+        sizes = {key: self.processor[key] for key in ("size", "do_image_splitting")}
+        return super().image_settings() | sizes
+
     def plan(
         self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:

@@ -88,6 +88,7 @@ class InternVL(Family):
     placeholder_token = "<IMG_CONTEXT>"
     page = MARKDOWN_PAGE
     renames = (*_ORIGINAL_RENAMES, *LLAVA_RENAMES)
+    unused_image_settings = frozenset({"crop_to_patches"})  # transformers' processor overrides it
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -99,6 +100,13 @@ class InternVL(Family):
             self._parse_original_layout(config)
         else:
             self._parse_hf_layout(config)
+        # The original layout reads no image processor, so an adapter's changes are applied here.
+        changes = checkpoint.changes.image_processor
+        self.processor = self.processor | changes
+        for key, value in changes.items():
+            name = _ORIGINAL_OPTION_NAMES.get(key, key)
+            if name in self._tiling:
+                self._tiling[name] = value
 
         self._start_id = checkpoint.token_id("<img>")
         self._context_id = checkpoint.token_id("<IMG_CONTEXT>")
@@ -154,6 +162,13 @@ class InternVL(Family):
         if self.original_layout:
             log.warning("Template %r is unknown, so the tokenizer's own is used.", template_name)
         return super().chat_template
+
+    def image_settings(self) -> Json:
+        hf_tiling = {
+            "min_patches": self._tiling["min_dynamic_patch"],
+            "max_patches": self._tiling["max_dynamic_patch"],
+        }
+        return super().image_settings() | self._tiling | hf_tiling
 
     def plan(
         self, size: tuple[int, int], image_count: int, options: Mapping[str, object]

@@ -116,6 +116,9 @@ class LightOnOcr(Family):
             return site.name
         return "model." + site.stored_name.removeprefix("model.")
 
+    def image_settings(self) -> Json:
+        return super().image_settings() | {"size": self.processor["size"]}
+
     def plan(
         self, size: tuple[int, int], image_count: int, options: Mapping[str, object]
     ) -> ImagePlan:

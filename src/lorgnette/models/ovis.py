@@ -150,7 +150,9 @@ class Ovis(Family):
         # Every one of an image's tokens takes a row of features, so any id would give that result.
         image_id = self.checkpoint.tokenizer.token_to_id(self._format.image_token) or 0
         self._token_ids = [image_id] * len(ImagePiece)
-        self._tiling = {"max_partition": 9}
+        # The authors pass this in code, so only an adapter's folder can state another value.
+        changes = self.checkpoint.changes.image_processor
+        self._tiling = {"max_partition": changes.get("max_partition", 9)}
 
     def _parse_hf_layout(self, config: Json) -> None:
         tied = config.get("tie_word_embeddings", True)
@@ -172,6 +174,12 @@ class Ovis(Family):
         if self.original_layout:
             return self._format.template
         return super().chat_template
+
+    def image_settings(self) -> Json:
+        settings = super().image_settings() | self._tiling
+        if not self.original_layout:
+            settings["use_covering_area_grid"] = True
+        return settings
 
     def plan(
         self, size: tuple[int, int], image_count: int, options: Mapping[str, object]

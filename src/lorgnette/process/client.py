@@ -21,6 +21,7 @@ from lorgnette.core.limits import Limits
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
 from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output
+from lorgnette.process.tokenizer_slots import TokenizerSender
 from lorgnette.system.channel import Codec
 from lorgnette.system.worker import Worker, WorkerError, WorkerTimeoutError
 
@@ -152,9 +153,13 @@ class EngineClient:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _send_messages(self) -> None:
+        requests = TokenizerSender(self.worker.send, self._args.max_cpu_loras)
         while (message := self._outbox.get()) is not None:
             try:
-                self.worker.send(message)
+                if isinstance(message, Request):
+                    requests.send(message)
+                else:
+                    self.worker.send(message)
             except WorkerError:
                 return  # The receiving thread meets the same fault, and reports it.
             except Exception:  # Pickling failed, so nothing was sent and the channel is intact.

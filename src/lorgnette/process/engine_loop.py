@@ -13,6 +13,7 @@ from lorgnette.engine.engine import Engine
 from lorgnette.lora.store import AdapterHandle
 from lorgnette.models.registry import open_family
 from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output
+from lorgnette.process.tokenizer_slots import SlottedRequest, TokenizerReceiver
 from lorgnette.system.child import Parent
 from lorgnette.system.notices import show_notices
 
@@ -50,6 +51,7 @@ class _EngineLoop:
         self._loading: dict[str, AdapterHandle] = {}  # by call_id
         self._update = EngineUpdate()
         self._sent_at = 0.0
+        self._tokenizers = TokenizerReceiver()
 
     def run(self) -> NoReturn:
         while True:
@@ -71,6 +73,8 @@ class _EngineLoop:
             match message:
                 case Request():
                     self._add(message)
+                case SlottedRequest():
+                    self._add(self._tokenizers.restore(message))
                 case LoadAdapter():
                     self._load_adapter(message)
                 case Abort():

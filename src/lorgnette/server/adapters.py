@@ -101,6 +101,10 @@ class AdapterRegistry:
             raise InputError(
                 f"Cannot copy the adapter ({cause}). Check its files, and the room in TMPDIR."
             ) from None
+        if replace:
+            self._frontend.refresh(lora)
+        # This refuses settings that cannot be honoured, before the engine loads any weights.
+        self._frontend.reader_for(lora, has_images=True).warm_up()
         folders = chooser.choose(lora, has_images=True)
         self._client.load_adapter(folders, afresh=replace).result()
         self._served[name] = lora

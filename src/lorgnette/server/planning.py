@@ -1,6 +1,6 @@
 """From a body's prompt or messages to a `PlannedPrompt`, with the defaults of vLLM's server."""
 
-from lorgnette.inputs.prompts import PlannedPrompt
+from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.server.context import RequestContext
 from lorgnette.server.protocol import CompletionBody, ConversationBody
 from lorgnette.server.responses import Json
@@ -8,6 +8,7 @@ from lorgnette.server.responses import Json
 
 def plan_chat(
     context: RequestContext,
+    reader: PromptReader,
     body: ConversationBody,
     messages: list[Json],
     *,
@@ -25,7 +26,7 @@ def plan_chat(
         continue_final_message=continue_final_message,
         variables=body.chat_template_kwargs,
     )
-    return frontend.reader.plan_chat(
+    return reader.plan_chat(
         messages,
         chat_options,
         body.mm_processor_kwargs or {},
@@ -35,9 +36,11 @@ def plan_chat(
     )
 
 
-def plan_completion(context: RequestContext, body: CompletionBody, prompt: object) -> PlannedPrompt:
+def plan_completion(
+    context: RequestContext, reader: PromptReader, body: CompletionBody, prompt: object
+) -> PlannedPrompt:
     key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-    return context.service.frontend.reader.plan_raw(
+    return reader.plan_raw(
         {key: prompt, "cache_salt": body.cache_salt},
         {},
         context.media_scope,

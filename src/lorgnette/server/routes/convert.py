@@ -61,13 +61,14 @@ async def convert(
     form: Annotated[Upload, Form(media_type="multipart/form-data")], context: ContextDep
 ) -> Response:
     service = context.service
-    page_style(service.frontend)  # This refuses a model that reads text only.
     if form.preview and not form.stream:
         raise HttpError(400, "preview needs stream to be true.", "preview")
     checks.text("prompt", form.prompt, _LONGEST_PROMPT)
     checks.text("password", form.password, _LONGEST_PASSWORD)
     selection = Selection.parse(form.pages)
     lora = await service.adapters.find(form.model)
+    # This refuses a model that reads text only. It may read the adapter's settings, hence a thread.
+    await context.run_blocking(partial(page_style, service.frontend, lora))
 
     await context.exit_stack.enter_async_context(service.conversion_slots.hold_async())
     folder = context.exit_stack.enter_context(
@@ -183,7 +184,7 @@ class _UploadConversion:
             problems = map(self._context.service.without_paths, transcript.problems)
             return replace(transcript, problems=tuple(problems))
 
-        style = page_style(self._context.service.frontend)
+        style = self._pipeline.style
         model_text = self._form.model_text or not style.asks_for_text(self._form.prompt)
         return finish_pages(
             self._source,
@@ -215,7 +216,7 @@ class _UploadConversion:
 
     def _partial_event(self, number: int, answer: str) -> Json:
         # Repairing half an answer would put back all the text that the model has yet to reach.
-        elements = parse_answer(answer, page_style(self._context.service.frontend).markup)
+        elements = parse_answer(answer, self._pipeline.style.markup)
         unfinished = PageContent(self._source.path, number, tuple(elements))
         (page,) = assemble([unfinished], keep_headers=self._form.headers)
         markdown = self._markdown.body(page)

@@ -8,10 +8,12 @@ from functools import partial
 from fastapi import APIRouter, Response
 
 from lorgnette.core.errors import InputError
+from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs.embeddings import ImageEmbeddings
 from lorgnette.inputs.frontend import CheckedRequest
-from lorgnette.inputs.prompts import PlannedPrompt
+from lorgnette.inputs.params import SamplingDefaults
+from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.server.choices import ChatChoiceWriter, CompletionChoiceWriter
 from lorgnette.server.context import ContextDep, RequestContext
@@ -27,17 +29,20 @@ router = APIRouter()
 async def chat(body: ChatBody, context: ContextDep) -> Response:
     body.check_extra_fields()
     frontend = context.service.frontend
+    lora = await context.service.adapters.find(body.model)
+    reader = await context.run_blocking(partial(frontend.chat_reader, body.messages, lora))
     plan_prompt = partial(
         plan_chat,
         context,
+        reader,
         body,
         body.messages,
         cache_salt=body.cache_salt or "",
         add_special_tokens=bool(body.add_special_tokens),
     )
-    requests = await _prepare(context, body, [plan_prompt])
+    requests = await _prepare(context, body, [plan_prompt], lora, reader)
     await _check_embeddings(context.service, requests[0])
-    writer = ChatChoiceWriter(body, frontend.reader.tokenizer)
+    writer = ChatChoiceWriter(body, reader.tokenizer)
     return await Responder(context, writer, requests).respond()
 
 
@@ -51,10 +56,12 @@ async def complete(body: CompletionBody, context: ContextDep) -> Response:
         raise InputError(
             f"prompt has {len(prompts)} items; limits.prompts is {limit}. Send fewer.", "prompt"
         )
-    planners = [partial(plan_completion, context, body, prompt) for prompt in prompts]
-    requests = await _prepare(context, body, planners)
+    lora = await context.service.adapters.find(body.model)
+    reader = await context.run_blocking(partial(frontend.reader_for, lora, has_images=False))
+    planners = [partial(plan_completion, context, reader, body, prompt) for prompt in prompts]
+    requests = await _prepare(context, body, planners, lora, reader)
     _check_prompt_copies(context.service, body, requests)
-    writer = CompletionChoiceWriter(body, frontend.reader.tokenizer)
+    writer = CompletionChoiceWriter(body, reader.tokenizer)
     return await Responder(context, writer, requests).respond()
 
 
@@ -62,16 +69,18 @@ async def _prepare(
     context: RequestContext,
     body: ChatBody | CompletionBody,
     planners: Sequence[Callable[[], PlannedPrompt]],
+    lora: LoRARequest | None,
+    reader: PromptReader,
 ) -> list[CheckedRequest]:
     """Checks every prompt against the model, before any of them starts."""
     service = context.service
+    defaults = service.frontend.defaults.of_adapter(reader.family)
     # Checking the parameters takes a thread, because their lists can be long.
-    params = await context.run_blocking(partial(body.to_sampling_params, service.frontend.defaults))
-    lora = await service.adapters.find(body.model)
+    params = await context.run_blocking(partial(body.to_sampling_params, defaults.params))
     max_tokens_is_default = params.max_tokens is None
     if max_tokens_is_default:
         params = await context.run_blocking(
-            partial(_with_default_max_tokens, params, body, service)
+            partial(_with_default_max_tokens, params, body, defaults)
         )
     expected_text = ""
     if body.prediction:
@@ -95,16 +104,16 @@ async def _check_embeddings(service: Service, request: CheckedRequest) -> None:
 
 
 def _with_default_max_tokens(
-    params: SamplingParams, body: GenerationBody, service: Service
+    params: SamplingParams, body: GenerationBody, defaults: SamplingDefaults
 ) -> SamplingParams:
     """Takes the generation config's limit. Without one, the answer may fill the context.
 
     The exception is a completion that leaves the field out, for which OpenAI's 16 applies.
     """
     if isinstance(body, CompletionBody) and "max_tokens" not in body.model_fields_set:
-        max_tokens = service.frontend.defaults.max_tokens
+        max_tokens = defaults.params.max_tokens
     else:
-        max_tokens = service.frontend.configured_max_tokens
+        max_tokens = defaults.max_tokens
     if max_tokens is None:
         return params
     return replace(params, max_tokens=max(max_tokens, params.min_tokens))

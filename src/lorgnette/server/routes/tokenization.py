@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.lora_request import LoRARequest
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.server.context import ContextDep, RequestContext
 from lorgnette.server.planning import plan_chat
@@ -18,19 +19,19 @@ router = APIRouter()
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, context: ContextDep) -> Response:
     body.check_extra_fields()
-    await context.service.adapters.find(body.model)  # This refuses an unknown model.
-    return await context.run_blocking(partial(_tokenize, body, context))
+    lora = await context.service.adapters.find(body.model)
+    return await context.run_blocking(partial(_tokenize, body, context, lora))
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, context: ContextDep) -> Response:
     body.check_extra_fields()
-    await context.service.adapters.find(body.model)  # This refuses an unknown model.
-    return await context.run_blocking(partial(_detokenize, body, context.service.frontend))
+    lora = await context.service.adapters.find(body.model)
+    return await context.run_blocking(partial(_detokenize, body, context.service.frontend, lora))
 
 
-def _tokenize(body: TokenizeBody, context: RequestContext) -> Response:
-    reader = context.service.frontend.reader
+def _tokenize(body: TokenizeBody, context: RequestContext, lora: LoRARequest | None) -> Response:
+    reader = context.service.frontend.chat_reader(body.messages or [], lora)
     # By default, special tokens are added to a prompt but not to messages, as when generating.
     if body.prompt is not None and body.messages is None:
         add_special_tokens = body.add_special_tokens is not False
@@ -38,7 +39,12 @@ def _tokenize(body: TokenizeBody, context: RequestContext) -> Response:
     elif body.messages is not None and body.prompt is None:
         add_special_tokens = bool(body.add_special_tokens)
         prompt = plan_chat(
-            context, body, body.messages, cache_salt="", add_special_tokens=add_special_tokens
+            context,
+            reader,
+            body,
+            body.messages,
+            cache_salt="",
+            add_special_tokens=add_special_tokens,
         )
         token_ids = prompt.token_ids
     else:
@@ -57,10 +63,10 @@ def _tokenize(body: TokenizeBody, context: RequestContext) -> Response:
     )
 
 
-def _detokenize(body: DetokenizeBody, frontend: Frontend) -> Response:
+def _detokenize(body: DetokenizeBody, frontend: Frontend, lora: LoRARequest | None) -> Response:
     last_token = frontend.family.decoder.vocab_size - 1
     token_ids = [checks.integer("each of tokens", token, 0, last_token) for token in body.tokens]
     # Unlike `decode`, `decode_batch` releases the GIL.
-    tokenizer = frontend.family.checkpoint.tokenizer
+    tokenizer = frontend.reader_for(lora, has_images=False).family.checkpoint.tokenizer
     (text,) = tokenizer.decode_batch([token_ids], skip_special_tokens=False)
     return JsonResponse({"prompt": text})
