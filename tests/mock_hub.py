@@ -109,6 +109,9 @@ def status(code, **headers):
 
 def hang(handler):
     handler.server.hub.closed.wait()
+    # The library would retry a dropped connection, and log that during later tests.
+    with suppress(OSError):
+        handler.reply(404)
 
 
 def trickle(handler):
