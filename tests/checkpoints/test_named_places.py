@@ -195,6 +195,21 @@ def test_weights_that_are_not_downloaded_stay_in_the_fingerprint(mock, tiny_vlm,
     assert job_fingerprint(NAME, download_dir=str(tmp_path / "earlier")) == expected
 
 
+def test_a_hub_adapters_settings_enter_the_fingerprint_only_if_they_differ(
+    mock, tiny_vlm, adapters
+):
+    def with_adapter(files):
+        mock.push(read_files(adapters[0]) | files)
+        return job_fingerprint(tiny_vlm, default_mm_loras={"image": NAME})
+
+    saved_again = {"tokenizer_config.json": (tiny_vlm / "tokenizer_config.json").read_bytes()}
+    plain = with_adapter({})
+    assert with_adapter(saved_again) == plain
+    template = (tiny_vlm / "chat_template.jinja").read_bytes()
+    others = {with_adapter({"chat_template.jinja": word + template}) for word in (b"a", b"b")}
+    assert len(others - {plain}) == 2
+
+
 def test_weights_that_came_by_xet_are_not_hashed_again(mock, tiny_vlm, monkeypatch):
     commit = mock.push(tiny_vlm)
     expected = job_fingerprint(NAME)

@@ -52,6 +52,9 @@ def fingerprint(frontend: "Frontend", args: EngineArgs, options: ConvertOptions)
         identities[checkpoint.folder] = _with_skipped_weights(
             identities[checkpoint.folder], checkpoint.folder
         )
+    adapter = _hub_adapter_without_own_settings(frontend)
+    if adapter is not None:
+        identities[adapter] = _without_saved_settings(identities[adapter])
     values = _deciding_values(args) | _deciding_values(options)
     prompt = values.pop("prompt", "")
     template = frontend.reader.tokenizer.chat_template
@@ -83,6 +86,26 @@ def _with_skipped_weights(identity: list[tuple[str, str]], folder: Path) -> list
     listed = listed_files(folder)
     weights = {name: file_hash for name, file_hash in listed.items() if is_weights(name)}
     return sorted((weights | dict(identity)).items())
+
+
+def _hub_adapter_without_own_settings(frontend: "Frontend") -> Path | None:
+    """Returns the job's adapter, if it is from the hub and all its settings are the model's."""
+    name = frontend.args.default_mm_loras.get("image")
+    if name is None or hub.is_folder(name):
+        return None
+    if frontend.reader_for(None, has_images=True) is not frontend.reader:
+        return None
+    folder = frontend.default_adapters()[-1]
+    checkpoint = frontend.family.checkpoint
+    return None if folder in (checkpoint.folder, checkpoint.tokenizer_folder) else folder
+
+
+def _without_saved_settings(identity: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Leaves out the files of a hub adapter that the first release did not download."""
+    from lorgnette.lora.peft import SETTINGS_FILES  # This imports torch, which takes seconds.
+
+    left_out = set(SETTINGS_FILES) - {"tokenizer.json"}
+    return [(name, file_hash) for name, file_hash in identity if name not in left_out]
 
 
 def _file_identity(path: Path) -> str:
