@@ -282,7 +282,6 @@ def test_published_processors_that_were_saved_again_differ_in_nothing(name, requ
         ("preprocessor_config.json", "{", "preprocessor_config.json"),
         ("processor_config.json", {"image_seq_len": 9}, "image_seq_len"),
         ("processor_config.json", {"image_processor": [1]}, "image_processor"),
-        ("generation_config.json", {"num_beams": 4}, "num_beams"),
         ("generation_config.json", {"temperature": -1}, "temperature"),
         ("generation_config.json", {"eos_token_id": 10**6}, "eos_token_id"),
         ("tokenizer_config.json", {"eos_token": "<none>"}, "eos_token"),
@@ -362,11 +361,20 @@ def test_inspect_and_the_log_say_what_differs(tiny_vlm, llm, folder, lora, capsy
         assert caplog.text.count(words) == 1
 
     edit_json(folder / "generation_config.json", num_beams=4)
-    assert main(["inspect", str(tiny_vlm), "--lora", str(folder)]) == 1
+    assert main(["inspect", str(tiny_vlm), "--lora", str(folder)]) == 0
     assert "num_beams" in capsys.readouterr().out
+    ask(llm, HELLO, lora)
+    assert "num_beams to 4, which is not supported" in caplog.text
+
+    edit_json(folder / "preprocessor_config.json", do_normalize=False)
+    (folder / "processor_config.json").unlink()
+    assert main(["inspect", str(tiny_vlm), "--lora", str(folder)]) == 1
+    assert "do_normalize" in capsys.readouterr().out
 
 
-def test_convert_takes_the_settings_and_notes_them_in_its_fingerprint(tiny_vlm, folder, tmp_path):
+def test_convert_takes_the_settings_and_notes_them_in_its_fingerprint(
+    tiny_vlm, folder, tmp_path, monkeypatch
+):
     IMAGE.save(tmp_path / "page.png")
 
     def converted(**options):
@@ -385,6 +393,11 @@ def test_convert_takes_the_settings_and_notes_them_in_its_fingerprint(tiny_vlm, 
     edit_json(folder / "preprocessor_config.json", **ONE_TILE)
     assert converted() == by_hand
     assert job_fingerprint() != before
+
+    # A job that was stored while such settings had no effect must be read again.
+    with_settings = job_fingerprint()
+    monkeypatch.setattr(Frontend, "reader_for", lambda self, *_, **__: self.reader)
+    assert job_fingerprint() != with_settings
 
 
 @pytest.mark.slow

@@ -106,7 +106,9 @@ def _compare_settings(
         base = reader.other_base(folder)
         if base is not None:
             report.warnings.insert(0, other_base_warning(base, args.model))
-        return reader.read(folder).report
+        settings = reader.read(folder).report
+        report.warnings += settings.warnings
+        return settings
     except (InputError, CheckpointError) as error:
         if str(error) not in report.problems:  # Both readers meet a damaged config.
             report.problems.append(str(error))

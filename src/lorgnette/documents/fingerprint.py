@@ -56,6 +56,9 @@ def fingerprint(frontend: "Frontend", args: EngineArgs, options: ConvertOptions)
     if adapter is not None:
         identities[adapter] = _without_saved_settings(identities[adapter])
     values = _deciding_values(args) | _deciding_values(options)
+    if _adapter_changes_prompts(frontend):
+        # The adapter's files do not tell this, because the first release hashed but ignored them.
+        values["adapter_settings"] = _merges_identity(folders[-1])
     prompt = values.pop("prompt", "")
     template = frontend.reader.tokenizer.chat_template
     settings = [[identities[folder] for folder in folders], prompt, template, values]
@@ -88,12 +91,24 @@ def _with_skipped_weights(identity: list[tuple[str, str]], folder: Path) -> list
     return sorted((weights | dict(identity)).items())
 
 
+def _adapter_changes_prompts(frontend: "Frontend") -> bool:
+    """Its sampling defaults do not count, since converting is always greedy."""
+    changes = frontend.reader_for(None, has_images=True).family.checkpoint.changes
+    return any(value for name, value in vars(changes).items() if name != "sampling")
+
+
+def _merges_identity(folder: Path) -> str:
+    """This is the one file of settings that `_folder_identity` leaves out."""
+    merges = folder / "merges.txt"
+    return _file_identity(merges) if merges.is_file() else ""
+
+
 def _hub_adapter_without_own_settings(frontend: "Frontend") -> Path | None:
-    """Returns the job's adapter, if it is from the hub and all its settings are the model's."""
+    """Returns the job's adapter, if it is from the hub and its prompts are the model's."""
     name = frontend.args.default_mm_loras.get("image")
     if name is None or hub.is_folder(name):
         return None
-    if frontend.reader_for(None, has_images=True) is not frontend.reader:
+    if _adapter_changes_prompts(frontend):
         return None
     folder = frontend.default_adapters()[-1]
     checkpoint = frontend.family.checkpoint

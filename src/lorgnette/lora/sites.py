@@ -82,8 +82,6 @@ class Sites:
     shared: set[str] = field(default_factory=set)
     # These translate the names in an adapter's files into the names of the sites.
     renames: Sequence[Rename] = ()
-    # Looks a token up in the model's tokenizer.
-    token_id: Callable[[str], int | None] = lambda _: None
 
     def is_unused(self, name: str) -> bool:
         """Tells whether a module or tensor is, or lies inside, a module that never runs."""

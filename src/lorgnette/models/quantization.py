@@ -25,7 +25,6 @@ _ROUNDINGS = {"int4": round_to_int4, "bitsandbytes": round_to_nf4}
 # that was trained from one of these, with the tower frozen, has the same digest.
 GATED_TOWERS = {
     "ibm-granite/granite-docling-258M": "c3b22d882a23155b",
-    "HuggingFaceTB/SmolVLM-256M-Instruct": "722a3576cbbd1b15",
 }
 _LAST_LAYER_OF_GATED_TOWERS = "model.vision_model.encoder.layers.11."
 _DIGEST_HEX_DIGITS = 16

@@ -30,7 +30,7 @@ def list_sites(family: Family, tensors: Tensors | DummyTensors | None = None) ->
     """
     if tensors is None:
         tensors = open_tensors(family)()
-    sites = Sites(renames=family.renames, token_id=family.checkpoint.tokenizer.token_to_id)
+    sites = Sites(renames=family.renames)
     # Layers without weights never ask anything of their backend, so any will do.
     loader = Loader(tensors, Reference(), sites, with_weights=False)
     model = _build_model(family, loader, Shard(family.decoder), sites)

@@ -10,6 +10,7 @@ from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest, Frontend
 from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.models.registry import pinned_args
 from lorgnette.process.client import EngineClient
 from lorgnette.system.concurrency import WeightedSemaphore
 from lorgnette.system.cores import usable_cores
@@ -29,7 +30,7 @@ class AsyncRuntime:
     def __init__(self, args: EngineArgs, *, untrusted: bool = False) -> None:
         # The frontend comes first, so that a bad option is refused before the weights load.
         self.frontend = Frontend(args, untrusted=untrusted)
-        self.client = EngineClient(args)
+        self.client = EngineClient(pinned_args(args, self.frontend.family.checkpoint))
         self.close = close_once(self, partial(_close, self.client, self.frontend))
         self._blocking_threads = WeightedSemaphore(_BLOCKING_THREADS)
         self._image_tokens = WeightedSemaphore(_IMAGE_TOKENS)

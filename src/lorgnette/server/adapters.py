@@ -1,5 +1,6 @@
 """The adapters that requests may name."""
 
+import logging
 import re
 import shutil
 import tempfile
@@ -15,6 +16,8 @@ from lorgnette.lora.peft import CONFIG, HUB_FILES
 from lorgnette.process.client import EngineClient
 from lorgnette.server.errors import HttpError
 from lorgnette.system.concurrency import WeightedSemaphore
+
+log = logging.getLogger(__name__)
 
 # A name that can only mean a direct subfolder of the resolver's folder.
 _SUBFOLDER_NAME = re.compile(r"\w[\w.@+ -]{0,200}", re.ASCII)
@@ -87,7 +90,9 @@ class AdapterRegistry:
         chooser = self._frontend.adapter_chooser
         try:
             folder = chooser.locate(checks.text("lora_path", path), afresh=replace)
-        except (CheckpointError, OSError, RuntimeError, ValueError):
+        except (CheckpointError, OSError, RuntimeError, ValueError) as error:
+            # The cause may tell of this machine's files or its token, so only the log gets it.
+            log.warning("Adapter %s was not found: %s", checks.show(name), error)
             raise HttpError(
                 404,
                 f"No adapter was found at {checks.show(path)}. "

@@ -69,6 +69,8 @@ class ReaderCache:
             log.warning("Adapter %s: %s", name, warning)
 
         family, report = self._settings.read(folder)
+        for warning in report.warnings:
+            log.warning("Adapter %s: %s", name, warning)
         if report.applied:
             log.info("Adapter %s brings its own settings: %s.", name, "; ".join(report.applied))
         if report.overruled:

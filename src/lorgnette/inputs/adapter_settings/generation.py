@@ -51,7 +51,7 @@ def sampling_changes(
         key: value for key, value in stated.items() if value is not None and value != base.get(key)
     }
     if args.generation_config == "auto":
-        _refuse_unsupported(differing)
+        _warn_of_unsupported(differing, report)
     if differing.get("do_sample") is False:
         differing["temperature"] = 0
 
@@ -105,11 +105,12 @@ def end_id_change(
     return stop_ids
 
 
-def _refuse_unsupported(differing: Json) -> None:
+def _warn_of_unsupported(differing: Json, report: SettingsReport) -> None:
+    """They are only defaults for sampling, so they are no reason to refuse the adapter."""
     for key, off in _UNSUPPORTED.items():
         value = differing.get(key)
         if value and value != off:
-            raise InputError(
-                f"Its {GENERATION_CONFIG} sets {key} to {as_json(value)}, which is not supported. "
-                'Remove that, or pass generation_config="vllm" to take no defaults from files.'
+            report.warnings.append(
+                f"Its {GENERATION_CONFIG} sets {key} to {as_json(value)}, which is not supported "
+                "and has no effect. Remove that, and use sampling parameters in its place."
             )

@@ -10,6 +10,7 @@ _LONGEST_VALUE = 80  # in characters
 class SettingsReport:
     applied: list[str] = field(default_factory=list)  # the differences from the model
     overruled: list[str] = field(default_factory=list)  # those against which an option wins
+    warnings: list[str] = field(default_factory=list)
 
     def add(self, difference: str, overruled_by: str | None = None) -> None:
         if overruled_by is None:
