@@ -75,7 +75,13 @@ class MockHub:
     def answer_well(self, handler):
         path = urlsplit(handler.path).path
         if "/resolve/" in path:
-            commit, name = unquote(path.split("/resolve/")[1]).split("/", 1)
+            revision, name = map(unquote, path.split("/resolve/")[1].split("/", 1))
+            commit = self._refs.get(revision, revision)
+            if commit not in self._commits:
+                return handler.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+            if name not in self._files(commit):
+                headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+                return handler.reply(404, headers=headers)
             body = self._files(commit)[name]
             headers = {"ETag": f'"{_etag(name, body)}"', "X-Repo-Commit": commit}
             return handler.reply(200, body, headers)
