@@ -1,7 +1,8 @@
 """From a hub id or a path to a local folder.
 
 The hub is asked for the latest commit of a revision. If it fails to supply that in any way, the
-latest commit of the same revision that the cache holds whole is used, with a warning.
+latest commit of the same revision that the cache holds whole is used, with a warning. The same
+happens if the caller refuses the new commit's settings.
 """
 
 import logging
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from huggingface_hub import is_offline_mode
 
 from lorgnette.checkpoints import hub_errors
-from lorgnette.checkpoints.hub_address import HubAddress, parse_address
+from lorgnette.checkpoints.hub_address import HubAddress, is_commit, parse_address
 from lorgnette.checkpoints.hub_cache import Listing, RepositoryCache, files_in
 from lorgnette.checkpoints.hub_client import HubClient
 from lorgnette.checkpoints.hub_files import ADAPTER_CONFIG, MODEL_CONFIG, FileSelection
@@ -26,6 +27,9 @@ log = logging.getLogger(__name__)
 # its weights are downloaded.
 SETTINGS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHTS = ("*.safetensors",)
+
+# Returns why the settings in a folder cannot be used, or None if they can.
+FindFlaw = Callable[[Path], str | None]
 
 _SHORT_COMMIT = 8
 _NAMED_SUBFOLDERS = 5
@@ -50,6 +54,7 @@ def locate(
     revision: str | None = None,
     cache: str | None = None,
     token: str | bool | None = None,
+    find_flaw: FindFlaw | None = None,
 ) -> Path:
     """Returns the folder that `name` stands for, which is a path or a hub id.
 
@@ -58,9 +63,14 @@ def locate(
     """
     if is_folder(name):
         return _local_folder(name, revision)
-    hub_folder = _HubFolder(_address(name, revision), cache, token)
+    hub_folder = _HubFolder(_address(name, revision), cache, token, find_flaw)
     configs = () if config is None else (config,)
-    return hub_folder.path(hub_folder.fetch(FileSelection(files, left_out, configs)))
+    selection = FileSelection(files, left_out, configs)
+    commit = hub_folder.fetch_usable(selection)
+    if config == ADAPTER_CONFIG:
+        # An adapter loads without its settings, so no error would tell of their loss.
+        hub_folder.warn_of_missing_settings(selection, commit)
+    return hub_folder.path(commit)
 
 
 def locate_model(
@@ -70,6 +80,7 @@ def locate_model(
     revision: str | None = None,
     cache: str | None = None,
     token: str | bool | None = None,
+    find_flaw: FindFlaw | None = None,
 ) -> ModelFiles:
     """Finds a model's settings and weights, which are always those of one commit."""
     if is_folder(name):
@@ -77,16 +88,18 @@ def locate_model(
         return ModelFiles(folder, lambda: folder)
 
     address = _address(name, revision)
-    hub_folder = _HubFolder(address, cache, token)
+    hub_folder = _HubFolder(address, cache, token, find_flaw)
     whole_model = FileSelection((*SETTINGS, *WEIGHTS), configs=(MODEL_CONFIG,))
     if needs_weights and hub_folder.cached_commit(whole_model) is not None:
         # A newer commit's weights must be here before its settings are read. After that it would
         # be too late to go back to the cached commit.
-        folder = hub_folder.path(hub_folder.fetch(whole_model))
+        folder = hub_folder.path(hub_folder.fetch_usable(whole_model))
         return ModelFiles(folder, lambda: folder)
 
     # An adapter passes here, so that the caller can say what to do with it.
-    commit = hub_folder.fetch(FileSelection(SETTINGS, configs=(MODEL_CONFIG, ADAPTER_CONFIG)))
+    settings = FileSelection(SETTINGS, configs=(MODEL_CONFIG, ADAPTER_CONFIG))
+    # With no weights in the cache, an earlier commit is no model to go back to.
+    commit = hub_folder.fetch(settings) if needs_weights else hub_folder.fetch_usable(settings)
 
     @memoize
     def fetch_weights() -> Path:
@@ -117,20 +130,48 @@ def _address(name: str, revision: str | None) -> HubAddress:
 class _HubFolder:
     """A repository, or a subfolder of one, at a revision."""
 
-    def __init__(self, address: HubAddress, cache: str | None, token: str | bool | None) -> None:
+    def __init__(
+        self,
+        address: HubAddress,
+        cache: str | None,
+        token: str | bool | None,
+        find_flaw: FindFlaw | None,
+    ) -> None:
         self._address = address
         self._cache = RepositoryCache(address.repository, cache)
         self._token = token
+        self._find_flaw = find_flaw
+        self._downloaded_commit: str | None = None
 
     def path(self, commit: str) -> Path:
         return self._cache.folder(commit, self._address.subfolder)
 
     def cached_commit(self, selection: FileSelection, commit: str | None = None) -> str | None:
         """Returns the latest commit of the revision for which the cache has all these files."""
-        for candidate in self._cache.commits(commit or self._address.revision):
-            if self._is_whole(selection, candidate):
+        whole = self._whole_commits(selection, commit or self._address.revision)
+        for index, candidate in enumerate(whole):
+            if not self._looks_partial(selection, candidate, whole[index + 1 :]):
                 return candidate
         return None
+
+    def fetch_usable(self, selection: FileSelection) -> str:
+        """Like `fetch`, but goes back to a cached commit if the new one's settings have a flaw.
+
+        If all have one, it returns the new commit, whose error the caller then meets.
+        """
+        latest = self.fetch(selection)
+        whole = self._whole_commits(selection, self._address.revision)
+        others = [commit for commit in whole if commit != latest]
+        if self._find_flaw is None or not others:
+            return latest
+        flaw = self._find_flaw(self.path(latest))
+        if flaw is None:
+            return latest
+        for commit in others:
+            if self._find_flaw(self.path(commit)) is None:
+                cause = f"commit {latest[:_SHORT_COMMIT]} is refused ({flaw.rstrip('.')})"
+                return self._fall_back(commit, cause)
+        return latest
 
     def fetch(self, selection: FileSelection, commit: str | None = None) -> str:
         """Returns the commit whose files are now in the cache. With `commit`, no other will do."""
@@ -138,6 +179,8 @@ class _HubFolder:
         cached = self.cached_commit(selection, commit)
         if is_offline_mode():
             return self._offline_commit(revision, cached)
+        if cached is not None and is_commit(revision) and self._lacks_nothing(selection, cached):
+            return cached
 
         client = HubClient(self._cache, self._token, has_fallback=cached is not None)
         try:
@@ -155,7 +198,59 @@ class _HubFolder:
         if cached not in (None, latest):
             log.info("Updated %s to commit %s.", self._address, latest[:_SHORT_COMMIT])
         self._cache.move_ref(revision, latest)
+        self._downloaded_commit = latest
         return latest
+
+    def warn_of_missing_settings(self, selection: FileSelection, commit: str) -> None:
+        """PEFT downloads only an adapter's config and weights, and so leaves such a copy."""
+        if commit == self._downloaded_commit:
+            return
+        missing = self._missing_settings(selection, commit)
+        if missing is None:
+            lack = "may lack the tokenizer, chat template or processor that it was trained with"
+        elif missing:
+            lack = f"lacks {', '.join(missing)}"
+        else:
+            return
+        log.warning(
+            "The cached copy of %s %s. The model's settings apply in place of missing ones. "
+            "Load it once while the hub can be reached, with HF_HUB_OFFLINE unset.",
+            self._address,
+            lack,
+        )
+
+    def _whole_commits(self, selection: FileSelection, revision: str | None) -> list[str]:
+        commits = self._cache.commits(revision)
+        return [commit for commit in commits if self._is_whole(selection, commit)]
+
+    def _missing_settings(self, selection: FileSelection, commit: str) -> list[str] | None:
+        """Returns None if the cache has no listing of the commit to tell by."""
+        subfolder = self._address.subfolder
+        names = files_in(self._cache.listing(commit) or {}, subfolder)
+        if not names:
+            names = self._cache.library_listing(commit, subfolder)
+        if not names:
+            return None
+        return selection.missing_settings(names, self.path(commit))
+
+    def _looks_partial(self, selection: FileSelection, commit: str, earlier: list[str]) -> bool:
+        """Whether another program left out settings of this commit that an earlier one has."""
+        missing = self._missing_settings(selection, commit)
+        for other in earlier:
+            names = self._cache.file_names(other, self._address.subfolder)
+            lost = set(selection.missing_settings(names, self.path(commit)))
+            if missing is not None:
+                lost.intersection_update(missing)  # The new commit has dropped the others.
+            if lost:
+                return True
+        return False
+
+    def _lacks_nothing(self, selection: FileSelection, commit: str) -> bool:
+        """Whether the hub has nothing to add to a commit that counts as whole."""
+        missing = self._missing_settings(selection, commit)
+        if missing is not None:
+            return not missing
+        return self._find_flaw is not None and self._find_flaw(self.path(commit)) is None
 
     def _is_whole(self, selection: FileSelection, commit: str) -> bool:
         names = self._cache.file_names(commit, self._address.subfolder)

@@ -76,7 +76,7 @@ class RepositoryCache:
             return list(files_in(listing, subfolder))
         # Another program downloaded this commit. It took the settings that it needed, and we make
         # do with those. But no weights may be missing.
-        names = {name for name in self._library_listing(commit, subfolder) if is_weights(name)}
+        names = {name for name in self.library_listing(commit, subfolder) if is_weights(name)}
         with suppress(OSError):
             folder = self.folder(commit, subfolder)
             names.update(path.name for path in folder.iterdir() if path.is_file())
@@ -90,7 +90,7 @@ class RepositoryCache:
                 total += path.stat().st_size
         return total
 
-    def _library_listing(self, commit: str, subfolder: str) -> Listing:
+    def library_listing(self, commit: str, subfolder: str) -> Listing:
         """Newer releases of huggingface_hub keep a listing of their own after some downloads."""
         read_tree = getattr(huggingface_hub, "get_cached_repo_tree", None)
         if read_tree is None:

@@ -14,9 +14,27 @@ SHARD_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+# The files that say how prompts are read and answers are sampled.
+_SETTING_PATTERNS = (
+    "added_tokens.json",
+    "chat_template.j*",
+    "generation_config.json",
+    "merges.txt",
+    "*processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
 
 def is_weights(name: str) -> bool:
     return name.endswith(".safetensors")
+
+
+def is_setting(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _SETTING_PATTERNS)
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,11 @@ class FileSelection:
         if self._reads_index(names) and SHARD_INDEX not in settings:
             settings.append(SHARD_INDEX)
         return _missing(settings, folder) or _missing(self._weights(names, folder), folder)
+
+    def missing_settings(self, names: Collection[str], folder: Path) -> list[str]:
+        """Returns the tokenizer's, processor's and other such files that the folder lacks."""
+        settings = [name for name in names if self._matches(name) and is_setting(name)]
+        return sorted(_missing(settings, folder))
 
     def is_whole(self, names: Collection[str], folder: Path) -> bool:
         """Whether the cache holds all that is needed, so that the folder can load without a hub."""

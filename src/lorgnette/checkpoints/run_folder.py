@@ -1,5 +1,6 @@
 """Which checkpoint to load from a trainer's output folder, which holds checkpoint-N folders."""
 
+import logging
 import re
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
@@ -14,13 +15,17 @@ from lorgnette.checkpoints.hub_files import (
     MODEL_CONFIG,
     MODEL_WEIGHTS,
     SHARD_INDEX,
+    is_setting,
 )
 from lorgnette.checkpoints.tensors import weight_files
 from lorgnette.core.errors import CheckpointError
 
+log = logging.getLogger(__name__)
+
 Kind = Literal["model", "adapter"]
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+_NAMED_RUNS = 5
 # transformers' Trainer writes this file after all others of a checkpoint.
 _TRAINER_STATE = "trainer_state.json"
 _CONFIG: dict[Kind, str] = {"model": MODEL_CONFIG, "adapter": ADAPTER_CONFIG}
@@ -42,8 +47,42 @@ def choose_checkpoint(run: Path, kind: Kind) -> Choice:
 
     A folder without checkpoints is returned as it is.
     """
+    choice = _choose(run, kind)
+    if kind == "adapter":
+        # An adapter loads without its settings, so no error would tell of their loss.
+        advice = settings_one_level_up(choice.folder)
+        if advice is not None:
+            _warn_once(f"Adapter {choice.folder}: {advice}")
+    return choice
+
+
+def settings_one_level_up(checkpoint: Path) -> str | None:
+    """Names the settings that a checkpoint-N lacks and its run folder has, with the remedy.
+
+    Training scripts often save the processor there, before the first checkpoint exists.
+    """
+    if not _CHECKPOINT.fullmatch(checkpoint.name):
+        return None
+    names = sorted(path.name for path in checkpoint.parent.glob("*") if is_setting(path.name))
+    unread = [name for name in names if not (checkpoint / name).exists()]
+    if not unread:
+        return None
+    return (
+        f"The run folder, one level up, has settings that are not read there: {', '.join(unread)}. "
+        f"If it was trained with them, copy them into {checkpoint.name}."
+    )
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    """An adapter's checkpoint is chosen again for every request."""
+    log.warning("%s", message)
+
+
+def _choose(run: Path, kind: Kind) -> Choice:
     checkpoints = _checkpoints(run)
     if not checkpoints:
+        _refuse_folder_of_runs(run, kind)
         return Choice(run, None)
     # Some trainers write the config at the top when they start, so it alone is no result.
     if (run / _CONFIG[kind]).is_file() and _has_weights(run, kind):
@@ -64,6 +103,25 @@ def choose_checkpoint(run: Path, kind: Kind) -> Choice:
     if kind == "model" and (checkpoints[0] / ADAPTER_CONFIG).is_file():
         remedy = "It holds adapters: name their base model, and pass it as lora_request or --lora."
     raise CheckpointError(f"{run} has no whole checkpoint: {passed_over[0]} {remedy}")
+
+
+def _refuse_folder_of_runs(folder: Path, kind: Kind) -> None:
+    """ms-swift gives each run a folder of its own inside the output folder."""
+    # An adapter that is named as the model gets an error of its own.
+    if (folder / _CONFIG[kind]).is_file() or (folder / ADAPTER_CONFIG).is_file():
+        return
+    runs = {path.parent for path in folder.glob(f"*/{_CONFIG[kind]}")}
+    for path in folder.glob("*/checkpoint-*"):
+        if _CHECKPOINT.fullmatch(path.name):
+            runs.add(path.parent)
+    if not runs:
+        return
+    # By length first, so that v10 comes after v9.
+    names = sorted(map(str, runs), key=lambda name: (len(name), name))
+    raise CheckpointError(
+        f"{folder} has no {_CONFIG[kind]}. Name one of the runs in it: "
+        f"{', '.join(names[-_NAMED_RUNS:])}."
+    )
 
 
 def _checkpoints(run: Path) -> list[Path]:

@@ -1,14 +1,19 @@
 """From a model's name to its family."""
 
 import logging
+from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from lorgnette.checkpoints import hub
-from lorgnette.checkpoints.checkpoint import Checkpoint
+from lorgnette.checkpoints.checkpoint import Checkpoint, read_json
+from lorgnette.checkpoints.hub_address import parse_address
 from lorgnette.checkpoints.hub_cache import address_of, listed_files
 from lorgnette.checkpoints.hub_files import ADAPTER_CONFIG, MODEL_CONFIG
-from lorgnette.checkpoints.run_folder import WEIGHT_FILES, choose_checkpoint
+from lorgnette.checkpoints.run_folder import WEIGHT_FILES, choose_checkpoint, settings_one_level_up
+from lorgnette.checkpoints.tokenizer_files import load_tokenizer
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import CheckpointError
 from lorgnette.layers.shard import check_parallel_sizes
@@ -52,14 +57,11 @@ def open_family(args: EngineArgs) -> Family:
     """
     show_notices()  # Every entry point comes here first, and must say which files it takes.
     checkpoint = _open_checkpoint(args)
-    _refuse_adapter(checkpoint)
-    family_class = _family_class(checkpoint)
-    try:
-        family = family_class(checkpoint)
-    except KeyError as error:
-        raise CheckpointError(
-            f"The configuration of {args.model} lacks {error}. Add it with hf_overrides."
-        ) from error
+    advice = settings_one_level_up(checkpoint.folder)
+    if advice is None:
+        family = _build_family(checkpoint)
+    else:
+        family = _build_family_with_advice(checkpoint, advice)
     check_parallel_sizes(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
     check_quantization(family, args)
     return family
@@ -81,25 +83,104 @@ def pinned_args(args: EngineArgs, checkpoint: Checkpoint) -> EngineArgs:
     return args
 
 
+def _build_family(checkpoint: Checkpoint) -> Family:
+    _refuse_adapter(checkpoint)
+    family_class = _family_class(checkpoint)
+    try:
+        return family_class(checkpoint)
+    except KeyError as error:
+        raise CheckpointError(
+            f"The configuration of {checkpoint.name} lacks {error}. Add it with hf_overrides."
+        ) from error
+
+
+def _build_family_eagerly(checkpoint: Checkpoint) -> Family:
+    """Also reads the settings that a family may leave until they are first used."""
+    family = _build_family(checkpoint)
+    _ = checkpoint.tokenizer, family.chat_template, family.stop_ids
+    return family
+
+
+def _build_family_with_advice(checkpoint: Checkpoint, advice: str) -> Family:
+    """The advice is about settings that lie where they are not read."""
+    try:
+        family = _build_family_eagerly(checkpoint)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} {advice}") from error
+    # A user who names a tokenizer has chosen where its settings come from.
+    if checkpoint.tokenizer_folder == checkpoint.folder:
+        log.warning("%s: %s", checkpoint.name, advice)
+    return family
+
+
 def _open_checkpoint(args: EngineArgs) -> Checkpoint:
     name = _chosen_model(args.model)
+    tokenizer_folder = _other_tokenizer_folder(args)
+    overrides = args.hf_overrides or {}
+
+    def find_flaw(folder: Path) -> str | None:
+        plain = Checkpoint(name, folder, folder, lambda: folder)
+        as_asked = replace(plain, tokenizer_folder=tokenizer_folder or folder, overrides=overrides)
+        flaw = _refusal(partial(_build_family_eagerly, as_asked))
+        if flaw is not None and _refusal(partial(_build_family_eagerly, plain)) is None:
+            return None  # The user's options are at fault, and must give their own error.
+        return flaw
+
     folder, fetch_weights = hub.locate_model(
         name,
         needs_weights=args.load_format != "dummy",
         revision=args.revision,
         cache=args.download_dir,
         token=args.hf_token,
+        find_flaw=find_flaw,
     )
-    tokenizer_folder = folder
-    if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
-        tokenizer_folder = hub.locate(
-            args.tokenizer or args.model,
-            hub.SETTINGS,
-            revision=args.tokenizer_revision,
-            cache=args.download_dir,
-            token=args.hf_token,
+    return Checkpoint(name, folder, tokenizer_folder or folder, fetch_weights, overrides)
+
+
+def _other_tokenizer_folder(args: EngineArgs) -> Path | None:
+    """Returns None if the tokenizer is the model's own."""
+    if args.tokenizer in (None, args.model) and not args.tokenizer_revision:
+        return None
+    name = _tokenizer_name(args)
+
+    def load(folder: Path) -> None:
+        load_tokenizer(name, folder, read_json(folder / "tokenizer_config.json"))
+
+    return hub.locate(
+        name,
+        hub.SETTINGS,
+        revision=args.tokenizer_revision,
+        cache=args.download_dir,
+        token=args.hf_token,
+        find_flaw=lambda folder: _refusal(partial(load, folder)),
+    )
+
+
+def _tokenizer_name(args: EngineArgs) -> str:
+    """`tokenizer_revision` takes the place of a revision in the model's name."""
+    name = args.tokenizer or args.model
+    revision = args.tokenizer_revision
+    if revision is None:
+        return name
+    if hub.is_folder(name):
+        raise CheckpointError(
+            f"tokenizer_revision={revision!r} applies to hub ids, but {name} is a folder. Drop it."
         )
-    return Checkpoint(name, folder, tokenizer_folder, fetch_weights, args.hf_overrides or {})
+    address = parse_address(name)
+    if name != args.model and address.revision not in (None, revision):
+        raise CheckpointError(
+            f"{name} names a revision, and tokenizer_revision={revision!r} names another. Drop one."
+        )
+    return str(replace(address, revision=None))
+
+
+def _refusal(read_settings: Callable[[], object]) -> str | None:
+    """Returns why the settings cannot be read, or None if they can."""
+    try:
+        read_settings()
+    except Exception as error:  # A config with a value of the wrong type may raise anything.
+        return str(error) or type(error).__name__
+    return None
 
 
 def _chosen_model(name: str) -> str:
