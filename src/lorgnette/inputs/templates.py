@@ -1,6 +1,6 @@
 """Chat templates, in the Jinja dialect of transformers.
 
-A template comes with a downloaded model, so it runs in a sandbox.
+A template comes with a model or an adapter, so it runs in a sandbox that bounds its work.
 """
 
 import json
@@ -16,19 +16,22 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import CallBlock
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.inputs.sizes import CharacterBudget
+from lorgnette.inputs.template_sandbox import BoundedSandbox, limited_work
 
 Message = Mapping[str, Any]
 
 _LONGEST_TEMPLATE = 1 << 20
+# Where the output has no limit, a template may work as much as for a prompt of this length.
+_LONGEST_LIKELY_PROMPT = 1 << 24
 _END_MARK = "\udfff"  # This is a lone surrogate, which valid text never holds.
 _ADDRESS_OR_SURROGATE = re.compile(r" at 0x[0-9a-fA-F]+|[\ud800-\udfff]")
 _LONGEST_SEARCHED_ERROR = 1000
 _LONGEST_SHOWN_ERROR = 200
+_LONGEST_DATE_FORMAT = 1024  # A format can pad its fields, to hundreds of times its own length.
 
 
 def read_template(template: object) -> str | None:
@@ -113,11 +116,14 @@ def _run(
     context = {"tools": None, "documents": None, **variables, "messages": messages}
     # The output can be far longer than the input, if the template repeats a variable.
     budget = CharacterBudget(max_characters)
+    prompt_length = _LONGEST_LIKELY_PROMPT if math.isinf(max_characters) else int(max_characters)
     pieces = []
     try:
-        for piece in _compile(template).generate(context):
-            budget.spend(len(piece))
-            pieces.append(piece)
+        compiled = _compile(template)
+        with limited_work(prompt_length):
+            for piece in compiled.generate(context):
+                budget.spend(len(piece))
+                pieces.append(piece)
     except InputError:
         raise
     except Exception as error:  # A template can raise whatever Python can.
@@ -138,13 +144,15 @@ def _with_suffix(message: Message, suffix: str) -> Message:
 
 @lru_cache(maxsize=16)
 def _compile(template: str) -> jinja2.Template:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    jinja = BoundedSandbox(
+        {"tojson": _to_json},
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
     )
-    jinja.filters["tojson"] = _to_json
     jinja.globals["raise_exception"] = _raise_exception
     jinja.globals["strftime_now"] = _strftime_now
-    return jinja.from_string(template)
+    return jinja.compile_bounded(template)
 
 
 class _GenerationTag(Extension):
@@ -171,4 +179,5 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(form: str) -> str:
+    checks.text("The chat template's date format", form, _LONGEST_DATE_FORMAT)
     return datetime.now().strftime(form)
