@@ -24,6 +24,7 @@ from lorgnette.inputs.embeddings import ImageEmbeddings, check_adapter
 from lorgnette.inputs.frontend import (
     CheckedRequest,
     Frontend,
+    ResolvedAdapters,
     checked_lora,
     numbered_errors,
     refuse_priority,
@@ -133,11 +134,9 @@ class LLM:
             lora = checked_lora(lora_request)
             if lora and lora.load_inplace:
                 self._engine.adapters.forget(frontend.refresh(lora))
-            reader = frontend.reader_for(lora, has_images=True)
+            folders, reader = frontend.resolve(lora, has_images=True)
             planned = reader.plan_images(sources, options, scope)
-            adapter = self._engine.adapters.load(
-                frontend.adapter_chooser.choose(lora, has_images=True)
-            )
+            adapter = self._engine.adapters.load(folders)
             for _, _, source in planned.images:
                 check_adapter(source, adapter.vision_digest)
             changes = reader.family.checkpoint.changes.image_processor
@@ -168,7 +167,7 @@ class LLM:
 
     def _run(
         self,
-        planners: Sequence[Callable[[LoRARequest | None], PlannedPrompt]],
+        planners: Sequence[Callable[[LoRARequest | None, ResolvedAdapters], PlannedPrompt]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         show_progress: bool,
@@ -176,8 +175,9 @@ class LLM:
         """Each planner reads one prompt when called, so that an error can say which one is bad."""
         params = _one_for_each("sampling_params", sampling_params, len(planners))
         loras = _one_for_each("lora_request", lora_request, len(planners))
+        resolved: ResolvedAdapters = {}
         raw_requests = [
-            RawRequest(partial(planner, lora), its_params, lora)
+            RawRequest(partial(planner, lora, resolved), its_params, lora)
             for planner, its_params, lora in zip(planners, params, loras, strict=True)
         ]
         with self._lock:

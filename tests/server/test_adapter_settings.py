@@ -95,3 +95,17 @@ def test_bad_settings_are_refused_at_loading(server, adapters, tmp_path):
     assert response.status_code == 400
     assert "do_normalize" in response.text
     assert "bad" not in server.http.get("/v1/models").text.replace(str(tmp_path), "")
+
+
+def test_the_resolver_finds_a_run_folder(tiny_vlm, llm, adapters, tmp_path):
+    checkpoint = shutil.copytree(adapters[0], tmp_path / "run" / "checkpoint-5")
+    (tmp_path / "unsaved" / "checkpoint-1").mkdir(parents=True)
+    greedy = {"temperature": 0, "max_tokens": 4}
+    lora = LoRARequest("run", 1, checkpoint)
+    (expected,) = llm.chat(LOOK, SamplingParams(**greedy), lora_request=lora)
+    with Server(tiny_vlm, env={"VLLM_LORA_RESOLVER_CACHE_DIR": str(tmp_path)}) as server:
+        chat = post(server, "/v1/chat/completions", model="run", messages=LOOK, **greedy)
+        missing = server.http.post("/v1/completions", json={"model": "unsaved", "prompt": "a"})
+    assert chat["choices"][0]["message"]["content"] == expected.outputs[0].text
+    assert missing.status_code == 404
+    assert str(tmp_path) not in missing.text

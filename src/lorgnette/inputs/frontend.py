@@ -7,10 +7,10 @@ gives the `Request` that the engine takes.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorgnette.core import checks
 from lorgnette.core.engine_args import EngineArgs
@@ -94,6 +94,17 @@ class _CheckedParams:
     bad_words_token_ids: tuple[TokenIds, ...]
 
 
+class ResolvedAdapter(NamedTuple):
+    """What a `LoRARequest` stood for at one moment. A trainer may save a checkpoint at any time."""
+
+    folders: tuple[Path, ...]
+    reader: PromptReader  # with the settings in those folders
+
+
+# What one call has resolved so far, by the path and `load_inplace` of its `LoRARequest`s.
+ResolvedAdapters = dict[tuple[str, bool], ResolvedAdapter]
+
+
 class Frontend:
     """A model as far as it is known without its weights. Many threads may share one."""
 
@@ -149,16 +160,19 @@ class Frontend:
         self._adapter_readers.forget(folder)
         return folder
 
-    def reader_for(self, lora: LoRARequest | None, *, has_images: bool) -> PromptReader:
-        """Returns the reader with the settings of a request's adapter. It may read their files."""
+    def resolve(self, lora: LoRARequest | None, *, has_images: bool) -> ResolvedAdapter:
+        """Finds a request's adapters and their settings. It may read their files."""
         folders = self.adapter_chooser.choose(lora, has_images=has_images)
         if not folders:
-            return self.reader
+            return ResolvedAdapter((), self.reader)
         # Only the model's shipped adapter can come before the last, and it has no settings.
-        return self._adapter_readers.get(folders[-1])
+        return ResolvedAdapter(folders, self._adapter_readers.get(folders[-1]))
+
+    def reader_for(self, lora: LoRARequest | None, *, has_images: bool) -> PromptReader:
+        return self.resolve(lora, has_images=has_images).reader
 
     def chat_reader(self, messages: object, lora: LoRARequest | None) -> PromptReader:
-        return self._reader_by_images(lora, partial(may_have_images, messages))
+        return self._resolve_for_prompt(lora, partial(may_have_images, messages)).reader
 
     def plan_raw(
         self,
@@ -166,9 +180,12 @@ class Frontend:
         options: ProcessorKwargs,
         scope: RequestScope,
         lora: LoRARequest | None = None,
+        resolved: ResolvedAdapters | None = None,
     ) -> PlannedPrompt:
-        reader = self._reader_by_images(lora, partial(prompt_has_images, prompt))
-        return reader.plan_raw(prompt, options, scope)
+        """The prompts of one call share `resolved`, so that they all get the same checkpoint."""
+        adapter = self._resolve_for_prompt(lora, partial(prompt_has_images, prompt), resolved)
+        planned = adapter.reader.plan_raw(prompt, options, scope)
+        return replace(planned, adapters=adapter.folders)
 
     def plan_chat(
         self,
@@ -177,8 +194,11 @@ class Frontend:
         options: ProcessorKwargs,
         scope: RequestScope,
         lora: LoRARequest | None = None,
+        resolved: ResolvedAdapters | None = None,
     ) -> PlannedPrompt:
-        return self.chat_reader(messages, lora).plan_chat(messages, chat, options, scope)
+        adapter = self._resolve_for_prompt(lora, partial(may_have_images, messages), resolved)
+        planned = adapter.reader.plan_chat(messages, chat, options, scope)
+        return replace(planned, adapters=adapter.folders)
 
     def default_adapters(self) -> tuple[Path, ...]:
         """The adapters of a request that has an image and names none."""
@@ -213,16 +233,27 @@ class Frontend:
         self, messages: Sequence[Message], lora: LoRARequest | None = None
     ) -> PlannedPrompt:
         """For messages that lorgnette wrote itself, which may hold PIL images but no URLs."""
-        reader = self.chat_reader(messages, lora)
-        return reader.plan_chat(messages, ChatOptions(), {}, RequestScope(), is_own=True)
+        adapter = self._resolve_for_prompt(lora, partial(may_have_images, messages))
+        planned = adapter.reader.plan_chat(messages, ChatOptions(), {}, RequestScope(), is_own=True)
+        return replace(planned, adapters=adapter.folders)
 
-    def _reader_by_images(
-        self, lora: LoRARequest | None, has_images: Callable[[], bool]
-    ) -> PromptReader:
-        """A request that names no adapter gets the default one only if it has images."""
-        if lora is None and not (self.args.default_mm_loras and has_images()):
-            return self.reader
-        return self.reader_for(lora, has_images=True)
+    def _resolve_for_prompt(
+        self,
+        lora: LoRARequest | None,
+        has_images: Callable[[], bool],
+        resolved: ResolvedAdapters | None = None,
+    ) -> ResolvedAdapter:
+        if lora is None:
+            # The default adapter applies only to a prompt with images. `has_images` is a guess, so
+            # the folders are left for `_combine` to choose once the prompt has been read.
+            gets_default = bool(self.args.default_mm_loras) and has_images()
+            return ResolvedAdapter((), self.reader_for(None, has_images=gets_default))
+        if resolved is None:
+            resolved = {}
+        key = (lora.path, lora.load_inplace)
+        if key not in resolved:
+            resolved[key] = self.resolve(lora, has_images=True)
+        return resolved[key]
 
     def _check_params(self, params: SamplingParams | None, family: Family) -> _CheckedParams:
         if params is None:
@@ -235,7 +266,10 @@ class Frontend:
     def _combine(
         self, request: RawRequest, prompt: PlannedPrompt, shared: _CheckedParams, max_model_len: int
     ) -> CheckedRequest:
-        adapters = self.adapter_chooser.choose(request.lora, has_images=bool(prompt.images))
+        adapters = prompt.adapters
+        if not adapters:
+            # What is left cannot move: the default adapters, and the server's private copies.
+            adapters = self.adapter_chooser.choose(request.lora, has_images=bool(prompt.images))
         if not adapters and prompt.reader is not self.reader:
             raise InputError(
                 "Whether default_mm_loras applies cannot be seen before an iterator is read. "

@@ -7,6 +7,7 @@ makes the images' tiles, which take much more memory, once the engine has room f
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
 from PIL.Image import Image
@@ -50,6 +51,8 @@ class PlannedPrompt:
     cache_salt: str
     scope: RequestScope  # It holds the downloaded images, so it must stay open until `cut`.
     reader: "PromptReader"  # the one that planned it, whose settings hold for the whole request
+    # The folders that gave `reader` its settings, if it was chosen by a `LoRARequest`.
+    adapters: tuple[Path, ...] = ()
 
 
 class PromptReader:

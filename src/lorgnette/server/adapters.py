@@ -109,8 +109,8 @@ class AdapterRegistry:
         if replace:
             self._frontend.refresh(lora)
         # This refuses settings that cannot be honoured, before the engine loads any weights.
-        self._frontend.reader_for(lora, has_images=True).warm_up()
-        folders = chooser.choose(lora, has_images=True)
+        folders, reader = self._frontend.resolve(lora, has_images=True)
+        reader.warm_up()
         self._client.load_adapter(folders, afresh=replace).result()
         self._served[name] = lora
         self._given_paths[name] = path
@@ -123,8 +123,17 @@ class AdapterRegistry:
 
         def add_if_there() -> None:
             # Another request may have added it while this one waited for its turn.
-            if name not in self._served and (folder / CONFIG).is_file():
-                self.add(name, str(folder))
+            if name in self._served or not folder.is_dir():
+                return
+            try:
+                # For a trainer's run folder, this is one of the checkpoints inside.
+                chosen = self._frontend.adapter_chooser.locate(str(folder))
+            except (CheckpointError, OSError) as error:
+                # The cause names this machine's files, so only the log gets it.
+                log.warning("Adapter %s was not found: %s", checks.show(name), error)
+                return
+            if (chosen / CONFIG).is_file():
+                self.add(name, str(chosen))
 
         await self._changing.call_on_thread(add_if_there)
 
