@@ -29,6 +29,8 @@ from lorgnette.core.batch import Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.core.tokens import special_tokens
 from lorgnette.engine.engine import Engine
+from lorgnette.inputs.adapter_settings.image import image_changes
+from lorgnette.inputs.adapter_settings.report import SettingsReport
 from lorgnette.lora.peft import SETTINGS_FILES
 from oracle import Oracle, conversation, mean_kl_divergence
 from tiny import picture
@@ -229,6 +231,16 @@ def test_an_adapters_image_settings_and_template_apply(reference, exact, tmp_pat
     assert prompt.text == "In short: " + request_for(exact, "one").prompt.text
     assert image.plan == exact.family.plan(IMAGES["one"][0].size, 1, options)
     assert image.plan != request_for(exact, "one").prompt.images[0].plan
+
+
+def test_an_engines_option_wins_over_an_adapters_under_either_name(reference, exact, tmp_path):
+    if "max_dynamic_patch" not in exact.family.image_settings():
+        pytest.skip("This family's settings have one name each.")
+    edit_json(tmp_path / "preprocessor_config.json", max_patches=1)
+    args = EngineArgs(reference.folder, mm_processor_kwargs={"max_dynamic_patch": 4})
+    report = SettingsReport()
+    assert image_changes(tmp_path, exact.family, args, report) == {}
+    assert "mm_processor_kwargs wins" in report.overruled[0]
 
 
 @pytest.mark.slow_but_for("internvl", "ovis1.6-gemma2")

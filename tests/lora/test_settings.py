@@ -19,6 +19,7 @@ from lorgnette.core.request import AdapterVocabulary, Request
 from lorgnette.documents.fingerprint import fingerprint
 from lorgnette.documents.options import ConvertOptions, engine_args
 from lorgnette.inputs.frontend import Frontend
+from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.process.tokenizer_slots import TokenizerReceiver, TokenizerSender
 from lorgnette.sampling_params import StructuredOutputsParams
 from mock_hub import MockHub
@@ -275,6 +276,7 @@ def test_published_processors_that_were_saved_again_differ_in_nothing(name, requ
         ("preprocessor_config.json", {"do_center_crop": True}, "do_center_crop"),
         ("preprocessor_config.json", {"max_image_size": {"longest_edge": 32}}, "max_image_size"),
         ("preprocessor_config.json", {"size": {"longest_edge": 10**6}}, "size"),
+        ("preprocessor_config.json", {"size": {"shortest_edge": 128}}, "size"),
         ("preprocessor_config.json", {"do_image_splitting": "no"}, "do_image_splitting"),
         ("preprocessor_config.json", {"image_std": [1, 0, 1]}, "image_std"),
         ("preprocessor_config.json", {"image_mean": [1, 0]}, "image_mean"),
@@ -313,6 +315,69 @@ def test_new_files_take_effect_with_the_next_call(llm, folder, lora):
     (folder / "preprocessor_config.json").unlink()
     counts.append(image_tokens(llm, ask(llm, LOOK, lora)))
     assert counts == [20, 4, 20]
+
+
+def test_a_call_keeps_to_one_checkpoint_of_a_run(llm, trained, tmp_path):
+    first = shutil.copytree(trained[0], tmp_path / "checkpoint-1")
+    edit_json(first / "preprocessor_config.json", **ONE_TILE)
+    expected = ask(llm, LOOK, LoRARequest("first", 1, first))
+
+    def parts_read_while_the_trainer_saves():
+        # It has no settings, and weights that would be refused.
+        second = shutil.copytree(trained[0], tmp_path / "checkpoint-2")
+        edit_json(second / "adapter_config.json", peft_type="IA3")
+        yield from LOOK[0]["content"]
+
+    chats = [[{"role": "user", "content": parts_read_while_the_trainer_saves()}], LOOK]
+    run = LoRARequest("run", 2, tmp_path)
+    for output in llm.chat(chats, GREEDY, use_tqdm=False, lora_request=run):
+        assert output.prompt_token_ids == expected.prompt_token_ids
+        assert output.outputs[0].token_ids == expected.outputs[0].token_ids
+    with pytest.raises(ValueError, match="IA3"):
+        ask(llm, LOOK, run)
+
+
+def test_greedy_decoding_applies_unless_the_file_is_a_copy(tiny_vlm, folder, lora, tmp_path):
+    model = shutil.copytree(tiny_vlm, tmp_path / "model")
+    edit_json(model / "generation_config.json", do_sample=False)
+    frontend = Frontend(EngineArgs(model))
+    shutil.copy(model / "generation_config.json", folder)
+    assert frontend.reader_for(lora, has_images=False) is frontend.reader
+    edit_json(folder / "generation_config.json", max_new_tokens=4)
+    family = frontend.reader_for(lora, has_images=False).family
+    assert frontend.defaults.of_adapter(family).params.temperature == 0
+    assert frontend.defaults.params.temperature == 1
+
+
+@pytest.mark.parametrize("written", ["<think>", "{{ bos_token }}"])
+def test_a_templates_token_that_has_no_embedding_is_refused(tiny_vlm, llm, folder, lora, written):
+    tokenizer = AutoProcessor.from_pretrained(tiny_vlm).tokenizer
+    tokenizer.add_special_tokens({"bos_token": "<think>"})
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(TERSE)
+    assert ask(llm, HELLO, lora).prompt.endswith("briefly:")
+    (folder / "chat_template.jinja").write_text(TERSE + written)
+    with pytest.raises(ValueError, match="template uses the new token '<think>'"):
+        ask(llm, HELLO, lora)
+
+
+def test_image_settings_that_the_model_lacks_get_a_warning(llm, folder, lora, caplog):
+    defaults = {"do_flip_channel_order": False, "crop_size": 224}
+    edit_json(folder / "preprocessor_config.json", max_pixels=9, do_pan_and_scan=True, **defaults)
+    assert llm.get_tokenizer(lora) is llm.get_tokenizer()
+    pixels, scan = caplog.messages
+    assert "'max_pixels' to 9" in pixels
+    assert "'do_pan_and_scan' to true" in scan
+
+
+def test_more_tiles_than_the_models_are_bounded_by_the_context(tiny_vlm, folder, lora):
+    frontend = Frontend(EngineArgs(tiny_vlm), untrusted=True)
+    raw = RawRequest(lambda: frontend.plan_own_chat(LOOK, lora), None, lora)
+    edit_json(folder / "preprocessor_config.json", size={"longest_edge": 256})
+    (request,) = frontend.prepare([raw], max_model_len=1000)
+    assert len(request.prompt.images[0].plan.embedded) == (4 * 3 + 1) * 4
+    with pytest.raises(ValueError, match="max_model_len of 80"):
+        frontend.prepare([raw], max_model_len=80)
 
 
 def test_a_hub_adapters_settings_are_downloaded_with_it(

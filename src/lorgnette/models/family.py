@@ -117,6 +117,8 @@ class Family:
     processor: Json
     # The settings in an image processor's file that neither training nor we follow.
     unused_image_settings: frozenset[str] = frozenset()
+    # Maps other names of an image setting, in files and in `mm_processor_kwargs`, to its main one.
+    image_setting_aliases: Mapping[str, str] = {}
 
     # These translate other names for its modules, in checkpoints and in adapters, into ours.
     renames: Sequence[Rename] = ()

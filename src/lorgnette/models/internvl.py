@@ -89,6 +89,7 @@ class InternVL(Family):
     page = MARKDOWN_PAGE
     renames = (*_ORIGINAL_RENAMES, *LLAVA_RENAMES)
     unused_image_settings = frozenset({"crop_to_patches"})  # transformers' processor overrides it
+    image_setting_aliases = _ORIGINAL_OPTION_NAMES
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

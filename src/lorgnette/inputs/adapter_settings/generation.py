@@ -52,12 +52,14 @@ def sampling_changes(
     }
     if args.generation_config == "auto":
         _warn_of_unsupported(differing, report)
-    if differing.get("do_sample") is False:
+    # The model's own do_sample has no effect, so neither has that of a mere copy of its file.
+    has_own_sampling = bool(differing.keys() & {"do_sample", *FIELDS_BY_CONFIG_KEY})
+    if has_own_sampling and stated.get("do_sample") is False:
         differing["temperature"] = 0
 
     changes = {}
     for key, field in FIELDS_BY_CONFIG_KEY.items():
-        if key not in differing:
+        if key not in differing or differing[key] == base.get(key):
             continue
         value = differing[key]
         difference = describe_change(f"generation config's {key}", value, base.get(key))

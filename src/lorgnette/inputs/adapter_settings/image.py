@@ -32,6 +32,15 @@ _BOOKKEEPING = frozenset({
     "input_data_format", "processor_class", "return_row_col_info", "return_tensors",
     "transformers_version", "video_processor",
 })  # fmt: skip
+# These set the number of pixels or tiles in other models' processors, or in trainers' own code.
+_SIZING = frozenset({
+    "crop_to_patches", "dynamic_image_size", "image_grid_pinpoints", "image_max_pixels",
+    "image_min_pixels", "max_crops", "max_dynamic_patch", "max_image_tiles", "max_num",
+    "max_num_patches", "max_num_tiles", "max_partition", "max_patches", "max_pixels",
+    "max_slice_nums", "max_soft_tokens", "max_tiles", "min_dynamic_patch", "min_patches",
+    "min_pixels", "min_tiles", "use_thumbnail",
+})  # fmt: skip
+_SQUARE_FORMS = ({"shortest_edge"}, {"height", "width"})
 
 
 def image_changes(folder: Path, family: Family, args: EngineArgs, report: SettingsReport) -> Json:
@@ -41,13 +50,16 @@ def image_changes(folder: Path, family: Family, args: EngineArgs, report: Settin
     followed = family.image_settings()
     base_file = _stated_settings(family.checkpoint.folder)
     base_steps = _STANDARD_STEPS | base_file
+    aliases = family.image_setting_aliases
+    engine_options = {aliases.get(key, key) for key in args.mm_processor_kwargs}
     changes = {}
     for key, value in _stated_settings(folder).items():
         if key in family.unused_image_settings or _same(key, value, base_file.get(key)):
             continue
         if key not in followed:
-            # A key that the model's file lacks is a default which another release writes out.
-            if key in base_steps and not _same(key, value, base_steps[key]):
+            if key not in base_steps:
+                _warn_if_it_changes_pixels(key, value, family, report)
+            elif not _same(key, value, base_steps[key]):
                 raise InputError(
                     f"Its image processor's {checks.show(key)} is {as_json(value)}, but this model "
                     f"can be served only with {as_json(base_steps[key])}. Restore that."
@@ -57,7 +69,7 @@ def image_changes(folder: Path, family: Family, args: EngineArgs, report: Settin
         if _same(key, value, followed[key]):
             continue
         difference = describe_change(f"image processor's {key}", value, followed[key])
-        if key in args.mm_processor_kwargs:
+        if aliases.get(key, key) in engine_options:
             report.add(difference, overruled_by="mm_processor_kwargs")
         else:
             report.add(difference)
@@ -81,6 +93,22 @@ def levels_between(base: Family, changed: Family) -> Levels | None:
         gains.append(gain)
         offsets.append(255 * (base_mean - gain * mean))
     return Levels(tuple(gains), tuple(offsets))
+
+
+def _warn_if_it_changes_pixels(
+    key: str, value: object, family: Family, report: SettingsReport
+) -> None:
+    """Most keys that the model's file lacks are only defaults, which another release writes out."""
+    default = family.processor.get(key)
+    if default is not None:
+        changes_pixels = not _same(key, value, default)
+    else:
+        changes_pixels = bool(value) and (key in _SIZING or key.startswith("do_"))
+    if changes_pixels:
+        report.warnings.append(
+            f"Its image processor sets {checks.show(key)} to {as_json(value)}, which this model "
+            "does not follow. If training did, resize the images in the same way yourself."
+        )
 
 
 def _stated_settings(folder: Path) -> Json:
@@ -135,7 +163,7 @@ def _same(key: str, first: object, second: object) -> bool:
 
 def _sides(size: object) -> object:
     """A square is written as a number, as its shortest edge, or as its height and width."""
-    if isinstance(size, dict) and size:
+    if isinstance(size, dict) and set(size) in _SQUARE_FORMS:
         first, *others = size.values()
         if all(side == first for side in others):
             return first

@@ -79,8 +79,12 @@ class SettingsReader:
         tokenizer = None
         special_tokens = {}
         if args.tokenizer is None and args.tokenizer_revision is None:
-            tokenizer = self._tokenizer(folder, report)
+            change, tokens_beyond_model = self._tokenizers.compare(folder)
+            if change is not None:
+                report.add(change.description)
+                tokenizer = change.tokenizer
             special_tokens = self._special_tokens(folder, template, report)
+            self._refuse_if_written(tokens_beyond_model, template, special_tokens)
         elif not self._tokenizers.is_copy(folder):
             report.add("tokenizer", overruled_by="tokenizer")
         eos_id = self._eos_id(special_tokens.get("eos_token"), tokenizer)
@@ -93,12 +97,23 @@ class SettingsReader:
             sampling=sampling_changes(folder, family, args, report),
         )
 
-    def _tokenizer(self, folder: Path, report: SettingsReport) -> Tokenizer | None:
-        change = self._tokenizers.change(folder)
-        if change is None:
-            return None
-        report.add(change.description)
-        return change.tokenizer
+    def _refuse_if_written(
+        self, tokens: tuple[str, ...], template: str | None, special_tokens: dict[str, str]
+    ) -> None:
+        """Refuses those of `tokens` that the template writes, itself or through a variable."""
+        # The end token has a refusal of its own.
+        variables = [text for name, text in special_tokens.items() if name != "eos_token"]
+        base_template = self._family.chat_template or ""
+        for token in tokens:
+            # What the model's template writes too, such as <video>, a processor replaces.
+            is_inherited = token in base_template or token == self._family.placeholder
+            is_in_template = token in (template or "") and not is_inherited
+            if is_in_template or token in variables:
+                raise InputError(
+                    f"Its chat template uses the new token {checks.show(token)}, which the model "
+                    "has no embedding for. Merge the adapter into the model that was resized for "
+                    "it, or remove the token from its tokenizer."
+                )
 
     def _special_tokens(
         self, folder: Path, template: str | None, report: SettingsReport

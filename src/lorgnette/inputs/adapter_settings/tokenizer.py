@@ -36,6 +36,12 @@ class TokenizerChange(NamedTuple):
     description: str
 
 
+class Comparison(NamedTuple):
+    change: TokenizerChange | None = None  # None if the tokenizer does what the model's does
+    # The new special tokens that the model has no embedding for, and so no prompt may hold.
+    tokens_beyond_model: tuple[str, ...] = ()
+
+
 class _Parts(NamedTuple):
     """A tokenizer's JSON, in two parts."""
 
@@ -53,37 +59,40 @@ class TokenizerComparer:
         self._checkpoint = family.checkpoint
         self._vocab_size = family.decoder.vocab_size
         self._capacity = capacity
-        self._known: OrderedDict[bytes, TokenizerChange | None] = OrderedDict()
+        self._known: OrderedDict[bytes, Comparison] = OrderedDict()
 
     def is_copy(self, folder: Path) -> bool:
         """Whether each of a folder's tokenizer files, if it has any, is a copy of the model's."""
         base_folder = self._checkpoint.tokenizer_folder
         return all(_is_copy(folder / name, base_folder / name) for name in TOKENIZER_FILES)
 
-    def change(self, folder: Path) -> TokenizerChange | None:
-        """Returns None if the folder's tokenizer does what the model's does."""
+    def compare(self, folder: Path) -> Comparison:
         key = _files_digest(folder)
         if key not in self._known:
-            change = None if self.is_copy(folder) else self._compare(folder)
+            comparison = Comparison() if self.is_copy(folder) else self._compare(folder)
             if key != _files_digest(folder):
                 raise InputError("Its tokenizer changed while it was being read. Try again.")
-            self._known[key] = change
+            self._known[key] = comparison
         self._known.move_to_end(key)
         if len(self._known) > self._capacity:
             self._known.popitem(last=False)
         return self._known[key]
 
-    def _compare(self, folder: Path) -> TokenizerChange | None:
-        base = self._checkpoint.tokenizer
+    def _compare(self, folder: Path) -> Comparison:
         config = read_json(folder / "tokenizer_config.json")
         if not has_tokenizer(folder, config or self._checkpoint.tokenizer_config):
-            self._refuse_listed_tokens(read_added_tokens(folder, config))
-            return None
+            listed = read_added_tokens(folder, config)
+            beyond_model = self._special_tokens_beyond_model(listed)
+            self._refuse_listed_tokens(listed)
+            return Comparison(None, beyond_model)
         tokenizer = load_tokenizer(
             "the adapter", folder, config or self._checkpoint.tokenizer_config
         )
-        self._refuse_tokens_beyond_model(tokenizer.get_added_tokens_decoder())
+        beyond_model = self._special_tokens_beyond_model(tokenizer.get_added_tokens_decoder())
+        return Comparison(self._change(tokenizer), beyond_model)
 
+    def _change(self, tokenizer: Tokenizer) -> TokenizerChange | None:
+        base = self._checkpoint.tokenizer
         parts = _split(tokenizer)
         base_parts = _split(base)
         differences = []
@@ -115,20 +124,21 @@ class TokenizerComparer:
             if token_id < self._vocab_size
         }
 
-    def _refuse_tokens_beyond_model(self, added: dict[int, AddedToken]) -> None:
-        """Special ones pass, since a processor class adds its own whenever it is loaded.
-
-        Training cannot have used those without resizing the model, which its tensors would show.
-        """
+    def _special_tokens_beyond_model(self, added: dict[int, AddedToken]) -> tuple[str, ...]:
+        """Refuses ordinary ones. A processor class adds special ones whenever it is loaded."""
         base = self._checkpoint.tokenizer
+        special = []
         for token_id, token in added.items():
             is_new = base.token_to_id(token.content) is None
-            if token_id >= self._vocab_size and is_new and not token.special:
+            if token_id < self._vocab_size or not is_new:
+                continue
+            if not token.special:
                 _refuse_token(token, "the model has no embedding for", _ADVICE)
+            special.append(token.content)
+        return tuple(special)
 
     def _refuse_listed_tokens(self, added: dict[int, AddedToken]) -> None:
         """For a folder that lists its added tokens, but has no vocabulary that can be read."""
-        self._refuse_tokens_beyond_model(added)
         for token_id, token in added.items():
             base_id = self._checkpoint.tokenizer.token_to_id(token.content)
             if token_id < self._vocab_size and token_id != base_id:
