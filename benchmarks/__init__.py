@@ -1,6 +1,6 @@
 """Speed and quality measurements. Run them from the repository root with `python -m`.
 
-These modules are the commands, and docs/performance.md gives their results:
+These modules are the commands. docs/performance.md and docs/number-formats.md give their results.
 
 - `speed`: lorgnette beside llama-server and the machine's limits. It runs `startup` too.
 - `convert`: the same pages with lorgnette, transformers and llama-server.

@@ -1,7 +1,7 @@
 """The speed and memory of a 4-bit checkpoint, kept in 4 bits and widened to 8.
 
 It writes a GPTQ checkpoint of a published shape with random weights, so that the peak of memory
-includes reading real files. For the default shape that takes 8.2 GB of disk.
+includes reading real files. For the default shape that takes 10 GB of disk.
 """
 
 import argparse
@@ -35,7 +35,10 @@ _COLUMNS = ["Loading, s", "Prefill, s", shapes.DECODE_RATE, shapes.PEAK_MEMORY]
 
 
 def write_checkpoint(name: str, folder: Path) -> None:
-    """As in published checkpoints, only the decoder's layers are quantized."""
+    """As in published checkpoints, only the decoder's layers are quantized.
+
+    A tied head is stored as a second copy of the embeddings, as AutoGPTQ does it.
+    """
     dummy_models.save(name, folder)
     family = open_family(EngineArgs(folder))
     sites = list(list_sites(family, DummyTensors()).by_name.values())
@@ -54,14 +57,12 @@ def write_checkpoint(name: str, folder: Path) -> None:
 
 
 def _stored_tensors(site: Site, quantized_prefix: str) -> dict[str, Tensor]:
-    if site.tied_to is not None:
-        return {}
     if site.kind == "parameter":
         return {site.name: site.read_weight()}
     if site.kind == "linear" and site.name.startswith(quantized_prefix):
         tensors = _random_gptq_tensors(*site.shape)
     else:
-        tensors = {"weight": site.read_weight()}
+        tensors = {"weight": site.read_weight().clone()}
     if site.read_bias is not None:
         tensors["bias"] = site.read_bias()
     return {f"{site.name}.{key}": tensor for key, tensor in tensors.items()}

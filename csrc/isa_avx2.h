@@ -62,7 +62,7 @@ INLINE Ints dot_bytes(__m256i unsigned_bytes, __m256i signed_bytes) {
 }
 
 // With 7 bits on the unsigned side, a pair of products is at most 2 * 127 * 127, which fits. Giving
-// both sides 7 bits would be quicker still, but fails the quality gate of docs/performance.md.
+// both sides 7 bits would be quicker still, but fails the quality gate (docs/number-formats.md).
 template <>
 struct Dot<NumberFormat::fast> {
   static constexpr int kLaneLimit = 63;

@@ -137,3 +137,8 @@ def test_a_dict_of_several_images_is_checked_whole(llm):
         generate(llm, {"image_embeds": TILE.expand(10**9, 4, WIDTH)})
     with pytest.raises(ValueError, match=r"Image 86: .* over 1024 rows"):
         generate(llm, [{"image_embeds": torch.zeros(12, WIDTH), "image_sizes": WIDE.size}] * 90, 90)
+
+
+def test_image_options_are_checked_beside_bare_embeddings(llm):
+    with pytest.raises(ValueError, match="nonsense"):
+        generate(llm, TILE, mm_processor_kwargs={"nonsense": 1})

@@ -116,6 +116,27 @@ def test_a_4_bit_model_keeps_a_tied_table_only_once(tmp_path, tied):
     assert torch.equal(start(tmp_path)._engine.model.decoder.embedding.base.weight, table)
 
 
+@pytest.mark.parametrize("stored", ["head alone", "both", "another head"])
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path, stored):
+    usual = save_lm(tmp_path / "usual", tie_word_embeddings=True)
+    folder = shutil.copytree(usual, tmp_path / "other")
+    tensors = load_file(usual / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = table * (2 if stored == "another head" else 1)
+    if stored == "head alone":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+    llm = start(folder, quantization="int4")
+    kept = llm._engine.model.decoder.embedding.base.weight
+    if stored == "another head":
+        assert torch.equal(kept, table)
+    else:
+        assert isinstance(kept, MatrixRows)
+        expected = logprobs(start(usual, quantization="int4"), [(None, [])])
+        assert torch.equal(logprobs(llm, [(None, [])]), expected)
+
+
 @pytest.mark.parametrize("scheme", ["awq", "gptq-act-order", "bitsandbytes-nf4"])
 def test_a_checkpoint_keeps_its_4_bits_unless_8_are_chosen(tmp_path, scheme):
     original = save_lm(tmp_path / "floats", hidden_size=128, intermediate_size=192)

@@ -7,7 +7,7 @@ import torch
 
 from four_bits import GROUPINGS, UNEVEN_TABLE, random_weight
 from lorgnette.core.four_bit import FourBitWeight
-from lorgnette.ops.four_bit import arrange_in_chunks
+from lorgnette.ops.four_bit import ChunkArranger
 from lorgnette.ops.reference import Reference
 
 REFERENCE = Reference()
@@ -75,20 +75,30 @@ def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(native, poison):
 def test_parts_that_cannot_be_one_4_bit_matrix_are_multiplied_in_8_bits(native):
     ordered = random_weight(50, torch.arange(256) // 64)
     x = torch.randn(3, 256)
-    assert arrange_in_chunks([ordered, ordered]) is not None
+    assert ChunkArranger().arrange([ordered, ordered]) is not None
     for parts in [
         [ordered, torch.randn(50, 256) / 16],
         [ordered, random_weight(50, GROUPINGS["act-order"])],
         [ordered, random_weight(50, ordered.group_of_input, UNEVEN_TABLE)],
         [random_weight(100, torch.arange(256) // 16)],
     ]:
-        assert arrange_in_chunks(parts) is None
+        assert ChunkArranger().arrange(parts) is None
         error = worst_row_error(multiply(native, x, *parts), multiply(REFERENCE, x, *parts))
         assert error < TOLERANCE
 
 
+def test_widening_is_announced_once_for_each_cause(native, caplog):
+    native.matrix([random_weight(4, torch.arange(64) // 32)])
+    native.matrix([torch.randn(4, 64)])
+    assert not caplog.text
+    for _ in range(2):
+        native.matrix([random_weight(4, torch.arange(64) // 16)])
+        native.matrix([random_weight(4, torch.arange(64) // 32), torch.randn(4, 64)])
+    assert caplog.text.count("too small") == caplog.text.count("not quantized alike") == 1
+
+
 def test_groups_of_whole_chunks_get_one_scale_each():
-    chunked = arrange_in_chunks([random_weight(4, GROUPINGS["a short last group"])])
+    chunked = ChunkArranger().arrange([random_weight(4, GROUPINGS["a short last group"])])
     assert (chunked.order, chunked.chunks_per_scale) == (None, 4)
     assert chunked.group_of_scale.tolist() == [0, 1, 2]
 

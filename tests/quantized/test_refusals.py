@@ -137,6 +137,14 @@ def test_a_scale_that_is_not_finite_is_named(tmp_path, layout, value):
         assert_refused(tmp_path, packer.config, stored | {key: damaged}, f"{key} holds a NaN")
 
 
+@pytest.mark.parametrize("layout", ["fp8-tensor", "compressed-tensors-fp8"])
+def test_an_fp8_weight_that_is_nan_is_named(tmp_path, layout):
+    packer = LAYOUTS[layout]
+    stored, _ = packer.pack(matrix())
+    stored["weight"].view(torch.uint8)[-1, -1] = 0x7F
+    assert_refused(tmp_path, packer.config, stored, "weight holds a NaN")
+
+
 @pytest.mark.parametrize(
     ("packer", "key"),
     [(Gptq(act_order=True), "g_idx"), (CompressedTensors(act_order=True), "weight_g_idx")],

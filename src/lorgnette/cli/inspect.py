@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
 
     engine_args = EngineArgs(args.model, revision=args.revision)
     family = open_family(engine_args)
+    if family.scheme is not None:
+        print(f"By its config, the checkpoint is {family.scheme.description}.")
     if args.lora is None:
         _print_targets(family, list_sites(family))
         return 0

@@ -175,6 +175,9 @@ class ImageReader:
                 "more than fit in max_model_len. Encode fewer or smaller images."
             )
         if size is None:
+            if options:
+                # They cannot change a layout that is given, but a mistake in them is still one.
+                self._plan_size(_TRIAL_SIZE, image_count, options)
             plan = plan_embeddings(embeddings, row_count, self._family)
         else:
             plan = self._plan_sized_rows(size, row_count, image_count, options)

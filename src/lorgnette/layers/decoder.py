@@ -13,6 +13,8 @@ from lorgnette.layers.norm import GemmaRMSNorm, Norm, RMSNorm
 from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import KVCache
 
+_HEAD = "lm_head"
+
 # Sums a tensor over the tensor-parallel shards of a layer, in place, and returns it.
 AllReduce = Callable[[Tensor], Tensor]
 
@@ -196,20 +198,28 @@ class Decoder:
         config = shard.config
         self.config = config
         embedding_name = f"{name}.embed_tokens"
-        self.embedding = Embedding(loader, embedding_name, config.vocab_size, config.hidden_size)
+        tied = config.tie_word_embeddings
+        self.embedding = Embedding(
+            loader,
+            embedding_name,
+            config.vocab_size,
+            config.hidden_size,
+            tied_head=_HEAD if tied else None,
+        )
         # The head is loaded before the layers to lower the peak of memory. Its unquantized weight
         # is the largest, so it should come and go while little else is loaded.
         self.head = Linear(
             loader,
-            {"lm_head": config.vocab_size},
+            {_HEAD: config.vocab_size},
             config.hidden_size,
             norm=_norm(loader, config, f"{name}.norm"),
             multiplier=config.logit_multiplier,
             soft_cap=config.logit_soft_cap,
-            tied_to=embedding_name if config.tie_word_embeddings else None,
+            tied_to=embedding_name if tied else None,
         )
-        head_has_the_table = config.tie_word_embeddings and not loader.stores("lm_head")
-        if loader.quantization.embeds_from_head and head_has_the_table:
+        # AutoGPTQ and others store a tied head as a copy, so the values must tell if it is one.
+        may_share = tied and loader.quantization.embeds_from_head
+        if may_share and loader.have_same_floats(embedding_name, _HEAD):
             self.embedding.replace_weight(MatrixRows(loader.ops, self.head.base_matrix))
         self.layers = Layers(loader, name, shard)
 

@@ -63,9 +63,19 @@ class EmbeddingTable(NamedTuple):
 class Embedding:
     """A table of token or position embeddings."""
 
-    def __init__(self, loader: Loader, name: str, num_embeddings: int, width: int) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        name: str,
+        num_embeddings: int,
+        width: int,
+        *,
+        tied_head: str | None = None,
+    ) -> None:
         self._device = loader.ops.device
-        self._site = loader.site(self, "embedding", name, (num_embeddings, width))
+        self._site = loader.site(
+            self, "embedding", name, (num_embeddings, width), tied_head=tied_head
+        )
         if loader.with_weights:
             weight = self._site.read_weight().to(self._device)
             self.base = EmbeddingTable(weight, terms=[], scale=None)

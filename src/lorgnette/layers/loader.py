@@ -64,18 +64,24 @@ class Loader:
         *,
         bias: bool = False,
         tied_to: str | None = None,
+        tied_head: str | None = None,
         rounding: Rounding | None = None,
     ) -> Site:
         """Registers a module as a site, after checking its tensors by their headers.
 
         `tied_to` names the module to take the weight from if the checkpoint stores it only once.
+        `tied_head` does the same for an embedding, since some savers keep the head in its place.
         `rounding` makes a 4-bit matrix of its floats.
         """
         weight_name = name if kind == "parameter" else f"{name}.weight"
-        is_borrowed = tied_to is not None and not self.stores(name)
+        is_borrowed = tied_to is not None and not self._stores(name)
         if is_borrowed:
             weight_name = f"{tied_to}.weight"
             stored_name = self._stored_name_of_tied_head(name, weight_name)
+        elif tied_head is not None and not self._stores(name) and self._stores(tied_head):
+            weight_name = f"{tied_head}.weight"
+            wrapper = self._stored_name_of_module(weight_name).removesuffix(tied_head)
+            stored_name = f"{wrapper}model.embed_tokens"
         else:
             stored_name = self._stored_name_of_module(weight_name)
 
@@ -109,9 +115,11 @@ class Loader:
         self._sites.by_name[name] = site
         return site
 
-    def stores(self, module: str) -> bool:
-        """Tells whether the checkpoint has a weight for this module itself."""
-        return f"{module}.weight" in self._tensors.names
+    def have_same_floats(self, first_name: str, second_name: str) -> bool:
+        """Tells whether two sites have equal weights, and the second is not kept in 4 bits."""
+        first = self._sites.by_name[first_name]
+        second = self._sites.by_name[second_name]
+        return second.read_four_bit() is None and first.read_weight().equal(second.read_weight())
 
     def skip(self, *modules: str) -> None:
         """Notes modules that the checkpoint has, and adapters may have, but that never run."""
@@ -130,6 +138,9 @@ class Loader:
             f"The model has no place for tensor {listing}. "
             "Check that the weights belong to this config.json."
         )
+
+    def _stores(self, module: str) -> bool:
+        return f"{module}.weight" in self._tensors.names
 
     def _take(self, name: str, shape: tuple[int, ...]) -> None:
         self._tensors.check(name, shape)

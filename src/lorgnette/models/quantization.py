@@ -41,8 +41,9 @@ def check_quantization(family: Family, args: EngineArgs) -> None:
     # Random weights are floats, whatever the config says, so they may be rounded.
     if scheme is not None and args.load_format != "dummy":
         raise InputError(
-            f'quantization="{name}" does not suit {args.model}, which is already quantized with '
-            f"{scheme.method}. Leave it out, or load the model's unquantized checkpoint."
+            f'quantization="{name}" does not suit {args.model}, whose config says that it is '
+            f"already quantized with {scheme.method}. Leave the option out. If the weights are "
+            'floats after all, pass hf_overrides={"quantization_config": None}.'
         )
     if name not in ("fp8", *_ROUNDINGS):
         raise InputError(
@@ -87,8 +88,11 @@ def log_quantization(
     name = args.quantization
     if tensors.scheme is not None:
         log.info("The checkpoint is %s.", tensors.scheme.description)
-    elif family.scheme is not None:
-        log.warning("Its config names %s, but its weights are floats.", family.scheme.method)
+    elif family.scheme is not None and name not in _ROUNDINGS:
+        log.warning(
+            'Its config names %s, but its weights are floats. quantization="int4" rounds floats.',
+            family.scheme.method,
+        )
 
     asks_for_fp8 = name == "fp8" and tensors.scheme is None
     if not ops.has_eight_bits and (asks_for_fp8 or name in _EIGHT_BIT_FORMATS):

@@ -5,6 +5,7 @@ groups need not be like that: GPTQ's act-order scatters them, and a shard may cu
 the inputs are sorted by group, and each group is padded to whole chunks.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.four_bit import FourBitWeight, Weight
+
+log = logging.getLogger(__name__)
 
 CHUNK_SIZE = 32  # kChunkSize in csrc/kernels.h
 PADDING = -1
@@ -36,16 +39,42 @@ class ChunkedWeights:
         return self.parts[0].table
 
 
-def arrange_in_chunks(parts: Sequence[Weight]) -> ChunkedWeights | None:
-    """Returns None unless the parts can be one 4-bit matrix."""
-    four_bit = [part for part in parts if isinstance(part, FourBitWeight)]
-    if len(four_bit) < len(parts):
-        return None
-    first = four_bit[0]
-    for part in four_bit[1:]:
-        if part.table != first.table or not part.group_of_input.equal(first.group_of_input):
-            return None
+class ChunkArranger:
+    """Serves one model, and says once for each cause that 4-bit weights must be widened."""
 
+    def __init__(self) -> None:
+        self._logged_causes: set[str] = set()
+
+    def arrange(self, parts: Sequence[Weight]) -> ChunkedWeights | None:
+        """Returns None unless the parts can be one 4-bit matrix."""
+        four_bit = [part for part in parts if isinstance(part, FourBitWeight)]
+        if not four_bit:
+            return None
+        if len(four_bit) < len(parts) or not _are_alike(four_bit):
+            self._log("modules that share an input, such as q, k and v, are not quantized alike")
+            return None
+        chunked = _arrange(four_bit)
+        if chunked is None:
+            self._log("their groups, or a shard's pieces of them, are too small")
+        return chunked
+
+    def _log(self, cause: str) -> None:
+        if cause not in self._logged_causes:
+            self._logged_causes.add(cause)
+            log.warning("Some 4-bit weights are widened and take more memory, because %s.", cause)
+
+
+def _are_alike(parts: Sequence[FourBitWeight]) -> bool:
+    first = parts[0]
+    return all(
+        part.table == first.table and part.group_of_input.equal(first.group_of_input)
+        for part in parts[1:]
+    )
+
+
+def _arrange(parts: Sequence[FourBitWeight]) -> ChunkedWeights | None:
+    """Returns None if the rows would need too much padding."""
+    first = parts[0]
     groups, group_sizes = first.group_of_input.unique(return_counts=True)
     chunk_counts = [ceil_div(size, CHUNK_SIZE) for size in group_sizes.tolist()]
     if sum(chunk_counts) > _MAX_GROWTH * ceil_div(first.shape[1], CHUNK_SIZE):
@@ -55,7 +84,7 @@ def arrange_in_chunks(parts: Sequence[Weight]) -> ChunkedWeights | None:
     group_chunks = torch.tensor(chunk_counts)
     group_of_chunk = groups.repeat_interleave(group_chunks)
     order = _order(first.group_of_input, group_sizes, group_chunks * CHUNK_SIZE)
-    return ChunkedWeights(four_bit, order, chunks_per_scale, group_of_chunk[::chunks_per_scale])
+    return ChunkedWeights(parts, order, chunks_per_scale, group_of_chunk[::chunks_per_scale])
 
 
 def _order(group_of_input: Tensor, group_sizes: Tensor, padded_sizes: Tensor) -> Tensor | None:

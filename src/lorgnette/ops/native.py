@@ -20,7 +20,7 @@ from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import BlockTables
 from lorgnette.core.errors import InputError
 from lorgnette.core.four_bit import Weight, to_floats
-from lorgnette.ops.four_bit import arrange_in_chunks
+from lorgnette.ops.four_bit import ChunkArranger
 from lorgnette.ops.interface import (
     Activation,
     KVCache,
@@ -109,6 +109,7 @@ class Native(Ops):
                 f"Unset it, or choose from {', '.join(usable)}."
             )
         self._level = kernels.levels()[usable.index(level)]
+        self._arranger = ChunkArranger()
         self._pool = _BufferPool(_MAX_SPARE_BUFFERS)
         # During a capture, calls are added to this list instead of being run.
         self._recorded_calls: list[kernels.Call] | None = None
@@ -122,7 +123,7 @@ class Native(Ops):
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Matrix:
-        chunked = arrange_in_chunks(parts)
+        chunked = self._arranger.arrange(parts)
         if chunked is not None:
             return Matrix(pack_four_bits(self._level, chunked, gated=gated))
         floats = [to_floats(part) for part in parts]

@@ -84,7 +84,7 @@ class CompressedTensors:
         zeros = _read_zero_points(module, shape, group)
         group_of_input = _read_group_of_input(module, shape, group)
         if _PACKED not in module and group.bits > 4:
-            return EightBitWeight(module.read("weight"), scales, zeros, group_of_input)
+            return EightBitWeight(module.read_eight_bits("weight"), scales, zeros, group_of_input)
 
         if _PACKED in module:
             codes = unpack_rows(module.read(_PACKED), group.bits, shape[1])

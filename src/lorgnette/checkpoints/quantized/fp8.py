@@ -48,7 +48,7 @@ class Fp8:
         block = self._block_of(module, shape)
         scales = block.by_output(module.read_finite(self._scale_key(module)), shape)
         group_of_input = consecutive_groups(shape[1], block.inputs)
-        return EightBitWeight(module.read("weight"), scales, None, group_of_input)
+        return EightBitWeight(module.read_eight_bits("weight"), scales, None, group_of_input)
 
     def _scale_key(self, module: StoredModule) -> str:
         stored = [key for key in self.keys if key in module]

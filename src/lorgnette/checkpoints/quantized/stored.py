@@ -49,6 +49,16 @@ class StoredModule:
             raise self.damaged(key, "holds a NaN or an infinite value")
         return values
 
+    def read_eight_bits(self, key: str) -> Tensor:
+        """Returns weights of 8 bits as they are stored. Those in FP8 can be NaN."""
+        values = self.read(key)
+        if values.is_floating_point():
+            # Only 256 values exist, so each is looked at once, and no matrix of floats is made.
+            present = values.view(torch.uint8).flatten().bincount().nonzero().to(torch.uint8)
+            if not present.view(values.dtype).float().isfinite().all():
+                raise self.damaged(key, "holds a NaN or an infinite value")
+        return values
+
     def damaged(self, key: str, fault: str) -> CheckpointError:
         return CheckpointError(
             f"Tensor {self.name}.{key} {fault}. "

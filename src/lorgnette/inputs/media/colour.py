@@ -48,9 +48,10 @@ def array_to_8_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
         white = _WHITE_8_BITS
     # NaN fails both comparisons, so it is refused too.
     if not (is_fraction or is_integer) or not (array.min() >= 0 and array.max() <= white):
-        raise InputError(
-            f"An image of {array.dtype} must hold values from 0 to {white}. Pass uint8 pixels."
-        )
+        remedy = "Pass uint8 pixels."
+        if is_fraction:
+            remedy += " If these are embeddings, pass a tensor that is as wide as the decoder."
+        raise InputError(f"An image of {array.dtype} must hold values from 0 to {white}. {remedy}")
     return _scale_to_8_bits(array, white)
 
 

@@ -22,7 +22,7 @@ from lorgnette.ops.cuda.attention import paged_attention
 from lorgnette.ops.cuda.four_bit import FourBitMatrix, multiply_four_bits, upload_four_bits
 from lorgnette.ops.cuda.graphs import Action, GraphRecorder
 from lorgnette.ops.cuda.low_rank import SlotEntry, apply_slot_weights
-from lorgnette.ops.four_bit import arrange_in_chunks
+from lorgnette.ops.four_bit import ChunkArranger
 from lorgnette.ops.interface import KVCache, Matrix, NormWeights, NumberFormat, Projection, Replay
 from lorgnette.ops.reference import Reference, TorchMatrix, TorchNorm, TorchProjection
 
@@ -57,6 +57,7 @@ class Cuda(Reference):
         """In Triton's interpreter the device is the CPU."""
         self.device = device
         self._dtype = dtype
+        self._arranger = ChunkArranger()
         self._on_gpu = device.type == "cuda"
         # Returns the table of addresses for some slots, and uploads it only the first time.
         self._table = lru_cache(_MAX_CACHED_TABLES)(partial(_upload_table, device))
@@ -81,7 +82,7 @@ class Cuda(Reference):
         gated: bool = False,
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Matrix:
-        chunked = arrange_in_chunks(parts)
+        chunked = self._arranger.arrange(parts)
         if chunked is not None:
             return Matrix(upload_four_bits(chunked, self.device, gated=gated))
         weight = torch.cat([to_floats(part).to(self.device, self._dtype) for part in parts])
