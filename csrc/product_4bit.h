@@ -3,6 +3,10 @@
 // The weights are a checkpoint's own codes. Balancing or rotating them would round them again, so
 // the rows are not transformed either, and have a scale for each chunk instead. The codes are
 // widened to bytes in registers, and then take the same integer product as 8-bit weights.
+//
+// Nothing spreads a row's outliers, so a few chunks have a large scale and cause most of its error.
+// What their rounding leaves over is rounded again, and multiplied as a second term. On SmolVLM
+// that is one chunk in 14, and it removes two thirds of the error.
 #pragma once
 
 #include "quantize.h"
@@ -17,8 +21,8 @@ class FourBitProduct {
   FourBitProduct(const Matrix& shape, int num_rows, Context& context) {
     num_chunks_ = shape.four_bit.num_chunks;
     int64_t padded_rows = round_up(num_rows, kTileRows);
-    codes_ = shared_scratch<int8_t>(context, padded_rows * num_chunks_ * kChunkSize);
-    scalings_ = shared_scratch<Scaling>(context, padded_rows * num_chunks_);
+    main_ = allocate_term(context, padded_rows * num_chunks_);
+    remainder_ = allocate_term(context, padded_rows * num_chunks_);
     ordered_ = private_scratch<float>(context, num_chunks_ * kChunkSize);
   }
 
@@ -31,13 +35,15 @@ class FourBitProduct {
       }
       values = ordered_;
     }
-    int8_t* codes = row_codes(r);
-    Scaling* scalings = row_scalings(r);
+    Term main = first_chunk(main_, r);
+    float squared_scales = 0;
     for (int c = 0; c < num_chunks_; ++c) {
       int first = c * kChunkSize;
-      scalings[c * kTileRows] =
-          quantize_chunk(values + first, width - first, codes + c * kTileChunkBytes);
+      quantize_chunk(values + first, width - first, main);
+      squared_scales += main.scalings->scale * main.scalings->scale;
+      advance(main);
     }
+    quantize_remainders(r, values, width, kOutlierShare * squared_scales / num_chunks_);
   }
 
   template <int NumRows>
@@ -45,8 +51,8 @@ class FourBitProduct {
     const FourBitLayout& layout = matrix.four_bit;
     const int8_t* weights = panel_codes(matrix, panel);
     const uint32_t* stored = layout.scales + int64_t(panel) * scales_per_row(matrix) * kPanelWidth;
-    const int8_t* inputs = row_codes(first_row);
-    const Scaling* input_scalings = row_scalings(first_row);
+    Term main = first_chunk(main_, first_row);
+    Term remainder = first_chunk(remainder_, first_row);
     UNROLL
     for (int r = 0; r < NumRows; ++r) {
       y[r][0] = Floats{};
@@ -65,19 +71,14 @@ class FourBitProduct {
       }
       int end = min(num_chunks_, first + layout.chunks_per_scale);
       for (int c = first; c < end; ++c) {
-        PanelInts sums[NumRows];
-        start_sums(sums, input_scalings);
-        add_chunk(sums, weights, decoders, inputs);
-        UNROLL
-        for (int r = 0; r < NumRows; ++r) {
-          UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) {
-            y[r][v] = fma(to_floats(sums[r][v]), scales[v] * input_scalings[r].scale, y[r][v]);
-          }
+        add_term<NumRows>(y, weights, decoders, scales, main);
+        // A row without a remainder has a scale of 0 there, so its neighbours do not change it.
+        if (any_has_scale<NumRows>(remainder)) {
+          add_term<NumRows>(y, weights, decoders, scales, remainder);
         }
         weights += kPanelChunkBytes;
-        inputs += kTileChunkBytes;
-        input_scalings += kTileRows;
+        advance(main);
+        advance(remainder);
       }
     }
   }
@@ -89,17 +90,62 @@ class FourBitProduct {
  private:
   using PanelBytes = Bytes[kPanelVectors];
 
+  // Quantized rows, or a place in them. All threads share them.
+  struct Term {
+    int8_t* codes;      // [tile][chunk][row][kChunkSize]
+    Scaling* scalings;  // [tile][chunk][row]
+  };
+
+  // A chunk gets a second term if its squared error is this many times the mean of its row's.
+  static constexpr float kOutlierShare = 3;
+
   static constexpr bool kHasTable = Format == NumberFormat::table4;
   // A code less its zero point lies from -16 to 15, so the product for 7 bits will do, which is the
   // quicker one on AVX2. A table's values need all 8.
   using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::fast>;
 
   static constexpr int kChunkVectors = kChunkSize / kLanes;
-  // The codes of one chunk of inputs, for all rows of a tile.
-  static constexpr int kTileChunkBytes = kTileRows * kChunkSize;
+
+  static Term allocate_term(Context& context, int64_t num_chunks) {
+    int8_t* codes = shared_scratch<int8_t>(context, num_chunks * kChunkSize);
+    return {codes, shared_scratch<Scaling>(context, num_chunks)};
+  }
+
+  INLINE Term first_chunk(Term term, int r) const {
+    int64_t tile = r / kTileRows;
+    int64_t index = tile * num_chunks_ * kTileRows + r % kTileRows;
+    return {term.codes + index * kChunkSize, term.scalings + index};
+  }
+
+  // Moves on to the same row's next chunk.
+  static INLINE void advance(Term& term) {
+    term.codes += kTileRows * kChunkSize;
+    term.scalings += kTileRows;
+  }
+
+  // Gives a second term to each chunk of row `r` whose squared scale is above the threshold.
+  INLINE void quantize_remainders(int r, const float* values, int width, float threshold) const {
+    Term main = first_chunk(main_, r);
+    Term remainder = first_chunk(remainder_, r);
+    for (int first = 0; first < num_chunks_ * kChunkSize; first += kChunkSize) {
+      float scale = main.scalings->scale;
+      if (scale * scale > threshold) {
+        float left_over[kChunkSize];
+        int count = min(kChunkSize, width - first);
+        for (int i = 0; i < count; ++i) {
+          left_over[i] = values[first + i] - main.codes[i] * scale;
+        }
+        quantize_chunk(left_over, count, remainder);
+      } else {
+        *remainder.scalings = {};
+      }
+      advance(main);
+      advance(remainder);
+    }
+  }
 
   // Rounds the next chunk of a row, of which `count` values remain.
-  static INLINE Scaling quantize_chunk(const float* x, int count, int8_t* codes) {
+  static INLINE void quantize_chunk(const float* x, int count, Term chunk) {
     Floats values[kChunkVectors];
     Floats magnitudes{};
     UNROLL
@@ -112,10 +158,10 @@ class FourBitProduct {
     Uints code_sums{};
     UNROLL
     for (int i = 0; i < kChunkVectors; ++i) {
-      code_sums += store_codes(codes + i * kLanes, values[i], inverse_scale);
+      code_sums += store_codes(chunk.codes + i * kLanes, values[i], inverse_scale);
     }
     int32_t initial_sum = reduce_sum(code_sums) * -ByteDot::kLaneOffset;
-    return {scale, initial_sum};
+    *chunk.scalings = {scale, initial_sum};
   }
 
   // Returns what `decode` needs for a vector of outputs: the table, or what to add to each code.
@@ -137,6 +183,32 @@ class FourBitProduct {
       return (Ints)look_up(decoder, codes);
     } else {
       return (Ints)(codes + decoder);
+    }
+  }
+
+  template <int NumRows>
+  static INLINE bool any_has_scale(Term chunk) {
+    uint32_t bits = 0;
+    UNROLL
+    for (int r = 0; r < NumRows; ++r) {
+      bits |= load<uint32_t>(&chunk.scalings[r].scale);
+    }
+    return bits != 0;
+  }
+
+  // Adds to `y` the product of one chunk of weights and one term of NumRows rows.
+  template <int NumRows>
+  static INLINE void add_term(PanelFloats* y, const int8_t* weights, const PanelBytes& decoders,
+                              const PanelFloats& scales, Term chunk) {
+    PanelInts sums[NumRows];
+    start_sums(sums, chunk.scalings);
+    add_chunk(sums, weights, decoders, chunk.codes);
+    UNROLL
+    for (int r = 0; r < NumRows; ++r) {
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        y[r][v] = fma(to_floats(sums[r][v]), scales[v] * chunk.scalings[r].scale, y[r][v]);
+      }
     }
   }
 
@@ -171,22 +243,9 @@ class FourBitProduct {
     }
   }
 
-  INLINE int8_t* row_codes(int r) const {
-    int64_t tile = r / kTileRows;
-    return codes_ + (tile * num_chunks_ * kTileRows + r % kTileRows) * kChunkSize;
-  }
-
-  INLINE Scaling* row_scalings(int r) const {
-    int64_t tile = r / kTileRows;
-    return scalings_ + tile * num_chunks_ * kTileRows + r % kTileRows;
-  }
-
   int num_chunks_;  // in a row
-
-  // All threads share these.
-  int8_t* codes_;      // [tile][chunk][row][kChunkSize]
-  Scaling* scalings_;  // [tile][chunk][row]
-
+  Term main_;
+  Term remainder_;  // A chunk that has none has a scale of 0, and its codes may be anything.
   float* ordered_;  // one row, in the order of the matrix. Each thread has its own.
 };
 

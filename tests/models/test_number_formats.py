@@ -222,6 +222,7 @@ def test_a_value_that_does_not_suit_is_refused_before_any_weights(
 @pytest.mark.parametrize(
     ("options", "notice"),
     [
+        ({"quantization": "int4"}, "costs accuracy"),
         ({"quantization": "fp8"}, "gives 8-bit integers"),
         ({"quantization": "int8", "dtype": "float32"}, "no 8-bit format"),
         ({"quantization": "int8_fast"}, "has no tower"),

@@ -61,6 +61,16 @@ def test_products_of_the_largest_codes_do_not_saturate(native, table):
     torch.testing.assert_close(multiply(native, x, weight), expected, rtol=1e-4, atol=0)
 
 
+def test_an_outlier_does_not_coarsen_the_inputs_beside_it(native):
+    weight = random_weight(96, torch.arange(300) // 128)
+    x = torch.randn(4, 300)
+    for outlier in 7, 299:
+        x[:, outlier] = 100
+        weight.codes[:, outlier] = 5
+    weight.zeros.fill_(5)  # The outliers' weights are 0, so the result shows only their harm.
+    assert worst_row_error(multiply(native, x, weight), multiply(REFERENCE, x, weight)) < TOLERANCE
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(native, poison):
     weight = random_weight(20, GROUPINGS["act-order"])
@@ -113,6 +123,8 @@ class MixedBatch:
         self.low_rank = (torch.randn(9, 256) / 16, torch.randn(150, 9) / 3)
         self.norms = torch.rand(4, 256) + 0.5
         self.x = torch.randn(rows, 256)
+        # Some rows have an outlier, each in a place of its own, and so a second term there.
+        self.x[range(0, rows, 3), range(0, 6 * rows, 18)] = 30
         self.residual = torch.randn(rows, 150)
         self.slots = torch.randint(4, (rows,), dtype=torch.int32)
 

@@ -94,6 +94,9 @@ def log_quantization(
             family.scheme.method,
         )
 
+    if name in _ROUNDINGS and tensors.scheme is None and args.load_format != "dummy":
+        log.warning("Rounding to 4 bits costs accuracy, and can ruin a small model's answers.")
+
     asks_for_fp8 = name == "fp8" and tensors.scheme is None
     if not ops.has_eight_bits and (asks_for_fp8 or name in _EIGHT_BIT_FORMATS):
         log.warning('This path has no 8-bit format, so quantization="%s" leaves floats.', name)
