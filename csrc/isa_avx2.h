@@ -86,6 +86,26 @@ struct Dot<NumberFormat::careful> {
     __m256i magnitudes = _mm256_abs_epi8((__m256i)lanes);
     return sum + dot_bytes(magnitudes, with_both_signs);
   }
+
+  static INLINE Ints total(Ints sum) {
+    return sum;
+  }
+};
+
+// A pair of products of 4-bit codes is at most 2 * 15 * 127, so the eight steps of a chunk can be
+// summed in 16 bits. Only their total is widened.
+template <>
+struct Dot<NumberFormat::int4> {
+  static_assert(kChunkSize / kCodesPerLane * 2 * 15 * kBroadcastLimit <= INT16_MAX);
+
+  static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)lanes, (__m256i)broadcast);
+    return (Ints)_mm256_add_epi16((__m256i)sum, pairs);
+  }
+
+  static INLINE Ints total(Ints sum) {
+    return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
+  }
 };
 
 }  // namespace

@@ -56,8 +56,8 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
-// vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so both
-// formats have all 8 bits.
+// vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so
+// every format can have all 8 bits.
 template <NumberFormat Format>
 struct Dot {
   static constexpr int kLaneLimit = 127;
@@ -66,6 +66,10 @@ struct Dot {
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)lanes, (__m512i)broadcast);
+  }
+
+  static INLINE Ints total(Ints sum) {
+    return sum;
   }
 };
 

@@ -37,6 +37,9 @@ constexpr int kCodesPerLane = 4;
 //   kLaneOffset     They are stored with this added, because x86 wants that side unsigned.
 //   kUnsignedLimit  In the fast format, codes that are never negative may instead run from 0 to
 //                   this limit, without an offset.
+//
+// In the format int4, the lanes hold codes from 0 to 15 without an offset. The sum starts from 0,
+// covers one chunk, and may be in a form of its own until `total(sum)` turns it into 32 bits.
 template <NumberFormat Format>
 struct Dot;
 

@@ -107,6 +107,10 @@ struct Dot {
     Ints pairs = (Ints)(low_products + high_products);
     return sum + ((pairs << 16) >> 16) + (pairs >> 16);
   }
+
+  static INLINE Ints total(Ints sum) {
+    return sum;
+  }
 };
 
 }  // namespace

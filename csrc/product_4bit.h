@@ -2,11 +2,11 @@
 //
 // The weights are a checkpoint's own codes. Balancing or rotating them would round them again, so
 // the rows are not transformed either, and have a scale for each chunk instead. The codes are
-// widened to bytes in registers, and then take the same integer product as 8-bit weights.
+// widened to bytes in registers, and their zero point is taken off each chunk's sum.
 //
 // Nothing spreads a row's outliers, so a few chunks have a large scale and cause most of its error.
-// What their rounding leaves over is rounded again, and multiplied as a second term. On SmolVLM
-// that is one chunk in 14, and it removes two thirds of the error.
+// What their rounding leaves over is rounded again, and multiplied too. On SmolVLM one chunk in 14
+// has such a remainder, which removes two thirds of the error.
 #pragma once
 
 #include "quantize.h"
@@ -15,14 +15,61 @@
 namespace lorgnette {
 namespace {
 
+// Consecutive inputs of one row, rounded with one scale.
+struct Chunk {
+  int8_t codes[kChunkSize];
+  float scale;
+  float negated_sum;  // of the codes
+};
+
+// What the rounding of a chunk has left over.
+struct Remainder {
+  Chunk chunk;
+  int index;  // of the chunk in its row
+};
+
+// A chunk gets a remainder if its squared scale is above this many times the mean of its row's.
+constexpr float kOutlierShare = 3;
+
+// Rounds the next chunk of a row, of which `count` values remain.
+INLINE void quantize_chunk(const float* x, int count, Chunk& chunk) {
+  constexpr int kChunkVectors = kChunkSize / kLanes;
+  Floats values[kChunkVectors];
+  Floats magnitudes{};
+  UNROLL
+  for (int i = 0; i < kChunkVectors; ++i) {
+    values[i] = load_partial(x + i * kLanes, count - i * kLanes);
+    magnitudes = max_magnitude(magnitudes, values[i]);
+  }
+  chunk.scale = max(kMinScale, reduce_max_magnitude(magnitudes) / kBroadcastLimit);
+  Floats inverse_scale = splat(1 / chunk.scale);
+  Uints code_sums{};
+  UNROLL
+  for (int i = 0; i < kChunkVectors; ++i) {
+    code_sums += store_codes(chunk.codes + i * kLanes, values[i], inverse_scale);
+  }
+  chunk.negated_sum = int32_t(-reduce_sum(code_sums));
+}
+
+// Rounds what `chunk` lacks of the `count` values that it was made of.
+INLINE void quantize_remainder(const float* x, int count, const Chunk& chunk, Chunk& remainder) {
+  float left_over[kChunkSize];
+  count = min(count, kChunkSize);
+  for (int i = 0; i < count; ++i) {
+    left_over[i] = x[i] - chunk.codes[i] * chunk.scale;
+  }
+  quantize_chunk(left_over, count, remainder);
+}
+
 template <NumberFormat Format>
 class FourBitProduct {
  public:
   FourBitProduct(const Matrix& shape, int num_rows, Context& context) {
     num_chunks_ = shape.four_bit.num_chunks;
-    int64_t padded_rows = round_up(num_rows, kTileRows);
-    main_ = allocate_term(context, padded_rows * num_chunks_);
-    remainder_ = allocate_term(context, padded_rows * num_chunks_);
+    chunks_ = shared_scratch<Chunk>(context, round_up(num_rows, kTileRows) * num_chunks_);
+    remainders_ = {shared_scratch<Remainder>(context, int64_t(num_rows) * num_chunks_),
+                   num_chunks_};
+    num_remainders_ = shared_scratch<int>(context, num_rows);
     ordered_ = private_scratch<float>(context, num_chunks_ * kChunkSize);
   }
 
@@ -35,50 +82,34 @@ class FourBitProduct {
       }
       values = ordered_;
     }
-    Term main = first_chunk(main_, r);
+
+    Chunk* chunks = row_chunks(r);
     float squared_scales = 0;
     for (int c = 0; c < num_chunks_; ++c) {
-      int first = c * kChunkSize;
-      quantize_chunk(values + first, width - first, main);
-      squared_scales += main.scalings->scale * main.scalings->scale;
-      advance(main);
+      Chunk& chunk = chunks[c * kTileRows];
+      quantize_chunk(values + c * kChunkSize, width - c * kChunkSize, chunk);
+      squared_scales += chunk.scale * chunk.scale;
     }
-    quantize_remainders(r, values, width, kOutlierShare * squared_scales / num_chunks_);
+
+    float threshold = kOutlierShare * squared_scales / num_chunks_;
+    int count = 0;
+    for (int c = 0; c < num_chunks_; ++c) {
+      const Chunk& chunk = chunks[c * kTileRows];
+      if (chunk.scale * chunk.scale > threshold) {
+        Remainder& remainder = row(remainders_, r)[count++];
+        remainder.index = c;
+        quantize_remainder(values + c * kChunkSize, width - c * kChunkSize, chunk, remainder.chunk);
+      }
+    }
+    num_remainders_[r] = count;
   }
 
   template <int NumRows>
-  NOINLINE void multiply(const Matrix& matrix, int panel, int first_row, PanelFloats* y) const {
-    const FourBitLayout& layout = matrix.four_bit;
-    const int8_t* weights = panel_codes(matrix, panel);
-    const uint32_t* stored = layout.scales + int64_t(panel) * scales_per_row(matrix) * kPanelWidth;
-    Term main = first_chunk(main_, first_row);
-    Term remainder = first_chunk(remainder_, first_row);
-    UNROLL
+  INLINE void multiply(const Matrix& matrix, int panel, int first_row, PanelFloats* y) const {
+    multiply_chunks<NumRows>(matrix, panel, first_row, y);
     for (int r = 0; r < NumRows; ++r) {
-      y[r][0] = Floats{};
-      y[r][1] = Floats{};
-    }
-    for (int first = 0; first < num_chunks_; first += layout.chunks_per_scale) {
-      PanelFloats scales;
-      PanelBytes decoders;
-      UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        prefetch_to_l2(stored + kScalePrefetchDistance);
-        Uints bits = load<Uints>(stored);
-        scales[v] = (Floats)(bits & ~kZeroPointMask);
-        decoders[v] = decoder(layout, bits & kZeroPointMask);
-        stored += kLanes;
-      }
-      int end = min(num_chunks_, first + layout.chunks_per_scale);
-      for (int c = first; c < end; ++c) {
-        add_term<NumRows>(y, weights, decoders, scales, main);
-        // A row without a remainder has a scale of 0 there, so its neighbours do not change it.
-        if (any_has_scale<NumRows>(remainder)) {
-          add_term<NumRows>(y, weights, decoders, scales, remainder);
-        }
-        weights += kPanelChunkBytes;
-        advance(main);
-        advance(remainder);
+      if (num_remainders_[first_row + r] > 0) {
+        add_remainders(matrix, panel, first_row + r, y + r);
       }
     }
   }
@@ -88,164 +119,147 @@ class FourBitProduct {
   }
 
  private:
-  using PanelBytes = Bytes[kPanelVectors];
+  static constexpr bool kHasTable = Format == NumberFormat::table4;
+  using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::int4>;
 
-  // Quantized rows, or a place in them. All threads share them.
-  struct Term {
-    int8_t* codes;      // [tile][chunk][row][kChunkSize]
-    Scaling* scalings;  // [tile][chunk][row]
+  // What turns a panel's codes into weights, for the chunks that share one of its scales.
+  struct Decoding {
+    PanelFloats scales;
+    PanelFloats zero_points;
+    Bytes table;
   };
 
-  // A chunk gets a second term if its squared error is this many times the mean of its row's.
-  static constexpr float kOutlierShare = 3;
-
-  static constexpr bool kHasTable = Format == NumberFormat::table4;
-  // A code less its zero point lies from -16 to 15, so the product for 7 bits will do, which is the
-  // quicker one on AVX2. A table's values need all 8.
-  using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::fast>;
-
-  static constexpr int kChunkVectors = kChunkSize / kLanes;
-
-  static Term allocate_term(Context& context, int64_t num_chunks) {
-    int8_t* codes = shared_scratch<int8_t>(context, num_chunks * kChunkSize);
-    return {codes, shared_scratch<Scaling>(context, num_chunks)};
-  }
-
-  INLINE Term first_chunk(Term term, int r) const {
-    int64_t tile = r / kTileRows;
-    int64_t index = tile * num_chunks_ * kTileRows + r % kTileRows;
-    return {term.codes + index * kChunkSize, term.scalings + index};
-  }
-
-  // Moves on to the same row's next chunk.
-  static INLINE void advance(Term& term) {
-    term.codes += kTileRows * kChunkSize;
-    term.scalings += kTileRows;
-  }
-
-  // Gives a second term to each chunk of row `r` whose squared scale is above the threshold.
-  INLINE void quantize_remainders(int r, const float* values, int width, float threshold) const {
-    Term main = first_chunk(main_, r);
-    Term remainder = first_chunk(remainder_, r);
-    for (int first = 0; first < num_chunks_ * kChunkSize; first += kChunkSize) {
-      float scale = main.scalings->scale;
-      if (scale * scale > threshold) {
-        float left_over[kChunkSize];
-        int count = min(kChunkSize, width - first);
-        for (int i = 0; i < count; ++i) {
-          left_over[i] = values[first + i] - main.codes[i] * scale;
-        }
-        quantize_chunk(left_over, count, remainder);
+  // The offset that `ByteDot` wants on a table's values acts as their zero point.
+  static INLINE Decoding load_decoding(const FourBitLayout& layout, const uint32_t* stored) {
+    Decoding decoding;
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      Uints bits = load<Uints>(stored + v * kLanes);
+      decoding.scales[v] = (Floats)(bits & ~kZeroPointMask);
+      if constexpr (kHasTable) {
+        decoding.zero_points[v] = splat(ByteDot::kLaneOffset);
+        decoding.table = load<Bytes>(layout.table) + uint8_t(ByteDot::kLaneOffset);
       } else {
-        *remainder.scalings = {};
+        decoding.zero_points[v] = to_floats((Ints)(bits & kZeroPointMask));
       }
-      advance(main);
-      advance(remainder);
     }
-  }
-
-  // Rounds the next chunk of a row, of which `count` values remain.
-  static INLINE void quantize_chunk(const float* x, int count, Term chunk) {
-    Floats values[kChunkVectors];
-    Floats magnitudes{};
-    UNROLL
-    for (int i = 0; i < kChunkVectors; ++i) {
-      values[i] = load_partial(x + i * kLanes, count - i * kLanes);
-      magnitudes = max_magnitude(magnitudes, values[i]);
-    }
-    float scale = max(kMinScale, reduce_max_magnitude(magnitudes) / kBroadcastLimit);
-    Floats inverse_scale = splat(1 / scale);
-    Uints code_sums{};
-    UNROLL
-    for (int i = 0; i < kChunkVectors; ++i) {
-      code_sums += store_codes(chunk.codes + i * kLanes, values[i], inverse_scale);
-    }
-    int32_t initial_sum = reduce_sum(code_sums) * -ByteDot::kLaneOffset;
-    *chunk.scalings = {scale, initial_sum};
-  }
-
-  // Returns what `decode` needs for a vector of outputs: the table, or what to add to each code.
-  static INLINE Bytes decoder(const FourBitLayout& layout, Uints zero_points) {
-    constexpr uint8_t kOffset = ByteDot::kLaneOffset;
-    if constexpr (kHasTable) {
-      return load<Bytes>(layout.table) + kOffset;
-    } else {
-      Uints in_two_bytes = zero_points | (zero_points << 8);
-      Uints in_every_byte = in_two_bytes | (in_two_bytes << 16);
-      return kOffset - (Bytes)in_every_byte;
-    }
-  }
-
-  // Turns the low half of each byte into the 8-bit weight that `ByteDot` takes.
-  static INLINE Ints decode(Uints packed, Bytes decoder) {
-    Bytes codes = (Bytes)(packed & 0x0F0F0F0F);
-    if constexpr (kHasTable) {
-      return (Ints)look_up(decoder, codes);
-    } else {
-      return (Ints)(codes + decoder);
-    }
+    return decoding;
   }
 
   template <int NumRows>
-  static INLINE bool any_has_scale(Term chunk) {
-    uint32_t bits = 0;
-    UNROLL
-    for (int r = 0; r < NumRows; ++r) {
-      bits |= load<uint32_t>(&chunk.scalings[r].scale);
+  NOINLINE void multiply_chunks(const Matrix& matrix, int panel, int first_row,
+                                PanelFloats* y) const {
+    int chunks_per_scale = matrix.four_bit.chunks_per_scale;
+    const int8_t* weights = panel_codes(matrix, panel);
+    const uint32_t* scales = panel_scales(matrix, panel);
+    const Chunk* chunks = row_chunks(first_row);
+    // Unlike `y`, these can stay in registers, since no pointer to bytes may alias them.
+    PanelFloats totals[NumRows] = {};
+    for (int chunks_left = num_chunks_; chunks_left > 0; chunks_left -= chunks_per_scale) {
+      UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        prefetch_to_l2(scales + kScalePrefetchDistance + v * kLanes);
+      }
+      Decoding decoding = load_decoding(matrix.four_bit, scales);
+      for (int c = min(chunks_left, chunks_per_scale); c > 0; --c) {
+        UNROLL
+        for (int offset = 0; offset < kPanelChunkBytes; offset += kCacheLineBytes) {
+          prefetch_to_l2(weights + offset + kPrefetchBytes);
+        }
+        add_chunk<NumRows>(totals, weights, decoding, chunks);
+        weights += kPanelChunkBytes;
+        chunks += kTileRows;
+      }
+      scales += kPanelWidth;
     }
-    return bits != 0;
+    memcpy(y, totals, sizeof totals);
   }
 
-  // Adds to `y` the product of one chunk of weights and one term of NumRows rows.
+  NOINLINE void add_remainders(const Matrix& matrix, int panel, int r, PanelFloats* y) const {
+    const int8_t* weights = panel_codes(matrix, panel);
+    const uint32_t* scales = panel_scales(matrix, panel);
+    for (int i = 0; i < num_remainders_[r]; ++i) {
+      const Remainder& remainder = row(remainders_, r)[i];
+      int scale_index = remainder.index / matrix.four_bit.chunks_per_scale;
+      Decoding decoding = load_decoding(matrix.four_bit, scales + scale_index * kPanelWidth);
+      add_chunk<1>(y, weights + remainder.index * kPanelChunkBytes, decoding, &remainder.chunk);
+    }
+  }
+
+  // Adds to `y` the product of a panel's chunk of weights with a chunk of each of NumRows rows.
   template <int NumRows>
-  static INLINE void add_term(PanelFloats* y, const int8_t* weights, const PanelBytes& decoders,
-                              const PanelFloats& scales, Term chunk) {
-    PanelInts sums[NumRows];
-    start_sums(sums, chunk.scalings);
-    add_chunk(sums, weights, decoders, chunk.codes);
+  static INLINE void add_chunk(PanelFloats* y, const int8_t* weights, const Decoding& decoding,
+                               const Chunk* chunks) {
+    PanelInts sums[NumRows] = {};
+    // With many rows, an unrolled loop would have the compiler spill the sums.
+    constexpr int kStepPairs = kPanelChunkBytes / kPanelStepBytes;
+    if constexpr (NumRows <= 2) {
+      UNROLL
+      for (int pair = 0; pair < kStepPairs; ++pair) {
+        add_step_pair(sums, weights, decoding, chunks, pair);
+      }
+    } else {
+      NO_UNROLL
+      for (int pair = 0; pair < kStepPairs; ++pair) {
+        add_step_pair(sums, weights, decoding, chunks, pair);
+      }
+    }
     UNROLL
     for (int r = 0; r < NumRows; ++r) {
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        y[r][v] = fma(to_floats(sums[r][v]), scales[v] * chunk.scalings[r].scale, y[r][v]);
+        // All three are integers below 2^24, so this rounds nothing.
+        Floats product = fma(decoding.zero_points[v], splat(chunks[r].negated_sum),
+                             to_floats(ByteDot::total(sums[r][v])));
+        y[r][v] = fma(product, decoding.scales[v] * chunks[r].scale, y[r][v]);
       }
     }
   }
 
-  // Adds to `sums` the products of one chunk, as `integer_tile` (tiles.h) does for a group.
+  // Adds the products of the two steps whose codes share their bytes.
   template <int NumRows>
-  static INLINE void add_chunk(PanelInts (&sums)[NumRows], const int8_t* weights,
-                               const PanelBytes& decoders, const int8_t* inputs) {
-    NO_UNROLL
-    for (int offset = 0; offset < kPanelChunkBytes; offset += kPanelStepBytes) {
+  static INLINE void add_step_pair(PanelInts (&sums)[NumRows], const int8_t* weights,
+                                   const Decoding& decoding, const Chunk* chunks, int pair) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      PanelInts lanes;
       UNROLL
-      for (int line = 0; line < kPanelStepBytes; line += kCacheLineBytes) {
-        prefetch_to_l2(weights + offset + line + kPrefetchBytes);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        Uints packed = load<Uints>(weights + pair * kPanelStepBytes + v * sizeof(Uints));
+        lanes[v] = (Ints)((packed >> (4 * half)) & 0x0F0F0F0F);
+        if constexpr (kHasTable) {
+          lanes[v] = (Ints)look_up(decoding.table, (Bytes)lanes[v]);
+        }
       }
+      int first_input = (2 * pair + half) * kCodesPerLane;
       UNROLL
-      for (int shift = 0; shift < 8; shift += 4) {
-        PanelInts lanes;
+      for (int r = 0; r < NumRows; ++r) {
+        Ints broadcast = splat_int(load<int32_t>(chunks[r].codes + first_input));
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          lanes[v] =
-              decode(load<Uints>(weights + offset + v * sizeof(Uints)) >> shift, decoders[v]);
+          sums[r][v] = ByteDot::add(sums[r][v], lanes[v], broadcast);
         }
-        UNROLL
-        for (int r = 0; r < NumRows; ++r) {
-          Ints broadcast = splat_int(load<int32_t>(inputs + r * kChunkSize));
-          UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) {
-            sums[r][v] = ByteDot::add(sums[r][v], lanes[v], broadcast);
-          }
-        }
-        inputs += kCodesPerLane;
       }
     }
+  }
+
+  static INLINE const uint32_t* panel_scales(const Matrix& matrix, int panel) {
+    return matrix.four_bit.scales + int64_t(panel) * scales_per_row(matrix) * kPanelWidth;
+  }
+
+  // Returns a row's first chunk. Each further one lies kTileRows on.
+  INLINE Chunk* row_chunks(int r) const {
+    int64_t tile = r / kTileRows;
+    return chunks_ + tile * num_chunks_ * kTileRows + r % kTileRows;
   }
 
   int num_chunks_;  // in a row
-  Term main_;
-  Term remainder_;  // A chunk that has none has a scale of 0, and its codes may be anything.
+
+  // All threads share these.
+  Chunk* chunks_;  // [tile][chunk][row]
+  Rows<Remainder> remainders_;
+  int* num_remainders_;  // of each row
+
   float* ordered_;  // one row, in the order of the matrix. Each thread has its own.
 };
 
