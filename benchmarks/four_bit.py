@@ -6,6 +6,7 @@ includes reading real files. For the default shape that takes 10 GB of disk.
 
 import argparse
 import json
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -90,7 +91,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         "--size", nargs=2, type=int, default=(448, 448), metavar=("WIDTH", "HEIGHT")
     )
     parser.add_argument("--tokens", type=int, default=65)
-    parser.add_argument("--rounds", type=int, default=3, help="how often the formats take turns")
+    parser.add_argument("--rounds", type=int, default=2, help="how often the formats take turns")
     args = parser.parse_args(argv)
     if args.tokens < 2 or args.rounds < 1:
         parser.error("--tokens must be at least 2, and --rounds at least 1")
@@ -119,6 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 )
                 inputs, row = shapes.in_new_process(measure)
                 rounds[title].append(row)
+                print(f"{title}: {row[shapes.DECODE_RATE]:.2f} tokens a second", file=sys.stderr)
 
     rows = {title: _summary(rounds[title]) for title in rounds}
     rows["Ratio"] = {column: rows["4 bits"][column] / rows["8 bits"][column] for column in _COLUMNS}
