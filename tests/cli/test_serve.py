@@ -38,7 +38,6 @@ HARMLESS = [
     "--disable-log-stats",
     "--enable-log-requests",
     "--swap-space 4",
-    "--enable-mm-embeds",
     "--disable-log-requests",
 ]
 REFUSED = [
