@@ -19,7 +19,7 @@ VERSION = "1"
 _ROWS_AT_ONCE = 128
 
 
-def identity(model: str, pages: Sequence[Page], max_tokens: int | None) -> dict[str, str]:
+def identity(model: str, pages: Sequence[Page], max_tokens: int | None = None) -> dict[str, str]:
     """Returns what a stored run must have in common with this one to serve as its reference."""
     page_digests = [digest(integers(page.image.size), page.image.tobytes()) for page in pages]
     return {
