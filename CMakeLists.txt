@@ -12,13 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels NOSTRIP csrc/bindings.cpp)
 install(TARGETS _kernels LIBRARY DESTINATION lorgnette/ops)
 
-# On Linux, torch has already loaded libgomp under the same name, so both use the same threads.
-# On macOS, a second copy of the OpenMP runtime would abort the process, so the kernels run on one
-# thread there.
-if(NOT APPLE)
-  find_package(OpenMP REQUIRED)
-  target_link_libraries(_kernels PRIVATE OpenMP::OpenMP_CXX)
-endif()
+# The kernels look up torch's threads at run time, and link against no OpenMP (csrc/thread_pool.h).
+target_link_libraries(_kernels PRIVATE ${CMAKE_DL_LIBS})
 
 # Compiles all kernels for one instruction set, with the compiler flags that follow its name. The
 # bindings learn of the level through the macro HAS_<NAME>.

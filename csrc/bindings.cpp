@@ -6,9 +6,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "calls.h"
+#include "levels.h"
 
 using namespace lorgnette;
 using namespace nb::literals;
@@ -26,6 +28,9 @@ constexpr auto borrowed(const char* name) {
 void bind_ops(nb::module_& module) {
   nb::class_<Call>(module, "Call");
   module.def("run", run, "calls"_a, "rows"_a = kAllRows, ReleaseGil());
+  module.def("count_tasks", count_tasks, "call"_a, "threads"_a);
+  module.def("borrow_threads", ThreadPool::borrow_from, "library"_a);
+  module.def("num_threads", ThreadPool::size);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)

@@ -12,6 +12,7 @@
 #include <new>
 
 #include "kernels.h"
+#include "thread_pool.h"
 
 namespace lorgnette {
 
@@ -90,10 +91,12 @@ class Buffer {
     // The system clears a page when it is first touched. The threads do that here for different
     // pages at once. Left until they pack a matrix, they would all wait for the same page.
     char* memory = static_cast<char*>(slab.get());
-#pragma omp parallel for
-    for (int64_t offset = 0; offset < kSlabBytes; offset += kHugePageBytes) {
-      memory[offset] = 0;
-    }
+    int num_threads = ThreadPool::size();
+    ThreadPool::run(num_threads, [&](int thread) {
+      for (int64_t page = thread; page < kSlabBytes / kHugePageBytes; page += num_threads) {
+        memory[page * kHugePageBytes] = 0;
+      }
+    });
     return slab;
   }
 

@@ -33,13 +33,13 @@ class IntegerAttention {
     results_ = private_scratch<PanelFloats>(context, op.head_dim);
   }
 
-  void run(const Context& context) const {
-    parallel_for_dynamic(context, op_.num_heads, 1, [&](int head) {
+  void run(Context& context) const {
+    parallel_for(context, op_.num_heads, [&](int head) {
       quantize_keys(head);
       quantize_values(head);
     });
     int panels_per_head = ceil_div(op_.num_queries, kPanelWidth);
-    parallel_for_dynamic(context, op_.num_heads * panels_per_head, kTasksPerClaim, [&](int task) {
+    parallel_for(context, op_.num_heads * panels_per_head, [&](int task) {
       int head = task / panels_per_head;
       int panel = task % panels_per_head;
       attend(head, panel * kPanelWidth);
@@ -50,7 +50,6 @@ class IntegerAttention {
   // The rows of a tile are keys in the first product and channels in the second. Their number must
   // fit in registers and divide a group.
   static constexpr int kRows = kTileRows >= 8 ? 8 : 4;
-  static constexpr int kTasksPerClaim = 8;
   // One head's part of successive rows lies far apart, so it is prefetched this many rows ahead.
   static constexpr int kPrefetchRows = 8;
 
@@ -334,10 +333,7 @@ class IntegerAttention {
 };
 
 void integer_attention(const AttentionOp& op, Context& context) {
-  IntegerAttention kernel(op, context);
-  if (!is_dry_run(context)) {
-    kernel.run(context);
-  }
+  IntegerAttention(op, context).run(context);
 }
 
 }  // namespace

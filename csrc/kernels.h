@@ -3,7 +3,8 @@
 //
 // The folder has two halves, which meet only in this file.
 //   bindings.cpp is compiled once, for any CPU. It checks arguments (arrays.h, calls.h), owns
-//     memory (matrix.h, weights.h, buffer.h) and starts the threads (runtime.h).
+//     memory (matrix.h, weights.h, buffer.h) and chooses a level (levels.h). It runs kernels
+//     (runtime.h) on torch's threads (thread_pool.h).
 //   level.cpp is compiled once for each instruction set, or "level". It holds the kernels, which
 //     are written once on the vectors of isa.h and simd.h.
 //
@@ -244,25 +245,31 @@ struct AttentionOp {
   int window;  // the sliding window, or 0
 };
 
-// What the threads of a parallel region share in order to wait for each other and to divide work.
-// Each field has a cache line to itself, so that writing one does not slow threads that read
-// another.
-struct ThreadSync {
-  alignas(kCacheLineBytes) int arrived;          // the threads that have reached the barrier
-  alignas(kCacheLineBytes) unsigned generation;  // the barriers that have been passed
-  alignas(kCacheLineBytes) int next_task;        // the first task that no thread has claimed
+// A number that threads share. It has a cache line to itself, so that writing it does not slow the
+// threads that use another.
+struct alignas(kCacheLineBytes) TaskCounter {
+  int64_t value;
 };
 
 // One thread's view of a parallel region. Every thread calls a kernel with the same scratch memory.
 //
-// A kernel is first called once in a dry run, with null `scratch`, in which it only adds the bytes
-// that it needs to `scratch_used`. So nothing is allocated, and nothing can throw, in the region.
+// A kernel is first called once in a dry run, with null `scratch`, in which it runs no task and
+// only adds the bytes that it needs to `scratch_used`. So nothing is allocated, and nothing can
+// throw, in the region.
 struct Context {
   char* scratch;
+  size_t scratch_used;
   int thread;
   int num_threads;
-  size_t scratch_used;
-  ThreadSync* sync;
+
+  // Tasks are numbered through all phases of the region; see threads.h.
+  int64_t earlier_tasks;    // those of the phases that this thread has left behind
+  TaskCounter* next_tasks;  // for each thread, the first task of its share that is not claimed
+  TaskCounter* finished_tasks;
+
+  // If this is not null, a dry run calls it for each phase.
+  void (*observe_phase)(void* observer, int num_tasks);
+  void* observer;
 };
 
 // The kernels of one instruction set.
@@ -283,7 +290,10 @@ struct Level {
 
 extern const Level portable;
 extern const Level avx2;
+extern const Level avx_vnni;
 extern const Level avx512;
+extern const Level neon;
+extern const Level avx_vnni_emulated;
 extern const Level avx512_emulated;
 
 }  // namespace lorgnette

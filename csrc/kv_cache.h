@@ -7,40 +7,10 @@
 // across a vector.
 #pragma once
 
-#include "simd.h"
-#include "threads.h"
+#include "sequences.h"
 
 namespace lorgnette {
 namespace {
-
-// One sequence of an `AttentionOp`.
-struct Sequence {
-  int index;
-  int first_query_row;  // in q and out
-  int first_key_row;    // in k and v
-  int query_tokens;
-  int new_keys;
-  int length;  // all of its keys, of which the new ones are the last
-};
-
-INLINE Sequence sequence_at(const AttentionOp& op, int index) {
-  Sequence sequence;
-  sequence.index = index;
-  if (op.cache) {
-    sequence.first_query_row = op.starts[index];
-    sequence.first_key_row = sequence.first_query_row;
-    sequence.query_tokens = op.starts[index + 1] - op.starts[index];
-    sequence.new_keys = sequence.query_tokens;
-    sequence.length = op.lengths[index];
-  } else {
-    sequence.first_query_row = index * op.num_queries;
-    sequence.first_key_row = index * op.num_keys;
-    sequence.query_tokens = op.num_queries;
-    sequence.new_keys = op.num_keys;
-    sequence.length = op.num_keys;
-  }
-  return sequence;
-}
 
 class PagedCache {
  public:
@@ -77,23 +47,18 @@ class PagedCache {
     return data_ + (block * op_.num_kv_heads + kv_head) * 2 * values_offset();
   }
 
-  // Writes the new keys and values. A task is kBlockSize tokens of one head, dealt round-robin.
-  void write(const Context& context) const {
-    int task = 0;
-    for (int index = 0; index < op_.num_sequences; ++index) {
-      Sequence sequence = sequence_at(op_, index);
-      for (int first_token = 0; first_token < sequence.new_keys; first_token += kBlockSize) {
-        int end_token = min(sequence.new_keys, first_token + kBlockSize);
-        for (int kv_head = 0; kv_head < op_.num_kv_heads; ++kv_head) {
-          if (task % context.num_threads == context.thread) {
-            for (int token = first_token; token < end_token; ++token) {
-              write_token(sequence, kv_head, token);
-            }
-          }
-          ++task;
-        }
+  // Writes the new keys and values. A task is up to kBlockSize tokens of one head.
+  void write(Context& context) const {
+    auto count_tasks = [&](const Sequence& sequence) {
+      return int(ceil_div(sequence.new_keys, kBlockSize)) * op_.num_kv_heads;
+    };
+    parallel_for_sequences(op_, context, count_tasks, [&](const Sequence& sequence, int task) {
+      int first_token = task / op_.num_kv_heads * kBlockSize;
+      int end_token = min(sequence.new_keys, first_token + kBlockSize);
+      for (int token = first_token; token < end_token; ++token) {
+        write_token(sequence, task % op_.num_kv_heads, token);
       }
-    }
+    });
   }
 
  private:

@@ -1,7 +1,7 @@
 // The linear layer, fused: norm, quantization, integer matmul, low-rank term, scale, bias,
 // activation and residual.
 //
-// It has two phases, with a barrier between them. First the threads divide the rows, and normalize
+// It has two phases. First the threads divide the rows, and normalize
 // and quantize them into scratch memory. Then they divide the output into tiles of kTileRows rows
 // by one panel of weights, and finish each tile while it is in registers or L1.
 //
@@ -30,12 +30,6 @@ constexpr int kIdlePrefetchBytes = 16 * kPrefetchBytes;
 constexpr int kRowBlockBytes = 256 << 10;
 constexpr int kMinTilesPerBlock = 4;
 
-// Cores differ in pace when a machine is shared. So from this many tiles of rows, threads claim a
-// few tasks at a time instead of taking equal shares.
-constexpr int kMinDynamicTiles = 16;
-constexpr int kQuantizeTasksPerClaim = 8;
-constexpr int kPanelsPerClaim = 6;
-
 // `Product` is the class that quantizes rows for the matrix's format, and multiplies them by it.
 template <class Product>
 class Linear {
@@ -49,12 +43,12 @@ class Linear {
     normed_ = {private_scratch<float>(context, kFloatTileRows * padded_inputs), padded_inputs};
   }
 
-  void run(const Context& context) const {
+  void run(Context& context) const {
     int num_tiles = ceil_div(op_.num_rows, kTileRows);
-    if (num_tiles <= kMaxMemoryBoundTiles) {
+    if (num_tiles <= kMaxMemoryBoundTiles && !is_dry_run(context)) {
       prefetch_first_weights(context);
     }
-    quantize_all_rows(context, num_tiles);
+    quantize_all_rows(context);
     compute_all_tiles(context, num_tiles);
   }
 
@@ -63,7 +57,7 @@ class Linear {
   void prefetch_first_weights(const Context& context) const {
     int first_panel = num_panels(shape_, kLanes) * context.thread / context.num_threads;
     const int8_t* weights = product_.panel_codes(shape_, first_panel);
-    // `parallel_for_static` gives a single task to the last thread.
+    // A single task is in the last thread's share.
     bool is_idle = op_.num_rows == 1 && context.thread < context.num_threads - 1;
     int bytes = is_idle ? kIdlePrefetchBytes : kPrefetchBytes;
     for (int offset = 0; offset < bytes; offset += kCacheLineBytes) {
@@ -71,40 +65,32 @@ class Linear {
     }
   }
 
-  void quantize_all_rows(const Context& context, int num_tiles) const {
-    // A task fills a float tile for the low-rank term, unless a thread would get under two tasks.
-    int rows_per_task = min(kFloatTileRows, max(1, op_.num_rows / (2 * context.num_threads)));
-    int num_tasks = ceil_div(op_.num_rows, rows_per_task);
-    auto run_task = [&](int task) {
+  void quantize_all_rows(Context& context) const {
+    // A task fills a float tile for the low-rank term, unless that would leave too few tasks.
+    int rows_per_task = min(kFloatTileRows, max(1, op_.num_rows / wanted_tasks(context)));
+    parallel_for(context, ceil_div(op_.num_rows, rows_per_task), [&](int task) {
       int first_row = task * rows_per_task;
       quantize_rows(first_row, min(op_.num_rows, first_row + rows_per_task));
-    };
-    if (num_tiles < kMinDynamicTiles) {
-      parallel_for_static(context, num_tasks, run_task);
-    } else {
-      parallel_for_dynamic(context, num_tasks, kQuantizeTasksPerClaim, run_task);
-    }
+    });
   }
 
-  // A task is one panel for one block of rows.
-  void compute_all_tiles(const Context& context, int num_tiles) const {
+  // A task is one panel for one block of rows. It is never less than a tile: that takes a few
+  // microseconds, which is what another phase to join its parts would cost on many cores.
+  void compute_all_tiles(Context& context, int num_tiles) const {
     int panels = num_panels(shape_, kLanes);
     int tiles_that_fit = kRowBlockBytes / (kTileRows * round_up(shape_.inputs, kGroupSize));
-    int num_blocks = ceil_div(num_tiles, max(kMinTilesPerBlock, tiles_that_fit));
-    int rows_per_block = ceil_div(num_tiles, num_blocks) * kTileRows;
-    auto run_task = [&](int task) {
+    int blocks_for_cache = ceil_div(num_tiles, max(kMinTilesPerBlock, tiles_that_fit));
+    int blocks_for_threads = ceil_div(wanted_tasks(context), panels);
+    int num_blocks = min(num_tiles, max(blocks_for_cache, blocks_for_threads));
+    parallel_for(context, num_blocks * panels, [&](int task) {
       int panel = task % panels;
-      int block_start = task / panels * rows_per_block;
-      int block_end = min(op_.num_rows, block_start + rows_per_block);
-      for (int first_row = block_start; first_row < block_end; first_row += kTileRows) {
-        compute_tile(panel, first_row, min(block_end, first_row + kTileRows));
+      int64_t block = task / panels;
+      int first_tile = num_tiles * block / num_blocks;
+      int end_tile = num_tiles * (block + 1) / num_blocks;
+      for (int tile = first_tile; tile < end_tile; ++tile) {
+        compute_tile(panel, tile * kTileRows, min(op_.num_rows, (tile + 1) * kTileRows));
       }
-    };
-    if (num_tiles < kMinDynamicTiles) {
-      parallel_for_static(context, num_blocks * panels, run_task);
-    } else {
-      parallel_for_dynamic(context, num_blocks * panels, kPanelsPerClaim, run_task);
-    }
+    });
   }
 
   // Normalizes and quantizes up to kFloatTileRows rows, and projects them down to their ranks.
@@ -251,10 +237,7 @@ class Linear {
 
 template <class Product>
 void run_linear(const LinearOp& op, Context& context) {
-  Linear<Product> kernel(op, context);
-  if (!is_dry_run(context)) {
-    kernel.run(context);
-  }
+  Linear<Product>(op, context).run(context);
 }
 
 // Runs an op whose rows all have matrices of one layout.

@@ -40,10 +40,7 @@ INLINE void normalize(const Norm& norm, const float* x, float* out,
 }
 
 void norm(const NormOp& op, Context& context) {
-  if (is_dry_run(context)) {
-    return;
-  }
-  parallel_for_static(context, op.num_rows, [&](int r) {
+  parallel_for(context, op.num_rows, [&](int r) {
     const float* residual = op.residual.data ? row(op.residual, r) : nullptr;
     normalize(weights_of_row(op.norm, r), row(op.x, r), row(op.out, r), residual);
   });

@@ -63,10 +63,7 @@ void pack(const Matrix& matrix, int first_row, int num_rows, Rows<const T> weigh
   int64_t padded_inputs = round_up(matrix.inputs, kGroupSize);
   float* scratch = private_scratch<float>(context, 2 * padded_inputs);
   float* balanced = private_scratch<float>(context, padded_inputs);
-  if (is_dry_run(context)) {
-    return;
-  }
-  parallel_for_static(context, num_rows, [&](int r) {
+  parallel_for(context, num_rows, [&](int r) {
     const T* source = row(weights, r);
     int inputs = matrix.inputs;
     for (int i = 0; i < inputs; ++i) {
@@ -106,12 +103,8 @@ void pack_four_bit(const Matrix& matrix, int first_row, int num_rows, FourBitRow
   const FourBitLayout& layout = matrix.four_bit;
   int num_places = layout.num_chunks * kChunkSize;
   uint8_t* ordered = private_scratch<uint8_t>(context, num_places);
-  if (is_dry_run(context)) {
-    return;
-  }
-  memset(ordered, 0, num_places);  // for the padding, which no row overwrites
   int64_t num_scales = scales_per_row(matrix);
-  parallel_for_static(context, num_rows, [&](int r) {
+  parallel_for(context, num_rows, [&](int r) {
     const uint8_t* codes = row(weights.codes, r);
     if (const int32_t* order = layout.order) {
       for (int i = 0; i < num_places; ++i) {
@@ -119,6 +112,7 @@ void pack_four_bit(const Matrix& matrix, int first_row, int num_rows, FourBitRow
       }
     } else {
       memcpy(ordered, codes, matrix.inputs);
+      memset(ordered + matrix.inputs, 0, num_places - matrix.inputs);
     }
     PanelPlace place = place_of_output(matrix, first_row + r);
     pack_four_bit_codes(matrix, place, ordered);
@@ -159,10 +153,7 @@ void unpack_output(const Matrix& matrix, int output, float* weights) {
 // Gives row r of `weights` the weights of `outputs[r]`.
 void unpack(const Matrix& matrix, const int64_t* outputs, int count, Rows<float> weights,
             Context& context) {
-  if (is_dry_run(context)) {
-    return;
-  }
-  parallel_for_static(context, count,
+  parallel_for(context, count,
                       [&](int r) { unpack_output(matrix, outputs[r], row(weights, r)); });
 }
 

@@ -9,11 +9,8 @@ namespace lorgnette {
 namespace {
 
 void rope(const RopeOp& op, Context& context) {
-  if (is_dry_run(context)) {
-    return;
-  }
   int num_pairs = op.head_dim / 2;
-  parallel_for_static(context, op.num_rows, [&](int r) {
+  parallel_for(context, op.num_rows, [&](int r) {
     const float* cos_row = row(op.cos, r);
     const float* sin_row = row(op.sin, r);
     for (int head = 0; head < op.num_heads; ++head) {

@@ -1,4 +1,4 @@
-// Finds the instruction sets that this CPU has, and runs kernels on OpenMP's threads.
+// Runs kernels on the threads of thread_pool.h.
 #pragma once
 
 #include <algorithm>
@@ -6,45 +6,11 @@
 #include <functional>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#else
-inline int omp_get_max_threads() {
-  return 1;
-}
-inline int omp_get_num_threads() {
-  return 1;
-}
-inline int omp_get_thread_num() {
-  return 0;
-}
-#endif
-
 #include "buffer.h"
 #include "kernels.h"
+#include "thread_pool.h"
 
 namespace lorgnette {
-
-// Returns the levels that were built and that this CPU can run, best first.
-inline std::vector<const Level*> usable_levels() {
-  std::vector<const Level*> levels;
-#ifdef HAS_AVX512
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    levels.push_back(&avx512);
-  }
-#endif
-#ifdef HAS_AVX2
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    levels.push_back(&avx2);
-  }
-#endif
-  levels.push_back(&portable);
-#ifdef HAS_AVX512_EMULATED
-  levels.push_back(&avx512_emulated);
-#endif
-  return levels;
-}
 
 // A kernel with its arguments. It keeps its weights alive, but not its arrays.
 //
@@ -70,30 +36,51 @@ inline char* reserve_scratch(size_t bytes) {
   return scratch;
 }
 
-// Runs the calls in order, all in one parallel region. Every kernel ends with a barrier, so the
-// next one can read its results and reuse its scratch memory.
+// Runs the calls in order, all in one parallel region. A kernel returns only when all of its tasks
+// are finished, so the next one can read its results and reuse its scratch memory.
 inline void run(const std::vector<const Call*>& calls, int max_rows = kAllRows) {
-  int max_threads = omp_get_max_threads();
+  int num_threads = ThreadPool::size();
   size_t scratch_bytes = 1;  // Even if none is needed, null scratch would mean a dry run.
   for (const Call* call : calls) {
     call->check(max_rows);
     Context dry_run{};
-    dry_run.num_threads = max_threads;
+    dry_run.num_threads = num_threads;
     call->kernel(dry_run, max_rows);
     scratch_bytes = std::max(scratch_bytes, dry_run.scratch_used);
   }
 
   char* scratch = reserve_scratch(scratch_bytes);
-  ThreadSync sync{};
-#pragma omp parallel num_threads(max_threads)
-  for (const Call* call : calls) {
+  std::vector<TaskCounter> next_tasks(num_threads);
+  TaskCounter finished_tasks{};
+  ThreadPool::run(num_threads, [&](int thread) {
     Context context{};
     context.scratch = scratch;
-    context.thread = omp_get_thread_num();
-    context.num_threads = omp_get_num_threads();
-    context.sync = &sync;
-    call->kernel(context, max_rows);
+    context.thread = thread;
+    context.num_threads = num_threads;
+    context.next_tasks = next_tasks.data();
+    context.finished_tasks = &finished_tasks;
+    for (const Call* call : calls) {
+      context.scratch_used = 0;
+      call->kernel(context, max_rows);
+    }
+  });
+}
+
+// Returns the number of tasks in each phase of a call, on a machine with this many threads.
+inline std::vector<int> count_tasks(const Call& call, int num_threads) {
+  if (num_threads < 1) {
+    throw std::invalid_argument("there must be a thread");
   }
+  call.check(kAllRows);
+  std::vector<int> counts;
+  Context dry_run{};
+  dry_run.num_threads = num_threads;
+  dry_run.observer = &counts;
+  dry_run.observe_phase = [](void* observer, int num_tasks) {
+    static_cast<std::vector<int>*>(observer)->push_back(num_tasks);
+  };
+  call.kernel(dry_run, kAllRows);
+  return counts;
 }
 
 }  // namespace lorgnette

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-import torch  # The kernels must be imported after torch, so that they share its OpenMP runtime.
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -44,6 +44,8 @@ _MAX_SPARE_BUFFERS = 6
 
 _CACHE_LINE_BYTES = 64
 _KV_CHANNEL_MULTIPLE = 16  # kMaxLanes in csrc/kernels.h, to which a cached head is padded
+
+kernels.borrow_threads(torch._C.__file__)
 
 
 def usable_levels() -> list[str]:
@@ -114,7 +116,7 @@ class Native(Ops):
         # During a capture, calls are added to this list instead of being run.
         self._recorded_calls: list[kernels.Call] | None = None
         name = _LEVEL_NAMES.get(level, level)
-        self.description = f"native CPU path ({name}, {torch.get_num_threads()} threads)"
+        self.description = f"native CPU path ({name}, {kernels.num_threads()} threads)"
 
     def matrix(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch  # The kernels must be imported after torch, so that they share its OpenMP runtime.
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
