@@ -15,7 +15,7 @@ namespace {
 constexpr int kLanes = 16;
 // An integer tile has 12 x 2 sums and a float tile 6 x 4. Either leaves 8 of the 32 registers for
 // weights and broadcast inputs.
-constexpr int kTileRows = 12;
+constexpr int kMaxTileRows = 12;
 constexpr int kFloatTileVectors = 4;
 
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -56,13 +56,20 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
+INLINE Ints broadcast_codes(int32_t four) {
+  return four + Ints{};
+}
+
 // vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so
 // every format can have all 8 bits.
 template <NumberFormat Format>
 struct Dot {
-  static constexpr int kLaneLimit = 127;
+  static constexpr int kTileRows = kMaxTileRows;
+  static constexpr int kBroadcastLimit = kLargestCode;
+  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 128;
   static constexpr int kUnsignedLimit = 255;
+  static constexpr bool kHasShortSums = false;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)lanes, (__m512i)broadcast);

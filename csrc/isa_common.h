@@ -28,23 +28,28 @@ constexpr int32_t kRoundingBiasBits = 0x4B400000;
 // The integer product works on 8-bit codes, of which a 32-bit lane holds this many.
 constexpr int kCodesPerLane = 4;
 
-// `Dot<Format>::add(sum, lanes, broadcast)` multiplies the four codes in each lane of `lanes` by
-// those of `broadcast`, and adds the four products to that lane of `sum`. In a matmul, `lanes` has
-// weights of a different output in each lane, and `broadcast` repeats four inputs of one row.
+// The integer product of a number format, which each instruction set defines.
 //
-// Each instruction set also states which codes it can take on the side of `lanes`:
-//   kLaneLimit      They lie within plus or minus this limit.
-//   kLaneOffset     They are stored with this added, because x86 wants that side unsigned.
-//   kUnsignedLimit  In the fast format, codes that are never negative may instead run from 0 to
-//                   this limit, without an offset.
+// `add(sum, lanes, broadcast)` multiplies the four codes in each lane of `lanes` by the four of
+// `broadcast`, and adds the four products to that lane of `sum`. In a matmul, `lanes` has weights
+// of a different output in each lane, and `broadcast` has four inputs of one row. A sum may be in a
+// form of its own until `total(sum)` turns it into 32 bits.
 //
-// In the format int4, the lanes hold codes from 0 to 15 without an offset. The sum starts from 0,
-// covers one chunk, and may be in a form of its own until `total(sum)` turns it into 32 bits.
+// It also states these constants:
+//   kTileRows        The rows of a tile (tiles.h) whose sums fit in registers.
+//   kBroadcastLimit  Codes on the side of `broadcast` are signed, and lie within this limit.
+//   kLaneLimit       Those on the side of `lanes` lie within plus or minus this limit.
+//   kLaneOffset      They are stored with this added, because x86 wants that side unsigned.
+//   kUnsignedLimit   In the fast format, lanes that are never negative may instead run from 0 to
+//                    this limit, without an offset.
+//   kHasShortSums    Whether a sum has 16 bits, which short_sums.h explains.
+//
+// In the format int4, the lanes hold codes from 0 to 15 without an offset, and a sum starts from 0
+// and covers one chunk.
 template <NumberFormat Format>
 struct Dot;
 
-// Codes on the side of `broadcast` are always signed, and lie within plus or minus this limit.
-constexpr int kBroadcastLimit = 127;
+constexpr int kLargestCode = 127;
 
 }  // namespace
 }  // namespace lorgnette

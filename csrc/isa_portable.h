@@ -8,8 +8,8 @@ namespace lorgnette {
 namespace {
 
 constexpr int kLanes = 4;
-// SSE2 has 16 registers, as AVX2 does, so the tiles have the same number of sums.
-constexpr int kTileRows = 4;
+// An integer tile of 4 x 2 sums leaves 8 of SSE2's 16 registers for the many steps of `Dot`.
+constexpr int kMaxTileRows = 4;
 constexpr int kFloatTileVectors = 2;
 
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -90,12 +90,19 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return values;
 }
 
+INLINE Ints broadcast_codes(int32_t four) {
+  return four + Ints{};
+}
+
 // Both sides are signed. A pair of products is at most 2 * 127 * 127, so it is summed in 16 bits.
 template <NumberFormat Format>
 struct Dot {
-  static constexpr int kLaneLimit = 127;
+  static constexpr int kTileRows = kMaxTileRows;
+  static constexpr int kBroadcastLimit = kLargestCode;
+  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 0;
-  static constexpr int kUnsignedLimit = 127;
+  static constexpr int kUnsignedLimit = kLargestCode;
+  static constexpr bool kHasShortSums = false;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));

@@ -54,7 +54,7 @@ template <int NumVectors>
 INLINE void low_rank_up_tile(const LowRank& term, const LowRank::RankRange* ranges,
                              int first_vector, int num_rows, Rows<const float> shrunk,
                              PanelFloats* y) {
-  with_constant<kTileRows>(num_rows, [&](auto rows) {
+  with_constant<kMaxTileRows>(num_rows, [&](auto rows) {
     constexpr int kNumRows = decltype(rows)::value;
     const Half* up[NumVectors];
     Floats sums[kNumRows][NumVectors];
@@ -79,7 +79,7 @@ INLINE void low_rank_up_tile(const LowRank& term, const LowRank::RankRange* rang
   });
 }
 
-// Adds up * shrunk to the outputs `y` of one panel, for up to kTileRows rows.
+// Adds up * shrunk to the outputs `y` of one panel, for up to kMaxTileRows rows.
 void low_rank_up(const LowRank& term, int panel, int num_rows, Rows<const float> shrunk,
                  PanelFloats* y) {
   const LowRank::RankRange* ranges = term.ranges + panel * kPanelVectors;

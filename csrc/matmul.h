@@ -53,6 +53,8 @@ class Linear {
   }
 
  private:
+  static constexpr int kTileRows = Product::kTileRows;
+
   // Starts to read this thread's weights, so that memory does not idle while rows are quantized.
   void prefetch_first_weights(const Context& context) const {
     int first_panel = num_panels(shape_, kLanes) * context.thread / context.num_threads;

@@ -39,20 +39,23 @@ INLINE PanelPlace place_of_output(const Matrix& matrix, int output) {
   return {output / kPanelWidth, output % kPanelWidth / kLanes, output % kLanes};
 }
 
-// Writes the codes and scales of one output. `scratch` must hold twice the padded width.
+// Writes the codes and scales of one output. It overwrites `weights`, which are padded to whole
+// groups, and uses `quantized` as scratch memory.
 template <NumberFormat Format>
-void pack_output(const Matrix& matrix, int output, const float* weights, float* scratch) {
+void pack_output(const Matrix& matrix, int output, float* weights, QuantizedRow quantized) {
+  int64_t padded_inputs = round_up(matrix.inputs, kGroupSize);
+  quantize<Format, Side::lanes>(weights, nullptr, padded_inputs, weights, quantized);
+
   PanelPlace place = place_of_output(matrix, output);
+  int8_t* panel_codes = matrix.codes + place.panel * padded_inputs * kPanelWidth;
   int column = place.vector * kLanes + place.lane;
-  int64_t num_groups = ceil_div(matrix.inputs, kGroupSize);
+  copy_into_panel(quantized.codes.data, padded_inputs, panel_codes, column);
+
   int64_t num_scales = scales_per_row(matrix);
-  int8_t* panel_codes = matrix.codes + place.panel * num_groups * kPanelGroupBytes;
   BFloat16* panel_scales = matrix.scales + place.panel * num_scales * kPanelWidth;
   BFloat16* output_scales = panel_scales + place.lane * kPanelVectors + place.vector;
   for (int s = 0; s < num_scales; ++s) {
-    float scale = quantize_into_panel<Format>(weights + s * kGroupSize, inputs_of_scale(matrix, s),
-                                              scratch, panel_codes + s * kPanelGroupBytes, column);
-    output_scales[s * kPanelWidth] = to_bfloat16(scale);
+    output_scales[s * kPanelWidth] = to_bfloat16(row(quantized.scalings, s)->scale);
   }
 }
 
@@ -61,7 +64,8 @@ template <class T>
 void pack(const Matrix& matrix, int first_row, int num_rows, Rows<const T> weights,
           Context& context) {
   int64_t padded_inputs = round_up(matrix.inputs, kGroupSize);
-  float* scratch = private_scratch<float>(context, 2 * padded_inputs);
+  QuantizedRow quantized{{private_scratch<int8_t>(context, padded_inputs), kGroupSize},
+                         {private_scratch<Scaling>(context, scales_per_row(matrix)), 1}};
   float* balanced = private_scratch<float>(context, padded_inputs);
   parallel_for(context, num_rows, [&](int r) {
     const T* source = row(weights, r);
@@ -69,10 +73,11 @@ void pack(const Matrix& matrix, int first_row, int num_rows, Rows<const T> weigh
     for (int i = 0; i < inputs; ++i) {
       balanced[i] = to_float(source[i]) / matrix.balance[i];
     }
+    memset(balanced + inputs, 0, (padded_inputs - inputs) * sizeof(float));
     if (matrix.format == NumberFormat::fast) {
-      pack_output<NumberFormat::fast>(matrix, first_row + r, balanced, scratch);
+      pack_output<NumberFormat::fast>(matrix, first_row + r, balanced, quantized);
     } else {
-      pack_output<NumberFormat::careful>(matrix, first_row + r, balanced, scratch);
+      pack_output<NumberFormat::careful>(matrix, first_row + r, balanced, quantized);
     }
   });
 }
@@ -137,7 +142,8 @@ void unpack_output(const Matrix& matrix, int output, float* weights) {
     float scale = to_float(scales[place.lane * kPanelVectors + place.vector]);
     Floats group[kGroupVectors];
     for (int i = 0; i < kGroupSize; ++i) {
-      int8_t stored = lane[i / kCodesPerLane * kPanelStepBytes + i % kCodesPerLane];
+      int index = place_in_group(i);
+      int8_t stored = lane[index / kCodesPerLane * kPanelStepBytes + index % kCodesPerLane];
       int8_t code = stored - Dot<NumberFormat::careful>::kLaneOffset;
       group[i / kLanes][i % kLanes] = code * scale;
     }
@@ -153,8 +159,7 @@ void unpack_output(const Matrix& matrix, int output, float* weights) {
 // Gives row r of `weights` the weights of `outputs[r]`.
 void unpack(const Matrix& matrix, const int64_t* outputs, int count, Rows<float> weights,
             Context& context) {
-  parallel_for(context, count,
-                      [&](int r) { unpack_output(matrix, outputs[r], row(weights, r)); });
+  parallel_for(context, count, [&](int r) { unpack_output(matrix, outputs[r], row(weights, r)); });
 }
 
 }  // namespace

@@ -31,6 +31,15 @@ struct Remainder {
 // A chunk gets a remainder if its squared scale is above this many times the mean of its row's.
 constexpr float kOutlierShare = 3;
 
+// Rounds a vector to codes and stores them in their own order. Returns them too, as unsigned
+// values, so that a sum of the garbage that a NaN gives may wrap around.
+INLINE Uints store_codes(int8_t* codes, Floats values, Floats inverse_scale) {
+  using Codes = int8_t __attribute__((vector_size(kLanes)));
+  Uints rounded = round_with_bias(values, inverse_scale) - kRoundingBiasBits;
+  store(codes, __builtin_convertvector(rounded, Codes));
+  return rounded;
+}
+
 // Rounds the next chunk of a row, of which `count` values remain.
 INLINE void quantize_chunk(const float* x, int count, Chunk& chunk) {
   constexpr int kChunkVectors = kChunkSize / kLanes;
@@ -41,7 +50,7 @@ INLINE void quantize_chunk(const float* x, int count, Chunk& chunk) {
     values[i] = load_partial(x + i * kLanes, count - i * kLanes);
     magnitudes = max_magnitude(magnitudes, values[i]);
   }
-  chunk.scale = max(kMinScale, reduce_max_magnitude(magnitudes) / kBroadcastLimit);
+  chunk.scale = max(kMinScale, reduce_max_magnitude(magnitudes) / kLargestCode);
   Floats inverse_scale = splat(1 / chunk.scale);
   Uints code_sums{};
   UNROLL
@@ -63,7 +72,12 @@ INLINE void quantize_remainder(const float* x, int count, const Chunk& chunk, Ch
 
 template <NumberFormat Format>
 class FourBitProduct {
+  static constexpr bool kHasTable = Format == NumberFormat::table4;
+  using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::int4>;
+
  public:
+  static constexpr int kTileRows = ByteDot::kTileRows;
+
   FourBitProduct(const Matrix& shape, int num_rows, Context& context) {
     num_chunks_ = shape.four_bit.num_chunks;
     chunks_ = shared_scratch<Chunk>(context, round_up(num_rows, kTileRows) * num_chunks_);
@@ -119,9 +133,6 @@ class FourBitProduct {
   }
 
  private:
-  static constexpr bool kHasTable = Format == NumberFormat::table4;
-  using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::int4>;
-
   // What turns a panel's codes into weights, for the chunks that share one of its scales.
   struct Decoding {
     PanelFloats scales;
@@ -234,7 +245,7 @@ class FourBitProduct {
       int first_input = (2 * pair + half) * kCodesPerLane;
       UNROLL
       for (int r = 0; r < NumRows; ++r) {
-        Ints broadcast = splat_int(load<int32_t>(chunks[r].codes + first_input));
+        Ints broadcast = load_codes(chunks[r].codes + first_input);
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
           sums[r][v] = ByteDot::add(sums[r][v], lanes[v], broadcast);

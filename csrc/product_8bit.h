@@ -11,6 +11,8 @@ namespace {
 template <NumberFormat Format>
 class EightBitProduct {
  public:
+  static constexpr int kTileRows = Dot<Format>::kTileRows;
+
   EightBitProduct(const Matrix& shape, int num_rows, Context& context) {
     num_groups_ = ceil_div(shape.inputs, kGroupSize);
     num_scales_ = scales_per_row(shape);
@@ -23,14 +25,8 @@ class EightBitProduct {
 
   // Keeps `values` as row `r`, which is to be multiplied by `matrix`.
   INLINE void quantize_row(const Matrix& matrix, int r, const float* values) const {
-    int8_t* codes = row_codes(r);
-    Scaling* scalings = row_scalings(r);
-    for (int s = 0; s < num_scales_; ++s) {
-      int first_input = s * kGroupSize;
-      scalings[s * kTileRows] = quantize<Format, Side::broadcast>(
-          values + first_input, matrix.balance + first_input, inputs_of_scale(matrix, s),
-          transformed_, codes + s * kTileGroupBytes, kTileGroupBytes);
-    }
+    QuantizedRow out{{row_codes(r), kTileGroupBytes}, {row_scalings(r), kTileRows}};
+    quantize<Format, Side::broadcast>(values, matrix.balance, matrix.inputs, transformed_, out);
   }
 
   // Sets `y` to the product of one panel with NumRows rows of one tile. Products are summed as
@@ -54,7 +50,7 @@ class EightBitProduct {
       start_sums(sums, input_scalings);
       int groups_left = kOneScalePerRow ? num_groups_ : 1;
       do {
-        integer_tile<Format, kGroupSize, kCodesPerLane, kPrefetchBytes>(sums, weights, inputs);
+        integer_tile<Format, kPrefetchBytes>(sums, weights, inputs);
         weights += kPanelGroupBytes;
         inputs += kTileGroupBytes;
         --groups_left;
@@ -67,7 +63,7 @@ class EightBitProduct {
       for (int r = 0; r < NumRows; ++r) {
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          Floats product = to_floats(sums[r][v]);
+          Floats product = to_floats(Dot<Format>::total(sums[r][v]));
           Floats scale = scales[v] * input_scalings[r].scale;
           if constexpr (kOneScalePerRow) {
             y[r][v] = product * scale;
@@ -86,7 +82,7 @@ class EightBitProduct {
   }
 
  private:
-  static constexpr bool kOneScalePerRow = Format == NumberFormat::fast;
+  static constexpr bool kOneScalePerRow = kHasOneScale<Format>;
   // The codes of one group of inputs, for all rows of a tile.
   static constexpr int kTileGroupBytes = kTileRows * kGroupSize;
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "hadamard.h"
+#include "short_sums.h"
 #include "tiles.h"
 
 namespace lorgnette {
@@ -15,6 +16,10 @@ namespace {
 constexpr float kMinScale = 1e-30f;
 // The bits of a float that a bfloat16 keeps.
 constexpr uint32_t kBFloat16Mask = 0xFFFF0000;
+
+// Whether a whole row shares one scale. Short sums end with each group, which gives it its own.
+template <NumberFormat Format>
+constexpr bool kHasOneScale = Format == NumberFormat::fast && !Dot<Format>::kHasShortSums;
 
 // The two sides of `Dot::add`.
 enum class Side {
@@ -51,92 +56,170 @@ INLINE float round_up_to_bfloat16(float scale) {
   return load<float>(&bits);
 }
 
-// Transforms `width` floats into `transformed`, padded with zeros to whole groups, and returns
-// their largest magnitude. They are first multiplied by `balance`, unless that is null.
-INLINE float transform_row(const float* x, const float* balance, int width, float* transformed) {
+// Transforms the next group of a row, of which `count` values remain, and pads it with zeros. The
+// values are first multiplied by `balance`, unless that is null. Returns their largest magnitudes.
+INLINE Floats transform_group(const float* x, const float* balance, int count, float* transformed) {
+  if (__builtin_expect(count < kGroupSize, 0)) {
+    memset(transformed, 0, kGroupSize * sizeof(float));
+    memcpy(transformed, x, count * sizeof(float));
+    x = transformed;
+  }
+  Floats group[kGroupVectors];
+  UNROLL
+  for (int i = 0; i < kGroupVectors; ++i) {
+    group[i] = load(x + i * kLanes);
+    if (balance) {
+      group[i] *= load(balance + i * kLanes);
+    }
+  }
+  hadamard(group);
+  Floats magnitudes{};
+  UNROLL
+  for (int i = 0; i < kGroupVectors; ++i) {
+    magnitudes = max_magnitude(magnitudes, group[i]);
+    store(transformed + i * kLanes, group[i]);
+  }
+  return magnitudes;
+}
+
+// The result's lowest byte is the code, and all of it is kRoundingBiasBits plus the code.
+INLINE Uints round_with_bias(Floats values, Floats inverse_scales) {
+  return (Uints)fma(values, inverse_scales, splat(kRoundingBias));
+}
+
+// Joins the lowest bytes of four vectors, so that each lane has its own four.
+INLINE Uints join_codes(const Uints (&rounded)[kCodesPerLane]) {
+  Uints low = (rounded[0] & 0xFF) | (rounded[1] << 8);
+  Uints high = (rounded[2] & 0xFF) | (rounded[3] << 8);
+  return (low & 0xFFFF) | (high << 16);
+}
+
+// `join_codes` needs no shuffle, but leaves a group's codes in this order. That changes no product,
+// because both sides have the same.
+constexpr int place_in_group(int input) {
+  int vector = input / kLanes;
+  int lane = input % kLanes;
+  return (vector / kCodesPerLane * kLanes + lane) * kCodesPerLane + vector % kCodesPerLane;
+}
+
+// Rounds a transformed group and stores its codes. Returns values that add up to their sum. Those
+// are unsigned, so that a sum of the garbage that a NaN gives may wrap around.
+template <NumberFormat Format, Side ForSide>
+INLINE Uints round_group(const float* group, Floats inverse_scale, int8_t* codes) {
+  constexpr uint8_t kOffset = ForSide == Side::lanes ? Dot<Format>::kLaneOffset : 0;
+  Uints half_sums[2] = {};
+  UNROLL
+  for (int first = 0; first < kGroupVectors; first += kCodesPerLane) {
+    Uints rounded[kCodesPerLane];
+    UNROLL
+    for (int i = 0; i < kCodesPerLane; ++i) {
+      rounded[i] = round_with_bias(load(group + (first + i) * kLanes), inverse_scale);
+      half_sums[half_of_code(i)] += rounded[i] - kRoundingBiasBits;
+    }
+    store(codes + first * kLanes, (Bytes)join_codes(rounded) + kOffset);
+  }
+  if constexpr (Dot<Format>::kHasShortSums) {
+    return half_sums[0] + (half_sums[1] << 16);
+  } else {
+    return half_sums[0] + half_sums[1];
+  }
+}
+
+// Takes what `round_group` has returned, and gives the `initial_sum` of a `Scaling`.
+template <NumberFormat Format>
+INLINE int32_t initial_sum(Uints code_sums) {
+  if constexpr (Dot<Format>::kHasShortSums) {
+    return multiply_short_sums(reduce_sum(code_sums), -Dot<Format>::kLaneOffset);
+  } else {
+    return reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
+  }
+}
+
+// Returns the scale that gives the largest code to the largest of these magnitudes.
+template <NumberFormat Format, Side ForSide>
+INLINE float scale_for(Floats magnitudes) {
+  using D = Dot<Format>;
+  constexpr int kLimit = ForSide == Side::lanes ? D::kLaneLimit : D::kBroadcastLimit;
+  return max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
+}
+
+// A matrix stores its scales as bfloat16.
+template <Side ForSide>
+INLINE float storable_scale(float scale) {
+  return ForSide == Side::lanes ? round_up_to_bfloat16(scale) : scale;
+}
+
+// Where a quantized row goes. Each of the two has a row for each group, or for the one scale.
+struct QuantizedRow {
+  Rows<int8_t> codes;
+  Rows<Scaling> scalings;
+};
+
+// Each step of a group waits long for the one before. So these loops take all groups through one
+// step, which lets the CPU overlap the groups.
+template <NumberFormat Format, Side ForSide>
+INLINE void quantize_by_groups(const float* x, const float* balance, int width, float* scratch,
+                               QuantizedRow out) {
+  int num_groups = ceil_div(width, kGroupSize);
+  for (int g = 0; g < num_groups; ++g) {
+    int first = g * kGroupSize;
+    Floats magnitudes = transform_group(x + first, balance ? balance + first : nullptr,
+                                        width - first, scratch + first);
+    row(out.scalings, g)->scale = scale_for<Format, ForSide>(magnitudes);
+  }
+  for (int g = 0; g < num_groups; ++g) {
+    float& scale = row(out.scalings, g)->scale;
+    if constexpr (Dot<Format>::kHasShortSums) {
+      scale = scale_for_short_sums(scratch + g * kGroupSize, scale);
+    }
+    scale = storable_scale<ForSide>(scale);
+  }
+  for (int g = 0; g < num_groups; ++g) {
+    Scaling& scaling = *row(out.scalings, g);
+    Uints code_sums = round_group<Format, ForSide>(scratch + g * kGroupSize,
+                                                   splat(1 / scaling.scale), row(out.codes, g));
+    scaling.initial_sum = initial_sum<Format>(code_sums);
+  }
+}
+
+template <NumberFormat Format, Side ForSide>
+INLINE void quantize_with_one_scale(const float* x, const float* balance, int width, float* scratch,
+                                    QuantizedRow out) {
   int num_groups = ceil_div(width, kGroupSize);
   Floats magnitudes{};
   for (int g = 0; g < num_groups; ++g) {
-    Floats group[kGroupVectors];
-    UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) {
-      int input = g * kGroupSize + i * kLanes;
-      group[i] = load_partial(x + input, width - input);
-      if (balance) {
-        group[i] *= load(balance + input);
-      }
-    }
-    hadamard(group);
-    UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) {
-      magnitudes = max_magnitude(magnitudes, group[i]);
-      store(transformed + g * kGroupSize + i * kLanes, group[i]);
-    }
+    int first = g * kGroupSize;
+    Floats group_magnitudes = transform_group(x + first, balance ? balance + first : nullptr,
+                                              width - first, scratch + first);
+    magnitudes = max_magnitude(magnitudes, group_magnitudes);
   }
-  return reduce_max_magnitude(magnitudes);
-}
-
-// Rounds a vector to signed codes and stores them. Returns them too, as unsigned values, so that
-// a sum of the garbage that a NaN gives may wrap around.
-INLINE Uints store_codes(int8_t* codes, Floats values, Floats inverse_scale) {
-  using Codes = int8_t __attribute__((vector_size(kLanes)));
-  Uints rounded = (Uints)fma(values, inverse_scale, splat(kRoundingBias)) - kRoundingBiasBits;
-  store(codes, __builtin_convertvector(rounded, Codes));
-  return rounded;
-}
-
-// Transforms `width` floats and rounds them to signed codes with one scale.
-//
-// The codes of group g go to `codes + g * group_stride`. `scratch` must hold the padded width. For
-// the side of the lanes, the scale fits a bfloat16, which is how a matrix stores it.
-template <NumberFormat Format, Side ForSide>
-INLINE Scaling quantize(const float* x, const float* balance, int width, float* scratch,
-                        int8_t* codes, int64_t group_stride) {
-  constexpr int kLimit = ForSide == Side::lanes ? Dot<Format>::kLaneLimit : kBroadcastLimit;
-
-  float largest = transform_row(x, balance, width, scratch);
-  float scale = max(kMinScale, largest / kLimit);
-  if constexpr (ForSide == Side::lanes) {
-    scale = round_up_to_bfloat16(scale);
-  }
-
-  int num_groups = ceil_div(width, kGroupSize);
+  float scale = storable_scale<ForSide>(scale_for<Format, ForSide>(magnitudes));
   Floats inverse_scale = splat(1 / scale);
   Uints code_sums{};
   for (int g = 0; g < num_groups; ++g) {
-    UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) {
-      Floats values = load(scratch + g * kGroupSize + i * kLanes);
-      code_sums += store_codes(codes + g * group_stride + i * kLanes, values, inverse_scale);
-    }
+    code_sums +=
+        round_group<Format, ForSide>(scratch + g * kGroupSize, inverse_scale, row(out.codes, g));
   }
-  int32_t initial_sum = reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
-  return {scale, initial_sum};
+  *out.scalings.data = {scale, initial_sum<Format>(code_sums)};
 }
 
-// Quantizes `width` floats into one of the kPanelWidth columns of a panel, and returns their scale.
-// `scratch` must hold twice the padded width.
-template <NumberFormat Format>
-float quantize_into_panel(const float* x, int width, float* scratch, int8_t* panel, int column) {
-  int padded_width = round_up(width, kGroupSize);
-  int8_t* codes = reinterpret_cast<int8_t*>(scratch + padded_width);
-  Scaling scaling = quantize<Format, Side::lanes>(x, nullptr, width, scratch, codes, kGroupSize);
-  for (int i = 0; i < padded_width; ++i) {
-    codes[i] += Dot<Format>::kLaneOffset;
+// Transforms `width` floats and rounds them to codes for one side of a product. `scratch` must hold
+// the padded width, and may be `x` itself if that is whole groups.
+template <NumberFormat Format, Side ForSide>
+void quantize(const float* x, const float* balance, int width, float* scratch, QuantizedRow out) {
+  if constexpr (kHasOneScale<Format>) {
+    quantize_with_one_scale<Format, ForSide>(x, balance, width, scratch, out);
+  } else {
+    quantize_by_groups<Format, ForSide>(x, balance, width, scratch, out);
   }
-  for (int step = 0; step < padded_width / kCodesPerLane; ++step) {
+}
+
+// Copies `count` codes into one of the kPanelWidth columns of a panel.
+INLINE void copy_into_panel(const int8_t* codes, int count, int8_t* panel, int column) {
+  for (int step = 0; step < count / kCodesPerLane; ++step) {
     int8_t* lane = panel + (step * kPanelWidth + column) * kCodesPerLane;
     memcpy(lane, codes + step * kCodesPerLane, kCodesPerLane);
   }
-  return scaling.scale;
-}
-
-// Returns how many inputs of a row share the scale of this index.
-INLINE int inputs_of_scale(const Matrix& matrix, int scale_index) {
-  if (matrix.format == NumberFormat::fast) {
-    return matrix.inputs;
-  }
-  return min(kGroupSize, matrix.inputs - scale_index * kGroupSize);
 }
 
 }  // namespace

@@ -29,12 +29,16 @@ constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
 using PanelFloats = Floats[kPanelVectors];
 using PanelInts = Ints[kPanelVectors];
 
+// Loads four codes for the broadcast side of `Dot::add`.
+INLINE Ints load_codes(const int8_t* codes) {
+  return broadcast_codes(load<int32_t>(codes));
+}
+
 // Adds to `sums` the products of one group of inputs, between a panel and NumRows rows of codes.
 //
-// The four codes of row r for a step are at `codes + r * RowBytes + step * StepBytes`. Those
-// strides are constants, so that one register addresses all rows. Unless PrefetchBytes is 0, the
-// panel is prefetched that far ahead.
-template <NumberFormat Format, int RowBytes, int StepBytes, int PrefetchBytes = 0, int NumRows>
+// The rows' codes lie one group after another, so that one register addresses them all. Unless
+// PrefetchBytes is 0, the panel is prefetched that far ahead.
+template <NumberFormat Format, int PrefetchBytes = 0, int NumRows>
 INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const int8_t* codes) {
   NO_UNROLL
   for (int step = 0; step < kStepsPerGroup; ++step) {
@@ -47,7 +51,7 @@ INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const 
     }
     UNROLL
     for (int r = 0; r < NumRows; ++r) {
-      Ints broadcast = splat_int(load<int32_t>(codes + r * RowBytes + step * StepBytes));
+      Ints broadcast = load_codes(codes + r * kGroupSize + step * kCodesPerLane);
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         sums[r][v] = Dot<Format>::add(sums[r][v], lanes[v], broadcast);

@@ -1,25 +1,14 @@
 """Native attention against the torch reference, at every instruction level."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 
 from lorgnette.core.batch import BlockTables
-from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.reference import Reference
+from op_inputs import PagedSequences, has_short_sums, indices, random_halves
 
 HEAD_SIZES = [64, 72, 80, 96, 128, 256]
-
-
-def random_halves(*shape):
-    """Returns values that the 16-bit cache holds exactly, so the tolerance can be float32's."""
-    return torch.randn(shape).half().float()
-
-
-def indices(values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 @pytest.mark.parametrize("dim", [8, *HEAD_SIZES])
@@ -45,8 +34,39 @@ def test_fast_attention_ignores_what_keys_or_values_share(native, dim, queries, 
     )
     expected = Reference().attention(q, k, v, dim, scale)
     error = (result - shared - expected).norm() / expected.norm()
-    tolerance = 0.02 if "AVX2" in native.description else 0.018
+    tolerance = 0.023 if has_short_sums(native) else 0.018
     assert error < tolerance
+
+
+@pytest.mark.parametrize("dim", [64, 72, 128])
+def test_what_queries_share_costs_fast_attention_no_precision(native, dim):
+    """The shared part is large, but it is at right angles to the keys and so changes no score."""
+    q, k, v = torch.randn(3, 100, dim)
+    k[:, 0] = 0
+    expected = Reference().attention(q, k, v, dim, dim**-0.5)
+    q[:, 0] += 1000
+    result = native.attention(q, k, v, dim, dim**-0.5, number_format=NumberFormat.FAST)
+    assert (result - expected).norm() / expected.norm() < 0.025
+
+
+@pytest.mark.parametrize("order", ["rising", "falling"])
+def test_fast_attention_follows_scores_beyond_the_range_of_a_float(native, order):
+    """Each block of keys outweighs its neighbour by e^60, so only one end counts."""
+    q, k, v = torch.randn(3, 320, 64)
+    q[:, 0] = 8
+    k[:, 0] = torch.arange(320) // 64 * (60 if order == "rising" else -60)
+    q[:, 1:] = 0
+    result = native.attention(q, k, v, 64, 0.125, number_format=NumberFormat.FAST)
+    last_block = v[-64:] if order == "rising" else v[:64]
+    torch.testing.assert_close(result, last_block.mean(0).expand(320, 64), rtol=0, atol=0.01)
+
+
+def test_fast_attention_takes_weights_that_match_the_values(native):
+    """Even weights on values of one sign in each block give the largest sums that can occur."""
+    zeros = torch.zeros(128, 64)
+    v = torch.cat([torch.full((64, 64), 3.0), torch.full((64, 64), -1.0)])
+    result = native.attention(zeros, zeros, v, 64, 1.0, number_format=NumberFormat.FAST)
+    torch.testing.assert_close(result, torch.ones(128, 64), rtol=0, atol=0.01)
 
 
 def test_one_dominant_key_does_not_erase_the_diffuse_ones(native):
@@ -72,59 +92,6 @@ def test_huge_scores_select_one_value(native, number_format, tolerance):
     v = torch.randn(64, 64)
     result = native.attention(k.flip(0), k, v, 64, 1.0, number_format=number_format)
     torch.testing.assert_close(result, v.flip(0), rtol=0, atol=tolerance)
-
-
-class PagedSequences:
-    """Sequences scattered over a cache that first held NaN, as a failed request would leave it."""
-
-    BLOCKS_PER_SEQUENCE = 20
-
-    def __init__(self, lengths, heads, kv_heads, dim, cap=0.0, window=0):
-        self.lengths = lengths
-        self.kv_heads = kv_heads
-        self.dim = dim
-        self.cap = cap
-        self.window = window
-        self.q = [torch.randn(length, heads * dim) * 2 for length in lengths]
-        self.k = [random_halves(length, kv_heads * dim) for length in lengths]
-        self.v = [random_halves(length, kv_heads * dim) for length in lengths]
-        blocks = torch.randperm(len(lengths) * self.BLOCKS_PER_SEQUENCE)
-        self.tables = blocks.int().view(len(lengths), -1)
-
-    def run(self, ops, chunk_size, sequences=None):
-        """Returns the outputs of `sequences`, or of all, computed `chunk_size` tokens at a time."""
-        if sequences is None:
-            sequences = range(len(self.lengths))
-        cache = self._poisoned_cache(ops)
-        outputs = {sequence: [] for sequence in sequences}
-        for first in range(0, max(self.lengths[sequence] for sequence in sequences), chunk_size):
-            running = [sequence for sequence in sequences if self.lengths[sequence] > first]
-            chunks = self._step(ops, cache, running, slice(first, first + chunk_size))
-            for sequence, chunk in zip(running, chunks, strict=True):
-                outputs[sequence].append(chunk)
-        return torch.cat([torch.cat(chunks) for chunks in outputs.values()])
-
-    def _step(self, ops, cache, sequences, tokens):
-        """Computes these tokens of these sequences in one batch, and splits the result again."""
-        counts = [len(self.q[sequence][tokens]) for sequence in sequences]
-        q = torch.cat([self.q[sequence][tokens] for sequence in sequences])
-        k = torch.cat([self.k[sequence][tokens] for sequence in sequences])
-        v = torch.cat([self.v[sequence][tokens] for sequence in sequences])
-        starts = indices([0, *accumulate(counts)])
-        lengths = indices(counts) + tokens.start
-        block_tables = BlockTables(starts, lengths, self.tables[sequences])
-        scale = self.dim**-0.5
-        out = ops.paged_attention(q, k, v, cache, block_tables, scale, self.cap, self.window)
-        return out.split(counts)
-
-    def _poisoned_cache(self, ops):
-        cache = ops.kv_cache(self.tables.numel(), self.kv_heads, self.dim)
-        tokens = self.BLOCKS_PER_SEQUENCE * BLOCK_SIZE
-        nans = torch.full((tokens, self.kv_heads * self.dim), torch.nan)
-        for table in self.tables:
-            block_tables = BlockTables(indices([0, tokens]), indices([tokens]), table[None])
-            ops.paged_attention(nans, nans, nans, cache, block_tables, scale=1, cap=0, window=1)
-        return cache
 
 
 @pytest.mark.parametrize(

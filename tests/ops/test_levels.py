@@ -1,4 +1,4 @@
-"""The instruction levels: which are built, which is chosen, and that the emulated one is true."""
+"""The instruction levels: which are built, which is chosen, and that the emulated ones are true."""
 
 import platform
 import shutil
@@ -12,23 +12,27 @@ from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.native import Native, usable_levels
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
-ELF_MACHINE_FIELD = slice(18, 20)
-ELF_AARCH64 = 183
 
 
 def best_level_name(cpu_flags):
     if "avx512_vnni" in cpu_flags:
         return "AVX-512 VNNI"
+    if "avx_vnni" in cpu_flags:
+        return "AVX-VNNI"
     if "avx2" in cpu_flags:
         return "AVX2"
+    if "asimddp" in cpu_flags:
+        return "NEON"
     return "portable"
 
 
 def test_every_level_that_users_can_select_is_under_test():
-    """`make test` builds the emulated level, so that any CPU runs the AVX-512 kernels."""
+    """`make test` builds the emulated levels, so that their kernels run on CPUs that lack them."""
     expected = {"portable", "avx512_emulated"}
     if platform.machine() == "x86_64":
-        expected.add("avx2")
+        expected |= {"avx2", "avx_vnni_emulated"}
+    else:
+        expected.add("neon")
     assert expected <= set(usable_levels())
 
 
@@ -44,11 +48,11 @@ def test_the_best_level_is_the_default_and_the_environment_can_lower_it(monkeypa
         Native()
 
 
-@pytest.mark.skipif(
-    "avx512" not in usable_levels(), reason="needs the real instructions to compare with"
-)
+@pytest.mark.parametrize("level", ["avx512", "avx_vnni"])
 @pytest.mark.parametrize("number_format", NumberFormat)
-def test_the_emulation_gives_the_bits_of_the_real_instructions(number_format):
+def test_the_emulation_gives_the_bits_of_the_real_instructions(level, number_format):
+    if level not in usable_levels():
+        pytest.skip(f"needs a CPU with {level} to compare with")
     x = torch.randn(50, 130)
     weight = torch.randn(384, 130) / 8
     down = torch.randn(4, 130)
@@ -59,15 +63,15 @@ def test_the_emulation_gives_the_bits_of_the_real_instructions(number_format):
         q, k, v = ops.linear(x, [projection], activation="gelu_tanh").chunk(3, dim=1)
         return ops.attention(q, k, v, dim=64, scale=0.125, number_format=number_format)
 
-    assert torch.equal(compute(Native("avx512")), compute(Native("avx512_emulated")))
+    assert torch.equal(compute(Native(level)), compute(Native(f"{level}_emulated")))
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which(ARM_COMPILER), reason="needs Debian's g++-aarch64-linux-gnu")
-def test_the_portable_level_compiles_for_arm(tmp_path):
+def test_the_neon_level_compiles_to_its_own_instructions():
+    """on_arm.sh runs them, which takes too long for this suite."""
     source = Path(__file__).parents[2] / "csrc/level.cpp"
-    target = tmp_path / "level.o"
-    flags = ["-std=c++17", "-O3", "-Wall", "-Werror", "-DLEVEL=portable"]
-    subprocess.run([ARM_COMPILER, *flags, "-c", source, "-o", target], check=True)
-    machine = int.from_bytes(target.read_bytes()[ELF_MACHINE_FIELD], "little")
-    assert machine == ELF_AARCH64
+    flags = ["-std=c++17", "-O1", "-Wall", "-Werror", "-ffp-contract=off"]
+    level = ["-DLEVEL=neon", "-DUSE_NEON", "-march=armv8.2-a+dotprod"]
+    assembly = subprocess.check_output([ARM_COMPILER, *flags, *level, "-S", source, "-o", "-"])
+    assert {b"sdot", b"fmla"} <= set(assembly.split())

@@ -34,7 +34,7 @@ from lorgnette.ops.interface import (
 from lorgnette.ops.native_matrix import pack_eight_bits, pack_four_bits
 
 LEVEL_VARIABLE = "LORGNETTE_CPU_LEVEL"
-_LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
+_LEVEL_NAMES = {"avx512": "AVX-512 VNNI", "avx_vnni": "AVX-VNNI", "avx2": "AVX2", "neon": "NEON"}
 
 # A replay computes only the rows that matter, so one capture of this size serves all smaller steps.
 _MIN_CAPTURED_ROWS = 128
