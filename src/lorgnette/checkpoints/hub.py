@@ -45,6 +45,12 @@ def is_folder(name: str) -> bool:
     return Path(name).expanduser().is_dir()
 
 
+def check_name(name: str, revision: str | None) -> None:
+    """Refuses what can be neither a folder nor a hub id, without asking the hub."""
+    if not is_folder(name):
+        _address(name, revision)
+
+
 def locate(
     name: str,
     files: Sequence[str],

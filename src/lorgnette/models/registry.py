@@ -115,6 +115,7 @@ def _build_family_with_advice(checkpoint: Checkpoint, advice: str) -> Family:
 
 def _open_checkpoint(args: EngineArgs) -> Checkpoint:
     name = _chosen_model(args.model)
+    hub.check_name(name, args.revision)  # A mistyped model must not wait for a tokenizer.
     tokenizer_folder = _other_tokenizer_folder(args)
     overrides = args.hf_overrides or {}
 

@@ -8,6 +8,7 @@ import weakref
 from functools import partial
 from pathlib import Path
 
+from lorgnette.checkpoints import hub
 from lorgnette.core import checks
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.lora_request import LoRARequest
@@ -93,6 +94,11 @@ class AdapterRegistry:
         except (CheckpointError, OSError, RuntimeError, ValueError) as error:
             # The cause may tell of this machine's files or its token, so only the log gets it.
             log.warning("Adapter %s was not found: %s", checks.show(name), error)
+            if isinstance(error, CheckpointError) and hub.is_folder(path):
+                raise InputError(
+                    f"The folder {checks.show(path)} holds no whole adapter. "
+                    "Name the folder of one adapter or of one training run."
+                ) from None
             raise HttpError(
                 404,
                 f"No adapter was found at {checks.show(path)}. "
