@@ -13,7 +13,7 @@
 //   fraction(x)                   x - floor(x)
 //   scale_by_exponent(y, x)       y * 2^floor(x)
 //   look_up(table, codes)         table[code] for each byte, from a table of 16 that is repeated
-//   broadcast_codes(four)         four codes, in the form that `Dot::add` takes as `broadcast`
+//   load_codes(address)           four codes, in the form that `Dot::add` takes as `broadcast`
 //   Dot<NumberFormat>             the product of 8-bit codes, which isa_common.h describes
 //
 // To add an instruction set, write its header and select it below. Then add its level to

@@ -56,8 +56,8 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
-INLINE Ints broadcast_codes(int32_t four) {
-  return four + Ints{};
+INLINE Ints load_codes(const int8_t* codes) {
+  return *reinterpret_cast<const FourCodes*>(codes) + Ints{};
 }
 
 // vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so

@@ -54,8 +54,8 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
-INLINE Ints broadcast_codes(int32_t four) {
-  return four + Ints{};
+INLINE Ints load_codes(const int8_t* codes) {
+  return *reinterpret_cast<const FourCodes*>(codes) + Ints{};
 }
 
 }  // namespace

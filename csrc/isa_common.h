@@ -27,6 +27,7 @@ constexpr int32_t kRoundingBiasBits = 0x4B400000;
 
 // The integer product works on 8-bit codes, of which a 32-bit lane holds this many.
 constexpr int kCodesPerLane = 4;
+using FourCodes __attribute__((may_alias)) = int32_t;
 
 // The integer product of a number format, which each instruction set defines.
 //

@@ -56,9 +56,12 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 }
 
-// `sdot` repeats one lane by itself. So this is a plain load, which takes no vector unit's time.
-INLINE Ints broadcast_codes(int32_t four) {
-  return Ints{four, 0, 0, 0};
+// `sdot` repeats the first lane by itself. So this is a plain load, which takes no vector unit's
+// time. GCC would clear the register first and then insert the lane, which takes it twice.
+INLINE Ints load_codes(const int8_t* codes) {
+  Ints vector;
+  asm("ldr %s0, %1" : "=w"(vector) : "m"(*reinterpret_cast<const FourCodes*>(codes)));
+  return vector;
 }
 
 // Both sides are signed, and nothing saturates.

@@ -90,8 +90,8 @@ INLINE Bytes look_up(Bytes table, Bytes codes) {
   return values;
 }
 
-INLINE Ints broadcast_codes(int32_t four) {
-  return four + Ints{};
+INLINE Ints load_codes(const int8_t* codes) {
+  return *reinterpret_cast<const FourCodes*>(codes) + Ints{};
 }
 
 // Both sides are signed. A pair of products is at most 2 * 127 * 127, so it is summed in 16 bits.

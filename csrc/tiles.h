@@ -29,11 +29,6 @@ constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
 using PanelFloats = Floats[kPanelVectors];
 using PanelInts = Ints[kPanelVectors];
 
-// Loads four codes for the broadcast side of `Dot::add`.
-INLINE Ints load_codes(const int8_t* codes) {
-  return broadcast_codes(load<int32_t>(codes));
-}
-
 // Adds to `sums` the products of one group of inputs, between a panel and NumRows rows of codes.
 //
 // The rows' codes lie one group after another, so that one register addresses them all. Unless
