@@ -17,7 +17,7 @@ INLINE Ints add_halves(__m256i shorts) {
 }
 
 // Sums that stay in 16 bits until their total is taken. That halves the multiplications.
-struct ShortDot {
+struct ShortDot : FullRange {
   static constexpr bool kHasShortSums = true;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
@@ -41,15 +41,30 @@ struct Dot<NumberFormat::fast> : ShortDot {
   static_assert(2 * kUnsignedLimit * kBroadcastLimit <= INT16_MAX, "a pair must not saturate");
 };
 
-// Codes of 8 bits with an offset would saturate. So they stay signed, and their signs move to the
-// other side, which keeps a pair of products within 2 * 127 * 127.
+// The weights have all 8 bits, so it is the inputs that keep a pair of products from saturating.
+// That costs them a third of a bit on average, and one bit in a group with an outlier.
 template <>
-struct Dot<NumberFormat::careful> {
-  static constexpr int kTileRows = 4;  // The steps below need 4 more registers.
-  static constexpr int kBroadcastLimit = kLargestCode;
-  static constexpr int kLaneLimit = kLargestCode;
+struct Dot<NumberFormat::careful> : FullRange {
+  static constexpr int kTileRows = 5;  // `add_halves` needs a register too.
+  static constexpr int kLaneOffset = kLaneLimit;
+  static constexpr bool kLimitsPairs = true;
+  static_assert((kLaneLimit + kLaneOffset) * kLargestPair <= INT16_MAX);
+
+  static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
+    return sum + add_halves(multiply_pairs(lanes, broadcast));
+  }
+
+  static INLINE Ints total(Ints sum) {
+    return sum;
+  }
+};
+
+// Inputs that are not rotated need all of their 8 bits. So the table's values stay signed, and
+// their signs move to the other side, which keeps a pair of products within 2 * 127 * 127.
+template <>
+struct Dot<NumberFormat::table4> : FullRange {
+  static constexpr int kTileRows = 4;
   static constexpr int kLaneOffset = 0;
-  static constexpr bool kHasShortSums = false;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     Ints with_both_signs = (Ints)_mm256_sign_epi8((__m256i)broadcast, (__m256i)lanes);

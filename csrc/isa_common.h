@@ -44,6 +44,8 @@ using FourCodes __attribute__((may_alias)) = int32_t;
 //   kUnsignedLimit   In the fast format, lanes that are never negative may instead run from 0 to
 //                    this limit, without an offset.
 //   kHasShortSums    Whether a sum has 16 bits, which short_sums.h explains.
+//   kLimitsPairs     Whether two neighbours on the side of `broadcast` must also add up to no more
+//                    than kLargestPair.
 //
 // In the format int4, the lanes hold codes from 0 to 15 without an offset, and a sum starts from 0
 // and covers one chunk.
@@ -51,6 +53,15 @@ template <NumberFormat Format>
 struct Dot;
 
 constexpr int kLargestCode = 127;
+constexpr int kLargestPair = 129;
+
+// The constants of a `Dot` that takes any codes of 8 bits.
+struct FullRange {
+  static constexpr int kBroadcastLimit = kLargestCode;
+  static constexpr int kLaneLimit = kLargestCode;
+  static constexpr bool kHasShortSums = false;
+  static constexpr bool kLimitsPairs = false;
+};
 
 }  // namespace
 }  // namespace lorgnette

@@ -66,13 +66,10 @@ INLINE Ints load_codes(const int8_t* codes) {
 
 // Both sides are signed, and nothing saturates.
 template <NumberFormat Format>
-struct Dot {
+struct Dot : FullRange {
   static constexpr int kTileRows = kMaxTileRows;
-  static constexpr int kBroadcastLimit = kLargestCode;
-  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 0;
   static constexpr int kUnsignedLimit = kLargestCode;
-  static constexpr bool kHasShortSums = false;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return (Ints)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)lanes, (int8x16_t)broadcast, 0);

@@ -143,6 +143,17 @@ INLINE float scale_for(Floats magnitudes) {
   return max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
 }
 
+// Returns the largest sums of two neighbouring codes' values, shrunk to count as magnitudes: one
+// that gets the largest code leaves the two, after their rounding, within kLargestPair.
+INLINE Floats pair_magnitudes(const float* group) {
+  Floats magnitudes{};
+  UNROLL
+  for (int i = 0; i < kGroupSize; i += 2 * kLanes) {
+    magnitudes = max_magnitude(magnitudes, load(group + i) + load(group + i + kLanes));
+  }
+  return magnitudes * (float(kLargestCode) / (kLargestPair - 1));
+}
+
 // A matrix stores its scales as bfloat16.
 template <Side ForSide>
 INLINE float storable_scale(float scale) {
@@ -165,6 +176,9 @@ INLINE void quantize_by_groups(const float* x, const float* balance, int width, 
     int first = g * kGroupSize;
     Floats magnitudes = transform_group(x + first, balance ? balance + first : nullptr,
                                         width - first, scratch + first);
+    if constexpr (Dot<Format>::kLimitsPairs && ForSide == Side::broadcast) {
+      magnitudes = max_magnitude(magnitudes, pair_magnitudes(scratch + first));
+    }
     row(out.scalings, g)->scale = scale_for<Format, ForSide>(magnitudes);
   }
   for (int g = 0; g < num_groups; ++g) {
