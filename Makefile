@@ -1,4 +1,7 @@
 PYTHON ?= python3
+# auto, cpu or cuda. auto takes torch's CPU build unless the machine has an NVIDIA GPU.
+TORCH_BUILD ?= auto
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard csrc/*)
@@ -28,8 +31,14 @@ test-full: lint
 	$(PIP) scikit-build-core nanobind cmake ninja
 	touch $@
 
+# Only the last choice keeps its stamp, so that going back to an earlier one installs it again.
+.venv/torch-$(TORCH_BUILD): .venv/builder
+	@$(BIN)/python scripts/install_torch.py "$(TORCH_BUILD)" "$(TORCH_CPU_INDEX)" constraints.txt
+	@rm -f .venv/torch-*
+	touch $@
+
 # Editable, with the build folder kept, so that a change to one kernel recompiles in seconds.
-.venv/installed: .venv/builder pyproject.toml $(NATIVE)
+.venv/installed: .venv/torch-$(TORCH_BUILD) pyproject.toml $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
 		--config-settings build-dir=build --config-settings cmake.define.LORGNETTE_EMULATE=ON
 	touch $@

@@ -23,8 +23,13 @@ def test_an_installed_copy_converts_a_page(tmp_path, form):
         run("env/bin/pip", "wheel", "--no-deps", ROOT)
         (package,) = tmp_path.glob("*.whl")
     run("env/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", package)
-    assert not {"transformers", "ray", "triton"} & set(run("env/bin/pip", "list").split())
-    for flags, extra in (["--ray"], "lorgnette[ray]"), (["--device", "cuda"], "lorgnette[cuda]"):
+    packages = run("env/bin/pip", "list")
+    assert not {"transformers", "ray"} & set(packages.split())
+    extras = {"lorgnette[ray]": ["--ray"]}
+    if "+cpu" in packages:  # torch's CUDA build brings Triton by itself.
+        assert "triton" not in packages.split()
+        extras["lorgnette[cuda]"] = ["--device", "cuda"]
+    for extra, flags in extras.items():
         command = ["env/bin/lorgnette", "convert", ROOT / "examples/page.pdf", *flags]
         refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert refused.returncode == 2 and extra in refused.stderr
