@@ -2,7 +2,7 @@
 
 These modules are the commands. docs/performance.md and docs/number-formats.md give their results.
 
-- `speed`: lorgnette beside llama-server and the machine's limits. It runs `startup` too.
+- `speed`: lorgnette beside an earlier release, vLLM, llama-server and the machine's limits.
 - `convert`: the same pages with lorgnette, transformers and llama-server.
 - `load`: a server with several clients.
 - `adapters`: the cost of a different adapter for each request.
@@ -15,10 +15,13 @@ These modules are the commands. docs/performance.md and docs/number-formats.md g
 The others are their parts:
 
 - `engines/` holds what is timed, with `job` as its input and `pages` as the pages under test.
-- `speed` measures with `drafts` and `limits`, and writes its `results` through `report`.
+- `speed` reads `speed_flags`, plans `workloads`, times them in `rounds` and checks for `same_work`.
+  It also measures `startup` and `drafts`, and writes its `results` through `report` and `chart`.
+- `limits` holds a run against the machine's peaks, for the work that `model_sizes` counts.
 - `quality` compares by `scoring` with a stored `reference` run.
 - `accuracy` runs `checks`, which finds a page's tables with `check_tables`.
 - `values` reads the converters' files with `stored_answers`.
-- `shapes` builds `dummy_models`, which `shapes_peer` runs in transformers.
+- `shapes` and `speed` build `dummy_models`. `shapes_peer` runs those in transformers, and
+  `dummy_vllm` prepares them for vLLM.
 - `flags`, `machine`, `page_requests`, `servers` and `tables` serve several commands.
 """

@@ -160,13 +160,18 @@ CONFIGS = {
 }
 
 
+def placeholder(name: str) -> str:
+    """Returns what stands for an image in a raw prompt."""
+    if name.startswith("LightOnOCR"):
+        return "<|image_pad|>"
+    return "<image>"
+
+
 def save(name: str, folder: Path) -> Path:
     processor = {"image_mean": 0.5, "image_std": 0.5, "size": None}
-    placeholder = "<image>"
     if name.startswith("LightOnOCR"):
         processor["size"] = {"longest_edge": _LIGHTONOCR_LONGEST_EDGE}
-        placeholder = "<|image_pad|>"
-    chat_template = _CHAT_TEMPLATE.replace("PLACEHOLDER", repr(placeholder))
+    chat_template = _CHAT_TEMPLATE.replace("PLACEHOLDER", repr(placeholder(name)))
 
     _byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))

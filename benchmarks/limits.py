@@ -1,7 +1,8 @@
 """The machine's peak rates, and the least time that each stage's work could take at them.
 
-A multiply and its add count as two operations. The decoder's attention is taken to run at the
-float32 rate, and every other product at the 8-bit rate.
+A multiply and its add count as two operations. Every product is taken to run at the 8-bit rate,
+attention's too. The limit therefore holds whichever number format a kernel chooses, and a share
+can only rise when its stage gets faster. `model_sizes` counts the work.
 """
 
 import json
@@ -10,17 +11,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from benchmarks.job import Run
 
-if TYPE_CHECKING:
-    from lorgnette.models.idefics3 import Idefics3
-
 # "int8" and "float32" are operations a second, and "memory" is bytes a second.
 Peaks = dict[str, float]
-
-_KV_BYTES = 2  # for each number in the KV cache
 
 
 def measure_peaks(threads: int) -> Peaks:
@@ -42,44 +37,15 @@ def measure_peaks(threads: int) -> Peaks:
     return json.loads(output)
 
 
-def model_sizes(family: "Idefics3") -> dict[str, float]:
-    """Returns the sizes that determine how much work the model does."""
-    tower = family.tower
-    patches = tower.patches_per_side**2
-    # These count the multiplies for one patch, in units of the tower's width.
-    block_projections = 4 * tower.hidden_size + 2 * tower.intermediate_size
-    block_attention = 2 * patches
-    patch_embedding = 3 * tower.patch_size**2
-    connector = family.decoder.hidden_size
-    per_patch = (
-        tower.num_layers * (block_projections + block_attention) + patch_embedding + connector
-    )
-
-    decoder = family.decoder
-    query_width = decoder.num_heads * decoder.head_dim
-    key_width = decoder.num_kv_heads * decoder.head_dim
-    layer_weights = decoder.hidden_size * (
-        2 * query_width + 2 * key_width + 3 * decoder.intermediate_size
-    )
-    return {
-        "tile_operations": 2 * patches * tower.hidden_size * per_patch,
-        "layer_weights": decoder.num_layers * layer_weights,
-        "head_weights": decoder.vocab_size * decoder.hidden_size,
-        # One token attends to another with two products, by its key and by its value.
-        "key_operations": 2 * 2 * decoder.num_layers * query_width,
-        "key_bytes": 2 * _KV_BYTES * decoder.num_layers * key_width,  # a token's keys and values
-    }
-
-
 def shares(run: Run, peaks: Peaks) -> dict[str, float]:
     """Returns each stage's least possible time, divided by the time that it took."""
     least_seconds = {
-        "encode": _least_encode_seconds(run, peaks),
-        "prefill": _least_prefill_seconds(run, peaks),
-        "decode": _least_decode_seconds(run, peaks),
+        "encode": _least_encode_seconds,
+        "prefill": _least_prefill_seconds,
+        "decode": _least_decode_seconds,
     }
     return {
-        stage: least_seconds[stage] / seconds
+        stage: least_seconds[stage](run, peaks) / seconds
         for stage, seconds in run.stages.items()
         if seconds > 0
     }
@@ -96,9 +62,9 @@ def _least_prefill_seconds(run: Run, peaks: Peaks) -> float:
     for answer in run.passes:
         rows += answer.prompt_tokens - answer.cached_tokens
         attending_pairs += (answer.prompt_tokens**2 - answer.cached_tokens**2) / 2
-    matmul_seconds = 2 * rows * run.counts["layer_weights"] / peaks["int8"]
-    attention_seconds = attending_pairs * run.counts["key_operations"] / peaks["float32"]
-    return matmul_seconds + attention_seconds
+    matmul_operations = 2 * rows * run.counts["layer_weights"]
+    attention_operations = attending_pairs * run.counts["key_operations"]
+    return (matmul_operations + attention_operations) / peaks["int8"]
 
 
 def _least_decode_seconds(run: Run, peaks: Peaks) -> float:
@@ -121,6 +87,6 @@ def _least_decode_seconds(run: Run, peaks: Peaks) -> float:
     memory_seconds = (weight_bytes + kv_bytes) / peaks["memory"]
 
     rows = sequence_steps + counts["spec_decode_num_draft_tokens"]
-    matmul_seconds = 2 * rows * weights / peaks["int8"]
-    attention_seconds = rows * mean_context * counts["key_operations"] / peaks["float32"]
-    return max(memory_seconds, matmul_seconds + attention_seconds)
+    matmul_operations = 2 * rows * weights
+    attention_operations = rows * mean_context * counts["key_operations"]
+    return max(memory_seconds, (matmul_operations + attention_operations) / peaks["int8"])

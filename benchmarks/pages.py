@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL.Image import Image
+import numpy as np
+from PIL.Image import Image, fromarray
 
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
@@ -38,6 +39,12 @@ def load_pages(files: Sequence[Path]) -> list[Page]:
                 text_layer = loader.text_layer(source, number).text
                 pages.append(Page(f"{path.name}:{number}", image, text_layer))
     return pages
+
+
+def noise(size: tuple[int, int]) -> Image:
+    """Returns a page for random weights. It is noise, because equal tiles are encoded only once."""
+    width, height = size
+    return fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
 def save_pngs(images: Iterable[Image], folder: Path) -> list[str]:

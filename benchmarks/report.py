@@ -1,11 +1,20 @@
-"""The speed benchmark's results as Markdown and as a chart."""
+"""The speed benchmark's results as Markdown."""
 
 import textwrap
-from html import escape
 from pathlib import Path
 
+from benchmarks import chart
 from benchmarks.job import STAGES
-from benchmarks.results import DraftResults, SpeedResults, Workload
+from benchmarks.results import (
+    EARLIER,
+    OURS,
+    PEERS,
+    DraftResults,
+    SpeedResults,
+    WorkloadResult,
+    fastest_peer,
+    times_as_fast,
+)
 from benchmarks.tables import number, table
 
 # The part of docs/performance.md between these two lines is generated.
@@ -13,73 +22,96 @@ _START_MARKER = "<!-- speed -->"
 _END_MARKER = "<!-- /speed -->"
 _DOCS_COLUMNS = 120
 
-# The chart's layout, in pixels.
-_CHART_WIDTH = 720
-_TITLE_HEIGHT = 52
-_WORKLOAD_HEIGHT = 74
-_TEXT_LEFT = 20
-_BAR_LEFT = 100
-_BAR_HEIGHT = 18
-_BAR_SPACING = 21  # from the top of one bar to the top of the next
-_LONGEST_BAR = 470
-_BASELINE = 14  # of a bar's text, below the bar's top
-_GAP = 8
-_OUR_COLOUR = "#0969da"
-_LLAMA_COLOUR = "#8c959f"
-
 
 def summary(results: SpeedResults) -> str:
-    header = [
-        "",
-        "lorgnette, s",
-        "llama.cpp, s",
-        "Times as fast",
-        "Tokens, ours / theirs",
-        "Word F1, ours / theirs",
-    ]
-    rows = [_summary_row(workload) for workload in results["rows"]]
-    notes = [_startup_note(results)]
-    if results["peaks"]:
-        notes.insert(0, _peaks_note(results))
-    paragraph = textwrap.fill(" ".join(notes), _DOCS_COLUMNS)
-    return "\n\n".join([results["setting"], table([header, *rows]), paragraph])
+    """Returns what goes into the docs."""
+    rows = results["rows"]
+    parts = [results["setting"], _speed_table(rows), _work_table(rows)]
+    for row in rows:
+        for difference in row["differences"]:
+            parts.append(_paragraph(f"**Not the same work.** {row['title']}: {difference}."))
+    parts.append(_stage_table(rows))
+    notes = [_peer_note(rows), _peaks_note(results), _startup_note(results)]
+    parts.append(_paragraph(" ".join(filter(None, notes))))
+    return "\n\n".join(filter(None, parts))
 
 
-def _times_as_fast(workload: Workload) -> float | None:
-    if workload["llama"] is None:
-        return None
-    return workload["llama"]["seconds"] / workload["ours"]["seconds"]
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, _DOCS_COLUMNS)
 
 
-def _summary_row(workload: Workload) -> list[str]:
-    ours = workload["ours"]
-    llama = workload["llama"] or {}
-    return [
-        workload["name"],
-        number(ours["seconds"], 2),
-        number(llama.get("seconds"), 2),
-        number(_times_as_fast(workload), 2),
-        f"{number(ours['tokens'], 0)} / {number(llama.get('tokens'), 0)}",
-        f"{number(ours['f1'], 3)} / {number(llama.get('f1'), 3)}",
-    ]
+def _speed_table(rows: list[WorkloadResult]) -> str:
+    engines = []
+    for name in (OURS, EARLIER, *PEERS):
+        if any(name in row["engines"] for row in rows):
+            engines.append(name)
+    lines = [["Seconds", *engines, "Times the earlier release", "Times the fastest peer"]]
+    for row in rows:
+        cells = [row["title"]]
+        for name in engines:
+            result = row["engines"].get(name, {})
+            cells.append(number(result.get("seconds"), 2))
+        cells.append(number(times_as_fast(row, EARLIER), 2))
+        cells.append(number(times_as_fast(row, fastest_peer(row)), 2))
+        lines.append(cells)
+    return table(lines)
+
+
+def _work_table(rows: list[WorkloadResult]) -> str:
+    header = ["Work", "Engine", "Prompt tokens", "Output tokens", "Word F1", "Peak memory, GB"]
+    lines = [header]
+    for row in rows:
+        for name, result in row["engines"].items():
+            cells = [
+                row["title"] if name == OURS else "",
+                name,
+                str(result["prompt_tokens"]),
+                str(result["output_tokens"]),
+                number(result["f1"], 3),
+                number(result["peak_bytes"] / 1e9, 2),
+            ]
+            lines.append(cells)
+    return table(lines)
+
+
+def _stage_table(rows: list[WorkloadResult]) -> str:
+    lines = [["lorgnette's seconds (share of the limit)", *STAGES, "other"]]
+    for row in rows:
+        ours = row["engines"][OURS]
+        cells = [row["title"]]
+        for stage in STAGES:
+            cell = number(ours["stages"].get(stage), 2)
+            if stage in row["shares"]:
+                cell += f" ({row['shares'][stage]:.0%})"
+            cells.append(cell)
+        cells.append(number(ours["seconds"] - sum(ours["stages"].values()), 2))
+        lines.append(cells)
+    return table(lines)
+
+
+def _peer_note(rows: list[WorkloadResult]) -> str:
+    sentences = []
+    for row in rows:
+        for name in PEERS:
+            if name in row["engines"]:
+                sentences.append(f"{name} ran as `{row['engines'][name]['description']}`.")
+    return " ".join(dict.fromkeys(sentences))
 
 
 def _peaks_note(results: SpeedResults) -> str:
     peaks = results["peaks"]
-    page_shares = results["rows"][0]["shares"]
-    text_shares = results["rows"][-1]["shares"]
+    if not peaks:
+        return ""
     return (
-        f"Its peaks are {peaks['int8'] / 1e9:.0f} Gop/s in 8 bits, "
+        f"The machine's peaks are {peaks['int8'] / 1e9:.0f} Gop/s in 8 bits, "
         f"{peaks['float32'] / 1e9:.0f} in float32, "
-        f"and {peaks['memory'] / 1e9:.1f} GB/s from memory. "
-        f"Of the limit that these set, encoding reaches {page_shares['encode']:.0%}, "
-        f"prefill {page_shares['prefill']:.0%}, "
-        f"batched decoding {page_shares.get('decode', 0):.0%} "
-        f"and one request's decoding {text_shares['decode']:.0%}."
+        f"and {peaks['memory'] / 1e9:.1f} GB/s from memory."
     )
 
 
 def _startup_note(results: SpeedResults) -> str:
+    if results["startup"] is None:
+        return ""
     convert_seconds = results["startup"]["convert"]
     torch_seconds = results["startup"]["torch"]
     return (
@@ -89,41 +121,44 @@ def _startup_note(results: SpeedResults) -> str:
 
 
 def details(results: SpeedResults) -> str:
-    header = ["Seconds (share of the limit)", *STAGES, "other"]
-    header += ["Passes", "Flags", "Steps", "Drafted", "Accepted"]
-    rows = [_details_row(workload) for workload in results["rows"]]
-    lines = [table([header, *rows]), ""]
-    if results["differing"]:
-        lines.append(f"Images and PDFs gave different output on {', '.join(results['differing'])}.")
-    else:
-        lines.append("Images and PDFs gave identical output.")
-    for engine, description in results["engines"].items():
-        lines.append(f"- {engine}: {description}")
-    for workload in results["rows"]:
-        for flag in workload["flags"]:
-            lines.append(f"- Flagged in {workload['name']}: {flag}")
-    return "\n".join(lines)
+    """Returns what helps to judge a run, but stays out of the docs."""
+    rows = results["rows"]
+    parts = [_rounds_table(rows), _counts_table(rows)]
+    for row in rows:
+        parts += [f"Flagged in {row['title']}: {flag}" for flag in row["flags"]]
+    return "\n\n".join(parts)
 
 
-def _details_row(workload: Workload) -> list[str]:
-    stage_cells = []
-    for stage in STAGES:
-        cell = number(workload["stages"].get(stage), 2)
-        if stage in workload["shares"]:
-            cell += f" ({workload['shares'][stage]:.0%})"
-        stage_cells.append(cell)
-    other_seconds = workload["ours"]["seconds"] - sum(workload["stages"].values())
-    counts = workload["counts"]
-    return [
-        workload["name"],
-        *stage_cells,
-        number(other_seconds, 2),
-        str(workload["passes"]),
-        str(len(workload["flags"])),
-        number(counts["decode_steps"], 0),
-        number(counts["spec_decode_num_draft_tokens"], 0),
-        number(counts["spec_decode_num_accepted_tokens"], 0),
-    ]
+def _rounds_table(rows: list[WorkloadResult]) -> str:
+    lines = [["Rounds", "Engine", "Seconds of each", "Stages of the best", "Loading, s", "Ran as"]]
+    for row in rows:
+        for name, result in row["engines"].items():
+            stages = [f"{stage} {seconds:.2f}" for stage, seconds in result["stages"].items()]
+            cells = [
+                row["title"] if name == OURS else "",
+                name,
+                ", ".join(number(seconds, 2) for seconds in result["rounds"]),
+                ", ".join(stages),
+                number(result["load_seconds"], 1),
+                result["description"],
+            ]
+            lines.append(cells)
+    return table(lines)
+
+
+def _counts_table(rows: list[WorkloadResult]) -> str:
+    lines = [["lorgnette's counts", "Passes", "Steps", "Drafted", "Accepted"]]
+    for row in rows:
+        counts = row["counts"]
+        cells = [
+            row["title"],
+            str(row["passes"]),
+            number(counts["decode_steps"], 0),
+            number(counts["spec_decode_num_draft_tokens"], 0),
+            number(counts["spec_decode_num_accepted_tokens"], 0),
+        ]
+        lines.append(cells)
+    return table(lines)
 
 
 def drafts(results: DraftResults) -> str:
@@ -144,53 +179,16 @@ def drafts(results: DraftResults) -> str:
     return f"{results['setting']}\n\n{table(rows)}"
 
 
-def chart(workloads: list[Workload]) -> str:
-    """Returns an SVG. It has its own background, since an image cannot know its page's theme."""
-    highest_ratio = max(_times_as_fast(workload) for workload in workloads)
-    llama_width = _LONGEST_BAR / max(1, highest_ratio)
-    height = _TITLE_HEIGHT + _WORKLOAD_HEIGHT * len(workloads)
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_CHART_WIDTH}" height="{height}"'
-        f' viewBox="0 0 {_CHART_WIDTH} {height}"'
-        ' font-family="system-ui, sans-serif" font-size="14" fill="#1f2328">',
-        f'<rect width="{_CHART_WIDTH}" height="{height}" rx="8" fill="#f6f8fa"/>',
-        f'<text x="{_TEXT_LEFT}" y="30" font-size="16" font-weight="600">'
-        "Speed relative to llama.cpp (longer is faster)</text>",
-    ]
-    for index, workload in enumerate(workloads):
-        name = escape(workload["name"])
-        name_y = _TITLE_HEIGHT + _GAP + _WORKLOAD_HEIGHT * index
-        lines.append(f'<text x="{_TEXT_LEFT}" y="{name_y}" font-weight="600">{name}</text>')
-
-        ratio = _times_as_fast(workload)
-        our_label = f"{ratio:.1f}&#215;, {workload['ours']['seconds']:.1f} s"
-        llama_label = f"{workload['llama']['seconds']:.1f} s"
-        top = name_y + _GAP
-        lines += _bar("lorgnette", top, ratio * llama_width, _OUR_COLOUR, our_label)
-        lines += _bar("llama.cpp", top + _BAR_SPACING, llama_width, _LLAMA_COLOUR, llama_label)
-    lines.append("</svg>")
-    return "\n".join(lines) + "\n"
-
-
-def _bar(engine: str, top: int, width: float, colour: str, label: str) -> list[str]:
-    text_y = top + _BASELINE
-    return [
-        f'<text x="{_TEXT_LEFT}" y="{text_y}">{engine}</text>',
-        f'<rect x="{_BAR_LEFT}" y="{top}" width="{width:.0f}" height="{_BAR_HEIGHT}"'
-        f' fill="{colour}"/>',
-        f'<text x="{_BAR_LEFT + width + _GAP:.0f}" y="{text_y}">{label}</text>',
-    ]
-
-
 def write_docs(results: SpeedResults, folder: Path) -> None:
     page = folder / "performance.md"
     before, _, rest = page.read_text().partition(_START_MARKER)
     _, end_marker, after = rest.partition(_END_MARKER)
     if not end_marker:
         raise SystemExit(f"{page} needs {_START_MARKER} and then {_END_MARKER}.")
-    if any(workload["llama"] is None for workload in results["rows"]):
-        raise SystemExit("These results lack llama-server's, which the docs need.")
-    (folder / "speed.svg").write_text(chart(results["rows"]))
-    picture = "![Speed relative to llama.cpp, from the table below](speed.svg)"
+    rows_with_peers = [row for row in results["rows"] if fastest_peer(row)]
+    if not rows_with_peers:
+        raise SystemExit("The docs need a peer's results. Run again with --vllm or --llama-server.")
+    (folder / "speed.svg").write_text(chart.svg(rows_with_peers))
+    picture = f"![{chart.TITLE}, from the table below](speed.svg)"
     generated = f"{picture}\n\n{summary(results)}"
     page.write_text(f"{before}{_START_MARKER}\n{generated}\n{_END_MARKER}{after}")

@@ -4,27 +4,43 @@ from typing import TypedDict
 
 from benchmarks.limits import Peaks
 
+VERSION = 2  # of the saved results. The first had no number.
+
+# The engines, by the names that the tables give them.
+OURS = "lorgnette"
+EARLIER = "Earlier release"
+VLLM = "vLLM"
+LLAMA = "llama.cpp"
+PEERS = (VLLM, LLAMA)
+
 
 class EngineResult(TypedDict):
+    """An engine's fastest round of one workload."""
+
+    description: str
     seconds: float
-    tokens: int
+    rounds: list[float]  # the seconds of every round
+    stages: dict[str, float]
+    load_seconds: float
+    peak_bytes: int  # the highest of all rounds
+    prompt_tokens: int
+    output_tokens: int
     f1: float | None  # the mean word F1 of the pages that have a text layer
+    pages: list[str]  # the text of each
 
 
-class Workload(TypedDict):
+class WorkloadResult(TypedDict):
     """One row of the table."""
 
-    name: str
-    ours: EngineResult
-    llama: EngineResult | None
+    title: str
+    engines: dict[str, EngineResult]
+    differences: list[str]  # how another engine's work differed from lorgnette's
 
-    # The rest describes lorgnette's run.
+    # The rest describes lorgnette's fastest round.
     passes: int
-    stages: dict[str, float]
     shares: dict[str, float]  # how much of the machine's limit each stage reached
     counts: dict[str, float]
     flags: list[str]
-    pages: list[str]  # the text of each
 
 
 class StartupSeconds(TypedDict):
@@ -33,12 +49,11 @@ class StartupSeconds(TypedDict):
 
 
 class SpeedResults(TypedDict):
+    version: int
     setting: str
-    engines: dict[str, str]  # the description of each engine that ran
     peaks: Peaks
-    startup: StartupSeconds
-    differing: list[str]  # the pages whose text as an image differs from that as a PDF
-    rows: list[Workload]
+    startup: StartupSeconds | None
+    rows: list[WorkloadResult]
 
 
 class DraftCase(TypedDict):
@@ -50,5 +65,18 @@ class DraftCase(TypedDict):
 
 
 class DraftResults(TypedDict):
+    version: int
     setting: str
     drafts: dict[str, DraftCase]  # The first case is the one without speculation.
+
+
+def fastest_peer(row: WorkloadResult) -> str | None:
+    peers = [name for name in PEERS if name in row["engines"]]
+    return min(peers, key=lambda name: row["engines"][name]["seconds"], default=None)
+
+
+def times_as_fast(row: WorkloadResult, engine: str | None) -> float | None:
+    """Returns lorgnette's speed over that engine's, or None if that one did not run."""
+    if engine not in row["engines"]:
+        return None
+    return row["engines"][engine]["seconds"] / row["engines"][OURS]["seconds"]

@@ -10,10 +10,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from benchmarks import dummy_models
+from benchmarks.job import SHAPE_PROMPT
 from benchmarks.machine import cpu_name, peak_bytes
+from benchmarks.pages import noise
 from benchmarks.tables import table
 
 Row = dict[str, float]  # a row of the table, by the titles of its columns
@@ -53,10 +53,10 @@ def measure_folder(folder: Path, size: tuple[int, int], tokens: int, **options: 
     from lorgnette.inputs.raw_request import RawRequest
     from lorgnette.runtime import Runtime
 
-    # The image is noise, because tiles that are alike would be encoded only once.
-    width, height = size
-    pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8)
-    content = [{"type": "image_pil", "image_pil": pixels}, {"type": "text", "text": "Read it."}]
+    content = [
+        {"type": "image_pil", "image_pil": noise(size)},
+        {"type": "text", "text": SHAPE_PROMPT},
+    ]
     messages = [{"role": "user", "content": content}]
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 

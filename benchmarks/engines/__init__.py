@@ -8,7 +8,9 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.job import Job, Run
+from benchmarks.job import LEVEL_VARIABLE, Job, Run
+
+_ROOT = Path(__file__).parents[2]
 
 
 def run_here(job: Job) -> Run:
@@ -17,13 +19,24 @@ def run_here(job: Job) -> Run:
     return import_module(f"benchmarks.engines.{module_name}").run(job)
 
 
+def environment(job: Job) -> dict[str, str]:
+    variables = os.environ | {"OMP_NUM_THREADS": str(job.threads)}
+    if job.level is not None:
+        variables[LEVEL_VARIABLE] = job.level
+    if job.python != sys.executable:
+        # Another interpreter must find `benchmarks`, but neither this tree's lorgnette nor the
+        # libraries that our own PYTHONPATH may name.
+        variables["PYTHONPATH"] = str(_ROOT)
+    return variables
+
+
 def run_in_new_process(job: Job, result_file: Path) -> Run:
     """A new process has cold caches, and a peak memory that is the engine's own."""
     process = subprocess.run(
-        [sys.executable, "-m", "benchmarks.engines", str(result_file)],
+        [job.python, "-m", "benchmarks.engines", str(result_file)],
         input=json.dumps(asdict(job)),
         text=True,
-        env=os.environ | {"OMP_NUM_THREADS": str(job.threads)},
+        env=environment(job),
         stdout=sys.stderr,
     )
     if process.returncode != 0:

@@ -11,9 +11,7 @@ from typing import NamedTuple
 from benchmarks.job import (
     PROMPT,
     TEXT,
-    TEXT_ANSWER_TOKENS,
     TEXT_PROMPT_TOKENS,
-    TRIALS,
     Answer,
     Job,
     Run,
@@ -40,11 +38,12 @@ def run(job: Job) -> Run:
     # The user's own flags come after the settings, so that they can override them.
     with serving([program, *settings, *own_flags, *FIXED_FLAGS]) as port:
         loaded = perf_counter()
-        if job.engine == "llama-text":
+        if job.is_text:
             completions = [_decode_text(job, port)]
+            seconds = completions[0].seconds
         else:
             completions = _convert_pages(job, port)
-        seconds = perf_counter() - loaded
+            seconds = perf_counter() - loaded
 
     stages = {}
     if job.llama_slots == 1:  # The times of several slots overlap, so their sum would mean nothing.
@@ -84,13 +83,10 @@ def _decode_text(job: Job, port: int) -> _Completion:
     body = _GREEDY | {
         "prompt": token_ids[:TEXT_PROMPT_TOKENS],
         "ignore_eos": True,
-        "n_predict": job.max_tokens or TEXT_ANSWER_TOKENS,
+        "n_predict": job.max_tokens,
     }
-    trials = []
-    for _ in range(TRIALS):
-        reply = _call(port, "/completion", body)
-        trials.append(_Completion(reply, reply["timings"]["predicted_ms"] / 1000))
-    return min(trials, key=lambda completion: completion.seconds)
+    reply = _call(port, "/completion", body)
+    return _Completion(reply, reply["timings"]["predicted_ms"] / 1000)
 
 
 def _to_answer(completion: _Completion) -> Answer:

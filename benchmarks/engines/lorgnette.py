@@ -1,37 +1,28 @@
 """lorgnette on the page pipeline of `lorgnette convert`, with its checks, retries and drafts.
 
 The variants "lorgnette-float32" and "lorgnette-cuda" do the same on another backend.
-"lorgnette-text" decodes one text request, without drafts.
+"lorgnette-llm" and "lorgnette-text" go through `LLM` instead, exactly as an earlier release does.
 """
 
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 
 import torch
+from PIL import Image
 
-from benchmarks.job import (
-    PROMPT,
-    STAGES,
-    TEXT,
-    TEXT_ANSWER_TOKENS,
-    TEXT_PROMPT_TOKENS,
-    TRIALS,
-    Answer,
-    Job,
-    Run,
-)
-from benchmarks.limits import model_sizes
+from benchmarks import model_sizes
+from benchmarks.engines import llm_api, release
+from benchmarks.job import PROMPT, STAGES, Answer, Job, Run
 from benchmarks.machine import peak_bytes
-from benchmarks.page_requests import answer_all, load_runtime, to_answer
+from benchmarks.page_requests import load_runtime, to_answer
 from benchmarks.pages import open_file
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
-from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.local_engine import LocalEngine
 from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
@@ -39,9 +30,7 @@ from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.transcript import Transcript
 from lorgnette.engine.engine import Engine
 from lorgnette.inputs.frontend import CheckedRequest, Frontend
-from lorgnette.inputs.media.scope import RequestScope
-from lorgnette.inputs.raw_request import RawRequest
-from lorgnette.runtime import Runtime
+from lorgnette.ops.native import Native
 
 _BACKENDS = {
     "lorgnette": {},
@@ -52,9 +41,27 @@ _BACKENDS = {
 
 def run(job: Job) -> Run:
     torch.set_num_threads(job.threads)
-    if job.engine == "lorgnette-text":
-        return _decode_text(job)
-    return _convert_pages(job)
+    if job.engine in _BACKENDS:
+        return _convert_pages(job)
+    return _ask_llm(job)
+
+
+def _ask_llm(job: Job) -> Run:
+    """Adds to a release's results what the public API does not tell."""
+    result = release.run(job)
+    with llm_api.model_folder(job) as model:
+        family = Frontend(EngineArgs(model)).family
+    counts = result.counts | model_sizes.decoder_sizes(family)
+    if job.files:
+        counts["tile_operations"] = fmean(
+            model_sizes.tile_operations(family, _image_size(file)) for file in job.files
+        )
+    return replace(result, description=Native().description, counts=counts)
+
+
+def _image_size(file: str) -> tuple[int, int]:
+    with Image.open(file) as image:
+        return image.size
 
 
 class _RecordingEngine(LocalEngine):
@@ -105,6 +112,9 @@ def _convert_pages(job: Job) -> Run:
     if job.engine == "lorgnette-cuda":
         # A GPU runs the tower asynchronously, so part of its time is counted as prefill.
         stages["encode + prefill"] = stages.pop("encode") + stages.pop("prefill")
+    family = runtime.frontend.family
+    counts = metrics | model_sizes.decoder_sizes(family)
+    counts["tile_operations"] = model_sizes.tile_operations(family)
     return Run(
         description=runtime.engine.description,
         load_seconds=loaded - began,
@@ -113,7 +123,7 @@ def _convert_pages(job: Job) -> Run:
         peak_bytes=peak_bytes(),
         answers=[_page_answer(transcripts[task], engine.passes(task)) for task in tasks],
         passes=[answer for task in tasks for answer in engine.passes(task)],
-        counts=metrics | model_sizes(runtime.frontend.family),
+        counts=counts,
         flags=flags,
     )
 
@@ -140,34 +150,4 @@ def _page_answer(transcript: Transcript, passes: list[Answer]) -> Answer:
         prompt_ids=[token for answer in passes for token in answer.prompt_ids],
         token_ids=[token for answer in passes for token in answer.token_ids],
         text=transcript.raw,
-    )
-
-
-def _decode_text(job: Job) -> Run:
-    began = perf_counter()
-    frontend = Frontend(EngineArgs(job.model, device="cpu", speculation=False))
-    runtime = Runtime(frontend)
-    load_seconds = perf_counter() - began
-
-    token_ids = frontend.family.checkpoint.tokenizer.encode(TEXT, add_special_tokens=False).ids
-    prompt = {"prompt_token_ids": token_ids[:TEXT_PROMPT_TOKENS]}
-    max_tokens = job.max_tokens or TEXT_ANSWER_TOKENS
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-    plan_prompt = partial(frontend.reader.plan_raw, prompt, {}, RequestScope())
-    (checked,) = runtime.prepare([RawRequest(plan_prompt, params)])
-
-    trials = []
-    for trial in range(TRIALS):
-        trials += answer_all(runtime, [checked.build(str(trial))])
-    best = min(trials, key=lambda answer: answer.seconds)
-    metrics_per_trial = {name: total / TRIALS for name, total in runtime.engine.metrics().items()}
-    return Run(
-        description=runtime.engine.description,
-        load_seconds=load_seconds,
-        seconds=best.seconds,
-        stages={"decode": best.seconds},
-        peak_bytes=peak_bytes(),
-        answers=[best],
-        passes=[best],
-        counts=metrics_per_trial | model_sizes(frontend.family),
     )

@@ -7,7 +7,9 @@ import copy
 import json
 import pkgutil
 import shutil
+import sys
 from collections import Counter
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -29,9 +31,12 @@ from benchmarks import (
     shapes,
     speed,
     unsure_numbers,
+    workloads,
 )
-from benchmarks.engines import lorgnette as lorgnette_engine
+from benchmarks.engines import llm_api
 from benchmarks.job import Job
+from benchmarks.pages import load_pages, save_pngs
+from benchmarks.results import EARLIER, OURS
 from examples.make_page import pdf, text
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.transcript import ScoredNumber, Transcript
@@ -113,23 +118,68 @@ def test_a_model_with_another_prompt_is_refused(pdfs, tiny_vlm):
         engines.run_here(Job("lorgnette", str(tiny_vlm), pdfs, torch.get_num_threads()))
 
 
-@pytest.mark.slow
-def test_speed_reports_the_same_from_saved_results(
-    pdfs, short_trial, in_this_process, monkeypatch, tmp_path, capsys
-):
-    monkeypatch.setattr(speed, "TRIALS", 1)
-    monkeypatch.setattr(lorgnette_engine, "TEXT_PROMPT_TOKENS", 100)
+@pytest.fixture
+def fixed_peaks(monkeypatch):
     peaks = {"int8": 1e12, "float32": 1e11, "memory": 1e10}
     monkeypatch.setattr(limits, "measure_peaks", lambda _: dict(peaks))
+    monkeypatch.delenv("LORGNETTE_CPU_LEVEL", raising=False)
+
+
+@pytest.mark.slow
+def test_speed_reports_the_same_from_saved_results(
+    pdfs, short_trial, in_this_process, fixed_peaks, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setattr(llm_api, "TEXT_PROMPT_TOKENS", 100)
     saved = tmp_path / "speed.json"
-    assert speed.main([*pdfs, *short_trial, f"--save={saved}"]) == 0
+    flags = [f"--earlier={sys.executable}", "--rounds=1", f"--save={saved}", "--workloads"]
+    assert (
+        speed.main([*pdfs, *short_trial, *flags, "images", "scans", "pdfs", "alone", "text"]) == 0
+    )
     report = capsys.readouterr().out
 
-    workloads = json.loads(saved.read_text())["rows"]
-    assert [workload["ours"]["tokens"] for workload in workloads] == [8, 8, 4, 4]
-    assert "Images and PDFs gave identical output." in report
+    rows = json.loads(saved.read_text())["rows"]
+    assert [row["engines"][OURS]["output_tokens"] for row in rows] == [8, 8, 8, 4, 4]
+    assert [EARLIER in row["engines"] for row in rows] == [True, False, False, False, True]
+    assert "From launch to the first page's encoding" in report
     assert speed.main([f"--load={saved}"]) == 0
     assert capsys.readouterr().out == report
+
+
+def test_speed_asks_a_release_what_it_asks_this_tree(pdfs, tiny_vlm, tmp_path):
+    pngs = save_pngs([page.image for page in load_pages([Path(pdfs[0])])], tmp_path)
+    job = Job("release", str(tiny_vlm), pngs, torch.get_num_threads(), max_tokens=4)
+    (released,) = engines.run_here(job).answers
+    (converted,) = engines.run_here(replace(job, engine="lorgnette")).answers
+    assert released.prompt_ids == converted.prompt_ids
+    assert released.token_ids == converted.token_ids
+
+
+@pytest.mark.slow
+def test_speed_runs_the_shapes(in_this_process, fixed_peaks, monkeypatch, tmp_path):
+    for name in workloads.SHAPES.values():
+        config = copy.deepcopy(dummy_models.CONFIGS[name])
+        config["vision_config"]["num_hidden_layers"] = 1
+        decoder = config.get("text_config") or config["llm_config"]
+        decoder |= {"num_hidden_layers": 1, "vocab_size": 512}
+        monkeypatch.setitem(dummy_models.CONFIGS, name, config)
+    saved = tmp_path / "speed.json"
+    flags = ["--shape-size", "56", "56", "--max-tokens=3", f"--threads={torch.get_num_threads()}"]
+    flags += ["--rounds=1", f"--save={saved}"]
+    assert speed.main(["--workloads", *workloads.SHAPES, *flags]) == 0
+
+    rows = json.loads(saved.read_text())["rows"]
+    image_tokens = [row["engines"][OURS]["prompt_tokens"] - len("Read it.") for row in rows]
+    assert image_tokens == [2 * 2, 256 + 2]
+    assert [row["engines"][OURS]["output_tokens"] for row in rows] == [3, 3]
+    assert all(row["shares"].keys() == {"encode", "prefill", "decode"} for row in rows)
+
+
+@pytest.mark.slow
+def test_speed_holds_an_engine_to_its_level(pdfs, short_trial, fixed_peaks, capfd):
+    assert speed.main([pdfs[0], *short_trial, "--rounds=1", "--workloads=images:portable"]) == 0
+    assert "native CPU path (portable" in capfd.readouterr().out
+    with pytest.raises(SystemExit, match="LORGNETTE_CPU_LEVEL=sse9 cannot run here"):
+        speed.main([pdfs[0], *short_trial, "--workloads=images:sse9"])
 
 
 def test_drafts_change_no_token(pdfs, short_trial, capsys):
