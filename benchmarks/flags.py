@@ -53,7 +53,7 @@ def parse_with_engine_flags(
 
 def _llama_command(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[str]:
     files = [args.llama_server, args.gguf, args.mmproj]
-    if not any(files):
+    if not any(files) and not args.llama_flags:
         return []
     if not all(path is not None and path.is_file() for path in files):
         parser.error("llama needs --llama-server, --gguf and --mmproj, each an existing file")

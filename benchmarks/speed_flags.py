@@ -29,8 +29,8 @@ leaves out the peers. NAME:LEVEL:EARLIER_LEVEL gives each its own.
 The exit status is 1 if the engines did not do the same work, or a draft changed an answer."""
 
 # The flags that only some uses of the command have a meaning for, by their names in the result.
-_COMPARISON_FLAGS = ("workloads", "earlier", "vllm", "vllm_options", "rounds", "shape_size")
-_COMPARISON_FLAGS += ("llama_server", "llama_flags")
+_ENGINE_FLAGS = ("earlier", "vllm", "vllm_options", "llama_server")
+_COMPARISON_FLAGS = (*_ENGINE_FLAGS, "workloads", "rounds", "shape_size")
 _TIMING_FLAGS = (*_COMPARISON_FLAGS, "alone", "drafts", "model", "threads", "max_tokens")
 
 

@@ -63,7 +63,7 @@ def options(job: Job) -> dict[str, Any]:
     """Returns the keywords of `LLM` that decide its speed. The user's own override ours."""
     defaults = {
         "dtype": "bfloat16" if multiplies_bfloat16() else "float32",
-        # Compiling takes minutes in every round, and made it no faster on the six pages.
+        # Compiled, it was no faster on the six pages.
         "enforce_eager": True,
     }
     return defaults | job.vllm_options

@@ -132,15 +132,14 @@ def test_speed_reports_the_same_from_saved_results(
     monkeypatch.setattr(llm_api, "TEXT_PROMPT_TOKENS", 100)
     saved = tmp_path / "speed.json"
     flags = [f"--earlier={sys.executable}", "--rounds=1", f"--save={saved}", "--workloads"]
-    assert (
-        speed.main([*pdfs, *short_trial, *flags, "images", "scans", "pdfs", "alone", "text"]) == 0
-    )
+    flags += ["images", "scans", "pdfs", "alone", "text"]
+    assert speed.main([*pdfs, *short_trial, *flags]) == 0
     report = capsys.readouterr().out
 
     rows = json.loads(saved.read_text())["rows"]
     assert [row["engines"][OURS]["output_tokens"] for row in rows] == [8, 8, 8, 4, 4]
     assert [EARLIER in row["engines"] for row in rows] == [True, False, False, False, True]
-    assert "From launch to the first page's encoding" in report
+    assert "From launch to the first page's encoding" in " ".join(report.split())
     assert speed.main([f"--load={saved}"]) == 0
     assert capsys.readouterr().out == report
 

@@ -167,6 +167,7 @@ def test_the_docs_compare_with_the_fastest_peer(script, page, monkeypatch, tmp_p
         ("a.pdf --vllm-options {}", "--vllm-options needs --vllm"),
         ("a.pdf --workloads images --shape-size 9 9", "--shape-size needs the workload"),
         ("a.pdf --alone a.pdf", "--alone needs the workload"),
+        ("a.pdf --llama-flags=-v", "llama needs --llama-server"),
         ("a.pdf --rounds 0", "at least 1"),
         ("a.pdf --docs", "--docs needs --vllm"),
         ("a.pdf --drafts --rounds 1", "--rounds cannot go with --drafts"),
