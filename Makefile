@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # auto, cpu or cuda. auto takes torch's CPU build unless the machine has an NVIDIA GPU.
 TORCH_BUILD ?= auto
+# If this is empty, only pip's own index is asked.
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt

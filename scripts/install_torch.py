@@ -93,6 +93,9 @@ def install(build: str, cpu_index: str, constraints: Path) -> None:
     if build == "cuda" or (build == "auto" and has_nvidia_gpu()):
         # The pin matches every build of its version, so pip would otherwise keep a CPU build.
         pip_install([f"torch!={cpu_version}"], constraints)
+    elif not cpu_index:
+        if build == "cpu":
+            pip_install([f"torch=={cpu_version}"], constraints)
     elif index_lists(cpu_index, version):
         # That index has only some of torch's dependencies, so they come later from the usual one.
         pip_install(["--no-deps", "--index-url", cpu_index, f"torch=={cpu_version}"], constraints)
@@ -115,8 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("cpu_index", metavar="TORCH_CPU_INDEX", help="the index with the CPU build")
     parser.add_argument("constraints", type=Path, help="the file that pins torch's version")
     args = parser.parse_args(argv)
-    if not args.cpu_index.startswith(("https://", "http://")):
-        parser.error(f"TORCH_CPU_INDEX is {args.cpu_index!r}. Give an http or https URL.")
+    if args.cpu_index and not args.cpu_index.startswith(("https://", "http://")):
+        parser.error(f"TORCH_CPU_INDEX is {args.cpu_index!r}. Give an http or https URL, or nothing.")
     install(args.build, args.cpu_index, args.constraints)
 
 

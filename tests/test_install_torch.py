@@ -114,6 +114,14 @@ def test_a_cpu_build_that_was_asked_for_is_not_replaced(pip_calls, closed_index)
     assert pip_calls == []
 
 
+def test_without_an_index_only_pips_own_is_asked(pip_calls, capsys):
+    install_torch.main(["auto", "", str(CONSTRAINTS)])
+    assert pip_calls == []
+    assert capsys.readouterr().err == ""
+    install_torch.main(["cpu", "", str(CONSTRAINTS)])
+    assert pip_calls == [[f"torch=={CPU_VERSION}"]]
+
+
 def test_macos_needs_no_index(pip_calls, closed_index, monkeypatch, capsys):
     monkeypatch.setattr(sys, "platform", "darwin")
     install_torch.install("auto", closed_index, CONSTRAINTS)
