@@ -3,23 +3,29 @@
 Tensors stay in the CPU's memory and kernels run in Triton's interpreter, but CUDA's rules hold.
 Devices do not mix, and numpy cannot read a GPU's tensor. A graph may not wait for the device, copy
 from the host or compile. Its replay runs no Python of ours: it repeats the recorded calls on the
-same memory, which must still be alive.
+same memory, which must still be alive. It also counts launches, copies and waits, and can have a
+lasting fault.
 """
 
 import gc
 import threading
 import weakref
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+import triton.language as tl
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 
 MEMORY = 8 << 30
+ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+FAULT = "CUDA error: an illegal memory access was encountered"
 # These methods make the host wait for the GPU.
 _WAITING = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 # These read no values of the tensor. `__get__` is how torch reports the reading of a property.
@@ -35,6 +41,8 @@ _METADATA_ONLY = {
     "is_contiguous",
 }
 _INDEXING = {"__getitem__", "__setitem__"}
+# These only reserve memory.
+_ALLOCATING = {"empty", "new_empty", "empty_like"}
 
 
 def _tensors(tree):
@@ -78,18 +86,79 @@ def _check_devices_agree(name, args, inputs, gpu):
         assert _gpu_of(tensor) == gpu or tensor.ndim == 0, f"{name} mixes devices"
 
 
-def _check_graph_can_hold(name, args, inputs, gpu):
-    waits = name in _WAITING
+def _waits_for_values(name, args):
     if name in _INDEXING:  # The size of what a mask selects is known only on the GPU.
-        waits = any(index.dtype == torch.bool for index in _tensors(args[1]))
-    assert not waits, f"{name} waits for the GPU inside a graph"
+        return any(index.dtype == torch.bool for index in _tensors(args[1]))
+    return name in _WAITING
+
+
+def _copies_from_host(name, inputs):
+    return name in ("tensor", "as_tensor") or any(_gpu_of(tensor) is None for tensor in inputs)
+
+
+def _is_kernel(name, inputs, result):
+    """Whether a call on a GPU computes anything. A view or a bare allocation does not."""
+    if name in _ALLOCATING:
+        return False
+    if name.endswith("_") and name != "__getitem__":  # It works in place, or is an operator.
+        return True
+    input_storages = {id(tensor.untyped_storage()) for tensor in inputs}
+    return any(id(tensor.untyped_storage()) not in input_storages for tensor in _tensors(result))
+
+
+def _check_graph_can_hold(name, args, inputs, gpu):
+    assert not _waits_for_values(name, args), f"{name} waits for the GPU inside a graph"
     for tensor in inputs:
         assert _gpu_of(tensor) == gpu, f"{name} copies from the host inside a graph"
     assert name not in ("tensor", "as_tensor"), "a graph copies from the host"
 
 
+def _kind_of(argument):
+    """Returns what a compiled kernel assumes of an argument that is not a constant."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return argument is None
+
+
 def _float32_mm(a, b):
     return a.float() @ b.float()
+
+
+def _cast_as_a_gpu_does(cast, builder, source, target_type):
+    """The interpreter would cut off the low bits of a bfloat16, where a GPU rounds to nearest."""
+    if (source.dtype.scalar, target_type.scalar) != (tl.float32, tl.bfloat16):
+        return cast(builder, source, target_type)
+    rounded = torch.tensor(np.asarray(source.data, np.float32)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _faster_interpreter(patch):
+    """Returns a function that interprets a launch, in less time than Triton takes.
+
+    Triton swaps its language for the interpreter's again at each call of a helper function. Once in
+    a launch is enough, for our helpers and for its own. It also looks for an overflow in each sum
+    of integers, but would report one only in its debug mode.
+    """
+    interpret = interpreter.GridExecutor.__call__
+    patch_language = interpreter._patch_lang
+    patched_packages = set()
+
+    def patch_language_once(function):
+        package = function.__module__.partition(".")[0]
+        if package in patched_packages:
+            return None
+        patched_packages.add(package)
+        return patch_language(function)
+
+    def interpret_launch(executor, *args, **kwargs):
+        patched_packages.clear()
+        with np.errstate(all="ignore"):  # A graph's spare rows may hold anything.
+            interpret(executor, *args, **kwargs)
+
+    patch.setattr(interpreter, "_patch_lang", patch_language_once)
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    return interpret_launch
 
 
 class _Address:
@@ -155,6 +224,7 @@ class FakeGraph:
         return self._pool
 
     def replay(self):
+        self.cuda.raise_any_fault()
         self.cuda.replays += 1
         with torch._C.DisableTorchFunction():
             for call in self.calls:
@@ -173,10 +243,21 @@ class FakeCuda(TorchFunctionMode):
         self.graphs = weakref.WeakSet()
         self.storages = weakref.WeakSet()  # those on any GPU
         self.compiled_kernels = set()
-        # Tests read these three.
+        # Tests may set these. While `has_fault` returns True, every use of a GPU fails.
+        self.memory = MEMORY
+        self.capability = (8, 0)
+        self.has_fault = lambda: False
+        # Tests read these.
         self.captures = 0
         self.replays = 0
         self.returned = []  # the size of each tensor that the host has waited for
+        self.waits = []  # the name of each call that made the host wait, with blocking copies
+        self.uploads = 0  # the copies from pinned memory, for which the host does not wait
+        self.launches = []  # the name of each kernel, whether Triton's or torch's
+
+    def raise_any_fault(self):
+        if self.has_fault():
+            raise torch.AcceleratorError(f"{FAULT}\nFor debugging consider passing a variable.")
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -189,6 +270,11 @@ class FakeCuda(TorchFunctionMode):
             if function.__self__.__name__ == "is_cuda":
                 return True
 
+        if kwargs.pop("pin_memory", False):
+            pinned = function(*args, **kwargs)
+            pinned.untyped_storage().pinned = True
+            return pinned
+
         device = _requested_device(name, args, kwargs)
         target_gpu = source_gpu
         if device is not None:
@@ -197,6 +283,8 @@ class FakeCuda(TorchFunctionMode):
             return function(*args, **kwargs)
 
         assert name not in ("numpy", "__array__"), "numpy cannot read a tensor on a GPU"
+        self.raise_any_fault()
+        self._count_transfer(name, args, kwargs, inputs)
         if name in ("to", "cpu"):
             dtype = _first_of_type(args[1:], torch.dtype) or args[0].dtype
             function = partial(torch.Tensor.to, dtype=dtype, copy=source_gpu != target_gpu)
@@ -218,10 +306,26 @@ class FakeCuda(TorchFunctionMode):
 
         result = self._run_and_record(function, args, kwargs)
         if target_gpu is not None:
+            if _is_kernel(name, inputs, result):
+                self.launches.append(name)
             for tensor in _tensors(result):
                 tensor.untyped_storage().gpu = target_gpu
                 self.storages.add(tensor.untyped_storage())
         return result
+
+    def _count_transfer(self, name, args, kwargs, inputs):
+        if _waits_for_values(name, args):
+            self.waits.append(name)
+        elif _copies_from_host(name, inputs):
+            is_pinned = name == "to" and getattr(args[0].untyped_storage(), "pinned", False)
+            if is_pinned and kwargs.get("non_blocking"):
+                self.uploads += 1
+            else:
+                self.waits.append(name)
+
+    def _synchronize(self, device=None):
+        self.raise_any_fault()
+        self.waits.append("synchronize")
 
     def _run_and_record(self, function, args, kwargs):
         result = function(*args, **kwargs)
@@ -230,13 +334,15 @@ class FakeCuda(TorchFunctionMode):
         return result
 
     def _launch_kernel(self, interpret, executor, args, kwargs):
+        self.raise_any_fault()
+        self.launches.append(executor.fn.__name__)
         with torch._C.DisableTorchFunction():
             for tensor in _tensors((args, kwargs)):
                 assert _gpu_of(tensor) == self.current_gpu, "a kernel is given another's memory"
-            # Triton compiles a kernel once for each set of values of its constants.
+            # Triton compiles a kernel once for each set of constants and of kinds of pointers.
             arguments = dict(zip(executor.arg_names, args, strict=False)) | kwargs
             constants = tuple(arguments[name] for name in executor.constexprs)
-            variant = (executor.fn.__name__, constants)
+            variant = (executor.fn.__name__, constants, tuple(map(_kind_of, arguments.values())))
             if self.capturing:
                 assert variant in self.compiled_kernels, "a kernel is compiled inside a graph"
             self.compiled_kernels.add(variant)
@@ -271,20 +377,21 @@ class FakeCuda(TorchFunctionMode):
         torch_cuda = {
             "is_available": lambda: True,
             "device_count": lambda: self.count,
-            "get_device_name": lambda _: "a fake GPU",
-            "get_device_capability": lambda _: (8, 0),
-            "mem_get_info": lambda _: (MEMORY - self._used_bytes(), MEMORY),
+            "get_device_name": lambda _: "Fake GPU",
+            "get_device_capability": lambda _: self.capability,
+            "get_arch_list": lambda: ARCHITECTURES,
+            "mem_get_info": lambda _: (self.memory - self._used_bytes(), self.memory),
             "memory_reserved": self._used_bytes,
             "empty_cache": lambda: None,
             "set_device": self._set_device,
-            "current_stream": lambda _: SimpleNamespace(synchronize=lambda: None),
+            "current_stream": lambda _: SimpleNamespace(synchronize=self._synchronize),
             "Stream": lambda device: SimpleNamespace(device=device),
             "CUDAGraph": partial(FakeGraph, self),
             "stream": self._use_stream,
-            "synchronize": lambda: None,
+            "synchronize": self._synchronize,
             "device": self._use_device,
         }
-        interpret = interpreter.GridExecutor.__call__
+        cast = interpreter.InterpreterBuilder.cast_impl
         run_thread = threading.Thread.run
 
         def launch_kernel(executor, *args, **kwargs):
@@ -298,11 +405,17 @@ class FakeCuda(TorchFunctionMode):
             cuda = self
 
         with pytest.MonkeyPatch.context() as patch, self:
+            interpret = _faster_interpreter(patch)
             for name, value in torch_cuda.items():
                 patch.setattr(torch.cuda, name, value)
             patch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
             patch.setattr("lorgnette.ops.cuda.dot.INTERPRETED", False)
             patch.setattr(interpreter.GridExecutor, "__call__", launch_kernel)
+            patch.setattr(
+                interpreter.InterpreterBuilder,
+                "cast_impl",
+                lambda *args: _cast_as_a_gpu_does(cast, *args),
+            )
             patch.setattr(threading.Thread, "run", run_thread_with_fake)
             yield self
 
@@ -322,6 +435,7 @@ class FakeNccl:
 
     def abort(self):
         self.group.abort()
+        self.cuda.raise_any_fault()
 
     def _group_start(self):
         pass

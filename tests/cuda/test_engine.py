@@ -4,13 +4,14 @@ import gc
 import math
 import weakref
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from fake_cuda import gpus
 from forced import FORCED, assert_near, logprobs, start
-from lorgnette import LLM, SamplingParams
+from lorgnette import SamplingParams
 from lorgnette.models import idefics3
 from lorgnette.sampling_params import StructuredOutputsParams
 from tiny import picture
@@ -57,7 +58,7 @@ def test_static_buffers_run_eagerly_in_the_interpreter_alone(tiny_vlm, exact, mi
     assert "interpreter" in llm._engine.description
     for asked in mixed[:4], mixed[1:4]:  # both in the buffers for four rows
         assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
-    assert len(llm._engine._executor._captures) == 1
+    assert len(llm._engine._executor._captures) == 2  # with that of the first step
 
 
 @pytest.mark.slow_without_gpu
@@ -68,10 +69,11 @@ def test_graphs_stay_right_as_adapters_and_batches_change(gpu, tiny_vlm, exact, 
     for loras in [None, a, b, c], [c, None, a], [b, d, a], [a], [None], [d, a, b]:
         asked = [(lora, []) for lora in loras]
         assert_near(logprobs(llm, asked), logprobs(exact, asked), 1e-4)
-        llm._engine._executor._ops._table.cache_clear()  # a graph must keep its own
+        llm._engine._executor._ops._cached_table.cache_clear()  # a graph must keep its own
         captured.append(len(llm._engine._executor._captures))
-    assert captured == [1, 1, 2, 3, 4, 4]
-    assert gpu is None or (gpu.captures, gpu.replays) == (4, 12)
+    # The step at the start has already captured the graph for one row of the base model.
+    assert captured == [2, 2, 3, 4, 4, 4]
+    assert gpu is None or (gpu.captures, gpu.replays) == (4, 13)
 
 
 def test_enforce_eager_captures_nothing(gpu, tiny_lm):
@@ -102,7 +104,9 @@ def record_passes(monkeypatch, tiles_per_pass, tiles_that_fit=math.inf):
             raise torch.OutOfMemoryError
         return encode(vision, tiles, routing)
 
-    monkeypatch.setattr("lorgnette.engine.encoder._GPU_PIXELS_PER_PASS", tiles_per_pass * 64 * 64)
+    monkeypatch.setattr(
+        "lorgnette.engine.working_memory._MAX_PIXELS_PER_PASS", tiles_per_pass * 64 * 64
+    )
     monkeypatch.setattr(idefics3._Vision, "encode", record_and_encode)
     return passes
 
@@ -161,6 +165,8 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
     ]
     llm = start(tiny_lm, **ON_GPU, speculative_config={"num_speculative_tokens": 4})
     prompts = ["aaaaaaaa", "abababba", "abababab", "the end"]
+    if find_spec("llguidance") is None:  # `make test-gpu` does not require it.
+        del prompts[2], params[2]
     actual = llm.generate(prompts, params, use_tqdm=False)
     expected = start(tiny_lm, **EXACT).generate(prompts, params, use_tqdm=False)
     assert list(map(texts_and_ranks, actual)) == list(map(texts_and_ranks, expected))
@@ -170,12 +176,14 @@ def test_sampling_with_drafts_grammars_and_prompt_logprobs(gpu, tiny_lm):
 
 def test_logits_stay_on_the_device(fake_cuda, tiny_lm):
     llm = start(tiny_lm, **ON_GPU)
+    fake_cuda.returned.clear()
     llm.generate(
         ["a", "b"],
         SamplingParams(top_p=0.9, repetition_penalty=1.1, max_tokens=3, logprobs=2),
         use_tqdm=False,
     )
-    assert 0 < max(fake_cuda.returned) <= 4
+    # Each row returns its token with its logprob and rank, and two likeliest with their logprobs.
+    assert max(fake_cuda.returned) == 2 * 7
 
 
 def test_nan_fails_its_request_alone(gpu, tiny_lm):
@@ -200,12 +208,6 @@ def test_a_panic_in_planning_one_row_fails_its_request_alone(gpu, tiny_lm, monke
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 
 
-def test_a_gpu_is_chosen_when_there_is_one(gpu, tiny_lm, monkeypatch):
-    monkeypatch.delenv("LORGNETTE_DEVICE")
-    assert "CUDA" in start(tiny_lm)._engine.description
-    assert "CPU" in start(tiny_lm, device="cpu")._engine.description
-
-
 @pytest.mark.slow_without_gpu
 def test_a_second_gpu(tiny_vlm, exact, mixed):
     with gpus(2):
@@ -216,41 +218,3 @@ def test_a_second_gpu(tiny_vlm, exact, mixed):
         )
         with pytest.raises(ValueError, match=r"GPUs up to cuda:99, but torch sees \d"):
             start(tiny_vlm, device="cuda:98", tensor_parallel_size=2)
-
-
-def test_the_cache_fills_the_share_of_memory_that_is_asked_for(gpu, tiny_lm):
-    _, total = torch.cuda.mem_get_info(0)
-    # The engines are kept alive, to show that one's memory is no part of a later one's share.
-    engines = []
-
-    def cache_bytes(gibibytes, **options):
-        share = gibibytes * 2**30 / total
-        engines.append(LLM(tiny_lm, device="cuda", gpu_memory_utilization=share, **options)._engine)
-        return engines[-1].scheduler.pool.num_blocks * 16 * 2 * 2 * 48 * 2
-
-    smaller = cache_bytes(2.75)
-    larger = cache_bytes(3)
-    assert smaller == pytest.approx(2**28, rel=0.15)
-    assert larger - smaller == pytest.approx(2**28, rel=0.1)
-    with pytest.raises(
-        ValueError, match=r"room for the keys and values of 0 tokens.*Raise gpu_memory_utilization"
-    ):
-        cache_bytes(1)
-    with pytest.raises(ValueError, match="Lower kv_cache_memory_bytes"):
-        cache_bytes(3, kv_cache_memory_bytes=total)
-
-
-def test_an_older_gpu_never_falls_back_to_float16(fake_cuda, tiny_lm, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    assert "float32" in start(tiny_lm, device="cuda")._engine.description
-    with pytest.raises(ValueError, match="no bfloat16"):
-        start(tiny_lm, device="cuda", dtype="bfloat16")
-
-
-def test_weights_that_do_not_fit(gpu, tiny_lm, monkeypatch):
-    def full(*_, **__):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr("lorgnette.ops.cuda.backend.Cuda.matrix", full)
-    with pytest.raises(ValueError, match=r"do not fit on the GPU.*tensor_parallel_size"):
-        start(tiny_lm, device="cuda")

@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from lorgnette.core.batch import BlockTables
+from lorgnette.core.batch import Batch, BlockTables, Routing
 from lorgnette.ops.choice import choose_ops
 from lorgnette.ops.reference import Reference
 
@@ -86,13 +86,13 @@ def test_rows_and_sequences_to_spare_are_left_alone(gpu):
     assert_matches_reference(compute, "float32")
 
 
-@pytest.mark.parametrize("window", [0, 100])
-def test_sequences_that_may_be_long_are_split_between_programs(gpu, window):
+@pytest.mark.parametrize(("window", "dtype"), [(0, "bfloat16"), (100, "float32")])
+def test_sequences_that_may_be_long_are_split_between_programs(gpu, window, dtype):
     steps = [(200, 1), (1, 3)]
     compute = attention_steps(
         steps, heads=2, kv_heads=1, dim=16, window=window, spare_rows=1, blocks=200
     )
-    assert_matches_reference(compute, "float32")
+    assert_matches_reference(compute, dtype)
 
 
 def test_more_sequences_than_one_search_covers(gpu):
@@ -188,6 +188,149 @@ def test_rope_with_a_norm_for_each_row(gpu):
         return y
 
     assert_matches_reference(compute, "float32")
+
+
+@pytest.mark.parametrize(("rows", "heads", "dim"), [(70, 3, 64), (9, 5, 72)])
+def test_rope_leaves_the_columns_beside_it_alone(gpu, rows, heads, dim):
+    x = torch.randn(rows, (heads + 1) * dim)
+    angles = torch.rand(rows, dim // 2) * 100
+
+    def compute(ops):
+        y = x.clone().to(ops.device)
+        ops.rotate(y[:, : heads * dim], angles.cos().to(ops.device), angles.sin().to(ops.device))
+        return y
+
+    assert_matches_reference(compute, "float32")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "num_q_norms", "num_k_norms"),
+    [
+        ("float32", 64, 0, 0),
+        ("float32", 24, 2, 1),
+        ("float32", 80, 1, 2),
+        ("bfloat16", 128, 1, 1),
+    ],
+)
+def test_heads_are_normalized_rotated_and_stored(gpu, dtype, dim, num_q_norms, num_k_norms):
+    heads = 4
+    kv_heads = 2
+    rows = 22  # The last is spare, and the second sequence crosses into another block.
+    qkv = torch.randn(rows, (heads + 2 * kv_heads) * dim) * 2
+    angles = torch.rand(rows, dim // 2) * 100
+    q_weights = torch.rand(num_q_norms, dim) + 0.5
+    k_weights = torch.rand(num_k_norms, dim) + 0.5
+    slots = torch.randperm(rows) % 2
+
+    def compute(ops):
+        q_norms = [ops.norm_weights(weight, None, 1e-2, centred=False) for weight in q_weights]
+        k_norms = [ops.norm_weights(weight, None, 1e-2, centred=False) for weight in k_weights]
+        tables = indices([[2, 0], [3, 1]], ops)
+        block_tables = BlockTables(indices([0, 3, 21], ops), indices([3, 18], ops), tables)
+        x = qkv.clone().to(ops.device)
+        cos = angles.cos().to(ops.device)
+        sin = angles.sin().to(ops.device)
+        batch = Batch(x, cos, sin, block_tables, Routing(lora_slots=indices(slots, ops)))
+        cache = ops.kv_cache(4, kv_heads, dim).fill_(1)  # What is not written must stay.
+        out = ops.rotary_attention(x, heads * dim, q_norms, k_norms, batch, cache, 0.1, 0.0, 0)
+        return torch.cat([out[:21].view(-1, dim), cache.view(-1, dim)]).float()
+
+    assert_matches_reference(compute, dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "centred", "has_bias", "num_norms", "adds_residual"),
+    [
+        (9, 576, False, False, 1, False),
+        (70, 100, True, True, 1, True),
+        (70, 100, False, True, 3, True),
+        (2, 9001, True, True, 2, False),  # in three blocks
+    ],
+)
+def test_norms(gpu, rows, width, centred, has_bias, num_norms, adds_residual):
+    x = torch.randn(rows, 2 * width) * torch.rand(rows, 1) + 10
+    residual = torch.randn(rows, width)
+    vectors = torch.rand(num_norms, 2, width) + 0.5
+    slots = torch.randperm(rows) % num_norms
+
+    def compute(ops):
+        norms = [
+            ops.norm_weights(weight, bias if has_bias else None, 0.1, centred=centred)
+            for weight, bias in vectors
+        ]
+        right_half = x.to(ops.device)[:, width:]
+        added = residual.to(ops.device) if adds_residual else None
+        return ops.norm(right_half, norms, indices(slots, ops), added)
+
+    assert_matches_reference(compute, "float32")
+
+
+@pytest.mark.parametrize("activation", ["none", "silu", "gelu", "gelu_tanh", "soft_cap"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_scale_bias_activation_gate_and_residual(gpu, activation, gated):
+    width = 520  # With 9 rows, this takes two tiles each way.
+    outputs = 2 * width if gated else width
+    x = torch.randn(9, 16)
+    x[0] *= 100  # The exponentials overflow in this row.
+    weight = torch.randn(outputs, 16) / 2
+    scale = torch.rand(outputs) + 0.5
+    bias = torch.randn(outputs)
+    residual = torch.randn(9, width)
+
+    def compute(ops):
+        projection = ops.projection(ops.matrix([weight], gated=gated), scale=scale, bias=bias)
+        added = residual.to(ops.device)
+        return ops.linear(
+            x.to(ops.device), [projection], activation=activation, cap=3, residual=added
+        )
+
+    assert_matches_reference(compute, "float32")
+
+
+def test_an_inner_result_stays_in_the_matrices_type(gpu, dtype):
+    x = torch.randn(5, 40)
+    up = torch.randn(60, 40) / 6
+    down = torch.randn(40, 30) / 5
+
+    def compute(ops):
+        gate_and_up = ops.projection(ops.matrix([up], gated=True))
+        inner = ops.inner_linear(x.to(ops.device), [gate_and_up], activation="silu")
+        assert inner.dtype == (getattr(torch, dtype) if ops.gpu else torch.float32)
+        return ops.linear(inner, [ops.projection(ops.matrix([down]))])
+
+    assert_matches_reference(compute, dtype)
+
+
+def test_weights_that_all_rows_share_ignore_the_slots(gpu):
+    x = torch.randn(35, 20)
+    weight = torch.randn(30, 20)
+    low_rank = (torch.randn(3, 20), torch.randn(30, 3))
+    norm_weight = torch.rand(20)
+    bias = torch.randn(30)
+
+    def compute(ops):
+        projection = ops.projection(ops.matrix([weight]), low_rank, bias=bias)
+        norm = ops.norm_weights(norm_weight, None, 1e-6, centred=False)
+        return ops.linear(x.to(ops.device), [projection], indices(range(35), ops), norms=[norm])
+
+    assert_matches_reference(compute, "float32")
+
+
+def test_a_towers_attention_never_takes_cudnn(gpu, monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    enabled = []
+
+    def record_and_attend(*args, **kwargs):
+        backends = torch.backends.cuda
+        enabled.append((backends.flash_sdp_enabled(), backends.cudnn_sdp_enabled()))
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record_and_attend)
+    ops = choose_ops("cuda", "bfloat16")
+    x = torch.randn(8, 64).to(ops.device)
+    ops.attention(x, x, x, dim=64, scale=0.1)
+    assert enabled == [(True, False)]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_attention_within_segments(gpu, dtype):

@@ -17,11 +17,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from adapters import make_adapter
-from fake_cuda import gpus
+from fake_cuda import FAULT, gpus
 from families import granite
 from forced import assert_near, logprobs, start
 from lorgnette import LLM, LoRARequest, SamplingParams
 from lorgnette.core.errors import EngineError
+from lorgnette.engine.parallel import collectives
 from lorgnette.engine.parallel.processes import FollowerProcesses
 from lorgnette.engine.stage import Stage
 from serving import DEADLINE, NAME, Server, alive, until
@@ -86,20 +87,70 @@ def test_four_processes_with_features_for_each_stage(deepstack, tensor, pipeline
     assert_near(logprobs(llm, asked), logprobs(start(folder, dtype="float32"), asked), 1e-4)
 
 
-@pytest.mark.slow_without_gpu
-@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
-def test_on_gpus(deepstack, tmp_path, monkeypatch, tensor, pipeline):
-    folder, asked = deepstack
-    expected = logprobs(start(folder, dtype="float32", enforce_eager=True), asked)
+@pytest.fixture
+def followers_have_gpus(tmp_path, monkeypatch):
     if not torch.cuda.is_available():
         (tmp_path / "sitecustomize.py").write_text(
             "import fake_cuda\nkept = fake_cuda.gpus(4)\nkept.__enter__()"
         )
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[1]}")
+
+
+@pytest.mark.slow_without_gpu
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
+def test_on_gpus(deepstack, followers_have_gpus, tensor, pipeline):
+    folder, asked = deepstack
+    expected = logprobs(start(folder, dtype="float32", enforce_eager=True), asked)
     with gpus(tensor * pipeline):
         llm = start(folder, dtype="float32", device="cuda", **split(tensor, pipeline))
         assert_near(logprobs(llm, asked), expected, 1e-4)
         assert llm._engine._executor._stage._captures
+
+
+@pytest.mark.slow_without_gpu
+@pytest.mark.parametrize(
+    ("kind", "dtype", "summed_as"),
+    [
+        ("llama", "bfloat16", torch.bfloat16),
+        ("gemma2", "bfloat16", torch.bfloat16),
+        ("llama", "float16", torch.float32),
+    ],
+)
+def test_gpus_sum_their_shards_in_16_bits_only_if_that_cannot_overflow(
+    followers_have_gpus, tmp_path, monkeypatch, kind, dtype, summed_as
+):
+    folder = save_lm(tmp_path / "model", kind, head_dim=24)
+    expected = logprobs(start(folder, dtype="float32"), [(None, [])])
+    all_reduce = collectives._all_reduce
+    summed = set()
+
+    def record_and_sum(group, tensor):
+        if tensor.ndim == 2:  # The ranks also try their connection, with a vector.
+            summed.add(tensor.dtype)
+        return all_reduce(group, tensor)
+
+    monkeypatch.setattr(collectives, "_all_reduce", record_and_sum)
+    with gpus(2):
+        llm = start(folder, dtype=dtype, device="cuda", **split(2, 1))
+        assert_near(logprobs(llm, [(None, [])]), expected, 0.05)
+    assert summed == {summed_as}
+
+
+@pytest.mark.slow
+def test_a_lasting_fault_of_the_first_gpu_ends_the_workers_but_not_the_program(
+    followers_have_gpus, tiny_lm, monkeypatch
+):
+    monkeypatch.delenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", raising=False)
+    with gpus(2) as fake_cuda:
+        if fake_cuda is None:
+            pytest.skip("only the fake GPU can be given a fault")
+        llm = start(tiny_lm, device="cuda", **split(2, 1))
+        assert os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] == "0"
+        processes = followers(llm)
+        at_pass(monkeypatch, 1, lambda: setattr(fake_cuda, "has_fault", lambda: True))
+        with pytest.raises(EngineError, match=FAULT):
+            llm.generate("a", ENDLESS, use_tqdm=False)
+    assert not alive(processes)
 
 
 def test_biases_and_an_mlp_of_odd_width(tmp_path):

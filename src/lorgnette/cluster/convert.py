@@ -14,6 +14,7 @@ from lorgnette.cluster.page_worker import NumberedResult, NumberedTask, PageWork
 from lorgnette.cluster.placement import with_absolute_paths
 from lorgnette.cluster.session import connected, plan_on_cluster
 from lorgnette.core.arithmetic import ceil_div
+from lorgnette.core.device_default import for_device
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError
 from lorgnette.documents.options import ConvertOptions
@@ -97,7 +98,8 @@ def _dataset(
 
     # A worker gets enough calls to fill its batch, and one to spare. But it gets no more than its
     # share, or the first worker that is up would take the whole of a short job.
-    calls_to_fill = ceil_div(config.args.max_num_seqs, group_size) + 1
+    batch_pages = for_device(config.args.max_num_seqs, gpu=plan.gpus > 0)
+    calls_to_fill = ceil_div(batch_pages, group_size) + 1
     calls = min(calls_to_fill, ceil_div(len(groups), plan.replicas))
     pool = ray.data.ActorPoolStrategy(
         size=min(plan.replicas, len(groups)),

@@ -17,6 +17,7 @@ from lorgnette.cluster import RayOptions
 from lorgnette.cluster.placement import absolute_if_path, count_processes, with_absolute_paths
 from lorgnette.cluster.ray_internals import running_http_options
 from lorgnette.cluster.session import apply_reservation, connected, plan_on_cluster
+from lorgnette.core.device_default import for_device
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
@@ -75,9 +76,11 @@ def application(args: EngineArgs, settings: Settings, **options: Any) -> serve.A
     limits = Limits.of(args.limits)
     processes = count_processes(args)
     gpus = processes if args.device == "cuda" else 0
+    # With "auto", `options` may yet give the replicas a GPU, so this takes the higher default.
+    max_num_seqs = for_device(args.max_num_seqs, gpu=args.device != "cpu")
     defaults: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": processes, "num_gpus": gpus},
-        "max_ongoing_requests": args.max_num_seqs + limits.waiting_requests + _SPARE_REQUESTS,
+        "max_ongoing_requests": max_num_seqs + limits.waiting_requests + _SPARE_REQUESTS,
         "request_router_config": {"request_router_class": _ROUTER},
         "graceful_shutdown_timeout_s": limits.drain_seconds,
         "health_check_period_s": _HEALTH_CHECK_SECONDS,

@@ -3,10 +3,12 @@
 import logging
 import os
 import re
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from lorgnette.core import checks
+from lorgnette.core.device_default import DeviceDefault, for_device
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import (
@@ -76,6 +78,12 @@ def _check_max_model_len(name: str, value: object) -> int | None:
     if value in (-1, "auto"):
         return None
     return checks.integer(name, value, 2)
+
+
+def _check_batch_size(name: str, value: object) -> int:
+    if isinstance(value, DeviceDefault):
+        return value  # The usual check would make it a plain integer.
+    return checks.integer(name, value, 1)
 
 
 def _check_byte_count(name: str, value: object) -> int:
@@ -159,7 +167,7 @@ class EngineArgs:
     device: str = option(
         "auto",
         Text(),
-        "cpu, cuda or cuda:N; auto takes a GPU if there is one.",
+        "cpu, cuda or cuda:N; auto takes a GPU if there is one that works.",
         check=_check_device,
     )
     gpu_memory_utilization: float | None = option(
@@ -178,8 +186,19 @@ class EngineArgs:
         check=_check_max_model_len,
         changes_answers=True,
     )
-    max_num_seqs: int = option(64, Integer(1), "The most sequences, or pages, in one step.")
-    max_num_batched_tokens: int = option(1024, Integer(1), "The most tokens in one step.")
+    max_num_seqs: int = option(
+        DeviceDefault(64, on_gpu=128),
+        Integer(1),
+        "The most sequences, or pages, in one step; a GPU's default is higher.",
+        check=_check_batch_size,
+    )
+    # A prompt's step launches each kernel from Python, so a GPU needs a long one to stay busy.
+    max_num_batched_tokens: int = option(
+        DeviceDefault(1024, on_gpu=4096),
+        Integer(1),
+        "The most tokens in one step; a GPU's default is higher.",
+        check=_check_batch_size,
+    )
     kv_cache_memory_bytes: int | None = option(
         None,
         Integer(1),
@@ -271,6 +290,14 @@ class EngineArgs:
             raise InputError(
                 "speculative_config has no use with speculation off. Leave one of them out."
             )
+
+
+def with_device_defaults(args: EngineArgs, *, gpu: bool) -> EngineArgs:
+    """Returns a copy in which the options that were left out have their default for that device."""
+    args = copy(args)
+    args.max_num_seqs = for_device(args.max_num_seqs, gpu=gpu)
+    args.max_num_batched_tokens = for_device(args.max_num_batched_tokens, gpu=gpu)
+    return args
 
 
 def _honoured(options: dict[str, Any]) -> dict[str, Any]:

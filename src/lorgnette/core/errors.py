@@ -24,9 +24,21 @@ class OptionError(InputError):
         return self.template.replace("{option}", option)
 
 
+class UnusableGpuError(InputError):
+    """A GPU that cannot run this model. With device="auto", the CPU may take its place."""
+
+
 class CheckpointError(ValueError):
     """A model that cannot be found or loaded whole."""
 
 
 class EngineError(RuntimeError):
-    """The engine's process is dead, stuck or shut down."""
+    """The engine's process is dead, stuck or shut down, or its GPU has a lasting fault."""
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the cause that a library's error names. CUDA's add lines of advice on debugging."""
+    lines = str(error).strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    return lines[0].rstrip(".")

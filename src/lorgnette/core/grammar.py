@@ -1,16 +1,16 @@
 """Which tokens a grammar allows next.
 
 This imports no torch, because the grammar compiler's process uses it too and must start quickly.
+llguidance is imported only with the first grammar, so `make test-gpu` runs where it is missing.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-# A verbose error would quote the grammar and the answer so far.
-_PARSER_LIMITS = LLParserLimits(verbose_errors=False)
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class VocabularySpec(NamedTuple):
@@ -25,6 +25,8 @@ class GrammarVocabulary:
     """A model's tokens as llguidance sees them."""
 
     def __init__(self, spec: VocabularySpec) -> None:
+        from llguidance import LLTokenizer
+
         # llguidance before 1.7 takes only one end token. `Constraint` handles all of them itself.
         self.tokenizer = LLTokenizer(spec.tokenizer_json, eos_token=spec.stop_ids[0])
         # A head may be padded past the tokenizer or stop short of it, so masks are cut or padded
@@ -41,7 +43,11 @@ class GrammarVocabulary:
 
     def constraint(self, grammar: str) -> "Constraint":
         """Raises ValueError, with the reason, if no answer could start."""
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS)
+        from llguidance import LLMatcher, LLParserLimits
+
+        # A verbose error would quote the grammar and the answer so far.
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
         constraint = Constraint(matcher, self)
         if not constraint.allowed().any():
             raise ValueError(matcher.get_error() or "no text matches it")
@@ -55,7 +61,7 @@ class GrammarVocabulary:
 class Constraint:
     """How far one answer has got in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: GrammarVocabulary) -> None:
+    def __init__(self, matcher: "LLMatcher", vocabulary: GrammarVocabulary) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
 

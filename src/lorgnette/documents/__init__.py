@@ -15,7 +15,10 @@ Every page takes the same way, whether the command, the server or Ray converts i
 Steps 4 to 6 need no model, and `finish.py` joins 4 and 5. `job.py` runs all six for the command.
 """
 
+from lorgnette.core.device_default import DeviceDefault
+
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 # This many pages share each read of the weights, while their KV cache stays a few hundred MB.
-BATCH_PAGES = 12
+# A GPU's step takes about as long for many pages as for few, and these leave each room for drafts.
+BATCH_PAGES = DeviceDefault(12, on_gpu=64)
 STATE_FOLDER = ".lorgnette"  # in an output folder, for the job's record

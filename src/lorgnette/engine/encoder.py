@@ -14,12 +14,10 @@ from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import Features, Routing
 from lorgnette.core.prompt import PromptImage, Tile
 from lorgnette.models.family import Vision
-from lorgnette.ops.interface import Ops
+from lorgnette.ops.transfer import upload
 
 log = logging.getLogger(__name__)
 
-# A GPU's pass of the tower takes about a page's worth of tiles. One tile already fills a CPU.
-_GPU_PIXELS_PER_PASS = 4 << 20
 # A small entry of the cache costs more than its bytes, because it pins a piece of the heap between
 # large, short-lived buffers. So the number of entries is bounded too, as if each had this size.
 _ASSUMED_ENTRY_BYTES = 64 << 10
@@ -71,13 +69,19 @@ class _TileCache:
 
 class ImageEncoder:
     def __init__(
-        self, vision: Vision | None, ops: Ops, deepstack_layers: Sequence[int], cache_bytes: int
+        self,
+        vision: Vision | None,
+        device: torch.device,
+        deepstack_layers: Sequence[int],
+        cache_bytes: int,
+        pixels_per_pass: int,
     ) -> None:
+        """Tiles share a pass of the tower up to `pixels_per_pass`. With 0, each has its own."""
         self.counts = Counter(mm_cache_queries=0, mm_cache_hits=0)
         self._vision = vision
         self._deepstack_layers = deepstack_layers
-        self._device = ops.device
-        self._pixels_per_pass = _GPU_PIXELS_PER_PASS if ops.gpu else 0
+        self._device = device
+        self._pixels_per_pass = pixels_per_pass
         self._cache = _TileCache(cache_bytes)
         # The features that sequences still hold, which a request's other choices can then share.
         self._in_use: WeakValueDictionary[_ContentKey, Features] = WeakValueDictionary()
@@ -94,7 +98,7 @@ class ImageEncoder:
         with the same tower and connector, so they may fill up a GPU's pass.
         """
         if image.encoded is not None:
-            rows = torch.from_numpy(image.encoded).to(self._device)
+            (rows,) = upload([torch.from_numpy(image.encoded)], self._device)
             return Features.of(rows, self._deepstack_layers)
         key = _ContentKey(image.key, adapter.vision_digest)
         shared = self._in_use.get(key)

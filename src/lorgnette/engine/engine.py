@@ -9,6 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
+from lorgnette.core.device_default import DeviceDefault, for_device
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError
 from lorgnette.core.outputs import FinishReason, RequestOutput
@@ -26,7 +27,7 @@ from lorgnette.engine.metrics import (
 )
 from lorgnette.engine.request import RequestState
 from lorgnette.engine.request_table import RequestTable
-from lorgnette.engine.runner import Logits, ModelRunner
+from lorgnette.engine.runner import Logits
 from lorgnette.engine.sampling.cpu import CpuSampler
 from lorgnette.engine.sampling.gpu import GpuSampler
 from lorgnette.engine.sampling.plan import UNUSED_ROW, RowPlan, Sampler
@@ -39,8 +40,8 @@ from lorgnette.engine.scheduler import (
 )
 from lorgnette.engine.scoring import score_continuation
 from lorgnette.engine.sequence import Sequence
-from lorgnette.engine.sizing import mm_cache_bytes
 from lorgnette.engine.speculation import Speculation, accept_draft
+from lorgnette.engine.working_memory import mm_cache_bytes
 from lorgnette.lora.store import AdapterStore
 from lorgnette.models.family import Family
 from lorgnette.system.panics import panics_as_errors
@@ -48,7 +49,7 @@ from lorgnette.system.panics import panics_as_errors
 log = logging.getLogger(__name__)
 
 # There is no room for another request while the unfinished ones hold this many bytes of pixels.
-_MAX_PIXEL_BYTES = 512 << 20
+_MAX_PIXEL_BYTES = DeviceDefault(512 << 20, on_gpu=2 << 30)
 # An interactive engine runs the decoder at least this often, even while images wait to be encoded.
 _MAX_DECODER_PAUSE_SECONDS = 0.125
 # While answers are streamed, a CPU's step takes only this many tokens of prompts. A page's whole
@@ -61,7 +62,9 @@ class Engine:
     def __init__(self, family: Family, args: EngineArgs, *, interactive: bool = False) -> None:
         """An `interactive` engine has people waiting for its answers, as a server does."""
         loaded = load(family, args)
+        args = loaded.args
         ops = loaded.ops
+        self.on_gpu = ops.gpu
         self.model = loaded.model
         self.description = loaded.description
         self.max_model_len = loaded.cache_size.max_model_len
@@ -75,19 +78,27 @@ class Engine:
         self.scheduler = Scheduler(BlockPool(loaded.cache_size.num_blocks), config)
         self._executor = loaded.executor
         self._encoder = ImageEncoder(
-            self.model.vision, ops, family.deepstack_layers, mm_cache_bytes(args)
+            self.model.vision,
+            ops.device,
+            family.deepstack_layers,
+            mm_cache_bytes(args),
+            loaded.tower_pass.max_pixels,
         )
-        self._runner = ModelRunner(self.model.decoder, self._executor, ops.device, args)
+        self._runner = loaded.runner
         self._sampler: Sampler = GpuSampler() if ops.gpu else CpuSampler()
         self._speculation = Speculation(
-            family, args, self.max_model_len, sampler_plans_ahead=self._sampler.plans_ahead
+            family,
+            args,
+            self.max_model_len,
+            gpu=ops.gpu,
+            sampler_plans_ahead=self._sampler.plans_ahead,
         )
         self._grammars = ConstraintBuilder(family)
         self._requests = RequestTable()
         self._counters = EngineCounters()
         self._family = family
         self._seeds = random.Random(args.seed)
-        self._on_gpu = ops.gpu
+        self._ops = ops
         self._interactive = interactive
         self._last_decoded_at = 0.0
 
@@ -97,6 +108,8 @@ class Engine:
         A fault fails only the request that caused it. EngineError is raised if none can go on.
         """
         self._executor.check()
+        if not self.busy:  # So a server learns of a fault that no request has met yet.
+            self.check_device()
         failed = self._start_ready_requests()
         if failed:
             return failed
@@ -108,6 +121,15 @@ class Engine:
         finished = list(self._run_and_accept(scheduled)) if scheduled else []
         self._last_decoded_at = time.perf_counter()
         return finished
+
+    def check_device(self) -> None:
+        """Raises EngineError if the GPU has a fault that would fail all further work."""
+        fault = self._ops.lasting_fault()
+        if fault is not None:
+            raise EngineError(
+                f"The GPU has a lasting fault ({fault}). "
+                "Restart the program, because CUDA cannot recover within a process."
+            )
 
     def run(self, requests: Iterable[Request]) -> Generator[RequestOutput, None, None]:
         """Takes requests as there is room for them, and yields each when it finishes.
@@ -139,7 +161,7 @@ class Engine:
         return (
             self._requests.num_sequences < config.max_num_seqs
             and within_max_loras
-            and self._requests.pixel_bytes < _MAX_PIXEL_BYTES
+            and self._requests.pixel_bytes < for_device(_MAX_PIXEL_BYTES, gpu=self.on_gpu)
         )
 
     def add(self, request: Request) -> None:
@@ -228,7 +250,7 @@ class Engine:
 
     def _token_budget(self) -> int | None:
         """Returns a lower budget for this step if a long one would stall a stream."""
-        if self._on_gpu:
+        if self.on_gpu:
             return None
         for sequence in self.scheduler.running:
             if self._requests.owners[sequence].request.streaming and sequence.is_decoding:
@@ -290,6 +312,7 @@ class Engine:
         self, scheduled: SchedulerOutput, error: Exception
     ) -> Iterator[RequestOutput]:
         """Runs each unfinished chunk of a failed step alone, and fails those that fail alone."""
+        self.check_device()
         ran_alone = len(scheduled) == 1 and not scheduled[0].drafts
         if not ran_alone:
             log.warning("A step failed (%s), so its sequences run again one by one.", repr(error))
@@ -307,6 +330,8 @@ class Engine:
     # The end of a request.
 
     def _fail(self, state: RequestState, error: Exception) -> RequestOutput:
+        """Ends a request with an error, unless the fault is the device's and so everyone's."""
+        self.check_device()
         log.error("Request %s failed.", state.request.id, exc_info=error)
         # If this is the error in an adapter's handle, raising it gave it a traceback whose frames
         # hold that handle. Such a cycle would delay freeing the request.
@@ -365,7 +390,11 @@ class Engine:
 
     def encode(self, image: PromptImage, adapter: Adapter) -> Tensor:
         """Returns an image's features as the matrix that a prompt may bring in place of tiles."""
-        return self._encoder.encode(image, adapter).matrix().cpu()
+        try:
+            return self._encoder.encode(image, adapter).matrix().cpu()
+        except RuntimeError:
+            self.check_device()
+            raise
 
     def score(
         self, prompt: Prompt, continuation: list[int], adapter: Adapter = NO_ADAPTER

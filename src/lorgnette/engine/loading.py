@@ -1,16 +1,22 @@
 """From a family and the options to weights on their devices, with a KV cache beside them."""
 
+import gc
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from copy import copy
 from dataclasses import dataclass
 
 import torch
 
-from lorgnette.core.engine_args import EngineArgs
+from lorgnette.core.engine_args import EngineArgs, with_device_defaults
+from lorgnette.core.errors import UnusableGpuError
 from lorgnette.engine.parallel.leader import Leader
-from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache
+from lorgnette.engine.runner import ModelRunner
+from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache, spare_gpu_bytes
 from lorgnette.engine.stage import Executor, Stage
+from lorgnette.engine.warm_up import run_first_step
+from lorgnette.engine.working_memory import NO_TOWER_PASS, TowerPass, plan_tower_pass
 from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
 from lorgnette.models.family import Family, Model
@@ -20,7 +26,7 @@ from lorgnette.models.quantization import (
     log_quantization,
 )
 from lorgnette.models.weights import load_model, open_tensors
-from lorgnette.ops.choice import choose_ops
+from lorgnette.ops.choice import CPU_DTYPES, choose_ops, log_unseen_gpu, names_gpu
 from lorgnette.ops.interface import Ops
 from lorgnette.system.cores import usable_cores
 
@@ -29,17 +35,59 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    args: EngineArgs  # with the defaults of the device that was chosen
     ops: Ops
     model: Model
     executor: Executor
+    runner: ModelRunner
     cache_size: CacheSize
+    tower_pass: TowerPass
     description: str  # of the backend, the processes and the number format
 
 
 def load(family: Family, args: EngineArgs) -> LoadedModel:
+    """With device="auto", a model that fails on the GPU is loaded again on the CPU."""
     _limit_threads_to_usable_cores()
+    if args.device == "auto" and not names_gpu(args.device):
+        log_unseen_gpu()
+    try:
+        return _load_on_device(family, args)
+    except UnusableGpuError as error:
+        refusal = _why_not_the_cpu(args)
+        if refusal is not None:
+            raise UnusableGpuError(f"{error} {refusal}") from error.__cause__
+        log.warning("Using the CPU instead of the GPU. %s", str(error))
+    # This must follow the `except` block, whose traceback holds all that was loaded.
+    _free_gpu_memory()
+    on_cpu = copy(args)
+    on_cpu.device = "cpu"
+    return _load_on_device(family, on_cpu)
+
+
+def _why_not_the_cpu(args: EngineArgs) -> str | None:
+    """Returns None if the CPU may stand in for an unusable GPU, and else how to ask for it."""
+    if args.dtype not in CPU_DTYPES:
+        return f'Or choose device="cpu", and leave out dtype="{args.dtype}", which needs a GPU.'
+    if args.tensor_parallel_size * args.pipeline_parallel_size > 1:
+        return (
+            'Or choose device="cpu", and leave out tensor_parallel_size and '
+            "pipeline_parallel_size, which only slow a CPU."
+        )
+    if args.device != "auto":
+        return 'Or choose device="cpu".'
+    return None
+
+
+def _free_gpu_memory() -> None:
+    gc.collect()
+    with suppress(RuntimeError):  # After a lasting fault, CUDA refuses this too.
+        torch.cuda.empty_cache()
+
+
+def _load_on_device(family: Family, args: EngineArgs) -> LoadedModel:
     shard = Shard(family.decoder, args.tensor_parallel_size, args.pipeline_parallel_size)
     ops = choose_ops(args.device, args.dtype, 0, shard.world_size)
+    args = with_device_defaults(args, gpu=ops.gpu)
     size_cache(shard, ops, args)  # This refuses a bad size before the weights are loaded.
     opener = open_tensors(family, dummy=args.load_format == "dummy")
     tensors = opener()
@@ -57,17 +105,24 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
             model = load_model(family, ops, tensors, shard, quantization)
 
         follower_blocks = leader.connect(model.sites) if leader else []
-        fitting_blocks = blocks_fitting_gpu(shard, ops, args)
+        tower_pass = NO_TOWER_PASS  # One tile already fills a CPU.
+        if ops.gpu:
+            tower_pass = plan_tower_pass(family, model.sites, spare_gpu_bytes(ops, args))
+        fitting_blocks = blocks_fitting_gpu(shard, ops, args, tower_pass)
         if fitting_blocks is not None:
             fitting_blocks = min([fitting_blocks, *follower_blocks])
         cache_size = size_cache(shard, ops, args, fitting_blocks)
 
         executor: Executor
-        if leader:
-            leader.allocate_cache(model.decoder.layers, cache_size)
-            executor = leader
-        else:
-            executor = Stage(model.decoder.layers, ops, cache_size)
+        with ops.loading():
+            if leader:
+                leader.allocate_cache(model.decoder.layers, cache_size)
+                executor = leader
+            else:
+                executor = Stage(model.decoder.layers, ops, cache_size)
+        runner = ModelRunner(model.decoder, executor, ops, args)
+        if ops.gpu:
+            run_first_step(runner)
         on_failure.pop_all()
 
     if (
@@ -75,7 +130,7 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
         and cache_size.max_model_len < family.decoder.max_position_embeddings
     ):
         _log_short_context(args, ops, cache_size)
-    return LoadedModel(ops, model, executor, cache_size, description)
+    return LoadedModel(args, ops, model, executor, runner, cache_size, tower_pass, description)
 
 
 def _limit_threads_to_usable_cores() -> None:

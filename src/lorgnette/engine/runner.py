@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorgnette.core.adapter import NO_ADAPTER, Adapter
 from lorgnette.core.batch import DeepstackImage, Features, Routing
 from lorgnette.core.engine_args import EngineArgs
+from lorgnette.engine.layout import BatchLayout
 from lorgnette.engine.scheduler import Chunk, SchedulerOutput
-from lorgnette.engine.stage import BatchAdapters, BatchLayout, Executor
+from lorgnette.engine.stage import BatchAdapters, Executor
+from lorgnette.engine.working_memory import max_logit_rows
 from lorgnette.layers.decoder import Decoder
-
-# Logits are computed for this many rows at a time, since their rows are far wider than any others.
-MAX_LOGIT_ROWS = 128
+from lorgnette.ops.interface import Ops
 
 
 class LogitRow(NamedTuple):
@@ -35,17 +35,16 @@ class Logits(NamedTuple):
 class _ImageRows(NamedTuple):
     """The rows of the batch that belong to one image, and its features for those rows."""
 
-    rows: Tensor
+    rows: NDArray[np.int64]
     features: Features
 
 
 class ModelRunner:
-    def __init__(
-        self, decoder: Decoder, executor: Executor, device: torch.device, args: EngineArgs
-    ) -> None:
+    def __init__(self, decoder: Decoder, executor: Executor, ops: Ops, args: EngineArgs) -> None:
         self._decoder = decoder
         self._executor = executor
-        self._device = device
+        self._device = ops.device
+        self._max_logit_rows = max_logit_rows(gpu=ops.gpu)
         self._max_batch_adapters = args.max_loras + 1  # The base model counts as one too.
         self._enforce_eager = args.enforce_eager
         self._mixed_adapters: BatchAdapters = ()
@@ -68,25 +67,25 @@ class ModelRunner:
             for position in range(first_needed, chunk.end + len(chunk.drafts)):
                 logit_rows.append(LogitRow(chunk, position, position + row_offset))
             if sequence.features:
-                images += self._image_rows(chunk, row_offset)
+                images += _image_rows(chunk, row_offset)
 
         # Only decoding steps are worth capturing. They are small, and need the logits of all rows.
         num_rows = len(token_ids)
-        is_decoding = len(logit_rows) == num_rows and num_rows <= MAX_LOGIT_ROWS and not images
+        is_small = num_rows <= self._max_logit_rows
+        is_decoding = is_small and len(logit_rows) == num_rows and not images
+        may_replay = is_decoding and not self._enforce_eager
         adapters = self._batch_adapters(scheduled)
-        layout = _layout(scheduled, adapters, may_replay=is_decoding and not self._enforce_eager)
-        slots = None
-        if len(adapters) > 1:
-            slots = torch.from_numpy(layout.lora_slots).to(self._device)
-        routing = Routing(adapters, slots)
+        layout = _layout(scheduled, adapters, token_ids, logit_rows, images, may_replay=may_replay)
+        tensors = layout.to(self._device)
+        routing = Routing(adapters, tensors.lora_slots if len(adapters) > 1 else None)
 
-        embeddings = self._decoder.embed(torch.tensor(token_ids), routing)
+        embeddings = self._decoder.embed(tensors.token_ids, routing)
         deepstack = []
-        for rows, features in images:
-            embeddings[rows] = features.embeddings
-            deepstack.append(DeepstackImage(rows, features.deepstack))
-        hidden_states = self._executor.run(layout, adapters, embeddings, deepstack)
-        return self._compute_logits(hidden_states, routing, logit_rows)
+        for rows, image in zip(tensors.image_rows, images, strict=True):
+            embeddings[rows] = image.features.embeddings
+            deepstack.append(DeepstackImage(rows, image.features.deepstack))
+        hidden_states = self._executor.run(layout, tensors, adapters, embeddings, deepstack)
+        return self._compute_logits(hidden_states, routing, logit_rows, tensors.logit_rows)
 
     def drop_adapters_except(self, kept: Collection[Adapter | None]) -> None:
         """Lets go of all other adapters, so that their memory can be freed."""
@@ -113,35 +112,44 @@ class ModelRunner:
             self._mixed_adapters = needed_first[: self._max_batch_adapters]
         return self._mixed_adapters
 
-    def _image_rows(self, chunk: Chunk, row_offset: int) -> Iterator[_ImageRows]:
-        """Yields the part of each image that falls in a chunk.
-
-        The rows are found by position and not by token id, because a placeholder that the model
-        itself wrote is an ordinary token.
-        """
-        for image, features in chunk.sequence.features.items():
-            embedded = image.plan.embedded
-            first = bisect_left(embedded, chunk.start - image.offset)
-            end = bisect_left(embedded, chunk.end - image.offset)
-            if first < end:
-                rows = torch.tensor(embedded[first:end]) + (image.offset + row_offset)
-                yield _ImageRows(rows.to(self._device), features[first:end])
-
     def _compute_logits(
-        self, hidden_states: Tensor, routing: Routing, logit_rows: list[LogitRow]
+        self, hidden_states: Tensor, routing: Routing, logit_rows: list[LogitRow], indices: Tensor
     ) -> Iterator[Logits]:
-        for first in range(0, len(logit_rows), MAX_LOGIT_ROWS):
-            rows = logit_rows[first : first + MAX_LOGIT_ROWS]
+        """`indices` has the `batch_row` of each of `logit_rows`."""
+        for first in range(0, len(logit_rows), self._max_logit_rows):
+            part = slice(first, first + self._max_logit_rows)
+            rows = logit_rows[part]
             if len(rows) == len(hidden_states):
                 values = self._decoder.head(hidden_states, routing)
             else:
-                indices = torch.tensor([row.batch_row for row in rows]).to(self._device)
-                values = self._decoder.head(hidden_states[indices], routing.select(indices))
+                selected = indices[part]
+                values = self._decoder.head(hidden_states[selected], routing.select(selected))
             yield Logits(rows, values)
 
 
+def _image_rows(chunk: Chunk, row_offset: int) -> Iterator[_ImageRows]:
+    """Yields the part of each image that falls in a chunk.
+
+    The rows are found by position and not by token id, because a placeholder that the model itself
+    wrote is an ordinary token.
+    """
+    for image, features in chunk.sequence.features.items():
+        embedded = image.plan.embedded
+        first = bisect_left(embedded, chunk.start - image.offset)
+        end = bisect_left(embedded, chunk.end - image.offset)
+        if first < end:
+            rows = np.array(embedded[first:end], np.int64) + (image.offset + row_offset)
+            yield _ImageRows(rows, features[first:end])
+
+
 def _layout(
-    scheduled: SchedulerOutput, adapters: BatchAdapters, *, may_replay: bool
+    scheduled: SchedulerOutput,
+    adapters: BatchAdapters,
+    token_ids: list[int],
+    logit_rows: list[LogitRow],
+    images: list[_ImageRows],
+    *,
+    may_replay: bool,
 ) -> BatchLayout:
     max_blocks = max([len(chunk.sequence.block_table) for chunk in scheduled])
     tables = np.zeros((len(scheduled), max_blocks), np.int32)
@@ -163,5 +171,8 @@ def _layout(
         tables=tables,
         positions=np.array(positions, np.int32),
         lora_slots=np.array(slots, np.int32),
+        token_ids=np.array(token_ids, np.int64),
+        logit_rows=np.array([row.batch_row for row in logit_rows], np.int64),
+        image_rows=[image.rows for image in images],
         may_replay=may_replay,
     )

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.engine_args import DEFAULT_GPU_MEMORY_UTILIZATION, EngineArgs
-from lorgnette.core.errors import InputError
+from lorgnette.core.errors import InputError, UnusableGpuError
 from lorgnette.core.prompt import BLOCK_SIZE
+from lorgnette.engine.working_memory import NO_TOWER_PASS, TowerPass, working_bytes
 from lorgnette.layers.shard import Shard
 from lorgnette.ops.interface import Ops
 
@@ -15,13 +16,8 @@ _DEFAULT_CPU_TOKENS = 32768
 _DEFAULT_CPU_BYTES = 4 << 30
 # Without this bound, a tiny model would fill a GPU with more blocks than the scheduler can list.
 _MAX_DEFAULT_BLOCKS = 1 << 20
-
-# These three estimate the memory that a GPU works in. A forward pass takes some bytes for each
-# token and each channel of the MLP and the hidden states, and a fixed amount beside those.
-_BYTES_PER_ACTIVATION = 16
-_FIXED_WORKING_BYTES = 256 << 20
-# Rank 0 also holds a pass of the tower, the features of waiting images, and the logits.
-_RANK_0_WORKING_BYTES = 2 << 30
+# A GPU must have room for a context of this length, which holds a page's prompt and its answer.
+_MIN_GPU_CONTEXT = 4096
 
 
 class CacheSize(NamedTuple):
@@ -29,22 +25,22 @@ class CacheSize(NamedTuple):
     max_model_len: int
 
 
-def blocks_fitting_gpu(shard: Shard, ops: Ops, args: EngineArgs) -> int | None:
-    """Returns how many KV blocks fit beside a shard's loaded weights, or None without a GPU."""
+def spare_gpu_bytes(ops: Ops, args: EngineArgs) -> int | None:
+    """Returns what the engine may fill beside the loaded weights, or None without a GPU."""
     if args.kv_cache_memory_bytes:
-        utilization = 1.0
-    else:
-        utilization = args.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
-    spare_bytes = ops.spare_bytes(utilization)
+        return ops.spare_bytes(1.0)
+    return ops.spare_bytes(args.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION)
+
+
+def blocks_fitting_gpu(
+    shard: Shard, ops: Ops, args: EngineArgs, tower_pass: TowerPass = NO_TOWER_PASS
+) -> int | None:
+    """Returns how many KV blocks fit beside a shard's loaded weights, or None without a GPU."""
+    spare_bytes = spare_gpu_bytes(ops, args)
     if spare_bytes is None:
         return None
-    cache_bytes = spare_bytes - _gpu_working_bytes(shard, args)
+    cache_bytes = spare_bytes - working_bytes(shard, args, tower_pass)
     return max(0, cache_bytes // _block_bytes(shard, ops))
-
-
-def mm_cache_bytes(args: EngineArgs) -> int:
-    """Returns the capacity of the cache of encoded tiles."""
-    return int(args.mm_processor_cache_gb * 2**30)
 
 
 def size_cache(
@@ -64,8 +60,10 @@ def size_cache(
     total_block_bytes = sum(block_bytes_by_rank)
     min_blocks = ceil_div(args.max_model_len or 1, BLOCK_SIZE)
 
-    if args.kv_cache_memory_bytes is None:
-        num_blocks = max(min_blocks, _default_blocks(total_block_bytes, fitting_blocks))
+    if args.kv_cache_memory_bytes is None and fitting_blocks is not None:
+        num_blocks = _default_gpu_blocks(args, max_positions, fitting_blocks)
+    elif args.kv_cache_memory_bytes is None:
+        num_blocks = max(min_blocks, _default_cpu_blocks(total_block_bytes))
     else:
         block_bytes = max(block_bytes_by_rank)
         num_blocks = args.kv_cache_memory_bytes // block_bytes
@@ -88,18 +86,17 @@ def _block_bytes(shard: Shard, ops: Ops) -> int:
     )
 
 
-def _gpu_working_bytes(shard: Shard, args: EngineArgs) -> int:
-    channels = shard.config.intermediate_size // shard.tp_size + 2 * shard.config.hidden_size
-    activation_bytes = _BYTES_PER_ACTIVATION * args.max_num_batched_tokens * channels
-    working_bytes = activation_bytes + _FIXED_WORKING_BYTES
-    if shard.rank == 0:
-        working_bytes += _RANK_0_WORKING_BYTES + mm_cache_bytes(args)
-    return working_bytes
+def _default_gpu_blocks(args: EngineArgs, max_positions: int, fitting_blocks: int) -> int:
+    """Returns more than `fitting_blocks` only if those are too few for one request."""
+    num_blocks = min(fitting_blocks, _MAX_DEFAULT_BLOCKS)
+    if not args.enable_prefix_caching:  # Only the running sequences can then use a block.
+        blocks_per_sequence = ceil_div(args.max_model_len or max_positions, BLOCK_SIZE)
+        num_blocks = min(num_blocks, args.max_num_seqs * blocks_per_sequence)
+    min_context = args.max_model_len or min(max_positions, _MIN_GPU_CONTEXT)
+    return max(num_blocks, ceil_div(min_context, BLOCK_SIZE))
 
 
-def _default_blocks(total_block_bytes: int, fitting_blocks: int | None) -> int:
-    if fitting_blocks is not None:
-        return min(fitting_blocks, _MAX_DEFAULT_BLOCKS)
+def _default_cpu_blocks(total_block_bytes: int) -> int:
     return min(_DEFAULT_CPU_TOKENS // BLOCK_SIZE, _DEFAULT_CPU_BYTES // total_block_bytes)
 
 
@@ -113,14 +110,14 @@ def _too_small_error(args: EngineArgs, num_blocks: int, min_bytes: int) -> Input
     )
 
 
-def _exceeds_gpu_error(args: EngineArgs, num_blocks: int, fitting_blocks: int) -> InputError:
+def _exceeds_gpu_error(args: EngineArgs, num_blocks: int, fitting_blocks: int) -> UnusableGpuError:
     if args.kv_cache_memory_bytes:
         remedy = "Lower kv_cache_memory_bytes"
     else:
         remedy = "Raise gpu_memory_utilization"
-    if args.max_model_len:
-        remedy += ", lower max_model_len"
-    return InputError(
+    if fitting_blocks > 0 and not args.kv_cache_memory_bytes:
+        remedy += f", lower max_model_len to {fitting_blocks * BLOCK_SIZE}"
+    return UnusableGpuError(
         "Beside the weights, the GPU has room for the keys and values of "
         f"{fitting_blocks * BLOCK_SIZE} tokens, not {num_blocks * BLOCK_SIZE}. {remedy}, "
         "free the GPU of other programs, or split the model with tensor_parallel_size."

@@ -8,15 +8,17 @@ that was drafted, that draft's row holds the logits of the next token, which sav
 import logging
 from collections.abc import Mapping
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.request import Request
 from lorgnette.engine.drafts.drafter import Drafter
 from lorgnette.engine.drafts.vocabulary import DraftVocabulary
 from lorgnette.engine.request import RequestState
-from lorgnette.engine.runner import MAX_LOGIT_ROWS, LogitRow
+from lorgnette.engine.runner import LogitRow
 from lorgnette.engine.scheduler import Chunk, Scheduler, SchedulerOutput
 from lorgnette.engine.sequence import Sequence
+from lorgnette.engine.working_memory import max_logit_rows
 from lorgnette.models.family import Family
 from lorgnette.system.panics import panics_as_errors
 
@@ -28,25 +30,38 @@ _DEFAULT_PROMPT_LOOKUP_MAX = 20
 
 _CACHED_VOCABULARIES = 8  # the model's, and those of adapters that bring another tokenizer
 
-# What a decoding step costs on a CPU, in units of the cost of one more row. They decide the drafts
-# on a GPU too, for want of figures from one. A GPU's extra rows probably cost less, in which case
-# it drafts less than would pay.
-_CPU_COST_OF_WEIGHTS = 4.0  # reading the weights, once in a step
-_CPU_COST_OF_SEQUENCE = 0.7  # reading one sequence's keys and values
+
+class _StepCosts(NamedTuple):
+    """What a decoding step costs, in units of the cost of one more row."""
+
+    step: float  # once in a step
+    sequence: float  # for each sequence, mostly to read its keys and values
+
+    def break_even_chance(self, num_sequences: int) -> float:
+        """Returns the chance of being accepted above which a draft pays for its row.
+
+        A larger batch shares the cost of the step, so its tokens are cheaper and it drafts less.
+        """
+        cost_of_token = self.step / num_sequences + self.sequence + 1
+        return 1 / cost_of_token
 
 
-def _break_even_chance(num_sequences: int) -> float:
-    """Returns the chance of being accepted above which a draft pays for its row.
-
-    A larger batch shares the cost of the weights, so its tokens are cheaper and it drafts less.
-    """
-    cost_of_token = _CPU_COST_OF_WEIGHTS / num_sequences + _CPU_COST_OF_SEQUENCE + 1
-    return 1 / cost_of_token
+# A CPU's step pays for reading the weights.
+_CPU_COSTS = _StepCosts(step=4.0, sequence=0.7)
+# These are estimates, not measurements. A GPU's step pays about a millisecond for some 400 kernels,
+# however few its rows are. A row costs mostly the 20 microseconds of Python that draft and plan it.
+_GPU_COSTS = _StepCosts(step=50.0, sequence=2.0)
 
 
 class Speculation:
     def __init__(
-        self, family: Family, args: EngineArgs, max_model_len: int, *, sampler_plans_ahead: bool
+        self,
+        family: Family,
+        args: EngineArgs,
+        max_model_len: int,
+        *,
+        gpu: bool,
+        sampler_plans_ahead: bool,
     ) -> None:
         config = args.speculative_config
         self._max_drafts = config.get("num_speculative_tokens", _DEFAULT_NUM_SPECULATIVE_TOKENS)
@@ -58,6 +73,8 @@ class Speculation:
         default_lookup_max = max(self._lookup_min, _DEFAULT_PROMPT_LOOKUP_MAX)
         self._lookup_max = config.get("prompt_lookup_max", default_lookup_max)
         self._max_model_len = max_model_len
+        self._max_rows = max_logit_rows(gpu=gpu)
+        self._costs = _GPU_COSTS if gpu else _CPU_COSTS
         # A grammar can give the mask for a draft's row only once the tokens before it are accepted.
         self._grammars_may_draft = not sampler_plans_ahead
         self._family = family
@@ -75,10 +92,10 @@ class Speculation:
         """Returns the chunks with drafts, for which they share the step's spare rows equally."""
         if not scheduled or self._max_drafts == 0:
             return scheduled
-        max_rows = min(scheduler.config.max_num_batched_tokens, MAX_LOGIT_ROWS)
+        max_rows = min(scheduler.config.max_num_batched_tokens, self._max_rows)
         spare_rows = max_rows - sum([chunk.end - chunk.start for chunk in scheduled])
         max_drafts = min(self._max_drafts, spare_rows // len(scheduled))
-        min_chance = _break_even_chance(len(scheduled))
+        min_chance = self._costs.break_even_chance(len(scheduled))
 
         chunks = []
         for chunk in scheduled:

@@ -5,34 +5,19 @@ from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import Batch, BlockTables, Deepstack, Routing
 from lorgnette.core.prompt import BLOCK_SIZE
+from lorgnette.engine.layout import BatchLayout, LayoutTensors
 from lorgnette.engine.sizing import CacheSize
 from lorgnette.layers.decoder import AllReduce, Layers
 from lorgnette.ops.interface import KVCache, Ops, Replay
 
 BatchAdapters = tuple[Adapter, ...]  # what a batch's `lora_slots` are indices into
-
-
-class BatchLayout(NamedTuple):
-    """A forward pass without its activations, as plain data that another process can receive."""
-
-    # These three are the fields of `BlockTables`.
-    starts: NDArray[np.int32]
-    lengths: NDArray[np.int32]
-    tables: NDArray[np.int32]
-    # These two have an entry for each row: its position in its sequence, and its adapter.
-    positions: NDArray[np.int32]
-    lora_slots: NDArray[np.int32]
-    # Whether the pass may replay a capture, which has no place for an image's features.
-    may_replay: bool
 
 
 class Executor(Protocol):
@@ -41,6 +26,7 @@ class Executor(Protocol):
     def run(
         self,
         layout: BatchLayout,
+        tensors: LayoutTensors,
         adapters: BatchAdapters,
         hidden_states: Tensor,
         deepstack: Deepstack,
@@ -89,23 +75,21 @@ class Stage:
     def run(
         self,
         layout: BatchLayout,
+        tensors: LayoutTensors,
         adapters: BatchAdapters,
         hidden_states: Tensor,
         deepstack: Deepstack,
     ) -> Tensor:
-        device = hidden_states.device
-        starts = torch.from_numpy(layout.starts).to(device)
-        lengths = torch.from_numpy(layout.lengths).to(device)
-        tables = torch.from_numpy(layout.tables).to(device)
-        positions = torch.from_numpy(layout.positions).to(device)
-        slots = torch.from_numpy(layout.lora_slots).to(device)
-        cos = self._cos.index_select(0, positions)
-        sin = self._sin.index_select(0, positions)
+        block_tables = tensors.block_tables
+        cos = self._cos.index_select(0, tensors.positions)
+        sin = self._sin.index_select(0, tensors.positions)
         if not (layout.may_replay and self._can_capture):
-            block_tables = BlockTables(starts, lengths, tables)
-            routing = Routing(adapters, slots)
+            routing = Routing(adapters, tensors.lora_slots)
             batch = Batch(hidden_states, cos, sin, block_tables, routing, deepstack)
-            return self._layers(batch, self._kv_caches, self._all_reduce)
+            all_reduce = None
+            if self._all_reduce is not None:
+                all_reduce = partial(_all_reduce_as, self._ops.all_reduce_dtype, self._all_reduce)
+            return self._layers(batch, self._kv_caches, all_reduce)
 
         num_rows = len(layout.positions)
         num_sequences, num_blocks = layout.tables.shape
@@ -113,14 +97,14 @@ class Stage:
         # The buffers may be larger than this batch. Their spare room becomes empty sequences.
         buffers.block_tables.starts.fill_(num_rows)
         buffers.block_tables.lengths.zero_()
-        buffers.block_tables.starts[: num_sequences + 1] = starts
-        buffers.block_tables.lengths[:num_sequences] = lengths
-        buffers.block_tables.tables[:num_sequences, :num_blocks] = tables
+        buffers.block_tables.starts[: num_sequences + 1] = block_tables.starts
+        buffers.block_tables.lengths[:num_sequences] = block_tables.lengths
+        buffers.block_tables.tables[:num_sequences, :num_blocks] = block_tables.tables
         buffers.embeddings[:num_rows] = hidden_states
         buffers.cos[:num_rows] = cos
         buffers.sin[:num_rows] = sin
         if buffers.routing.lora_slots is not None:
-            buffers.routing.lora_slots[:num_rows] = slots
+            buffers.routing.lora_slots[:num_rows] = tensors.lora_slots
         return replay(num_rows)[:num_rows]
 
     def drop_adapters(self, adapters: Collection[Adapter]) -> None:
@@ -154,16 +138,24 @@ class Stage:
         buffers = Batch(embeddings, cos, sin, block_tables, Routing(adapters, indices(num_rows)))
         all_reduce = None
         if self._all_reduce is not None:
-            buffer = floats(num_rows, self._hidden_size)
+            buffer = torch.zeros_like(embeddings, dtype=self._ops.all_reduce_dtype)
             all_reduce = partial(_all_reduce_between_graphs, self._ops, self._all_reduce, buffer)
         replay = self._ops.capture(partial(self._layers, buffers, self._kv_caches, all_reduce))
         return _Capture(buffers, replay)
 
 
+def _all_reduce_as(dtype: torch.dtype, all_reduce: AllReduce, hidden_states: Tensor) -> Tensor:
+    return all_reduce(hidden_states.to(dtype))
+
+
 def _all_reduce_between_graphs(
     ops: Ops, all_reduce: AllReduce, buffer: Tensor, hidden_states: Tensor
 ) -> Tensor:
-    """Keeps a collective out of a capture, because NCCL cannot abort while a graph holds one."""
+    """Keeps a collective out of a capture.
+
+    NCCL's abort waits until every graph that holds one of its collectives is destroyed. A rank that
+    is stuck in such a graph, because its peer has died, could therefore never be freed.
+    """
     buffer.copy_(hidden_states)
     ops.uncaptured(partial(all_reduce, buffer))
     return buffer

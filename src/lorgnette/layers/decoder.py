@@ -15,7 +15,8 @@ from lorgnette.ops.interface import KVCache
 
 _HEAD = "lm_head"
 
-# Sums a tensor over the tensor-parallel shards of a layer, in place, and returns it.
+# Returns the sum of a tensor over the tensor-parallel shards of a layer, perhaps in a narrower
+# type. It may overwrite the tensor.
 AllReduce = Callable[[Tensor], Tensor]
 
 
@@ -41,7 +42,7 @@ class DecoderLayer:
         q_width = config.num_heads * config.head_dim
         kv_width = config.num_kv_heads * config.head_dim
         shard_rows = (shard.query_channels, shard.kv_channels, shard.kv_channels)
-        self._qkv_widths = [rows.stop - rows.start for rows in shard_rows]
+        self._q_width = shard.query_channels.stop - shard.query_channels.start
         self.qkv_proj = Linear(
             loader,
             {
@@ -55,6 +56,8 @@ class DecoderLayer:
             rounding=loader.quantization.rounding,
             output_slices=shard_rows,
         )
+        self.q_norm: Norm | None = None
+        self.k_norm: Norm | None = None
         if config.qk_norm:
             self.q_norm = RMSNorm(
                 loader, f"{name}.self_attn.q_norm", config.head_dim, config.rms_norm_eps
@@ -117,7 +120,7 @@ class DecoderLayer:
         hidden_states = _project_and_add(
             attended, self.o_proj, self.attention_output_norm, hidden_states, routing, all_reduce
         )
-        activated = self.gate_up_proj(hidden_states, routing)
+        activated = self.gate_up_proj.inner(hidden_states, routing)
         return _project_and_add(
             activated, self.down_proj, self.mlp_output_norm, hidden_states, routing, all_reduce
         )
@@ -125,25 +128,13 @@ class DecoderLayer:
     def _attend(self, hidden_states: Tensor, batch: Batch, kv_cache: KVCache) -> Tensor:
         config = self._config
         routing = batch.routing
-        qkv = self.qkv_proj(hidden_states, routing)
-        q, k, v = qkv.split(self._qkv_widths, dim=1)
-        # Rope works in place, and applies the heads' norms first if there are any.
-        if config.qk_norm:
-            self._ops.rotate(
-                q, batch.cos, batch.sin, routing.weights_for(self.q_norm), routing.lora_slots
-            )
-            self._ops.rotate(
-                k, batch.cos, batch.sin, routing.weights_for(self.k_norm), routing.lora_slots
-            )
-        else:
-            q_and_k = qkv[:, : q.shape[1] + k.shape[1]]
-            self._ops.rotate(q_and_k, batch.cos, batch.sin)
-        return self._ops.paged_attention(
-            q,
-            k,
-            v,
+        return self._ops.rotary_attention(
+            self.qkv_proj(hidden_states, routing),
+            self._q_width,
+            routing.weights_for(self.q_norm),
+            routing.weights_for(self.k_norm),
+            batch,
             kv_cache,
-            batch.block_tables,
             config.attention_scale,
             config.attention_soft_cap,
             self._sliding_window,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from lorgnette.core.adapter import LowRank, WeightChange
 from lorgnette.core.batch import Routing
 from lorgnette.layers.loader import Loader
 from lorgnette.ops.interface import Matrix, Ops
+from lorgnette.ops.transfer import upload
 
 
 class Parameter:
@@ -96,11 +97,15 @@ class Embedding:
         return EmbeddingTable(weight, terms, scale)
 
     def __call__(self, ids: Tensor, routing: Routing) -> Tensor:
-        ids = ids.to(self._device)
+        if ids.device != self._device:
+            (ids,) = upload([ids], self._device)
         tables = routing.weights_for(self)
         # Every row is looked up in the first slot's table, and the other slots overwrite theirs.
         rows = tables[0].look_up(ids)
         for slot in range(1, len(tables)):
-            in_slot = routing.lora_slots == slot
-            rows[in_slot] = tables[slot].look_up(ids[in_slot])
+            in_slot = cast(Tensor, routing.lora_slots) == slot
+            if ids.is_cuda:  # To select by a mask, the host would have to wait for the GPU.
+                rows = torch.where(in_slot[:, None], tables[slot].look_up(ids), rows)
+            else:
+                rows[in_slot] = tables[slot].look_up(ids[in_slot])
         return rows

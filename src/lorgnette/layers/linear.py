@@ -91,6 +91,17 @@ class Linear:
             residual=residual,
         )
 
+    def inner(self, x: Tensor, routing: Routing) -> Tensor:
+        """Returns what a call does, but perhaps in 16 bits, for the next `Linear` alone to read."""
+        return self._ops.inner_linear(
+            x,
+            routing.weights_for(self),
+            routing.lora_slots,
+            norms=routing.weights_for(self._norm),
+            activation=self._activation,
+            cap=self._soft_cap,
+        )
+
     def variant(self, changes: Mapping[str, WeightChange]) -> Projection:
         """Builds an adapter's projection.
 

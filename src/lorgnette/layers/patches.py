@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.prompt import Tile
+from lorgnette.ops.transfer import upload
 
 
 def patchify(
@@ -24,11 +25,12 @@ def patchify(
     centred on a square of zeros of that side. A row is ordered (channel, y, x), as the kernel of a
     convolution is, so that the patch convolution can run as a `Linear`.
     """
-    mean = torch.tensor(processor["image_mean"]).view(-1, 1, 1).to(device)
-    std = torch.tensor(processor["image_std"]).view(-1, 1, 1).to(device)
+    mean = torch.tensor(processor["image_mean"]).view(-1, 1, 1)
+    std = torch.tensor(processor["image_std"]).view(-1, 1, 1)
+    tile_pixels = [torch.tensor(tile.pixels) for tile in tiles]
+    mean, std, *tile_pixels = upload([mean, std, *tile_pixels], device)
     grids = []
-    for tile in tiles:
-        pixels = torch.tensor(tile.pixels).to(device)
+    for pixels in tile_pixels:
         pixels = pixels.permute(2, 0, 1).contiguous().float()  # (channel, y, x)
         pixels.div_(255).sub_(mean).div_(std)
         if pad_to is not None:

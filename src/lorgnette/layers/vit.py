@@ -195,7 +195,7 @@ class TowerLayer:
         hidden_states = _project_and_add(
             attended, self.out_proj, self.attention_layer_scale, hidden_states, routing
         )
-        activated = self.up_proj(hidden_states, routing)
+        activated = self.up_proj.inner(hidden_states, routing)
         return _project_and_add(
             activated, self.down_proj, self.mlp_layer_scale, hidden_states, routing
         )

@@ -1,68 +1,94 @@
 """Chooses a backend from the options `device` and `dtype`."""
 
+import logging
+import os
+from pathlib import Path
+
 import torch
 
-from lorgnette.core.errors import InputError
+from lorgnette.core.errors import InputError, UnusableGpuError, first_line
+from lorgnette.ops.cuda.card import AMPERE, check_gpus
 from lorgnette.ops.interface import Ops
-from lorgnette.ops.native import Native
 from lorgnette.ops.reference import Reference
 
-_AMPERE = (8, 0)  # the first compute capability with bfloat16
+log = logging.getLogger(__name__)
+
+CPU_DTYPES = ("auto", "float32")
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
+
+def names_gpu(device: str) -> bool:
+    """Returns whether that value of the option `device` leads to a GPU on this machine."""
+    return device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
+
+
+def log_unseen_gpu() -> None:
+    """Says why torch sees no GPU, on a machine that has one which the user has not hidden."""
+    if not _NVIDIA_DRIVER.exists() or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return
+    if torch.version.cuda:
+        cause = f"torch needs a driver for CUDA {torch.version.cuda}. Check it with nvidia-smi"
+    else:
+        cause = "this torch was built without CUDA. Install a CUDA build of it"
+    log.info("Using the CPU, though this machine has an NVIDIA driver: %s.", cause)
 
 
 def choose_ops(device: str, dtype: str, rank: int = 0, ranks: int = 1) -> Ops:
     """Returns the backend for one of `ranks` processes that share a model.
 
     On CUDA the processes take consecutive GPUs, starting from the one that `device` names.
+    UnusableGpuError is raised if one of those cannot run the kernels.
     """
-    if device.startswith("cuda") or (device == "auto" and torch.cuda.is_available()):
+    if names_gpu(device):
         _, _, index = device.partition(":")
         return _choose_cuda(int(index or 0), dtype, rank, ranks)
-    if dtype == "auto":
-        return Native()
+    if dtype not in CPU_DTYPES:
+        raise InputError(
+            f'dtype="{dtype}" needs a GPU. '
+            'On a CPU use "auto" for speed or "float32" for exact results.'
+        )
     if dtype == "float32":
         return Reference()
-    raise InputError(
-        f'dtype="{dtype}" needs a GPU. '
-        'On a CPU use "auto" for speed or "float32" for exact results.'
-    )
+    # The other backends work without the C++ extension, so only this one may import it.
+    from lorgnette.ops.native import Native
+
+    return Native()
 
 
 def _choose_cuda(first_gpu: int, dtype: str, rank: int, ranks: int) -> Ops:
     try:
         from lorgnette.ops.cuda.backend import Cuda
         from lorgnette.ops.cuda.dot import INTERPRETED
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if not (error.name or "").startswith("triton"):
             raise
-        raise InputError(
+        raise UnusableGpuError(
             "CUDA needs Triton, which comes with the extra lorgnette[cuda]. "
-            'Run pip install ".[cuda]" in a clone, beside a CUDA build of torch, '
-            'or choose device="cpu".'
+            'Run pip install ".[cuda]" in a clone, beside a CUDA build of torch.'
         ) from None
 
     if INTERPRETED:
         return Cuda(torch.device("cpu"), _torch_dtype(dtype, has_bfloat16=True))
-    gpus = range(first_gpu, first_gpu + ranks)
-    _check_visible(gpus)
-    has_bfloat16 = all(torch.cuda.get_device_capability(index) >= _AMPERE for index in gpus)
-    return Cuda(torch.device("cuda", first_gpu + rank), _torch_dtype(dtype, has_bfloat16))
+    try:
+        capability = check_gpus(range(first_gpu, first_gpu + ranks))
+        torch_dtype = _torch_dtype(dtype, has_bfloat16=capability >= AMPERE)
+        ops = Cuda(torch.device("cuda", first_gpu + rank), torch_dtype, capability)
+        _run_one_kernel(ops)
+    except InputError:
+        raise
+    except Exception as error:
+        raise UnusableGpuError(
+            f"A first kernel failed on the GPU ({first_line(error)}). Check the GPU with "
+            "nvidia-smi, and install a C compiler and Python's headers, which Triton needs."
+        ) from error
+    return ops
 
 
-def _check_visible(gpus: range) -> None:
-    """Raises InputError unless torch sees all of these GPUs."""
-    if not torch.cuda.is_available():
-        remedy = "Install a CUDA build of it"
-        if torch.version.cuda:
-            remedy = "Check the driver and CUDA_VISIBLE_DEVICES"
-        raise InputError(f'torch sees no GPU. {remedy}, or choose device="cpu".')
-    visible = torch.cuda.device_count()
-    if gpus.stop > visible:
-        raise InputError(
-            f"This needs the GPUs up to cuda:{gpus.stop - 1}, but torch sees {visible}. "
-            "Check CUDA_VISIBLE_DEVICES, "
-            "or lower device, tensor_parallel_size or pipeline_parallel_size."
-        )
+def _run_one_kernel(ops: Ops) -> None:
+    """Finds out, before any weights are read, whether Triton can compile and launch here."""
+    ones = torch.ones(1, 16)
+    norm = ops.norm_weights(ones[0], None, 1e-6, centred=False)
+    ops.norm(ones.to(ops.device), [norm]).cpu()
 
 
 def _torch_dtype(name: str, has_bfloat16: bool) -> torch.dtype:

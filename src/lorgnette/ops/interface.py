@@ -2,8 +2,10 @@
 
 `reference.py` defines the result of each op, and the other backends are tested against it.
 
-Activations are float32 matrices on the backend's device, with a row for each token. Weights are
-prepared once, from tensors in the CPU's memory, into objects that only their backend can read.
+Activations are float32 matrices on the backend's device, with a row for each token. Only the input
+of a `linear` may be narrower, where the op that made it says so, and that of a `norm` may have
+`all_reduce_dtype`. Weights are prepared once, from tensors in the CPU's memory, into objects that
+only their backend can read.
 
 Rows of one batch may use different adapters. So an op takes a list of prepared weights, and
 `slots`, which holds an int32 index into that list for each row. A list of one needs no slots.
@@ -18,8 +20,8 @@ from typing import Literal, NewType
 import torch
 from torch import Tensor
 
-from lorgnette.core.batch import BlockTables
-from lorgnette.core.errors import InputError
+from lorgnette.core.batch import Batch, BlockTables
+from lorgnette.core.errors import UnusableGpuError, first_line
 from lorgnette.core.four_bit import Weight
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "soft_cap"]
@@ -52,6 +54,8 @@ class Ops(ABC):
     has_eight_bits = False
     # How many results of `capture` are worth keeping at once.
     captures = 4
+    # The type in which the shards of a layer sum their outputs.
+    all_reduce_dtype = torch.float32
 
     @abstractmethod
     def matrix(
@@ -175,16 +179,68 @@ class Ops(ABC):
         `cap` is the soft cap on scores and `window` the sliding window. A 0 switches either off.
         """
 
+    def inner_linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Projection],
+        slots: Tensor | None = None,
+        *,
+        norms: Sequence[NormWeights] = (),
+        activation: Activation = "none",
+        cap: float = 0.0,
+    ) -> Tensor:
+        """Is `linear`, for a result that only another `linear`, without a norm, will read.
+
+        A backend may return it in the type in which it multiplies, which saves a cast.
+        """
+        return self.linear(x, projections, slots, norms=norms, activation=activation, cap=cap)
+
+    def rotary_attention(
+        self,
+        qkv: Tensor,
+        q_width: int,
+        q_norms: Sequence[NormWeights],
+        k_norms: Sequence[NormWeights],
+        batch: Batch,
+        cache: KVCache,
+        scale: float,
+        cap: float,
+        window: int,
+    ) -> Tensor:
+        """Applies `rotate` to the queries and keys, and then `paged_attention`.
+
+        `qkv` has the three side by side, and may be overwritten. The heads' norms are either both
+        absent, or RMSNorms without a bias and with one `eps`. As with `inner_linear`, the result
+        is only for a `linear` to read.
+        """
+        kv_width = (qkv.shape[1] - q_width) // 2
+        q, k, v = qkv.split([q_width, kv_width, kv_width], dim=1)
+        if q_norms:
+            self.rotate(q, batch.cos, batch.sin, q_norms, batch.routing.lora_slots)
+            self.rotate(k, batch.cos, batch.sin, k_norms, batch.routing.lora_slots)
+        else:
+            self.rotate(qkv[:, : q_width + kv_width], batch.cos, batch.sin)
+        return self.paged_attention(q, k, v, cache, batch.block_tables, scale, cap, window)
+
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Wraps the loading of weights, to raise InputError if the GPU is too small for them."""
+        """Wraps the loading of a model, to raise UnusableGpuError if the GPU fails at it."""
         try:
             yield
         except torch.OutOfMemoryError:
-            raise InputError(
-                "The weights do not fit on the GPU. Free it of other programs, "
+            raise UnusableGpuError(
+                "The model does not fit on the GPU. Free it of other programs, "
                 "or split the model with tensor_parallel_size or pipeline_parallel_size."
             ) from None
+        except torch.AcceleratorError as error:
+            raise UnusableGpuError(
+                f"The GPU failed while the model was loaded ({first_line(error)}). "
+                "Check it with nvidia-smi."
+            ) from error
+
+    def lasting_fault(self) -> str | None:
+        """Waits for the device, and returns its error if it can do no more work in this process."""
+        return None
 
     def spare_bytes(self, share: float) -> int | None:
         """Returns what this backend may still allocate before it fills that share of its GPU.

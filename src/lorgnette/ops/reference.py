@@ -67,7 +67,7 @@ class Reference(Ops):
     """Its prepared weights are the dataclasses above, and its KV cache is one tensor.
 
     That tensor has the shape (keys or values, block, token, head, channel). The CUDA backend
-    inherits all of this, and overrides `_normalize`, `_project`, `_multiply` and `_matmul`.
+    keeps its weights and its cache in the same forms.
     """
 
     description = "exact float32 path (torch)"
@@ -216,26 +216,20 @@ class Reference(Ops):
         self, x: Tensor, projections: Sequence[TorchProjection], slots: Tensor | None
     ) -> Tensor:
         """Applies to each row the projection of its slot."""
-        functions = [partial(self._apply_projection, projection) for projection in projections]
+        functions = [partial(_apply_projection, projection) for projection in projections]
         return _apply_by_slot(x, functions, slots)
 
-    def _apply_projection(self, projection: TorchProjection, x: Tensor) -> Tensor:
-        y = self._multiply(x, projection.matrix)
-        if projection.low_rank is not None:
-            down, up = projection.low_rank
-            y += self._matmul(self._matmul(x, down), up)
-        if projection.scale is not None:
-            y *= projection.scale
-        if projection.bias is not None:
-            y += projection.bias
-        return y
 
-    def _multiply(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        return self._matmul(x, matrix.weight)
-
-    def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Returns `x @ weight.T` in float32."""
-        return x @ weight.T
+def _apply_projection(projection: TorchProjection, x: Tensor) -> Tensor:
+    y = x @ projection.matrix.weight.T
+    if projection.low_rank is not None:
+        down, up = projection.low_rank
+        y += (x @ down.T) @ up.T
+    if projection.scale is not None:
+        y *= projection.scale
+    if projection.bias is not None:
+        y += projection.bias
+    return y
 
 
 def _activate(x: Tensor, activation: Activation, cap: float) -> Tensor:

@@ -33,7 +33,7 @@ def main(parent: Parent) -> None:
     except (InputError, CheckpointError, EngineError, OSError, MemoryError) as error:
         parent.send(error)
         parent.wait_for_end()
-    parent.send(Ready(engine.max_model_len, engine.description))
+    parent.send(Ready(engine.max_model_len, engine.description, engine.on_gpu))
     # The parent takes a silence of step_seconds for a stuck engine.
     heartbeat = min(_LONGEST_HEARTBEAT_SECONDS, Limits.of(args.limits).step_seconds / 4)
     try:

@@ -27,6 +27,7 @@ class Ready:
 
     max_model_len: int
     description: str
+    on_gpu: bool
 
 
 @dataclass

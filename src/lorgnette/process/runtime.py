@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from lorgnette.core.device_default import DeviceDefault, for_device
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest, Frontend
@@ -21,7 +22,8 @@ T = TypeVar("T")
 _BLOCKING_THREADS = 256  # Most of them only wait for downloads.
 # The image tokens of the requests whose tiles the engine holds. This is some sixty pages, and
 # under 1 GB of pixels. It stands in for `Engine.has_room`, which another process cannot ask.
-_IMAGE_TOKENS = 1 << 16
+# A GPU reads more pages at once.
+_IMAGE_TOKENS = DeviceDefault(1 << 16, on_gpu=1 << 18)
 
 
 class AsyncRuntime:
@@ -33,7 +35,6 @@ class AsyncRuntime:
         self.client = EngineClient(pinned_args(args, self.frontend.family.checkpoint))
         self.close = close_once(self, partial(_close, self.client, self.frontend))
         self._blocking_threads = WeightedSemaphore(_BLOCKING_THREADS)
-        self._image_tokens = WeightedSemaphore(_IMAGE_TOKENS)
         # Cutting tiles keeps a core busy, and the engine needs the other half of them.
         self._cutting_threads = WeightedSemaphore(max(1, usable_cores() // 2))
         try:
@@ -44,6 +45,8 @@ class AsyncRuntime:
             raise
         self.max_model_len = ready.max_model_len
         self.description = ready.description
+        self.on_gpu = ready.on_gpu
+        self._image_tokens = WeightedSemaphore(for_device(_IMAGE_TOKENS, gpu=self.on_gpu))
 
     async def run_blocking(self, function: Callable[[], T]) -> T:
         """Calls `function` on a thread, so that the event loop stays free."""

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import aclosing
 
+from lorgnette.core.device_default import for_device
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.documents import BATCH_PAGES
 from lorgnette.documents.pipeline import PageTask
@@ -23,6 +24,7 @@ class ServerPageEngine:
 
     def __init__(self, context: RequestContext, on_progress: OnProgress | None) -> None:
         self.max_model_len = context.service.runtime.max_model_len
+        self._max_pages = for_device(BATCH_PAGES, gpu=context.service.runtime.on_gpu)
         self._context = context
         self._on_progress = on_progress
         self._loop = asyncio.get_running_loop()
@@ -30,7 +32,7 @@ class ServerPageEngine:
         self._answering: set[asyncio.Task[object]] = set()
 
     def has_room(self, open_pages: int) -> bool:
-        return open_pages < BATCH_PAGES and not self._closed
+        return open_pages < self._max_pages and not self._closed
 
     def submit(self, task: PageTask, request: CheckedRequest) -> Future[RequestOutput]:
         return asyncio.run_coroutine_threadsafe(self._answer(task.number, request), self._loop)

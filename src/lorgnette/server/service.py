@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-from lorgnette.core.engine_args import EngineArgs
+from lorgnette.core.engine_args import EngineArgs, with_device_defaults
 from lorgnette.core.errors import InputError
 from lorgnette.process.runtime import AsyncRuntime
 from lorgnette.server.adapters import AdapterRegistry
@@ -27,9 +27,9 @@ _MAX_INTEGER_DIGITS = 640
 class Service:
     def __init__(self, args: EngineArgs, settings: Settings) -> None:
         sys.set_int_max_str_digits(_MAX_INTEGER_DIGITS)
-        self.args = args
         self.settings = settings
         self.runtime = AsyncRuntime(args, untrusted=True)
+        self.args = with_device_defaults(args, gpu=self.runtime.on_gpu)
         self.frontend = self.runtime.frontend
         self.client = self.runtime.client
         self.limits = self.frontend.limits

@@ -1,6 +1,7 @@
 """How tensors travel between the ranks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -78,7 +79,9 @@ class Collectives:
         gloo notices by itself that a peer has ended, but NCCL would keep waiting.
         """
         if self._device.type == "cuda":
-            abort_nccl_groups(self._groups)
+            # After a lasting fault of the GPU this may fail too, which must not hide that fault.
+            with suppress(RuntimeError):
+                abort_nccl_groups(self._groups)
 
     def _warm_up(self) -> None:
         """Uses every connection once.

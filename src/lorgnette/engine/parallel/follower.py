@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import DeepstackImage
@@ -12,7 +13,6 @@ from lorgnette.engine.parallel.collectives import Collectives
 from lorgnette.engine.parallel.messages import (
     AddAdapter,
     AllocateCache,
-    DeepstackHeader,
     DropAdapters,
     Forward,
     LoadShard,
@@ -81,16 +81,17 @@ class Follower:
         self._adapters[message.adapter_id] = adapter
 
     def _forward(self, message: Forward) -> None:
-        deepstack = [self._receive_deepstack(header) for header in message.deepstack]
+        tensors = message.layout.to(self._device)
+        images = zip(tensors.image_rows, message.deepstack_layers, strict=True)
+        deepstack = [self._receive_deepstack(rows, layers) for rows, layers in images]
         adapters = tuple(self._adapters[adapter_id] for adapter_id in message.adapter_ids)
         num_rows = len(message.layout.positions)
         shape_only = torch.empty(num_rows, self._hidden_size, device="meta")
-        compute = partial(self._stage.run, message.layout, adapters, deepstack=deepstack)
+        compute = partial(self._stage.run, message.layout, tensors, adapters, deepstack=deepstack)
         self._collectives.run_pipeline(shape_only, compute)
 
-    def _receive_deepstack(self, header: DeepstackHeader) -> DeepstackImage:
-        rows = torch.from_numpy(header.rows).to(self._device)
+    def _receive_deepstack(self, rows: Tensor, layer_numbers: list[int]) -> DeepstackImage:
         by_layer = {}
-        for number in header.layer_numbers:
+        for number in layer_numbers:
             by_layer[number] = self._collectives.receive(len(rows), self._hidden_size, source=0)
         return DeepstackImage(rows, by_layer)

@@ -16,12 +16,12 @@ from lorgnette.core.adapter import Adapter
 from lorgnette.core.batch import Deepstack
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.limits import Limits
+from lorgnette.engine.layout import BatchLayout, LayoutTensors
 from lorgnette.engine.parallel.collectives import Collectives
 from lorgnette.engine.parallel.messages import (
     AddAdapter,
     AllocateCache,
     Connect,
-    DeepstackHeader,
     DropAdapters,
     Forward,
     LoadShard,
@@ -29,7 +29,7 @@ from lorgnette.engine.parallel.messages import (
 )
 from lorgnette.engine.parallel.processes import FollowerProcesses
 from lorgnette.engine.sizing import CacheSize
-from lorgnette.engine.stage import BatchAdapters, BatchLayout, Stage
+from lorgnette.engine.stage import BatchAdapters, Stage
 from lorgnette.layers.decoder import Layers
 from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
@@ -99,6 +99,7 @@ class Leader:
     def run(
         self,
         layout: BatchLayout,
+        tensors: LayoutTensors,
         adapters: BatchAdapters,
         hidden_states: Tensor,
         deepstack: Deepstack,
@@ -110,7 +111,7 @@ class Leader:
             _limiting_threads(self._num_threads),
         ):
             self._send_forward(layout, adapters, deepstack)
-            compute = partial(self._stage.run, layout, adapters, deepstack=deepstack)
+            compute = partial(self._stage.run, layout, tensors, adapters, deepstack=deepstack)
             output = self._collectives.run_pipeline(hidden_states, compute)
             if output.is_cuda:
                 # NCCL's calls return at once, so the wait must happen here to fall in the deadline.
@@ -133,17 +134,16 @@ class Leader:
     ) -> None:
         """Starts a pass on each follower, and sends it the deepstack features of its layers."""
         adapter_ids = [self._adapter_id(adapter) for adapter in adapters]
-        image_rows = [image.rows.cpu().numpy() for image in deepstack]
         for other in self._follower_shards:
-            headers = []
+            layers_by_image = []
             features = []
-            for image, rows in zip(deepstack, image_rows, strict=True):
+            for image in deepstack:
                 layer_numbers = [
                     number for number in image.by_layer if number in other.layer_numbers
                 ]
-                headers.append(DeepstackHeader(rows, layer_numbers))
+                layers_by_image.append(layer_numbers)
                 features += [image.by_layer[number] for number in layer_numbers]
-            self.followers.send(other.rank, Forward(layout, adapter_ids, headers))
+            self.followers.send(other.rank, Forward(layout, adapter_ids, layers_by_image))
             for tensor in features:
                 self._collectives.send(tensor, other.rank)
 

@@ -7,17 +7,13 @@ A follower starts with three messages, each of which it answers: `LoadShard`, `C
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from lorgnette.checkpoints.dummy import DummyTensors
 from lorgnette.checkpoints.tensors import Tensors
 from lorgnette.core.adapter import WeightChange
 from lorgnette.core.engine_args import EngineArgs
+from lorgnette.engine.layout import BatchLayout
 from lorgnette.engine.sizing import CacheSize
-from lorgnette.engine.stage import BatchLayout
 from lorgnette.layers.quantization import Quantization
 from lorgnette.layers.shard import Shard
 
@@ -60,15 +56,9 @@ class DropAdapters:
     adapter_ids: list[int]
 
 
-class DeepstackHeader(NamedTuple):
-    """Announces one image's deepstack features, which follow as a tensor for each layer."""
-
-    rows: NDArray[np.int64]  # the image's rows in the batch
-    layer_numbers: list[int]
-
-
 @dataclass(frozen=True)
 class Forward:
     layout: BatchLayout
     adapter_ids: list[int]
-    deepstack: list[DeepstackHeader]
+    # For each image of the layout, the layers whose deepstack features follow, as a tensor each.
+    deepstack_layers: list[list[int]]

@@ -55,6 +55,8 @@ class Rendezvous:
         """Joins the group of that name, in which this process has `rank` among `size` members."""
         if self._device.type == "cuda":
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", _NCCL_CLEAN_UP_ONLY)
+            # NCCL's watchdog thread would otherwise raise a CUDA error, which aborts the program.
+            os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             backend = _distributed.ProcessGroupNCCL
             options = backend.Options()

@@ -1,10 +1,17 @@
-"""The sampler for logits on a GPU. It chooses the tokens that `cpu.py` would."""
+"""The sampler for logits on a GPU. It chooses the tokens that `cpu.py` would.
+
+The host plans the rows and queues all of this work while the GPU still runs the model. It waits
+only once, for the results.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorgnette.core.outputs import Logprob
@@ -19,6 +26,7 @@ from lorgnette.engine.sampling.plan import (
     clamp_num_logprobs,
     make_logprob,
 )
+from lorgnette.ops.transfer import download, upload
 from lorgnette.system.panics import panics_as_errors
 
 _NO_TOKEN = -1  # stands for None in a tensor
@@ -36,27 +44,41 @@ class GpuSampler:
         return lambda index: sampled[index]
 
 
+class _Scores(NamedTuple):
+    """The logprobs of some rows: of each one's token, and of its likeliest tokens."""
+
+    logprobs: Tensor
+    ranks: Tensor
+    top_ids: Tensor
+    top_logprobs: Tensor
+
+
 def sample_rows(logits: Tensor, plans: Sequence[RowPlan]) -> list[SampledToken]:
-    results = []
+    tokens = _draw(logits, plans)
     # The rows that want the same number of logprobs are scored together.
-    tokens_to_score: dict[int, dict[int, int]] = defaultdict(dict)
-    for row, (plan, drawn) in enumerate(zip(plans, _draw(logits, plans), strict=True)):
-        token = drawn if plan.given_token is None else plan.given_token
-        if token == _NO_TOKEN:
-            results.append(SampledToken(None))
-            continue
-        results.append(SampledToken(token))
+    rows_by_count: dict[int, list[int]] = defaultdict(list)
+    for row, plan in enumerate(plans):
         if plan.num_logprobs is not None:
-            count = clamp_num_logprobs(plan.num_logprobs, logits.shape[1])
-            tokens_to_score[count][row] = token
+            rows_by_count[clamp_num_logprobs(plan.num_logprobs, logits.shape[1])].append(row)
+    groups = [_score(logits, tokens, plans, rows, count) for count, rows in rows_by_count.items()]
 
-    for count, tokens_by_row in tokens_to_score.items():
-        for row, logprobs in _compute_logprobs(logits, plans, tokens_by_row, count).items():
-            results[row] = SampledToken(tokens_by_row[row], logprobs)
-    return results
+    on_host = iter(download([tokens, *chain.from_iterable(groups)]))
+    token_ids: list[int] = next(on_host).tolist()
+    for row, plan in enumerate(plans):
+        if plan.given_token is not None:
+            token_ids[row] = plan.given_token
+    logprobs: dict[int, dict[int, Logprob]] = {}
+    for rows in rows_by_count.values():
+        scores = _Scores(*islice(on_host, len(_Scores._fields)))
+        logprobs |= _logprobs_by_row(scores, rows, token_ids, plans)
+
+    return [
+        SampledToken(None if token == _NO_TOKEN else token, logprobs.get(row))
+        for row, token in enumerate(token_ids)
+    ]
 
 
-def _draw(logits: Tensor, plans: Sequence[RowPlan]) -> list[int]:
+def _draw(logits: Tensor, plans: Sequence[RowPlan]) -> Tensor:
     edits = {row: plan.edits for row, plan in enumerate(plans) if plan.edits is not None}
     edited = _apply_edits(logits, edits) if edits else logits
     # max takes a NaN for the greatest value, so this also finds the rows that have one.
@@ -69,45 +91,40 @@ def _draw(logits: Tensor, plans: Sequence[RowPlan]) -> list[int]:
         row for row, plan in enumerate(plans) if plan.given_token is None and not plan.params.greedy
     ]
     if random_rows:
-        rows = _upload(random_rows, logits.device)
+        (rows,) = _upload([np.array(random_rows)], logits.device)
         tokens[rows] = _draw_at_random(edited[rows], [plans[row] for row in random_rows])
-    token_ids: list[int] = torch.where(is_valid, tokens, _NO_TOKEN).tolist()
-    return token_ids
+    return torch.where(is_valid, tokens, _NO_TOKEN)
 
 
 def _apply_edits(original: Tensor, edits: Mapping[int, LogitEdits]) -> Tensor:
     """Returns a copy of the logits with each row's edits made."""
     logits = original.clone()
-    device = logits.device
+    vocab_size = logits.shape[1]
     masks = {row: edit.allowed for row, edit in edits.items() if edit.allowed is not None}
     if masks:
-        rows = _upload(list(masks), device)
-        allowed = _upload(np.stack(list(masks.values())), device)
+        arrays = [np.array(list(masks)), np.stack(list(masks.values()))]
+        rows, allowed = _upload(arrays, logits.device)
         logits[rows] = torch.where(allowed, logits[rows], -torch.inf)
 
-    # The other edits touch few tokens, so those of all rows are made at once, in a flat view.
-    flat = logits.view(-1)
-    vocab_size = logits.shape[1]
-
-    def flatten(by_row: list[TokenValues]) -> tuple[Tensor, Tensor]:
+    def flatten(by_row: list[TokenValues]) -> list[NDArray[Any]]:
         """Returns the indices into `flat`, and the value for each."""
         pairs = zip(edits, by_row, strict=True)
         indices = np.concatenate([row * vocab_size + part.token_ids for row, part in pairs])
-        values = np.concatenate([part.values for part in by_row])
-        return _upload(indices, device), _upload(values, device)
+        return [indices, np.concatenate([part.values for part in by_row])]
 
-    banned = np.concatenate([row * vocab_size + edit.banned for row, edit in edits.items()])
-    flat[_upload(banned, device)] = -torch.inf
+    arrays = [np.concatenate([row * vocab_size + edit.banned for row, edit in edits.items()])]
+    arrays += flatten([edit.bias for edit in edits.values()])
+    arrays += flatten([edit.repetition_penalties for edit in edits.values()])
+    arrays += flatten([edit.count_penalties for edit in edits.values()])
+    banned, biased, biases, repeated, factors, counted, penalties = _upload(arrays, logits.device)
 
-    indices, biases = flatten([edit.bias for edit in edits.values()])
-    flat.index_add_(0, indices, biases)
-
-    indices, factors = flatten([edit.repetition_penalties for edit in edits.values()])
-    seen = flat[indices]
-    flat[indices] = torch.where(seen > 0, seen / factors, seen * factors)
-
-    indices, penalties = flatten([edit.count_penalties for edit in edits.values()])
-    flat.index_add_(0, indices, penalties)
+    # These edits touch few tokens, so those of all rows are made at once, in a flat view.
+    flat = logits.view(-1)
+    flat.index_fill_(0, banned, -torch.inf)
+    flat.index_add_(0, biased, biases)
+    seen = flat[repeated]
+    flat[repeated] = torch.where(seen > 0, seen / factors, seen * factors)
+    flat.index_add_(0, counted, penalties)
     return logits
 
 
@@ -120,20 +137,25 @@ def _draw_at_random(logits: Tensor, plans: Sequence[RowPlan]) -> Tensor:
     device = logits.device
     vocab_size = logits.shape[1]
     params = [plan.params for plan in plans]
-    # These settings are columns, so that each applies to its whole row.
-    settings = _upload([[p.temperature, p.min_p] for p in params], device, torch.float32)
-    temperature, min_p = settings.split(1, dim=1)
-    top_p = _upload([[p.top_p] for p in params], device, torch.float64)
-    uniform = _upload([[plan.uniform] for plan in plans], device, torch.float64)
+    top_ks = [_effective_top_k(p, vocab_size) for p in params]
+    settings: list[NDArray[Any]] = [
+        np.array([p.temperature for p in params], np.float32),
+        np.array([p.min_p for p in params], np.float32),
+        np.array([p.top_p for p in params], np.float64),
+        np.array([plan.uniform for plan in plans], np.float64),
+        np.array(top_ks, np.int64),
+    ]
+    # They become columns, so that each applies to its whole row.
+    columns = _upload([values[:, None] for values in settings], device)
+    temperature, min_p, top_p, uniform, top_k = columns
 
     weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp_()
     weights.masked_fill_(weights < min_p, 0)
 
     token_order = None
-    top_ks = [_effective_top_k(p, vocab_size) for p in params]
     if min(top_ks) < vocab_size or any(p.top_p < 1 for p in params):
         sorted_logits, sorted_ids = logits.sort(dim=1, descending=True, stable=True)
-        kth_largest = sorted_logits.gather(1, _upload([[k - 1] for k in top_ks], device))
+        kth_largest = sorted_logits.gather(1, top_k - 1)
         weights.masked_fill_(logits < kth_largest, 0)
         token_order = torch.where(top_p < 1, sorted_ids, torch.arange(vocab_size, device=device))
         weights = weights.gather(1, token_order)
@@ -155,41 +177,51 @@ def _effective_top_k(params: SamplingParams, vocab_size: int) -> int:
     return min(params.top_k, vocab_size)
 
 
-def _compute_logprobs(
-    all_logits: Tensor, plans: Sequence[RowPlan], tokens_by_row: Mapping[int, int], count: int
-) -> dict[int, dict[int, Logprob]]:
+def _score(
+    all_logits: Tensor, drawn: Tensor, plans: Sequence[RowPlan], rows: list[int], count: int
+) -> _Scores:
     """Scores the token of each of some rows, and then that row's `count` likeliest tokens.
 
     Among equal logits, the lower id ranks first.
     """
     device = all_logits.device
-    logits = all_logits[_upload(list(tokens_by_row), device)]
-    tokens = _upload(list(tokens_by_row.values()), device)[:, None]
+    given_ids = [plans[row].given_token for row in rows]
+    given_array = np.array([_NO_TOKEN if token is None else token for token in given_ids])
+    indices, given = _upload([np.array(rows), given_array], device)
+    # A row that drew nothing is scored at token 0, and that score is never read.
+    tokens = torch.where(given == _NO_TOKEN, drawn[indices], given).clamp_(min=0)[:, None]
+
+    logits = all_logits[indices]
     log_sum_exp = logits.logsumexp(1, keepdim=True)
     token_logits = logits.gather(1, tokens)
     has_lower_id = torch.arange(logits.shape[1], device=device) < tokens
     ranks_ahead = (logits > token_logits) | ((logits == token_logits) & has_lower_id)
-    token_logprobs = (token_logits - log_sum_exp)[:, 0].tolist()
-    token_ranks = (ranks_ahead.sum(1) + 1).tolist()
 
-    top_ids: list[list[int]] = []
-    top_logprobs: list[list[float]] = []
+    top_logits = logits[:, :0]
+    top_ids = tokens[:, :0]
     if count:
         sorted_logits, sorted_ids = logits.sort(dim=1, descending=True, stable=True)
-        top_ids = sorted_ids[:, :count].tolist()
-        top_logprobs = (sorted_logits[:, :count] - log_sum_exp).tolist()
+        top_logits = sorted_logits[:, :count]
+        top_ids = sorted_ids[:, :count]
+    token_logprobs = (token_logits - log_sum_exp)[:, 0]
+    return _Scores(token_logprobs, ranks_ahead.sum(1) + 1, top_ids, top_logits - log_sum_exp)
 
+
+def _logprobs_by_row(
+    scores: _Scores, rows: list[int], token_ids: list[int], plans: Sequence[RowPlan]
+) -> dict[int, dict[int, Logprob]]:
     by_row = {}
-    for index, (row, token) in enumerate(tokens_by_row.items()):
+    columns = [tensor.tolist() for tensor in scores]
+    for row, logprob, rank, top_ids, top_logprobs in zip(rows, *columns, strict=True):
+        token = token_ids[row]
+        if token == _NO_TOKEN:
+            continue
         tokenizer = plans[row].tokenizer
-        own = make_logprob(token, token_logprobs[index], token_ranks[index], tokenizer)
-        by_row[row] = {token: own}
-        for place in range(count):
-            token_id = top_ids[index][place]
-            logprob = top_logprobs[index][place]
-            by_row[row][token_id] = make_logprob(token_id, logprob, place + 1, tokenizer)
+        by_row[row] = {token: make_logprob(token, logprob, rank, tokenizer)}
+        for place, top_id in enumerate(top_ids):
+            by_row[row][top_id] = make_logprob(top_id, top_logprobs[place], place + 1, tokenizer)
     return by_row
 
 
-def _upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.as_tensor(values, dtype=dtype).to(device)
+def _upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    return upload([torch.from_numpy(array) for array in arrays], device)

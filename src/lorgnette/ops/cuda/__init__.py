@@ -1,1 +1,1 @@
-"""The ops on a GPU. Importing the modules of this package needs Triton."""
+"""The ops on a GPU. Importing any module of this package but `card.py` needs Triton."""

@@ -1,7 +1,8 @@
-"""The CUDA backend: the reference's ops, with other matmuls and Triton kernels.
+"""The CUDA backend: cuBLAS multiplies the matrices, and Triton kernels do the rest.
 
 Keys, values and all weights but those of 4 bits are in the chosen type, usually of 16 bits.
-Activations are float32 between ops. No op waits for the GPU, so a CUDA graph can hold any of them.
+Sums, norms and the residual stream are in float32. No op waits for the GPU, so a CUDA graph can
+hold any of them.
 """
 
 import gc
@@ -13,22 +14,42 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lorgnette.core.batch import BlockTables
+from lorgnette.core.batch import Batch, BlockTables, Routing
+from lorgnette.core.errors import first_line
 from lorgnette.core.four_bit import Weight, to_floats
 from lorgnette.core.prompt import BLOCK_SIZE
-from lorgnette.ops.cuda.attention import paged_attention
+from lorgnette.ops.cuda.attention import attend_to_cache
+from lorgnette.ops.cuda.card import AMPERE, Capability
+from lorgnette.ops.cuda.epilogue import apply_epilogue
 from lorgnette.ops.cuda.four_bit import FourBitMatrix, multiply_four_bits, upload_four_bits
 from lorgnette.ops.cuda.graphs import Action, GraphRecorder
 from lorgnette.ops.cuda.low_rank import SlotEntry, apply_slot_weights
+from lorgnette.ops.cuda.norm import SlotNorms, apply_norms
+from lorgnette.ops.cuda.rope import rotate_in_place, rotate_into_cache
 from lorgnette.ops.four_bit import ChunkArranger
-from lorgnette.ops.interface import KVCache, Matrix, NormWeights, NumberFormat, Projection, Replay
+from lorgnette.ops.interface import (
+    Activation,
+    KVCache,
+    Matrix,
+    NormWeights,
+    NumberFormat,
+    Projection,
+    Replay,
+)
 from lorgnette.ops.reference import Reference, TorchMatrix, TorchNorm, TorchProjection
+from lorgnette.ops.transfer import upload
 
 # Each linear layer has a table of addresses for each set of adapters that share a batch. This many
 # are enough for some dozens of sets.
 _MAX_CACHED_TABLES = 8192
+
+# cuDNN's attention is left out, because it builds a plan for each new shape. That has been reported
+# to take tenths of a second, and LightOnOCR's shape changes with the size of each image.
+_TOWER_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+_Addresses = tuple[int, ...] | tuple[SlotEntry, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +74,20 @@ class Cuda(Reference):
     gpu = True
     captures = 64
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, capability: Capability = AMPERE
+    ) -> None:
         """In Triton's interpreter the device is the CPU."""
         self.device = device
         self._dtype = dtype
+        self._tensor_cores = capability >= AMPERE and dtype != torch.float32
+        # This halves what the GPUs exchange. In float16, a shard's output could overflow.
+        if dtype == torch.bfloat16:
+            self.all_reduce_dtype = dtype
         self._arranger = ChunkArranger()
         self._on_gpu = device.type == "cuda"
         # Returns the table of addresses for some slots, and uploads it only the first time.
-        self._table = lru_cache(_MAX_CACHED_TABLES)(partial(_upload_table, device))
+        self._cached_table = lru_cache(_MAX_CACHED_TABLES)(partial(_upload_table, device))
         # During a capture, this collects the tables that the graphs read.
         self._captured_tables: list[Tensor] | None = None
         self._recorder: GraphRecorder | None = None
@@ -106,7 +133,8 @@ class Cuda(Reference):
     def norm_weights(
         self, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
     ) -> NormWeights:
-        return NormWeights(TorchNorm(weight.to(self.device), self._to_device(bias), eps, centred))
+        weight = weight.contiguous().to(self.device)
+        return NormWeights(TorchNorm(weight, self._to_device(bias), eps, centred))
 
     def kv_cache(self, blocks: int, kv_heads: int, dim: int) -> KVCache:
         shape = (2, blocks, BLOCK_SIZE, kv_heads, dim)
@@ -123,6 +151,65 @@ class Cuda(Reference):
         used = torch.cuda.memory_reserved(self.device) - self._reserved_by_others
         return min(free, int(share * total) - used)
 
+    def lasting_fault(self) -> str | None:
+        """After an illegal address, a failed assert or the like, CUDA fails every later call."""
+        if not self._on_gpu:
+            return None
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            return first_line(error)
+        return None
+
+    def linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Projection],
+        slots: Tensor | None = None,
+        *,
+        norms: Sequence[NormWeights] = (),
+        activation: Activation = "none",
+        cap: float = 0.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return self._linear(x, projections, slots, norms, activation, cap, residual, torch.float32)
+
+    def inner_linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Projection],
+        slots: Tensor | None = None,
+        *,
+        norms: Sequence[NormWeights] = (),
+        activation: Activation = "none",
+        cap: float = 0.0,
+    ) -> Tensor:
+        return self._linear(x, projections, slots, norms, activation, cap, None, self._dtype)
+
+    def norm(
+        self,
+        x: Tensor,
+        norms: Sequence[NormWeights],
+        slots: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        with _use_device(self.device):
+            return apply_norms(x, self._slot_norms(norms, slots), residual, torch.float32)
+
+    def rotate(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        norms: Sequence[NormWeights] = (),
+        slots: Tensor | None = None,
+    ) -> None:
+        if norms:  # Only decoders have these, and `rotary_attention` fuses theirs.
+            for head in x.split(2 * cos.shape[1], dim=1):
+                head.copy_(self.norm(head, norms, slots))
+        with _use_device(self.device):
+            rotate_in_place(x, cos, sin)
+
     def attention(
         self,
         q: Tensor,
@@ -137,7 +224,8 @@ class Cuda(Reference):
         q = q.to(self._dtype)
         k = k.to(self._dtype)
         v = v.to(self._dtype)
-        return super().attention(q, k, v, dim, scale, segments=segments).float()
+        with sdpa_kernel(_TOWER_ATTENTION):
+            return super().attention(q, k, v, dim, scale, segments=segments).float()
 
     def paged_attention(
         self,
@@ -150,8 +238,39 @@ class Cuda(Reference):
         cap: float,
         window: int,
     ) -> Tensor:
+        """This is `rotary_attention` with angles of 0. Decoders call that one."""
+        qkv = torch.cat([q, k, v], dim=1)
+        angles = q.new_zeros(len(q), cast(Tensor, cache).shape[-1] // 2)
+        batch = Batch(qkv, angles.cos(), angles.sin(), block_tables, Routing())
+        attended = self.rotary_attention(qkv, q.shape[1], (), (), batch, cache, scale, cap, window)
+        return attended.float()
+
+    def rotary_attention(
+        self,
+        qkv: Tensor,
+        q_width: int,
+        q_norms: Sequence[NormWeights],
+        k_norms: Sequence[NormWeights],
+        batch: Batch,
+        cache: KVCache,
+        scale: float,
+        cap: float,
+        window: int,
+    ) -> Tensor:
+        blocks = cast(Tensor, cache)
+        block_tables = batch.block_tables
+        q_slot_norms = None
+        k_slot_norms = None
+        if q_norms:
+            q_slot_norms = self._slot_norms(q_norms, batch.routing.lora_slots)
+            k_slot_norms = self._slot_norms(k_norms, batch.routing.lora_slots)
         with _use_device(self.device):
-            return paged_attention(q, k, v, cast(Tensor, cache), block_tables, scale, cap, window)
+            q = rotate_into_cache(
+                qkv, batch.cos, batch.sin, q_slot_norms, k_slot_norms, blocks, block_tables
+            )
+            return attend_to_cache(
+                q, blocks, block_tables, scale, cap, window, tensor_cores=self._tensor_cores
+            )
 
     def captured_rows(self, rows: int) -> int:
         """A graph computes all of its rows, so there is a size for each power of two."""
@@ -177,64 +296,86 @@ class Cuda(Reference):
         else:
             self._recorder.run_between_graphs(action)
 
-    def _normalize(self, x: Tensor, norms: Sequence[TorchNorm], slots: Tensor | None) -> Tensor:
-        """Gathers weights for each row, because selecting rows by slot would wait for the GPU."""
-        if len(norms) < 2 or slots is None:
-            return super()._normalize(x, norms, slots)
+    def _linear(
+        self,
+        x: Tensor,
+        projections: Sequence[Projection],
+        slots: Tensor | None,
+        norms: Sequence[NormWeights],
+        activation: Activation,
+        cap: float,
+        residual: Tensor | None,
+        result_dtype: torch.dtype,
+    ) -> Tensor:
+        by_slot = cast(Sequence[TorchProjection], projections)
+        first = by_slot[0]
+        with _use_device(self.device):
+            if norms:
+                x = apply_norms(x, self._slot_norms(norms, slots), None, self._dtype)
+            else:
+                x = x.to(self._dtype).contiguous()
+            scale = None
+            bias = None
+            if len(by_slot) == 1 and first.low_rank is None:
+                product = self._multiply(x, first.matrix)
+                scale = first.scale
+                bias = first.bias
+            else:
+                product = self._project_adapted(x, by_slot, _needed_slots(by_slot, slots))
+            return apply_epilogue(
+                product,
+                scale=scale,
+                bias=bias,
+                activation=activation,
+                cap=cap,
+                gated=first.matrix.gated,
+                residual=residual,
+                dtype=result_dtype,
+            )
 
-        def by_row(vectors: list[Tensor]) -> Tensor:
-            rows = torch.stack(vectors).index_select(0, slots)
-            if x.ndim == 3:  # All heads of a row share its vector.
-                return rows[:, None]
-            return rows
-
-        # The slots differ only in their weights, so the first gives the kind of norm for all.
-        first = norms[0]
-        if first.centred:
-            y = functional.layer_norm(x, x.shape[-1:], eps=first.eps)
-        else:
-            y = functional.rms_norm(x, x.shape[-1:], eps=first.eps)
-        y = y * by_row([norm.weight for norm in norms])
-        if first.bias is None:
-            return y
-        return y + by_row([cast(Tensor, norm.bias) for norm in norms])
-
-    def _project(
+    def _project_adapted(
         self, x: Tensor, projections: Sequence[TorchProjection], slots: Tensor | None
     ) -> Tensor:
         """Multiplies all rows by the shared matrix, then applies what each slot has of its own."""
-        x = x.to(self._dtype).contiguous()
-        if len(projections) < 2 or slots is None:
-            return super()._project(x, projections, slots)
-
         shared_matrix = projections[0].matrix
         y = self._multiply(x, shared_matrix)
         for slot, projection in enumerate(projections):
             if projection.matrix is not shared_matrix:  # An adapter has replaced the whole weight.
-                in_slot = (slots == slot)[:, None]
+                in_slot = cast(Tensor, slots)[:, None] == slot
                 y = torch.where(in_slot, self._multiply(x, projection.matrix), y)
 
         entries = tuple(_slot_entry(projection) for projection in projections)
-        table = self._table(entries)
-        if self._captured_tables is not None:
-            self._captured_tables.append(table)
         max_rank = max(entry.rank for entry in entries)
-        with _use_device(self.device):
-            apply_slot_weights(x, y, slots, table, max_rank)
+        apply_slot_weights(x, y, slots, self._table(entries), max_rank)
         return y
 
     def _multiply(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        if not isinstance(matrix, FourBitMatrix):
-            return super()._multiply(x, matrix)
-        with _use_device(self.device):
+        """Returns `x @ matrix.T` in float32."""
+        if isinstance(matrix, FourBitMatrix):
             return multiply_four_bits(x, matrix)
-
-    def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        x = x.to(self._dtype)
         if self._on_gpu and self._dtype != torch.float32:
-            return torch.mm(x, weight.T, out_dtype=torch.float32)
+            return torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
         # A CPU has no op with 16-bit operands and a float32 result, but this gives the same sums.
-        return x.float() @ weight.float().T
+        return x.float() @ matrix.weight.float().T
+
+    def _slot_norms(self, norms: Sequence[NormWeights], slots: Tensor | None) -> SlotNorms:
+        by_slot = cast(Sequence[TorchNorm], norms)
+        # The slots differ only in their weights, so the first gives the kind of norm for all.
+        first = by_slot[0]
+        slots = _needed_slots(by_slot, slots)
+        weight = first.weight
+        bias = first.bias
+        if slots is not None:
+            weight = self._table(tuple(_address(norm.weight) for norm in by_slot))
+            if bias is not None:
+                bias = self._table(tuple(_address(norm.bias) for norm in by_slot))
+        return SlotNorms(weight, bias, slots, first.eps, first.centred)
+
+    def _table(self, addresses: _Addresses) -> Tensor:
+        table = self._cached_table(addresses)
+        if self._captured_tables is not None:
+            self._captured_tables.append(table)
+        return table
 
     def _to_device(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
@@ -252,6 +393,15 @@ def _use_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device.index)
 
 
+def _needed_slots(choices: Sequence[object], slots: Tensor | None) -> Tensor | None:
+    """Returns None if all rows take the same weights. The batch's slots would index past those."""
+    if len(choices) == 1:
+        return None
+    if slots is None:
+        raise ValueError("several choices of weights need a slot for each row")
+    return slots.contiguous()
+
+
 def _slot_entry(projection: TorchProjection) -> SlotEntry:
     scale = _address(projection.scale)
     bias = _address(projection.bias)
@@ -265,5 +415,6 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _upload_table(device: torch.device, entries: tuple[SlotEntry, ...]) -> Tensor:
-    return torch.tensor(entries).to(device)
+def _upload_table(device: torch.device, addresses: _Addresses) -> Tensor:
+    (table,) = upload([torch.tensor(addresses)], device)
+    return table

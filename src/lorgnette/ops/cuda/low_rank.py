@@ -46,8 +46,9 @@ _VARYING_SIZES = ["num_rows", "shrunk_stride"]
 def _program_rows(slots, num_rows):
     """Returns, as columns, this program's block of rows and a mask of those that have its slot."""
     rows = tl.program_id(0) * _BLOCK_ROWS + tl.arange(0, _BLOCK_ROWS)
-    row_slots = tl.load(slots + rows, mask=rows < num_rows, other=-1)
-    row_mask = row_slots == tl.program_id(1)
+    row_mask = rows < num_rows
+    if slots is not None:
+        row_mask = tl.load(slots + rows, mask=row_mask, other=-1) == tl.program_id(1)
     return rows.to(tl.int64)[:, None], row_mask[:, None]
 
 
@@ -114,10 +115,13 @@ def expand(y, shrunk, shrunk_stride, slots, num_rows, table, OUTPUTS: tl.constex
         tl.store(y_pointers, acc, mask=row_mask & output_mask)
 
 
-def apply_slot_weights(x: Tensor, y: Tensor, slots: Tensor, table: Tensor, max_rank: int) -> None:
+def apply_slot_weights(
+    x: Tensor, y: Tensor, slots: Tensor | None, table: Tensor, max_rank: int
+) -> None:
     """Computes `y = scale * (y + up @ down @ x) + bias` in place, with the weights of each slot.
 
-    `x` and `y` must be contiguous. `max_rank` is the highest rank in the table.
+    `x` and `y` must be contiguous. `max_rank` is the highest rank in the table. A table of one
+    entry needs no `slots`.
     """
     num_rows, inputs = x.shape
     outputs = y.shape[1]
