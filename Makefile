@@ -22,6 +22,11 @@ test: lint
 test-full: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m ""
 
+# This installs nothing, so that it also works on a machine without a network.
+.PHONY: test-gpu
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
+
 .venv/builder: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ These modules are the commands. docs/performance.md and docs/number-formats.md g
 - `load`: a server with several clients.
 - `adapters`: the cost of a different adapter for each request.
 - `shapes`: each family at its published shape, with random weights.
+- `gpu`: the CUDA tests on a real GPU, and pages a second there at LightOnOCR's shape.
 - `four_bit`: the speed and memory of a 4-bit checkpoint, in 4 bits and in 8.
 - `quality`: the gate, which compares the default number formats with float32.
 - `accuracy`: converted pages against their text layers and olmOCR-Bench's checks.

@@ -26,6 +26,16 @@ def pytest_addoption(parser):
         action="store_true",
         help="Without Chromium, fail the web page's tests rather than skip them.",
     )
+    parser.addoption(
+        "--require-gpu",
+        action="store_true",
+        help="Refuse to run the CUDA tests in Triton's interpreter.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("require_gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--require-gpu was given, but torch sees no GPU.")
 
 
 def pytest_itemcollected(item):
