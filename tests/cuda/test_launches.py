@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine_harness import EngineHarness
 from forced import FORCED, start
 from lorgnette import SamplingParams
 from lorgnette.checkpoints.dummy import DummyTensors
@@ -138,3 +139,15 @@ def test_neither_the_tower_nor_mixed_adapters_make_the_host_wait(
     *tower_waits, prefill_waits = [waits for _, waits in steps]
     assert tower_waits == [[]] * 3
     assert prefill_waits == ["cpu"]
+
+
+def test_beside_a_stream_the_tower_is_not_queued_ahead(fake_cuda, tiny_vlm):
+    harness = EngineHarness.of(start(tiny_vlm, device="cuda", enforce_eager=True))
+    engine = harness.engine
+    stream = harness.chat_request("stream", conversation("a"), FORCED)
+    engine.add(replace(stream, streaming=True))
+    engine.step()
+    engine.add(harness.chat_request("page", conversation("a", [picture(20, 20)]), FORCED))
+    fake_cuda.waits = []
+    engine.step()
+    assert fake_cuda.waits == ["synchronize"]

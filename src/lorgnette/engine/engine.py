@@ -236,6 +236,10 @@ class Engine:
             return [self._fail(self._requests.owners[sequence], error)]
         if features is not None:
             sequence.features[image] = features
+        if self.on_gpu and self._has_streams():
+            # This waits for the GPU. The host would otherwise queue whole passes of the tower
+            # in one pause of the decoder, and the streams would stall until all of them had run.
+            self.check_device()
         self._counters.encode_seconds += time.perf_counter() - began
         return []
 
@@ -250,12 +254,17 @@ class Engine:
 
     def _token_budget(self) -> int | None:
         """Returns a lower budget for this step if a long one would stall a stream."""
-        if self.on_gpu:
+        if self.on_gpu or not self._has_streams():
             return None
-        for sequence in self.scheduler.running:
-            if self._requests.owners[sequence].request.streaming and sequence.is_decoding:
-                return len(self.scheduler.running) + _CPU_PREFILL_BESIDE_STREAMS
-        return None
+        return len(self.scheduler.running) + _CPU_PREFILL_BESIDE_STREAMS
+
+    def _has_streams(self) -> bool:
+        """Returns whether any answer is being streamed."""
+        owners = self._requests.owners
+        return any(
+            owners[sequence].request.streaming and sequence.is_decoding
+            for sequence in self.scheduler.running
+        )
 
     def _run_and_accept(self, scheduled: SchedulerOutput) -> Iterator[RequestOutput]:
         """Runs the model and accepts its tokens. Yields the requests that finish."""
