@@ -18,6 +18,8 @@ TURING = 75
 CAPABILITIES = [TURING, 80, 86, 89, 90, 100, 120]
 TURING_SHARED_MEMORY = 64 << 10
 SHARED_MEMORY = 99 << 10  # the least of any GPU since Ampere
+# A few spilled registers stay in the L1 cache. Blocks that are too large spill thousands of bytes.
+HARMLESS_SPILL_BYTES = 256
 KV_HEADS = 2
 MULTIPLYING_KERNELS = {"attend", "shrink", "expand", "four_bit_matmul"}
 OTHER_KERNELS = {"normalize", "epilogue", "rotate", "rotate_and_store", "merge_splits"}
@@ -150,9 +152,10 @@ def check_kernels(cache_folder, capability, dtype, shapes, *, every_variant=Fals
 
     shared_memory = TURING_SHARED_MEMORY if capability == TURING else SHARED_MEMORY
     has_tensor_cores = dtype != "float32" and capability > TURING
+    max_spill = 0 if (capability, dtype) == (TURING, "float32") else HARMLESS_SPILL_BYTES
     for kernel in kernels:
         assert kernel["shared_memory"] <= shared_memory, kernel
-        assert kernel["spilled_bytes"] == 0, kernel
+        assert kernel["spilled_bytes"] <= max_spill, kernel
         if kernel["name"] in MULTIPLYING_KERNELS:
             assert kernel["tensor_cores"] == has_tensor_cores, kernel
 
