@@ -51,7 +51,7 @@ def too_small_for_the_weights(cuda, monkeypatch):
 
 def too_small_for_a_request(cuda, monkeypatch):
     cuda.memory = 100 * MEBIBYTE
-    return "room for the keys and values of 0 tokens, not 1024. Raise gpu_memory_utilization"
+    return "room for the keys and values of 0 tokens"
 
 
 def failing_in_the_first_step(cuda, monkeypatch):

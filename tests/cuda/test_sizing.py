@@ -75,12 +75,15 @@ def test_a_4_gb_turing_card_converts_pages_with_the_whole_context(docling_shape)
     assert 512 * 512 < tower_pass.max_pixels < 4 << 20
 
 
-def test_a_card_without_room_for_a_page_is_refused_with_a_length_that_fits(docling_shape):
+def test_a_card_without_room_for_a_page_is_taken_only_when_asked_for(docling_shape, monkeypatch):
+    monkeypatch.delenv("LORGNETTE_DEVICE", raising=False)
     card = {"memory_gib": 2.8, "dtype": torch.float32, "weight_gib": 1.1}
     with pytest.raises(UnusableGpuError, match=r"not 4096.*lower max_model_len to \d+") as refusal:
         plan_memory(engine_args(docling_shape), **card)
     length = int(re.search(r"max_model_len to (\d+)", str(refusal.value))[1])
     _, cache = plan_memory(engine_args(docling_shape, max_model_len=length), **card)
+    assert cache.max_model_len == length
+    _, cache = plan_memory(engine_args(docling_shape, device="cuda"), **card)
     assert cache.max_model_len == length
 
 

@@ -13,7 +13,13 @@ from lorgnette.core.engine_args import EngineArgs, with_device_defaults
 from lorgnette.core.errors import UnusableGpuError
 from lorgnette.engine.parallel.leader import Leader
 from lorgnette.engine.runner import ModelRunner
-from lorgnette.engine.sizing import CacheSize, blocks_fitting_gpu, size_cache, spare_gpu_bytes
+from lorgnette.engine.sizing import (
+    CacheSize,
+    blocks_fitting_gpu,
+    cpu_may_stand_in,
+    size_cache,
+    spare_gpu_bytes,
+)
 from lorgnette.engine.stage import Executor, Stage
 from lorgnette.engine.warm_up import run_first_step
 from lorgnette.engine.working_memory import NO_TOWER_PASS, TowerPass, plan_tower_pass
@@ -53,9 +59,8 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
     try:
         return _load_on_device(family, args)
     except UnusableGpuError as error:
-        refusal = _why_not_the_cpu(args)
-        if refusal is not None:
-            raise UnusableGpuError(f"{error} {refusal}") from error.__cause__
+        if not cpu_may_stand_in(args):
+            raise UnusableGpuError(f"{error} {_how_to_use_the_cpu(args)}") from error.__cause__
         log.warning("Using the CPU instead of the GPU. %s", str(error))
     # This must follow the `except` block, whose traceback holds all that was loaded.
     _free_gpu_memory()
@@ -64,8 +69,7 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
     return _load_on_device(family, on_cpu)
 
 
-def _why_not_the_cpu(args: EngineArgs) -> str | None:
-    """Returns None if the CPU may stand in for an unusable GPU, and else how to ask for it."""
+def _how_to_use_the_cpu(args: EngineArgs) -> str:
     if args.dtype not in CPU_DTYPES:
         return f'Or choose device="cpu", and leave out dtype="{args.dtype}", which needs a GPU.'
     if args.tensor_parallel_size * args.pipeline_parallel_size > 1:
@@ -73,9 +77,7 @@ def _why_not_the_cpu(args: EngineArgs) -> str | None:
             'Or choose device="cpu", and leave out tensor_parallel_size and '
             "pipeline_parallel_size, which only slow a CPU."
         )
-    if args.device != "auto":
-        return 'Or choose device="cpu".'
-    return None
+    return 'Or choose device="cpu".'
 
 
 def _free_gpu_memory() -> None:

@@ -9,6 +9,7 @@ from lorgnette.core.errors import InputError, UnusableGpuError
 from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.engine.working_memory import NO_TOWER_PASS, TowerPass, working_bytes
 from lorgnette.layers.shard import Shard
+from lorgnette.ops.choice import CPU_DTYPES
 from lorgnette.ops.interface import Ops
 
 # By default a CPU's cache holds a dozen pages in flight, within a bound that suits a laptop.
@@ -16,13 +17,19 @@ _DEFAULT_CPU_TOKENS = 32768
 _DEFAULT_CPU_BYTES = 4 << 30
 # Without this bound, a tiny model would fill a GPU with more blocks than the scheduler can list.
 _MAX_DEFAULT_BLOCKS = 1 << 20
-# A GPU must have room for a context of this length, which holds a page's prompt and its answer.
+# device="auto" prefers the CPU to a GPU without room for a page's prompt and its answer.
 _MIN_GPU_CONTEXT = 4096
 
 
 class CacheSize(NamedTuple):
     num_blocks: int
     max_model_len: int
+
+
+def cpu_may_stand_in(args: EngineArgs) -> bool:
+    """Returns whether nothing in the options asks for a GPU."""
+    is_split = args.tensor_parallel_size * args.pipeline_parallel_size > 1
+    return args.device == "auto" and args.dtype in CPU_DTYPES and not is_split
 
 
 def spare_gpu_bytes(ops: Ops, args: EngineArgs) -> int | None:
@@ -92,7 +99,9 @@ def _default_gpu_blocks(args: EngineArgs, max_positions: int, fitting_blocks: in
     if not args.enable_prefix_caching:  # Only the running sequences can then use a block.
         blocks_per_sequence = ceil_div(args.max_model_len or max_positions, BLOCK_SIZE)
         num_blocks = min(num_blocks, args.max_num_seqs * blocks_per_sequence)
-    min_context = args.max_model_len or min(max_positions, _MIN_GPU_CONTEXT)
+    min_context = args.max_model_len or 1
+    if args.max_model_len is None and cpu_may_stand_in(args):
+        min_context = min(max_positions, _MIN_GPU_CONTEXT)
     return max(num_blocks, ceil_div(min_context, BLOCK_SIZE))
 
 
