@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("constraints", type=Path, help="the file that pins torch's version")
     args = parser.parse_args(argv)
     if args.cpu_index and not args.cpu_index.startswith(("https://", "http://")):
-        parser.error(f"TORCH_CPU_INDEX is {args.cpu_index!r}. Give an http or https URL, or nothing.")
+        parser.error(f"TORCH_CPU_INDEX is {args.cpu_index!r}. Give an http or https URL.")
     install(args.build, args.cpu_index, args.constraints)
 
 
