@@ -73,7 +73,7 @@ INLINE void quantize_remainder(const float* x, int count, const Chunk& chunk, Ch
 template <NumberFormat Format>
 class FourBitProduct {
   static constexpr bool kHasTable = Format == NumberFormat::table4;
-  using ByteDot = Dot<Format>;
+  using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::int4>;
 
  public:
   static constexpr int kTileRows = ByteDot::kTileRows;

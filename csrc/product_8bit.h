@@ -50,7 +50,7 @@ class EightBitProduct {
       start_sums(sums, input_scalings);
       int groups_left = kOneScalePerRow ? num_groups_ : 1;
       do {
-        integer_tile<Format, kPrefetchBytes>(sums, weights, inputs);
+        integer_tile<Format, kGroupSize, kCodesPerLane, kPrefetchBytes>(sums, weights, inputs);
         weights += kPanelGroupBytes;
         inputs += kTileGroupBytes;
         --groups_left;
@@ -63,7 +63,7 @@ class EightBitProduct {
       for (int r = 0; r < NumRows; ++r) {
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          Floats product = to_floats(Dot<Format>::total(sums[r][v]));
+          Floats product = to_floats(sums[r][v]);
           Floats scale = scales[v] * input_scalings[r].scale;
           if constexpr (kOneScalePerRow) {
             y[r][v] = product * scale;
@@ -82,7 +82,7 @@ class EightBitProduct {
   }
 
  private:
-  static constexpr bool kOneScalePerRow = kHasOneScale<Format>;
+  static constexpr bool kOneScalePerRow = Format == NumberFormat::fast;
   // The codes of one group of inputs, for all rows of a tile.
   static constexpr int kTileGroupBytes = kTileRows * kGroupSize;
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "hadamard.h"
-#include "short_sums.h"
 #include "tiles.h"
 
 namespace lorgnette {
@@ -16,10 +15,6 @@ namespace {
 constexpr float kMinScale = 1e-30f;
 // The bits of a float that a bfloat16 keeps.
 constexpr uint32_t kBFloat16Mask = 0xFFFF0000;
-
-// Whether a whole row shares one scale. Short sums end with each group, which gives it its own.
-template <NumberFormat Format>
-constexpr bool kHasOneScale = Format == NumberFormat::fast && !Dot<Format>::kHasShortSums;
 
 // The two sides of `Dot::add`.
 enum class Side {
@@ -107,56 +102,32 @@ constexpr int place_in_group(int input) {
 template <NumberFormat Format, Side ForSide>
 INLINE Uints round_group(const float* group, Floats inverse_scale, int8_t* codes) {
   constexpr uint8_t kOffset = ForSide == Side::lanes ? Dot<Format>::kLaneOffset : 0;
-  Uints half_sums[2] = {};
+  Uints code_sums{};
   UNROLL
   for (int first = 0; first < kGroupVectors; first += kCodesPerLane) {
     Uints rounded[kCodesPerLane];
     UNROLL
     for (int i = 0; i < kCodesPerLane; ++i) {
       rounded[i] = round_with_bias(load(group + (first + i) * kLanes), inverse_scale);
-      half_sums[half_of_code(i)] += rounded[i] - kRoundingBiasBits;
+      code_sums += rounded[i] - kRoundingBiasBits;
     }
     store(codes + first * kLanes, (Bytes)join_codes(rounded) + kOffset);
   }
-  if constexpr (Dot<Format>::kHasShortSums) {
-    return half_sums[0] + (half_sums[1] << 16);
-  } else {
-    return half_sums[0] + half_sums[1];
-  }
+  return code_sums;
 }
 
 // Takes what `round_group` has returned, and gives the `initial_sum` of a `Scaling`.
 template <NumberFormat Format>
 INLINE int32_t initial_sum(Uints code_sums) {
-  if constexpr (Dot<Format>::kHasShortSums) {
-    return multiply_short_sums(reduce_sum(code_sums), -Dot<Format>::kLaneOffset);
-  } else {
-    return reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
-  }
+  return reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
 }
 
 // Returns the scale that gives the largest code to the largest of these magnitudes.
 template <NumberFormat Format, Side ForSide>
 INLINE float scale_for(Floats magnitudes) {
-  using D = Dot<Format>;
-  constexpr int kLimit = ForSide == Side::lanes ? D::kLaneLimit : D::kBroadcastLimit;
-  return max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
-}
-
-// Returns the largest sums of two neighbouring codes' values, shrunk to count as magnitudes: one
-// that gets the largest code leaves the two, after their rounding, within kLargestPair.
-INLINE Floats pair_magnitudes(const float* group) {
-  Floats magnitudes{};
-  UNROLL
-  for (int i = 0; i < kGroupSize; i += 2 * kLanes) {
-    magnitudes = max_magnitude(magnitudes, load(group + i) + load(group + i + kLanes));
-  }
-  return magnitudes * (float(kLargestCode) / (kLargestPair - 1));
-}
-
-// A matrix stores its scales as bfloat16.
-template <Side ForSide>
-INLINE float storable_scale(float scale) {
+  constexpr int kLimit = ForSide == Side::lanes ? Dot<Format>::kLaneLimit : kLargestCode;
+  float scale = max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
+  // A matrix stores its scales as bfloat16.
   return ForSide == Side::lanes ? round_up_to_bfloat16(scale) : scale;
 }
 
@@ -176,17 +147,7 @@ INLINE void quantize_by_groups(const float* x, const float* balance, int width, 
     int first = g * kGroupSize;
     Floats magnitudes = transform_group(x + first, balance ? balance + first : nullptr,
                                         width - first, scratch + first);
-    if constexpr (Dot<Format>::kLimitsPairs && ForSide == Side::broadcast) {
-      magnitudes = max_magnitude(magnitudes, pair_magnitudes(scratch + first));
-    }
     row(out.scalings, g)->scale = scale_for<Format, ForSide>(magnitudes);
-  }
-  for (int g = 0; g < num_groups; ++g) {
-    float& scale = row(out.scalings, g)->scale;
-    if constexpr (Dot<Format>::kHasShortSums) {
-      scale = scale_for_short_sums(scratch + g * kGroupSize, scale);
-    }
-    scale = storable_scale<ForSide>(scale);
   }
   for (int g = 0; g < num_groups; ++g) {
     Scaling& scaling = *row(out.scalings, g);
@@ -207,7 +168,7 @@ INLINE void quantize_with_one_scale(const float* x, const float* balance, int wi
                                               width - first, scratch + first);
     magnitudes = max_magnitude(magnitudes, group_magnitudes);
   }
-  float scale = storable_scale<ForSide>(scale_for<Format, ForSide>(magnitudes));
+  float scale = scale_for<Format, ForSide>(magnitudes);
   Floats inverse_scale = splat(1 / scale);
   Uints code_sums{};
   for (int g = 0; g < num_groups; ++g) {
@@ -221,7 +182,7 @@ INLINE void quantize_with_one_scale(const float* x, const float* balance, int wi
 // the padded width, and may be `x` itself if that is whole groups.
 template <NumberFormat Format, Side ForSide>
 void quantize(const float* x, const float* balance, int width, float* scratch, QuantizedRow out) {
-  if constexpr (kHasOneScale<Format>) {
+  if constexpr (Format == NumberFormat::fast) {
     quantize_with_one_scale<Format, ForSide>(x, balance, width, scratch, out);
   } else {
     quantize_by_groups<Format, ForSide>(x, balance, width, scratch, out);

@@ -31,9 +31,10 @@ using PanelInts = Ints[kPanelVectors];
 
 // Adds to `sums` the products of one group of inputs, between a panel and NumRows rows of codes.
 //
-// The rows' codes lie one group after another, so that one register addresses them all. Unless
-// PrefetchBytes is 0, the panel is prefetched that far ahead.
-template <NumberFormat Format, int PrefetchBytes = 0, int NumRows>
+// The four codes of row r for a step are at `codes + r * RowBytes + step * StepBytes`. Those
+// strides are constants, so that one register addresses all rows. Unless PrefetchBytes is 0, the
+// panel is prefetched that far ahead.
+template <NumberFormat Format, int RowBytes, int StepBytes, int PrefetchBytes = 0, int NumRows>
 INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const int8_t* codes) {
   NO_UNROLL
   for (int step = 0; step < kStepsPerGroup; ++step) {
@@ -46,7 +47,7 @@ INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const 
     }
     UNROLL
     for (int r = 0; r < NumRows; ++r) {
-      Ints broadcast = load_codes(codes + r * kGroupSize + step * kCodesPerLane);
+      Ints broadcast = load_codes(codes + r * RowBytes + step * StepBytes);
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         sums[r][v] = Dot<Format>::add(sums[r][v], lanes[v], broadcast);

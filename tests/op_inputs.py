@@ -9,10 +9,6 @@ from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.ops.interface import NumberFormat
 
 
-def has_short_sums(native, number_format=NumberFormat.FAST):
-    return number_format is NumberFormat.FAST and "AVX2" in native.description
-
-
 def plain_projection(ops, weight, number_format=NumberFormat.CAREFUL):
     return ops.projection(ops.matrix([weight], number_format=number_format))
 

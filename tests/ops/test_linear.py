@@ -5,7 +5,7 @@ import torch
 
 from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.reference import Reference
-from op_inputs import has_short_sums, plain_projection
+from op_inputs import plain_projection
 
 REFERENCE = Reference()
 
@@ -16,7 +16,8 @@ def tolerance(native, number_format):
     A Gaussian that stays within 4.5 sigma and is rounded to codes from -L to L has a step of
     4.5 / L, and an error of that step over sqrt(12). Both the weights and the inputs are rounded.
     """
-    largest_code = 90 if has_short_sums(native, number_format) else 127
+    has_7_bits = number_format is NumberFormat.FAST and "AVX2" in native.description
+    largest_code = 63 if has_7_bits else 127
     step = 4.5 / largest_code
     return step / 12**0.5 * 2**0.5
 
@@ -66,18 +67,16 @@ def test_products_of_the_largest_codes_do_not_saturate(native, number_format, si
     """
     x = torch.zeros(3, 8192)
     x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
-    # At this size the weights' scale is exact in 16 bits. With short sums it comes from a square
-    # root, so it may be rounded up by one step.
-    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 / 16
-    rtol = 2**-7 if has_short_sums(native, number_format) else 1e-5
+    # At this size the weights' scale is exact in 16 bits, for codes of both 7 and 8 bits.
+    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024
     result = multiply(native, x, weight, number_format)
-    torch.testing.assert_close(result, multiply(REFERENCE, x, weight), rtol=rtol, atol=0)
+    torch.testing.assert_close(result, multiply(REFERENCE, x, weight), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize("size", [1e-25, -1, 1e25])
 def test_a_row_that_equals_its_weights_does_not_overflow(native, number_format, size):
-    """Such a row reaches the Cauchy-Schwarz bound, on which short sums rely."""
+    """All of its products are positive, so no sum is larger for codes of their size."""
     weight = torch.randn(500, 128)
     result = multiply(native, weight * size, weight, number_format).diagonal()
     torch.testing.assert_close(result, weight.square().sum(1) * size, rtol=0.01, atol=0)
