@@ -141,13 +141,12 @@ class IntegerAttention {
       store(head.value_scales + c, scales);
 
       for (int key = 0; key < padded_keys_; key += kCodesPerLane) {
-        Uints codes{};
+        Uints rounded[kCodesPerLane];
         UNROLL
         for (int i = 0; i < kCodesPerLane; ++i) {
-          Floats values = load(centred_ + (key + i) * dim + c);
-          Uints rounded = (Uints)fma(values, inverse_scales, splat(kRoundingBias));
-          codes |= (rounded & 0xFF) << (8 * i);
+          rounded[i] = round_with_bias(load(centred_ + (key + i) * dim + c), inverse_scales);
         }
+        Uints codes = join_codes(rounded);
         int key_in_group = key % kGroupSize;
         int step = key_in_group / kCodesPerLane;
         store(value_codes_at(head, key - key_in_group, c) + step * kValueStepBytes, codes);
