@@ -274,3 +274,18 @@ def test_a_passage_where_a_scan_shows_nothing_is_flagged(render):
     raw = answer([*layout.parts, invented], "doctags")
     transcript, _ = read(render(layout.content), lambda image: output(raw))
     assert "where it shows none, at 71% of the way down" in transcript.problems[0]
+
+
+def test_a_block_that_is_read_twice_is_flagged(render):
+    layout = prose()
+    raw = answer([*layout.parts, layout.parts[0]], "doctags")
+    transcript, _ = read(render(layout.content), lambda image: output(raw))
+    assert transcript.problems == ("has a passage twice, at 11% of the way down the page",)
+
+
+def test_equal_words_in_two_places_are_no_repeat(render):
+    layout = prose()
+    first, second, *others = layout.parts
+    raw = answer([first, replace(second, text=first.text), *others], "doctags")
+    transcript, _ = read(render(layout.content), lambda image: output(raw))
+    assert transcript.problems == ()

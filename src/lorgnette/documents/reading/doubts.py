@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from rapidfuzz.distance import Indel
+
 from lorgnette.core.outputs import CompletionOutput
 from lorgnette.documents.doubt import COMPARE, TEXT_LAYER, Doubt
-from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element
+from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Box, Element
 from lorgnette.documents.ink.unread import find_unread_text
 from lorgnette.documents.output.text import render_text
 from lorgnette.documents.reading.prepare import PreparedPage
@@ -25,6 +27,9 @@ _BOX_MARGIN = 0.01  # of the page's sides, by which a block's box may miss its t
 _LETTERS_PER_INKED_LETTER = 3  # A poor scan shows this little of each.
 _QUOTED_WORDS = 6
 _QUOTED_CHARACTERS = 80
+
+# A block repeats another if they share this much of their words, and of the larger one's box.
+_SAME_BLOCK_SHARE = 0.7
 
 # Without a text layer, the answer's letters are held against the glyphs that the ink suggests.
 _FEWEST_LETTERS_PER_GLYPH = 0.3
@@ -56,6 +61,7 @@ def doubts_about_content(
     page: PreparedPage, rotation: int, elements: Sequence[Element]
 ) -> Iterator[Doubt]:
     added = _added_text(page, elements) or _text_without_ink(page, rotation, elements)
+    added = added or _text_read_twice(page, elements)
     yield from filter(None, [_missing_text(page, rotation, elements), added])
 
 
@@ -179,6 +185,35 @@ def _text_without_ink(
             share = letters / count_letters(written_words(elements))
             return Doubt(f"has text where it shows none, at {place}, which may be invented", share)
     return None
+
+
+def _text_read_twice(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None:
+    """A model that has lost its place may go back and read some blocks again, without looping."""
+    if page.layer_covers_page:
+        return None
+    blocks: list[tuple[Box, list[str]]] = []
+    repeats: list[tuple[Box, list[str]]] = []
+    for element in elements:
+        words = written_words([element])
+        if element.box is None or count_letters(words) < _ADDED_LETTERS:
+            continue
+        block = (element.box, words)
+        if any(_is_same_block(*block, *earlier) for earlier in blocks):
+            repeats.append(block)
+        else:
+            blocks.append(block)
+    if not repeats:
+        return None
+    first_box, _ = repeats[0]
+    letters = sum(count_letters(words) for _, words in repeats)
+    message = f"has a passage twice, at {first_box.top:.0%} of the way down the page"
+    return Doubt(message, letters / count_letters(written_words(elements)))
+
+
+def _is_same_block(box: Box, words: list[str], other_box: Box, other_words: list[str]) -> bool:
+    if box.overlap(other_box) <= _SAME_BLOCK_SHARE * max(box.area, other_box.area):
+        return False
+    return Indel.normalized_similarity(words, other_words) >= _SAME_BLOCK_SHARE
 
 
 def _added_text(page: PreparedPage, elements: Sequence[Element]) -> Doubt | None:
