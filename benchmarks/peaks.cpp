@@ -35,9 +35,8 @@ static inline Ints dot(Ints sum, Ints a, Ints b) {
 #elif defined(__AVXVNNI__)
   return _mm256_dpbusd_avx_epi32(sum, a, b);
 #else
-  Ints pairs = INTRINSIC(maddubs_epi16)(a, b);
-  Ints quads = INTRINSIC(madd_epi16)(pairs, INTRINSIC(set1_epi16)(1));
-  return INTRINSIC(add_epi32)(sum, quads);
+  // The sums stay in 16 bits, as in csrc/short_sums.h.
+  return INTRINSIC(add_epi16)(sum, INTRINSIC(maddubs_epi16)(a, b));
 #endif
 }
 

@@ -44,6 +44,7 @@ void bind_ops(nb::module_& module) {
 
   nb::class_<Level>(module, "Level")
       .def_ro("name", &Level::name)
+      .def_ro("fast_format_has_one_scale", &Level::fast_format_has_one_scale)
       .def("norm", norm_call, borrowed("x"), borrowed("residual").none(), borrowed("out"),
            borrowed("slots").none(), "norms"_a)
       .def("rotate", rope_call, borrowed("x"), borrowed("cos"), borrowed("sin"),

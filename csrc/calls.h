@@ -198,14 +198,14 @@ inline Call attention_call(const Level& level, Input q, Input k, Input v, Output
   AttentionOp op = checked_attention_op(q, k, v, out, head_dim, scale);
   size_t query_rows = q.shape(0);
   size_t key_rows = k.shape(0);
-  require(segments > 0 && key_rows > 0 && query_rows % segments == 0 && key_rows % segments == 0,
+  require(segments > 0 && query_rows > 0 && key_rows > 0 && query_rows % segments == 0 &&
+              key_rows % segments == 0,
           "queries and keys must divide into the segments");
   op.num_sequences = segments;
   op.num_queries = query_rows / segments;
   op.num_keys = key_rows / segments;
 
-  bool suits_integers =
-      segments == 1 && head_dim % kGroupSize == 0 && op.num_heads == op.num_kv_heads;
+  bool suits_integers = segments == 1 && op.num_heads == op.num_kv_heads;
   auto kernel = fast && suits_integers ? level.integer_attention : level.attention;
   Call call;
   call.kernel = [op, kernel](Context& context, int /* max_rows */) { kernel(op, context); };

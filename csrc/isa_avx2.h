@@ -1,4 +1,4 @@
-// The integer products of AVX2. All start with vpmaddubsw, which multiplies unsigned by signed
+// The integer products of AVX2. Most start with vpmaddubsw, which multiplies unsigned by signed
 // bytes, adds pairs of products in 16 bits, and saturates if they do not fit.
 #pragma once
 
@@ -16,26 +16,81 @@ INLINE Ints add_halves(__m256i shorts) {
   return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
 }
 
-// With 7 bits on the unsigned side, a pair of products is at most 2 * 127 * 127, which fits. Giving
-// both sides 7 bits would be quicker still, but fails the quality gate (docs/number-formats.md).
+// Sums that stay in 16 bits until their total is taken. That halves the multiplications.
+struct ShortDot : FullRange {
+  static constexpr bool kHasShortSums = true;
+
+  static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
+    // With the intrinsic, GCC copies each sum to another register and back in every step.
+    asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(multiply_pairs(lanes, broadcast)));
+    return sum;
+  }
+
+  static INLINE Ints total(Ints sum) {
+    return add_halves((__m256i)sum);
+  }
+};
+
+// The weights have all 8 bits, so it is the inputs that keep a pair of products from saturating.
+// That costs them a third of a bit on average. Short sums would be quicker, and so would weights of
+// 7 bits with one scale, but in matrices both fail the quality gate (docs/number-formats.md).
 template <>
-struct Dot<NumberFormat::fast> {
-  static constexpr int kTileRows = 4;  // The steps of `add` need registers too.
-  static constexpr int kLaneLimit = 63;
-  static constexpr int kLaneOffset = 64;
-  static constexpr int kUnsignedLimit = 127;
+struct Dot<NumberFormat::fast> : FullRange {
+  static constexpr int kTileRows = 5;  // `add_halves` needs a register too.
+  static constexpr int kLaneOffset = kLaneLimit;
+  static constexpr bool kLimitsPairs = true;
+  static_assert((kLaneLimit + kLaneOffset) * kLargestPair <= INT16_MAX);
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return sum + add_halves(multiply_pairs(lanes, broadcast));
   }
+
+  static INLINE Ints total(Ints sum) {
+    return sum;
+  }
 };
 
-// Codes of 8 bits with an offset would saturate. So they stay signed, and their signs move to the
-// other side, which again keeps a pair of products within 2 * 127 * 127.
 template <>
-struct Dot<NumberFormat::careful> {
+struct Dot<NumberFormat::attention> : ShortDot {
+  static constexpr int kTileRows = 6;
+  static constexpr int kBroadcastLimit = 90;
+  static constexpr int kLaneLimit = 90;
+  static constexpr int kLaneOffset = kLaneLimit;
+  static constexpr int kUnsignedLimit = kLaneLimit + kLaneOffset;
+  static_assert(2 * kUnsignedLimit * kBroadcastLimit <= INT16_MAX, "a pair must not saturate");
+};
+
+// vpmaddubsw would saturate with 8 bits on both sides, and avoiding that costs a third instruction
+// on the multipliers. Widening the weights to 16 bits is as quick, and leaves room for finer
+// inputs.
+template <>
+struct Dot<NumberFormat::careful> : FullRange {
+  static constexpr int kTileRows = 6;
+  static constexpr int kBroadcastBytes = 2;
+  static constexpr int kBroadcastLimit = 4095;  // More bits would gain nothing beside 8.
+  static constexpr int kLaneOffset = 128;
+
+  static INLINE Ints lanes_of_pass(Ints codes, int pass) {
+    return pass == 0 ? codes & 0x00FF00FF : (Ints)_mm256_srli_epi16((__m256i)codes, 8);
+  }
+
+  static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
+    // With an operator, GCC reorders the additions of two passes and runs out of registers.
+    Ints products = (Ints)_mm256_madd_epi16((__m256i)lanes, (__m256i)broadcast);
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
+  }
+
+  static INLINE Ints total(Ints sum) {
+    return sum;
+  }
+};
+
+// The table's values would saturate with an offset. So they stay signed, and their signs move to
+// the other side, which keeps a pair of products within 2 * 127 * 127.
+template <>
+struct Dot<NumberFormat::table4> : FullRange {
   static constexpr int kTileRows = 4;
-  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 0;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
@@ -49,22 +104,11 @@ struct Dot<NumberFormat::careful> {
   }
 };
 
-// A pair of products of 4-bit codes is at most 2 * 15 * 127, so the eight steps of a chunk can be
-// summed in 16 bits. Only their total is widened.
+// A pair of products of 4-bit codes is at most 2 * 15 * 127, so a chunk's eight steps always fit.
 template <>
-struct Dot<NumberFormat::int4> {
-  static constexpr int kTileRows = 4;
+struct Dot<NumberFormat::int4> : ShortDot {
+  static constexpr int kTileRows = 4;  // Widening the codes needs more registers.
   static_assert(kChunkSize / kCodesPerLane * 2 * 15 * kLargestCode <= INT16_MAX);
-
-  static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
-    // With the intrinsic, GCC copies each sum to another register and back in every step.
-    asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(multiply_pairs(lanes, broadcast)));
-    return sum;
-  }
-
-  static INLINE Ints total(Ints sum) {
-    return add_halves((__m256i)sum);
-  }
 };
 
 }  // namespace

@@ -63,9 +63,8 @@ INLINE Ints load_codes(const int8_t* codes) {
 // vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so
 // every format can have all 8 bits.
 template <NumberFormat Format>
-struct Dot {
+struct Dot : FullRange {
   static constexpr int kTileRows = kMaxTileRows;
-  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 128;
   static constexpr int kUnsignedLimit = 255;
 

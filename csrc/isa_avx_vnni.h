@@ -31,10 +31,9 @@ INLINE Ints add_byte_products(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
 
 // Nothing saturates, so every format can have all 8 bits.
 template <NumberFormat Format>
-struct Dot {
+struct Dot : FullRange {
   // The instruction takes 5 cycles and two start in each, so 10 sums are needed to keep it busy.
   static constexpr int kTileRows = kMaxTileRows;
-  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 128;
   static constexpr int kUnsignedLimit = 255;
 

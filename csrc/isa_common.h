@@ -33,23 +33,39 @@ using FourCodes __attribute__((may_alias)) = int32_t;
 //
 // `add(sum, lanes, broadcast)` multiplies the four codes in each lane of `lanes` by the four of
 // `broadcast`, and adds the four products to that lane of `sum`. In a matmul, `lanes` has weights
-// of a different output in each lane, and `broadcast` has four inputs of one row. Beside 4-bit
-// weights, a sum may be in a form of its own until `total(sum)` turns it into 32 bits.
+// of a different output in each lane, and `broadcast` has four inputs of one row. A sum may be in a
+// form of its own until `total(sum)` turns it into 32 bits.
 //
 // It also states these constants:
-//   kTileRows       The rows of a tile (tiles.h) whose sums fit in registers.
-//   kLaneLimit      Codes on the side of `lanes` lie within plus or minus this limit.
-//   kLaneOffset     They are stored with this added, because x86 wants that side unsigned.
-//   kUnsignedLimit  In the fast format, lanes that are never negative may instead run from 0 to
-//                   this limit, without an offset.
+//   kTileRows        The rows of a tile (tiles.h) whose sums fit in registers.
+//   kBroadcastLimit  Codes on the side of `broadcast` are signed, and lie within this limit.
+//   kLaneLimit       Those on the side of `lanes` lie within plus or minus this limit.
+//   kLaneOffset      They are stored with this added, because x86 wants that side unsigned.
+//   kUnsignedLimit   In attention, lanes that are never negative may instead run from 0 to
+//                    this limit, without an offset.
+//   kHasShortSums    Whether a sum has 16 bits, which short_sums.h explains.
+//   kLimitsPairs     Whether two neighbours on the side of `broadcast` must also add up to no more
+//                    than kLargestPair.
+//   kBroadcastBytes  The size of a code on the side of `broadcast`. If it is 2, `add` multiplies
+//                    two codes of 16 bits, and so takes two passes: one for the first and third of
+//                    every four inputs, and one for the others. `lanes_of_pass` widens those.
 //
 // In the format int4, the lanes hold codes from 0 to 15 without an offset, and a sum starts from 0
 // and covers one chunk.
 template <NumberFormat Format>
 struct Dot;
 
-// Codes on the side of `broadcast` are always signed, and lie within plus or minus this.
 constexpr int kLargestCode = 127;
+constexpr int kLargestPair = 129;
+
+// The constants of a `Dot` that takes any codes of 8 bits.
+struct FullRange {
+  static constexpr int kBroadcastLimit = kLargestCode;
+  static constexpr int kLaneLimit = kLargestCode;
+  static constexpr bool kHasShortSums = false;
+  static constexpr bool kLimitsPairs = false;
+  static constexpr int kBroadcastBytes = 1;
+};
 
 }  // namespace
 }  // namespace lorgnette

@@ -66,9 +66,8 @@ INLINE Ints load_codes(const int8_t* codes) {
 
 // Both sides are signed, and nothing saturates.
 template <NumberFormat Format>
-struct Dot {
+struct Dot : FullRange {
   static constexpr int kTileRows = kMaxTileRows;
-  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 0;
   static constexpr int kUnsignedLimit = kLargestCode;
 

@@ -96,9 +96,8 @@ INLINE Ints load_codes(const int8_t* codes) {
 
 // Both sides are signed. A pair of products is at most 2 * 127 * 127, so it is summed in 16 bits.
 template <NumberFormat Format>
-struct Dot {
+struct Dot : FullRange {
   static constexpr int kTileRows = kMaxTileRows;
-  static constexpr int kLaneLimit = kLargestCode;
   static constexpr int kLaneOffset = 0;
   static constexpr int kUnsignedLimit = kLargestCode;
 

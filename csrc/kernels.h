@@ -56,10 +56,11 @@ struct Rows {
 // A new format is a value here and a case in `linear` (matmul.h), which names the class that
 // multiplies it. Its codes are allocated by `OwnedMatrix` (matrix.h) and written by pack.h.
 enum class NumberFormat {
-  careful,  // 8 bits, with a scale for each group of inputs
-  fast,     // one scale for a whole row, and 7-bit weights where the CPU multiplies those quicker
-  int4,     // a checkpoint's own 4-bit codes, less a zero point
-  table4,   // a checkpoint's own 4-bit codes, which are indices into a table, as in NF4
+  careful,    // 8 bits, with a scale for each group of inputs
+  fast,       // one scale for a whole row, or on AVX2 coarser inputs than the careful format
+  int4,       // a checkpoint's own 4-bit codes, less a zero point
+  table4,     // a checkpoint's own 4-bit codes, which are indices into a table, as in NF4
+  attention,  // no matrix has this: it is that of the two products in integer_attention.h
 };
 
 constexpr int kFourBitCodes = 16;
@@ -89,6 +90,7 @@ struct Matrix {
   // panel then holds a vector of gates and the vector of their values.
   bool gated;
   NumberFormat format;
+  bool has_one_scale;  // for a whole row of 8-bit codes, rather than one for each group
   // Codes of 8 bits lie as [panel][input / 4][vector][lane][4]. Those of 4 bits lie as
   // [panel][input / 8][vector][lane][4], with the first four of the eight in the bytes' low halves.
   int8_t* codes;
@@ -115,7 +117,7 @@ static inline int result_width(const Matrix& matrix) {
 }
 
 static inline int scales_per_row(const Matrix& matrix) {
-  if (matrix.format == NumberFormat::fast) {
+  if (matrix.has_one_scale) {
     return 1;
   }
   if (has_four_bits(matrix)) {
@@ -160,7 +162,7 @@ struct LowRank {
 struct Projection {
   const Matrix* matrix;
   const LowRank* low_rank;  // may be null
-  // Both are padded, so that a whole vector can be loaded at any output.
+  // Either may be null. They are padded, so that a whole vector can be loaded at any output.
   const float* scale;
   const float* bias;
 };
@@ -276,6 +278,7 @@ struct Context {
 struct Level {
   const char* name;
   int lanes;  // the floats in a vector
+  bool fast_format_has_one_scale;
   void (*pack)(const Matrix&, int first_row, int num_rows, Rows<const float>, Context&);
   void (*pack_bfloat16)(const Matrix&, int first_row, int num_rows, Rows<const BFloat16>, Context&);
   void (*pack_four_bit)(const Matrix&, int first_row, int num_rows, FourBitRows, Context&);

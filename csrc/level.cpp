@@ -15,8 +15,19 @@ namespace lorgnette {
 
 // The order is that of the fields in kernels.h.
 const Level LEVEL = {
-    QUOTE_VALUE(LEVEL), kLanes, pack<float>, pack<BFloat16>, pack_four_bit, unpack,
-    convert_to_halves,  linear, norm,        rope,           attention,     integer_attention,
+    QUOTE_VALUE(LEVEL),
+    kLanes,
+    kHasOneScale<NumberFormat::fast>,
+    pack<float>,
+    pack<BFloat16>,
+    pack_four_bit,
+    unpack,
+    convert_to_halves,
+    linear,
+    norm,
+    rope,
+    attention,
+    integer_attention,
 };
 
 }  // namespace lorgnette

@@ -11,6 +11,8 @@ namespace {
 
 // Each factor is read as a stream, which is prefetched this many halves ahead.
 constexpr int kLowRankPrefetchHalves = 1024;
+// The ranges of ranks are a stream too, and nothing can be loaded from `up` until one has arrived.
+constexpr int kRangePrefetchDistance = 16;
 
 // Computes NumVectors vectors of ranks, from `first_vector` on.
 template <int NumRows, int NumVectors>
@@ -83,6 +85,7 @@ INLINE void low_rank_up_tile(const LowRank& term, const LowRank::RankRange* rang
 void low_rank_up(const LowRank& term, int panel, int num_rows, Rows<const float> shrunk,
                  PanelFloats* y) {
   const LowRank::RankRange* ranges = term.ranges + panel * kPanelVectors;
+  prefetch_to_l1(ranges + kRangePrefetchDistance);
   bool same_ranks = ranges[0].first == ranges[1].first && ranges[0].count == ranges[1].count;
   if (same_ranks) {
     low_rank_up_tile<kPanelVectors>(term, ranges, 0, num_rows, shrunk, y);

@@ -80,7 +80,8 @@ class Linear {
   // microseconds, which is what another phase to join its parts would cost on many cores.
   void compute_all_tiles(Context& context, int num_tiles) const {
     int panels = num_panels(shape_, kLanes);
-    int tiles_that_fit = kRowBlockBytes / (kTileRows * round_up(shape_.inputs, kGroupSize));
+    int64_t row_bytes = round_up(shape_.inputs, kGroupSize) * Product::kCodeBytes;
+    int tiles_that_fit = kRowBlockBytes / (kTileRows * row_bytes);
     int blocks_for_cache = ceil_div(num_tiles, max(kMinTilesPerBlock, tiles_that_fit));
     int blocks_for_threads = ceil_div(wanted_tasks(context), panels);
     int num_blocks = min(num_tiles, max(blocks_for_cache, blocks_for_threads));
@@ -161,10 +162,15 @@ class Linear {
         }
       }
     }
+    const Projection& weights = projection(first_row);
     for (int v = 0; v < kPanelVectors; ++v) {
       int output = first_output(shape_, panel, v, kLanes);
-      prefetch_to_l1(projection(first_row).scale + output);
-      prefetch_to_l1(projection(first_row).bias + output);
+      if (weights.scale) {
+        prefetch_to_l1(weights.scale + output);
+      }
+      if (weights.bias) {
+        prefetch_to_l1(weights.bias + output);
+      }
     }
   }
 
@@ -202,7 +208,9 @@ class Linear {
   }
 
   static INLINE Floats scale_and_bias(const Projection& weights, int output, Floats product) {
-    return fma(product, load(weights.scale + output), load(weights.bias + output));
+    Floats scale = weights.scale ? load(weights.scale + output) : splat(1);
+    Floats bias = weights.bias ? load(weights.bias + output) : Floats{};
+    return fma(product, scale, bias);
   }
 
   INLINE void write_vector(int r, int column, int width, Floats result) const {
@@ -256,6 +264,8 @@ void linear_of_one_layout(const LinearOp& op, Context& context) {
       break;
     case NumberFormat::table4:
       run_linear<FourBitProduct<NumberFormat::table4>>(op, context);
+      break;
+    case NumberFormat::attention:  // No matrix has this format.
       break;
   }
 }

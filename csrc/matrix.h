@@ -34,6 +34,7 @@ class OwnedMatrix : public Matrix {
               bool is_fast)
       : OwnedMatrix(level, num_outputs, int(balance_factors.shape(0)), is_gated) {
     format = is_fast ? NumberFormat::fast : NumberFormat::careful;
+    has_one_scale = is_fast && level.fast_format_has_one_scale;
     codes = code_buffer_.allocate_in_slab<int8_t>(padded_outputs() * round_up(inputs, kGroupSize));
     scales = scale_buffer_.allocate_in_slab<BFloat16>(padded_outputs() * scales_per_row(*this));
     balance = padded_copy(balance_buffer_, balance_factors, inputs, 1);

@@ -73,10 +73,11 @@ INLINE void quantize_remainder(const float* x, int count, const Chunk& chunk, Ch
 template <NumberFormat Format>
 class FourBitProduct {
   static constexpr bool kHasTable = Format == NumberFormat::table4;
-  using ByteDot = Dot<kHasTable ? NumberFormat::careful : NumberFormat::int4>;
+  using ByteDot = Dot<Format>;
 
  public:
   static constexpr int kTileRows = ByteDot::kTileRows;
+  static constexpr int kCodeBytes = 1;  // of one input
 
   FourBitProduct(const Matrix& shape, int num_rows, Context& context) {
     num_chunks_ = shape.four_bit.num_chunks;

@@ -12,13 +12,14 @@ template <NumberFormat Format>
 class EightBitProduct {
  public:
   static constexpr int kTileRows = Dot<Format>::kTileRows;
+  static constexpr int kCodeBytes = Dot<Format>::kBroadcastBytes;  // of one input
 
   EightBitProduct(const Matrix& shape, int num_rows, Context& context) {
     num_groups_ = ceil_div(shape.inputs, kGroupSize);
     num_scales_ = scales_per_row(shape);
     int64_t padded_rows = round_up(num_rows, kTileRows);
     int64_t padded_inputs = num_groups_ * kGroupSize;
-    codes_ = shared_scratch<int8_t>(context, padded_rows * padded_inputs);
+    codes_ = shared_scratch<int8_t>(context, padded_rows * num_groups_ * kGroupBytes);
     scalings_ = shared_scratch<Scaling>(context, padded_rows * num_scales_);
     transformed_ = private_scratch<float>(context, padded_inputs);
   }
@@ -50,7 +51,7 @@ class EightBitProduct {
       start_sums(sums, input_scalings);
       int groups_left = kOneScalePerRow ? num_groups_ : 1;
       do {
-        integer_tile<Format, kGroupSize, kCodesPerLane, kPrefetchBytes>(sums, weights, inputs);
+        integer_tile<Format, kPrefetchBytes>(sums, weights, inputs);
         weights += kPanelGroupBytes;
         inputs += kTileGroupBytes;
         --groups_left;
@@ -63,7 +64,7 @@ class EightBitProduct {
       for (int r = 0; r < NumRows; ++r) {
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          Floats product = to_floats(sums[r][v]);
+          Floats product = to_floats(Dot<Format>::total(sums[r][v]));
           Floats scale = scales[v] * input_scalings[r].scale;
           if constexpr (kOneScalePerRow) {
             y[r][v] = product * scale;
@@ -82,13 +83,14 @@ class EightBitProduct {
   }
 
  private:
-  static constexpr bool kOneScalePerRow = Format == NumberFormat::fast;
-  // The codes of one group of inputs, for all rows of a tile.
-  static constexpr int kTileGroupBytes = kTileRows * kGroupSize;
+  static constexpr bool kOneScalePerRow = kHasOneScale<Format>;
+  // The codes of one group of inputs, for one row and for all rows of a tile.
+  static constexpr int kGroupBytes = kBroadcastGroupBytes<Format>;
+  static constexpr int kTileGroupBytes = kTileRows * kGroupBytes;
 
   INLINE int8_t* row_codes(int r) const {
     int64_t tile = r / kTileRows;
-    return codes_ + (tile * num_groups_ * kTileRows + r % kTileRows) * kGroupSize;
+    return codes_ + (tile * num_groups_ * kTileRows + r % kTileRows) * kGroupBytes;
   }
 
   INLINE Scaling* row_scalings(int r) const {
@@ -100,7 +102,7 @@ class EightBitProduct {
   int num_scales_;  // in a row
 
   // All threads share these. The layout of the codes lets a tile read its rows at constant offsets.
-  int8_t* codes_;      // [tile][group][row][kGroupSize]
+  int8_t* codes_;      // [tile][group][row][kGroupBytes]
   Scaling* scalings_;  // [tile][scale of the row][row]
 
   float* transformed_;  // one row, after the Hadamard transform. Each thread has its own.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "hadamard.h"
+#include "short_sums.h"
 #include "tiles.h"
 
 namespace lorgnette {
@@ -15,6 +16,10 @@ namespace {
 constexpr float kMinScale = 1e-30f;
 // The bits of a float that a bfloat16 keeps.
 constexpr uint32_t kBFloat16Mask = 0xFFFF0000;
+
+// Whether a whole row shares one scale. The largest pair of a whole row would make that too coarse.
+template <NumberFormat Format>
+constexpr bool kHasOneScale = Format == NumberFormat::fast && !Dot<Format>::kLimitsPairs;
 
 // The two sides of `Dot::add`.
 enum class Side {
@@ -77,16 +82,21 @@ INLINE Floats transform_group(const float* x, const float* balance, int count, f
   return magnitudes;
 }
 
-// The result's lowest byte is the code, and all of it is kRoundingBiasBits plus the code.
+// The result's lowest bits are the code, and all of it is kRoundingBiasBits plus the code.
 INLINE Uints round_with_bias(Floats values, Floats inverse_scales) {
   return (Uints)fma(values, inverse_scales, splat(kRoundingBias));
+}
+
+// Joins the lowest 16 bits of two vectors, so that each lane has its own two.
+INLINE Uints join_wide_codes(Uints low, Uints high) {
+  return (low & 0xFFFF) | (high << 16);
 }
 
 // Joins the lowest bytes of four vectors, so that each lane has its own four.
 INLINE Uints join_codes(const Uints (&rounded)[kCodesPerLane]) {
   Uints low = (rounded[0] & 0xFF) | (rounded[1] << 8);
   Uints high = (rounded[2] & 0xFF) | (rounded[3] << 8);
-  return (low & 0xFFFF) | (high << 16);
+  return join_wide_codes(low, high);
 }
 
 // `join_codes` needs no shuffle, but leaves a group's codes in this order. That changes no product,
@@ -102,32 +112,61 @@ constexpr int place_in_group(int input) {
 template <NumberFormat Format, Side ForSide>
 INLINE Uints round_group(const float* group, Floats inverse_scale, int8_t* codes) {
   constexpr uint8_t kOffset = ForSide == Side::lanes ? Dot<Format>::kLaneOffset : 0;
-  Uints code_sums{};
+  Uints half_sums[2] = {};
   UNROLL
   for (int first = 0; first < kGroupVectors; first += kCodesPerLane) {
     Uints rounded[kCodesPerLane];
     UNROLL
     for (int i = 0; i < kCodesPerLane; ++i) {
       rounded[i] = round_with_bias(load(group + (first + i) * kLanes), inverse_scale);
-      code_sums += rounded[i] - kRoundingBiasBits;
+      half_sums[half_of_code(i)] += rounded[i] - kRoundingBiasBits;
     }
-    store(codes + first * kLanes, (Bytes)join_codes(rounded) + kOffset);
+    if constexpr (ForSide == Side::broadcast && Dot<Format>::kBroadcastBytes == 2) {
+      store(codes + first * kLanes, join_wide_codes(rounded[0], rounded[2]));
+      store(codes + kGroupSize + first * kLanes, join_wide_codes(rounded[1], rounded[3]));
+    } else {
+      store(codes + first * kLanes, (Bytes)join_codes(rounded) + kOffset);
+    }
   }
-  return code_sums;
+  if constexpr (Dot<Format>::kHasShortSums) {
+    return half_sums[0] + (half_sums[1] << 16);
+  } else {
+    return half_sums[0] + half_sums[1];
+  }
 }
 
 // Takes what `round_group` has returned, and gives the `initial_sum` of a `Scaling`.
 template <NumberFormat Format>
 INLINE int32_t initial_sum(Uints code_sums) {
-  return reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
+  if constexpr (Dot<Format>::kHasShortSums) {
+    return multiply_short_sums(reduce_sum(code_sums), -Dot<Format>::kLaneOffset);
+  } else {
+    return reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
+  }
 }
 
 // Returns the scale that gives the largest code to the largest of these magnitudes.
 template <NumberFormat Format, Side ForSide>
 INLINE float scale_for(Floats magnitudes) {
-  constexpr int kLimit = ForSide == Side::lanes ? Dot<Format>::kLaneLimit : kLargestCode;
-  float scale = max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
-  // A matrix stores its scales as bfloat16.
+  using D = Dot<Format>;
+  constexpr int kLimit = ForSide == Side::lanes ? D::kLaneLimit : D::kBroadcastLimit;
+  return max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
+}
+
+// Returns the largest sums of two neighbouring codes' values, shrunk to count as magnitudes: one
+// that gets the largest code leaves the two, after their rounding, within kLargestPair.
+INLINE Floats pair_magnitudes(const float* group) {
+  Floats magnitudes{};
+  UNROLL
+  for (int i = 0; i < kGroupSize; i += 2 * kLanes) {
+    magnitudes = max_magnitude(magnitudes, load(group + i) + load(group + i + kLanes));
+  }
+  return magnitudes * (float(kLargestCode) / (kLargestPair - 1));
+}
+
+// A matrix stores its scales as bfloat16.
+template <Side ForSide>
+INLINE float storable_scale(float scale) {
   return ForSide == Side::lanes ? round_up_to_bfloat16(scale) : scale;
 }
 
@@ -147,7 +186,17 @@ INLINE void quantize_by_groups(const float* x, const float* balance, int width, 
     int first = g * kGroupSize;
     Floats magnitudes = transform_group(x + first, balance ? balance + first : nullptr,
                                         width - first, scratch + first);
+    if constexpr (Dot<Format>::kLimitsPairs && ForSide == Side::broadcast) {
+      magnitudes = max_magnitude(magnitudes, pair_magnitudes(scratch + first));
+    }
     row(out.scalings, g)->scale = scale_for<Format, ForSide>(magnitudes);
+  }
+  for (int g = 0; g < num_groups; ++g) {
+    float& scale = row(out.scalings, g)->scale;
+    if constexpr (Dot<Format>::kHasShortSums) {
+      scale = scale_for_short_sums(scratch + g * kGroupSize, scale);
+    }
+    scale = storable_scale<ForSide>(scale);
   }
   for (int g = 0; g < num_groups; ++g) {
     Scaling& scaling = *row(out.scalings, g);
@@ -168,7 +217,7 @@ INLINE void quantize_with_one_scale(const float* x, const float* balance, int wi
                                               width - first, scratch + first);
     magnitudes = max_magnitude(magnitudes, group_magnitudes);
   }
-  float scale = scale_for<Format, ForSide>(magnitudes);
+  float scale = storable_scale<ForSide>(scale_for<Format, ForSide>(magnitudes));
   Floats inverse_scale = splat(1 / scale);
   Uints code_sums{};
   for (int g = 0; g < num_groups; ++g) {
@@ -182,7 +231,7 @@ INLINE void quantize_with_one_scale(const float* x, const float* balance, int wi
 // the padded width, and may be `x` itself if that is whole groups.
 template <NumberFormat Format, Side ForSide>
 void quantize(const float* x, const float* balance, int width, float* scratch, QuantizedRow out) {
-  if constexpr (Format == NumberFormat::fast) {
+  if constexpr (kHasOneScale<Format>) {
     quantize_with_one_scale<Format, ForSide>(x, balance, width, scratch, out);
   } else {
     quantize_by_groups<Format, ForSide>(x, balance, width, scratch, out);

@@ -135,8 +135,9 @@ class QueryGroup {
     for (int r = 0; r < NumQueries; ++r) {
       factors[r] = softmax(first_key, num_keys, row(scores_, r), states_[first_query + r]);
     }
-    for (int c = 0; c < op_.head_dim; c += kFloatTileVectors * kLanes) {
-      with_constant<kFloatTileVectors>(ceil_div(op_.head_dim - c, kLanes), [&](auto vectors) {
+    constexpr int kVectors = float_tile_vectors(NumQueries);
+    for (int c = 0; c < op_.head_dim; c += kVectors * kLanes) {
+      with_constant<kVectors>(ceil_div(op_.head_dim - c, kLanes), [&](auto vectors) {
         accumulate_values<NumQueries, decltype(vectors)::value>(chunk, first_query, c, factors);
       });
     }
@@ -146,20 +147,22 @@ class QueryGroup {
   // the values of those keys.
   template <int NumQueries>
   NOINLINE void compute_scores(const Chunk& chunk, int first_query) const {
-    for (int key = 0; key < chunk.num_keys; key += kFloatTileVectors * kLanes) {
-      const Half* keys[kFloatTileVectors];
+    constexpr int kVectors = float_tile_vectors(NumQueries);
+    for (int key = 0; key < chunk.num_keys; key += kVectors * kLanes) {
+      const Half* keys[kVectors];
       UNROLL
-      for (int v = 0; v < kFloatTileVectors; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         int offset = key + v * kLanes;
         keys[v] = chunk_block(chunk, offset) + offset % kBlockSize;
       }
-      Floats sums[NumQueries][kFloatTileVectors] = {};
+      Floats sums[NumQueries][kVectors] = {};
       Rows<const float> queries = rows_from(queries_, first_query);
-      float_tile(sums, queries, keys, kBlockSize, op_.head_dim, cache_.values_offset());
+      float_tile<kBlockSize / kLanes>(sums, queries, keys, kBlockSize, op_.head_dim,
+                                      cache_.values_offset());
       UNROLL
       for (int r = 0; r < NumQueries; ++r) {
         UNROLL
-        for (int v = 0; v < kFloatTileVectors; ++v) {
+        for (int v = 0; v < kVectors; ++v) {
           store(row(scores_, r) + key + v * kLanes, sums[r][v]);
         }
       }
@@ -237,7 +240,9 @@ class QueryGroup {
       int keys_in_block = min(kBlockSize, chunk.num_keys - key);
       const Half* next_keys = chunk_block(chunk, key + kChunkKeys);
       int64_t prefetch_distance = next_keys - block_values;
-      float_tile(sums, weights, values, cache_.padded_dim(), keys_in_block, prefetch_distance);
+      constexpr int kVectorsPerLine = kCacheLineBytes / sizeof(Halves);
+      float_tile<kVectorsPerLine>(sums, weights, values, cache_.padded_dim(), keys_in_block,
+                                  prefetch_distance);
     }
     UNROLL
     for (int r = 0; r < NumQueries; ++r) {

@@ -127,6 +127,15 @@ INLINE Floats abs(Floats x) {
   return (Floats)((Ints)x & kFloatMagnitudeMask);
 }
 
+// The compiler makes one instruction of this loop.
+INLINE Floats sqrt(Floats x) {
+  Floats roots;
+  for (int i = 0; i < kLanes; ++i) {
+    roots[i] = __builtin_sqrtf(x[i]);
+  }
+  return roots;
+}
+
 // NaN passes through, because `x` is the second argument of both `max` and `min`.
 INLINE Floats clamp(Floats x, float limit) {
   return min(splat(limit), max(splat(-limit), x));

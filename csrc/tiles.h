@@ -29,16 +29,19 @@ constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
 using PanelFloats = Floats[kPanelVectors];
 using PanelInts = Ints[kPanelVectors];
 
+// The codes of one group on the broadcast side. Wide codes have kGroupSize bytes for each pass.
+template <NumberFormat Format>
+constexpr int kBroadcastGroupBytes = kGroupSize * Dot<Format>::kBroadcastBytes;
+
 // Adds to `sums` the products of one group of inputs, between a panel and NumRows rows of codes.
 //
-// The four codes of row r for a step are at `codes + r * RowBytes + step * StepBytes`. Those
-// strides are constants, so that one register addresses all rows. Unless PrefetchBytes is 0, the
-// panel is prefetched that far ahead.
-template <NumberFormat Format, int RowBytes, int StepBytes, int PrefetchBytes = 0, int NumRows>
+// The rows' codes lie one group after another, so that one register addresses them all. Unless
+// PrefetchBytes is 0, the panel is prefetched that far ahead.
+template <NumberFormat Format, int PrefetchBytes = 0, int NumRows>
 INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const int8_t* codes) {
+  constexpr int kPasses = Dot<Format>::kBroadcastBytes;
   NO_UNROLL
   for (int step = 0; step < kStepsPerGroup; ++step) {
-    PanelInts lanes = {load<Ints>(panel), load<Ints>(panel + sizeof(Ints))};
     if constexpr (PrefetchBytes > 0) {
       UNROLL
       for (int offset = 0; offset < kPanelStepBytes; offset += kCacheLineBytes) {
@@ -46,11 +49,20 @@ INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const 
       }
     }
     UNROLL
-    for (int r = 0; r < NumRows; ++r) {
-      Ints broadcast = load_codes(codes + r * RowBytes + step * StepBytes);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      PanelInts lanes = {load<Ints>(panel), load<Ints>(panel + sizeof(Ints))};
+      if constexpr (kPasses > 1) {
+        lanes[0] = Dot<Format>::lanes_of_pass(lanes[0], pass);
+        lanes[1] = Dot<Format>::lanes_of_pass(lanes[1], pass);
+      }
+      const int8_t* step_codes = codes + pass * kGroupSize + step * kCodesPerLane;
       UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        sums[r][v] = Dot<Format>::add(sums[r][v], lanes[v], broadcast);
+      for (int r = 0; r < NumRows; ++r) {
+        Ints broadcast = load_codes(step_codes + r * kBroadcastGroupBytes<Format>);
+        UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          sums[r][v] = Dot<Format>::add(sums[r][v], lanes[v], broadcast);
+        }
       }
     }
     panel += kPanelStepBytes;
@@ -60,27 +72,46 @@ INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const 
 // A float tile usually has up to this many rows, by kFloatTileVectors vectors.
 constexpr int kFloatTileRows = 6;
 
+// A tile with few rows is wider. An FMA takes four cycles and two start in each, so fewer than
+// eight sums would leave the multipliers idle.
+constexpr int float_tile_vectors(int num_rows) {
+  return num_rows <= kFloatTileRows / 2 ? 4 : kFloatTileVectors;
+}
+
 // Adds a[r][k] * b[v][k] to sums[r][v], for one k after another up to `depth`.
 //
 // b[v][k] is the vector of halves at `b[v] + k * b_stride`. Each load of it also prefetches the
-// address that lies `prefetch_distance` halves further on.
-template <int NumRows, int NumVectors>
+// address that lies `prefetch_distance` halves further on. Runs of Adjacent vectors lie side by
+// side, and share one prefetch.
+template <int Adjacent = 1, int NumRows, int NumVectors>
 INLINE void float_tile(Floats (&sums)[NumRows][NumVectors], Rows<const float> a,
                        const Half* const* b, int64_t b_stride, int depth,
                        int64_t prefetch_distance) {
   for (int k = 0; k < depth; ++k) {
-    Floats lanes[NumVectors];
+    auto load_a = [&](int r) { return splat(a.data[r * a.stride + k]); };
+    auto load_b = [&](int v) {
+      const Half* run = b[v - v % Adjacent] + k * b_stride;
+      if (v % Adjacent == 0) {
+        prefetch_to_l2(run + prefetch_distance);
+      }
+      return widen(load<Halves>(run + v % Adjacent * kLanes));
+    };
+    // The shorter side is held in registers while the longer passes by, since both may not fit.
+    constexpr bool kHoldsRows = NumRows < NumVectors;
+    constexpr int kNumHeld = kHoldsRows ? NumRows : NumVectors;
+    constexpr int kNumPassing = kHoldsRows ? NumVectors : NumRows;
+    Floats held[kNumHeld];
     UNROLL
-    for (int v = 0; v < NumVectors; ++v) {
-      lanes[v] = widen(load<Halves>(b[v] + k * b_stride));
-      prefetch_to_l2(b[v] + k * b_stride + prefetch_distance);
+    for (int i = 0; i < kNumHeld; ++i) {
+      held[i] = kHoldsRows ? load_a(i) : load_b(i);
     }
     UNROLL
-    for (int r = 0; r < NumRows; ++r) {
-      Floats broadcast = splat(a.data[r * a.stride + k]);
+    for (int j = 0; j < kNumPassing; ++j) {
+      Floats passing = kHoldsRows ? load_b(j) : load_a(j);
       UNROLL
-      for (int v = 0; v < NumVectors; ++v) {
-        sums[r][v] = fma(broadcast, lanes[v], sums[r][v]);
+      for (int i = 0; i < kNumHeld; ++i) {
+        Floats& sum = kHoldsRows ? sums[i][j] : sums[j][i];
+        sum = fma(held[i], passing, sum);
       }
     }
   }

@@ -128,8 +128,8 @@ struct OwnedProjection : Projection {
     }
     matrix = owned_matrix.get();
     low_rank = owned_low_rank.get();
-    scale = padded_copy(scale_buffer, scales, matrix->outputs, 1);
-    bias = padded_copy(bias_buffer, biases, matrix->outputs, 0);
+    scale = scales ? padded_copy(scale_buffer, scales, matrix->outputs, 1) : nullptr;
+    bias = biases ? padded_copy(bias_buffer, biases, matrix->outputs, 0) : nullptr;
   }
 };
 

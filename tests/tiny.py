@@ -77,7 +77,7 @@ def save_lm(folder, kind="llama", **changes):
     return folder
 
 
-def save_vlm(folder):
+def save_vlm(folder, tower_layers=2):
     """Idefics3 with tiles of 64 pixels and 4 tokens, at most 2 by 2 of them."""
     cells = [f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)]
     tokenizer = make_tokenizer(
@@ -88,7 +88,7 @@ def save_vlm(folder):
         vision_config={
             "hidden_size": 128,
             "intermediate_size": 150,
-            "num_hidden_layers": 2,
+            "num_hidden_layers": tower_layers,
             "num_attention_heads": 2,
             "image_size": 64,
             "patch_size": 8,

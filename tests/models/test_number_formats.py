@@ -18,8 +18,9 @@ from lorgnette.models.quantization import choose_quantization
 from lorgnette.models.registry import open_family
 from lorgnette.models.weights import open_tensors
 from lorgnette.ops import native
+from lorgnette.ops.interface import NumberFormat
 from quantized.packers import SCHEMES, quantize_checkpoint
-from tiny import picture, save_lm
+from tiny import picture, save_lm, save_vlm
 
 ROUNDINGS = {"int4": round_to_int4, "bitsandbytes": round_to_nf4}
 UNCACHED = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
@@ -81,7 +82,7 @@ def test_rounding_changes_the_decoders_layers_and_nothing_else(tiny_vlm, tmp_pat
 @pytest.mark.parametrize("name", ROUNDINGS)
 def test_4_bits_with_every_form_of_adapter_in_any_batch(tiny_vlm, mixed, name):
     llm = start(tiny_vlm, quantization=name, **UNCACHED)
-    assert llm._engine.description.endswith(f"with quantization {name}")
+    assert llm._engine.description.endswith(f"{name}, and int8_balanced for the tower")
     together = logprobs(llm, mixed)
     exact = start(tiny_vlm, quantization=name, dtype="float32")
     assert_near(together, logprobs(exact, mixed), 0.06)
@@ -155,21 +156,34 @@ def test_floats_under_the_config_of_a_quantized_base_load_as_floats(tiny_lm, tmp
     assert "names gptq, but its weights are floats" in caplog.text
 
 
-def test_any_tower_can_be_given_the_fast_format(tiny_vlm):
+@pytest.mark.parametrize(
+    ("name", "tower_format"),
+    [
+        ("auto", NumberFormat.BALANCED),
+        ("int8_balanced", NumberFormat.BALANCED),
+        ("int8_fast", NumberFormat.FAST),
+    ],
+)
+def test_a_faster_format_changes_the_tower_but_spares_its_first_attention(
+    tmp_path, name, tower_format
+):
+    model = save_vlm(tmp_path, tower_layers=3)
     asked = [(None, []), (None, [picture(50, 20, 1)])]
-    default = start(tiny_vlm)
-    assert default._engine.description.endswith("with quantization int8")
-    careful = logprobs(default, asked)
-    fast = logprobs(start(tiny_vlm, quantization="int8_fast"), asked)
-    assert torch.equal(fast[0], careful[0]) and not torch.equal(fast[1], careful[1])
-    assert_near(fast, careful, 0.1)
+    careful = logprobs(start(model, quantization="int8"), asked)
+    attention = native.Native.attention
+    with patch.object(native.Native, "attention", autospec=True, side_effect=attention) as spy:
+        faster = logprobs(start(model, quantization=name), asked)
+    formats = [call.kwargs["number_format"] for call in spy.call_args_list]
+    assert formats[:3] == [NumberFormat.CAREFUL, NumberFormat.CAREFUL, tower_format]
+    assert torch.equal(faster[0], careful[0]) and not torch.equal(faster[1], careful[1])
+    assert_near(faster, careful, 0.1)
 
 
 def test_only_a_tower_that_passed_the_gate_is_fast_by_default(docling):
     assert chosen(docling).name == "int8_fast"
     assert chosen(docling, quantization="int8").name == "int8"
     args = EngineArgs(docling)
-    assert choose_quantization(open_family(args), args, DummyTensors()).name == "int8"
+    assert choose_quantization(open_family(args), args, DummyTensors()).name == "int8_balanced"
 
 
 @pytest.mark.slow
@@ -180,7 +194,7 @@ def test_a_gated_tower_is_known_by_its_weights(docling, tmp_path):
         return lambda name, tensor: tensor * 1.01 if part in name else tensor.half()
 
     assert chosen(copy_with(folder, tmp_path, train("text_model"))).name == "int8_fast"
-    assert chosen(copy_with(folder, tmp_path, train("self_attn.v_proj"))).name == "int8"
+    assert chosen(copy_with(folder, tmp_path, train("self_attn.v_proj"))).name == "int8_balanced"
 
 
 @pytest.mark.parametrize(
@@ -225,6 +239,7 @@ def test_a_value_that_does_not_suit_is_refused_before_any_weights(
         ({"quantization": "int4"}, "costs accuracy"),
         ({"quantization": "fp8"}, "gives 8-bit integers"),
         ({"quantization": "int8", "dtype": "float32"}, "no 8-bit format"),
+        ({"quantization": "int8_balanced"}, "has no tower"),
         ({"quantization": "int8_fast"}, "has no tower"),
     ],
 )

@@ -34,8 +34,19 @@ def test_fast_attention_ignores_what_keys_or_values_share(native, dim, queries, 
     )
     expected = Reference().attention(q, k, v, dim, scale)
     error = (result - shared - expected).norm() / expected.norm()
-    tolerance = 0.02 if "AVX2" in native.description else 0.018
+    tolerance = 0.023 if "AVX2" in native.description else 0.018
     assert error < tolerance
+
+
+@pytest.mark.parametrize("dim", [64, 72, 128])
+def test_what_queries_share_costs_fast_attention_no_precision(native, dim):
+    """The shared part is large, but it is at right angles to the keys and so changes no score."""
+    q, k, v = torch.randn(3, 100, dim)
+    k[:, 0] = 0
+    expected = Reference().attention(q, k, v, dim, dim**-0.5)
+    q[:, 0] += 1000
+    result = native.attention(q, k, v, dim, dim**-0.5, number_format=NumberFormat.FAST)
+    assert (result - expected).norm() / expected.norm() < 0.025
 
 
 @pytest.mark.parametrize("order", ["rising", "falling"])
@@ -47,7 +58,7 @@ def test_fast_attention_follows_scores_beyond_the_range_of_a_float(native, order
     q[:, 1:] = 0
     result = native.attention(q, k, v, 64, 0.125, number_format=NumberFormat.FAST)
     last_block = v[-64:] if order == "rising" else v[:64]
-    torch.testing.assert_close(result, last_block.mean(0).expand(320, 64), rtol=0, atol=0.03)
+    torch.testing.assert_close(result, last_block.mean(0).expand(320, 64), rtol=0, atol=0.01)
 
 
 def test_fast_attention_takes_weights_that_match_the_values(native):

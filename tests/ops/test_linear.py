@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lorgnette.ops.interface import NumberFormat
+from lorgnette.ops.native import Native, usable_levels
 from lorgnette.ops.reference import Reference
 from op_inputs import plain_projection
 
@@ -16,8 +17,8 @@ def tolerance(native, number_format):
     A Gaussian that stays within 4.5 sigma and is rounded to codes from -L to L has a step of
     4.5 / L, and an error of that step over sqrt(12). Both the weights and the inputs are rounded.
     """
-    has_7_bits = number_format is NumberFormat.FAST and "AVX2" in native.description
-    largest_code = 63 if has_7_bits else 127
+    limits_pairs = number_format is not NumberFormat.CAREFUL and "AVX2" in native.description
+    largest_code = 100 if limits_pairs else 127
     step = 4.5 / largest_code
     return step / 12**0.5 * 2**0.5
 
@@ -67,8 +68,8 @@ def test_products_of_the_largest_codes_do_not_saturate(native, number_format, si
     """
     x = torch.zeros(3, 8192)
     x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
-    # At this size the weights' scale is exact in 16 bits, for codes of both 7 and 8 bits.
-    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 * 63 / 1024
+    # At this size the weights' scale is exact in 16 bits.
+    weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 / 16
     result = multiply(native, x, weight, number_format)
     torch.testing.assert_close(result, multiply(REFERENCE, x, weight), rtol=1e-5, atol=0)
 
@@ -82,13 +83,25 @@ def test_a_row_that_equals_its_weights_does_not_overflow(native, number_format, 
     torch.testing.assert_close(result, weight.square().sum(1) * size, rtol=0.01, atol=0)
 
 
-def test_an_outlier_costs_only_its_group_in_the_careful_format(native):
+@pytest.mark.parametrize("number_format", [NumberFormat.CAREFUL, NumberFormat.BALANCED])
+def test_an_outlier_costs_only_its_group(native, number_format):
     x = torch.randn(4, 2048)
     x[:, 7] = 3000
     weight = torch.randn(96, 2048)
     weight[:, :64] = 0
-    error = worst_row_error(multiply(native, x, weight), multiply(REFERENCE, x, weight))
-    assert error < tolerance(native, NumberFormat.CAREFUL)
+    result = multiply(native, x, weight, number_format)
+    error = worst_row_error(result, multiply(REFERENCE, x, weight))
+    assert error < tolerance(native, number_format)
+
+
+@pytest.mark.skipif("avx2" not in usable_levels(), reason="needs a CPU with AVX2")
+def test_careful_inputs_have_13_bits_on_avx2():
+    native = Native("avx2")
+    x = torch.randn(7, 256)
+    matrix = native.matrix([torch.randn(96, 256)])
+    rounded_weight = native.matrix_rows(matrix, torch.arange(96))
+    result = native.linear(x, [native.projection(matrix)])
+    assert worst_row_error(result, x @ rounded_weight.T) < 4.5 / 4095 / 12**0.5
 
 
 def test_a_constant_input_is_as_exact_as_any(native):

@@ -63,9 +63,10 @@ def test_a_product_keeps_many_cores_busy(native, rows, inputs, outputs, number_f
 @pytest.mark.parametrize("number_format", NumberFormat)
 def test_a_towers_attention_keeps_many_cores_busy(native, number_format):
     x = torch.empty(1024, 768)
-    _, attending = count_tasks(
+    *_, storing, attending = count_tasks(
         native, lambda: native.attention(x, x, x, 64, 1.0, number_format=number_format)
     )
+    assert busy_share(storing) >= 0.8
     assert busy_share(attending) >= 0.8
 
 

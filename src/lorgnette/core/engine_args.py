@@ -33,7 +33,16 @@ DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 _DTYPE = Choice("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _QUANTIZATION = Choice(
-    "auto", "int8", "int8_fast", "int4", "awq", "bitsandbytes", "compressed-tensors", "fp8", "gptq"
+    "auto",
+    "int8",
+    "int8_balanced",
+    "int8_fast",
+    "int4",
+    "awq",
+    "bitsandbytes",
+    "compressed-tensors",
+    "fp8",
+    "gptq",
 )
 # vLLM's other words for these values, most of which name a kernel.
 _QUANTIZATION_ALIASES = {

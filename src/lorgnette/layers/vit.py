@@ -15,7 +15,11 @@ from lorgnette.layers.embedding import Embedding, Parameter
 from lorgnette.layers.linear import Linear
 from lorgnette.layers.loader import Loader
 from lorgnette.layers.norm import LayerNorm, Norm, RMSNorm
-from lorgnette.ops.interface import Activation
+from lorgnette.ops.interface import Activation, NumberFormat
+
+# In this many of a tower's first layers, attention and the projection before it are always careful.
+# In granite-docling, coarser rounding there adds as much error as it does in all the rest.
+_CAREFUL_ATTENTION_LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -122,12 +126,15 @@ class TowerLayer:
     """A pre-norm transformer layer, in which each patch attends to all the patches of its tile."""
 
     def __init__(
-        self, loader: Loader, config: TowerConfig, name: str, spec: TowerLayerSpec
+        self, loader: Loader, config: TowerConfig, name: str, number: int, spec: TowerLayerSpec
     ) -> None:
         self._ops = loader.ops
         self._config = config
         self._spec = spec
         self._number_format = loader.quantization.tower_format
+        self._attention_format = self._number_format
+        if number < _CAREFUL_ATTENTION_LAYERS:
+            self._attention_format = NumberFormat.CAREFUL
         self._load_attention(loader, name)
         self._load_mlp(loader, name)
         self.attention_layer_scale = self._load_scale(loader, name, spec.attention_layer_scale)
@@ -144,7 +151,7 @@ class TowerLayer:
             width,
             bias=spec.qkv_bias,
             norm=spec.norm_class(loader, f"{name}.{spec.attention_norm}", width, eps),
-            number_format=self._number_format,
+            number_format=self._attention_format,
         )
         if spec.qk_norm:
             self.q_norm = RMSNorm(loader, f"{attention}.q_norm", width, eps)
@@ -214,7 +221,7 @@ class TowerLayer:
         head_dim = self._config.head_dim
         scale = head_dim**-0.5
         return self._ops.attention(
-            q, k, v, head_dim, scale, segments=num_tiles, number_format=self._number_format
+            q, k, v, head_dim, scale, segments=num_tiles, number_format=self._attention_format
         )
 
 
@@ -247,7 +254,7 @@ class TowerEncoder:
         names = [f"{name}.{number}" for number in range(config.num_layers)]
         needed = max(self._depths)
         self.layers = [
-            TowerLayer(loader, config, layer_name, spec) for layer_name in names[:needed]
+            TowerLayer(loader, config, names[number], number, spec) for number in range(needed)
         ]
         loader.skip(*names[needed:])
 

@@ -18,7 +18,12 @@ from lorgnette.ops.interface import NumberFormat, Ops
 
 log = logging.getLogger(__name__)
 
-_EIGHT_BIT_FORMATS = ("int8", "int8_fast")
+# The values of the option that mean 8 bits, each with the format of the tower's layers.
+_EIGHT_BIT_FORMATS = {
+    "int8": NumberFormat.CAREFUL,
+    "int8_balanced": NumberFormat.BALANCED,
+    "int8_fast": NumberFormat.FAST,
+}
 _ROUNDINGS = {"int4": round_to_int4, "bitsandbytes": round_to_nf4}
 
 # The towers that have passed the quality gate in the fast format, by their `tower_digest`. A model
@@ -57,27 +62,34 @@ def choose_quantization(
 ) -> Quantization:
     """`check_quantization` must have accepted the option."""
     name = args.quantization
-    if name == "int8":
-        return Quantization(name)
-    if name == "int8_fast":
-        return Quantization(name, NumberFormat.FAST)
+    if name in _EIGHT_BIT_FORMATS:
+        return Quantization(name, _EIGHT_BIT_FORMATS[name])
 
-    is_gated = tower_digest(list_sites(family, tensors)) in GATED_TOWERS.values()
-    tower_format = NumberFormat.FAST if is_gated else NumberFormat.CAREFUL
+    default_name = _default_format(family, tensors)
+    tower_format = _EIGHT_BIT_FORMATS[default_name]
     if tensors.scheme is not None:
         method = tensors.scheme.method
         return Quantization(method, tower_format, keeps_four_bits=True, embeds_from_head=True)
     if name in _ROUNDINGS:
         return Quantization(name, tower_format, rounding=_ROUNDINGS[name], embeds_from_head=True)
-    return Quantization("int8_fast" if is_gated else "int8", tower_format)
+    return Quantization(default_name, tower_format)
+
+
+def _default_format(family: Family, tensors: Tensors | DummyTensors) -> str:
+    """One scale for a row is at the mercy of outliers, so only a gated tower gets "int8_fast"."""
+    if family.placeholder is None:
+        return "int8"
+    if tower_digest(list_sites(family, tensors)) in GATED_TOWERS.values():
+        return "int8_fast"
+    return "int8_balanced"
 
 
 def describe_quantization(quantization: Quantization, ops: Ops) -> str | None:
     """Returns words for the log, or None if the backend keeps all weights as floats."""
     if quantization.name in _EIGHT_BIT_FORMATS:
         return quantization.name if ops.has_eight_bits else None
-    if ops.has_eight_bits and quantization.tower_format is NumberFormat.FAST:
-        return f"{quantization.name}, and int8_fast for the tower"
+    if ops.has_eight_bits and quantization.tower_format is not NumberFormat.CAREFUL:
+        return f"{quantization.name}, and int8_{quantization.tower_format.value} for the tower"
     return quantization.name
 
 
@@ -102,8 +114,8 @@ def log_quantization(
         log.warning('This path has no 8-bit format, so quantization="%s" leaves floats.', name)
     elif asks_for_fp8:
         log.warning('There is no FP8 on a CPU, so quantization="fp8" gives 8-bit integers.')
-    elif name == "int8_fast" and family.placeholder is None:
-        log.warning('This model has no tower, so quantization="int8_fast" is the same as "int8".')
+    elif name in ("int8_balanced", "int8_fast") and family.placeholder is None:
+        log.warning('This model has no tower, so quantization="%s" is the same as "int8".', name)
 
 
 def tower_digest(sites: Sites) -> str:

@@ -37,10 +37,11 @@ Replay = Callable[[int], Tensor]
 
 
 class NumberFormat(Enum):
-    """How a backend with 8 bits rounds a layer of floats. docs/number-formats.md describes both."""
+    """How a backend with 8 bits rounds a layer of floats. docs/number-formats.md describes each."""
 
-    CAREFUL = "careful"  # 8 bits, quantized per group of 64 inputs
-    FAST = "fast"  # 8 bits, quantized per row, with attention in integers too
+    CAREFUL = "careful"  # A matrix has a scale for each 64 inputs, and attention is in floats.
+    BALANCED = "balanced"  # As FAST, but a matrix always keeps those scales.
+    FAST = "fast"  # A matrix may have one scale for a row, and attention is in integers.
 
 
 class Ops(ABC):

@@ -130,6 +130,8 @@ class Native(Ops):
             return Matrix(pack_four_bits(self._level, chunked, gated=gated))
         floats = [to_floats(part) for part in parts]
         fast = number_format is NumberFormat.FAST
+        if number_format is NumberFormat.BALANCED:
+            fast = not self._level.fast_format_has_one_scale
         return Matrix(pack_eight_bits(self._level, floats, gated=gated, fast=fast))
 
     def matrix_rows(self, matrix: Matrix, outputs: Tensor) -> Tensor:
@@ -230,7 +232,7 @@ class Native(Ops):
         number_format: NumberFormat = NumberFormat.CAREFUL,
     ) -> Tensor:
         out = self._empty(*q.shape)
-        fast = number_format is NumberFormat.FAST
+        fast = number_format is not NumberFormat.CAREFUL
         call = self._level.attention(
             q.numpy(), k.numpy(), v.numpy(), out.numpy(), dim, scale, segments, fast
         )
