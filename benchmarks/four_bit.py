@@ -31,7 +31,7 @@ GROUP_SIZE = 128
 _CODES_PER_WORD = 8
 _CODE_DEVIATION = 6.5  # of one random code less another
 _SITES_PER_FILE = 16
-_OPTION_BY_TITLE = {"4 bits": "auto", "8 bits": "int8"}
+_OPTION_BY_TITLE = {"4 bits": "auto", "8 bits": "int8_balanced"}
 _COLUMNS = ["Loading, s", "Prefill, s", shapes.DECODE_RATE, shapes.PEAK_MEMORY]
 
 

@@ -198,8 +198,8 @@ inline Call attention_call(const Level& level, Input q, Input k, Input v, Output
   AttentionOp op = checked_attention_op(q, k, v, out, head_dim, scale);
   size_t query_rows = q.shape(0);
   size_t key_rows = k.shape(0);
-  require(segments > 0 && query_rows > 0 && key_rows > 0 && query_rows % segments == 0 &&
-              key_rows % segments == 0,
+  require(query_rows > 0 && key_rows > 0, "attention needs at least one query and one key");
+  require(segments > 0 && query_rows % segments == 0 && key_rows % segments == 0,
           "queries and keys must divide into the segments");
   op.num_sequences = segments;
   op.num_queries = query_rows / segments;

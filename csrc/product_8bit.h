@@ -1,5 +1,5 @@
-// The product of 8-bit weights and 8-bit rows, both balanced and rotated. `Linear` (matmul.h) says
-// which thread computes which part of it.
+// The product of 8-bit weights and quantized rows, both balanced and rotated. `Linear` (matmul.h)
+// says which thread computes which part of it.
 #pragma once
 
 #include "quantize.h"

@@ -1,8 +1,8 @@
-// Rounds rows of floats to 8-bit codes, after the transform of hadamard.h.
+// Rounds rows of floats to integer codes, after the transform of hadamard.h.
 //
-// Rounding is symmetric: a code stands for code * scale, and the scale is chosen so that the value
-// of the largest magnitude gets the largest code. Weights and activations go through the same
-// function, and differ only in the side of the integer product that they are meant for.
+// Rounding is symmetric: a code stands for code * scale, and the scale is the finest that keeps the
+// codes within the limits of their `Dot`. Weights and activations go through the same function, and
+// differ only in the side of the integer product that they are meant for.
 #pragma once
 
 #include "hadamard.h"

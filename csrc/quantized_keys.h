@@ -7,8 +7,8 @@
 // What all keys share moves every score of a query alike, which the softmax ignores. What all
 // values share passes through the weighted average, and is added back at the end. What all queries
 // share gives each key a score that is computed once, in floats. So none of this should use up any
-// of the 8 bits, and a centre is taken off all three. Any centre gives the same attention, so the
-// mean of a sample will do, and no block has to wait for a pass over all rows.
+// of the 8 bits, and a centre is taken off all three. Before rounding, any centre gives the same
+// attention, so the mean of a sample will do, and no block has to wait for a pass over all rows.
 #pragma once
 
 #include "quantize.h"

@@ -1,10 +1,10 @@
-// What keeps a sum of products within 16 bits, for a `Dot` that has short sums.
+// What keeps the sums of attention's products within 16 bits, on a level that has short sums.
 //
-// Such a `Dot` sums one group of inputs in the two halves of a lane. The low half gets the first
-// two of every four codes, and the high half the other two. By the Cauchy-Schwarz inequality, a
-// half's sum is at most the product of the Euclidean norms of its codes on the two sides. So each
-// group's scale is chosen to bound those norms. That leaves about 7.3 bits on each side, and is
-// safe for any input. On the way a sum may wrap around, which does not change where it ends.
+// Its `Dot` sums one group of inputs in the two halves of a lane. The low half gets the first two
+// of every four codes, and the high half the other two. By the Cauchy-Schwarz inequality, a half's
+// sum is at most the product of the Euclidean norms of its codes on the two sides. So each group's
+// scale is chosen to bound those norms. That leaves about 7.3 bits on each side, and is safe for
+// any input. On the way a sum may wrap around, which does not change where it ends.
 #pragma once
 
 #include "hadamard.h"

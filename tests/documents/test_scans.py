@@ -26,6 +26,7 @@ from lorgnette.models.family import PageStyle
 from pdfs import grey_jpeg, one_page
 
 WHOLE = "<loc_0><loc_0><loc_500><loc_500>"
+WHOLE_IN_MARKDOWN = "![text](0,0,1000,1000) "
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +57,9 @@ def output(answer_text, logprob=-0.01):
     return CompletionOutput(0, answer_text, tokens, 10 * logprob, logprobs, finish_reason="stop")
 
 
-def read(image, model):
+def read(image, model, markup="doctags"):
     """Gives the transcript, and the images that `model` was shown."""
-    reading = read_page(PreparedPage(image, TextLayer()), PageStyle("Read.", "doctags"))
+    reading = read_page(PreparedPage(image, TextLayer()), PageStyle("Read.", markup))
     images = []
     reply = None
     while True:
@@ -289,3 +290,12 @@ def test_equal_words_in_two_places_are_no_repeat(render):
     raw = answer([first, replace(second, text=first.text), *others], "doctags")
     transcript, _ = read(render(layout.content), lambda image: output(raw))
     assert transcript.problems == ()
+
+
+@pytest.mark.parametrize(("second_box", "is_flagged"), [("", False), (WHOLE_IN_MARKDOWN, True)])
+def test_a_refrain_within_one_block_of_markdown_is_no_repeat(render, second_box, is_flagged):
+    layout = prose(2)
+    refrain = layout.parts[0].text
+    raw = f"{WHOLE_IN_MARKDOWN}{refrain}\n\n{second_box}{refrain}"
+    transcript, _ = read(render(layout.content), lambda image: output(raw), "markdown")
+    assert any("twice" in problem for problem in transcript.problems) == is_flagged

@@ -179,6 +179,13 @@ def test_a_faster_format_changes_the_tower_but_spares_its_first_attention(
     assert_near(faster, careful, 0.1)
 
 
+def test_attention_in_integers_does_not_depend_on_the_batch(tmp_path):
+    llm = start(save_vlm(tmp_path, tower_layers=3), **UNCACHED)
+    asked = [(None, [picture(50, 20, seed)]) for seed in range(3)]
+    alone = torch.cat([logprobs(llm, [request]) for request in asked])
+    assert torch.equal(logprobs(llm, asked), alone)
+
+
 def test_only_a_tower_that_passed_the_gate_is_fast_by_default(docling):
     assert chosen(docling).name == "int8_fast"
     assert chosen(docling, quantization="int8").name == "int8"

@@ -31,14 +31,14 @@ def test_the_whole_model_takes_the_published_tiles_and_rows_and_runs_within_14_g
     assert row[PEAK_MEMORY] < 14
 
 
-def with_two_layers(config):
-    """Cuts every stack of layers in a config to two, and keeps their widths."""
+def with_three_layers(config):
+    """Keeps the widths. The third layer of a tower is the first with attention in integers."""
     config = copy.deepcopy(config)
     for key, value in config.items():
         if isinstance(value, dict):
-            config[key] = with_two_layers(value)
+            config[key] = with_three_layers(value)
     if "num_hidden_layers" in config:
-        config["num_hidden_layers"] = 2
+        config["num_hidden_layers"] = 3
     if "deepstack_layer_map" in config:
         config |= {"deepstack_layer_map": [[-2, 0]], "spatial_target_layers": [1]}
     return config
@@ -48,7 +48,7 @@ def with_two_layers(config):
 def test_the_native_path_is_close_to_float32_at_the_published_widths(name, tmp_path):
     """The small checkpoints cannot show a kernel's fault at these widths and head sizes."""
     folder = dummy_models.save(name, tmp_path)
-    overrides = with_two_layers(dummy_models.CONFIGS[name])
+    overrides = with_three_layers(dummy_models.CONFIGS[name])
     asked = [(None, [picture(100, 100, seed)]) for seed in (1, 2)]
 
     def run(dtype):

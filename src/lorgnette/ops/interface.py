@@ -40,7 +40,7 @@ class NumberFormat(Enum):
     """How a backend with 8 bits rounds a layer of floats. docs/number-formats.md describes each."""
 
     CAREFUL = "careful"  # A matrix has a scale for each 64 inputs, and attention is in floats.
-    BALANCED = "balanced"  # As FAST, but a matrix always keeps those scales.
+    BALANCED = "balanced"  # A matrix has those scales, and attention is in integers.
     FAST = "fast"  # A matrix may have one scale for a row, and attention is in integers.
 
 

@@ -131,6 +131,7 @@ class Native(Ops):
         floats = [to_floats(part) for part in parts]
         fast = number_format is NumberFormat.FAST
         if number_format is NumberFormat.BALANCED:
+            # The kernels have two formats, and this is the quicker that has a scale for each group.
             fast = not self._level.fast_format_has_one_scale
         return Matrix(pack_eight_bits(self._level, floats, gated=gated, fast=fast))
 

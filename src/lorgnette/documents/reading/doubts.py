@@ -211,6 +211,8 @@ def _text_read_twice(page: PreparedPage, elements: Sequence[Element]) -> Doubt |
 
 
 def _is_same_block(box: Box, words: list[str], other_box: Box, other_words: list[str]) -> bool:
+    if box is other_box:  # These are paragraphs of one block of Markdown, which has only one box.
+        return False
     if box.overlap(other_box) <= _SAME_BLOCK_SHARE * max(box.area, other_box.area):
         return False
     return Indel.normalized_similarity(words, other_words) >= _SAME_BLOCK_SHARE
