@@ -31,11 +31,9 @@ class IntegerAttention {
   }
 
  private:
-  using Product = Dot<kAttentionFormat>;
-
   // The rows of a tile are keys in the first product and channels in the second. More than 8 would
   // leave a small tile at the end of a group.
-  static constexpr int kTileRows = Product::kTileRows < 8 ? Product::kTileRows : 8;
+  static constexpr int kTileRows = AttentionDot::kTileRows < 8 ? AttentionDot::kTileRows : 8;
 
   // Weights are relative to 2^reference. A float has range to spare, so the reference may lie this
   // far below the largest score, and the results seldom need to be scaled to a new one.
@@ -108,7 +106,7 @@ class IntegerAttention {
     int8_t codes[kSize];
     Scaling scalings[kPanelWidth];
     QuantizedRow quantized{{codes, kGroupSize}, {scalings, 1}};
-    quantize_by_groups<kAttentionFormat, Side::lanes>(values, nullptr, kSize, values, quantized);
+    quantize_by_groups<AttentionDot, Side::lanes>(values, nullptr, kSize, values, quantized);
     QueryPanel& panel = queries_[group];
     for (int column = 0; column < kPanelWidth; ++column) {
       copy_into_panel(codes + column * kGroupSize, kGroupSize, (int8_t*)panel.codes, column);
@@ -147,13 +145,13 @@ class IntegerAttention {
       const Scaling* scalings = block.key_scalings + key;
       PanelInts sums[kRows];
       start_sums(sums, scalings);
-      integer_tile<kAttentionFormat>(sums, (const int8_t*)queries.codes,
-                                     block.key_codes + key * kGroupSize);
+      integer_tile<AttentionDot>(sums, (const int8_t*)queries.codes,
+                                 block.key_codes + key * kGroupSize);
       UNROLL
       for (int r = 0; r < kRows; ++r) {
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          Floats product = to_floats(Product::total(sums[r][v])) * scalings[r].scale;
+          Floats product = to_floats(AttentionDot::total(sums[r][v])) * scalings[r].scale;
           Floats& score = scores[key + r][v];
           Floats earlier = IsFirst ? splat(block.centre_scores[key + r]) : score;
           score = fma(product, queries.scales[v], earlier);
@@ -205,7 +203,7 @@ class IntegerAttention {
   // and so need no offset. It may overwrite those scores.
   static INLINE WeightSummary quantize_weights(PanelFloats* scores, int v, Floats max_score,
                                                PanelInts* weights) {
-    if constexpr (Product::kHasShortSums) {
+    if constexpr (AttentionDot::kLimitsNorms) {
       Floats squares[2] = {};
       for (int key = 0; key < kGroupSize; key += kCodesPerLane) {
         UNROLL
@@ -216,14 +214,14 @@ class IntegerAttention {
         }
       }
       // No code is larger than the norm, so this keeps them within their limit too.
-      static_assert(!Product::kHasShortSums || kMaxNorm <= Product::kUnsignedLimit);
+      static_assert(!AttentionDot::kLimitsNorms || kMaxNorm <= AttentionDot::kUnsignedLimit);
       Floats scale = sqrt(max(squares[0], squares[1])) * (1 / kMaxNorm);
       Floats inverse_scale = 1 / scale;
       auto code = [&](int key) { return scores[key][v] * inverse_scale; };
       return {scale, round_weights(weights, v, code)};
     } else {
       // The parabola is slightly above 1 at 0, so half a code is left spare.
-      constexpr float kLargest = Product::kUnsignedLimit - 0.5f;
+      constexpr float kLargest = AttentionDot::kUnsignedLimit - 0.5f;
       auto code = [&](int key) { return rough_exp2(scores[key][v] - max_score, kLargest); };
       return {splat(1 / kLargest), round_weights(weights, v, code)};
     }
@@ -270,13 +268,12 @@ class IntegerAttention {
   static INLINE void accumulate_tile(const KeyBlock& block, int c, const PanelInts* weights,
                                      const PanelFloats& weight_scales, PanelFloats* results) {
     PanelInts sums[NumRows] = {};
-    integer_tile<kAttentionFormat>(sums, (const int8_t*)weights,
-                                   block.value_codes + c * kGroupSize);
+    integer_tile<AttentionDot>(sums, (const int8_t*)weights, block.value_codes + c * kGroupSize);
     UNROLL
     for (int r = 0; r < NumRows; ++r) {
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        Floats product = to_floats(Product::total(sums[r][v])) * block.value_scales[c + r];
+        Floats product = to_floats(AttentionDot::total(sums[r][v])) * block.value_scales[c + r];
         results[r][v] = fma(product, weight_scales[v], results[r][v]);
       }
     }

@@ -15,6 +15,7 @@
 //   look_up(table, codes)         table[code] for each byte, from a table of 16 that is repeated
 //   load_codes(address)           four codes, in the form that `Dot::add` takes as `broadcast`
 //   Dot<NumberFormat>             the product of 8-bit codes, which isa_common.h describes
+//   AttentionDot                  the same for both products of integer_attention.h
 //
 // To add an instruction set, write its header and select it below. Then add its level to
 // CMakeLists.txt, to the end of kernels.h, to levels.h, and to the names in ops/native.py.

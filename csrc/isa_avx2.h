@@ -11,9 +11,15 @@ INLINE __m256i multiply_pairs(Ints unsigned_bytes, Ints signed_bytes) {
   return _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
 
-// Adds the two 16-bit halves of each lane.
-INLINE Ints add_halves(__m256i shorts) {
-  return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+// Adds the two 16-bit halves of each lane, and multiplies their sum by `factor`.
+INLINE Ints add_halves(__m256i shorts, int16_t factor = 1) {
+  return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(factor));
+}
+
+INLINE Ints add_shorts(Ints sum, __m256i shorts) {
+  // With the intrinsic, GCC copies each sum to another register and back in every step.
+  asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(shorts));
+  return sum;
 }
 
 // Sums that stay in 16 bits until their total is taken. That halves the multiplications.
@@ -21,9 +27,7 @@ struct ShortDot : FullRange {
   static constexpr bool kHasShortSums = true;
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
-    // With the intrinsic, GCC copies each sum to another register and back in every step.
-    asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(multiply_pairs(lanes, broadcast)));
-    return sum;
+    return add_shorts(sum, multiply_pairs(lanes, broadcast));
   }
 
   static INLINE Ints total(Ints sum) {
@@ -32,26 +36,31 @@ struct ShortDot : FullRange {
 };
 
 // The weights have all 8 bits, so it is the inputs that keep a pair of products from saturating.
-// That costs them a third of a bit on average. Short sums would be quicker, and so would weights of
-// 7 bits with one scale, but in matrices both fail the quality gate (docs/number-formats.md).
+// That costs them a third of a bit on average.
+//
+// A pair then fills its 16 bits. Dropping the lowest of them lets a whole group's pairs be summed
+// in 16 bits, and adds about 3% to the variance that rounding the codes has caused. It takes a
+// shift, where widening each pair would take a second multiplication.
 template <>
-struct Dot<NumberFormat::fast> : FullRange {
-  static constexpr int kTileRows = 5;  // `add_halves` needs a register too.
+struct Dot<NumberFormat::fast> : ShortDot {
+  static constexpr int kTileRows = 6;
   static constexpr int kLaneOffset = kLaneLimit;
   static constexpr bool kLimitsPairs = true;
+  static constexpr int kDroppedBits = 4;
   static_assert((kLaneLimit + kLaneOffset) * kLargestPair <= INT16_MAX);
+  static_assert(kGroupSize / kCodesPerLane <= 1 << kDroppedBits, "a group's sum must fit");
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
-    return sum + add_halves(multiply_pairs(lanes, broadcast));
+    return add_shorts(sum, _mm256_srai_epi16(multiply_pairs(lanes, broadcast), kDroppedBits));
   }
 
   static INLINE Ints total(Ints sum) {
-    return sum;
+    return add_halves((__m256i)sum, 1 << kDroppedBits);
   }
 };
 
-template <>
-struct Dot<NumberFormat::attention> : ShortDot {
+struct AttentionDot : ShortDot {
+  static constexpr bool kLimitsNorms = true;
   static constexpr int kTileRows = 6;
   static constexpr int kBroadcastLimit = 90;
   static constexpr int kLaneLimit = 90;
@@ -80,10 +89,6 @@ struct Dot<NumberFormat::careful> : FullRange {
     asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
     return sum;
   }
-
-  static INLINE Ints total(Ints sum) {
-    return sum;
-  }
 };
 
 // The table's values would saturate with an offset. So they stay signed, and their signs move to
@@ -97,10 +102,6 @@ struct Dot<NumberFormat::table4> : FullRange {
     Ints with_both_signs = (Ints)_mm256_sign_epi8((__m256i)broadcast, (__m256i)lanes);
     Ints magnitudes = (Ints)_mm256_abs_epi8((__m256i)lanes);
     return sum + add_halves(multiply_pairs(magnitudes, with_both_signs));
-  }
-
-  static INLINE Ints total(Ints sum) {
-    return sum;
   }
 };
 

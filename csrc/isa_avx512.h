@@ -71,11 +71,9 @@ struct Dot : FullRange {
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)lanes, (__m512i)broadcast);
   }
-
-  static INLINE Ints total(Ints sum) {
-    return sum;
-  }
 };
+
+using AttentionDot = Dot<NumberFormat::careful>;
 
 }  // namespace
 }  // namespace lorgnette

@@ -40,11 +40,9 @@ struct Dot : FullRange {
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return add_byte_products(sum, lanes, broadcast);
   }
-
-  static INLINE Ints total(Ints sum) {
-    return sum;
-  }
 };
+
+using AttentionDot = Dot<NumberFormat::careful>;
 
 }  // namespace
 }  // namespace lorgnette

@@ -44,6 +44,8 @@ using FourCodes __attribute__((may_alias)) = int32_t;
 //   kUnsignedLimit   In attention, lanes that are never negative may instead run from 0 to
 //                    this limit, without an offset.
 //   kHasShortSums    Whether a sum has 16 bits, which short_sums.h explains.
+//   kDroppedBits     The low bits that a short sum drops of each pair of products.
+//   kLimitsNorms     Whether the codes of both sides must have the norms of short_sums.h.
 //   kLimitsPairs     Whether two neighbours on the side of `broadcast` must also add up to no more
 //                    than kLargestPair.
 //   kBroadcastBytes  The size of a code on the side of `broadcast`. If it is 2, `add` multiplies
@@ -58,13 +60,20 @@ struct Dot;
 constexpr int kLargestCode = 127;
 constexpr int kLargestPair = 129;
 
-// The constants of a `Dot` that takes any codes of 8 bits.
+// The base of a `Dot` that takes any codes of 8 bits, and sums them exactly in 32.
 struct FullRange {
   static constexpr int kBroadcastLimit = kLargestCode;
   static constexpr int kLaneLimit = kLargestCode;
   static constexpr bool kHasShortSums = false;
+  static constexpr int kDroppedBits = 0;
+  static constexpr bool kLimitsNorms = false;
   static constexpr bool kLimitsPairs = false;
   static constexpr int kBroadcastBytes = 1;
+
+  template <class Sum>
+  static INLINE Sum total(Sum sum) {
+    return sum;
+  }
 };
 
 }  // namespace

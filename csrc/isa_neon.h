@@ -74,11 +74,9 @@ struct Dot : FullRange {
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
     return (Ints)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)lanes, (int8x16_t)broadcast, 0);
   }
-
-  static INLINE Ints total(Ints sum) {
-    return sum;
-  }
 };
+
+using AttentionDot = Dot<NumberFormat::careful>;
 
 }  // namespace
 }  // namespace lorgnette

@@ -111,11 +111,9 @@ struct Dot : FullRange {
     Ints pairs = (Ints)(low_products + high_products);
     return sum + ((pairs << 16) >> 16) + (pairs >> 16);
   }
-
-  static INLINE Ints total(Ints sum) {
-    return sum;
-  }
 };
+
+using AttentionDot = Dot<NumberFormat::careful>;
 
 }  // namespace
 }  // namespace lorgnette

@@ -56,11 +56,10 @@ struct Rows {
 // A new format is a value here and a case in `linear` (matmul.h), which names the class that
 // multiplies it. Its codes are allocated by `OwnedMatrix` (matrix.h) and written by pack.h.
 enum class NumberFormat {
-  careful,    // 8 bits, with a scale for each group of inputs
-  fast,       // one scale for a whole row, or on AVX2 coarser inputs than the careful format
-  int4,       // a checkpoint's own 4-bit codes, less a zero point
-  table4,     // a checkpoint's own 4-bit codes, which are indices into a table, as in NF4
-  attention,  // no matrix has this: it is that of the two products in integer_attention.h
+  careful,  // 8 bits, with a scale for each group of inputs
+  fast,     // one scale for a whole row, or on AVX2 coarser inputs than the careful format
+  int4,     // a checkpoint's own 4-bit codes, less a zero point
+  table4,   // a checkpoint's own 4-bit codes, which are indices into a table, as in NF4
 };
 
 constexpr int kFourBitCodes = 16;

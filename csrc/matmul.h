@@ -265,8 +265,6 @@ void linear_of_one_layout(const LinearOp& op, Context& context) {
     case NumberFormat::table4:
       run_linear<FourBitProduct<NumberFormat::table4>>(op, context);
       break;
-    case NumberFormat::attention:  // No matrix has this format.
-      break;
   }
 }
 

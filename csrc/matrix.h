@@ -10,18 +10,12 @@
 
 namespace lorgnette {
 
-// Copies `count` values into the buffer, or repeats `fallback` if there are none. A group of zeros
-// follows them, so that kernels can load whole vectors past their end.
-inline const float* padded_copy(Buffer& buffer, const OptionalVector& values, size_t count,
-                                float fallback) {
-  require(!values || values->shape(0) == count,
-          "a scale or bias must have one value for each output");
+// Copies `count` values into the buffer. A group of zeros follows them, so that kernels can load
+// whole vectors past their end.
+inline const float* padded_copy(Buffer& buffer, const Array1<float>& values, size_t count) {
+  require(values.shape(0) == count, "a scale or bias must have one value for each output");
   float* copy = buffer.allocate<float>(count + kGroupSize);
-  if (values) {
-    std::copy_n(values->data(), count, copy);
-  } else {
-    std::fill_n(copy, count, fallback);
-  }
+  std::copy_n(values.data(), count, copy);
   return copy;
 }
 
@@ -37,7 +31,7 @@ class OwnedMatrix : public Matrix {
     has_one_scale = is_fast && level.fast_format_has_one_scale;
     codes = code_buffer_.allocate_in_slab<int8_t>(padded_outputs() * round_up(inputs, kGroupSize));
     scales = scale_buffer_.allocate_in_slab<BFloat16>(padded_outputs() * scales_per_row(*this));
-    balance = padded_copy(balance_buffer_, balance_factors, inputs, 1);
+    balance = padded_copy(balance_buffer_, balance_factors, inputs);
   }
 
   // Allocates 4-bit weights, for `fill_four_bit` to write. `FourBitLayout` explains the arguments.

@@ -51,7 +51,7 @@ class EightBitProduct {
       start_sums(sums, input_scalings);
       int groups_left = kOneScalePerRow ? num_groups_ : 1;
       do {
-        integer_tile<Format, kPrefetchBytes>(sums, weights, inputs);
+        integer_tile<Dot<Format>, kPrefetchBytes>(sums, weights, inputs);
         weights += kPanelGroupBytes;
         inputs += kTileGroupBytes;
         --groups_left;
@@ -85,7 +85,7 @@ class EightBitProduct {
  private:
   static constexpr bool kOneScalePerRow = kHasOneScale<Format>;
   // The codes of one group of inputs, for one row and for all rows of a tile.
-  static constexpr int kGroupBytes = kBroadcastGroupBytes<Format>;
+  static constexpr int kGroupBytes = kGroupSize * kCodeBytes;
   static constexpr int kTileGroupBytes = kTileRows * kGroupBytes;
 
   INLINE int8_t* row_codes(int r) const {

@@ -109,9 +109,9 @@ constexpr int place_in_group(int input) {
 
 // Rounds a transformed group and stores its codes. Returns values that add up to their sum. Those
 // are unsigned, so that a sum of the garbage that a NaN gives may wrap around.
-template <NumberFormat Format, Side ForSide>
+template <class Product, Side ForSide>
 INLINE Uints round_group(const float* group, Floats inverse_scale, int8_t* codes) {
-  constexpr uint8_t kOffset = ForSide == Side::lanes ? Dot<Format>::kLaneOffset : 0;
+  constexpr uint8_t kOffset = ForSide == Side::lanes ? Product::kLaneOffset : 0;
   Uints half_sums[2] = {};
   UNROLL
   for (int first = 0; first < kGroupVectors; first += kCodesPerLane) {
@@ -121,14 +121,14 @@ INLINE Uints round_group(const float* group, Floats inverse_scale, int8_t* codes
       rounded[i] = round_with_bias(load(group + (first + i) * kLanes), inverse_scale);
       half_sums[half_of_code(i)] += rounded[i] - kRoundingBiasBits;
     }
-    if constexpr (ForSide == Side::broadcast && Dot<Format>::kBroadcastBytes == 2) {
+    if constexpr (ForSide == Side::broadcast && Product::kBroadcastBytes == 2) {
       store(codes + first * kLanes, join_wide_codes(rounded[0], rounded[2]));
       store(codes + kGroupSize + first * kLanes, join_wide_codes(rounded[1], rounded[3]));
     } else {
       store(codes + first * kLanes, (Bytes)join_codes(rounded) + kOffset);
     }
   }
-  if constexpr (Dot<Format>::kHasShortSums) {
+  if constexpr (Product::kHasShortSums) {
     return half_sums[0] + (half_sums[1] << 16);
   } else {
     return half_sums[0] + half_sums[1];
@@ -136,20 +136,19 @@ INLINE Uints round_group(const float* group, Floats inverse_scale, int8_t* codes
 }
 
 // Takes what `round_group` has returned, and gives the `initial_sum` of a `Scaling`.
-template <NumberFormat Format>
+template <class Product>
 INLINE int32_t initial_sum(Uints code_sums) {
-  if constexpr (Dot<Format>::kHasShortSums) {
-    return multiply_short_sums(reduce_sum(code_sums), -Dot<Format>::kLaneOffset);
+  if constexpr (Product::kHasShortSums) {
+    return initial_short_sums<Product>(reduce_sum(code_sums));
   } else {
-    return reduce_sum(code_sums) * -Dot<Format>::kLaneOffset;
+    return reduce_sum(code_sums) * -Product::kLaneOffset;
   }
 }
 
 // Returns the scale that gives the largest code to the largest of these magnitudes.
-template <NumberFormat Format, Side ForSide>
+template <class Product, Side ForSide>
 INLINE float scale_for(Floats magnitudes) {
-  using D = Dot<Format>;
-  constexpr int kLimit = ForSide == Side::lanes ? D::kLaneLimit : D::kBroadcastLimit;
+  constexpr int kLimit = ForSide == Side::lanes ? Product::kLaneLimit : Product::kBroadcastLimit;
   return max(kMinScale, reduce_max_magnitude(magnitudes) / kLimit);
 }
 
@@ -178,7 +177,7 @@ struct QuantizedRow {
 
 // Each step of a group waits long for the one before. So these loops take all groups through one
 // step, which lets the CPU overlap the groups.
-template <NumberFormat Format, Side ForSide>
+template <class Product, Side ForSide>
 INLINE void quantize_by_groups(const float* x, const float* balance, int width, float* scratch,
                                QuantizedRow out) {
   int num_groups = ceil_div(width, kGroupSize);
@@ -186,27 +185,27 @@ INLINE void quantize_by_groups(const float* x, const float* balance, int width, 
     int first = g * kGroupSize;
     Floats magnitudes = transform_group(x + first, balance ? balance + first : nullptr,
                                         width - first, scratch + first);
-    if constexpr (Dot<Format>::kLimitsPairs && ForSide == Side::broadcast) {
+    if constexpr (Product::kLimitsPairs && ForSide == Side::broadcast) {
       magnitudes = max_magnitude(magnitudes, pair_magnitudes(scratch + first));
     }
-    row(out.scalings, g)->scale = scale_for<Format, ForSide>(magnitudes);
+    row(out.scalings, g)->scale = scale_for<Product, ForSide>(magnitudes);
   }
   for (int g = 0; g < num_groups; ++g) {
     float& scale = row(out.scalings, g)->scale;
-    if constexpr (Dot<Format>::kHasShortSums) {
-      scale = scale_for_short_sums(scratch + g * kGroupSize, scale);
+    if constexpr (Product::kLimitsNorms) {
+      scale = scale_for_norm(scratch + g * kGroupSize, scale);
     }
     scale = storable_scale<ForSide>(scale);
   }
   for (int g = 0; g < num_groups; ++g) {
     Scaling& scaling = *row(out.scalings, g);
-    Uints code_sums = round_group<Format, ForSide>(scratch + g * kGroupSize,
-                                                   splat(1 / scaling.scale), row(out.codes, g));
-    scaling.initial_sum = initial_sum<Format>(code_sums);
+    Uints code_sums = round_group<Product, ForSide>(scratch + g * kGroupSize,
+                                                    splat(1 / scaling.scale), row(out.codes, g));
+    scaling.initial_sum = initial_sum<Product>(code_sums);
   }
 }
 
-template <NumberFormat Format, Side ForSide>
+template <class Product, Side ForSide>
 INLINE void quantize_with_one_scale(const float* x, const float* balance, int width, float* scratch,
                                     QuantizedRow out) {
   int num_groups = ceil_div(width, kGroupSize);
@@ -217,14 +216,14 @@ INLINE void quantize_with_one_scale(const float* x, const float* balance, int wi
                                               width - first, scratch + first);
     magnitudes = max_magnitude(magnitudes, group_magnitudes);
   }
-  float scale = storable_scale<ForSide>(scale_for<Format, ForSide>(magnitudes));
+  float scale = storable_scale<ForSide>(scale_for<Product, ForSide>(magnitudes));
   Floats inverse_scale = splat(1 / scale);
   Uints code_sums{};
   for (int g = 0; g < num_groups; ++g) {
     code_sums +=
-        round_group<Format, ForSide>(scratch + g * kGroupSize, inverse_scale, row(out.codes, g));
+        round_group<Product, ForSide>(scratch + g * kGroupSize, inverse_scale, row(out.codes, g));
   }
-  *out.scalings.data = {scale, initial_sum<Format>(code_sums)};
+  *out.scalings.data = {scale, initial_sum<Product>(code_sums)};
 }
 
 // Transforms `width` floats and rounds them to codes for one side of a product. `scratch` must hold
@@ -232,9 +231,9 @@ INLINE void quantize_with_one_scale(const float* x, const float* balance, int wi
 template <NumberFormat Format, Side ForSide>
 void quantize(const float* x, const float* balance, int width, float* scratch, QuantizedRow out) {
   if constexpr (kHasOneScale<Format>) {
-    quantize_with_one_scale<Format, ForSide>(x, balance, width, scratch, out);
+    quantize_with_one_scale<Dot<Format>, ForSide>(x, balance, width, scratch, out);
   } else {
-    quantize_by_groups<Format, ForSide>(x, balance, width, scratch, out);
+    quantize_by_groups<Dot<Format>, ForSide>(x, balance, width, scratch, out);
   }
 }
 

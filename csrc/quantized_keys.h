@@ -17,8 +17,6 @@
 namespace lorgnette {
 namespace {
 
-constexpr NumberFormat kAttentionFormat = NumberFormat::attention;
-
 // kGroupSize keys by kGroupSize channels.
 constexpr int kSquareSize = kGroupSize * kGroupSize;
 
@@ -133,8 +131,7 @@ class QuantizedKeys {
       centre_scores[i] = earlier + reduce_sum(products) * op_.scale * kLog2e;
     }
     QuantizedRow keys{{out.key_codes, kGroupSize}, {out.key_scalings, 1}};
-    quantize_by_groups<kAttentionFormat, Side::broadcast>(centred, nullptr, kSquareSize, centred,
-                                                          keys);
+    quantize_by_groups<AttentionDot, Side::broadcast>(centred, nullptr, kSquareSize, centred, keys);
   }
 
   // Channels lie along the lanes here, so their scales need no reduction across a vector.
@@ -169,8 +166,8 @@ class QuantizedKeys {
     for (Floats value : values) {
       magnitudes = max_magnitude(magnitudes, value);
     }
-    Floats scales = max(splat(kMinScale), magnitudes / Dot<kAttentionFormat>::kBroadcastLimit);
-    if constexpr (Dot<kAttentionFormat>::kHasShortSums) {
+    Floats scales = max(splat(kMinScale), magnitudes / AttentionDot::kBroadcastLimit);
+    if constexpr (AttentionDot::kLimitsNorms) {
       Floats inverse_scales = 1 / scales;
       Floats squares[2] = {};
       UNROLL

@@ -1,10 +1,13 @@
-// What keeps the sums of attention's products within 16 bits, on a level that has short sums.
+// Integer products whose sums have 16 bits.
 //
-// Its `Dot` sums one group of inputs in the two halves of a lane. The low half gets the first two
-// of every four codes, and the high half the other two. By the Cauchy-Schwarz inequality, a half's
-// sum is at most the product of the Euclidean norms of its codes on the two sides. So each group's
-// scale is chosen to bound those norms. That leaves about 7.3 bits on each side, and is safe for
-// any input. On the way a sum may wrap around, which does not change where it ends.
+// Such a `Dot` sums one group of inputs in the two halves of a lane. The low half gets the first
+// two of every four codes, and the high half the other two. On the way a sum may wrap around, which
+// does not change where it ends. But it must end within 16 bits, for any input.
+//
+// A matrix's product sees to that by dropping low bits, and attention's by limiting norms. By the
+// Cauchy-Schwarz inequality, a half's sum is at most the product of the Euclidean norms of its
+// codes on the two sides. So each group's scale is chosen to bound those norms, which leaves
+// about 7.3 bits on each side.
 #pragma once
 
 #include "hadamard.h"
@@ -33,7 +36,7 @@ INLINE Floats scale_growth(Floats squared_norm) {
 // are divided by the scale before they are squared, so that their squares cannot overflow.
 //
 // Each of four successive vectors goes to its own byte of the lanes (`join_codes` in quantize.h).
-INLINE float scale_for_short_sums(const float* group, float scale) {
+INLINE float scale_for_norm(const float* group, float scale) {
   Floats inverse_scale = splat(1 / scale);
   Floats squares[2] = {};
   UNROLL
@@ -45,12 +48,26 @@ INLINE float scale_for_short_sums(const float* group, float scale) {
   return scale * scale_growth(splat(squared_norm))[0];
 }
 
-// Takes low + high * 2^16 for two small signed numbers. Returns each times `factor`, wrapped around
-// in its own half as `Dot` holds it.
-INLINE int32_t multiply_short_sums(uint32_t both, int factor) {
-  uint32_t low = int16_t(both);
-  uint32_t shifted_high = both - low;
-  return ((low * factor) & 0xFFFF) | (shifted_high * factor);
+// Returns what one half of a sum starts from, if its codes on the broadcast side add up to
+// `code_sum`. That cancels the offset of the other side, and what the dropped bits hold on average.
+template <class Product>
+INLINE uint16_t initial_half(int16_t code_sum) {
+  constexpr int kUnit = 1 << Product::kDroppedBits;
+  // A product is more often even than odd. So the low bits of a pair of products are not spread
+  // evenly, and their mean over all codes is a little below the middle of their range.
+  constexpr float kMeanOfPair = (kUnit - 1) * (0.5f - 0.25f / kUnit);
+  constexpr int kMeanDropped = kGroupSize / kCodesPerLane * kMeanOfPair;
+  int correction = kMeanDropped - Product::kLaneOffset * code_sum;
+  return (correction + kUnit / 2) >> Product::kDroppedBits;
+}
+
+// Takes the signed sums of both halves' codes as low + high * 2^16, and returns both initial
+// halves.
+template <class Product>
+INLINE int32_t initial_short_sums(uint32_t code_sums) {
+  int16_t low = code_sums;
+  int16_t high = (code_sums - low) >> 16;
+  return initial_half<Product>(low) | uint32_t(initial_half<Product>(high)) << 16;
 }
 
 }  // namespace

@@ -29,17 +29,14 @@ constexpr int kScalePrefetchDistance = 4 * kPanelWidth;
 using PanelFloats = Floats[kPanelVectors];
 using PanelInts = Ints[kPanelVectors];
 
-// The codes of one group on the broadcast side. Wide codes have kGroupSize bytes for each pass.
-template <NumberFormat Format>
-constexpr int kBroadcastGroupBytes = kGroupSize * Dot<Format>::kBroadcastBytes;
-
 // Adds to `sums` the products of one group of inputs, between a panel and NumRows rows of codes.
 //
-// The rows' codes lie one group after another, so that one register addresses them all. Unless
-// PrefetchBytes is 0, the panel is prefetched that far ahead.
-template <NumberFormat Format, int PrefetchBytes = 0, int NumRows>
+// `Product` is a `Dot`. The rows' codes lie one group after another, so that one register addresses
+// them all, and a group has kGroupSize bytes for each pass. Unless PrefetchBytes is 0, the panel is
+// prefetched that far ahead.
+template <class Product, int PrefetchBytes = 0, int NumRows>
 INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const int8_t* codes) {
-  constexpr int kPasses = Dot<Format>::kBroadcastBytes;
+  constexpr int kPasses = Product::kBroadcastBytes;
   NO_UNROLL
   for (int step = 0; step < kStepsPerGroup; ++step) {
     if constexpr (PrefetchBytes > 0) {
@@ -52,16 +49,16 @@ INLINE void integer_tile(PanelInts (&sums)[NumRows], const int8_t* panel, const 
     for (int pass = 0; pass < kPasses; ++pass) {
       PanelInts lanes = {load<Ints>(panel), load<Ints>(panel + sizeof(Ints))};
       if constexpr (kPasses > 1) {
-        lanes[0] = Dot<Format>::lanes_of_pass(lanes[0], pass);
-        lanes[1] = Dot<Format>::lanes_of_pass(lanes[1], pass);
+        lanes[0] = Product::lanes_of_pass(lanes[0], pass);
+        lanes[1] = Product::lanes_of_pass(lanes[1], pass);
       }
       const int8_t* step_codes = codes + pass * kGroupSize + step * kCodesPerLane;
       UNROLL
       for (int r = 0; r < NumRows; ++r) {
-        Ints broadcast = load_codes(step_codes + r * kBroadcastGroupBytes<Format>);
+        Ints broadcast = load_codes(step_codes + r * kPasses * kGroupSize);
         UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          sums[r][v] = Dot<Format>::add(sums[r][v], lanes[v], broadcast);
+          sums[r][v] = Product::add(sums[r][v], lanes[v], broadcast);
         }
       }
     }

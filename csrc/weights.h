@@ -128,8 +128,8 @@ struct OwnedProjection : Projection {
     }
     matrix = owned_matrix.get();
     low_rank = owned_low_rank.get();
-    scale = scales ? padded_copy(scale_buffer, scales, matrix->outputs, 1) : nullptr;
-    bias = biases ? padded_copy(bias_buffer, biases, matrix->outputs, 0) : nullptr;
+    scale = scales ? padded_copy(scale_buffer, *scales, matrix->outputs) : nullptr;
+    bias = biases ? padded_copy(bias_buffer, *biases, matrix->outputs) : nullptr;
   }
 };
 
@@ -141,8 +141,9 @@ struct OwnedNorm : Norm {
     width = weights.shape(0);
     centred = is_centred;
     eps = epsilon;
-    weight = padded_copy(weight_buffer, weights, width, 1);
-    bias = padded_copy(bias_buffer, biases, width, 0);
+    weight = padded_copy(weight_buffer, weights, width);
+    bias = biases ? padded_copy(bias_buffer, *biases, width)
+                  : bias_buffer.allocate<float>(width + kGroupSize);  // zeros
   }
 };
 

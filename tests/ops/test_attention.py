@@ -69,6 +69,15 @@ def test_fast_attention_takes_weights_that_match_the_values(native):
     torch.testing.assert_close(result, torch.ones(128, 64), rtol=0, atol=0.01)
 
 
+def test_fast_attention_takes_queries_that_equal_their_keys(native):
+    """All products of such a score are positive, so no sum is larger for codes of their size."""
+    k = torch.randn(256, 64)
+    k = 8 * k / k.norm(dim=1, keepdim=True)
+    v = torch.randn(256, 64)
+    result = native.attention(k, k, v, 64, 1.0, number_format=NumberFormat.FAST)
+    torch.testing.assert_close(result, v, rtol=0, atol=0.1)
+
+
 def test_one_dominant_key_does_not_erase_the_diffuse_ones(native):
     """Each of 1023 keys weighs a thousandth of the first.
 

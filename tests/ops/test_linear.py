@@ -11,14 +11,17 @@ from op_inputs import plain_projection
 REFERENCE = Reference()
 
 
+def has_short_sums(native, number_format):
+    return number_format is not NumberFormat.CAREFUL and "AVX2" in native.description
+
+
 def tolerance(native, number_format):
     """Returns the relative error that rounding may add to a row.
 
     A Gaussian that stays within 4.5 sigma and is rounded to codes from -L to L has a step of
     4.5 / L, and an error of that step over sqrt(12). Both the weights and the inputs are rounded.
     """
-    limits_pairs = number_format is not NumberFormat.CAREFUL and "AVX2" in native.description
-    largest_code = 100 if limits_pairs else 127
+    largest_code = 100 if has_short_sums(native, number_format) else 127
     step = 4.5 / largest_code
     return step / 12**0.5 * 2**0.5
 
@@ -71,7 +74,19 @@ def test_products_of_the_largest_codes_do_not_saturate(native, number_format, si
     # At this size the weights' scale is exact in 16 bits.
     weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 / 16
     result = multiply(native, x, weight, number_format)
-    torch.testing.assert_close(result, multiply(REFERENCE, x, weight), rtol=1e-5, atol=0)
+    # Short sums round each pair of products, which is 2 * 127 * 64 here, to a multiple of 16.
+    rtol = 16 / (2 * 127 * 64) if has_short_sums(native, number_format) else 1e-5
+    expected = multiply(REFERENCE, x, weight)
+    torch.testing.assert_close(result[:2], expected[:2], rtol=rtol, atol=0)
+    assert result[2].abs().max() < 1e-25
+
+
+@pytest.mark.parametrize("number_format", NumberFormat)
+def test_rounding_errors_lean_to_neither_side(native, number_format):
+    x = torch.randn(64, 1024)
+    weight = torch.randn(512, 1024)
+    errors = multiply(native, x, weight, number_format) - multiply(REFERENCE, x, weight)
+    assert errors.mean().abs() < 0.1 * errors.std()
 
 
 @pytest.mark.parametrize("number_format", NumberFormat)
