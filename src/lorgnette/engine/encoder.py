@@ -170,8 +170,10 @@ class ImageEncoder:
                 passes.extend([tile] for tile in tiles if tile.key in missing)
                 continue
             for tile, rows in zip(tiles, results, strict=True):
-                if len(tiles) > 1:
-                    rows = rows.clone()  # A view would keep the whole pass's memory alive.
+                # A view would keep the whole pass's memory alive. Even a lone tile's rows were
+                # allocated beyond the tower's large buffers, where they would keep the heap from
+                # shrinking. Those are free by now, so the copy can take their place.
+                rows = rows.clone()
                 key = _ContentKey(tile.key, vision_digest)
                 self._cache.put(key, rows)
                 if tile.key in missing:

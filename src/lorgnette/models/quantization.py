@@ -89,7 +89,8 @@ def describe_quantization(quantization: Quantization, ops: Ops) -> str | None:
     if quantization.name in _EIGHT_BIT_FORMATS:
         return quantization.name if ops.has_eight_bits else None
     if ops.has_eight_bits and quantization.tower_format is not NumberFormat.CAREFUL:
-        return f"{quantization.name}, and int8_{quantization.tower_format.value} for the tower"
+        names = {number_format: name for name, number_format in _EIGHT_BIT_FORMATS.items()}
+        return f"{quantization.name}, and {names[quantization.tower_format]} for the tower"
     return quantization.name
 
 
