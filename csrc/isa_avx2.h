@@ -38,9 +38,10 @@ struct ShortDot : FullRange {
 // The weights have all 8 bits, so it is the inputs that keep a pair of products from saturating.
 // That costs them a third of a bit on average.
 //
-// A pair then fills its 16 bits. Dropping the lowest of them lets a whole group's pairs be summed
-// in 16 bits, and adds about 3% to the variance that rounding the codes has caused. It takes a
-// shift, where widening each pair would take a second multiplication.
+// A pair then fills its 16 bits. Dropping the lowest four lets the 16 pairs of half a group be
+// summed in 16 bits: once the offset has cancelled, they add up to at most 2 * 127 * 127 and a
+// little rounding. That takes a shift, where widening each pair would take a second multiplication.
+// It adds about 4% to the variance that rounding the codes has caused.
 template <>
 struct Dot<NumberFormat::fast> : ShortDot {
   static constexpr int kTileRows = 6;
@@ -59,6 +60,7 @@ struct Dot<NumberFormat::fast> : ShortDot {
   }
 };
 
+// Attention has small enough codes for its short sums to drop nothing.
 struct AttentionDot : ShortDot {
   static constexpr bool kLimitsNorms = true;
   static constexpr int kTileRows = 6;

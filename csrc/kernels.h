@@ -36,7 +36,7 @@ constexpr int kPanelVectors = 2;
 // The tokens in a block of the KV cache.
 constexpr int kBlockSize = 16;
 
-static inline int64_t ceil_div(int64_t dividend, int64_t divisor) {
+static constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) {
   return (dividend + divisor - 1) / divisor;
 }
 

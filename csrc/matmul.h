@@ -5,8 +5,8 @@
 // and quantize them into scratch memory. Then they divide the output into tiles of kTileRows rows
 // by one panel of weights, and finish each tile while it is in registers or L1.
 //
-// A row's result depends on that row alone. Its scales are its own, integer sums are exact, and
-// every float sum runs in one order.
+// A row's result depends on that row alone. Its scales are its own, integer sums do not depend on
+// their order, and every float sum runs in one order.
 #pragma once
 
 #include "activation.h"

@@ -31,7 +31,8 @@ enum class Side {
 struct Scaling {
   float scale;
   // The codes on the other side carry kLaneOffset, which adds kLaneOffset times the sum of these
-  // codes to the product. A sum that starts from this value cancels that.
+  // codes to the product. A sum that starts from this value cancels that. Short sums have a value
+  // for each of their halves here (short_sums.h).
   int32_t initial_sum;
 };
 

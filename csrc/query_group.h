@@ -148,17 +148,18 @@ class QueryGroup {
   template <int NumQueries>
   NOINLINE void compute_scores(const Chunk& chunk, int first_query) const {
     constexpr int kVectors = float_tile_vectors(NumQueries);
+    constexpr int kVectorsPerBlock = kBlockSize / kLanes;
+    constexpr int kBlocks = ceil_div(kVectors, kVectorsPerBlock);
     for (int key = 0; key < chunk.num_keys; key += kVectors * kLanes) {
-      const Half* keys[kVectors];
+      const Half* keys[kBlocks];
       UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        int offset = key + v * kLanes;
-        keys[v] = chunk_block(chunk, offset) + offset % kBlockSize;
+      for (int i = 0; i < kBlocks; ++i) {
+        keys[i] = chunk_block(chunk, key + i * kBlockSize) + key % kBlockSize;
       }
       Floats sums[NumQueries][kVectors] = {};
       Rows<const float> queries = rows_from(queries_, first_query);
-      float_tile<kBlockSize / kLanes>(sums, queries, keys, kBlockSize, op_.head_dim,
-                                      cache_.values_offset());
+      float_tile<kVectorsPerBlock>(sums, queries, keys, kBlockSize, op_.head_dim,
+                                   cache_.values_offset());
       UNROLL
       for (int r = 0; r < NumQueries; ++r) {
         UNROLL
@@ -228,19 +229,20 @@ class QueryGroup {
   template <int NumQueries, int NumVectors>
   NOINLINE void accumulate_values(const Chunk& chunk, int first_query, int first_channel,
                                   const MergeFactors* factors) const {
+    constexpr int kVectorsPerLine = kCacheLineBytes / sizeof(Halves);
+    constexpr int kLines = ceil_div(NumVectors, kVectorsPerLine);
     Floats sums[NumQueries][NumVectors] = {};
     for (int key = 0; key < chunk.num_keys; key += kBlockSize) {
       const Half* block_values = chunk_block(chunk, key) + cache_.values_offset();
-      const Half* values[NumVectors];
+      const Half* values[kLines];
       UNROLL
-      for (int v = 0; v < NumVectors; ++v) {
-        values[v] = block_values + first_channel + v * kLanes;
+      for (int i = 0; i < kLines; ++i) {
+        values[i] = block_values + first_channel + i * kVectorsPerLine * kLanes;
       }
       Rows<const float> weights{scores_.data + key, kChunkKeys};
       int keys_in_block = min(kBlockSize, chunk.num_keys - key);
       const Half* next_keys = chunk_block(chunk, key + kChunkKeys);
       int64_t prefetch_distance = next_keys - block_values;
-      constexpr int kVectorsPerLine = kCacheLineBytes / sizeof(Halves);
       float_tile<kVectorsPerLine>(sums, weights, values, cache_.padded_dim(), keys_in_block,
                                   prefetch_distance);
     }

@@ -4,7 +4,9 @@
 // two of every four codes, and the high half the other two. On the way a sum may wrap around, which
 // does not change where it ends. But it must end within 16 bits, for any input.
 //
-// A matrix's product sees to that by dropping low bits, and attention's by limiting norms. By the
+// A matrix's product sees to that by dropping low bits.
+//
+// Attention's does so by limiting norms. By the
 // Cauchy-Schwarz inequality, a half's sum is at most the product of the Euclidean norms of its
 // codes on the two sides. So each group's scale is chosen to bound those norms, which leaves
 // about 7.3 bits on each side.
@@ -54,9 +56,10 @@ template <class Product>
 INLINE uint16_t initial_half(int16_t code_sum) {
   constexpr int kUnit = 1 << Product::kDroppedBits;
   // A product is more often even than odd. So the low bits of a pair of products are not spread
-  // evenly, and their mean over all codes is a little below the middle of their range.
-  constexpr float kMeanOfPair = (kUnit - 1) * (0.5f - 0.25f / kUnit);
-  constexpr int kMeanDropped = kGroupSize / kCodesPerLane * kMeanOfPair;
+  // evenly, and their mean is a little below the middle of their range. This formula gives the mean
+  // over all codes, as counting them confirms for up to four bits.
+  constexpr float kMeanDroppedOfPair = (kUnit - 1) * (0.5f - 0.25f / kUnit);
+  constexpr int kMeanDropped = kGroupSize / kCodesPerLane * kMeanDroppedOfPair;
   int correction = kMeanDropped - Product::kLaneOffset * code_sum;
   return (correction + kUnit / 2) >> Product::kDroppedBits;
 }

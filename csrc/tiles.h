@@ -77,9 +77,9 @@ constexpr int float_tile_vectors(int num_rows) {
 
 // Adds a[r][k] * b[v][k] to sums[r][v], for one k after another up to `depth`.
 //
-// b[v][k] is the vector of halves at `b[v] + k * b_stride`. Each load of it also prefetches the
-// address that lies `prefetch_distance` halves further on. Runs of Adjacent vectors lie side by
-// side, and share one prefetch.
+// The vectors of b are halves, and lie side by side in runs of Adjacent. Run i starts at
+// `b[i] + k * b_stride`. Loading a run also prefetches the address that lies `prefetch_distance`
+// halves further on.
 template <int Adjacent = 1, int NumRows, int NumVectors>
 INLINE void float_tile(Floats (&sums)[NumRows][NumVectors], Rows<const float> a,
                        const Half* const* b, int64_t b_stride, int depth,
@@ -87,7 +87,7 @@ INLINE void float_tile(Floats (&sums)[NumRows][NumVectors], Rows<const float> a,
   for (int k = 0; k < depth; ++k) {
     auto load_a = [&](int r) { return splat(a.data[r * a.stride + k]); };
     auto load_b = [&](int v) {
-      const Half* run = b[v - v % Adjacent] + k * b_stride;
+      const Half* run = b[v / Adjacent] + k * b_stride;
       if (v % Adjacent == 0) {
         prefetch_to_l2(run + prefetch_distance);
       }

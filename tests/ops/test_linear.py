@@ -64,20 +64,24 @@ def test_ragged_shapes(native, number_format, rows, inputs, outputs):
 
 @pytest.mark.parametrize("number_format", NumberFormat)
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_products_of_the_largest_codes_do_not_saturate(native, number_format, size):
+@pytest.mark.parametrize("place", [5, 13])
+def test_products_of_the_largest_codes_do_not_saturate(native, number_format, size, place):
     """The Hadamard transform spreads a lone value evenly over its group.
 
-    Every code then has the largest magnitude, and all products have the same sign.
+    All codes then have one magnitude, and all products one sign. On AVX2, the first place gives
+    neighbouring codes the same sign, and so the largest pair. The second gives them opposite signs,
+    and so the largest codes and sums.
     """
     x = torch.zeros(3, 8192)
-    x[:, 5::64] = torch.tensor([[size], [-size], [0.0]])
+    x[:, place::64] = torch.tensor([[size], [-size], [0.0]])
     # At this size the weights' scale is exact in 16 bits.
     weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 / 16
     result = multiply(native, x, weight, number_format)
-    # Short sums round each pair of products, which is 2 * 127 * 64 here, to a multiple of 16.
+    # Short sums round each pair of products, which is at least 2 * 127 * 64 here, to a multiple of 16.
     rtol = 16 / (2 * 127 * 64) if has_short_sums(native, number_format) else 1e-5
     expected = multiply(REFERENCE, x, weight)
     torch.testing.assert_close(result[:2], expected[:2], rtol=rtol, atol=0)
+    # They also add back the mean of what they drop, which a row of zeros has a tiny scale for.
     assert result[2].abs().max() < 1e-25
 
 
