@@ -190,34 +190,39 @@ class Linear {
     int left = first_output(shape_, panel, 0, kLanes);
     int right = first_output(shape_, panel, 1, kLanes);
     int width = result_width(shape_);
-    for (int r = first_row; r < end_row; ++r) {
+    // A store might change any field for all the compiler knows, so the loop reads only copies.
+    bool gated = shape_.gated;
+    float cap = op_.cap;
+    Rows<const float> residual = op_.residual;
+    Rows<float> out = op_.out;
+    auto write_vector = [&](int r, int column, Floats result) __attribute__((always_inline)) {
+      if (residual.data) {
+        result += load_partial(row(residual, r) + column, width - column);
+      }
+      store_partial(row(out, r) + column, result, width - column);
+    };
+
+    for (int r = first_row; r < end_row;) {
       const Projection& weights = projection(r);
-      const PanelFloats& products = y[r - first_row];
-      Floats left_result = activate(scale_and_bias(weights, left, products[0]), Kind, op_.cap);
-      if (shape_.gated) {
-        Floats values = scale_and_bias(weights, right, products[1]);
-        write_vector(r, left, width, left_result * values);
-        continue;
-      }
-      write_vector(r, left, width, left_result);
-      if (right < width) {
-        Floats right_result = activate(scale_and_bias(weights, right, products[1]), Kind, op_.cap);
-        write_vector(r, right, width, right_result);
+      PanelFloats scales = {load_or(weights.scale, left, 1), load_or(weights.scale, right, 1)};
+      PanelFloats biases = {load_or(weights.bias, left, 0), load_or(weights.bias, right, 0)};
+      int end_of_same_weights = op_.projection.slots ? r + 1 : end_row;
+      for (; r < end_of_same_weights; ++r) {
+        const PanelFloats& products = y[r - first_row];
+        Floats left_result = activate(fma(products[0], scales[0], biases[0]), Kind, cap);
+        Floats right_input = fma(products[1], scales[1], biases[1]);
+        if (gated) {
+          write_vector(r, left, left_result * right_input);
+        } else {
+          write_vector(r, left, left_result);
+          write_vector(r, right, activate(right_input, Kind, cap));
+        }
       }
     }
   }
 
-  static INLINE Floats scale_and_bias(const Projection& weights, int output, Floats product) {
-    Floats scale = weights.scale ? load(weights.scale + output) : splat(1);
-    Floats bias = weights.bias ? load(weights.bias + output) : Floats{};
-    return fma(product, scale, bias);
-  }
-
-  INLINE void write_vector(int r, int column, int width, Floats result) const {
-    if (op_.residual.data) {
-      result += load_partial(row(op_.residual, r) + column, width - column);
-    }
-    store_partial(row(op_.out, r) + column, result, width - column);
+  static INLINE Floats load_or(const float* values, int output, float absent) {
+    return values ? load(values + output) : splat(absent);
   }
 
   INLINE const Projection& projection(int r) const {

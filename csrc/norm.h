@@ -16,6 +16,7 @@ INLINE void normalize(const Norm& norm, const float* x, float* out,
     Floats sums{};
     for (int i = 0; i < width; i += kLanes) {
       sums += load_partial(x + i, width - i);
+      prefetch_to_l2(x + i + kInputPrefetchFloats);
     }
     mean = reduce_sum(sums) / width;
   }

@@ -38,12 +38,12 @@ class EightBitProduct {
     const int8_t* inputs = row_codes(first_row);
     const Scaling* input_scalings = row_scalings(first_row);
     const BFloat16* weight_scales = matrix.scales + int64_t(panel) * num_scales_ * kPanelWidth;
-    if constexpr (!kOneScalePerRow) {
-      UNROLL
-      for (int r = 0; r < NumRows; ++r) {
-        y[r][0] = Floats{};
-        y[r][1] = Floats{};
-      }
+    // If these were `y` itself, GCC would store each of them twice for every scale.
+    PanelFloats totals[NumRows];
+    UNROLL
+    for (int r = 0; r < NumRows; ++r) {
+      totals[r][0] = Floats{};
+      totals[r][1] = Floats{};
     }
     for (int s = 0; s < num_scales_; ++s) {
       prefetch_to_l2(weight_scales + kScalePrefetchDistance);
@@ -69,12 +69,19 @@ class EightBitProduct {
           if constexpr (kOneScalePerRow) {
             y[r][v] = product * scale;
           } else {
-            y[r][v] = fma(product, scale, y[r][v]);
+            totals[r][v] = fma(product, scale, totals[r][v]);
           }
         }
       }
       input_scalings += kTileRows;
       weight_scales += kPanelWidth;
+    }
+    if constexpr (!kOneScalePerRow) {
+      UNROLL
+      for (int r = 0; r < NumRows; ++r) {
+        y[r][0] = totals[r][0];
+        y[r][1] = totals[r][1];
+      }
     }
   }
 

@@ -69,6 +69,7 @@ INLINE Floats transform_group(const float* x, const float* balance, int count, f
   UNROLL
   for (int i = 0; i < kGroupVectors; ++i) {
     group[i] = load(x + i * kLanes);
+    prefetch_to_l2(x + i * kLanes + kInputPrefetchFloats);
     if (balance) {
       group[i] *= load(balance + i * kLanes);
     }

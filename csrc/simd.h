@@ -96,6 +96,10 @@ INLINE void store_partial(float* to, Floats value, int count) {
   }
 }
 
+// A row of inputs is read in a burst and then worked on for long, so a hardware prefetcher would
+// idle. The kernels prefetch this far ahead, which is usually in a later row.
+constexpr int kInputPrefetchFloats = 2048;
+
 // A prefetch never faults, so its address may lie past the end of an array.
 INLINE void prefetch_to_l2(const void* address) {
   __builtin_prefetch(address, /*rw=*/0, /*locality=*/2);
