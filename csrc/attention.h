@@ -1,4 +1,4 @@
-// Attention in floats, over the 16-bit keys and values of kv_cache.h. It serves the decoder, and
+// Attention on 16-bit codes, over the keys and values of kv_cache.h. It serves the decoder, and
 // any tower that needs the precision. This file divides the work, and query_group.h does it.
 #pragma once
 

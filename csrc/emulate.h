@@ -130,6 +130,12 @@ __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
   return (__m512i)result;
 }
 
+__m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  return make_vector<__m512i>([&](int i) {
+    return uint32_t(sum[i]) + int16_t(a[i]) * int16_t(b[i]) + (a[i] >> 16) * (b[i] >> 16);
+  });
+}
+
 __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   return make_vector<__m512i>([&](int i) { return add_byte_products(sum[i], a[i], b[i]); });
 }

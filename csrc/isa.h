@@ -17,6 +17,10 @@
 //   Dot<NumberFormat>             the product of 8-bit codes, which isa_common.h describes
 //   AttentionDot                  the same for both products of integer_attention.h
 //
+// One that multiplies pairs of 16-bit integers faster than floats also defines HAS_PAIR_PRODUCTS
+// and
+//   add_pair_products(sum, a, b)  which adds both products of each lane's signed halves to `sum`
+//
 // To add an instruction set, write its header and select it below. Then add its level to
 // CMakeLists.txt, to the end of kernels.h, to levels.h, and to the names in ops/native.py.
 #pragma once

@@ -22,6 +22,15 @@ INLINE Ints add_shorts(Ints sum, __m256i shorts) {
   return sum;
 }
 
+#define HAS_PAIR_PRODUCTS
+
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  // With an operator, GCC reorders the additions of successive steps and runs out of registers.
+  Ints products = (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+  return sum;
+}
+
 // Sums that stay in 16 bits until their total is taken. That halves the multiplications.
 struct ShortDot : FullRange {
   static constexpr bool kHasShortSums = true;
@@ -86,10 +95,7 @@ struct Dot<NumberFormat::careful> : FullRange {
   }
 
   static INLINE Ints add(Ints sum, Ints lanes, Ints broadcast) {
-    // With an operator, GCC reorders the additions of two passes and runs out of registers.
-    Ints products = (Ints)_mm256_madd_epi16((__m256i)lanes, (__m256i)broadcast);
-    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
-    return sum;
+    return add_pair_products(sum, lanes, broadcast);
   }
 };
 

@@ -60,6 +60,12 @@ INLINE Ints load_codes(const int8_t* codes) {
   return *reinterpret_cast<const FourCodes*>(codes) + Ints{};
 }
 
+#define HAS_PAIR_PRODUCTS
+
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 // vpdpbusd multiplies unsigned by signed bytes and sums them in 32 bits. Nothing saturates, so
 // every format can have all 8 bits.
 template <NumberFormat Format>

@@ -7,7 +7,13 @@
 namespace lorgnette {
 namespace {
 
+#define HAS_PAIR_PRODUCTS
+
 #ifdef EMULATE_AVX_VNNI
+
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
 
 // Gives the bits of vpdpbusd with AVX2, so that tests and the quality gate can run without it.
 INLINE Ints add_byte_products(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
@@ -21,6 +27,10 @@ INLINE Ints add_byte_products(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
 }
 
 #else
+
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+}
 
 INLINE Ints add_byte_products(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)unsigned_bytes,

@@ -21,6 +21,8 @@ namespace lorgnette {
 // Both 16-bit floats are stored as their bits.
 using Half = uint16_t;      // IEEE binary16
 using BFloat16 = uint16_t;  // the upper half of a float
+// Two 16-bit codes of wide_codes.h. The first is in the lower half.
+using CodePair = uint32_t;
 
 constexpr int kCacheLineBytes = 64;
 // The floats in a vector of the widest instruction set.
@@ -222,6 +224,12 @@ struct RopeOp {
   PerRow<Norm> norm;  // applied to each head before the rotation
 };
 
+// The size of one head in one block of the KV cache. A token has a code for each padded channel of
+// its key and of its value, and a scale for each of the two.
+static inline int64_t pairs_per_block(int head_dim) {
+  return kBlockSize * (round_up(head_dim, kMaxLanes) + 1);
+}
+
 struct AttentionOp {
   int num_heads;
   int num_kv_heads;
@@ -239,7 +247,7 @@ struct AttentionOp {
   int num_keys;
 
   // With a cache, attention is causal. kv_cache.h gives the cache's layout.
-  Half* cache;
+  CodePair* cache;
   const int32_t* starts;   // each sequence's first row, and then the number of rows
   const int32_t* lengths;  // each sequence's tokens, of which these rows are the last
   Rows<const int32_t> block_tables;

@@ -23,7 +23,7 @@ INLINE void low_rank_down_tile(const LowRank& term, int inputs, int first_vector
     down[v] = term.down + int64_t(first_vector + v) * inputs * kLanes;
   }
   Floats sums[NumRows][NumVectors] = {};
-  float_tile(sums, x, down, kLanes, inputs, kLowRankPrefetchHalves);
+  float_tile(sums, x, down, inputs, kLowRankPrefetchHalves);
   // The scale of `up` is applied here too, so that `low_rank_up` only has to accumulate.
   float scale = term.down_scale * term.up_scale;
   UNROLL
@@ -70,7 +70,7 @@ INLINE void low_rank_up_tile(const LowRank& term, const LowRank::RankRange* rang
     }
     const LowRank::RankRange& range = ranges[first_vector];
     Rows<const float> ranks{shrunk.data + range.first, shrunk.stride};
-    float_tile(sums, ranks, up, kLanes, range.count, kLowRankPrefetchHalves);
+    float_tile(sums, ranks, up, range.count, kLowRankPrefetchHalves);
     UNROLL
     for (int v = 0; v < NumVectors; ++v) {
       UNROLL

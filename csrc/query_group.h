@@ -8,13 +8,14 @@
 
 #include "activation.h"
 #include "kv_cache.h"
-#include "tiles.h"
+#include "wide_codes.h"
 
 namespace lorgnette {
 namespace {
 
 // At a head size of 64, the keys and values of a chunk take 32 KiB and so fit in L1.
 constexpr int kChunkKeys = 128;
+constexpr int kChunkBlocks = kChunkKeys / kBlockSize;
 
 // The keys that a query sees, and its softmax over the chunks so far.
 struct QueryState {
@@ -39,9 +40,9 @@ class QueryGroup {
     int max_queries = max_tokens * heads_per_kv_head_;
     int padded_dim = cache.padded_dim();
     states_ = private_scratch<QueryState>(context, max_queries);
-    queries_ = {private_scratch<float>(context, max_queries * padded_dim), padded_dim};
+    queries_ = {private_scratch<WideDot::Input>(context, max_queries * padded_dim), padded_dim};
+    query_scales_ = private_scratch<float>(context, max_queries);
     results_ = {private_scratch<float>(context, max_queries * padded_dim), padded_dim};
-    scores_ = {private_scratch<float>(context, kFloatTileRows * kChunkKeys), kChunkKeys};
   }
 
   // Takes these queries, which have then seen no key.
@@ -50,23 +51,33 @@ class QueryGroup {
     kv_head_ = kv_head;
     first_token_ = first_token;
     num_queries_ = num_tokens * heads_per_kv_head_;
-    // With kLog2e in the queries, the softmax can take `exp2` of the scores directly.
-    float scale = op_.scale * kLog2e;
     for (int query = 0; query < num_queries_; ++query) {
       KeyRange keys = visible_keys(op_, sequence, first_token + query / heads_per_kv_head_);
       states_[query] = {keys.first, keys.end, kLowestFloat, 0};
       const float* q = address_in(op_.q, query);
+      float scale = wide_scale_by_norm(q, op_.head_dim);
+      // With kLog2e in the scores, the softmax can take `exp2` of them directly.
+      query_scales_[query] = scale * op_.scale * kLog2e;
       for (int c = 0; c < cache_.padded_dim(); c += kLanes) {
-        store(row(queries_, query) + c, load_partial(q + c, op_.head_dim - c) * scale);
+        Floats channels = load_partial(q + c, op_.head_dim - c);
+        WideDot::store_inputs(row(queries_, query) + c, channels, splat(1 / scale));
         store(row(results_, query) + c, Floats{});
       }
     }
   }
 
   void attend(int chunk_index) const {
+    Chunk chunk;
+    chunk.first_key = chunk_index * kChunkKeys;
+    for (int i = 0; i < kChunkBlocks; ++i) {
+      int key = chunk.first_key + i * kBlockSize;
+      chunk.blocks[i] = cache_.block_at(sequence_, kv_head_, key);
+      chunk.next_blocks[i] = cache_.block_at(sequence_, kv_head_, key + kChunkKeys);
+      prefetch_to_l2(chunk.next_blocks[i]);  // These are its scales.
+    }
     for (int first_query = 0; first_query < num_queries_; first_query += kFloatTileRows) {
       with_constant<kFloatTileRows>(num_queries_ - first_query, [&](auto queries) {
-        attend_tile<decltype(queries)::value>(chunk_index * kChunkKeys, first_query);
+        attend_tile<decltype(queries)::value>(chunk, first_query);
       });
     }
   }
@@ -102,7 +113,21 @@ class QueryGroup {
   // A run of keys, which starts at a multiple of kChunkKeys.
   struct Chunk {
     int first_key;
-    int num_keys;
+    const CodePair* blocks[kChunkBlocks];
+    const CodePair* next_blocks[kChunkBlocks];  // those of the next chunk, to be prefetched
+  };
+
+  // A value for each key of a chunk, for each query of a tile.
+  template <class T>
+  struct alignas(kCacheLineBytes) TileRows {
+    T rows[kFloatTileRows][kChunkKeys];
+  };
+
+  // What a query's softmax over one chunk gives beside its weights.
+  struct ChunkSoftmax {
+    float max_score;
+    float total_weight;
+    float scale;  // of the weights' codes
   };
 
   // The factors that bring a query's result so far, and that of a new chunk, to one maximum score.
@@ -119,94 +144,133 @@ class QueryGroup {
     return row(rows, sequence_.first_query_row + token) + head * op_.head_dim;
   }
 
-  // Merges the chunk at `first_key` into the results of one tile of queries.
+  // Merges a chunk into the results of one tile of queries.
   template <int NumQueries>
-  INLINE void attend_tile(int first_key, int first_query) const {
-    // Values past the tile's last key must not be read. They may be another request's leftovers,
-    // even NaN, which a weight of zero would not cancel.
-    int num_keys = min(kChunkKeys, states_[first_query + NumQueries - 1].end_key - first_key);
-    bool before_window = states_[first_query].first_key >= first_key + kChunkKeys;
+  INLINE void attend_tile(const Chunk& chunk, int first_query) const {
+    const QueryState& last_query = states_[first_query + NumQueries - 1];
+    int num_keys = min(kChunkKeys, last_query.end_key - chunk.first_key);
+    bool before_window = states_[first_query].first_key >= chunk.first_key + kChunkKeys;
     if (num_keys <= 0 || before_window) {
       return;
     }
-    Chunk chunk{first_key, num_keys};
-    compute_scores<NumQueries>(chunk, first_query);
-    MergeFactors factors[NumQueries];
+    TileRows<float> scores;
+    compute_scores<NumQueries>(chunk, num_keys, first_query, scores);
+
+    // Each step of a query waits long for the one before. So these loops take all queries through
+    // one step, which lets the CPU overlap the queries.
+    ChunkSoftmax softmaxes[NumQueries];
     for (int r = 0; r < NumQueries; ++r) {
-      factors[r] = softmax(first_key, num_keys, row(scores_, r), states_[first_query + r]);
+      softmaxes[r].max_score = prepare_scores(chunk, num_keys, first_query + r, scores.rows[r]);
     }
+    for (int r = 0; r < NumQueries; ++r) {
+      weigh(chunk, num_keys, first_query + r, scores.rows[r], softmaxes[r]);
+    }
+    TileRows<WideDot::Input> weights;
+    MergeFactors factors[NumQueries];
+    float scales[NumQueries];
+    for (int r = 0; r < NumQueries; ++r) {
+      const ChunkSoftmax& softmax = softmaxes[r];
+      Floats inverse_scale = splat(1 / softmax.scale);
+      for (int key = 0; key < num_keys; key += kLanes) {
+        WideDot::store_inputs(weights.rows[r] + key, load(scores.rows[r] + key), inverse_scale);
+      }
+      scales[r] = softmax.scale;
+      factors[r] = add_to_state(states_[first_query + r], softmax.max_score, softmax.total_weight);
+    }
+
     constexpr int kVectors = float_tile_vectors(NumQueries);
     for (int c = 0; c < op_.head_dim; c += kVectors * kLanes) {
       with_constant<kVectors>(ceil_div(op_.head_dim - c, kLanes), [&](auto vectors) {
-        accumulate_values<NumQueries, decltype(vectors)::value>(chunk, first_query, c, factors);
+        accumulate_values<NumQueries, decltype(vectors)::value>(chunk, num_keys, first_query, c,
+                                                                weights, scales, factors);
       });
     }
   }
 
-  // Fills `scores_` with the products of a tile of queries and the chunk's keys. It also prefetches
-  // the values of those keys.
+  // Multiplies a tile of queries by the chunk's keys. It also prefetches the values of those keys.
   template <int NumQueries>
-  NOINLINE void compute_scores(const Chunk& chunk, int first_query) const {
+  NOINLINE void compute_scores(const Chunk& chunk, int num_keys, int first_query,
+                               TileRows<float>& scores) const {
+    static_assert(kBlockSize * sizeof(CodePair) == kCacheLineBytes);
     constexpr int kVectors = float_tile_vectors(NumQueries);
-    constexpr int kVectorsPerBlock = kBlockSize / kLanes;
-    constexpr int kBlocks = ceil_div(kVectors, kVectorsPerBlock);
-    for (int key = 0; key < chunk.num_keys; key += kVectors * kLanes) {
-      const Half* keys[kBlocks];
+    constexpr int kBlocks = ceil_div(kVectors, kVectorsPerLine);
+    for (int key = 0; key < num_keys; key += kVectors * kLanes) {
+      const CodePair* const* blocks = chunk.blocks + key / kBlockSize;
+      const CodePair* keys[kBlocks];
       UNROLL
       for (int i = 0; i < kBlocks; ++i) {
-        keys[i] = chunk_block(chunk, key + i * kBlockSize) + key % kBlockSize;
+        keys[i] = blocks[i] + PagedCache::kKeysOffset + key % kBlockSize;
       }
-      Floats sums[NumQueries][kVectors] = {};
-      Rows<const float> queries = rows_from(queries_, first_query);
-      float_tile<kVectorsPerBlock>(sums, queries, keys, kBlockSize, op_.head_dim,
-                                   cache_.values_offset());
+      WideDot::Sums sums[NumQueries][kVectors] = {};
+      wide_tile(sums, rows_from(queries_, first_query), keys, kBlockSize, ceil_div(op_.head_dim, 2),
+                cache_.values_offset() - PagedCache::kKeysOffset);
       UNROLL
-      for (int r = 0; r < NumQueries; ++r) {
+      for (int v = 0; v < kVectors; ++v) {
+        int place = (key + v * kLanes) % kBlockSize;
+        Floats key_scales = PagedCache::key_scales(blocks[v / kVectorsPerLine], place);
         UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          store(row(scores_, r) + key + v * kLanes, sums[r][v]);
+        for (int r = 0; r < NumQueries; ++r) {
+          Floats score = WideDot::total(sums[r][v]) * key_scales * query_scales_[first_query + r];
+          store(scores.rows[r] + key + v * kLanes, score);
         }
       }
     }
   }
 
-  // Replaces one query's scores for a chunk by their weights, and adds the chunk to its state.
-  INLINE MergeFactors softmax(int first_key, int num_keys, float* scores, QueryState& state) const {
-    int first_visible = state.first_key - first_key;
-    int end_visible = state.end_key - first_key;
-    bool needs_mask = first_visible > 0 || end_visible < kChunkKeys;
-    auto is_visible = [&](int key) {
-      return (kLaneIndices + key >= first_visible) & (kLaneIndices + key < end_visible);
-    };
+  INLINE bool sees_whole_chunk(const Chunk& chunk, int query) const {
+    const QueryState& state = states_[query];
+    return state.first_key <= chunk.first_key && state.end_key >= chunk.first_key + kChunkKeys;
+  }
 
+  // Returns the mask of the keys that a query sees, for the vector at `key` in the chunk.
+  INLINE Ints visible(const Chunk& chunk, int query, int key) const {
+    Ints positions = kLaneIndices + (chunk.first_key + key);
+    return (positions >= states_[query].first_key) & (positions < states_[query].end_key);
+  }
+
+  // Caps a query's scores, and returns the largest that it sees.
+  INLINE float prepare_scores(const Chunk& chunk, int num_keys, int query, float* scores) const {
     if (op_.cap) {
       // The scores hold a factor of kLog2e, so the cap needs it too.
       for (int key = 0; key < num_keys; key += kLanes) {
         store(scores + key, soft_cap(load(scores + key), op_.cap * kLog2e));
       }
     }
-
+    bool needs_mask = !sees_whole_chunk(chunk, query);
     Floats maxima = splat(kLowestFloat);
     for (int key = 0; key < num_keys; key += kLanes) {
       Floats score = load(scores + key);
       if (needs_mask) {
-        score = is_visible(key) ? score : splat(kLowestFloat);
+        score = visible(chunk, query, key) ? score : splat(kLowestFloat);
       }
       maxima = max(maxima, score);
     }
-    float chunk_max = reduce_max(maxima);
+    return reduce_max(maxima);
+  }
 
+  // Replaces each of a query's scores by its weight times its value's scale, which leaves only the
+  // values' codes to be multiplied. `softmax` comes with its `max_score`, and gets the rest.
+  INLINE void weigh(const Chunk& chunk, int num_keys, int query, float* scores,
+                    ChunkSoftmax& softmax) const {
+    bool needs_mask = !sees_whole_chunk(chunk, query);
     Floats weight_sums{};
-    for (int key = 0; key < num_keys; key += kLanes) {
-      Floats weight = exp2(load(scores + key) - chunk_max);
+    Floats scaled_sums{};
+    for (unsigned key = 0; key < unsigned(num_keys); key += kLanes) {
+      Floats weight = exp2(load(scores + key) - softmax.max_score);
+      Floats scaled =
+          weight * PagedCache::value_scales(chunk.blocks[key / kBlockSize], key % kBlockSize);
       if (needs_mask) {
-        weight = is_visible(key) ? weight : Floats{};
+        // A hidden scale may be another request's leftover, even NaN, which 0 would not cancel.
+        Ints is_visible = visible(chunk, query, key);
+        weight = is_visible ? weight : Floats{};
+        scaled = is_visible ? scaled : Floats{};
       }
-      store(scores + key, weight);
+      store(scores + key, scaled);
       weight_sums += weight;
+      scaled_sums += scaled;
     }
-
-    return add_to_state(state, chunk_max, reduce_sum(weight_sums));
+    softmax.total_weight = reduce_sum(weight_sums);
+    softmax.scale = max(kMinScale, reduce_sum(scaled_sums) * (1.f / kLargestWideCode));
   }
 
   static INLINE MergeFactors add_to_state(QueryState& state, float chunk_max, float chunk_weight) {
@@ -224,41 +288,34 @@ class QueryGroup {
     store(result, fma(chunk_sums, splat(factors.chunk), load(result) * factors.previous));
   }
 
-  // Sums the chunk's values under the weights in `scores_`, for NumVectors vectors of channels, and
-  // merges the sums into `results_`. It also prefetches the keys of the next chunk.
+  // Sums the chunk's values under a tile's weights, for NumVectors vectors of channels, and merges
+  // the sums into `results_`. It also prefetches the keys of the next chunk.
   template <int NumQueries, int NumVectors>
-  NOINLINE void accumulate_values(const Chunk& chunk, int first_query, int first_channel,
-                                  const MergeFactors* factors) const {
-    constexpr int kVectorsPerLine = kCacheLineBytes / sizeof(Halves);
+  NOINLINE void accumulate_values(const Chunk& chunk, int num_keys, int first_query,
+                                  int first_channel, const TileRows<WideDot::Input>& weights,
+                                  const float* weight_scales, const MergeFactors* factors) const {
     constexpr int kLines = ceil_div(NumVectors, kVectorsPerLine);
-    Floats sums[NumQueries][NumVectors] = {};
-    for (int key = 0; key < chunk.num_keys; key += kBlockSize) {
-      const Half* block_values = chunk_block(chunk, key) + cache_.values_offset();
-      const Half* values[kLines];
+    WideDot::Sums sums[NumQueries][NumVectors] = {};
+    for (int key = 0; key < num_keys; key += kBlockSize) {
+      const CodePair* block_values = chunk.blocks[key / kBlockSize] + cache_.values_offset();
+      const CodePair* values[kLines];
       UNROLL
       for (int i = 0; i < kLines; ++i) {
         values[i] = block_values + first_channel + i * kVectorsPerLine * kLanes;
       }
-      Rows<const float> weights{scores_.data + key, kChunkKeys};
-      int keys_in_block = min(kBlockSize, chunk.num_keys - key);
-      const Half* next_keys = chunk_block(chunk, key + kChunkKeys);
-      int64_t prefetch_distance = next_keys - block_values;
-      float_tile<kVectorsPerLine>(sums, weights, values, cache_.padded_dim(), keys_in_block,
-                                  prefetch_distance);
+      int num_pairs = ceil_div(min(kBlockSize, num_keys - key), 2);
+      const CodePair* next_keys = chunk.next_blocks[key / kBlockSize] + PagedCache::kKeysOffset;
+      wide_tile(sums, {weights.rows[0] + key, kChunkKeys}, values, cache_.padded_dim(), num_pairs,
+                next_keys - block_values);
     }
     UNROLL
     for (int r = 0; r < NumQueries; ++r) {
       UNROLL
       for (int v = 0; v < NumVectors; ++v) {
         float* result = row(results_, first_query + r) + first_channel + v * kLanes;
-        add_to_result(result, sums[r][v], factors[r]);
+        add_to_result(result, WideDot::total(sums[r][v]) * weight_scales[r], factors[r]);
       }
     }
-  }
-
-  // `key` counts from the start of the chunk.
-  INLINE const Half* chunk_block(const Chunk& chunk, int key) const {
-    return cache_.block_at(sequence_, kv_head_, chunk.first_key + key);
   }
 
   const AttentionOp& op_;
@@ -270,11 +327,11 @@ class QueryGroup {
   int first_token_ = 0;
   int num_queries_ = 0;
 
-  // Each thread has its own of these. The first three have an entry for each query.
+  // Each thread has its own of these, with an entry for each query.
   QueryState* states_;
-  Rows<float> queries_;
+  Rows<WideDot::Input> queries_;
+  float* query_scales_;
   Rows<float> results_;  // the weighted sums of values, not yet divided by the total weight
-  Rows<float> scores_;   // of one tile and one chunk, until the softmax replaces them by weights
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// The two inner loops of every matrix product: one on 8-bit codes and one on floats.
+// The inner loops of matrix products: one on 8-bit codes and one on floats. wide_codes.h has a
+// third, with the float tile's shape.
 //
 // A tile is a few rows by a few vectors of sums, which stay in registers throughout. Each step
 // loads the vectors of one operand once, and multiplies them by a broadcast value of every row.
@@ -75,42 +76,50 @@ constexpr int float_tile_vectors(int num_rows) {
   return num_rows <= kFloatTileRows / 2 ? 4 : kFloatTileVectors;
 }
 
-// Adds a[r][k] * b[v][k] to sums[r][v], for one k after another up to `depth`.
-//
-// The vectors of b are halves, and lie side by side in runs of Adjacent. Run i starts at
-// `b[i] + k * b_stride`. Loading a run also prefetches the address that lies `prefetch_distance`
-// halves further on.
-template <int Adjacent = 1, int NumRows, int NumVectors>
-INLINE void float_tile(Floats (&sums)[NumRows][NumVectors], Rows<const float> a,
-                       const Half* const* b, int64_t b_stride, int depth,
-                       int64_t prefetch_distance) {
-  for (int k = 0; k < depth; ++k) {
-    auto load_a = [&](int r) { return splat(a.data[r * a.stride + k]); };
-    auto load_b = [&](int v) {
-      const Half* run = b[v / Adjacent] + k * b_stride;
-      if (v % Adjacent == 0) {
-        prefetch_to_l2(run + prefetch_distance);
-      }
-      return widen(load<Halves>(run + v % Adjacent * kLanes));
-    };
-    // The shorter side is held in registers while the longer passes by, since both may not fit.
-    constexpr bool kHoldsRows = NumRows < NumVectors;
-    constexpr int kNumHeld = kHoldsRows ? NumRows : NumVectors;
-    constexpr int kNumPassing = kHoldsRows ? NumVectors : NumRows;
-    Floats held[kNumHeld];
+// One step of such a tile: it adds `load_row(r)` times `load_vector(v)` to each of the sums.
+template <class Product, class Sums, int NumRows, int NumVectors, class LoadRow, class LoadVector>
+INLINE void add_outer_product(Sums (&sums)[NumRows][NumVectors], LoadRow load_row,
+                              LoadVector load_vector) {
+  // The shorter side is held in registers while the longer passes by, since both may not fit.
+  constexpr bool kHoldsRows = NumRows < NumVectors;
+  constexpr int kNumHeld = kHoldsRows ? NumRows : NumVectors;
+  constexpr int kNumPassing = kHoldsRows ? NumVectors : NumRows;
+  Sums held[kNumHeld];
+  UNROLL
+  for (int i = 0; i < kNumHeld; ++i) {
+    held[i] = kHoldsRows ? load_row(i) : load_vector(i);
+  }
+  UNROLL
+  for (int j = 0; j < kNumPassing; ++j) {
+    Sums passing = kHoldsRows ? load_vector(j) : load_row(j);
     UNROLL
     for (int i = 0; i < kNumHeld; ++i) {
-      held[i] = kHoldsRows ? load_a(i) : load_b(i);
+      Sums& sum = kHoldsRows ? sums[i][j] : sums[j][i];
+      sum = Product::add(sum, held[i], passing);
     }
-    UNROLL
-    for (int j = 0; j < kNumPassing; ++j) {
-      Floats passing = kHoldsRows ? load_b(j) : load_a(j);
-      UNROLL
-      for (int i = 0; i < kNumHeld; ++i) {
-        Floats& sum = kHoldsRows ? sums[i][j] : sums[j][i];
-        sum = fma(held[i], passing, sum);
-      }
-    }
+  }
+}
+
+struct FloatProduct {
+  static INLINE Floats add(Floats sum, Floats a, Floats b) {
+    return fma(a, b, sum);
+  }
+};
+
+// Adds a[r][k] * b[v][k] to sums[r][v], for one k after another up to `depth`.
+//
+// Each of `b` is a stream of vectors of halves, which is prefetched `prefetch_distance` ahead.
+template <int NumRows, int NumVectors>
+INLINE void float_tile(Floats (&sums)[NumRows][NumVectors], Rows<const float> a,
+                       const Half* const* b, int depth, int64_t prefetch_distance) {
+  for (int k = 0; k < depth; ++k) {
+    auto load_row = [&](int r) { return splat(a.data[r * a.stride + k]); };
+    auto load_vector = [&](int v) {
+      const Half* halves = b[v] + int64_t(k) * kLanes;
+      prefetch_to_l2(halves + prefetch_distance);
+      return widen(load<Halves>(halves));
+    };
+    add_outer_product<FloatProduct>(sums, load_row, load_vector);
   }
 }
 

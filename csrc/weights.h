@@ -153,13 +153,13 @@ struct KVCache {
   int num_kv_heads;
   int head_dim;
   Buffer buffer;
-  Half* data;
+  CodePair* data;
 
   KVCache(int num_blocks, int num_kv_heads, int head_dim)
       : num_blocks(num_blocks), num_kv_heads(num_kv_heads), head_dim(head_dim) {
     require(num_blocks > 0 && num_kv_heads > 0 && head_dim > 0, "a cache needs a size");
-    int64_t keys_and_values = 2 * kBlockSize * round_up(head_dim, kMaxLanes);
-    data = buffer.allocate<Half>(int64_t(num_blocks) * num_kv_heads * keys_and_values);
+    data =
+        buffer.allocate<CodePair>(int64_t(num_blocks) * num_kv_heads * pairs_per_block(head_dim));
   }
 };
 

@@ -14,7 +14,7 @@ def plain_projection(ops, weight, number_format=NumberFormat.CAREFUL):
 
 
 def random_halves(*shape):
-    """Returns values that the 16-bit cache holds exactly, so the tolerance can be float32's."""
+    """Returns values that a cache of float16 holds exactly, so its tolerance can be float32's."""
     return torch.randn(shape).half().float()
 
 

@@ -6,19 +6,68 @@ import torch
 from lorgnette.core.batch import BlockTables
 from lorgnette.ops.interface import NumberFormat
 from lorgnette.ops.reference import Reference
-from op_inputs import PagedSequences, indices, random_halves
+from op_inputs import PagedSequences, indices
 
 HEAD_SIZES = [64, 72, 80, 96, 128, 256]
 
 
-@pytest.mark.parametrize("dim", [8, *HEAD_SIZES])
+def assert_within_16_bits(result, expected):
+    """Each row must be close, so that one query's fault cannot hide in the mean."""
+    errors = (result - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 1.5e-3
+
+
+@pytest.mark.parametrize("dim", [7, 8, *HEAD_SIZES])
 @pytest.mark.parametrize(("segments", "queries", "keys"), [(1, 1, 1), (1, 53, 300), (3, 16, 65)])
-def test_float_attention(native, dim, segments, queries, keys):
+def test_careful_attention(native, dim, segments, queries, keys):
     q = torch.randn(segments * queries, 2 * dim)
-    k, v = random_halves(segments * keys, 4 * dim).chunk(2, dim=1)
+    k, v = torch.randn(segments * keys, 4 * dim).chunk(2, dim=1)
     result = native.attention(q, k, v, dim, dim**-0.5, segments=segments)
     expected = Reference().attention(q, k, v, dim, dim**-0.5, segments=segments)
-    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
+    assert_within_16_bits(result, expected)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("shape", ["even", "one channel"])
+def test_careful_attention_takes_queries_that_equal_their_keys(native, dim, shape):
+    """These give the largest sum and the largest code. The second key gives the least of each."""
+    q = torch.ones(1, dim) if shape == "even" else torch.eye(dim)[:1] * dim**0.5
+    v = torch.randn(2, dim)
+    result = native.attention(q, torch.cat([q, -q]), v, dim, 1.0)
+    assert_within_16_bits(result, v[:1])
+
+
+@pytest.mark.parametrize("keys", [1, 127, 128])
+def test_careful_attention_takes_weights_that_match_the_values(native, keys):
+    """Every value has the largest or the least code, and so does every sum."""
+    v = torch.tensor([3.0, -3.0]).repeat(keys, 32)
+    result = native.attention(torch.zeros(1, 64), torch.zeros(keys, 64), v, 64, 1.0)
+    torch.testing.assert_close(result, v[:1], rtol=1e-4, atol=0)
+
+
+def test_careful_attention_bears_huge_channels_better_than_float16(native):
+    """The biases of Qwen2's projections give its queries and keys such channels."""
+    q, k, v = torch.randn(3, 200, 128)
+    q[:, :4] += 40
+    k[:, :4] += 300
+    expected = Reference().attention(q, k, v, 128, 128**-0.5)
+    in_float16 = Reference().attention(q, k.half().float(), v, 128, 128**-0.5)
+    result = native.attention(q, k, v, 128, 128**-0.5)
+    assert (result - expected).norm() < (in_float16 - expected).norm() / 4
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_careful_attention_is_as_exact_at_any_size(native, size):
+    q, k, v = torch.randn(3, 40, 64)
+    result = native.attention(q / size, k * size, v * size, 64, 0.125)
+    assert_within_16_bits(result / size, Reference().attention(q, k, v, 64, 0.125))
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_careful_attention_does_not_hide_nan(native, operand):
+    q_k_v = torch.randn(3, 20, 64)
+    q_k_v[operand, 0, 5] = torch.nan
+    assert native.attention(*q_k_v, 64, 0.125)[0].isnan().any()
 
 
 @pytest.mark.parametrize("dim", HEAD_SIZES)
@@ -119,7 +168,7 @@ def test_paged_attention(native, heads, kv_heads, dim, cap, window):
     paged = PagedSequences([1, 17, 150], heads, kv_heads, dim, cap, window)
     result = paged.run(native, chunk_size=90)
     expected = paged.run(Reference(), chunk_size=1000)
-    torch.testing.assert_close(result, expected, rtol=1e-4, atol=3e-5)
+    assert_within_16_bits(result, expected)
 
 
 @pytest.mark.parametrize("window", [0, 70])
@@ -129,12 +178,6 @@ def test_a_query_has_the_same_bits_however_it_is_chunked_or_batched(native, wind
     for chunk_size in 1, 7, 129:
         assert torch.equal(paged.run(native, chunk_size), whole)
     assert torch.equal(paged.run(native, chunk_size=1000, sequences=[1]), whole[300:])
-
-
-def test_values_beyond_16_bits_are_clamped(native):
-    v = torch.tensor([[1e9, -1e9, 1e-7, 65504]])
-    zeros = torch.zeros_like(v)
-    assert native.attention(zeros, zeros, v, 4, 1.0).tolist() == [[65504, -65504, 2**-23, 65504]]
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,9 @@ class Native(Ops):
 
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
         padded_dim = ceil_div(dim, _KV_CHANNEL_MULTIPLE) * _KV_CHANNEL_MULTIPLE
-        return 2 * kv_heads * padded_dim * torch.float16.itemsize
+        # A key and a value each also have a scale, of the size of one code. It is not counted, so
+        # that a `kv_cache_memory_bytes` which fits a context of 16-bit floats fits it here too.
+        return 2 * kv_heads * padded_dim * torch.int16.itemsize
 
     def linear(
         self,
