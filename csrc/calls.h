@@ -205,8 +205,8 @@ inline Call attention_call(const Level& level, Input q, Input k, Input v, Output
   op.num_queries = query_rows / segments;
   op.num_keys = key_rows / segments;
 
-  bool suits_integers = segments == 1 && op.num_heads == op.num_kv_heads;
-  auto kernel = fast && suits_integers ? level.integer_attention : level.attention;
+  bool suits_eight_bits = segments == 1 && op.num_heads == op.num_kv_heads;
+  auto kernel = fast && suits_eight_bits ? level.eight_bit_attention : level.attention;
   Call call;
   call.kernel = [op, kernel](Context& context, int /* max_rows */) { kernel(op, context); };
   return call;

@@ -15,7 +15,7 @@
 //   look_up(table, codes)         table[code] for each byte, from a table of 16 that is repeated
 //   load_codes(address)           four codes, in the form that `Dot::add` takes as `broadcast`
 //   Dot<NumberFormat>             the product of 8-bit codes, which isa_common.h describes
-//   AttentionDot                  the same for both products of integer_attention.h
+//   AttentionDot                  the same for both products of eight_bit_attention.h
 //
 // One that multiplies pairs of 16-bit integers faster than floats also defines HAS_PAIR_PRODUCTS
 // and

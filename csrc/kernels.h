@@ -295,7 +295,7 @@ struct Level {
   void (*norm)(const NormOp&, Context&);
   void (*rope)(const RopeOp&, Context&);
   void (*attention)(const AttentionOp&, Context&);
-  void (*integer_attention)(const AttentionOp&, Context&);
+  void (*eight_bit_attention)(const AttentionOp&, Context&);
 };
 
 extern const Level portable;

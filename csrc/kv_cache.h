@@ -90,7 +90,8 @@ class PagedCache {
     int input_row = sequence.first_key_row + position - first_new_position(sequence);
     const float* key = row(op_.k, input_row) + kv_head * op_.head_dim;
     const float* value = row(op_.v, input_row) + kv_head * op_.head_dim;
-    // These are the next task's. Successive rows lie too far apart for a hardware prefetcher.
+    // The next head is usually the next task, and its rows lie too far apart for a hardware
+    // prefetcher.
     for (int c = 0; c < op_.head_dim; c += kCacheLineFloats) {
       prefetch_to_l2(key + op_.head_dim + c);
       prefetch_to_l2(value + op_.head_dim + c);
@@ -109,13 +110,16 @@ class PagedCache {
   INLINE void write_key(const float* key, Floats inverse_scale, CodePair* column) const {
     for (int c = 0; c < padded_dim_; c += kLanes) {
       Uints codes = round_with_bias(load_partial(key + c, op_.head_dim - c), inverse_scale);
+      Uints with_next_channel = join_wide_codes(codes, swap_lanes<1>(codes));
       UNROLL
       for (int i = 0; i < kLanes; i += 2) {
-        column[(c + i) / 2 * kBlockSize] = join_wide_codes(codes, swap_lanes<1>(codes))[i];
+        column[(c + i) / 2 * kBlockSize] = with_next_channel[i];
       }
     }
   }
 
+  // The first token of a pair clears the second. Nothing is lost, because tokens are always written
+  // in order and up to the sequence's end.
   INLINE void write_value(const float* value, Floats inverse_scale, CodePair* values,
                           int place) const {
     CodePair* pairs = values + place / 2 * padded_dim_;

@@ -1,7 +1,7 @@
 // All kernels, for the instruction set that this file is compiled with. CMakeLists.txt compiles it
 // once for each, with the macro LEVEL set to the name of the table that it is to define.
 #include "attention.h"
-#include "integer_attention.h"
+#include "eight_bit_attention.h"
 #include "matmul.h"
 #include "norm.h"
 #include "pack.h"
@@ -27,7 +27,7 @@ const Level LEVEL = {
     norm,
     rope,
     attention,
-    integer_attention,
+    eight_bit_attention,
 };
 
 }  // namespace lorgnette

@@ -1,4 +1,4 @@
-// The keys and values of integer_attention.h, as 8-bit codes for the broadcast side of a tile.
+// The keys and values of eight_bit_attention.h, as 8-bit codes for the broadcast side of a tile.
 //
 // They are quantized in blocks of kGroupSize keys of one head. The scores sum over channels, so a
 // key has a scale for each group of its channels. The second product sums over keys, so values have

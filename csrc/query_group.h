@@ -13,7 +13,7 @@
 namespace lorgnette {
 namespace {
 
-// At a head size of 64, the keys and values of a chunk take 32 KiB and so fit in L1.
+// At a head size of 64, the keys and values of a chunk take about 32 KiB, which is the size of L1.
 constexpr int kChunkKeys = 128;
 constexpr int kChunkBlocks = kChunkKeys / kBlockSize;
 

@@ -29,7 +29,8 @@ struct WideDot {
   static constexpr int kPasses = 1;
 
   static INLINE void store_inputs(Input* to, Floats values, Floats inverse_scale) {
-    store(to, __builtin_convertvector(round_with_bias(values, inverse_scale), Halves));
+    using Codes = uint16_t __attribute__((vector_size(kLanes * sizeof(Input))));
+    store(to, __builtin_convertvector(round_with_bias(values, inverse_scale), Codes));
   }
 
   static INLINE Ints lanes_of_pass(Ints pairs, int) {
@@ -51,8 +52,8 @@ struct WideDot {
 
 #else
 
-// Other CPUs multiply floats at least as fast as 16-bit integers. So the cache's codes are widened
-// to floats, and the inputs are not rounded at all.
+// The other levels multiply floats at least as fast as 16-bit integers. So the cache's codes are
+// widened to floats, and the inputs are not rounded at all.
 struct WideDot {
   using Input = float;
   using Sums = Floats;
@@ -89,7 +90,8 @@ INLINE float wide_scale_by_norm(const float* x, int count) {
     Floats values = load_partial(x + i, count - i);
     squares = fma(values, values, squares);
   }
-  // Below this norm the squares lose their precision, and the codes could overflow.
+  // Below this norm the squares lose their precision, and the codes could overflow. Above 1e19
+  // the squares themselves overflow, and the scores become NaN.
   constexpr float kMinNorm = 1e-15f;
   return max(kMinNorm, __builtin_sqrtf(reduce_sum(squares))) * (1.f / kLargestWideCode);
 }

@@ -32,7 +32,7 @@ def test_the_whole_model_takes_the_published_tiles_and_rows_and_runs_within_14_g
 
 
 def with_three_layers(config):
-    """Keeps the widths. The third layer of a tower is the first with attention in integers."""
+    """Keeps the widths. The third layer of a tower is the first with attention in 8 bits."""
     config = copy.deepcopy(config)
     for key, value in config.items():
         if isinstance(value, dict):

@@ -77,7 +77,7 @@ def test_products_of_the_largest_codes_do_not_saturate(native, number_format, si
     # At this size the weights' scale is exact in 16 bits.
     weight = torch.stack([x[0].sign(), -x[0].sign()]) * 127 / 16
     result = multiply(native, x, weight, number_format)
-    # Short sums round each pair of products, which is at least 2 * 127 * 64 here, to a multiple of 16.
+    # Short sums round each pair of products to a multiple of 16. Here one is at least 2 * 127 * 64.
     rtol = 16 / (2 * 127 * 64) if has_short_sums(native, number_format) else 1e-5
     expected = multiply(REFERENCE, x, weight)
     torch.testing.assert_close(result[:2], expected[:2], rtol=rtol, atol=0)

@@ -39,9 +39,9 @@ Replay = Callable[[int], Tensor]
 class NumberFormat(Enum):
     """How a backend with 8 bits rounds a layer of floats. docs/number-formats.md describes each."""
 
-    CAREFUL = "careful"  # A matrix has a scale for each 64 inputs, and attention is in floats.
-    BALANCED = "balanced"  # A matrix has those scales, and attention is in integers.
-    FAST = "fast"  # A matrix may have one scale for a row, and attention is in integers.
+    CAREFUL = "careful"  # A matrix has a scale for each 64 inputs, and attention has 16 bits.
+    BALANCED = "balanced"  # A matrix has those scales, and attention has 8 bits.
+    FAST = "fast"  # A matrix may have one scale for a row, and attention has 8 bits.
 
 
 class Ops(ABC):
@@ -101,7 +101,7 @@ class Ops(ABC):
 
     @abstractmethod
     def kv_bytes(self, kv_heads: int, dim: int) -> int:
-        """Returns the bytes that one token takes in one layer's KV cache."""
+        """Returns the bytes of one token's keys and values in one layer, without any scales."""
 
     @abstractmethod
     def linear(

@@ -15,9 +15,9 @@
 namespace lorgnette {
 namespace {
 
-class IntegerAttention {
+class EightBitAttention {
  public:
-  IntegerAttention(const AttentionOp& op, Context& context) : op_(op), keys_(op, context) {
+  EightBitAttention(const AttentionOp& op, Context& context) : op_(op), keys_(op, context) {
     queries_ = private_scratch<QueryPanel>(context, keys_.channel_groups());
     results_ = private_scratch<PanelFloats>(context, op.head_dim);
   }
@@ -305,8 +305,8 @@ class IntegerAttention {
   PanelFloats* results_;  // [channel], the weighted sums of the centred values
 };
 
-void integer_attention(const AttentionOp& op, Context& context) {
-  IntegerAttention(op, context).run(context);
+void eight_bit_attention(const AttentionOp& op, Context& context) {
+  EightBitAttention(op, context).run(context);
 }
 
 }  // namespace
