@@ -54,11 +54,11 @@ class PagedCache {
 
   // `place` counts from the block's first token. These read a vector of tokens from there.
   static INLINE Floats key_scales(const CodePair* block, int place) {
-    return (Floats)(load<Uints>(block + place) << 16);
+    return lower_bfloat16s(load<Uints>(block + place));
   }
 
   static INLINE Floats value_scales(const CodePair* block, int place) {
-    return (Floats)(load<Uints>(block + place) & kBFloat16Mask);
+    return upper_bfloat16s(load<Uints>(block + place));
   }
 
   // Writes the new keys and values. A task is one head of one block, because neighbouring tokens

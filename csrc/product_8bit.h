@@ -59,7 +59,7 @@ class EightBitProduct {
 
       // Each 32-bit lane holds the bfloat16 scales of both vectors, so one load gives them all.
       Uints scale_pairs = load<Uints>(weight_scales);
-      PanelFloats scales = {(Floats)(scale_pairs << 16), (Floats)(scale_pairs & kBFloat16Mask)};
+      PanelFloats scales = {lower_bfloat16s(scale_pairs), upper_bfloat16s(scale_pairs)};
       UNROLL
       for (int r = 0; r < NumRows; ++r) {
         UNROLL

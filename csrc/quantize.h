@@ -57,6 +57,15 @@ INLINE float round_up_to_bfloat16(float scale) {
   return load<float>(&bits);
 }
 
+// These widen one of the two bfloat16s in each lane.
+INLINE Floats lower_bfloat16s(Uints pairs) {
+  return (Floats)(pairs << 16);
+}
+
+INLINE Floats upper_bfloat16s(Uints pairs) {
+  return (Floats)(pairs & kBFloat16Mask);
+}
+
 // Transforms the next group of a row, of which `count` values remain, and pads it with zeros. The
 // values are first multiplied by `balance`, unless that is null. Returns their largest magnitudes.
 INLINE Floats transform_group(const float* x, const float* balance, int count, float* transformed) {

@@ -167,14 +167,12 @@ class QueryGroup {
     }
     TileRows<WideDot::Input> weights;
     MergeFactors factors[NumQueries];
-    float scales[NumQueries];
     for (int r = 0; r < NumQueries; ++r) {
       const ChunkSoftmax& softmax = softmaxes[r];
       Floats inverse_scale = splat(1 / softmax.scale);
       for (int key = 0; key < num_keys; key += kLanes) {
         WideDot::store_inputs(weights.rows[r] + key, load(scores.rows[r] + key), inverse_scale);
       }
-      scales[r] = softmax.scale;
       factors[r] = add_to_state(states_[first_query + r], softmax.max_score, softmax.total_weight);
     }
 
@@ -182,7 +180,7 @@ class QueryGroup {
     for (int c = 0; c < op_.head_dim; c += kVectors * kLanes) {
       with_constant<kVectors>(ceil_div(op_.head_dim - c, kLanes), [&](auto vectors) {
         accumulate_values<NumQueries, decltype(vectors)::value>(chunk, num_keys, first_query, c,
-                                                                weights, scales, factors);
+                                                                weights, softmaxes, factors);
       });
     }
   }
@@ -293,7 +291,8 @@ class QueryGroup {
   template <int NumQueries, int NumVectors>
   NOINLINE void accumulate_values(const Chunk& chunk, int num_keys, int first_query,
                                   int first_channel, const TileRows<WideDot::Input>& weights,
-                                  const float* weight_scales, const MergeFactors* factors) const {
+                                  const ChunkSoftmax* softmaxes,
+                                  const MergeFactors* factors) const {
     constexpr int kLines = ceil_div(NumVectors, kVectorsPerLine);
     WideDot::Sums sums[NumQueries][NumVectors] = {};
     for (int key = 0; key < num_keys; key += kBlockSize) {
@@ -313,7 +312,7 @@ class QueryGroup {
       UNROLL
       for (int v = 0; v < NumVectors; ++v) {
         float* result = row(results_, first_query + r) + first_channel + v * kLanes;
-        add_to_result(result, WideDot::total(sums[r][v]) * weight_scales[r], factors[r]);
+        add_to_result(result, WideDot::total(sums[r][v]) * softmaxes[r].scale, factors[r]);
       }
     }
   }

@@ -54,7 +54,7 @@ struct WideDot {
 
 // The other levels multiply floats at least as fast as 16-bit integers. So the cache's codes are
 // widened to floats, and the inputs are not rounded at all.
-struct WideDot {
+struct WideDot : FloatProduct {
   using Input = float;
   using Sums = Floats;
   static constexpr int kPasses = 2;
@@ -70,10 +70,6 @@ struct WideDot {
 
   static INLINE Floats broadcast_of_pass(const Input* pair, int pass) {
     return splat(pair[pass]);
-  }
-
-  static INLINE Floats add(Floats sum, Floats lanes, Floats broadcast) {
-    return fma(lanes, broadcast, sum);
   }
 
   static INLINE Floats total(Floats sum) {

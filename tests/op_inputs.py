@@ -13,11 +13,6 @@ def plain_projection(ops, weight, number_format=NumberFormat.CAREFUL):
     return ops.projection(ops.matrix([weight], number_format=number_format))
 
 
-def random_halves(*shape):
-    """Returns values that a cache of float16 holds exactly, so its tolerance can be float32's."""
-    return torch.randn(shape).half().float()
-
-
 def indices(values):
     return torch.tensor(values, dtype=torch.int32)
 
@@ -34,8 +29,8 @@ class PagedSequences:
         self.cap = cap
         self.window = window
         self.q = [torch.randn(length, heads * dim) * 2 for length in lengths]
-        self.k = [random_halves(length, kv_heads * dim) for length in lengths]
-        self.v = [random_halves(length, kv_heads * dim) for length in lengths]
+        self.k = [torch.randn(length, kv_heads * dim) for length in lengths]
+        self.v = [torch.randn(length, kv_heads * dim) for length in lengths]
         blocks = torch.randperm(len(lengths) * self.BLOCKS_PER_SEQUENCE)
         self.tables = blocks.int().view(len(lengths), -1)
 
