@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorgnette.core import checks
+from lorgnette.core.answer_markers import REASONING_PARSERS
 from lorgnette.core.device_default import DeviceDefault, for_device
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
@@ -252,6 +253,11 @@ class EngineArgs:
     )
     default_chat_template_kwargs: dict[str, Any] = option(
         {}, Dict(), "Variables for the chat template.", changes_answers=True
+    )
+    reasoning_parser: str = option(
+        "",
+        Choice("", *REASONING_PARSERS),
+        "How the model marks its reasoning, which structured output then leaves free.",
     )
     mm_processor_kwargs: dict[str, Any] = option(
         {}, Dict(), "The model family's image options.", changes_answers=True

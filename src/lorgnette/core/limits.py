@@ -40,6 +40,8 @@ class Limits:
 
     # These concern the server alone.
     prompts: int = option(1024, _COUNT, "Prompts in one request.")
+    tools: int = option(128, _COUNT, "Tools in one request.")
+    file_pages: int = option(64, _COUNT, "Pages of the PDFs in one chat.")
     adapters: int = option(1024, _COUNT, "Adapters loaded.")
     body_bytes: int = option(256 * _MIB, _COUNT, "One request's body.")
     # Parsing JSON holds the GIL, for a time that follows the number of values rather than bytes.

@@ -54,7 +54,6 @@ REFUSED: dict[str, Unsupported] = {
         ([],),
         ListOf(Kind()),
     ),
-    "reasoning_parser": Unsupported(_PARSE_THE_TEXT, ("",)),
     "runner": Unsupported("lorgnette only generates text.", ("auto", "generate")),
     "scheduling_policy": Unsupported("Requests start in the order given.", ("fcfs",)),
     "skip_tokenizer_init": Unsupported(

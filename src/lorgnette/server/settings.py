@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorgnette.core import checks
+from lorgnette.core.answer_markers import TOOL_CALL_PARSERS
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import (
     Choice,
@@ -19,10 +20,6 @@ from lorgnette.core.option import (
 
 REFUSED_SETTINGS = {
     "middleware": Unsupported("Put a proxy in front, or build a service on AsyncLLMEngine.", ([],)),
-    "enable_auto_tool_choice": Unsupported(
-        "Ask for a JSON schema with response_format instead.", (False,), Switch()
-    ),
-    "trust_request_chat_template": Unsupported("Pass --chat-template instead.", (False,), Switch()),
 }
 
 
@@ -102,6 +99,32 @@ class Settings:
     allowed_origins: list[str] = option(
         [], ListOf(Text("SITE")), "Sites whose pages may call the server.", check=_check_origins
     )
+    allowed_hosts: list[str] = option(
+        [], ListOf(Text("NAME")), "More host names by which a browser may reach a keyless server."
+    )
+    enable_auto_tool_choice: bool = option(
+        False, Switch(), "Let the model decide whether to call a tool. Needs --tool-call-parser."
+    )
+    tool_call_parser: str | None = option(
+        None, Choice(*TOOL_CALL_PARSERS), "The form in which the model writes tool calls."
+    )
+    exclude_tools_when_tool_choice_none: bool = option(
+        False, Switch(), 'Leave the tools out of the prompt when tool_choice is "none".'
+    )
+    trust_request_chat_template: bool = option(
+        False, Switch(), "Let a request bring its own chat_template."
+    )
+    chat_template_content_format: str = option(
+        "auto",
+        Choice("auto", "string", "openai"),
+        "Whether the template is given a message's content as a string or as a list of parts.",
+    )
+    response_role: str = option("assistant", Text("ROLE"), "The role of a chat's answer.")
+    return_tokens_as_token_ids: bool = option(
+        False, Switch(), 'Name tokens like "token_id:42" in logprobs, unless a request says not to.'
+    )
+    enable_force_include_usage: bool = option(False, Switch(), "Report usage in every chunk.")
+    enable_tokenizer_info_endpoint: bool = option(False, Switch(), "Serve /tokenizer_info.")
     enable_request_id_headers: bool = option(False, Switch(), "Answer with X-Request-Id.")
     enable_prompt_tokens_details: bool = option(False, Switch(), "Report cached tokens in usage.")
     uvicorn_log_level: str = option(
@@ -126,4 +149,11 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        if self.tool_call_parser == "":
+            object.__setattr__(self, "tool_call_parser", None)
         check_options(self)
+        if self.enable_auto_tool_choice and self.tool_call_parser is None:
+            raise InputError(
+                "--enable-auto-tool-choice needs --tool-call-parser. "
+                f"Name one of {', '.join(TOOL_CALL_PARSERS)}."
+            )
