@@ -14,9 +14,10 @@ from typing import Any
 
 import yaml
 
-from lorgnette.cli.flags import guess_value, merged, nest, parse_word
+from lorgnette.cli.flags import nest
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.flags import guess_value, merged, parse_word
 from lorgnette.core.option import Choice, Dict, Kind, ListOf, Switch, Text, TextOrTrue
 
 log = logging.getLogger(__name__)

@@ -1,47 +1,20 @@
-"""Flags, derived from the options' declarations and spelled as vLLM spells them."""
+"""The flags of a command, derived from the options' declarations."""
 
-import argparse
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lorgnette.core.errors import InputError
-from lorgnette.core.option import (
-    Choice,
-    Dict,
-    Integer,
-    Kind,
-    ListOf,
-    Number,
-    Option,
-    Switch,
-    Text,
-    TextOrTrue,
-)
+from lorgnette.core.flags import AddArgument, add_flag, flag_of, guess_value, merged
+from lorgnette.core.option import Option, Switch
 
-# A parser's `add_argument`, or that of one of its groups.
-AddArgument = Callable[..., argparse.Action]
+__all__ = ["add_flag", "add_options", "flag_of", "merged", "nest", "normalize"]
 
-_SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
-    "speculative_config": "-sc",
-    "compilation_config": "-cc",
-    "optimization_level": "-O",
-    "output": "-o",
-}
 # A flag, then perhaps the keys of a dict as in --limits.choices, then perhaps "=" and a value.
 _FLAG = re.compile(
     r"(?P<flag>--[\w-]+|-[a-z]{1,2}|-O)(?:\.(?P<keys>[^=]+))?(?:=(?P<value>.*))?", re.DOTALL
 )
-_COUNT_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def add_options(add: AddArgument, options: Mapping[str, Option], *, negatable: bool) -> None:
@@ -63,40 +36,6 @@ def add_options(add: AddArgument, options: Mapping[str, Option], *, negatable: b
             add(flag_of(f"no_{name}"), dest=name, action="store_false", help=help_text)
         else:
             add(flag_of(name), action="store_true", help=help_text)
-
-
-def add_flag(add: AddArgument, name: str, kind: Kind, help_text: str = argparse.SUPPRESS) -> None:
-    spellings = [flag_of(name)]
-    if name in _SHORT_FLAGS:
-        spellings.append(_SHORT_FLAGS[name])
-    add(*spellings, help=help_text, **_argparse_settings(kind))
-
-
-def _argparse_settings(kind: Kind) -> dict[str, Any]:
-    match kind:
-        case Switch():
-            return {"action": argparse.BooleanOptionalAction}
-        case Integer():
-            return {"type": count, "metavar": "N"}
-        case Number():
-            return {"type": float, "metavar": "X"}
-        case Text():
-            return {"metavar": kind.placeholder}
-        case TextOrTrue():
-            return {"nargs": "?", "const": True, "metavar": kind.placeholder}
-        case Choice():
-            return {"metavar": "{" + ",".join(kind.values) + "}"}
-        case ListOf():
-            return {"nargs": "+"} | _argparse_settings(kind.item)
-        case Dict():
-            return {"action": _MergeJson, "metavar": "JSON"}
-    return {"type": guess_value}
-
-
-def parse_word(kind: Kind, word: str) -> Any:
-    """Reads one word as the flag of this kind would. Raises ValueError if it cannot."""
-    parse = _argparse_settings(kind).get("type", str)
-    return parse(word)
 
 
 def normalize(words: Sequence[str]) -> list[str]:
@@ -125,52 +64,3 @@ def nest(dotted_keys: str, value: Any) -> Any:
     for key in reversed(dotted_keys.split(".")):
         value = {key.replace("-", "_"): value}
     return value
-
-
-def count(word: str) -> int:
-    """Reads an integer, where 8k is 8,000 and 8K is 8,192. "auto" is -1."""
-    if word == "auto":
-        return -1
-    match = _COUNT_WITH_UNIT.fullmatch(word)
-    if match is None:
-        return int(word)
-    number, unit = match.groups()
-    base = 1000 if unit.islower() else 1024
-    multiplier: int = base ** ("kmgt".index(unit.lower()) + 1)
-    return round(float(number) * multiplier)
-
-
-def guess_value(word: str) -> Any:
-    """Reads a word whose type is not declared: as JSON, as a count like 8k, or else as text."""
-    if word == "None":  # This is how vLLM's launch lines leave a flag at its default.
-        return None
-    if _COUNT_WITH_UNIT.fullmatch(word):
-        return count(word)
-    try:
-        return json.loads(word)
-    except ValueError:
-        return word
-
-
-def merged(old: Any, new: Any) -> Any:
-    """Lays `new` over `old`. Where both are dicts, at any depth, the keys of both are kept."""
-    if not isinstance(old, dict) or not isinstance(new, dict):
-        return new
-    return old | {key: merged(old.get(key), value) for key, value in new.items()}
-
-
-class _MergeJson(argparse.Action):
-    """Takes a JSON object, and lays it over those given before with the same flag."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        given = guess_value(values)
-        if not isinstance(given, dict):
-            message = f"""must be a JSON object, like '{{"key": 1}}', got {values!r}"""
-            raise argparse.ArgumentError(self, message)
-        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), given))

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorgnette.cli.flags import add_flag, add_options, flag_of, merged
+from lorgnette.cli.flags import add_options
 from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
+from lorgnette.core.flags import add_flag, flag_of, merged
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import Kind, declared_options
 from lorgnette.core.vllm_options import HARMLESS, REFUSED

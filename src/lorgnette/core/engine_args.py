@@ -1,16 +1,18 @@
 """The engine's options, which are the keywords of `LLM` and the flags of `lorgnette serve`."""
 
+import argparse
 import logging
 import os
 import re
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from lorgnette.core import checks
 from lorgnette.core.answer_markers import REASONING_PARSERS
 from lorgnette.core.device_default import DeviceDefault, for_device
 from lorgnette.core.errors import InputError
+from lorgnette.core.flags import add_flag
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import (
     Choice,
@@ -30,6 +32,10 @@ from lorgnette.core.vllm_options import HARMLESS, REFUSED
 log = logging.getLogger(__name__)
 
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+
+_Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
+# The default of each follows the other's value, so a parser must not fill it in.
+_LINKED_DEFAULTS = ("max_loras", "max_cpu_loras")
 
 _DTYPE = Choice("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
@@ -305,6 +311,31 @@ class EngineArgs:
             raise InputError(
                 "speculative_config has no use with speculation off. Leave one of them out."
             )
+
+    @staticmethod
+    def add_cli_args(parser: _Parser, async_args_only: bool = False) -> _Parser:
+        """Adds a flag for each keyword. `LLM(**vars(namespace))` takes all that they give.
+
+        The two engines have the same keywords, so `async_args_only` adds none.
+        """
+        if async_args_only:
+            return parser
+        add = parser.add_argument_group("engine").add_argument
+        declared = declared_options(EngineArgs)
+        for name, each in declared.items():
+            action = add_flag(add, name, each.kind, each.help.replace("%", "%%"))
+            if name not in _LINKED_DEFAULTS:
+                action.default = copy(each.default)
+        kinds = HARMLESS | {name: refusal.kind for name, refusal in REFUSED.items()}
+        for name, kind in kinds.items():
+            add_flag(add, name, kind)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """Takes the engine's options from a namespace, which may hold a script's own as well."""
+        known = {*declared_options(cls), *HARMLESS, *REFUSED}
+        return cls(**{name: value for name, value in vars(args).items() if name in known})
 
 
 def with_device_defaults(args: EngineArgs, *, gpu: bool) -> EngineArgs:
