@@ -49,6 +49,18 @@ IDS = [7 * i % 250 for i in range(70)]
                 **GAIN,
             },
         ),
+        (
+            "granitemoehybrid",
+            {
+                "layer_types": ["attention", "attention"],
+                "position_embedding_type": "rope",
+                "num_local_experts": 0,
+                "shared_intermediate_size": 160,
+                "attention_multiplier": 0.1,
+                "mamba_n_heads": 8,
+                "use_cache": False,
+            },
+        ),
     ],
 )
 def test_logits_match_transformers(tmp_path, kind, changes):

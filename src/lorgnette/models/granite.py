@@ -24,7 +24,7 @@ from lorgnette.lora.sites import Site
 from lorgnette.models.family import MARKDOWN_PAGE, Family
 from lorgnette.models.granite_vision import GraniteLayout, GraniteVision, GraniteVisionConfig
 from lorgnette.models.options import require_standard_pixels, tile_count, with_options
-from lorgnette.models.renames import LLAVA_RENAMES
+from lorgnette.models.renames import GRANITE_MLP_RENAMES, LLAVA_RENAMES
 from lorgnette.models.tiling import Grid, split_into_tiles, thumbnail
 
 # Some configs, such as that of version 4.0, have these keys in place of the ones that we read.
@@ -69,9 +69,7 @@ class Granite(Family):
     renames = (
         *LLAVA_RENAMES,
         Rename(r"\.vision_tower\.vision_model\.", ".vision_tower."),
-        # The decoder of version 4.0 has another name for its MLP, and fuses gate and up.
-        Rename(r"\.shared_mlp\.input_linear\b", (".mlp.gate_proj", ".mlp.up_proj")),
-        Rename(r"\.shared_mlp\.output_linear\b", ".mlp.down_proj"),
+        *GRANITE_MLP_RENAMES,
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:

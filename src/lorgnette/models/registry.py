@@ -24,7 +24,7 @@ from lorgnette.models.internvl import InternVL
 from lorgnette.models.lightonocr import LightOnOcr
 from lorgnette.models.ovis import Ovis
 from lorgnette.models.quantization import check_quantization
-from lorgnette.models.text import TextOnly
+from lorgnette.models.text import GraniteText, TextOnly
 from lorgnette.system.notices import show_notices
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ FAMILIES: dict[str, type[Family]] = {
     "Qwen3ForCausalLM": TextOnly,
     "Gemma2ForCausalLM": TextOnly,
     "GraniteForCausalLM": TextOnly,
+    "GraniteMoeHybridForCausalLM": GraniteText,
 }
 
 

@@ -19,3 +19,9 @@ LLAVA_RENAMES = (
 SPLIT_QKV = Rename(
     r"\.attn\.qkv\b", (".attention.q_proj", ".attention.k_proj", ".attention.v_proj")
 )
+
+# The decoder of Granite 4.0 has another name for its MLP, and fuses gate and up.
+GRANITE_MLP_RENAMES = (
+    Rename(r"\.shared_mlp\.input_linear\b", (".mlp.gate_proj", ".mlp.up_proj")),
+    Rename(r"\.shared_mlp\.output_linear\b", ".mlp.down_proj"),
+)
