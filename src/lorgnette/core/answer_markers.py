@@ -3,10 +3,12 @@
 The keys are the values of vLLM's --reasoning-parser and --tool-call-parser.
 """
 
-from typing import Literal, NamedTuple
+import json
+from dataclasses import dataclass
 
 
-class ReasoningMarkers(NamedTuple):
+@dataclass(frozen=True)
+class ReasoningMarkers:
     start: str
     end: str
 
@@ -20,22 +22,50 @@ REASONING_PARSERS = {
 }
 
 
-class ToolCallFormat(NamedTuple):
-    starts: tuple[str, ...]  # Any of these opens a call. With none, the answer is the call.
+@dataclass(frozen=True)
+class ToolCallFormat:
+    starts: tuple[str, ...] = ()  # Any of these opens a call. With none, the answer is the call.
     end: str = ""  # Without one, the calls go on to the answer's end.
-    # "json" is an object with a name and arguments, or a list of them. "xml" has a tag for each.
-    syntax: Literal["json", "xml"] = "json"
+    arguments_key: str = "arguments"
+    in_list: bool = False  # whether one JSON list holds all the calls
+    is_xml: bool = False  # whether a tag holds each argument, in place of JSON
+
+    def write(self, name: str, arguments: object) -> str:
+        """Writes one call, for a chat template that cannot. Every parser also reads this JSON."""
+        text = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
+        if self.in_list:
+            text = f"[{text}]"
+        start = self.starts[0] if self.starts else ""
+        return start + text + self.end
 
 
 _HERMES = ToolCallFormat(("<tool_call>",), "</tool_call>")
-_QWEN_XML = ToolCallFormat(("<tool_call>",), "</tool_call>", "xml")
+_QWEN_XML = ToolCallFormat(("<tool_call>",), "</tool_call>", is_xml=True)
 
 TOOL_CALL_PARSERS = {
-    "granite": ToolCallFormat(("<|tool_call|>", "<tool_call>")),
+    "granite": ToolCallFormat(("<|tool_call|>", "<tool_call>"), in_list=True),
     "granite4": _HERMES,
     "hermes": _HERMES,
-    "internlm": ToolCallFormat(("<|action_start|><|plugin|>",), "<|action_end|>"),
-    "llama3_json": ToolCallFormat(()),
+    "internlm": ToolCallFormat(("<|action_start|><|plugin|>",), "<|action_end|>", "parameters"),
+    "llama3_json": ToolCallFormat(arguments_key="parameters"),
     "qwen3_coder": _QWEN_XML,
     "qwen3_xml": _QWEN_XML,
 }
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """Says that an answer may start with reasoning."""
+
+    markers: ReasoningMarkers
+    has_started: bool  # whether the prompt has written the start marker already
+
+
+@dataclass(frozen=True)
+class ToolGrammar:
+    """What an answer's tool calls are held to."""
+
+    schema: str  # JSON Schema, as text
+    # With a format, the model decides whether to call, and `schema` describes what stands between
+    # the markers. Without one, it describes the whole answer.
+    format: ToolCallFormat | None = None

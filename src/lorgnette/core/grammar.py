@@ -33,13 +33,8 @@ class GrammarVocabulary:
         # to the head's size.
         self.size = spec.size
         self.stop_ids = [token for token in spec.stop_ids if token < spec.size]
-        # Special tokens are never allowed. They may be left out of the answer's text, which would
-        # then differ from what the grammar matched.
-        known_ids = range(min(spec.size, self.tokenizer.vocab_size))
-        self.is_text = np.zeros(spec.size, np.bool_)
-        self.is_text[: len(known_ids)] = [
-            not self.tokenizer.is_special_token(token) for token in known_ids
-        ]
+        # llguidance allows a special token only where a grammar names it, which a caller's cannot.
+        self.is_known = np.arange(spec.size) < self.tokenizer.vocab_size
 
     def constraint(self, grammar: str) -> "Constraint":
         """Raises ValueError, with the reason, if no answer could start."""
@@ -76,7 +71,7 @@ class Constraint:
         vocabulary = self._vocabulary
         bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         bits = np.unpackbits(bitmask, count=vocabulary.size, bitorder="little")
-        allowed = bits.view(np.bool_) & vocabulary.is_text
+        allowed = bits.view(np.bool_) & vocabulary.is_known
         allowed[vocabulary.stop_ids] = self._matcher.is_accepting()
         if self._matcher.is_error():
             allowed[:] = False

@@ -1,10 +1,11 @@
 """From a conversation to the text of a prompt, in which the users' words stay text."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lorgnette.core import checks
+from lorgnette.core.answer_markers import ToolCallFormat
 from lorgnette.core.errors import InputError
 from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.escaping import Escaper
@@ -13,6 +14,7 @@ from lorgnette.inputs.policy import CallerPolicy
 from lorgnette.inputs.sizes import CharacterBudget
 from lorgnette.inputs.templates import Message, render, writes_content
 from lorgnette.inputs.tokenizer import Tokenizer
+from lorgnette.inputs.tool_history import as_the_template_takes, with_checked_calls
 from lorgnette.models.family import Family
 
 _CONTENT_FORMATS = ("auto", "string", "openai")
@@ -32,6 +34,10 @@ class ChatOptions:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # `tools` is one of them.
     has_tools: bool = False  # whether the caller gave `tools`, which the template must then write
+    # For a template that knows no tools: the text that tells the model of them, and the form in
+    # which earlier calls are written.
+    tool_instructions: str = ""
+    call_format: ToolCallFormat = field(default_factory=ToolCallFormat)
 
     def __post_init__(self) -> None:
         checks.flag("add_generation_prompt", self.add_generation_prompt)
@@ -96,7 +102,8 @@ class ChatRenderer:
     def _render(self, messages: object, options: ChatOptions, policy: CallerPolicy) -> RenderedChat:
         budget = CharacterBudget(self._max_characters)
         template = self._tokenizer.template(options.template)
-        if options.has_tools and "tools" not in template:
+        describes_tools = options.has_tools and "tools" not in template
+        if describes_tools and not options.tool_instructions:
             raise InputError(
                 "The chat template has no place for tools. Describe them in a message instead."
             )
@@ -107,20 +114,21 @@ class ChatRenderer:
         }
         forms = self._content_forms(template, variables, options.content_format)
 
+        checked = self._checked_messages(messages, budget, policy)
+        if "developer" not in template:
+            checked = list(map(_developer_as_system, checked))
+        checked = as_the_template_takes(
+            checked, template, variables, options.call_format, as_parts=forms.parts
+        )
+        if describes_tools:
+            checked = _with_instructions(checked, options.tool_instructions)
+
         conversation: list[Message] = []
         images: list[object] = []
-        for index, given in enumerate(budget.items("messages", messages)):
-            name = f"messages[{index}]"
-            message = check_message(name, given, budget, policy)
-            if message.images and self._family.placeholder is None:
-                raise InputError(
-                    f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}."
-                )
-            fields = self._escaped(name, message.fields, budget)
+        for index, message in enumerate(checked):
+            fields = self._escaped(f"messages[{index}]", message.fields, budget)
             conversation.append(fields | {"content": self._content(message, forms)})
             images += message.images
-        if not conversation:
-            raise InputError("messages is empty. Give at least one message.")
 
         variables["add_generation_prompt"] = options.add_generation_prompt
         text = render(
@@ -131,6 +139,22 @@ class ChatRenderer:
             max_characters=self._max_characters,
         )
         return RenderedChat(text, images)
+
+    def _checked_messages(
+        self, messages: object, budget: CharacterBudget, policy: CallerPolicy
+    ) -> list[CheckedMessage]:
+        checked = []
+        for index, given in enumerate(budget.items("messages", messages)):
+            name = f"messages[{index}]"
+            message = check_message(name, given, budget, policy)
+            if message.images and self._family.placeholder is None:
+                raise InputError(
+                    f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}."
+                )
+            checked.append(with_checked_calls(name, message, budget))
+        if not checked:
+            raise InputError("messages is empty. Give at least one message.")
+        return checked
 
     def _content_forms(
         self, template: str, variables: Mapping[str, Any], content_format: str
@@ -173,6 +197,22 @@ class ChatRenderer:
             budget.require_room_for(value)
             return [self._escaped(name, item, budget) for item in value]
         return value
+
+
+def _developer_as_system(message: CheckedMessage) -> CheckedMessage:
+    """OpenAI's newer name for the system's role is one that many templates would leave out."""
+    if message.role != "developer":
+        return message
+    return replace(message, role="system", fields=message.fields | {"role": "system"})
+
+
+def _with_instructions(messages: list[CheckedMessage], instructions: str) -> list[CheckedMessage]:
+    """They join the user's last message, because some templates take no system message."""
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "user":
+            instructed = messages[index].with_text(checks.text("tools", instructions))
+            return [*messages[:index], instructed, *messages[index + 1 :]]
+    raise InputError("With tools, this model needs a message from the user. Add one.")
 
 
 def _content_as_string(message: CheckedMessage, placeholder: str, escaper: Escaper) -> str:

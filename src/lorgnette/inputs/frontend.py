@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lorgnette.core import checks
+from lorgnette.core.answer_markers import Reasoning, ToolGrammar
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
@@ -37,6 +38,7 @@ from lorgnette.inputs.params import (
 from lorgnette.inputs.policy import TRUSTED, UNTRUSTED
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader, prompt_has_images
 from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.inputs.reasoning import reasoning_after
 from lorgnette.inputs.sizes import CharacterBudget
 from lorgnette.inputs.templates import Message
 from lorgnette.models.family import Family
@@ -58,6 +60,7 @@ class CheckedRequest:
     bad_words_token_ids: tuple[TokenIds, ...]
     expected_text: str
     is_looping: LoopCheck | None
+    reasoning: Reasoning | None
 
     @property
     def image_tokens(self) -> int:
@@ -87,9 +90,10 @@ class CheckedRequest:
 
 @dataclass(frozen=True)
 class _CheckedParams:
-    """What follows from the sampling parameters alone, whatever the prompt."""
+    """What follows from the sampling parameters alone, which many prompts may share."""
 
     params: SamplingParams
+    reasoning: Reasoning | None
     grammar: str | None
     bad_words_token_ids: tuple[TokenIds, ...]
 
@@ -137,7 +141,7 @@ class Frontend:
     def prepare(self, requests: Sequence[RawRequest], max_model_len: int) -> list[CheckedRequest]:
         """Checks all the requests of one call, so that a bad one is refused before any starts."""
         # A thousand prompts may share one SamplingParams, whose lists can be long.
-        checked_params: dict[tuple[int, Family], _CheckedParams] = {}
+        checked_params: dict[tuple[object, ...], _CheckedParams] = {}
         refreshed_adapters: set[LoRARequest] = set()
         checked = []
         for index, request in enumerate(requests):
@@ -148,9 +152,14 @@ class Frontend:
                     refreshed_adapters.add(lora)
                 prompt = request.plan_prompt()
                 family = prompt.reader.family
-                key = (id(request.params), family)
+                reasoning = reasoning_after(
+                    prompt.token_ids, self.args.reasoning_parser, family.checkpoint.tokenizer
+                )
+                key = (id(request.params), family, reasoning, request.tool_grammar)
                 if key not in checked_params:
-                    checked_params[key] = self._check_params(request.params, family)
+                    checked_params[key] = self._check_params(
+                        request.params, family, reasoning, request.tool_grammar
+                    )
                 checked.append(self._combine(request, prompt, checked_params[key], max_model_len))
         return checked
 
@@ -255,13 +264,20 @@ class Frontend:
             resolved[key] = self.resolve(lora, has_images=True)
         return resolved[key]
 
-    def _check_params(self, params: SamplingParams | None, family: Family) -> _CheckedParams:
+    def _check_params(
+        self,
+        params: SamplingParams | None,
+        family: Family,
+        reasoning: Reasoning | None,
+        tools: ToolGrammar | None,
+    ) -> _CheckedParams:
         if params is None:
             params = self.defaults.of_adapter(family).params
         else:
             params = check_params(params, family, self.args.max_logprobs, self.limits)
         bad_words = tokenize_bad_words(params.bad_words or (), family)
-        return _CheckedParams(params, self.grammars.compile(params), bad_words)
+        grammar = self.grammars.compile(params, reasoning, tools)
+        return _CheckedParams(params, reasoning, grammar, bad_words)
 
     def _combine(
         self, request: RawRequest, prompt: PlannedPrompt, shared: _CheckedParams, max_model_len: int
@@ -286,6 +302,7 @@ class Frontend:
             # It changes only the speed, so a crowded page's text is cut rather than refused.
             expected_text=request.expected_text[:LONGEST_EXPECTED_TEXT],
             is_looping=request.is_looping,
+            reasoning=shared.reasoning,
         )
 
 

@@ -8,10 +8,12 @@ import json
 import logging
 import threading
 from collections import OrderedDict
+from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from lorgnette.core.answer_markers import Reasoning, ToolGrammar
 from lorgnette.core.errors import InputError
 from lorgnette.core.hashing import digest
 from lorgnette.core.limits import Limits
@@ -39,38 +41,55 @@ class GrammarCompiler:
         self._cache_lock = threading.Lock()
         self._compile_lock = threading.Lock()
 
-    def compile(self, params: SamplingParams) -> str | None:
-        """Returns the grammar for `params.structured_outputs`, or None if there is none."""
+    def compile(
+        self,
+        params: SamplingParams,
+        reasoning: Reasoning | None = None,
+        tools: ToolGrammar | None = None,
+    ) -> str | None:
+        """Returns the grammar for `params.structured_outputs` and `tools`, if there is either."""
         form = params.structured_outputs
-        if form is None:
+        if form is None and tools is None:
             return None
+        request: dict[str, Any] = {"answer": None, "reasoning": None, "calls": None}
+        names = []  # what the caller calls the parts of the grammar
+        if form is not None:
+            names.append(f"structured_outputs.{form.kind}")
+            request["answer"] = self._checked_answer(form)
+        if tools is not None:
+            names.append("tools")
+            self._check_size("tools", tools.schema)
+            _check_schema("tools", tools.schema, self._limits.schema_depth)
+            if tools.format is None:
+                request["answer"] = {"kind": "json", "source": tools.schema, "whitespace": None}
+            else:
+                request["calls"] = asdict(tools.format) | {"schema": tools.schema}
+        if reasoning is not None:
+            request["reasoning"] = asdict(reasoning)
+        name = " with ".join(names)
         if not self._family.stop_ids:
             raise InputError(
-                "structured_outputs needs an end token. Name one as eos_token_id in hf_overrides."
+                f"{name} needs an end token. Name one as eos_token_id in hf_overrides."
             )
-        if form.kind in ("json", "json_object") and not form.disable_any_whitespace:
-            _warn_once_of_unbounded_whitespace()
-        request = {
-            "kind": form.kind,
-            "source": self._checked_source(form),
-            "whitespace": "" if form.disable_any_whitespace else form.whitespace_pattern,
-        }
+        return self._compile(name, request)
+
+    def close(self) -> None:
+        """Ends the child process, and with it any compilation in progress."""
+        self.process.close()
+
+    def _compile(self, name: str, request: dict[str, Any]) -> str:
         key = digest(json.dumps(request).encode())
         grammar = self._cached(key)
         if grammar is not None:
             return grammar
         with self._compile_lock:
             # Another thread may have compiled the same grammar while this one waited.
-            grammar = self._cached(key) or self._compile_in_child(request)
+            grammar = self._cached(key) or self._compile_in_child(name, request)
             with self._cache_lock:
                 self._cache[key] = grammar
                 if len(self._cache) > _CACHED_GRAMMARS:
                     self._cache.popitem(last=False)
         return grammar
-
-    def close(self) -> None:
-        """Ends the child process, and with it any compilation in progress."""
-        self.process.close()
 
     def _cached(self, key: bytes) -> str | None:
         with self._cache_lock:
@@ -78,22 +97,28 @@ class GrammarCompiler:
                 self._cache.move_to_end(key)
             return self._cache.get(key)
 
-    def _checked_source(self, form: StructuredOutputsParams) -> str:
+    def _checked_answer(self, form: StructuredOutputsParams) -> dict[str, Any]:
+        name = f"structured_outputs.{form.kind}"
         source = {"type": "object"} if form.json_object else getattr(form, form.kind)
         if not isinstance(source, str):
             source = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
-        size = len(source.encode()) + len((form.whitespace_pattern or "").encode())
+        self._check_size(name, source + (form.whitespace_pattern or ""))
+        if form.kind == "json":
+            _check_schema(name, source, self._limits.schema_depth)
+        if form.kind in ("json", "json_object") and not form.disable_any_whitespace:
+            _warn_once_of_unbounded_whitespace()
+        whitespace = "" if form.disable_any_whitespace else form.whitespace_pattern
+        return {"kind": form.kind, "source": source, "whitespace": whitespace}
+
+    def _check_size(self, name: str, source: str) -> None:
+        size = len(source.encode())
         if size > self._limits.schema_bytes:
             raise InputError(
-                f"structured_outputs.{form.kind} has {size} bytes, "
+                f"{name} has {size} bytes, "
                 f"but limits.schema_bytes allows {self._limits.schema_bytes}."
             )
-        if form.kind == "json":
-            _check_schema(source, self._limits.schema_depth)
-        return source
 
-    def _compile_in_child(self, request: dict[str, Any]) -> str:
-        name = f"structured_outputs.{request['kind']}"
+    def _compile_in_child(self, name: str, request: dict[str, Any]) -> str:
         seconds = self._limits.compile_seconds
         try:
             reply = self.process.call(request, seconds)
@@ -129,31 +154,26 @@ def _warn_once_of_unbounded_whitespace() -> None:
         )
 
 
-def _check_schema(source: str, max_depth: int) -> None:
+def _check_schema(name: str, source: str, max_depth: int) -> None:
     too_deep = InputError(
-        f"structured_outputs.json is nested deeper than limits.schema_depth of {max_depth}. "
-        "Flatten it with $ref."
+        f"{name} is nested deeper than limits.schema_depth of {max_depth}. Flatten it with $ref."
     )
     try:
         schema = json.loads(source)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise InputError(f"structured_outputs.json is not valid JSON: {error}.") from None
+        raise InputError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(schema, dict):
-        raise InputError(
-            'structured_outputs.json must be a JSON Schema object, such as {"type": "object"}.'
-        )
+        raise InputError(f'{name} must be a JSON Schema object, such as {{"type": "object"}}.')
     if "x-guidance" in schema:
-        raise InputError(
-            "structured_outputs.json holds x-guidance, which can switch keywords off. Remove it."
-        )
+        raise InputError(f"{name} holds x-guidance, which can switch keywords off. Remove it.")
     containers: list[dict[str, Any] | list[Any]] = [schema]  # all those at one depth
     for _ in range(max_depth):
         children: list[Any] = []
         for container in containers:
             if isinstance(container, dict):
-                _check_integers_are_exact(container)
+                _check_integers_are_exact(name, container)
                 children += container.values()
             else:
                 children += container
@@ -163,11 +183,9 @@ def _check_schema(source: str, max_depth: int) -> None:
     raise too_deep
 
 
-def _check_integers_are_exact(schema: dict[str, Any]) -> None:
+def _check_integers_are_exact(name: str, schema: dict[str, Any]) -> None:
     values = [schema.get("const")]
     if isinstance(schema.get("enum"), list):
         values += schema["enum"]
     if any(isinstance(value, int) and abs(value) > _LARGEST_EXACT_INTEGER for value in values):
-        raise InputError(
-            "structured_outputs.json has a const or enum above 2**53. Write it as a string."
-        )
+        raise InputError(f"{name} has a const or enum above 2**53. Write it as a string.")

@@ -9,6 +9,8 @@ from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from lorgnette.core.grammar import GrammarVocabulary, VocabularySpec
+from lorgnette.inputs.decimal_patterns import without_lookaheads
+from lorgnette.inputs.grammar_frame import framed
 from lorgnette.system.child import Json, Parent, answer_calls
 
 _DEFAULT_WHITESPACE = r"[ ]|\n[ \t]{0,20}"  # enough to indent, and too little to pad for ever
@@ -16,6 +18,7 @@ _LONGEST_REASON = 200  # in characters, since llguidance's errors quote its inpu
 # Without this option, fixed text must be spelled as the tokenizer would spell it. The tokenizer
 # normalizes text and finds special tokens in it, so the answer could differ from the grammar.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+_POINTER_TO_JSON = re.compile(r"^at 1\(8\): |at \d+\(\d+\): (?=failed to compile JSON)")
 _LARK_COMMENT_STRING_OR_REGEX = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
 # Special tokens, llguidance's options, and the attributes that would change how we sample.
 _MORE_THAN_TEXT = re.compile(
@@ -37,12 +40,23 @@ def _start(spec: Json) -> Callable[[Json], Json]:
 
 def _compile(vocabulary: GrammarVocabulary, request: Json) -> Json:
     try:
-        lark = _to_lark(request["kind"], request["source"], request["whitespace"])
+        lark = _whole_lark(vocabulary, request["answer"], request["reasoning"], request["calls"])
         grammar = LLMatcher.grammar_from_lark(lark + _ANY_SPELLING)
         vocabulary.constraint(grammar)
     except Exception as error:
         return {"error": _reason(error)}
     return {"grammar": grammar}
+
+
+def _whole_lark(
+    vocabulary: GrammarVocabulary, answer: Json | None, reasoning: Json | None, calls: Json | None
+) -> str:
+    lark = None if answer is None else _to_lark(**answer)
+    if lark is not None and reasoning is None and calls is None:
+        return lark
+    if calls is not None:
+        calls["body"] = None if calls["is_xml"] else _json_to_lark(calls["schema"], None)
+    return framed(vocabulary.tokenizer, lark, reasoning, calls)
 
 
 def _to_lark(kind: str, source: str, whitespace: str | None) -> str:
@@ -63,16 +77,21 @@ def _to_lark(kind: str, source: str, whitespace: str | None) -> str:
                 "Describe text alone, without special tokens or options."
             )
         return lark
+    return "start: " + _json_to_lark(source, whitespace)
+
+
+def _json_to_lark(source: str, whitespace: str | None) -> str:
     options: Json = {"whitespace_pattern": whitespace or _DEFAULT_WHITESPACE}
     if whitespace == "":
         options = {"whitespace_flexible": False}
-    return "start: %json " + json.dumps(json.loads(source) | {"x-guidance": options})
+    schema = json.loads(source, object_hook=without_lookaheads)
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def _reason(error: Exception) -> str:
     """Shortens llguidance's message, and drops its pointers into Lark that the user never saw."""
     before_listing = re.split(r"\n\s*\d+ \||<non-verbose/>", str(error))[0]
-    reason = " ".join(before_listing.split()).removeprefix("at 1(8): ")
+    reason = _POINTER_TO_JSON.sub("", " ".join(before_listing.split()))
     reason = reason.replace("NoExtensionBias", "no text matches it")
     if len(reason) <= _LONGEST_REASON:
         return reason

@@ -1,8 +1,8 @@
 """From the dicts in which callers write a conversation to checked messages."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
@@ -41,6 +41,15 @@ class CheckedMessage:
     def images(self) -> list[object]:
         return [part.source for part in self.parts if isinstance(part, ImagePart)]
 
+    def with_text(self, text: str) -> Self:
+        """Returns this message with a paragraph added at its end."""
+        *parts, last = self.parts
+        if isinstance(last, ImagePart):
+            return replace(self, parts=[*self.parts, text])
+        if last:
+            text = f"{last}\n\n{text}"
+        return replace(self, parts=[*parts, text])
+
 
 def check_message(
     name: str, message: object, budget: CharacterBudget, policy: CallerPolicy
@@ -53,6 +62,10 @@ def check_message(
         raise InputError(
             f"{name}.role must be one of {', '.join(_ROLES)}, got {checks.show(role)}."
         )
+    # Clients and templates each know an earlier answer's reasoning by one of two names.
+    reasoning = fields.get("reasoning") or fields.get("reasoning_content")
+    if reasoning:
+        fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
     content = fields.pop("content", None)
     # An assistant's message may hold nothing but tool calls.
     if content is None and role != "assistant":
@@ -78,7 +91,7 @@ def _peek(items: object) -> Iterable[object]:
 
 def _is_image_part(part: object) -> bool:
     if not isinstance(part, Mapping):
-        return False
+        return isinstance(part, ImagePart)
     part_type = part.get("type") or _implied_type(part)
     return isinstance(part_type, str) and part_type in _IMAGE_KEYS
 
@@ -97,6 +110,8 @@ def _check_content(
 
 
 def _check_part(name: str, part: object, budget: CharacterBudget, policy: CallerPolicy) -> Part:
+    if isinstance(part, ImagePart):
+        return part  # The server has put a file's pages in its place. JSON cannot give this type.
     if isinstance(part, str):
         part = {"text": part}
     if not isinstance(part, Mapping):
@@ -106,12 +121,16 @@ def _check_part(name: str, part: object, budget: CharacterBudget, policy: Caller
     part_type = part.get("type") or _implied_type(part)
     if part_type in _TEXT_TYPES:
         return checks.text(f"The text of {name}", part.get("text"))
+    if part_type == "refusal":  # what an earlier answer said in place of its text
+        budget.spend_on(part.get("refusal"))
+        return checks.text(f"The refusal of {name}", part.get("refusal"))
     if isinstance(part_type, str) and part_type in _IMAGE_KEYS:
         return _check_image_part(name, part, part_type, policy)
 
     supported = [*_TEXT_TYPES, *_IMAGE_KEYS]
     if not policy.may_pass_objects:
         supported.remove("image_pil")
+        supported.append("file")
     raise InputError(
         f"{name} has type {checks.show(part_type)}, which is not supported. "
         f"Use one of {', '.join(supported)}."

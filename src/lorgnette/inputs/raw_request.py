@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lorgnette.core.answer_markers import ToolGrammar
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.request import LoopCheck
 from lorgnette.core.sampling import SamplingParams
@@ -25,3 +26,4 @@ class RawRequest:
     max_tokens_is_default: bool = False
     expected_text: str = ""
     is_looping: LoopCheck | None = None
+    tool_grammar: ToolGrammar | None = None

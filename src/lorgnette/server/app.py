@@ -1,19 +1,31 @@
 """The ASGI application: the routes, behind their guard."""
 
-from fastapi import FastAPI, Request, Response
+from collections.abc import Sequence
+
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from lorgnette import __version__
 from lorgnette.server.guard import Guard
-from lorgnette.server.routes import convert, generation, models, status, tokenization, web_page
+from lorgnette.server.root_path import OptionalPrefix
+from lorgnette.server.routes import (
+    convert,
+    generation,
+    models,
+    responses,
+    status,
+    tokenization,
+    web_page,
+)
 from lorgnette.server.service import Service
 
-_ROUTE_MODULES = (generation, convert, status, models, tokenization, web_page)
+_ROUTE_MODULES = (generation, responses, convert, status, models, tokenization, web_page)
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service, routers: Sequence[APIRouter] = ()) -> FastAPI:
+    """Given `routers`, it has only those."""
     app = FastAPI(
         title="lorgnette",
         version=__version__,
@@ -23,10 +35,8 @@ def build_app(service: Service) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.service = service
-    for module in _ROUTE_MODULES:
-        app.include_router(
-            module.router, responses={"4XX": {"description": "OpenAI's error object"}}
-        )
+    for router in routers or [module.router for module in _ROUTE_MODULES]:
+        app.include_router(router, responses={"4XX": {"description": "OpenAI's error object"}})
 
     async def handle_error(request: Request, error: Exception) -> Response:
         return service.client_error(error).response()
@@ -36,6 +46,7 @@ def build_app(service: Service) -> FastAPI:
     app.add_exception_handler(RequestValidationError, handle_error)
 
     app.add_middleware(Guard, service=service)
+    app.add_middleware(OptionalPrefix, router=app.router)
     origins = service.settings.allowed_origins
     if origins:
         app.add_middleware(

@@ -1,4 +1,4 @@
-"""Writes the `choices` of a response, for chat and for completions.
+"""Writes the `choices` of a response: what chat and completions share, and a completion's own.
 
 A writer takes a whole answer or a delta of one. `is_first` is true for a whole answer, and for the
 first delta of each choice in a stream.
@@ -6,12 +6,12 @@ first delta of each choice in a stream.
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 
 from lorgnette.core.outputs import CompletionOutput, Logprob, RequestOutput
 from lorgnette.inputs.tokenizer import Tokenizer
-from lorgnette.server.protocol import ChatBody, CompletionBody, GenerationBody
+from lorgnette.server.protocol import CompletionBody, GenerationBody
 from lorgnette.server.responses import Json
+from lorgnette.server.settings import Settings
 
 # The candidates at one position, by token id.
 LogprobRow = dict[int, Logprob]
@@ -19,7 +19,7 @@ LogprobRow = dict[int, Logprob]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-def _finite(logprob: Logprob) -> float:
+def finite_logprob(logprob: Logprob) -> float:
     return max(logprob.logprob, _LOWEST_LOGPROB)
 
 
@@ -28,28 +28,33 @@ class ChoiceWriter:
     response_object: str  # the `object` of a whole response
     chunk_object: str  # the `object` of a stream's chunks
 
-    def __init__(self, body: GenerationBody, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: GenerationBody, tokenizer: Tokenizer, settings: Settings) -> None:
         self.body = body
         self._tokenizer = tokenizer
+        self._names_tokens_by_id = settings.return_tokens_as_token_ids
+        if body.return_tokens_as_token_ids is not None:
+            self._names_tokens_by_id = body.return_tokens_as_token_ids
 
-    def choice(
+    def choices(
         self, index: int, output: RequestOutput, answer: CompletionOutput, *, is_first: bool
-    ) -> Json:
-        choice: Json = {
-            "index": index,
-            "finish_reason": answer.finish_reason,
-            "stop_reason": answer.stop_reason,
-        }
-        if self.body.return_token_ids:
-            choice["token_ids"] = answer.token_ids
-        return choice
+    ) -> list[Json]:
+        """Returns one for a whole answer. A delta may give several, each for a chunk of its own."""
+        raise NotImplementedError
 
     def top_level_fields(self, output: RequestOutput) -> Json:
         """What a whole response, or a stream's first chunk, has beside its choices."""
         return {}
 
+    def _common_fields(self, index: int, answer: CompletionOutput) -> Json:
+        return {
+            "index": index,
+            "finish_reason": answer.finish_reason,
+            "stop_reason": answer.stop_reason,
+            "token_ids": answer.token_ids if self.body.return_token_ids else None,
+        }
+
     def _prompt_fields(self, output: RequestOutput) -> Json:
-        fields: Json = {}
+        fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if self.body.prompt_logprobs is not None:
@@ -57,7 +62,7 @@ class ChoiceWriter:
         return fields
 
     def _token_name(self, token: int) -> str:
-        if self.body.return_tokens_as_token_ids:
+        if self._names_tokens_by_id:
             return f"token_id:{token}"
         return self._tokenizer.decode(token)
 
@@ -67,70 +72,13 @@ def _prompt_logprobs(row: LogprobRow | None) -> dict[int, Json] | None:
     if row is None:
         return None
     return {
-        token: {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+        token: {
+            "logprob": finite_logprob(entry),
+            "rank": entry.rank,
+            "decoded_token": entry.decoded_token,
+        }
         for token, entry in row.items()
     }
-
-
-class ChatChoiceWriter(ChoiceWriter):
-    id_prefix = "chatcmpl"
-    response_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    body: ChatBody
-
-    def choice(
-        self, index: int, output: RequestOutput, answer: CompletionOutput, *, is_first: bool
-    ) -> Json:
-        choice = super().choice(index, output, answer, is_first=is_first)
-        message = {"content": answer.text}
-        if is_first:
-            message = {"role": "assistant", "content": self._echoed_text + answer.text}
-        key = "delta" if self.body.stream else "message"
-        choice[key] = message
-        choice["logprobs"] = None
-        if self.body.logprobs:
-            positions = zip(answer.token_ids, answer.logprobs or (), strict=False)
-            content = [self._position_logprobs(token, row) for token, row in positions]
-            choice["logprobs"] = {"content": content}
-        return choice
-
-    def top_level_fields(self, output: RequestOutput) -> Json:
-        return self._prompt_fields(output)
-
-    @cached_property
-    def _echoed_text(self) -> str:
-        """With `echo`, an answer starts with the assistant's message that it continues."""
-        last_message = self.body.messages[-1]
-        if not self.body.echo or last_message["role"] != "assistant":
-            return ""
-        content = last_message.get("content") or ""
-        if isinstance(content, str):
-            return content
-        return "\n".join(map(_text_of_part, content))
-
-    def _position_logprobs(self, token: int, row: LogprobRow) -> Json:
-        ranked = sorted(row, key=lambda candidate: row[candidate].rank or 0)
-        count = self.body.top_logprobs or 0
-        if count != -1:  # -1 asks for all.
-            ranked = ranked[:count]
-        position = self._token_logprob(token, row)
-        position["top_logprobs"] = [self._token_logprob(candidate, row) for candidate in ranked]
-        return position
-
-    def _token_logprob(self, token: int, row: LogprobRow) -> Json:
-        return {
-            "token": self._token_name(token),
-            "logprob": _finite(row[token]),
-            "bytes": list(self._tokenizer.token_bytes(token)),
-        }
-
-
-def _text_of_part(part: str | Json) -> str:
-    if isinstance(part, str):
-        return part
-    text = part.get("text")
-    # An image part may hold anything under this key, and only strings count against the limits.
-    return text if isinstance(text, str) else ""
 
 
 class CompletionChoiceWriter(ChoiceWriter):
@@ -139,13 +87,13 @@ class CompletionChoiceWriter(ChoiceWriter):
     chunk_object = "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
-        super().__init__(body, tokenizer)
+    def __init__(self, body: CompletionBody, tokenizer: Tokenizer, settings: Settings) -> None:
+        super().__init__(body, tokenizer, settings)
         self._text_lengths: Counter[int] = Counter()  # the characters so far, by choice
 
-    def choice(
+    def choices(
         self, index: int, output: RequestOutput, answer: CompletionOutput, *, is_first: bool
-    ) -> Json:
+    ) -> list[Json]:
         text = answer.text
         tokens = answer.token_ids
         rows: Sequence[LogprobRow | None] = answer.logprobs or []
@@ -155,14 +103,14 @@ class CompletionChoiceWriter(ChoiceWriter):
             tokens = output.prompt_token_ids + tokens
             rows = [*(output.prompt_logprobs or ()), *rows]
 
-        choice = super().choice(index, output, answer, is_first=is_first)
+        choice = self._common_fields(index, answer)
         choice["text"] = text
         choice["logprobs"] = None
         if self.body.logprobs is not None:
             choice["logprobs"] = self._logprobs(index, tokens, rows)
         if is_first:
             choice |= self._prompt_fields(output)
-        return choice
+        return [choice]
 
     def _logprobs(self, index: int, tokens: list[int], rows: Sequence[LogprobRow | None]) -> Json:
         offsets = []
@@ -172,7 +120,7 @@ class CompletionChoiceWriter(ChoiceWriter):
             offsets.append(self._text_lengths[index])
             self._text_lengths[index] += len(self._tokenizer.decode(token))
             if row:
-                token_logprobs.append(_finite(row[token]))
+                token_logprobs.append(finite_logprob(row[token]))
                 top_logprobs.append(self._top_logprobs(row))
             else:  # Nothing predicts the prompt's first token.
                 token_logprobs.append(None)
@@ -187,5 +135,5 @@ class CompletionChoiceWriter(ChoiceWriter):
     def _top_logprobs(self, row: LogprobRow) -> dict[str, float]:
         # Tokens that hold part of a character share one name. The likeliest comes last, and so it
         # keeps that name.
-        tokens = sorted(row, key=lambda token: _finite(row[token]))
-        return {self._token_name(token): _finite(row[token]) for token in tokens}
+        tokens = sorted(row, key=lambda token: finite_logprob(row[token]))
+        return {self._token_name(token): finite_logprob(row[token]) for token in tokens}

@@ -14,6 +14,8 @@ from lorgnette.server.service import Service
 
 T = TypeVar("T")
 
+LONGEST_REQUEST_ID = 256
+
 
 class RequestContext:
     """One HTTP request's use of the service.
@@ -21,8 +23,9 @@ class RequestContext:
     What is on `exit_stack` is freed when the response ends, or when the client leaves.
     """
 
-    def __init__(self, service: Service, exit_stack: AsyncExitStack) -> None:
+    def __init__(self, service: Service, exit_stack: AsyncExitStack, request_id: str) -> None:
         self.service = service
+        self.request_id = request_id  # from the X-Request-Id header, or empty
         self.exit_stack = exit_stack
         # It holds the request's downloads, and stops them if the client leaves.
         self.media_scope = exit_stack.enter_context(RequestScope(service.client.scratch))
@@ -37,7 +40,7 @@ class RequestContext:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the engine's deltas, and records them in the metrics."""
         deltas = self.service.runtime.generate(request, request_id, streaming=streaming)
-        with self.service.metrics.track(self._arrival_time, request.params.n) as tracker:
+        with self.service.metrics.requests.track(self._arrival_time, request.params) as tracker:
             async with aclosing(deltas):
                 async for delta in deltas:
                     tracker.observe(delta)
@@ -50,8 +53,11 @@ async def _service(request: Request) -> Service:
 
 
 async def _context(request: Request) -> AsyncIterator[RequestContext]:
+    request_id = request.headers.get("x-request-id", "")
+    if len(request_id) > LONGEST_REQUEST_ID:
+        request_id = ""  # Each chunk would repeat it. A proxy may have set it, so it is no error.
     async with AsyncExitStack() as exit_stack:
-        yield RequestContext(request.app.state.service, exit_stack)
+        yield RequestContext(request.app.state.service, exit_stack, request_id)
 
 
 ServiceDep = Annotated[Service, Depends(_service)]

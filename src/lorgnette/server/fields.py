@@ -37,19 +37,21 @@ MAX_FIELDS = 1024
 MAX_ITEMS = 1 << 20  # in one field's list or object, which is more than any vocabulary has
 _MAX_LOGGED_NAMES = 8
 
-_USE_RESPONSE_FORMAT = "Ask for a JSON schema with response_format instead."
+_USE_TOOLS = "Send tools and tool_choice to /v1/chat/completions."
+_FOR_CHAT = "It is for /v1/chat/completions."
 _USE_N = "Use n, and choose by logprobs."
 _ALWAYS_TEXT = "The answer is always text."
 _LEAVE_OUT = Unsupported("Leave it out.", ({},))
 
+# Each is refused on the routes whose body does not declare it.
 REFUSED_FIELDS = {
     "audio": Unsupported(_ALWAYS_TEXT),
     "best_of": Unsupported(_USE_N, (1,)),
-    "chat_template": Unsupported("Start the server with --chat-template."),
-    "documents": Unsupported("Pass them in chat_template_kwargs.", ([],)),
+    "chat_template": Unsupported(_FOR_CHAT),
+    "documents": Unsupported(_FOR_CHAT, ([],)),
     "extra_args": _LEAVE_OUT,
-    "function_call": Unsupported(_USE_RESPONSE_FORMAT, ("none", "auto")),
-    "functions": Unsupported(_USE_RESPONSE_FORMAT, ([],)),
+    "function_call": Unsupported(_USE_TOOLS, ("none", "auto")),
+    "functions": Unsupported(_USE_TOOLS, ([],)),
     "kv_transfer_params": _LEAVE_OUT,
     "logits_processors": Unsupported("Use logit_bias, allowed_token_ids or bad_words.", ([],)),
     "lora_request": _LEAVE_OUT,
@@ -58,21 +60,32 @@ REFUSED_FIELDS = {
     "multi_modal_data": Unsupported("Send images to /v1/chat/completions.", ({},)),
     "priority": Unsupported("Requests start in the order that they come.", (0,)),
     "prompt_embeds": Unsupported("Send text or token ids."),
-    "reasoning_effort": Unsupported(
-        "Pass the template's own variable in chat_template_kwargs.", ("none",)
-    ),
+    "reasoning_effort": Unsupported(_FOR_CHAT, ("none",)),
     "store": Unsupported("The server keeps no answers.", (False,)),
     "structural_tag": Unsupported("Use a schema, a regex or a grammar."),
     "suffix": Unsupported("Write the model's own fill-in markers in the prompt.", ("",)),
-    "tool_choice": Unsupported(_USE_RESPONSE_FORMAT, ("none", "auto")),
-    "tools": Unsupported(_USE_RESPONSE_FORMAT, ([],)),
+    "thinking_token_budget": Unsupported("Limit the whole answer with max_tokens.", (-1,)),
+    "tool_choice": Unsupported(_USE_TOOLS, ("none", "auto")),
+    "tools": Unsupported(_USE_TOOLS, ([],)),
     "truncate_prompt_tokens": Unsupported("Shorten the prompt; /tokenize counts it."),
     "use_beam_search": Unsupported(_USE_N, (False,)),
     "vllm_xargs": _LEAVE_OUT,
     "web_search_options": _LEAVE_OUT,
 }
-# These fields of OpenAI's cannot change an answer here, so they pass without a warning.
-_HARMLESS_FIELDS = {"metadata", "parallel_tool_calls", "safety_identifier", "service_tier", "user"}
+# These fields of OpenAI's and vLLM's have nothing to act on here, so they pass without a warning.
+_HARMLESS_FIELDS = {
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "session_id",
+    "stream_interval",
+    "user",
+    "verbosity",
+}
 
 
 class Body(BaseModel):
@@ -160,7 +173,9 @@ def _sampling_fields() -> dict[str, Any]:
 if TYPE_CHECKING:
     # A type checker cannot follow `create_model`, so it is shown the fields that we read by name.
     class SamplingBody(ModelBody):
+        n: int | None
         max_tokens: int | None
+        logprob_token_ids: list[int] | None
         prompt_logprobs: int | None
 else:
     SamplingBody = create_model("SamplingBody", __base__=ModelBody, **_sampling_fields())

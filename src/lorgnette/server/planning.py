@@ -1,9 +1,15 @@
 """From a body's prompt or messages to a `PlannedPrompt`, with the defaults of vLLM's server."""
 
+from dataclasses import replace
+
+from lorgnette.core.errors import InputError
+from lorgnette.inputs.chat import ChatOptions
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
+from lorgnette.inputs.templates import check_template
 from lorgnette.server.context import RequestContext
 from lorgnette.server.protocol import CompletionBody, ConversationBody
 from lorgnette.server.responses import Json
+from lorgnette.server.service import Service
 
 
 def plan_chat(
@@ -16,24 +22,62 @@ def plan_chat(
     add_special_tokens: bool,
 ) -> PlannedPrompt:
     """This blocks, since it downloads and decodes the images."""
-    frontend = context.service.frontend
-    continue_final_message = bool(body.continue_final_message)
-    add_generation_prompt = body.add_generation_prompt
-    if add_generation_prompt is None:
-        add_generation_prompt = not continue_final_message
-    chat_options = frontend.chat_options(
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=continue_final_message,
-        variables=body.chat_template_kwargs,
-    )
     return reader.plan_chat(
         messages,
-        chat_options,
+        _chat_options(context.service, reader, body),
         body.mm_processor_kwargs or {},
         context.media_scope,
         cache_salt=cache_salt,
         add_special_tokens=add_special_tokens,
     )
+
+
+def _chat_options(service: Service, reader: PromptReader, body: ConversationBody) -> ChatOptions:
+    if body.chat_template is not None:
+        if not service.settings.trust_request_chat_template:
+            raise InputError(
+                "chat_template needs a server that was started with "
+                "--trust-request-chat-template. Or start it with --chat-template.",
+                "chat_template",
+            )
+        check_template("chat_template", body.chat_template)
+    continue_final_message = bool(body.continue_final_message)
+    add_generation_prompt = body.add_generation_prompt
+    if add_generation_prompt is None:
+        add_generation_prompt = not continue_final_message
+    use = body.tool_use(service.settings, service.limits)
+    template = reader.tokenizer.template(body.chat_template)
+    options = service.frontend.chat_options(
+        template=body.chat_template,
+        content_format=service.settings.chat_template_content_format,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+        tools=use.for_template(),
+        variables=_template_variables(body, template) | (body.chat_template_kwargs or {}),
+    )
+    return replace(options, tool_instructions=use.instructions(), call_format=use.format)
+
+
+def _template_variables(body: ConversationBody, template: str) -> Json:
+    """The fields that only a chat template can act on."""
+    variables: Json = {}
+    if body.documents:
+        if "documents" not in template:
+            raise InputError(
+                "The chat template has no place for documents. Put them in a message.", "documents"
+            )
+        variables["documents"] = body.documents
+    if body.reasoning_effort is not None:
+        thinks = body.reasoning_effort != "none"
+        if thinks and "reasoning_effort" not in template and "enable_thinking" not in template:
+            raise InputError(
+                "This model's chat template cannot switch reasoning on. "
+                "Leave out reasoning_effort.",
+                "reasoning_effort",
+            )
+        variables["reasoning_effort"] = body.reasoning_effort
+        variables["enable_thinking"] = thinks
+    return variables
 
 
 def plan_completion(

@@ -11,14 +11,19 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.limits import Limits
 from lorgnette.core.option import declared_options
 from lorgnette.core.request import LONGEST_EXPECTED_TEXT
 from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.server.fields import Body, FailFastList, ModelBody, SamplingBody, check_item_count
 from lorgnette.server.responses import Json
+from lorgnette.server.settings import Settings
+from lorgnette.server.tools.protocol import NamedToolChoice, Tool, ToolMode
+from lorgnette.server.tools.use import ToolUse, tool_use
 
 _MAX_PREDICTION_PARTS = 1 << 14
+MAX_TOOLS = 1 << 12  # This keeps validation cheap, whatever limits.tools says.
 _LONGEST_NAME = 256
 _LONGEST_PATH = 4096
 
@@ -120,7 +125,8 @@ class GenerationBody(SamplingBody):
             if value is not None:
                 changes[name] = value
         changes["max_tokens"] = max_tokens
-        changes["logprobs"] = logprobs
+        # The chosen tokens take the place of the likeliest, whatever their count.
+        changes["logprobs"] = None if self.logprob_token_ids else logprobs
         changes["prompt_logprobs"] = prompt_logprobs
         changes["structured_outputs"] = self._structured_outputs()
         changes["repetition_detection"] = self._repetition_detection()
@@ -169,6 +175,28 @@ class ConversationBody(ModelBody):
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
     mm_processor_kwargs: Json | None = None
+    chat_template: str | None = None
+    documents: FailFastList[Json] | None = None
+    reasoning_effort: str | None = Field(None, max_length=_LONGEST_NAME)
+    tools: FailFastList[Tool] | None = None
+    tool_choice: ToolMode | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _check_tool_count(cls, tools: object) -> object:
+        check_item_count("tools", tools, MAX_TOOLS)
+        return tools
+
+    def tool_use(self, settings: Settings, limits: Limits) -> ToolUse:
+        tools = self.tools or []
+        if len(tools) > limits.tools:
+            raise InputError(
+                f"tools has {len(tools)} items; limits.tools is {limits.tools}. Send fewer.",
+                "tools",
+            )
+        parallel = self.parallel_tool_calls is not False
+        return tool_use(tools, self.tool_choice, settings, parallel=parallel)
 
 
 class ChatBody(GenerationBody, ConversationBody):
@@ -176,10 +204,14 @@ class ChatBody(GenerationBody, ConversationBody):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
 
     def to_sampling_params(self, defaults: SamplingParams) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.logprob_token_ids and not self.logprobs:
+            raise InputError("logprob_token_ids needs logprobs to be true.", "logprob_token_ids")
         max_tokens = self.max_tokens
         if self.max_completion_tokens is not None:
             max_tokens = checks.integer("max_completion_tokens", self.max_completion_tokens, 1)
@@ -207,6 +239,8 @@ class CompletionBody(GenerationBody):
         return bool(self.echo) and self.max_tokens == 0
 
     def to_sampling_params(self, defaults: SamplingParams) -> SamplingParams:
+        if self.logprob_token_ids and self.logprobs is None:
+            raise InputError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
         max_tokens = self.max_tokens
         if self.echo_only:
             max_tokens = 1  # The engine writes at least one token, which the route then drops.

@@ -13,9 +13,12 @@ from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.server.choices import ChoiceWriter, LogprobRow
 from lorgnette.server.context import RequestContext
 from lorgnette.server.errors import HttpError
-from lorgnette.server.protocol import CompletionBody
+from lorgnette.server.protocol import CompletionBody, StreamOptions
 from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
 from lorgnette.system.concurrency import merge
+
+# vLLM always sends these, so its clients may read them without looking.
+_NULL_FIELDS = ("service_tier", "system_fingerprint", "kv_transfer_params")
 
 
 class Responder:
@@ -30,7 +33,9 @@ class Responder:
         self._body = writer.body
         self._requests = requests
         self._params = requests[0].params
-        self._id = f"{writer.id_prefix}-{self._body.request_id or uuid.uuid4().hex}"
+        self._id = (
+            f"{writer.id_prefix}-{self._body.request_id or context.request_id or uuid.uuid4().hex}"
+        )
         self._created = int(time.time())
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         self._completion_tokens = 0
@@ -42,7 +47,7 @@ class Responder:
             return EventStreamResponse(self._chunks(), self._service.error_event)
         async with aclosing(self._outputs()) as outputs:
             finished = {prompt_index: output async for prompt_index, output in outputs}
-        if self._params.logprobs is not None or self._describes_prompt():
+        if self._params.num_logprobs is not None or self._describes_prompt():
             # Such a response is large, and writing it would hold up the event loop.
             return await self._context.run_blocking(partial(self._whole_response, finished))
         return self._whole_response(finished)
@@ -52,40 +57,49 @@ class Responder:
         for prompt_index, output in sorted(outputs.items()):
             for answer in output.outputs:
                 index = self._choice_index(prompt_index, answer)
-                choices.append(self._writer.choice(index, output, answer, is_first=True))
+                choices += self._writer.choices(index, output, answer, is_first=True)
         response = self._envelope(choices)
         response["usage"] = self._usage()
+        response |= dict.fromkeys(_NULL_FIELDS)
         response |= self._writer.top_level_fields(outputs[0])
         return JsonResponse(response)
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:
-        options = self._body.stream_options
+        options = self._body.stream_options or StreamOptions()
+        is_forced = self._service.settings.enable_force_include_usage
+        include_usage = is_forced or options.include_usage
+        async with aclosing(self._choice_chunks()) as chunks:
+            async for chunk in chunks:
+                if is_forced or options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                elif include_usage:
+                    chunk["usage"] = None
+                yield chunk
+        if include_usage:
+            yield self._envelope([]) | {"usage": self._usage()}
+
+    async def _choice_chunks(self) -> AsyncGenerator[Json, None]:
         started: set[int] = set()  # the indices of the choices that have had a chunk
         async with aclosing(self._outputs()) as outputs:
             async for prompt_index, output in outputs:
                 for answer in output.outputs:
                     index = self._choice_index(prompt_index, answer)
                     is_first = index not in started
-                    chunk = await self._chunk(index, output, answer, is_first=is_first)
-                    if not started:
-                        chunk |= self._writer.top_level_fields(output)
-                    started.add(index)
-                    if options and options.continuous_usage_stats:
-                        chunk["usage"] = self._usage()
-                    yield chunk
-        if options and options.include_usage:
-            yield self._envelope([]) | {"usage": self._usage()}
+                    for choice in await self._choices(index, output, answer, is_first=is_first):
+                        chunk = self._envelope([choice])
+                        if not started:
+                            chunk |= self._writer.top_level_fields(output)
+                        started.add(index)
+                        yield chunk
 
-    async def _chunk(
+    async def _choices(
         self, index: int, output: RequestOutput, answer: CompletionOutput, *, is_first: bool
-    ) -> Json:
-        write_choice = partial(self._writer.choice, index, output, answer, is_first=is_first)
+    ) -> list[Json]:
+        write = partial(self._writer.choices, index, output, answer, is_first=is_first)
         if is_first and self._describes_prompt():
             # This chunk is as long as the prompt, where all others have only a few tokens.
-            choice = await self._context.run_blocking(write_choice)
-        else:
-            choice = write_choice()
-        return self._envelope([choice])
+            return await self._context.run_blocking(write)
+        return write()
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Yields each delta as it comes, with the index of its prompt."""
@@ -98,7 +112,7 @@ class Responder:
         at_once = min(len(self._requests), self._service.args.max_num_seqs)
         async with aclosing(merge(generators, at_once)) as outputs:
             async for prompt_index, output in outputs:
-                _check_not_failed(output)
+                check_not_failed(output)
                 self._adjust(prompt_index, output)
                 self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
                 self._cached_tokens[prompt_index] = output.num_cached_tokens
@@ -134,13 +148,14 @@ class Responder:
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": None,
         }
         if self._service.settings.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached_tokens.values())}
         return usage
 
 
-def _check_not_failed(output: RequestOutput) -> None:
+def check_not_failed(output: RequestOutput) -> None:
     if any(answer.finish_reason in ("error", "abort") for answer in output.outputs):
         raise HttpError(500, "The model failed on this request. The server's log has the cause.")
 

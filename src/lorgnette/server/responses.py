@@ -24,6 +24,8 @@ class JsonResponse(JSONResponse):
 class EventStreamResponse(Response):
     """A stream that ends with [DONE], or with an error event and nothing after it."""
 
+    _end = b"data: [DONE]\n\n"
+
     def __init__(
         self, events: AsyncGenerator[Json, None], error_event: Callable[[Exception], Json]
     ) -> None:
@@ -38,15 +40,27 @@ class EventStreamResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        last_data = b"[DONE]"
+        last_event = self._end
         try:
             async with aclosing(self._events):
                 async for event in self._events:
-                    await send(_event_message(encode_json(event), more_body=True))
+                    await send(_body_message(self._encode(event), more_body=True))
         except Exception as error:
-            last_data = encode_json(self._error_event(error))
-        await send(_event_message(last_data, more_body=False))
+            last_event = self._encode(self._error_event(error))
+        await send(_body_message(last_event, more_body=False))
+
+    def _encode(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % encode_json(event)
 
 
-def _event_message(data: bytes, *, more_body: bool) -> Message:
-    return {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more_body}
+class NamedEventStreamResponse(EventStreamResponse):
+    """The stream of /v1/responses. Each event is named by its type, and no [DONE] follows."""
+
+    _end = b""
+
+    def _encode(self, event: Json) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), super()._encode(event))
+
+
+def _body_message(body: bytes, *, more_body: bool) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": more_body}

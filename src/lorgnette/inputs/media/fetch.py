@@ -14,7 +14,7 @@ from lorgnette.inputs.media.data_url import decode_data_url
 from lorgnette.inputs.media.download import Downloader
 from lorgnette.inputs.media.hosts import AllowedHosts
 from lorgnette.inputs.media.images import ImageSource
-from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.inputs.media.scope import OwnFile, RequestScope
 from lorgnette.inputs.policy import TRUSTED, CallerPolicy
 
 _LONGEST_URL = 1 << 16
@@ -53,9 +53,11 @@ class Fetcher:
         self._scope = scope
         self._downloader = Downloader(rules.hosts, rules.limits, rules.policy, scope)
 
-    def locate(self, source: "str | os.PathLike[str] | ImageSource") -> ImageSource:
+    def locate(self, source: "str | os.PathLike[str] | OwnFile | ImageSource") -> ImageSource:
         """Resolves a URL or a path. Anything else is left for `open_image` to judge."""
         self._scope.check()
+        if isinstance(source, OwnFile):
+            return source.path
         if isinstance(source, os.PathLike):
             return self._local_file(os.fsdecode(source))
         if not isinstance(source, str):

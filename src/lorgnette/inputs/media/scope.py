@@ -3,10 +3,18 @@
 import shutil
 import tempfile
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
 from lorgnette.system.concurrency import CancellationToken
+
+
+@dataclass(frozen=True)
+class OwnFile:
+    """An image that lorgnette wrote into a scope. The rules for a caller's paths do not apply."""
+
+    path: Path
 
 
 class RequestScope(CancellationToken):

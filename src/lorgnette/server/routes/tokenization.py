@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize. Their work, writing the response included, is done on a thread."""
+"""The tokenizer's routes. Their work, writing the response included, is done on a thread."""
 
 from functools import partial
 
@@ -9,6 +9,8 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.server.context import ContextDep, RequestContext
+from lorgnette.server.errors import HttpError
+from lorgnette.server.files import with_pages_for_files
 from lorgnette.server.planning import plan_chat
 from lorgnette.server.protocol import DetokenizeBody, TokenizeBody
 from lorgnette.server.responses import JsonResponse
@@ -20,6 +22,8 @@ router = APIRouter()
 async def tokenize(body: TokenizeBody, context: ContextDep) -> Response:
     body.check_extra_fields()
     lora = await context.service.adapters.find(body.model)
+    if body.messages:
+        body.messages = await with_pages_for_files(context, body.messages, lora)
     return await context.run_blocking(partial(_tokenize, body, context, lora))
 
 
@@ -28,6 +32,29 @@ async def detokenize(body: DetokenizeBody, context: ContextDep) -> Response:
     body.check_extra_fields()
     lora = await context.service.adapters.find(body.model)
     return await context.run_blocking(partial(_detokenize, body, context.service.frontend, lora))
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(context: ContextDep) -> Response:
+    if not context.service.settings.enable_tokenizer_info_endpoint:
+        raise HttpError(
+            404, "This route is off. Start the server with --enable-tokenizer-info-endpoint."
+        )
+    return await context.run_blocking(partial(_tokenizer_info, context.service.frontend))
+
+
+def _tokenizer_info(frontend: Frontend) -> Response:
+    """Gives tokenizer_config.json, with the special tokens and the chat template in use."""
+    info = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    for key, value in frontend.family.checkpoint.tokenizer_config.items():
+        # These keys hold paths on the machine that saved the tokenizer, which may be this one.
+        if value is not None and not key.endswith(("_file", "_path")):
+            info[key] = value
+    tokenizer = frontend.reader.tokenizer
+    info |= tokenizer.special_tokens_map
+    if tokenizer.chat_template:
+        info["chat_template"] = tokenizer.chat_template
+    return JsonResponse(info)
 
 
 def _tokenize(body: TokenizeBody, context: RequestContext, lora: LoRARequest | None) -> Response:

@@ -1,0 +1,127 @@
+"""Earlier tool calls and their results, in the form that chat templates take, or else as text.
+
+A template that knows no tools would leave them out without a word.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lorgnette.core import checks
+from lorgnette.core.answer_markers import ToolCallFormat
+from lorgnette.core.errors import InputError
+from lorgnette.inputs.messages import CheckedMessage
+from lorgnette.inputs.sizes import CharacterBudget
+from lorgnette.inputs.templates import render
+
+_PROBE_NAME = "probe_function"
+_PROBE_RESULT = "probe result"
+
+
+def with_checked_calls(
+    name: str, message: CheckedMessage, budget: CharacterBudget
+) -> CheckedMessage:
+    """OpenAI sends a call's arguments as JSON text, but templates expect an object."""
+    fields = dict(message.fields)
+    given = fields.pop("tool_calls", None)
+    # Some templates test only whether the key is there, so an empty list is left out.
+    calls = budget.items(f"{name}.tool_calls", given or [])
+    if calls and message.role != "assistant":
+        raise InputError(f"{name} has tool_calls, which only the assistant makes. Change its role.")
+    if calls:
+        fields["tool_calls"] = [
+            _checked_call(f"{name}.tool_calls[{index}]", call, budget)
+            for index, call in enumerate(calls)
+        ]
+    return replace(message, fields=fields)
+
+
+def _checked_call(name: str, given: object, budget: CharacterBudget) -> dict[str, Any]:
+    call = checks.mapping(name, given)
+    # As in transformers, a call may also be the function itself.
+    function = checks.mapping(f"{name}.function", call.get("function", call))
+    checks.text(f"{name}.function.name", function.get("name"))
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        budget.spend(len(arguments))
+        arguments = _parsed(arguments)
+    function["arguments"] = arguments
+    if "function" not in call:
+        return function
+    return call | {"function": function}
+
+
+def _parsed(arguments: str) -> object:
+    """A call that was cut short comes back as it was written, with the error as its result."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
+def as_the_template_takes(
+    messages: Sequence[CheckedMessage],
+    template: str,
+    variables: Mapping[str, Any],
+    call_format: ToolCallFormat,
+    *,
+    as_parts: bool,
+) -> list[CheckedMessage]:
+    """Turns the calls and results that the template would not write into ordinary text."""
+    if not any(message.role == "tool" or "tool_calls" in message.fields for message in messages):
+        return list(messages)
+    probe = _probe(template, variables, as_parts=as_parts)
+    if _PROBE_NAME not in probe:
+        messages = [_with_calls_as_text(message, call_format) for message in messages]
+    if _PROBE_RESULT not in probe:
+        messages = _with_results_from_the_user(messages)
+    return list(messages)
+
+
+def _probe(template: str, variables: Mapping[str, Any], *, as_parts: bool) -> str:
+    """What the template writes for one call and its result."""
+
+    def content(text: str) -> object:
+        return [{"type": "text", "text": text}] if as_parts else text
+
+    call_id = "123456789"  # Mistral's templates insist on nine characters.
+    call = {"id": call_id, "type": "function", "function": {"name": _PROBE_NAME, "arguments": {}}}
+    messages: list[dict[str, object]] = [
+        {"role": "user", "content": content("Hello")},
+        {"role": "assistant", "content": content(""), "tool_calls": [call]},
+        {"role": "tool", "content": content(_PROBE_RESULT), "tool_call_id": call_id},
+    ]
+    try:
+        return render(template, messages, variables, max_characters=1 << 24)
+    except InputError:
+        return ""
+
+
+def _with_calls_as_text(message: CheckedMessage, call_format: ToolCallFormat) -> CheckedMessage:
+    fields = dict(message.fields)
+    functions = [call.get("function", call) for call in fields.pop("tool_calls", ())]
+    if not functions:
+        return message
+    try:
+        lines = [call_format.write(each["name"], each["arguments"]) for each in functions]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A tool call's arguments are not JSON: {error}.") from None
+    text = checks.text("A tool call", "\n".join(lines))
+    return replace(message, fields=fields).with_text(text)
+
+
+def _with_results_from_the_user(messages: Sequence[CheckedMessage]) -> list[CheckedMessage]:
+    """Results that follow each other share a message, since a template may insist on turns."""
+    converted: list[CheckedMessage] = []
+    follows_result = False
+    for message in messages:
+        if message.role != "tool":
+            converted.append(message)
+        elif follows_result:
+            converted[-1].parts.extend(["\n", *message.parts])
+        else:
+            parts = ["The tools gave:\n", *message.parts]
+            converted.append(CheckedMessage("user", parts, False, {"role": "user"}))
+        follows_result = message.role == "tool"
+    return converted

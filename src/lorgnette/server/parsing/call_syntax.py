@@ -1,0 +1,106 @@
+"""Reads the text between a model's tool-call markers, which is JSON or Qwen's XML."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lorgnette.server.responses import Json
+
+_BETWEEN_CALLS = re.compile(r"[\s;,]*")
+_XML_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
+_XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+# A template writes an argument that is not a list or an object as Python prints it.
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+def read_calls(text: str, parameters: Mapping[str, Json], *, is_marked: bool) -> list[Call]:
+    """Returns no call unless the whole text consists of calls.
+
+    `parameters` has each tool's schema, by its name. JSON that no marker introduces may just be an
+    answer, so it counts only if it names a tool and has arguments.
+    """
+    text = text.strip()
+    try:
+        if text.startswith("<function="):
+            return [_xml_call(text, parameters)]
+        return [_json_call(each, parameters, is_marked=is_marked) for each in _json_items(text)]
+    except (ValueError, RecursionError):
+        return []
+
+
+def _json_items(text: str) -> Iterator[object]:
+    """Yields values that follow each other, and the items of those that are lists."""
+    decoder = json.JSONDecoder(strict=False)  # Models write a line break in a string as it is.
+    position = 0
+    while position < len(text):
+        value, position = decoder.raw_decode(text, position)
+        yield from value if isinstance(value, list) else [value]
+        separator = _BETWEEN_CALLS.match(text, position)
+        position = separator.end() if separator else position
+
+
+def _json_call(value: object, parameters: Mapping[str, Json], *, is_marked: bool) -> Call:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("A call is an object with a name.")
+    arguments = value.get("arguments", value.get("parameters"))
+    if not is_marked and (value["name"] not in parameters or arguments is None):
+        raise ValueError("It is an ordinary object.")
+    if arguments is None and value.keys() - {"name", "arguments", "parameters"}:
+        raise ValueError("Its arguments stand elsewhere, and would be lost.")
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments, strict=False)
+    return _call(value["name"], {} if arguments is None else arguments)
+
+
+def _xml_call(text: str, parameters: Mapping[str, Json]) -> Call:
+    function = _XML_FUNCTION.fullmatch(text)
+    if function is None:
+        raise ValueError("The function is not closed.")
+    name, inside = function.groups()
+    schemas = parameters.get(name, {}).get("properties")
+    arguments = {}
+    position = 0
+    while parameter := _XML_PARAMETER.match(inside, position):
+        key, value = parameter.groups()
+        schema = schemas.get(key) if isinstance(schemas, dict) else None
+        arguments[key] = _typed(value, _types(schema))
+        position = parameter.end()
+    if inside[position:].strip():
+        raise ValueError("Something other than parameters is inside, and would be lost.")
+    return _call(name, arguments)
+
+
+def _types(schema: object) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    declared = schema.get("type", [])
+    types = list(declared) if isinstance(declared, list) else [declared]
+    for keyword in ("anyOf", "oneOf"):
+        if isinstance(schema.get(keyword), list):
+            types += [each for branch in schema[keyword] for each in _types(branch)]
+    return types
+
+
+def _typed(text: str, types: list[Any]) -> object:
+    """XML has only text, so the schema decides whether 00123 is a number."""
+    if "string" in types:
+        is_null = "null" in types and text in ("null", "None")
+        return None if is_null else text
+    if text.strip() in _PYTHON_CONSTANTS:
+        return _PYTHON_CONSTANTS[text.strip()]
+    try:
+        return json.loads(text, strict=False)
+    except ValueError:
+        return text
+
+
+def _call(name: str, arguments: object) -> Call:
+    if not isinstance(arguments, dict):
+        raise ValueError("Arguments are an object.")
+    return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))

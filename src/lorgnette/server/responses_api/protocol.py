@@ -1,0 +1,137 @@
+"""The JSON body of /v1/responses, and the chat that it stands for."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+from lorgnette.core.option import Unsupported, declared_options
+from lorgnette.core.sampling import SamplingParams
+from lorgnette.server.fields import FailFastList, SamplingBody, check_item_count
+from lorgnette.server.protocol import MAX_TOOLS, ChatBody, ResponseFormat
+from lorgnette.server.responses import Json
+from lorgnette.server.responses_api.items import to_messages
+from lorgnette.server.tools.protocol import (
+    Function,
+    FunctionName,
+    NamedToolChoice,
+    Tool,
+    ToolMode,
+)
+
+STORES_NOTHING = "The server stores no responses. Send the whole conversation in input each time."
+
+_REFUSED_FIELDS = {
+    "background": Unsupported(STORES_NOTHING, (False,)),
+    "context_management": Unsupported("Shorten the input yourself.", ([],)),
+    "conversation": Unsupported(STORES_NOTHING),
+    "enable_response_messages": Unsupported("Use /tokenize to see the prompt.", (False,)),
+    "previous_input_messages": Unsupported("Put them in input."),
+    "previous_response_id": Unsupported(STORES_NOTHING),
+    "prompt": Unsupported("The server stores no prompts. Send instructions and input."),
+    "store": Unsupported(STORES_NOTHING, (False,)),
+}
+_LOGPROBS = "message.output_text.logprobs"
+_LONGEST_NAME = 256
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class NamedFunction(FunctionName):
+    type: Literal["function"]
+
+
+class TextFormat(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Json | None = Field(None, alias="schema")  # pydantic has taken the name "schema".
+
+
+class TextOptions(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    effort: str | None = Field(None, max_length=_LONGEST_NAME)
+
+
+# `SamplingBody` brings the options of `SamplingParams`.
+class ResponsesBody(SamplingBody):
+    input: str | FailFastList[Json] = Field(examples=["Hello"])
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    stream: bool | None = None
+    text: TextOptions | None = None
+    structured_outputs: Json | None = None
+    tools: FailFastList[FunctionTool] | None = None
+    tool_choice: ToolMode | NamedFunction | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: ReasoningOptions | None = None
+    include_reasoning: bool | None = None
+    include: FailFastList[str] | None = None
+    top_logprobs: int | None = None
+    metadata: dict[str, str] | None = Field(None, max_length=64, fail_fast=True)
+    truncation: Literal["auto", "disabled"] | None = None  # Either way, too long an input is a 400.
+    stream_options: Json | None = None  # Its one option concerns padding that we never add.
+    max_tool_calls: int | None = None  # It limits only built-in tools, and there are none.
+    request_id: str | None = Field(None, max_length=_LONGEST_NAME)
+    cache_salt: str | None = None
+    chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _check_tool_count(cls, tools: object) -> object:
+        check_item_count("tools", tools, MAX_TOOLS)
+        return tools
+
+    def check_extra_fields(self) -> None:
+        extra = self.model_extra or {}
+        for name, refusal in _REFUSED_FIELDS.items():
+            refusal.check(name, extra.pop(name, None))
+        super().check_extra_fields()
+
+    def to_chat(self) -> ChatBody:
+        """This needs a thread, because the input can be long."""
+        if self.n not in (None, 1):
+            raise InputError("A response has one answer. Use /v1/chat/completions for n.", "n")
+        if self.prompt_logprobs is not None:
+            raise InputError(
+                "A response has no prompt_logprobs. Use /v1/chat/completions.", "prompt_logprobs"
+            )
+        shared = [name for name in declared_options(SamplingParams) if name != "logprobs"]
+        shared += ["model", "stream", "structured_outputs", "parallel_tool_calls", "top_logprobs"]
+        shared += ["include_reasoning", "cache_salt", "chat_template_kwargs", "mm_processor_kwargs"]
+        fields = {name: getattr(self, name) for name in shared}
+        if self.max_output_tokens is not None:
+            fields["max_tokens"] = checks.integer("max_output_tokens", self.max_output_tokens, 1)
+        if self.reasoning:
+            fields["reasoning_effort"] = self.reasoning.effort
+        if isinstance(self.tool_choice, NamedFunction):
+            fields["tool_choice"] = NamedToolChoice(function=self.tool_choice)
+        else:
+            fields["tool_choice"] = self.tool_choice
+        # The types have been checked already.
+        return ChatBody.model_construct(
+            messages=to_messages(self.input, self.instructions),
+            tools=[Tool(function=function) for function in self.tools or ()],
+            response_format=self._response_format(),
+            logprobs=_LOGPROBS in (self.include or ()) or bool(self.top_logprobs),
+            **fields,
+        )
+
+    def _response_format(self) -> ResponseFormat | None:
+        form = self.text.format if self.text else None
+        if form is None:
+            return None
+        if form.type == "json_schema" and form.json_schema is None:
+            raise InputError("text.format.schema must be a JSON schema.", "text")
+        return ResponseFormat(type=form.type, json_schema={"schema": form.json_schema})
