@@ -25,6 +25,7 @@ BAD = {
     "skip_special_tokens": [0],
     "logprobs": [-2, 1.5],
     "prompt_logprobs": ["5"],
+    "logprob_token_ids": [3, [-1]],
     "logit_bias": [[1], {"a": 1}, {1: math.nan}, {1: 101}],
     "allowed_token_ids": [[], ["a"]],
     "bad_words": ["word", [" "]],
@@ -63,6 +64,8 @@ def test_the_ends_of_ranges_pass_and_values_are_normalized():
 def test_fields_that_contradict_each_other_are_refused():
     with pytest.raises(InputError, match="greedy"):
         SamplingParams(n=2, temperature=1e-6)
+    with pytest.raises(InputError, match="logprob_token_ids has 1"):
+        SamplingParams(logprobs=2, logprob_token_ids=[7])
     with pytest.raises(InputError, match="detokenize"):
         SamplingParams(stop="a", detokenize=False)
     with pytest.raises(InputError, match="min_count"):
@@ -110,19 +113,18 @@ def test_a_bad_form_is_refused(form, words):
         StructuredOutputsParams(**form)
 
 
-def test_what_could_break_a_form_is_refused():
-    breaking = {
-        "stop": "}",
-        "stop_token_ids": [0],
-        "ignore_eos": True,
-        "min_tokens": 1,
-        "bad_words": ["a"],
-    }
-    for name, value in (
-        breaking | {"include_stop_str_in_output": True, "allowed_token_ids": [1]}
-    ).items():
-        with pytest.raises(InputError, match=f"^{name} could break"):
-            SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"), **{name: value})
+def test_every_other_keyword_of_vllm_is_accepted_or_refused_by_name():
+    inert = {"best_of": 1, "watermarking": False, "skip_clone": True, "stream_interval": 4}
+    assert SamplingParams(**inert, guided_decoding=None) == SamplingParams()
+    with pytest.raises(InputError, match="prompt_logprob_token_ids is not supported"):
+        SamplingParams(prompt_logprob_token_ids=np.zeros((2, 2)))
+    with pytest.raises(InputError, match=r"Did you mean temperature\?"):
+        SamplingParams(temprature=0)
+
+
+def test_from_optional_takes_none_for_a_default():
+    params = SamplingParams.from_optional(n=None, temperature=None, top_k=3, max_tokens=None)
+    assert params == SamplingParams(top_k=3, max_tokens=None)
 
 
 def test_a_clone_has_its_own_schema():

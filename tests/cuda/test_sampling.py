@@ -80,6 +80,18 @@ def test_logprobs_are_the_models_own(gpu):
             assert entry.logprob == pytest.approx(expected[token].logprob, abs=1e-5)
 
 
+def test_named_tokens_are_scored_in_place_of_the_likeliest(gpu):
+    logits = (torch.randn(3, SIZE) * 4).round()
+    named = [(200, 3), (200, 3), (5, 6)]
+    plans = [planner_for(SamplingParams(logprob_token_ids=ids)).plan([]) for ids in named]
+    for row, ids, sampled in zip(logits, named, sample_on_gpu(logits, plans), strict=True):
+        assert sampled.logprobs.keys() == {sampled.token_id, *ids}
+        everything = compute_logprobs(row.numpy(), sampled.token_id, -1, None)
+        for token, entry in sampled.logprobs.items():
+            assert entry.rank == everything[token].rank
+            assert entry.logprob == pytest.approx(everything[token].logprob, abs=1e-5)
+
+
 @pytest.mark.parametrize(
     "options", [{"temperature": 0}, {"top_p": 0.5}, {"allowed_token_ids": [7]}]
 )

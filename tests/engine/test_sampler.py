@@ -77,6 +77,8 @@ def test_a_draw_depends_on_seed_index_and_position_alone():
         ({"frequency_penalty": 0.7}, [0, 0, 1, 0]),
         ({"repetition_penalty": 3, "prompt": [1]}, [0, 2, 0, 0]),
         ({"repetition_penalty": 3, "prompt": [3], "allowed_token_ids": [3, 4]}, [4, 3, 3, 3]),
+        ({"repetition_penalty": 1e-45, "prompt": [2]}, [2, 2, 2, 2]),
+        ({"repetition_penalty": 9e37, "allowed_token_ids": [4]}, [4, 4, 4, 4]),
         ({"logit_bias": {2: 2.5}}, [2, 2, 2, 2]),
         ({"bad_words": ["a"]}, [1, 1, 1, 1]),
         ({"bad_words": ["a a a"]}, [0, 0, 1, 0]),

@@ -96,6 +96,24 @@ def llm(tiny_vlm):
     return LLM(tiny_vlm)
 
 
+@pytest.mark.parametrize(
+    ("regex", "options", "text", "finish_reason"),
+    [
+        ("ab;cd", {"stop": ";"}, "ab", "stop"),
+        ("ab;cd", {"stop": ";", "include_stop_str_in_output": True}, "ab;", "stop"),
+        ("fgh", {"stop_token_ids": [70]}, "f", "stop"),
+        ("a{1,5}", {"min_tokens": 9}, "aaaaa", "stop"),
+        ("a{1,5}", {"ignore_eos": True}, "aaaaa", "stop"),
+        ("[a-z]{3}", {"allowed_token_ids": [70]}, "ggg", "stop"),
+        ("[ab]{3}", {"bad_words": ["a"]}, "bbb", "stop"),
+        ("ab", {"bad_words": ["b"]}, "a", "error"),
+    ],
+)
+def test_stops_and_bans_act_beside_a_form(llm, regex, options, text, finish_reason):
+    (answer,) = llm.generate("a", asking({"regex": regex}, **options))[0].outputs
+    assert (answer.text, answer.finish_reason) == (text, finish_reason)
+
+
 def test_forms_hold_beside_adapters_and_leave_their_batch_mates_alone(llm, tiny_vlm, tmp_path):
     make_adapter(Oracle(tiny_vlm).model, tmp_path, target_modules="all-linear")
     loras = [None, LoRARequest("a", 1, tmp_path)]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -345,8 +346,9 @@ def test_greedy_decoding_applies_unless_the_file_is_a_copy(tiny_vlm, folder, lor
     assert frontend.reader_for(lora, has_images=False) is frontend.reader
     edit_json(folder / "generation_config.json", max_new_tokens=4)
     family = frontend.reader_for(lora, has_images=False).family
-    assert frontend.defaults.of_adapter(family).params.temperature == 0
-    assert frontend.defaults.params.temperature == 1
+    # A seed asks for random draws only where nobody has chosen a temperature.
+    assert replace(frontend.defaults.of_adapter(family).params, seed=1).temperature == 0
+    assert replace(frontend.defaults.params, seed=1).temperature == 1
 
 
 @pytest.mark.parametrize("written", ["<think>", "{{ bos_token }}"])
@@ -376,7 +378,7 @@ def test_more_tiles_than_the_models_are_bounded_by_the_context(tiny_vlm, folder,
     edit_json(folder / "preprocessor_config.json", size={"longest_edge": 256})
     (request,) = frontend.prepare([raw], max_model_len=1000)
     assert len(request.prompt.images[0].plan.embedded) == (4 * 3 + 1) * 4
-    with pytest.raises(ValueError, match="max_model_len of 80"):
+    with pytest.raises(ValueError, match="maximum context length is 80"):
         frontend.prepare([raw], max_model_len=80)
 
 

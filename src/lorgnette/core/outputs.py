@@ -6,6 +6,9 @@ from typing import Literal
 from lorgnette.core.lora_request import LoRARequest
 
 FinishReason = Literal["stop", "length", "abort", "error", "repetition"]
+# The `stop_reason` of an "error" that is the request's own fault: its form and its bans together
+# let no token follow.
+NO_TOKEN_ALLOWED = "no_token_allowed"
 
 
 @dataclass

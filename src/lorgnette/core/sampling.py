@@ -18,21 +18,20 @@ from lorgnette.core.option import (
     option,
 )
 from lorgnette.core.structured_outputs import StructuredOutputsParams
+from lorgnette.core.vllm_sampling import answers_vllm_keywords
 
 _GREEDY_TEMPERATURE = 1e-5  # as in vLLM
 _LARGEST_BIAS = 100  # as in OpenAI's API
 _LONGEST_TOKEN_ID = 20  # in digits
-# These could end an answer before its form is complete, add to it, or ban every token that it
-# could go on with.
-_CONFLICT_WITH_STRUCTURED_OUTPUTS = (
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "min_tokens",
-    "include_stop_str_in_output",
-    "allowed_token_ids",
-    "bad_words",
-)
+
+
+class GreedyByDefault(float):
+    """A temperature of 0 that nobody asked for, which is the default of a model that reads pages.
+
+    It refuses nothing that vLLM's default of 1 allows. With `n` above 1 the answers are equal, and
+    beside a field that only has a meaning for random draws it gives way to a temperature of 1.
+    The mark is on the value, so it lasts through copies and ends when a temperature is set.
+    """
 
 
 class RequestOutputKind(Enum):
@@ -56,6 +55,12 @@ class RepetitionDetectionParams:
         checks.integer("min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
         least_count = 2 if self.max_pattern_size else 0
         checks.integer("min_count", self.min_count, least_count, 2**31)
+
+
+def _check_temperature(name: str, value: object) -> float:
+    if isinstance(value, GreedyByDefault):
+        return value
+    return checks.number(name, value, 0, 2)
 
 
 def _check_seed(name: str, value: object) -> int | None:
@@ -93,6 +98,7 @@ def _check_instance(name: str, value: object, expected: type) -> None:
         raise InputError(f"{name} must be a {expected.__name__}, got {checks.show(value)}.")
 
 
+@answers_vllm_keywords
 @dataclass(kw_only=True)
 class SamplingParams:
     """vLLM's class of the same name.
@@ -102,7 +108,7 @@ class SamplingParams:
     """
 
     n: int = option(1, Integer(1), "The number of answers.")
-    temperature: float = option(1.0, Number(0, 2), "0 is greedy.")
+    temperature: float = option(1.0, Number(0, 2), "0 is greedy.", check=_check_temperature)
     top_p: float = option(1.0, Number(0, 1), "Keep the likeliest tokens up to this probability.")
     top_k: int = option(0, Integer(-1), "Keep this many likeliest tokens; 0 and -1 keep all.")
     min_p: float = option(0.0, Number(0, 1), "Keep tokens this likely, relative to the likeliest.")
@@ -133,6 +139,9 @@ class SamplingParams:
     prompt_logprobs: int | None = option(
         None, Integer(-1), "The same for the prompt's tokens.", check=_check_logprob_count
     )
+    logprob_token_ids: Sequence[int] | None = option(
+        None, ListOf(Integer(0)), "Tokens whose logprobs are given, in place of the likeliest."
+    )
     logit_bias: dict[int, float] | None = option(
         None, Dict(), "From -100 to 100, added to the logit of a token id.", check=_check_logit_bias
     )
@@ -151,7 +160,10 @@ class SamplingParams:
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
         self.bad_words = self.bad_words or []
+        if isinstance(self.temperature, GreedyByDefault) and self._shapes_draws():
+            self.temperature = 1.0
         self._check_sampling()
+        self._check_logprobs()
         self._check_ending()
         self._check_structured_outputs()
         _check_instance("output_kind", self.output_kind, RequestOutputKind)
@@ -160,27 +172,53 @@ class SamplingParams:
                 "extra_args is for vLLM's plug-ins, which lorgnette does not run. Leave it out."
             )
 
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self:
+        """Takes None for a field's default. As in vLLM, max_tokens=None still fills the context."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        if "max_tokens" in fields:
+            given["max_tokens"] = fields["max_tokens"]
+        return cls(**given)
+
     @property
     def greedy(self) -> bool:
         return self.temperature < _GREEDY_TEMPERATURE
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many tokens are scored beside the chosen one, or None if not even that one is."""
+        if self.logprob_token_ids:
+            return len(self.logprob_token_ids)
+        return self.logprobs
 
     def clone(self) -> Self:
         """Returns an independent copy, checked anew in case a field was set after construction."""
         return replace(self)
 
+    def _shapes_draws(self) -> bool:
+        """Whether a field is set that would have no effect on a greedy answer."""
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0 or self.seed is not None
+
     def _check_sampling(self) -> None:
         for name in ("top_p", "repetition_penalty"):
             if getattr(self, name) == 0:
                 raise InputError(f"{name} must be above 0, got 0. Pass 1 to turn it off.")
-        if self.greedy and self.n > 1:
+        if self.greedy and self.n > 1 and not isinstance(self.temperature, GreedyByDefault):
             raise InputError(
-                f"n must be 1 for greedy sampling, got {checks.show(self.n)}. "
+                f"n must be 1 when using greedy sampling, got {checks.show(self.n)}. "
                 "Raise temperature to get several."
             )
         if self.allowed_token_ids == []:
             raise InputError("allowed_token_ids is empty. Name at least one token, or pass None.")
         if not all(word.strip() for word in self.bad_words or ()):
             raise InputError("bad_words holds a blank string. Remove it.")
+
+    def _check_logprobs(self) -> None:
+        if self.logprobs not in (None, self.num_logprobs):
+            raise InputError(
+                f"logprobs is {checks.show(self.logprobs)}, but logprob_token_ids has "
+                f"{self.num_logprobs} items. Make them equal, or leave logprobs out."
+            )
 
     def _check_ending(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -201,8 +239,3 @@ class SamplingParams:
             return
         _check_instance("structured_outputs", self.structured_outputs, StructuredOutputsParams)
         self.structured_outputs = replace(self.structured_outputs)
-        for name in _CONFLICT_WITH_STRUCTURED_OUTPUTS:
-            if getattr(self, name):
-                raise InputError(
-                    f"{name} could break the form that structured_outputs asks for. Leave one out."
-                )

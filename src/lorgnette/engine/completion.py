@@ -94,7 +94,7 @@ class Completion:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
-        if self._params.logprobs is not None:
+        if self._params.num_logprobs is not None:
             delta.logprobs = self._logprobs[reported.num_tokens :]
             delta.cumulative_logprob = self._cumulative_logprob
         return delta

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lorgnette.core.adapter import Adapter
 from lorgnette.core.grammar import Constraint
 from lorgnette.core.outputs import (
+    NO_TOKEN_ALLOWED,
     CompletionOutput,
     FinishReason,
     Logprob,
@@ -93,6 +94,8 @@ class RequestState:
         if sampled.token_id is not None and planner.accept(sampled.token_id):
             completion.append(sampled.token_id, sampled.logprobs)
             sequence.token_ids.append(sampled.token_id)
+        elif planner.is_dead_end(completion.token_ids):
+            completion.finish("error", NO_TOKEN_ALLOWED)
         else:
             completion.finish("error")
         if self.metrics.first_token_time is None:

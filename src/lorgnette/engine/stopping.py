@@ -56,7 +56,10 @@ class StopRules:
         is_looping: LoopCheck | None = None,
     ) -> None:
         self.max_tokens = max_tokens
-        self.eos_ids = frozenset() if params.ignore_eos else eos_ids
+        self.eos_ids = eos_ids
+        # With a form, ignore_eos bans the end token instead, until nothing else could follow.
+        if params.ignore_eos and params.structured_outputs is None:
+            self.eos_ids = frozenset()
         self.token_ids = self.eos_ids.union(params.stop_token_ids or ())
         self.strings = StopStrings(params.stop or ())
         self.is_looping = is_looping

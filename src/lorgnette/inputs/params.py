@@ -12,7 +12,7 @@ from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.request import TokenIds
-from lorgnette.core.sampling import SamplingParams
+from lorgnette.core.sampling import GreedyByDefault, SamplingParams
 from lorgnette.inputs.sizes import check_sampling_sizes
 from lorgnette.models.family import Family
 
@@ -29,6 +29,8 @@ FIELDS_BY_CONFIG_KEY = {
     "max_new_tokens": "max_tokens",
     "skip_special_tokens": "skip_special_tokens",
 }
+# transformers follows these keys only if it draws tokens at random.
+_RANDOM_DRAW_KEYS = ("temperature", "top_k", "top_p", "min_p")
 
 
 def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16) -> SamplingParams:
@@ -36,8 +38,14 @@ def default_params(family: Family, args: EngineArgs, max_tokens: int | None = 16
     overrides = checks.mapping(
         "override_generation_config", args.override_generation_config, FIELDS_BY_CONFIG_KEY
     )
-    config = _generation_config(family, args.generation_config) | overrides
+    config = _generation_config(family, args.generation_config)
     values: Json = {"max_tokens": max_tokens}
+    if family.page is not None:
+        # A page has one right reading, and random draws change its words and numbers.
+        values["temperature"] = GreedyByDefault()
+        if config.get("do_sample") is False:
+            config = {key: value for key, value in config.items() if key not in _RANDOM_DRAW_KEYS}
+    config = config | overrides
     for key, field in FIELDS_BY_CONFIG_KEY.items():
         if config.get(key) is not None:
             values[field] = config[key]
@@ -88,20 +96,36 @@ def check_params(
     check_sampling_sizes(vars(params), limits)
 
     vocab_size = family.decoder.vocab_size
-    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+    for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
         largest_id = max(getattr(params, name) or [0])
         checks.integer(f"each token id in {name}", largest_id, 0, vocab_size - 1)
-    for name in ("logprobs", "prompt_logprobs"):
-        _check_logprob_count(name, getattr(params, name) or 0, max_logprobs, vocab_size)
+    _check_logprob_count("prompt_logprobs", params.prompt_logprobs or 0, max_logprobs, vocab_size)
+    if not params.logprob_token_ids:  # That list has a limit of its own.
+        _check_logprob_count("logprobs", params.logprobs or 0, max_logprobs, vocab_size)
 
-    if params.min_tokens and params.allowed_token_ids:
-        stop_ids = family.stop_ids.union(params.stop_token_ids or ())
-        if stop_ids.issuperset(params.allowed_token_ids):
+    _check_a_token_is_left(params, family)
+    return params
+
+
+def _check_a_token_is_left(params: SamplingParams, family: Family) -> None:
+    """Refuses bans that leave an answer no first token. Later dead ends show only in the engine."""
+    if not params.allowed_token_ids:
+        return
+    left = set(params.allowed_token_ids)
+    if params.min_tokens:
+        left -= family.stop_ids.union(params.stop_token_ids or ())
+        if not left:
             raise InputError(
                 "allowed_token_ids holds only stop tokens, so min_tokens cannot be met. "
                 "Allow another."
             )
-    return params
+    spellings = tokenize_bad_words(params.bad_words or (), family)
+    left -= {spelling[0] for spelling in spellings if len(spelling) == 1}
+    if not left:
+        raise InputError(
+            "bad_words bans every token of allowed_token_ids that could start the answer. "
+            "Allow another, or ban fewer."
+        )
 
 
 def _check_logprob_count(name: str, count: int, max_logprobs: int, vocab_size: int) -> None:
@@ -135,10 +159,14 @@ def fit_context(
     Only a default may `shrink`. A number that the caller asked for either fits or is refused.
     """
     room = context - prompt_length
+    # Clients such as LiteLLM know an overflow by these first words, which are OpenAI's.
+    overflow = (
+        f"This model's maximum context length is {context} tokens. "
+        f"The prompt has {prompt_length} tokens, images included"
+    )
     if room < 1:
         raise InputError(
-            f"The prompt has {prompt_length} tokens, images included, which leaves no room for an "
-            f"answer in max_model_len of {context}. Shorten it, or raise max_model_len."
+            f"{overflow}, which leaves no room for an answer. Shorten it, or raise max_model_len."
         )
     must_fit = {"min_tokens": params.min_tokens}
     if params.max_tokens is not None and not shrink:
@@ -146,8 +174,7 @@ def fit_context(
     for name, count in must_fit.items():
         if count > room:
             raise InputError(
-                f"The prompt's {prompt_length} tokens, images included, plus {name} of "
-                f"{checks.show(count)} exceed max_model_len of {context}. "
+                f"{overflow}, which leaves no room for {name} of {checks.show(count)}. "
                 f"Lower {name} to {room}, or pass max_tokens=None to fill the context."
             )
     if params.max_tokens is not None and params.max_tokens <= room:

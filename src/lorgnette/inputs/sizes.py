@@ -20,6 +20,8 @@ _LEAST_BUDGET = 1 << 20  # This many characters are tokenized however small the 
 _ITEM_COST = 4  # in characters, so that millions of empty items are refused too
 _BITS_PER_DIGIT = 3  # rounded down
 
+MOST_LOGPROB_TOKEN_IDS = 256  # as in vLLM
+
 _MOST_PROCESSOR_KWARGS = 64
 _LONGEST_PROCESSOR_STRING = 64
 _LARGEST_PROCESSOR_INTEGER = 2**63
@@ -66,8 +68,8 @@ class CharacterBudget:
     def _require(self, characters: int) -> None:
         if characters > self._left:
             raise InputError(
-                f"The prompt has over {self._limit:,} characters, "
-                "far more than fit in max_model_len. Shorten it."
+                "This model's maximum context length is exceeded. The prompt has over "
+                f"{self._limit:,} characters, far more than fit in max_model_len. Shorten it."
             )
 
 
@@ -94,6 +96,13 @@ def check_sampling_sizes(fields: Mapping[str, object], limits: Limits) -> None:
     for name in ("stop_token_ids", "allowed_token_ids"):
         check(f"The number of {name}", length_of(fields.get(name)), name)
     check("The number of tokens in logit_bias", length_of(fields.get("logit_bias")), "logit_bias")
+
+    num_scored = length_of(fields.get("logprob_token_ids"))
+    if num_scored > MOST_LOGPROB_TOKEN_IDS:
+        raise InputError(
+            f"logprob_token_ids has {num_scored} items; the limit is {MOST_LOGPROB_TOKEN_IDS}. "
+            "Name fewer."
+        )
 
     stop = fields.get("stop")
     if isinstance(stop, str):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from lorgnette.core.outputs import Logprob
+from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.sampling.plan import (
     LogitEdits,
@@ -45,7 +46,10 @@ def sample_row(logits: Row, plan: RowPlan) -> SampledToken:
         token = _draw(logits, plan)
     if token is None or plan.num_logprobs is None:
         return SampledToken(token)
-    return SampledToken(token, compute_logprobs(logits, token, plan.num_logprobs, plan.tokenizer))
+    logprobs = compute_logprobs(
+        logits, token, plan.num_logprobs, plan.tokenizer, plan.logprob_token_ids
+    )
+    return SampledToken(token, logprobs)
 
 
 def _draw(logits: Row, plan: RowPlan) -> int | None:
@@ -115,17 +119,19 @@ def _top_p_indices(weights: Row, top_p: float) -> NDArray[np.intp]:
 
 
 def compute_logprobs(
-    logits: Row, token: int, num_logprobs: int, tokenizer: Tokenizer | None
+    logits: Row,
+    token: int,
+    num_logprobs: int,
+    tokenizer: Tokenizer | None,
+    logprob_token_ids: TokenIds = (),
 ) -> dict[int, Logprob]:
-    """Scores `token`, then the likeliest tokens. Among equal logits, the lower id ranks first."""
+    """Scores `token`, and then `logprob_token_ids` or else the likeliest tokens."""
     peak = logits.max()
     log_sum_exp = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
-    num_greater = np.count_nonzero(logits > logits[token])
-    num_equal_before = np.count_nonzero(logits[:token] == logits[token])
-    ranks = {token: int(num_greater + num_equal_before) + 1}
+    ranks = {token_id: _rank(logits, token_id) for token_id in (token, *logprob_token_ids)}
 
     count = clamp_num_logprobs(num_logprobs, len(logits))
-    if count:
+    if count and not logprob_token_ids:
         top_ids = np.flatnonzero(logits >= _kth_largest(logits, count))
         top_ids = top_ids[np.argsort(-logits[top_ids], kind="stable")[:count]]
         for rank, token_id in enumerate(top_ids.tolist(), 1):
@@ -136,6 +142,13 @@ def compute_logprobs(
         logprob = float(logits[token_id]) - log_sum_exp
         logprobs[token_id] = make_logprob(token_id, logprob, rank, tokenizer)
     return logprobs
+
+
+def _rank(logits: Row, token: int) -> int:
+    """The likeliest token has rank 1. Among equal logits, the lower id ranks first."""
+    num_greater = np.count_nonzero(logits > logits[token])
+    num_equal_before = np.count_nonzero(logits[:token] == logits[token])
+    return int(num_greater + num_equal_before) + 1
 
 
 def _kth_largest(logits: Row, k: int) -> np.float32:

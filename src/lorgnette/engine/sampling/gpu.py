@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorgnette.core.outputs import Logprob
+from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.engine.sampling.plan import (
     LogitEdits,
@@ -44,23 +45,34 @@ class GpuSampler:
         return lambda index: sampled[index]
 
 
+class _OtherTokens(NamedTuple):
+    """Which tokens of a row are scored beside its own."""
+
+    num_tokens: int
+    named: TokenIds  # If this is empty, they are the likeliest.
+
+
 class _Scores(NamedTuple):
-    """The logprobs of some rows: of each one's token, and of its likeliest tokens."""
+    """The logprobs of some rows: of each one's token, and of its other scored tokens."""
 
     logprobs: Tensor
     ranks: Tensor
-    top_ids: Tensor
-    top_logprobs: Tensor
+    other_ids: Tensor
+    other_logprobs: Tensor
+    other_ranks: Tensor
 
 
 def sample_rows(logits: Tensor, plans: Sequence[RowPlan]) -> list[SampledToken]:
     tokens = _draw(logits, plans)
-    # The rows that want the same number of logprobs are scored together.
-    rows_by_count: dict[int, list[int]] = defaultdict(list)
+    # The rows that want the same logprobs are scored together.
+    rows_by_others: dict[_OtherTokens, list[int]] = defaultdict(list)
     for row, plan in enumerate(plans):
         if plan.num_logprobs is not None:
-            rows_by_count[clamp_num_logprobs(plan.num_logprobs, logits.shape[1])].append(row)
-    groups = [_score(logits, tokens, plans, rows, count) for count, rows in rows_by_count.items()]
+            count = clamp_num_logprobs(plan.num_logprobs, logits.shape[1])
+            rows_by_others[_OtherTokens(count, plan.logprob_token_ids)].append(row)
+    groups = [
+        _score(logits, tokens, plans, rows, others) for others, rows in rows_by_others.items()
+    ]
 
     on_host = iter(download([tokens, *chain.from_iterable(groups)]))
     token_ids: list[int] = next(on_host).tolist()
@@ -68,7 +80,7 @@ def sample_rows(logits: Tensor, plans: Sequence[RowPlan]) -> list[SampledToken]:
         if plan.given_token is not None:
             token_ids[row] = plan.given_token
     logprobs: dict[int, dict[int, Logprob]] = {}
-    for rows in rows_by_count.values():
+    for rows in rows_by_others.values():
         scores = _Scores(*islice(on_host, len(_Scores._fields)))
         logprobs |= _logprobs_by_row(scores, rows, token_ids, plans)
 
@@ -178,9 +190,13 @@ def _effective_top_k(params: SamplingParams, vocab_size: int) -> int:
 
 
 def _score(
-    all_logits: Tensor, drawn: Tensor, plans: Sequence[RowPlan], rows: list[int], count: int
+    all_logits: Tensor,
+    drawn: Tensor,
+    plans: Sequence[RowPlan],
+    rows: list[int],
+    others: _OtherTokens,
 ) -> _Scores:
-    """Scores the token of each of some rows, and then that row's `count` likeliest tokens.
+    """Scores the token of each of some rows, and then that row's other tokens.
 
     Among equal logits, the lower id ranks first.
     """
@@ -197,14 +213,25 @@ def _score(
     has_lower_id = torch.arange(logits.shape[1], device=device) < tokens
     ranks_ahead = (logits > token_logits) | ((logits == token_logits) & has_lower_id)
 
-    top_logits = logits[:, :0]
-    top_ids = tokens[:, :0]
-    if count:
-        sorted_logits, sorted_ids = logits.sort(dim=1, descending=True, stable=True)
-        top_logits = sorted_logits[:, :count]
-        top_ids = sorted_ids[:, :count]
     token_logprobs = (token_logits - log_sum_exp)[:, 0]
-    return _Scores(token_logprobs, ranks_ahead.sum(1) + 1, top_ids, top_logits - log_sum_exp)
+
+    other_ids = tokens[:, :0]
+    other_ranks = tokens[:, :0]
+    if others.num_tokens:
+        other_ids, other_ranks = _ranked_others(logits, others)
+    other_logprobs = logits.gather(1, other_ids) - log_sum_exp
+    return _Scores(token_logprobs, ranks_ahead.sum(1) + 1, other_ids, other_logprobs, other_ranks)
+
+
+def _ranked_others(logits: Tensor, others: _OtherTokens) -> tuple[Tensor, Tensor]:
+    """Returns the ids and the ranks of each row's other tokens."""
+    sorted_ids = logits.sort(dim=1, descending=True, stable=True).indices
+    if not others.named:
+        ranks = torch.arange(1, others.num_tokens + 1, device=logits.device)
+        return sorted_ids[:, : others.num_tokens], ranks.repeat(len(logits), 1)
+    (ids,) = _upload([np.tile(others.named, (len(logits), 1))], logits.device)
+    places = sorted_ids.argsort(dim=1)  # where each token stands in the sorted row
+    return ids, places.gather(1, ids) + 1
 
 
 def _logprobs_by_row(
@@ -212,14 +239,14 @@ def _logprobs_by_row(
 ) -> dict[int, dict[int, Logprob]]:
     by_row = {}
     columns = [tensor.tolist() for tensor in scores]
-    for row, logprob, rank, top_ids, top_logprobs in zip(rows, *columns, strict=True):
+    for row, logprob, rank, *others in zip(rows, *columns, strict=True):
         token = token_ids[row]
         if token == _NO_TOKEN:
             continue
         tokenizer = plans[row].tokenizer
         by_row[row] = {token: make_logprob(token, logprob, rank, tokenizer)}
-        for place, top_id in enumerate(top_ids):
-            by_row[row][top_id] = make_logprob(top_id, top_logprobs[place], place + 1, tokenizer)
+        for other_id, other_logprob, other_rank in zip(*others, strict=True):
+            by_row[row][other_id] = make_logprob(other_id, other_logprob, other_rank, tokenizer)
     return by_row
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from lorgnette.core.outputs import Logprob
+from lorgnette.core.request import TokenIds
 from lorgnette.core.sampling import SamplingParams
 
 TokenArray = NDArray[np.intp]
@@ -40,6 +41,7 @@ class RowPlan(NamedTuple):
     given_token: int | None = None  # a prompt's token, which is scored in place of a drawn one
     # How many of the likeliest tokens to score too. -1 means all, and None asks for no logprobs.
     num_logprobs: int | None = None
+    logprob_token_ids: TokenIds = ()  # If there are any, they are scored in place of the likeliest.
     tokenizer: Tokenizer | None = None  # for the text of each logprob, which otherwise has none
 
 
@@ -49,7 +51,7 @@ UNUSED_ROW = RowPlan(SamplingParams(), given_token=0)
 
 class SampledToken(NamedTuple):
     token_id: int | None  # None if the logits are not finite, or if every token is banned
-    # The token's own logprob and then those of the likeliest tokens, if the plan asked for them.
+    # The token's own logprob and then those of the other scored tokens, if the plan asked for them.
     logprobs: dict[int, Logprob] | None = None
 
 

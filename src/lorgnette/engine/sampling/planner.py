@@ -16,6 +16,9 @@ from lorgnette.engine.sampling.bad_words import BadWordTrie
 from lorgnette.engine.sampling.plan import LogitEdits, RowPlan, TokenArray, TokenValues
 
 _FLOAT64_BITS = 53  # of precision
+# A repetition penalty is kept within this factor of 1, so that it makes no logit infinite. It then
+# still outweighs any difference between logits.
+_STRONGEST_PENALTY = 1e20
 _NO_TOKENS: TokenArray = np.empty(0, np.intp)
 _NO_VALUES = TokenValues(_NO_TOKENS, np.empty(0, np.float32))
 
@@ -34,19 +37,24 @@ class SamplingRules:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         self.params = params
+        self.vocab_size = vocab_size
         self.greedy = params.greedy
         self.tokenizer = tokenizer if params.detokenize else None
         self.bad_words = BadWordTrie(bad_words) if bad_words else None
+        self.logprob_token_ids = tuple(params.logprob_token_ids or ())
 
-        # These are banned until the answer has min_tokens. A model may name an end token that its
-        # head has no row for.
-        stop_ids = {*eos_ids, *(params.stop_token_ids or ())}
-        self.stop_ids = _token_array(token for token in stop_ids if token < vocab_size)
+        # A model may name an end token that its head has no row for.
+        self.eos_ids = _token_array(token for token in eos_ids if token < vocab_size)
+        # These are banned until the answer has min_tokens.
+        stop_ids = {*self.eos_ids.tolist(), *(params.stop_token_ids or ())}
+        self.stop_ids = _token_array(stop_ids)
 
         self.allowed: NDArray[np.bool_] | None = None
         if params.allowed_token_ids is not None:
             self.allowed = np.zeros(vocab_size, np.bool_)
             self.allowed[_token_array(params.allowed_token_ids)] = True
+            if params.structured_outputs is not None:
+                self.allowed[self.eos_ids] = True  # A form that is complete must be able to end.
 
         self.bias = _NO_VALUES
         if params.logit_bias:
@@ -54,6 +62,9 @@ class SamplingRules:
             self.bias = TokenValues(_token_array(params.logit_bias), biases)
 
         self.has_repetition_penalty = params.repetition_penalty != 1
+        self.repetition_penalty = np.clip(
+            params.repetition_penalty, 1 / _STRONGEST_PENALTY, _STRONGEST_PENALTY
+        )
         self.distinct_prompt_ids = _NO_TOKENS
         if self.has_repetition_penalty:
             self.distinct_prompt_ids = _token_array(set(prompt_ids))
@@ -97,13 +108,23 @@ class Planner:
             rules.params,
             uniform,
             edits,
-            num_logprobs=rules.params.logprobs,
+            num_logprobs=rules.params.num_logprobs,
+            logprob_token_ids=rules.logprob_token_ids,
             tokenizer=rules.tokenizer,
         )
 
     def accept(self, token: int) -> bool:
         """Moves the grammar past a sampled token. Returns False if the grammar has failed."""
         return self._constraint is None or self._constraint.consume(token)
+
+    def is_dead_end(self, answer: list[int]) -> bool:
+        """Returns whether the request's own grammar and bans let no token follow `answer`."""
+        edits = self.plan(answer).edits
+        if edits is None:
+            return False
+        if edits.allowed is None:
+            return len(np.unique(edits.banned)) == self._rules.vocab_size
+        return not _any_left(edits.allowed, edits.banned)
 
     def _uniform(self, position: int) -> float:
         """Returns a position's random number. It is a hash, so it needs no generator's state."""
@@ -113,12 +134,17 @@ class Planner:
     def _edits(self, answer: list[int], drafts: Sequence[int], too_short: bool) -> LogitEdits:
         rules = self._rules
         allowed = rules.allowed
+        banned = rules.stop_ids if too_short else _NO_TOKENS
         if self._constraint:
             allowed = self._constraint.allowed()
             if rules.allowed is not None:
                 allowed = allowed & rules.allowed
+            if rules.params.ignore_eos and not too_short:
+                banned = rules.eos_ids
+            # min_tokens and ignore_eos put off the end only for as long as the form can go on.
+            if len(banned) and not _any_left(allowed, banned):
+                banned = _NO_TOKENS
 
-        banned = rules.stop_ids if too_short else _NO_TOKENS
         if rules.bad_words:
             newest_first = chain(reversed(drafts), reversed(answer))
             banned = np.concatenate([banned, *rules.bad_words.banned_after(newest_first)])
@@ -132,7 +158,7 @@ class Planner:
             count_penalties = TokenValues(answer_ids, -penalties)
             if rules.has_repetition_penalty:
                 seen_ids = np.concatenate([rules.distinct_prompt_ids, answer_ids])
-                factors = np.full(len(seen_ids), params.repetition_penalty, np.float32)
+                factors = np.full(len(seen_ids), rules.repetition_penalty, np.float32)
                 repetition_penalties = TokenValues(seen_ids, factors)
         return LogitEdits(allowed, banned, rules.bias, repetition_penalties, count_penalties)
 
@@ -144,6 +170,12 @@ class Planner:
         if drafts:
             counts = counts + Counter(drafts)
         return TokenValues(_token_array(counts), np.fromiter(counts.values(), np.float32))
+
+
+def _any_left(allowed: NDArray[np.bool_], banned: TokenArray) -> bool:
+    left = allowed.copy()
+    left[banned] = False
+    return bool(left.any())
 
 
 def _token_array(token_ids: Iterable[int]) -> TokenArray:

@@ -52,7 +52,7 @@ def sampling_changes(
     }
     if args.generation_config == "auto":
         _warn_of_unsupported(differing, report)
-    # The model's own do_sample has no effect, so neither has that of a mere copy of its file.
+    # A mere copy of the model's file changes nothing, whatever its do_sample says.
     has_own_sampling = bool(differing.keys() & {"do_sample", *FIELDS_BY_CONFIG_KEY})
     if has_own_sampling and stated.get("do_sample") is False:
         differing["temperature"] = 0
