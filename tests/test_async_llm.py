@@ -116,6 +116,21 @@ def test_abort_stops_the_work_of_a_caller_who_is_not_reading_and_spares_others(e
     assert [choice.finish_reason for choice in other[-1].outputs] == ["length"]
 
 
+def test_what_a_slow_reader_has_not_taken_comes_as_one_output(engine, llm):
+    params = SamplingParams(seed=1, max_tokens=600, ignore_eos=True)
+    (expected,) = llm.generate("Hi", params)[0].outputs
+    params.output_kind = RequestOutputKind.DELTA
+
+    async def read_slowly():
+        outputs = engine.generate("Hi", params, "slow")
+        first = await anext(outputs)
+        await asyncio.wait(engine._request_ids)
+        return [first, *await collect(outputs)]
+
+    ((first, rest),) = run(read_slowly())
+    assert first.outputs[0].token_ids + rest.outputs[0].token_ids == expected.token_ids
+
+
 def test_leaving_early_aborts(engine):
     async def leave():
         await collect(engine.generate("Hi", GREEDY, "first"))

@@ -85,6 +85,40 @@ def test_seeded_choices_differ_and_repeat(llm):
     assert len(first.prompt_logprobs) == len(first.prompt_token_ids)
 
 
+def test_a_lower_priority_starts_first(llm):
+    outputs = llm.generate(["a", "b", "c"], GREEDY, priority=[2, 1, -1])
+    assert [output.prompt for output in outputs] == ["a", "b", "c"]
+    assert outputs[0].metrics.first_token_time > outputs[2].metrics.finished_time
+
+
+def test_by_default_a_model_that_reads_pages_is_greedy_for_any_number_of_answers(llm):
+    (expected,) = tokens(llm.generate("Hello", SamplingParams(temperature=0)))
+    assert tokens(llm.generate("Hello")) == [expected]
+    params = llm.get_default_sampling_params()
+    params.n = 3
+    (output,) = llm.generate("Hello", params)
+    assert [choice.token_ids for choice in output.outputs] == [expected] * 3
+
+
+def test_named_tokens_get_the_logprobs_that_they_have_among_the_likeliest(llm):
+    def answer(**options):
+        params = SamplingParams(temperature=0, max_tokens=1, **options)
+        return llm.generate("Hello", params)[0].outputs[0]
+
+    (likeliest,) = answer(logprobs=20).logprobs
+    first, *_, last = likeliest
+    named = answer(logprob_token_ids=[last])
+    assert named.logprobs == [{first: likeliest[first], last: likeliest[last]}]
+    assert named.cumulative_logprob == likeliest[first].logprob
+
+
+def test_a_dead_end_of_the_requests_own_making_says_so(llm):
+    params = SamplingParams(allowed_token_ids=[70], bad_words=["ggg"])
+    (answer,) = llm.generate("a", params)[0].outputs
+    assert answer.text == "gg"
+    assert (answer.finish_reason, answer.stop_reason) == ("error", "no_token_allowed")
+
+
 def test_the_context_can_be_filled_exactly(llm):
     for max_tokens in (3, None):
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
@@ -105,7 +139,7 @@ def test_the_default_of_max_tokens_yields_to_the_context(llm):
         (
             [5] * (CONTEXT - 3),
             {"max_tokens": 4},
-            f"{CONTEXT - 3} tokens.*max_tokens of 4.*{CONTEXT}",
+            f"maximum context length is {CONTEXT} tokens.*{CONTEXT - 3} tokens.*max_tokens of 4",
         ),
         ("a", {"max_tokens": None, "min_tokens": CONTEXT}, "min_tokens"),
         ("a", {"logit_bias": {10**6: 1}}, "logit_bias"),
@@ -116,6 +150,9 @@ def test_the_default_of_max_tokens_yields_to_the_context(llm):
             {"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1},
             "only stop tokens",
         ),
+        ("a", {"allowed_token_ids": [70], "bad_words": ["g"]}, "bans every token"),
+        ("a", {"logprob_token_ids": [10**6]}, "logprob_token_ids"),
+        ("a", {"logprob_token_ids": [1] * 257}, "the limit is 256"),
         ("a", {"logprobs": 21}, "max_logprobs allows 20"),
         ("a", {"prompt_logprobs": -1}, "max_logprobs allows 20"),
         (with_image(b"junk"), {}, "Image 1"),
@@ -134,7 +171,8 @@ def test_a_bad_prompt_stops_the_call_before_any_starts(llm, prompt, params, word
     ("options", "words"),
     [
         ({"lora_request": object()}, "lora_request"),
-        ({"priority": [1]}, "priority"),
+        ({"priority": [1, 2]}, "priority"),
+        ({"tokenization_kwargs": {"truncation": True}}, "tokenization_kwargs"),
         ({"sampling_params": [GREEDY] * 2}, "2 items for 1"),
         ({"sampling_params": {"temperature": 0}}, "must be a SamplingParams"),
         ({"continue_final_message": True}, "add_generation_prompt=False"),

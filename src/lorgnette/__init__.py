@@ -9,12 +9,13 @@ from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.elements import Cell
 from lorgnette.documents.page import Block, Page
-from lorgnette.inputs import TextPrompt, TokensPrompt
+from lorgnette.inputs import PromptType, TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
     from lorgnette.async_llm import AsyncLLMEngine
     from lorgnette.conversion import convert
     from lorgnette.llm import LLM
+    from lorgnette.llm_engine import LLMEngine
 
 AsyncEngineArgs = EngineArgs
 
@@ -27,8 +28,10 @@ __all__ = [
     "Cell",
     "CompletionOutput",
     "EngineArgs",
+    "LLMEngine",
     "LoRARequest",
     "Page",
+    "PromptType",
     "RequestOutput",
     "SamplingParams",
     "TextPrompt",
@@ -40,6 +43,7 @@ __all__ = [
 # These import torch, which takes seconds, so each is imported only when it is asked for.
 _LAZY_MODULES = {
     "LLM": "lorgnette.llm",
+    "LLMEngine": "lorgnette.llm_engine",
     "AsyncLLMEngine": "lorgnette.async_llm",
     "convert": "lorgnette.conversion",
 }

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,8 +10,9 @@ from lorgnette.core import checks
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.outputs import CompletionOutput, RequestOutput
-from lorgnette.core.sampling import RequestOutputKind, SamplingParams
+from lorgnette.core.output_buffer import OutputBuffer
+from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.sampling import SamplingParams
 from lorgnette.inputs import PromptType
 from lorgnette.inputs.frontend import checked_lora, refuse_priority
 from lorgnette.inputs.media.scope import RequestScope
@@ -37,7 +37,8 @@ class AsyncLLMEngine:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(engine_args)
+        # Scripts set options after construction, so they are checked anew.
+        return cls(EngineArgs(**vars(engine_args)))
 
     def generate(
         self,
@@ -107,29 +108,32 @@ class AsyncLLMEngine:
                 f"sampling_params must be a SamplingParams, got {checks.show(params)}."
             )
         checks.text("request_id", request_id)
-        effective_params = params or self._frontend.defaults.params
-        kind = effective_params.output_kind
-        choices = effective_params.n
-        deltas: asyncio.Queue[RequestOutput | None] = asyncio.Queue()  # None follows the last.
+        buffer = OutputBuffer(request_id, params or self._frontend.defaults.params, lora)
+        changed = asyncio.Event()
+
+        def deliver(delta: RequestOutput) -> None:
+            buffer.add(delta)
+            changed.set()
 
         # The request runs in a task of its own, so that `abort` stops the work even while the
         # caller is not reading.
-        task = asyncio.create_task(self._run(plan, params, request_id, lora, deltas.put_nowait))
-        task.add_done_callback(lambda _: deltas.put_nowait(None))
+        task = asyncio.create_task(self._run(plan, params, request_id, lora, deliver))
+        task.add_done_callback(lambda _: changed.set())
         self._request_ids[task] = request_id
-        whole = RequestOutput(request_id, None, [], None, [], finished=False, lora_request=lora)
         try:
-            while not whole.finished:
-                delta = await deltas.get()
-                if delta is None:
+            while True:
+                output = buffer.take()
+                if output is not None:
+                    yield output
+                elif buffer.finished:
+                    return
+                elif task.done():
                     if not task.cancelled():
                         task.result()  # This raises what ended the task early.
-                    delta = _aborted(whole, choices)
-                whole = whole.joined(delta)
-                if kind is RequestOutputKind.DELTA:
-                    yield delta
-                elif kind is RequestOutputKind.CUMULATIVE or whole.finished:
-                    yield whole
+                    buffer.abort()
+                else:
+                    changed.clear()
+                    await changed.wait()
         finally:
             del self._request_ids[task]
             task.cancel()
@@ -156,14 +160,3 @@ class AsyncLLMEngine:
             async with aclosing(runtime.generate(request, request_id, streaming=True)) as deltas:
                 async for delta in deltas:
                     deliver(delta)
-
-
-def _aborted(so_far: RequestOutput, choices: int) -> RequestOutput:
-    """The last delta of an aborted request, which ends each choice that has not yet ended."""
-    ended = {choice.index for choice in so_far.outputs if choice.finished()}
-    ends = [
-        CompletionOutput(index, "", [], finish_reason="abort")
-        for index in range(choices)
-        if index not in ended
-    ]
-    return replace(so_far, outputs=ends, finished=True)

@@ -1,5 +1,6 @@
 """vLLM's import path for these names."""
 
+from lorgnette.core.beam_params import BeamSearchParams
 from lorgnette.core.sampling import (
     RepetitionDetectionParams,
     RequestOutputKind,
@@ -8,6 +9,7 @@ from lorgnette.core.sampling import (
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 
 __all__ = [
+    "BeamSearchParams",
     "RepetitionDetectionParams",
     "RequestOutputKind",
     "SamplingParams",

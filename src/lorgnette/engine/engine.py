@@ -146,7 +146,7 @@ class Engine:
                 yield from self.step()
         finally:
             if self.busy:
-                self._drop_all_requests()
+                self.drop_all_requests()
 
     @property
     def busy(self) -> bool:
@@ -164,7 +164,7 @@ class Engine:
             and self._requests.pixel_bytes < for_device(_MAX_PIXEL_BYTES, gpu=self.on_gpu)
         )
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, arrival_time: float | None = None) -> None:
         if request.id in self._requests.by_id:
             raise ValueError(
                 f"Request {request.id!r} is already running. Give each request its own id."
@@ -174,7 +174,10 @@ class Engine:
         if request.grammar is not None:
             constraint = self._grammars.prepare(request.grammar, request.vocabulary)
         seed = self._seeds.getrandbits(63)
-        self._requests.add(RequestState(request, adapter_handle, constraint, self._family, seed))
+        state = RequestState(request, adapter_handle, constraint, self._family, seed)
+        if arrival_time is not None:
+            state.metrics.arrival_time = arrival_time
+        self._requests.add(state)
         self._counters.requests_started += 1
 
     def abort(self, request_id: str) -> RequestOutput | None:
@@ -184,10 +187,13 @@ class Engine:
             return None
         return self._finish(state, "abort")
 
-    def deltas(self) -> list[RequestOutput]:
-        """Returns what the streaming requests have written since the last call."""
-        streaming = [state for state in self._requests.started() if state.request.streaming]
-        return [state.take_delta() for state in streaming if state.has_delta]
+    def deltas(self, *, of_all: bool = False) -> list[RequestOutput]:
+        """Returns what the streaming requests have written since the last call.
+
+        `of_all` includes the others, for which the engine does not shorten its steps.
+        """
+        states = [state for state in self._requests.started() if of_all or state.request.streaming]
+        return [state.take_delta() for state in states if state.has_delta]
 
     # The parts of a step, in their order.
 
@@ -371,7 +377,7 @@ class Engine:
         in_use = {handle.adapter for handle in self._requests.adapter_handles}
         self._runner.drop_adapters_except(in_use | self.adapters.held)
 
-    def _drop_all_requests(self) -> None:
+    def drop_all_requests(self) -> None:
         """Starts with new bookkeeping, since Ctrl-C may have landed halfway through any change."""
         old = self.scheduler
         self.scheduler = Scheduler(BlockPool(old.pool.num_blocks), old.config)

@@ -1,0 +1,1 @@
+"""vLLM's import path for its helpers around checkpoints."""
