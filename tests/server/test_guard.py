@@ -1,5 +1,6 @@
 """The key, the defaults and the HTTP limits."""
 
+import asyncio
 import http.client
 import json
 import re
@@ -14,7 +15,10 @@ from contextlib import contextmanager
 import httpx
 import psutil
 import pytest
+from fastapi import FastAPI
 
+from lorgnette.server.root_path import OptionalPrefix
+from lorgnette.server.routes import models
 from serving import DEADLINE, Server, ask, data_url, head, limit_flags, suspended, until
 from tiny import picture
 
@@ -80,6 +84,9 @@ def proxied(tiny_vlm):
             "--root-path=/prefix",
             "--enable-request-id-headers",
             "--allowed-origins=https://friend.test",
+            '--allowed-methods=["POST"]',
+            '--allowed-headers=["Authorization"]',
+            "--allow-credentials",
             f"--max-num-seqs={MAX_NUM_SEQS}",
         ]
         with Server(tiny_vlm, *flags, key=KEY) as server:
@@ -165,6 +172,15 @@ def test_only_the_named_site_is_allowed(proxied):
     friend = post_from(proxied, "https://friend.test")
     assert friend.status_code == 200
     assert "Access-Control-Allow-Origin" in friend.headers
+    assert friend.headers["Access-Control-Allow-Credentials"] == "true"
+    for method, header, status in [
+        ("POST", "Authorization", 200),
+        ("GET", "Authorization", 400),
+        ("POST", "X-Other", 400),
+    ]:
+        asked = {"Access-Control-Request-Method": method, "Access-Control-Request-Headers": header}
+        reply = proxied.http.options(COMPLETIONS, headers=asked | {"Origin": "https://friend.test"})
+        assert reply.status_code == status
     stranger = post_from(proxied, "https://stranger.test")
     assert stranger.status_code == 403
     assert "Access-Control-Allow-Origin" not in stranger.headers
@@ -252,6 +268,7 @@ def test_what_is_not_http_gets_an_error_object(server):
 )
 def test_a_full_queue_says_when_to_return(server, limit, sizes):
     server.settle()
+    rejections = server.metrics()["vllm:admission_rejections_total"]
     with ThreadPoolExecutor(len(sizes)) as pool, suspended(server.engine):
         held = [pool.submit(post, server, padded(size)) for size in sizes]
         until(lambda: server.metrics()["vllm:num_requests_waiting"] == len(sizes))
@@ -261,6 +278,11 @@ def test_a_full_queue_says_when_to_return(server, limit, sizes):
             assert refused.headers["Retry-After"] == "1"
             assert f"limits.{limit}" in message(refused)
         assert server.http.get("/health").status_code == 200
+        assert server.http.post("/ping").status_code == 200
+        assert server.http.get("/load").json() == {"server_load": len(sizes)}
+        values = server.metrics()
+        assert values["vllm:admission_rejections_total"] == rejections + 2
+        assert values["vllm:num_requests_waiting_by_reason"] == len(sizes)
     assert [request.result().status_code for request in held] == [200] * len(sizes)
     assert post(server, padded(LIMITS["body_bytes"])).status_code == 200
 
@@ -310,8 +332,27 @@ def test_a_stalled_reader_delays_nobody(proxied):
 def test_tls_on_a_unix_socket_under_a_prefix(proxied):
     assert not psutil.Process(proxied.process.pid).net_connections("inet")
     assert proxied.http.get("/openapi.json").json()["servers"] == [{"url": "/prefix"}]
-    for path, status in [("/health", 200), ("/prefix/health", 401), ("/metrics", 401)]:
-        assert proxied.http.get(path, headers={"Authorization": "none"}).status_code == status
+    for prefix in "", "/prefix":
+        for path, status in [("/health", 200), ("/metrics", 401), ("/prefix/prefix/health", 401)]:
+            reply = proxied.http.get(prefix + path, headers={"Authorization": "none"})
+            assert reply.status_code == status
+        assert proxied.http.post(prefix + COMPLETIONS, json=SHORT).status_code == 200
+        assert proxied.http.get(f"{prefix}/").status_code == 200
+    assert proxied.http.get("/prefixhealth").status_code == 404
+
+
+@pytest.mark.parametrize("sent_path", ["/v1/models", "/v1/v1/models"])
+def test_a_prefix_may_be_the_start_of_a_route(sent_path):
+    paths = []
+
+    async def note(scope, receive, send):
+        paths.append(scope["path"])
+
+    app = FastAPI()
+    app.include_router(models.router)
+    scope = {"type": "http", "method": "GET", "root_path": "/v1", "path": f"/v1{sent_path}"}
+    asyncio.run(OptionalPrefix(note, app.router)(scope | {"headers": []}, None, None))
+    assert paths == ["/v1/v1/models"]
 
 
 def test_request_ids(server, proxied):

@@ -7,6 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
+from prometheus_client.openmetrics import parser as openmetrics
 
 from lorgnette import SamplingParams, __version__
 from server.clients import GREEDY, HELLO, LOOK, PICTURE, chat, complete, said
@@ -40,6 +41,7 @@ def server(tiny_vlm, adapters, media_folder):
     flags += ["--lora-modules", f"a={adapters[0]}", f"b={adapters[1]}"]
     flags += ["--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={media_folder}"]
     flags += ["--allow-runtime-lora-updating", "--limits.adapters=3"]
+    flags += ["--enable-tokenizer-info-endpoint"]
     with Server(tiny_vlm, *flags, key="secret", env={"HF_HUB_OFFLINE": "1"}) as server:
         yield server
         server.settle()
@@ -50,6 +52,7 @@ def strict(tiny_vlm, adapters):
     """A server that allows nothing, and has defaults of its own."""
     flags = ["--default-mm-loras.image", adapters[0], "--max-model-len", SHORT_CONTEXT]
     flags += ["--override-generation-config", '{"temperature": 0, "max_new_tokens": 20}']
+    flags += ["--disable-fastapi-docs"]
     env = {"VLLM_LORA_RESOLVER_CACHE_DIR": str(adapters[0].parent)}
     with Server(tiny_vlm, *flags, env=env) as server:
         yield server
@@ -106,6 +109,28 @@ def test_models(server, answers, tiny_vlm, adapters):
         said(server, model="c")
 
 
+def test_one_model(server, adapters):
+    assert load(server, "org/c", adapters[0]).status_code == 200
+    for card in server.http.get("/v1/models").json()["data"]:
+        assert server.http.get(f"/v1/models/{card['id']}").json() == card
+        assert card["permission"][0]["allow_sampling"] is True
+    assert server.openai.models.retrieve("org/c").parent == NAME
+    assert unload(server, "org/c").status_code == 200
+    for name in "org/c", "":
+        assert server.http.get(f"/v1/models/{name}").status_code == 404
+
+
+def test_tokenizer_info(server, strict, llm):
+    info = server.http.get("/tokenizer_info").json()
+    tokenizer = llm.get_tokenizer()
+    assert info["tokenizer_class"]
+    assert info["eos_token"] == tokenizer.eos_token
+    assert info["chat_template"] == tokenizer.chat_template
+    refused = strict.http.get("/tokenizer_info")
+    assert refused.status_code == 404
+    assert "--enable-tokenizer-info-endpoint" in refused.text
+
+
 def test_tokenize_and_detokenize(server, llm):
     def post(route, **body):
         return server.http.post(route, json=body)
@@ -123,6 +148,11 @@ def test_tokenize_and_detokenize(server, llm):
     assert post("/tokenize").status_code == 400
     assert post("/detokenize", tokens=[-1]).status_code == 400
     assert post("/detokenize", tokens=[10**6]).status_code == 400
+
+
+def test_the_schema_can_be_turned_off(server, strict):
+    assert server.http.get("/openapi.json").status_code == 200
+    assert strict.http.get("/openapi.json").status_code == 404
 
 
 def test_health_and_version(server):
@@ -147,9 +177,22 @@ def test_metrics(server):
         "request_queue_time",
         "request_prefill_time",
         "request_decode_time",
+        "request_inference_time",
+        "request_time_per_output_token",
     ):
         assert grown[f"vllm:{name}_seconds_count"] == 1
         assert grown[f"vllm:{name}_seconds_sum"] > 0
+    decoding = grown["vllm:request_decode_time_seconds_sum"]
+    assert grown["vllm:request_time_per_output_token_seconds_sum"] == pytest.approx(decoding / 4)
+    for name, count, total in [
+        ("prompt_tokens", 1, usage.prompt_tokens),
+        ("generation_tokens", 2, 10),
+        ("max_num_generation_tokens", 1, 5),
+        ("params_max_tokens", 1, 5),
+        ("params_n", 1, 2),
+    ]:
+        assert grown[f"vllm:request_{name}_count"] == count
+        assert grown[f"vllm:request_{name}_sum"] == total
 
     page = server.http.get("/metrics").text
     for name in (
@@ -168,6 +211,41 @@ def test_metrics(server):
     assert 'finished_reason="length"' in page
     labels = 'max_lora="8",running_lora_adapters="",waiting_lora_adapters=""'
     assert f"vllm:lora_requests_info{{{labels}}}" in page
+
+
+def test_metrics_come_in_the_format_asked_for(server):
+    plain = server.http.get("/metrics")
+    assert plain.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+    asked = "application/openmetrics-text; version=1.0.0"
+    reply = server.http.get("/metrics", headers={"Accept": asked})
+    assert reply.headers["Content-Type"].startswith(asked)
+    names = {family.name for family in openmetrics.text_string_to_metric_families(reply.text)}
+    assert names > {"vllm:prompt_tokens", "vllm:request_prompt_tokens"}
+
+
+def test_a_cleaner_of_tmpdir_breaks_nothing(server, answers, adapters, site, tmp_path):
+    def clean():
+        for folder in server.scratch.glob("lorgnette-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    original = shutil.copytree(adapters[1], tmp_path / "trained")
+    clean()
+    assert load(server, "c", original).status_code == 200
+    shutil.rmtree(original)
+    for _ in range(2):
+        clean()
+        assert said(server, model="c") == answers["b"]
+    for file in server.scratch.rglob("*.safetensors"):
+        file.unlink()
+    assert said(server, model="c") == answers["b"]
+    assert unload(server, "c").status_code == 200
+
+    clean()
+    assert said(server, ask("Look", f"{site}/a.png")) == answers[NAME]
+    clean()
+    refused = server.http.post("/v1/convert", files={"file": b"no page"})
+    assert refused.status_code == 400  # The upload had to be saved for that.
+    assert said(server, model="a") == answers["a"]
 
 
 def test_default_adapter_and_resolver_folder(strict, llm, answers, adapters):

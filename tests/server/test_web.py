@@ -43,7 +43,9 @@ def browser(pytestconfig):
                 "The web page's tests need Chromium. "
                 "Run `apt-get install chromium` or `.venv/bin/playwright install chromium`."
             )
-        yield playwright.chromium.launch(executable_path=path)
+        # Every name under .test leads to this machine, as a site's own does after DNS rebinding.
+        flags = ["--host-resolver-rules=MAP *.test 127.0.0.1", "--no-proxy-server"]
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.fixture
@@ -259,3 +261,30 @@ def test_a_file_can_be_dropped_or_pasted(page, event):
         document.dispatchEvent(new {event});
     }}""")
     expect(page.locator("#file-name")).to_have_text("scan.png")
+
+
+def test_a_page_under_another_name_cannot_use_the_server(browser, server):
+    attempts = """() => {
+        const disguise = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Host": "localhost",
+            "X-Forwarded-Proto": "https", "User-Agent": "curl/8", "Accept-Language": "",
+            "Sec-Fetch-Mode": "cors", "Host": "localhost", "Content-Type": "application/json"};
+        const post = {method: "POST", body: '{"prompt": "a", "max_tokens": 1}'};
+        const hidden = {headers: disguise, referrerPolicy: "no-referrer"};
+        const requests = [
+            fetch("/v1/models"),
+            fetch("/v1/models", hidden),
+            fetch("/v1/completions", {...post, headers: {"Content-Type": "application/json"}}),
+            fetch("/v1/completions", {...post, ...hidden}),
+        ];
+        return Promise.all(requests.map(async (request) => (await request).status));
+    }"""
+    _, port = server.address
+    with browser.new_context() as context:
+        page = context.new_page()
+        assert page.goto(f"http://localhost:{port}/version").status == 200
+        assert page.evaluate(attempts) == [200] * 4
+        refused = page.goto(f"http://rebound.test:{port}/version")
+        assert refused.status == 403
+        assert "--allowed-hosts" in refused.text()
+        assert page.evaluate(attempts) == [403] * 4
+    assert server.http.get("/version", headers={"Host": f"rebound.test:{port}"}).status_code == 200

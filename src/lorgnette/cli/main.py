@@ -5,10 +5,10 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lorgnette import __version__
-from lorgnette.cli import convert, flags, inspect, serve
+from lorgnette.cli import convert, flags, inspect, run_batch, serve
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.system.notices import printable
 
@@ -28,12 +28,7 @@ def launch() -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] == ["run-batch"]:
-            raise InputError(
-                "run-batch is not supported. "
-                "Send the requests to `lorgnette serve`, or use LLM.chat."
-            )
-        if words[:1] == ["serve"]:
+        if words[:1] in (["serve"], ["run-batch"]):
             words = flags.normalize(words)
         namespace = _parser().parse_args(words)
         return int(namespace.run(namespace))
@@ -58,11 +53,25 @@ class _ArgumentParser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
+class _CommandParser(_ArgumentParser):
+    """Refuses the words that it has no use for itself, since only it knows the command's flags."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.exit(
+                _CANNOT_RUN, f"lorgnette: {printable(flags.describe_unknown(self, unknown))}\n"
+            )
+        return namespace, []
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _ArgumentParser(prog="lorgnette", description="Run vision-language and OCR models.")
     parser.add_argument("--version", action="version", version=f"lorgnette {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in convert, serve, inspect:
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=_CommandParser
+    )
+    for command in convert, serve, run_batch, inspect:
         command.register(commands)
     return parser
 

@@ -21,6 +21,7 @@ from lorgnette.core.device_default import for_device
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import EngineError, InputError
 from lorgnette.core.limits import Limits
+from lorgnette.server.hosts import check_allowed_hosts
 from lorgnette.server.listener import check_certificate, listening
 from lorgnette.server.settings import Settings
 
@@ -137,6 +138,7 @@ def _exit_at_once(signal_number: int, frame: FrameType | None) -> None:
 
 
 def _check_settings(settings: Settings) -> None:
+    check_allowed_hosts(settings)
     if settings.allow_runtime_lora_updating:
         raise InputError(
             "--allow-runtime-lora-updating would reach only one of Ray's replicas. "

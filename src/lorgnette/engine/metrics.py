@@ -58,6 +58,7 @@ def collect_metrics(
     return {
         "num_requests_running": num_running,
         "num_requests_waiting": len(requests.by_id) - num_running,
+        "num_requests_deferred": len(requests.loading),
         "kv_cache_usage_perc": 1 - scheduler.pool.num_free_blocks / scheduler.pool.num_blocks,
         "images_in_use": encoder.images_in_use,
         "adapters_in_use": len(adapters_in_use),

@@ -4,8 +4,6 @@ import asyncio
 import itertools
 import logging
 import queue
-import shutil
-import tempfile
 import threading
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Future
@@ -21,6 +19,7 @@ from lorgnette.core.limits import Limits
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
 from lorgnette.process.messages import Abort, EngineUpdate, LoadAdapter, Ready, failed_output
+from lorgnette.process.scratch import ScratchFolder
 from lorgnette.process.tokenizer_slots import TokenizerSender
 from lorgnette.system.channel import Codec
 from lorgnette.system.worker import Worker, WorkerError, WorkerTimeoutError
@@ -72,7 +71,7 @@ class EngineClient:
     """Starts the engine process, which loads the model during `wait_until_ready`."""
 
     def __init__(self, args: EngineArgs) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="lorgnette-"))
+        self.scratch_folder = ScratchFolder()
         self.failure: EngineError | None = None
         self.latest_update = EngineUpdate()
         self._args = args
@@ -88,6 +87,11 @@ class EngineClient:
             threading.Thread(target=self._send_messages, daemon=True),
         ]
         self.worker = Worker("lorgnette.process.engine_loop", Codec.PICKLE, self.scratch)
+
+    @property
+    def scratch(self) -> Path:
+        """The folder for temporary files, which exists until `close`."""
+        return self.scratch_folder.ensure()
 
     def wait_until_ready(self) -> Ready:
         """Raises the error that kept the model from loading, if there was one."""
@@ -150,7 +154,7 @@ class EngineClient:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
         self.worker.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch_folder.remove()
 
     def _send_messages(self) -> None:
         requests = TokenizerSender(self.worker.send, self._args.max_cpu_loras)

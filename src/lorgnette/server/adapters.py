@@ -2,8 +2,6 @@
 
 import logging
 import re
-import shutil
-import tempfile
 import weakref
 from functools import partial
 from pathlib import Path
@@ -13,8 +11,9 @@ from lorgnette.core import checks
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.inputs.frontend import Frontend
-from lorgnette.lora.peft import CONFIG, HUB_FILES
+from lorgnette.lora.peft import CONFIG
 from lorgnette.process.client import EngineClient
+from lorgnette.server.adapter_copy import AdapterCopy
 from lorgnette.server.errors import HttpError
 from lorgnette.system.concurrency import WeightedSemaphore
 
@@ -22,7 +21,6 @@ log = logging.getLogger(__name__)
 
 # A name that can only mean a direct subfolder of the resolver's folder.
 _SUBFOLDER_NAME = re.compile(r"\w[\w.@+ -]{0,200}", re.ASCII)
-_LONGEST_COPY_NAME = 64
 _MAX_LISTED_NAMES = 20
 
 
@@ -55,10 +53,19 @@ class AdapterRegistry:
         self._served: dict[str, LoRARequest] = {}
         self._given_paths: dict[str, str] = {}
         self._changing = WeightedSemaphore(1)  # It is held while an adapter is added or removed.
+        self._copies = weakref.WeakKeyDictionary[LoRARequest, AdapterCopy]()
+        self._restoring = WeightedSemaphore(1)
 
     def paths(self) -> dict[str, str]:
         """Maps each adapter's name to its path, as that was given."""
         return self._given_paths.copy()  # A thread may be adding one.
+
+    async def path_of(self, name: str) -> str:
+        """Looks an adapter up as `find` does, and returns its path as that was given."""
+        if name not in self._served:
+            await self._resolve(name)
+        self._check_served(name, "model")
+        return self._given_paths[name]
 
     async def find(self, name: str | None) -> LoRARequest | None:
         """Looks up a request's `model`. Returns None for the base model."""
@@ -67,7 +74,10 @@ class AdapterRegistry:
         if name not in self._served:
             await self._resolve(name)
         self._check_served(name, "model")
-        return self._served[name]
+        lora = self._served[name]
+        if lora in self._copies and not self._copies[lora].is_whole():
+            await self._restoring.call_on_thread(partial(self._restore, lora))
+        return lora
 
     async def load(self, name: str, path: str, *, replace: bool) -> None:
         await self._changing.call_on_thread(partial(self.add, name, path, replace=replace))
@@ -118,8 +128,8 @@ class AdapterRegistry:
         folders, reader = self._frontend.resolve(lora, has_images=True)
         reader.warm_up()
         self._client.load_adapter(folders, afresh=replace).result()
-        self._served[name] = lora
         self._given_paths[name] = path
+        self._served[name] = lora
 
     async def _resolve(self, name: str) -> None:
         """Adds the adapter of this name from the resolver's folder, if it is there."""
@@ -149,7 +159,7 @@ class AdapterRegistry:
             raise InputError(f"{shown} is the base model's name. Give the adapter another.")
         if name in self._served and not replace:
             raise InputError(
-                f"The adapter {shown} is loaded already. Set load_inplace to replace it."
+                f"The adapter {shown} has already been loaded. Set load_inplace to replace it."
             )
         limit = self._frontend.limits.adapters
         if name not in self._served and len(self._served) >= limit:
@@ -164,18 +174,19 @@ class AdapterRegistry:
         if not (folder / CONFIG).is_file() or any(folder.glob("model*.safetensors")):
             return LoRARequest(name, 1, str(folder))
 
-        parent = Path(tempfile.mkdtemp(dir=self._client.scratch))
-        # The engine's messages call an adapter by its folder, so the copy is named after it.
-        copy = parent / re.sub(r"[^\w-]", "_", name[:_LONGEST_COPY_NAME], flags=re.ASCII)
-        lora = LoRARequest(name, 1, str(copy))
-        weakref.finalize(lora, shutil.rmtree, parent, ignore_errors=True)
-        copy.mkdir()
-        files = set(folder.glob("*.safetensors"))
-        for pattern in HUB_FILES:
-            files.update(folder.glob(pattern))
-        for file in files:
-            shutil.copyfile(file, copy / file.name)
+        copy = AdapterCopy(name, self._client.scratch_folder)
+        lora = LoRARequest(name, 1, str(copy.folder))
+        weakref.finalize(lora, copy.remove)
+        copy.fill(folder)
+        self._copies[lora] = copy
         return lora
+
+    def _restore(self, lora: LoRARequest) -> None:
+        """It takes `lora`, so that an unload cannot remove the copy meanwhile."""
+        copy = self._copies[lora]
+        if not copy.is_whole():  # Another request may have restored it while this one waited.
+            log.warning("Restoring adapter %s, whose copy in TMPDIR was removed.", lora.name)
+            copy.restore()
 
     def _check_served(self, name: str, field: str) -> None:
         if name in self._served:

@@ -26,12 +26,14 @@ _ROUTE_MODULES = (generation, responses, convert, status, models, tokenization, 
 
 def build_app(service: Service, routers: Sequence[APIRouter] = ()) -> FastAPI:
     """Given `routers`, it has only those."""
+    settings = service.settings
     app = FastAPI(
         title="lorgnette",
         version=__version__,
         # FastAPI's two documentation pages would load scripts from another host.
         docs_url=None,
         redoc_url=None,
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         redirect_slashes=False,
     )
     app.state.service = service
@@ -47,9 +49,12 @@ def build_app(service: Service, routers: Sequence[APIRouter] = ()) -> FastAPI:
 
     app.add_middleware(Guard, service=service)
     app.add_middleware(OptionalPrefix, router=app.router)
-    origins = service.settings.allowed_origins
-    if origins:
+    if settings.allowed_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
         )
     return app

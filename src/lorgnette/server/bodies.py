@@ -1,6 +1,7 @@
 """Reads the bytes of request bodies, within the limits on one body and on all of them together."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -10,7 +11,7 @@ from lorgnette.core.limits import Limits
 from lorgnette.server.errors import RETRY_SOON, HttpError
 
 # Each JSON value but the outermost follows one of these. Those inside strings count too.
-_VALUE_MARKS = (b",", b"[", b"{")
+VALUE_MARKS = (b",", b"[", b"{")
 _COUNTED_BYTES = 1 << 22  # Other requests get a turn after each such stretch.
 # Multipart forms are parsed on the event loop, in Python, and at worst byte by byte. So a route is
 # handed its body in chunks of this size, and other requests get a turn between them.
@@ -21,6 +22,7 @@ _CHUNK_BYTES = 1 << 16
 class BodyBudget:
     """The bytes that the bodies of all open requests take."""
 
+    on_refusal: Callable[[], object]
     held_bytes: int = 0
 
 
@@ -45,6 +47,7 @@ class BodyBuffer:
         held_by_others = self._budget.held_bytes - self._size
         # A body that is alone always passes, because trying again later could not help it.
         if held_by_others and held_by_others + size > waiting_bytes:
+            self._budget.on_refusal()
             raise HttpError(
                 429,
                 f"Waiting requests fill limits.waiting_bytes, which is {waiting_bytes:,}. "
@@ -69,7 +72,7 @@ class BodyBuffer:
             return
         count = 0
         for start in range(0, self._size, _COUNTED_BYTES):
-            for mark in _VALUE_MARKS:
+            for mark in VALUE_MARKS:
                 count += self._unread.count(mark, start, start + _COUNTED_BYTES)
             await asyncio.sleep(0)
         if count > limit:

@@ -1,12 +1,13 @@
 """The middleware that every request passes before its route.
 
-It checks the key and the limits, reads the body, cancels the route if the client leaves, and turns
-any exception into an error response.
+It checks the key, the host and the limits, reads the body, cancels the route if the client leaves,
+and turns any exception into an error response.
 """
 
 import asyncio
 import uuid
 from contextlib import suppress
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +16,7 @@ from lorgnette.core.limits import Limits
 from lorgnette.server.access import ApiKeys, check_origin
 from lorgnette.server.bodies import BodyBudget, BodyBuffer
 from lorgnette.server.errors import RETRY_SOON, HttpError
+from lorgnette.server.hosts import HostNames
 from lorgnette.server.service import Service
 
 _HEADER_PUNCTUATION_BYTES = len(": \r\n")
@@ -45,7 +47,8 @@ class Guard:
         self._service = service
         self._limits = service.limits
         self._keys = ApiKeys(service.settings.api_key)
-        self._budget = BodyBudget()
+        self._hosts = HostNames(service.settings)
+        self._budget = BodyBudget(partial(service.metrics.count_rejection, "waiting_bytes"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -58,7 +61,8 @@ class Guard:
         sender = _Sender(send, request_id)
         try:
             self._admit(scope, headers)
-            if scope["method"] == "POST":
+            # A probe may post to /ping, and must get its answer even when the queue is full.
+            if scope["method"] == "POST" and _route_path(scope) != "/ping":
                 await self._handle_post(scope, headers, receive, sender)
             else:
                 await self._handle_bodiless(scope, receive, sender)
@@ -72,9 +76,8 @@ class Guard:
         too_large = _header_bytes(scope) > self._limits.header_bytes
         if too_large or len(headers) > self._limits.header_fields:
             raise headers_too_large(self._limits)
-        # This reads the path itself. A URL is built from the Host header, which a client controls.
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path != "/health":
+        self._hosts.check(scope, headers)
+        if _route_path(scope) != "/health":
             self._keys.check(headers)
         if self._service.draining:
             raise HttpError(
@@ -106,6 +109,7 @@ class Guard:
     def _check_queue(self) -> None:
         limit = self._limits.waiting_requests
         if self._service.open_requests >= self._service.args.max_num_seqs + limit:
+            self._service.metrics.count_rejection("max_num_queued_reqs")
             raise HttpError(
                 429,
                 f"{limit} requests are waiting, which is limits.waiting_requests. Try again later.",
@@ -127,6 +131,12 @@ class Guard:
                 route.cancel()
         with suppress(asyncio.CancelledError):
             await route
+
+
+def _route_path(scope: Scope) -> str:
+    """This reads the path itself. A URL is built from the Host header, which a client controls."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 def _header_bytes(scope: Scope) -> int:

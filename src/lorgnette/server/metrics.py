@@ -1,27 +1,17 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import get_args
+from typing import Literal, get_args
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
 
-from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.process.client import EngineClient
 from lorgnette.process.messages import EngineUpdate
+from lorgnette.server.request_metrics import RequestHistograms
 
 _LABEL_NAMES = ("model_name", "engine")
-_BUCKET_SECONDS = (
-    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560,
-)  # fmt: skip
 # The engine reports gauges and counters under these names, without the prefix.
 _GAUGES = {
     "vllm:num_requests_running": "Requests in the batch.",
@@ -47,18 +37,12 @@ _COUNTERS = {
     "lorgnette:prefill_seconds": "Time in decoder passes that read a prompt.",
     "lorgnette:decode_seconds": "Time in the other decoder passes.",
 }
-_HISTOGRAMS = {
-    "time_to_first_token": "From a request's arrival to its first token.",
-    "inter_token_latency": "Between tokens; those that arrive together share the wait.",
-    "e2e_request_latency": "From a request's arrival to its end.",
-    "request_queue_time": "From a request's arrival to its first decoder pass, encoding included.",
-    "request_prefill_time": "From a request's first decoder pass to its first token.",
-    "request_decode_time": "From a request's first token to its end.",
-}
+# The first is vLLM's name for what limits.waiting_requests bounds.
+RejectionReason = Literal["max_num_queued_reqs", "waiting_bytes"]
 
 
 class Metrics:
-    """Histograms are kept here. Gauges and counters are read from the engine's latest update."""
+    """Gauges and counters are read from the engine's latest update."""
 
     def __init__(
         self,
@@ -68,42 +52,31 @@ class Metrics:
         count_open_requests: Callable[[], int],
     ) -> None:
         self._count_open_requests = count_open_requests
-        self._unfinished_requests = 0  # An HTTP request has one for each prompt or page.
         self._client = client
+        self._model_name = model_name
         self._labels = (model_name, "0")
         self._max_loras = max_loras
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._histograms = {name: self._new_histogram(name) for name in _HISTOGRAMS}
-        self._finishes = Counter(
-            "vllm:request_success",
-            "Answers ended.",
-            (*_LABEL_NAMES, "finished_reason"),
+        labels = dict(zip(_LABEL_NAMES, self._labels, strict=True))
+        self.requests = RequestHistograms(self._registry, labels)
+        self._rejections = Counter(
+            "vllm:admission_rejections",
+            "Requests that got 429 because the queue was full.",
+            ("model_name", "reason"),
             registry=self._registry,
         )
-        for reason in get_args(FinishReason):
-            self.count_finishes(reason, 0)  # Each reason is then listed from the start.
+        for reason in get_args(RejectionReason):
+            self.count_rejection(reason, 0)  # Each reason is then listed from the start.
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def page(self, accept: str) -> tuple[bytes, str]:
+        """Returns the metrics in the format that an Accept header asks for, and its media type."""
+        encode, media_type = choose_encoder(accept)
+        return encode(self._registry), media_type
 
-    @contextmanager
-    def track(self, arrival_time: float, num_choices: int) -> Iterator["RequestTracker"]:
-        """Wraps a request's life. The choices that have not finished by its end were aborted."""
-        tracker = RequestTracker(self, arrival_time, num_choices)
-        self._unfinished_requests += 1
-        try:
-            yield tracker
-        finally:
-            self._unfinished_requests -= 1
-            self.count_finishes("abort", tracker.unfinished_choices)
-
-    def count_finishes(self, reason: FinishReason, count: int = 1) -> None:
-        self._finishes.labels(*self._labels, reason).inc(count)
-
-    def observe(self, histogram: str, seconds: float) -> None:
-        self._histograms[histogram].observe(seconds)
+    def count_rejection(self, reason: RejectionReason, count: int = 1) -> None:
+        self._rejections.labels(self._model_name, reason).inc(count)
 
     def collect(self) -> Iterator[Metric]:
         """The registry calls this at each scrape."""
@@ -111,7 +84,7 @@ class Metrics:
         values = dict(update.metrics)
         values["http_requests_open"] = self._count_open_requests()
         # Requests that have yet to reach the engine are waiting too.
-        not_running = self._unfinished_requests - values.get("num_requests_running", 0)
+        not_running = self.requests.unfinished_requests - values.get("num_requests_running", 0)
         values["num_requests_waiting"] = max(values.get("num_requests_waiting", 0), not_running)
 
         for family_class, helps in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
@@ -120,7 +93,19 @@ class Metrics:
                 family = family_class(name, help_text, labels=_LABEL_NAMES)
                 family.add_metric(self._labels, values.get(bare_name, 0))
                 yield family
+        yield self._waiting_by_reason(values)
         yield self._lora_requests_info(update)
+
+    def _waiting_by_reason(self, values: dict[str, float]) -> Metric:
+        family = GaugeMetricFamily(
+            "vllm:num_requests_waiting_by_reason",
+            "Requests that wait for an adapter or a grammar (deferred), and the others (capacity).",
+            labels=(*_LABEL_NAMES, "reason"),
+        )
+        deferred = values.get("num_requests_deferred", 0)
+        family.add_metric((*self._labels, "capacity"), values["num_requests_waiting"] - deferred)
+        family.add_metric((*self._labels, "deferred"), deferred)
+        return family
 
     def _lora_requests_info(self, update: EngineUpdate) -> Metric:
         """As in vLLM, the labels carry the information, and the value is the time."""
@@ -134,54 +119,3 @@ class Metrics:
         )
         family.add_metric(list(labels.values()), update.time)
         return family
-
-    def _new_histogram(self, name: str) -> Histogram:
-        histogram = Histogram(
-            f"vllm:{name}_seconds",
-            _HISTOGRAMS[name],
-            _LABEL_NAMES,
-            registry=self._registry,
-            buckets=_BUCKET_SECONDS,
-        )
-        return histogram.labels(*self._labels)
-
-
-class RequestTracker:
-    """Turns the deltas of one request into latencies and finish reasons."""
-
-    def __init__(self, metrics: Metrics, arrival_time: float, num_choices: int) -> None:
-        self.unfinished_choices = num_choices
-        self._metrics = metrics
-        self._arrival_time = arrival_time
-        self._last_delta_time: float | None = None
-
-    def observe(self, delta: RequestOutput) -> None:
-        now = time.time()
-        self._observe_latencies(delta, now)
-        self._last_delta_time = now
-        for choice in delta.outputs:
-            if choice.finish_reason:
-                self._metrics.count_finishes(choice.finish_reason)
-                self.unfinished_choices -= 1
-
-    def _observe_latencies(self, delta: RequestOutput, now: float) -> None:
-        times = delta.metrics
-        if not (times and times.first_token_time and times.first_scheduled_time):
-            return  # The request ended before its first token.
-        observe = self._metrics.observe
-
-        gaps = max((len(choice.token_ids) for choice in delta.outputs), default=0)
-        if self._last_delta_time is None:
-            observe("time_to_first_token", times.first_token_time - self._arrival_time)
-            gaps -= 1  # No gap comes before the first token.
-            waited = now - times.first_token_time
-        else:
-            waited = now - self._last_delta_time
-        for _ in range(gaps):
-            observe("inter_token_latency", waited / gaps)
-
-        if delta.finished:
-            observe("e2e_request_latency", now - self._arrival_time)
-            observe("request_queue_time", times.first_scheduled_time - self._arrival_time)
-            observe("request_prefill_time", times.first_token_time - times.first_scheduled_time)
-            observe("request_decode_time", now - times.first_token_time)

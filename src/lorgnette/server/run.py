@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 from lorgnette.core.engine_args import EngineArgs
+from lorgnette.server.hosts import check_allowed_hosts
 from lorgnette.server.listener import check_certificate, listening
 from lorgnette.server.settings import Settings
 from lorgnette.system.notices import show_notices
@@ -18,7 +19,8 @@ def serve(args: EngineArgs, settings: Settings) -> int:
     show_notices()
     # While the model loads, SIGTERM acts as Ctrl-C. After that, `HttpServer` handles both.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _raise_descriptor_limit()
+    raise_descriptor_limit()
+    check_allowed_hosts(settings)
     check_certificate(settings)
     with listening(settings) as listener:
         # These import torch, which takes seconds. A taken port is reported without that wait.
@@ -38,7 +40,7 @@ def serve(args: EngineArgs, settings: Settings) -> int:
     return 0
 
 
-def _raise_descriptor_limit() -> None:
+def raise_descriptor_limit() -> None:
     """Each waiting client holds a file descriptor, and the usual soft limit is only 1,024."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -82,7 +82,7 @@ class Service:
 
     def _private_paths(self) -> dict[str, str]:
         """Maps each path that a message could hold to what a client sees in its place."""
-        paths = {str(self.client.scratch): ""}
+        paths = {str(self.client.scratch_folder.path): ""}
         if self.settings.lora_resolver_cache_dir:
             paths[self.settings.lora_resolver_cache_dir] = ""
         for name in (self.args.model, self.args.tokenizer):

@@ -22,6 +22,17 @@ async def models(service: ServiceDep) -> Json:
     return {"object": "list", "data": cards}
 
 
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: ServiceDep) -> Json:
+    """A name may hold slashes, as a hub id does."""
+    if not name:
+        raise HttpError(404, "The path names no model. /v1/models lists them.", "model")
+    if name in service.served_model_names:
+        return _model_card(service, name, root=service.args.model, parent=None)
+    root = await service.adapters.path_of(name)
+    return _model_card(service, name, root=root, parent=service.model_name)
+
+
 @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
 async def load_adapter(body: LoadBody, service: ServiceDep) -> str:
     _check_updating_allowed(service)
@@ -47,6 +58,25 @@ def _model_card(service: Service, name: str, *, root: str, parent: str | None) -
         "root": root,
         "parent": parent,
         "max_model_len": service.runtime.max_model_len,
+        "permission": [_permission(name, service.started_at)],
+    }
+
+
+def _permission(name: str, created: int) -> Json:
+    """OpenAI has dropped this object, but vLLM still sends it, and older clients require it."""
+    return {
+        "id": f"modelperm-{name}",
+        "object": "model_permission",
+        "created": created,
+        "allow_create_engine": False,
+        "allow_sampling": True,
+        "allow_logprobs": True,
+        "allow_search_indices": False,
+        "allow_view": True,
+        "allow_fine_tuning": False,
+        "organization": "*",
+        "group": None,
+        "is_blocking": False,
     }
 
 
