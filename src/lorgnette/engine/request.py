@@ -162,12 +162,14 @@ class RequestState:
             eos_ids=self._stop_ids,
             bad_words=self.request.bad_words_token_ids,
             tokenizer=self._tokenizer,
+            has_grammar=self._constraint is not None,
         )
         stops = StopRules(
             params,
             max_tokens=params.max_tokens or max_model_len - len(prompt.token_ids),
             eos_ids=self._stop_ids,
             is_looping=self.request.is_looping,
+            has_grammar=self._constraint is not None,
         )
         choices = {}
         for index in range(params.n):

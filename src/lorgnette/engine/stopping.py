@@ -54,11 +54,12 @@ class StopRules:
         max_tokens: int,
         eos_ids: frozenset[int],
         is_looping: LoopCheck | None = None,
+        has_grammar: bool = False,
     ) -> None:
         self.max_tokens = max_tokens
         self.eos_ids = eos_ids
-        # With a form, ignore_eos bans the end token instead, until nothing else could follow.
-        if params.ignore_eos and params.structured_outputs is None:
+        # With a grammar, ignore_eos bans the end token instead, until nothing else could follow.
+        if params.ignore_eos and not has_grammar:
             self.eos_ids = frozenset()
         self.token_ids = self.eos_ids.union(params.stop_token_ids or ())
         self.strings = StopStrings(params.stop or ())

@@ -35,6 +35,7 @@ class SamplingRules:
         eos_ids: Iterable[int],
         bad_words: Sequence[TokenIds] = (),
         tokenizer: Tokenizer | None = None,
+        has_grammar: bool = False,
     ) -> None:
         self.params = params
         self.vocab_size = vocab_size
@@ -53,7 +54,7 @@ class SamplingRules:
         if params.allowed_token_ids is not None:
             self.allowed = np.zeros(vocab_size, np.bool_)
             self.allowed[_token_array(params.allowed_token_ids)] = True
-            if params.structured_outputs is not None:
+            if has_grammar:
                 self.allowed[self.eos_ids] = True  # A form that is complete must be able to end.
 
         self.bias = _NO_VALUES
