@@ -9,10 +9,14 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer
 
+from lorgnette.checkpoints.config_types import checked_config
 from lorgnette.checkpoints.tokenizer_files import load_tokenizer
 from lorgnette.core.errors import CheckpointError
 
 Json = dict[str, Any]
+
+# A config has these in an older or a newer form, so the one that is overridden may be absent.
+_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,10 @@ class Checkpoint:
         """Returns a JSON file of the checkpoint, or an empty dict if there is none."""
         return read_json(self.folder / file)
 
+    def read_checked(self, file: str) -> Json:
+        """Like `read`, for a config, whose values must have the types that we expect."""
+        return checked_config(self.read(file), f"{file} of {self.name}")
+
     @cached_property
     def config(self) -> Json:
         """config.json with the overrides applied."""
@@ -59,14 +67,18 @@ class Checkpoint:
             )
         config = self.read("config.json")
         _refuse_misplaced_overrides(config, self.overrides)
-        return _merge(config, self.overrides)
+        _refuse_shadowed_rope(config, self.overrides)
+        where = f"config.json of {self.name}"
+        if self.overrides:
+            where += ", or hf_overrides"
+        return checked_config(_merge(config, self.overrides), where)
 
     @cached_property
     def image_processor(self) -> Json:
         """The image processor's settings, from either of the files that may hold them."""
-        settings: Json | None = self.read("processor_config.json").get("image_processor")
+        settings: Json | None = self.read_checked("processor_config.json").get("image_processor")
         if not settings:
-            settings = self.read("preprocessor_config.json")
+            settings = self.read_checked("preprocessor_config.json")
         if not settings:
             raise CheckpointError(
                 f"{self.name} has no preprocessor_config.json. Save the processor beside the model."
@@ -120,11 +132,19 @@ def template_files(folder: Path) -> list[str]:
     templates = []
     path = folder / "chat_template.jinja"
     if path.is_file():
-        templates.append(path.read_text(encoding="utf-8"))
+        templates.append(_read_template_file(path))
     template = read_json(folder / "chat_template.json").get("chat_template")
     if template:
         templates.append(str(template))
     return templates
+
+
+def _read_template_file(path: Path) -> str:
+    """Some editors start a file with a byte order mark, which must not enter every prompt."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def template_in_config(tokenizer_config: Json) -> str | None:
@@ -139,14 +159,33 @@ def template_in_config(tokenizer_config: Json) -> str | None:
 def _refuse_misplaced_overrides(config: Json, overrides: Json) -> None:
     """Refuses a decoder's setting that is given at the top level, where it would have no effect."""
     section = "text_config" if "text_config" in config else "llm_config"
-    if section not in config:
+    decoder_config = config.get(section)
+    if not isinstance(decoder_config, dict):
         return
     for key in overrides:
         # The end token is the exception: `Family.stop_ids` reads it from the overrides first.
-        if key in config[section] and key not in config and key != "eos_token_id":
+        is_nested = key in decoder_config and key not in config and key != "eos_token_id"
+        if is_nested or (key in _ROPE_KEYS and overrides[key] is not None):
             raise CheckpointError(
                 f"hf_overrides names {key}, which this model keeps in {section}. Put it there."
             )
+
+
+def _refuse_shadowed_rope(config: Json, overrides: Json) -> None:
+    """Refuses rope_parameters for a config in the older form, whose keys would win over it."""
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(config.get(key), dict):
+            _refuse_shadowed_rope(config[key], value)
+    rope = overrides.get("rope_parameters")
+    if not isinstance(rope, dict):
+        return
+    merged = config | overrides
+    theta = merged.get("rope_theta")
+    if merged.get("rope_scaling") or (theta and rope.get("rope_theta", theta) != theta):
+        raise CheckpointError(
+            "hf_overrides names rope_parameters, but this model's config has rope_scaling and "
+            "rope_theta in its place. Change those."
+        )
 
 
 def _merge(base: Json, overrides: Json) -> Json:

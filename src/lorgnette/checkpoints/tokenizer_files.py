@@ -1,5 +1,6 @@
 """A tokenizer from tokenizer.json or from the older files, with the ids that transformers gives."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,8 @@ def _read_tokenizer(name: str, folder: Path, config: Json, tokenizer_class: str)
         )
     try:
         if has_json:
-            return Tokenizer.from_file(str(json_path))
+            # The library's own reader fails on a byte order mark.
+            return Tokenizer.from_buffer(json_path.read_bytes().removeprefix(codecs.BOM_UTF8))
         if tokenizer_class == "Qwen2Tokenizer":
             return _from_vocab_and_merges(folder, config)
         return _from_sentencepiece(folder, config)

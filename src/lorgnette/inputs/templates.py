@@ -44,8 +44,13 @@ def read_template(template: object) -> str | None:
     if "{" in text:
         return text
     try:
-        with Path(text).open(encoding="utf-8") as file:
+        # Some editors start a file with a byte order mark, which must not enter every prompt.
+        with Path(text).open(encoding="utf-8-sig") as file:
             content = file.read(_LONGEST_TEMPLATE + 1)
+    except UnicodeDecodeError:
+        raise InputError(
+            f"chat_template names {checks.show(text)}, which is not UTF-8 text. Save it as UTF-8."
+        ) from None
     except (OSError, ValueError):
         raise InputError(
             f"chat_template is neither Jinja nor a readable file: {checks.show(text)}."

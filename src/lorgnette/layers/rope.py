@@ -16,14 +16,15 @@ _DEFAULT_THETA = 1e4
 
 def rope_frequencies(config: Json, head_dim: int) -> Tensor:
     """Returns `inv_freq`: the radians per position for each pair of a head's channels."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    parameters = config.get("rope_parameters") or {}
+    rope = config.get("rope_scaling") or parameters
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in _ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
         raise CheckpointError(
             f"Rotary settings {rope} are not supported. Use a model with plain or llama3 ones."
         )
     # Older configs have rope_theta at the top level, and `hf_overrides` may put it there too.
-    theta = config.get("rope_theta") or rope.get("rope_theta", _DEFAULT_THETA)
+    theta = config.get("rope_theta") or (parameters | rope).get("rope_theta", _DEFAULT_THETA)
     exponents = torch.arange(0, head_dim, 2).float() / head_dim
     frequencies: Tensor = 1 / theta**exponents
     if rope_type == "llama3":

@@ -159,7 +159,7 @@ class Family:
 
     def _eos_token_ids(self) -> list[int]:
         config = self.checkpoint.config
-        generation_config = self.checkpoint.read("generation_config.json")
+        generation_config = self.checkpoint.read_checked("generation_config.json")
         text_config = config.get("text_config") or config.get("llm_config", {})
         # generation_config.json must come before config.json, because SmolVLM's text config names
         # the end token of another model.

@@ -90,7 +90,7 @@ class Idefics3(Family):
             self.page = PageStyle("Transcribe the text on this page.", "markdown")
 
     def _check_processor_fits_tower(self) -> None:
-        stated = self.processor | self.checkpoint.read("processor_config.json")
+        stated = self.processor | self.checkpoint.read_checked("processor_config.json")
         needed = {
             "max_image_size": {"longest_edge": self.tower.image_size},
             "image_seq_len": self._tokens_per_tile,
