@@ -25,6 +25,7 @@ def build(args: dict[str, Any]) -> "Application":
             "Use the config's http_options and num_replicas."
         )
     engine_args, settings, _ = serve.sort_options(given)
+    serve.refuse_tls_beyond_ray(settings)
     require_ray("ray.serve", engine_args)
     from lorgnette.cluster.serve import application
 

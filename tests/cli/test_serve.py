@@ -39,21 +39,32 @@ HARMLESS = [
     "--enable-log-requests",
     "--swap-space 4",
     "--disable-log-requests",
-]
-REFUSED = [
-    "--data-parallel-size 2",
+    "--disable-chunked-prefill",
+    "-dp 2",
+    "-ep",
+    "-dcp=2",
+    "-ac.backend FLASH_ATTN",
+    "-cc.custom_ops+ none",
     "--kv-cache-dtype fp8",
     "--scheduling-policy priority",
+    "--load-format runai_streamer",
+    "--guided-decoding-backend xgrammar",
+    "--enable-reasoning",
+    """--kv-transfer-config '{"kv_role": "kv_both"}'""",
+    """-sc '{"method": "eagle", "model": "draft", "num_speculative_tokens": 3}'""",
+    "--speculative-model draft",
+]
+REFUSED = [
     "--logits-processors a.B c.D",
     "--lora-target-modules q_proj v_proj",
-    "--tool-call-parser hermes",
-    "--reasoning-parser qwen3",
     "--enable-prompt-embeds",
-    """--kv-transfer-config '{"kv_role": "kv_both"}'""",
     "--middleware a.b",
     "--runner pooling",
-    "--enable-auto-tool-choice",
-    "--trust-request-chat-template",
+    "--task embed",
+    "--headless",
+    "--enable-ssl-refresh",
+    "--tokenizer-mode mistral",
+    """--rope-scaling '{"rope_type": "yarn"}'""",
 ]
 
 
@@ -90,6 +101,28 @@ def read(line):
         ("m -tp 1 -pp 1 -dp 1 -q None --kv-cache-dtype auto", {}),
         ("m --scheduling-policy fcfs --runner generate", {}),
         ("m --no-enable-prompt-embeds --no-enable-auto-tool-choice", {}),
+        ("m --task generate --tokenizer-mode slow --reasoning-parser none --hf-overrides None", {}),
+        ("m --media-io-kwargs.video.num_frames 8 --shutdown-timeout 0", {}),
+        (
+            "m --tensor-parallel 2 --kv-cache-memory=5000",
+            {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 5000},
+        ),
+        ("m --device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("m --disable-prefix-caching", {"enable_prefix_caching": False}),
+        ("--disable-mm-preprocessor-cache m", {"mm_processor_cache_gb": 0}),
+        (
+            "m --limit-mm-per-prompt image=8,video=0",
+            {"limit_mm_per_prompt": {"image": 8, "video": 0}},
+        ),
+        (
+            "m --hf-overrides.names+ a,b --hf-overrides.names+=c",
+            {"hf_overrides": {"names": ["a", "b", "c"]}},
+        ),
+        ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
+        (
+            """--allowed-methods '["GET", "POST"]' --allowed-headers X-A m""",
+            {"allowed_methods": ["GET", "POST"], "allowed_headers": ["X-A"]},
+        ),
         ("m --max-model-len auto", {}),
         ("m --max-model-len -1", {}),
         ("--max_model_len=8k m", {"max_model_len": 8000}),
@@ -147,7 +180,13 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_notice(flag, caplog):
         ),
         ("m -tp 0", "tensor_parallel_size"),
         ("m -pp 0", "pipeline_parallel_size"),
-        ("m -dp 2", "data_parallel_size"),
+        ("m --media-io-kwargs.image.a 1 --media-io-kwargs.video.b 2", "media_io_kwargs"),
+        ("m --load-format tensorizer", "load_format"),
+        ("m --allowed-methods GET,POST", "takes a JSON list"),
+        ("m --ssl-ca-certs a --ssl-cert-reqs 2", "protects nothing without https"),
+        ("m --ssl-certfile a --ssl-cert-reqs 2", "Pass --ssl-ca-certs"),
+        ("m --ssl-certfile a --ssl-ca-certs ''", "protect nothing"),
+        ("m --ssl-certfile a --ssl-ciphers HIGH --ray", "Ray Serve cannot apply --ssl-ciphers"),
         ("m -q gguf", "quantization"),
         ("", "Name the model"),
         ("m --port 70000", "--port"),
@@ -165,9 +204,10 @@ def test_refusals_name_the_flag(line, message):
         read(line)
 
 
-def test_run_batch_is_refused_in_one_line(capsys):
-    assert main(["run-batch", "-i", "in.jsonl"]) == 2
-    assert re.fullmatch("lorgnette: run-batch is not supported.*\n", capsys.readouterr().err)
+def test_a_misspelt_flag_gets_a_suggestion(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", "m", "--kv_cahce_dtype=fp8"])
+    assert capsys.readouterr().err.endswith("Did you mean --kv-cache-dtype?\n")
 
 
 def test_environment_variables_give_way_to_flags(monkeypatch):
@@ -273,6 +313,14 @@ def test_numbers_and_switches_in_a_config_are_read_as_people_mean_them(config):
     assert found["limits"] == {"choices": 2, "compile_seconds": 0.5}
     variables = {"code": "0123", "day": "2026-01-02", "7": False}
     assert found["default_chat_template_kwargs"] == variables
+
+
+def test_a_config_takes_the_other_spellings_of_flags(config):
+    found = config(
+        "disable-prefix-caching: true\nlimit-mm-per-prompt: image=2\nallowed-methods: [GET]\n"
+    )
+    line = "m --no-enable-prefix-caching --limit-mm-per-prompt.image 2 --allowed-methods GET"
+    assert found == read(line)
 
 
 @pytest.mark.parametrize("second", ["api-key", "api_key"])

@@ -10,25 +10,7 @@ from lorgnette import EngineArgs, SamplingParams
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import declared_options
-from lorgnette.core.vllm_options import HARMLESS, REFUSED
 from lorgnette.server.settings import Settings
-
-
-def test_harmless_options_give_one_notice(caplog):
-    args = EngineArgs(
-        model="m", enforce_eager=True, swap_space=4, trust_remote_code=True, tensor_parallel_size=1
-    )
-    assert args == EngineArgs("m", enforce_eager=True)
-    (record,) = caplog.records
-    assert "swap_space, trust_remote_code." in record.message
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_refused_option_passes_only_at_its_default(name):
-    for default in (None, *REFUSED[name].inert_values):
-        EngineArgs("m", **{name: default})
-    with pytest.raises(InputError, match=f"{name} is not supported"):
-        EngineArgs("m", **{name: 2})
 
 
 @pytest.mark.parametrize(
@@ -76,11 +58,12 @@ def test_the_cache_size_may_come_from_the_environment(monkeypatch):
 
 
 def test_the_manual_names_every_option():
-    manual = (Path(__file__).parents[2] / "docs/python-api.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / name).read_text("utf-8") for name in ("python-api.md", "vllm.md"))
     honoured = [
         field.name for kind in (EngineArgs, SamplingParams) for field in dataclasses.fields(kind)
     ]
-    assert [name for name in [*honoured, *HARMLESS, *REFUSED] if f"`{name}" not in manual] == []
+    assert [name for name in honoured if f"`{name}" not in manual] == []
 
 
 @pytest.mark.parametrize("declaring", [EngineArgs, Limits, SamplingParams, Settings])

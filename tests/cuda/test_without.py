@@ -37,7 +37,7 @@ def test_the_cpu_needs_neither_triton_nor_ray(tiny_lm):
 
 
 def test_options_for_a_gpu_are_not_ignored_on_a_cpu(tiny_lm, caplog):
-    with pytest.raises(ValueError, match='"bfloat16" needs a GPU'):
-        LLM(tiny_lm, dtype="bfloat16")
-    LLM(tiny_lm, gpu_memory_utilization=0.5)
+    half = LLM(tiny_lm, dtype="half", gpu_memory_utilization=0.5)
+    assert half._engine.description == LLM(tiny_lm)._engine.description
+    assert 'On a CPU, dtype="float16" means "auto"' in caplog.text
     assert "gpu_memory_utilization has no effect on a CPU" in caplog.text

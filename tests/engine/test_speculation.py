@@ -142,11 +142,7 @@ def test_vllms_speculative_config_bounds_the_drafts(tiny_vlm, plain):
     answers, metrics = run(tiny_vlm, plain.texts, speculative_config=config)
     assert answers == plain.answers
     assert 0 < metrics["spec_decode_num_accepted_tokens"] <= metrics["generation_tokens"] / 2
-    for bad in (
-        {"method": "eagle"},
-        {"model": "draft"},
-        {"prompt_lookup_min": 5, "prompt_lookup_max": 2},
-    ):
+    for bad in ({"num_speculative_tokens": 0}, {"prompt_lookup_min": 5, "prompt_lookup_max": 2}):
         with pytest.raises(ValueError, match="speculative_config"):
             EngineArgs(tiny_vlm, speculative_config=bad)
 

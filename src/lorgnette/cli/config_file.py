@@ -17,7 +17,7 @@ import yaml
 from lorgnette.cli.flags import nest
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.core.flags import guess_value, merged, parse_word
+from lorgnette.core.flags import guess_value, merged, opposite_of, parse_dict, parse_word
 from lorgnette.core.option import Choice, Dict, Kind, ListOf, Switch, Text, TextOrTrue
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class ConfigReader:
 
     def _read_entry(self, name: str, dotted_keys: str, given: object) -> tuple[str, Any]:
         """Raises ValueError with the rest of a sentence that starts with the flag."""
-        negated = name.removeprefix("no_")
+        negated = opposite_of(name) or name.removeprefix("no_")
         if name not in self.kinds and isinstance(self.kinds.get(negated), Switch):
             return negated, not _read_value(Switch(), given)
         if name not in self.kinds:
@@ -136,7 +136,7 @@ def _read_value(kind: Kind, given: object) -> Any:
     if isinstance(kind, Text | TextOrTrue | Choice):
         return _as_text(given)
     if isinstance(kind, Dict):
-        data = guess_value(data) if isinstance(data, str) else data
+        data = parse_dict(data) if isinstance(data, str) else data
         if not isinstance(data, dict):
             raise ValueError(f"must be a mapping, like {{key: 1}}, got {checks.show(data)}.")
         return data

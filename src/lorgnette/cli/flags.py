@@ -1,19 +1,19 @@
 """The flags of a command, derived from the options' declarations."""
 
+import argparse
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.core.flags import AddArgument, add_flag, flag_of, guess_value, merged
+from lorgnette.core.flags import AddArgument, add_flag, flag_of, guess_value
 from lorgnette.core.option import Option, Switch
-
-__all__ = ["add_flag", "add_options", "flag_of", "merged", "nest", "normalize"]
 
 # A flag, then perhaps the keys of a dict as in --limits.choices, then perhaps "=" and a value.
 _FLAG = re.compile(
-    r"(?P<flag>--[\w-]+|-[a-z]{1,2}|-O)(?:\.(?P<keys>[^=]+))?(?:=(?P<value>.*))?", re.DOTALL
+    r"(?P<flag>--[\w-]+|-[a-z]{1,3}|-O)(?:\.(?P<keys>[^=]+))?(?:=(?P<value>.*))?", re.DOTALL
 )
 
 
@@ -39,8 +39,12 @@ def add_options(add: AddArgument, options: Mapping[str, Option], *, negatable: b
 
 
 def normalize(words: Sequence[str]) -> list[str]:
-    """Rewrites what argparse cannot read: `--a_b` becomes `--a-b`, and `--a.b 1` becomes JSON."""
+    """Rewrites what argparse cannot read: `--a_b` becomes `--a-b`, and `--a.b 1` becomes JSON.
+
+    `--a.b+ x,y` adds items to a list.
+    """
     normalized = []
+    lists: dict[tuple[str, str], list[str]] = {}
     remaining = iter(words)
     for word in remaining:
         match = _FLAG.fullmatch(word)
@@ -48,15 +52,34 @@ def normalize(words: Sequence[str]) -> list[str]:
             normalized.append(word)
             continue
         flag = match["flag"].replace("_", "-")
+        keys = match["keys"]
         value = match["value"]
-        if match["keys"]:
+        if flag == "--help":
+            value = None  # vLLM's takes a word to search for. Ours is short enough to show whole.
+        elif keys:
             if value is None:
                 value = next(remaining, None)
             if value is None:
                 raise InputError(f"{word} needs a value.")
-            value = json.dumps(nest(match["keys"], guess_value(value)))
+            if keys.endswith("+"):
+                items = lists.setdefault((flag, keys), [])
+                items += value.split(",")
+                value = json.dumps(nest(keys.removesuffix("+"), items))
+            else:
+                value = json.dumps(nest(keys, guess_value(value)))
         normalized.append(flag if value is None else f"{flag}={value}")
     return normalized
+
+
+def describe_unknown(parser: argparse.ArgumentParser, words: Sequence[str]) -> str:
+    """Says why the parser has no use for those words, and suggests a flag for a misspelt one."""
+    typed = next((word.partition("=")[0] for word in words if word.startswith("--")), None)
+    if typed is None:
+        return f"unrecognized arguments: {' '.join(words)}"
+    # argparse has no public list of a parser's flags.
+    known = [flag for action in parser._actions for flag in action.option_strings]
+    hint = checks.nearest(typed, known) or " Leave it out."
+    return f"{typed} is not a flag of `{parser.prog}`.{hint}"
 
 
 def nest(dotted_keys: str, value: Any) -> Any:

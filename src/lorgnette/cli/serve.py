@@ -9,11 +9,11 @@ from lorgnette.cli.flags import add_options
 from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.flags import add_flag, flag_of, merged
+from lorgnette.core.flags import add_hidden_flags, flag_of, merged
 from lorgnette.core.limits import Limits
-from lorgnette.core.option import Kind, declared_options
-from lorgnette.core.vllm_options import HARMLESS, REFUSED
-from lorgnette.server.settings import REFUSED_SETTINGS, Settings
+from lorgnette.core.option import declared_options
+from lorgnette.core.vllm_options import VLLM_OPTIONS
+from lorgnette.server.settings import TLS_RULES, Settings
 from lorgnette.system.notices import show_notices
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         epilog=_describe_limits(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+        allow_abbrev=True,  # as in vLLM, whose own log suggests --kv-cache-memory
     )
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A hub id or a folder.")
     parser.add_argument(
@@ -43,8 +43,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     groups = {"server": _SERVER_OPTIONS, "Ray": _RAY_OPTIONS, "engine": _ENGINE_OPTIONS}
     for title, options in groups.items():
         add_options(parser.add_argument_group(title).add_argument, options, negatable=True)
-    for name, kind in _hidden_flags().items():
-        add_flag(parser.add_argument, name, kind)
+    add_hidden_flags(parser.add_argument, _OPTIONS)
     parser.set_defaults(run=run)
 
 
@@ -55,19 +54,10 @@ def _describe_limits() -> str:
     return "\n".join(lines)
 
 
-def _hidden_flags() -> dict[str, Kind]:
-    """vLLM's flags that we do not act on.
-
-    Each must take as many words as it does in vLLM, or it would swallow a MODEL that follows it.
-    """
-    refused = {name: refusal.kind for name, refusal in (REFUSED | REFUSED_SETTINGS).items()}
-    return {name: kind for name, kind in (HARMLESS | refused).items() if name not in _OPTIONS}
-
-
 def config_reader() -> "ConfigReader":
     from lorgnette.cli.config_file import ConfigReader  # Only a config needs YAML.
 
-    kinds = {name: declared.kind for name, declared in _OPTIONS.items()} | _hidden_flags()
+    kinds = {name: each.kind for name, each in (VLLM_OPTIONS | _OPTIONS).items()}
     protecting = frozenset(name for name, declared in _OPTIONS.items() if declared.protects)
     return ConfigReader(kinds, protecting)
 
@@ -87,8 +77,6 @@ def read_options(namespace: argparse.Namespace) -> tuple[EngineArgs, Settings, R
 def sort_options(given: dict[str, Any]) -> tuple[EngineArgs, Settings, RayOptions]:
     """Hands each of the flags' values to the class that declares it."""
     given = dict(given)
-    for name, refusal in REFUSED_SETTINGS.items():
-        refusal.check(flag_of(name), given.pop(name, None))
     server = {name: given.pop(name) for name in _SERVER_OPTIONS if name in given}
     ray = RayOptions(**{name: given.pop(name) for name in _RAY_OPTIONS if name in given})
     if not given.get("model"):
@@ -96,7 +84,18 @@ def sort_options(given: dict[str, Any]) -> tuple[EngineArgs, Settings, RayOption
             "Name the model to serve, like: lorgnette serve ibm-granite/granite-docling-258M"
         )
     settings = Settings(**_environment_settings(server) | server)
+    if ray.ray:
+        refuse_tls_beyond_ray(settings)
     return EngineArgs(**given), settings, ray
+
+
+def refuse_tls_beyond_ray(settings: Settings) -> None:
+    """On Ray it is Ray Serve's proxy that ends TLS, and it takes only a certificate and its key."""
+    for name in TLS_RULES:
+        if getattr(settings, name):
+            raise InputError(
+                f"Ray Serve cannot apply {flag_of(name)}. End TLS at a proxy in front of it."
+            )
 
 
 def _environment_settings(given: dict[str, Any]) -> dict[str, Any]:

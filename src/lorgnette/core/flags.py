@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from lorgnette.core.option import (
@@ -17,21 +17,41 @@ from lorgnette.core.option import (
     Text,
     TextOrTrue,
 )
+from lorgnette.core.vllm_options import VLLM_OPTIONS
 
 # A parser's `add_argument`, or that of one of its groups.
 AddArgument = Callable[..., argparse.Action]
 
-_SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
-    "speculative_config": "-sc",
+_ALIASES = {
+    "api_server_count": "-asc",
+    "attention_config": "-ac",
     "compilation_config": "-cc",
+    "data_parallel_address": "-dpa",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_multi_port_external_lb": "-dpm",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_size": "-dp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_start_rank": "-dpr",
+    "decode_context_parallel_size": "-dcp",
+    "diffusion_config": "-dc",
+    "enable_expert_parallel": "-ep",
+    "gpu_memory_utilization": "--device-memory-utilization",
+    "nnodes": "-n",
+    "node_rank": "-r",
     "optimization_level": "-O",
     "output": "-o",
+    "pipeline_parallel_size": "-pp",
+    "prefill_context_parallel_size": "-pcp",
+    "quantization": "-q",
+    "speculative_config": "-sc",
+    "tensor_parallel_size": "-tp",
 }
 _COUNT_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
+_PAIRS = re.compile(r"\w+=[^=,]+(, ?\w+=[^=,]+)*")
 
 
 def flag_of(name: str) -> str:
@@ -42,9 +62,34 @@ def add_flag(
     add: AddArgument, name: str, kind: Kind, help_text: str = argparse.SUPPRESS
 ) -> argparse.Action:
     spellings = [flag_of(name)]
-    if name in _SHORT_FLAGS:
-        spellings.append(_SHORT_FLAGS[name])
-    return add(*spellings, help=help_text, **_argparse_settings(kind))
+    if name in _ALIASES:
+        spellings.append(_ALIASES[name])
+    action = add(*spellings, dest=name, help=help_text, **_argparse_settings(kind))
+    opposite = opposite_of(name)
+    if isinstance(kind, Switch) and opposite and opposite not in VLLM_OPTIONS:
+        hidden = argparse.SUPPRESS
+        add(flag_of(opposite), dest=name, action="store_false", default=hidden, help=hidden)
+    return action
+
+
+def add_hidden_flags(add: AddArgument, declared: Collection[str]) -> None:
+    """Adds vLLM's flags that are not among the `declared` options. --help does not list them.
+
+    Each must take as many words as it does in vLLM, or it would swallow a MODEL that follows it.
+    """
+    for name, answer in VLLM_OPTIONS.items():
+        if name not in declared:
+            add_flag(add, name, answer.kind)
+
+
+def opposite_of(name: str) -> str | None:
+    """As in vLLM, --disable-x turns the switch --enable-x off, and the other way round."""
+    verb, _, subject = name.partition("_")
+    if verb == "enable":
+        return f"disable_{subject}"
+    if verb == "disable":
+        return f"enable_{subject}"
+    return None
 
 
 def _argparse_settings(kind: Kind) -> dict[str, Any]:
@@ -99,6 +144,14 @@ def guess_value(word: str) -> Any:
         return word
 
 
+def parse_dict(word: str) -> Any:
+    """Reads JSON, or pairs like image=2,video=0, which older releases of vLLM took."""
+    if not _PAIRS.fullmatch(word):
+        return guess_value(word)
+    pairs = (pair.strip().split("=") for pair in word.split(","))
+    return {key: guess_value(value) for key, value in pairs}
+
+
 def merged(old: Any, new: Any) -> Any:
     """Lays `new` over `old`. Where both are dicts, at any depth, the keys of both are kept."""
     if not isinstance(old, dict) or not isinstance(new, dict):
@@ -116,7 +169,9 @@ class _MergeJson(argparse.Action):
         values: Any,
         option_string: str | None = None,
     ) -> None:
-        given = guess_value(values)
+        given = parse_dict(values)
+        if given is None:
+            return
         if not isinstance(given, dict):
             message = f"""must be a JSON object, like '{{"key": 1}}', got {values!r}"""
             raise argparse.ArgumentError(self, message)

@@ -71,7 +71,7 @@ def load(family: Family, args: EngineArgs) -> LoadedModel:
 
 def _how_to_use_the_cpu(args: EngineArgs) -> str:
     if args.dtype not in CPU_DTYPES:
-        return f'Or choose device="cpu", and leave out dtype="{args.dtype}", which needs a GPU.'
+        return f'Or choose device="cpu", and leave out dtype="{args.dtype}", which only a GPU has.'
     if args.tensor_parallel_size * args.pipeline_parallel_size > 1:
         return (
             'Or choose device="cpu", and leave out tensor_parallel_size and '
@@ -153,6 +153,12 @@ def _describe(shard: Shard, ops: Ops, quantization: Quantization) -> str:
 
 
 def _log_start(args: EngineArgs, ops: Ops, description: str) -> None:
+    if args.dtype not in CPU_DTYPES and not ops.gpu:
+        log.warning(
+            'On a CPU, dtype="%s" means "auto", the fast path with 8-bit weights. '
+            'For exact results, use "float32".',
+            args.dtype,
+        )
     if args.gpu_memory_utilization and not ops.gpu:
         log.warning("gpu_memory_utilization has no effect on a CPU.")
     elif args.gpu_memory_utilization and args.kv_cache_memory_bytes:

@@ -13,7 +13,7 @@ from lorgnette.ops.reference import Reference
 
 log = logging.getLogger(__name__)
 
-CPU_DTYPES = ("auto", "float32")
+CPU_DTYPES = ("auto", "float32")  # On a CPU, any other means "auto".
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
@@ -42,11 +42,6 @@ def choose_ops(device: str, dtype: str, rank: int = 0, ranks: int = 1) -> Ops:
     if names_gpu(device):
         _, _, index = device.partition(":")
         return _choose_cuda(int(index or 0), dtype, rank, ranks)
-    if dtype not in CPU_DTYPES:
-        raise InputError(
-            f'dtype="{dtype}" needs a GPU. '
-            'On a CPU use "auto" for speed or "float32" for exact results.'
-        )
     if dtype == "float32":
         return Reference()
     # The other backends work without the C++ extension, so only this one may import it.

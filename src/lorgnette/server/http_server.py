@@ -13,7 +13,7 @@ import uvicorn
 
 from lorgnette.server.app import build_app
 from lorgnette.server.connection import Connection, HttpProtocol, track_requests
-from lorgnette.server.listener import describe_address
+from lorgnette.server.listener import describe_address, tls_options
 from lorgnette.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -44,13 +44,12 @@ class HttpServer(uvicorn.Server):
             loop="asyncio",
             backlog=_BACKLOG,
             root_path=settings.root_path,
-            ssl_keyfile=settings.ssl_keyfile,
-            ssl_certfile=settings.ssl_certfile,
             log_level=settings.uvicorn_log_level,
             access_log=not settings.disable_uvicorn_access_log,
             h11_max_incomplete_event_size=limits.header_bytes + _SPARE_HEADER_BYTES,
             timeout_keep_alive=math.ceil(limits.silence_seconds),
             timeout_graceful_shutdown=_GRACE_SECONDS,
+            **tls_options(settings),
         )
         super().__init__(config)
 

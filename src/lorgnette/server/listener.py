@@ -6,9 +6,10 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lorgnette.core.errors import InputError
-from lorgnette.server.settings import Settings
+from lorgnette.server.settings import TLS_RULES, Settings
 
 _DEFAULT_HOST = "127.0.0.1"
 
@@ -23,6 +24,22 @@ def check_certificate(settings: Settings) -> None:
         raise InputError(
             f"Cannot load --ssl-certfile and --ssl-keyfile ({error}). Name two PEM files."
         ) from None
+    try:
+        if settings.ssl_ca_certs:
+            context.load_verify_locations(settings.ssl_ca_certs)
+    except OSError as error:
+        raise InputError(f"Cannot load --ssl-ca-certs ({error}). Name a PEM file.") from None
+    try:
+        if settings.ssl_ciphers:
+            context.set_ciphers(settings.ssl_ciphers)
+    except ssl.SSLError:
+        raise InputError("--ssl-ciphers selects no cipher. See `openssl ciphers`.") from None
+
+
+def tls_options(settings: Settings) -> dict[str, Any]:
+    """Returns the keywords for uvicorn. Those that were not given keep its defaults."""
+    names = ("ssl_keyfile", "ssl_certfile", *TLS_RULES)
+    return {name: getattr(settings, name) for name in names if getattr(settings, name)}
 
 
 @contextmanager

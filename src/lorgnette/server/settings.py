@@ -1,26 +1,31 @@
 """The options that concern the server and not its engine."""
 
 import json
+import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from lorgnette.core import checks
 from lorgnette.core.answer_markers import TOOL_CALL_PARSERS
 from lorgnette.core.errors import InputError
+from lorgnette.core.flags import flag_of
 from lorgnette.core.option import (
     Choice,
     Integer,
+    Kind,
     ListOf,
     Switch,
     Text,
-    Unsupported,
     check_options,
     option,
 )
 
-REFUSED_SETTINGS = {
-    "middleware": Unsupported("Put a proxy in front, or build a service on AsyncLLMEngine.", ([],)),
-}
+log = logging.getLogger(__name__)
+
+_HTTP_TOKEN = re.compile(r"[\w!#$%&*+.^|~-]+")  # a method, a header's name, or *
+# What https demands of a client, beyond trusting the certificate.
+TLS_RULES = ("ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
 
 
 def _check_port(name: str, value: object) -> int:
@@ -38,6 +43,24 @@ def _check_pem_path(name: str, value: object) -> str:
     if not value:
         raise InputError(f"{name} is empty, which would turn https off. Set it, or leave it out.")
     return Text().check(name, value)
+
+
+def _check_filled(name: str, value: object) -> str:
+    if not value:
+        raise InputError(f"{name} is empty, which would protect nothing. Set it, or leave it out.")
+    return Text().check(name, value)
+
+
+def _check_names(name: str, value: object) -> list[str]:
+    """Takes a list, which is one word of JSON on the command line, or a single name."""
+    names = [value] if isinstance(value, str) else checks.items(name, value)
+    for each in names:
+        if not _HTTP_TOKEN.fullmatch(checks.text(f"each of {name}", each)):
+            raise InputError(
+                f"""{flag_of(name)} takes a JSON list, like '["a", "b"]', """
+                f"got {checks.show(each)}."
+            )
+    return names
 
 
 def _check_origins(name: str, value: object) -> list[str]:
@@ -95,10 +118,46 @@ class Settings:
     ssl_certfile: str | None = option(
         None, Text("PATH"), "The certificate, for https.", check=_check_pem_path, protects=True
     )
+    ssl_ca_certs: str | None = option(
+        None,
+        Text("PATH"),
+        "The authorities that sign clients' certificates.",
+        check=_check_filled,
+        protects=True,
+    )
+    ssl_cert_reqs: int = option(
+        0,
+        Integer(0, 2),
+        "2 demands a client's certificate, and 1 checks one if sent.",
+        protects=True,
+    )
+    ssl_ciphers: str | None = option(
+        None,
+        Text("LIST"),
+        "The ciphers of TLS 1.2, in OpenSSL's notation.",
+        check=_check_filled,
+        protects=True,
+    )
     root_path: str = option("", Text("PREFIX"), "The prefix that a proxy strips.")
     allowed_origins: list[str] = option(
         [], ListOf(Text("SITE")), "Sites whose pages may call the server.", check=_check_origins
     )
+    allowed_methods: list[str] = option(
+        ["*"],
+        Kind(),
+        "A JSON list of the methods that those pages may use.",
+        check=_check_names,
+        protects=True,
+    )
+    allowed_headers: list[str] = option(
+        ["*"],
+        Kind(),
+        "A JSON list of the headers that they may send.",
+        check=_check_names,
+        protects=True,
+    )
+    allow_credentials: bool = option(False, Switch(), "Let those pages send cookies.")
+    disable_fastapi_docs: bool = option(False, Switch(), "Do not serve /openapi.json.")
     allowed_hosts: list[str] = option(
         [], ListOf(Text("NAME")), "More host names by which a browser may reach a keyless server."
     )
@@ -152,8 +211,22 @@ class Settings:
         if self.tool_call_parser == "":
             object.__setattr__(self, "tool_call_parser", None)
         check_options(self)
+        self._check_tls()
         if self.enable_auto_tool_choice and self.tool_call_parser is None:
             raise InputError(
                 "--enable-auto-tool-choice needs --tool-call-parser. "
                 f"Name one of {', '.join(TOOL_CALL_PARSERS)}."
             )
+
+    def _check_tls(self) -> None:
+        for name in TLS_RULES:
+            if getattr(self, name) and not self.ssl_certfile:
+                raise InputError(
+                    f"{flag_of(name)} protects nothing without https. Pass --ssl-certfile too."
+                )
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise InputError(
+                "--ssl-cert-reqs has nothing to check clients against. Pass --ssl-ca-certs too."
+            )
+        if self.ssl_ca_certs and not self.ssl_cert_reqs:
+            log.warning("No client is asked for a certificate. For that, pass --ssl-cert-reqs 2.")

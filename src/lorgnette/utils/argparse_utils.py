@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from lorgnette.cli.flags import normalize
+from lorgnette.cli.flags import describe_unknown, normalize
 from lorgnette.core.errors import InputError
 
 __all__ = ["FlexibleArgumentParser"]
@@ -26,3 +26,11 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         except InputError as error:
             self.error(str(error))
         return super().parse_known_args(words, namespace)
+
+    def parse_args(  # type: ignore[override]
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            self.error(describe_unknown(self, unknown))
+        return parsed
