@@ -77,12 +77,11 @@ def save_lm(folder, kind="llama", **changes):
     return folder
 
 
-def save_vlm(folder, tower_layers=2):
+def save_vlm(folder, tower_layers=2, more_special=()):
     """Idefics3 with tiles of 64 pixels and 4 tokens, at most 2 by 2 of them."""
     cells = [f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)]
-    tokenizer = make_tokenizer(
-        ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *cells]
-    )
+    markers = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    tokenizer = make_tokenizer([*markers, *cells, *more_special])
     tokens = token_settings(tokenizer)
     config = transformers.Idefics3Config(
         vision_config={

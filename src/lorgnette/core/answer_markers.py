@@ -30,6 +30,11 @@ class ToolCallFormat:
     in_list: bool = False  # whether one JSON list holds all the calls
     is_xml: bool = False  # whether a tag holds each argument, in place of JSON
 
+    @property
+    def is_marked_json(self) -> bool:
+        """Whether a grammar can hold such calls to a schema."""
+        return bool(self.starts) and not self.is_xml
+
     def write(self, name: str, arguments: object) -> str:
         """Writes one call, for a chat template that cannot. Every parser also reads this JSON."""
         text = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
@@ -66,6 +71,8 @@ class ToolGrammar:
     """What an answer's tool calls are held to."""
 
     schema: str  # JSON Schema, as text
-    # With a format, the model decides whether to call, and `schema` describes what stands between
-    # the markers. Without one, it describes the whole answer.
+    # With a format, `schema` describes what stands between its markers. Without one, it describes
+    # the whole answer, and the fields below do not apply.
     format: ToolCallFormat | None = None
+    is_required: bool = False  # whether the answer is calls alone, or the model decides
+    parallel: bool = True

@@ -34,9 +34,8 @@ class ChatOptions:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # `tools` is one of them.
     has_tools: bool = False  # whether the caller gave `tools`, which the template must then write
-    # For a template that knows no tools: the text that tells the model of them, and the form in
-    # which earlier calls are written.
-    tool_instructions: str = ""
+    instructions: str = ""  # the server's words about tools, for the end of the user's last message
+    # The form in which earlier calls are written, if the template cannot write them.
     call_format: ToolCallFormat = field(default_factory=ToolCallFormat)
 
     def __post_init__(self) -> None:
@@ -102,8 +101,7 @@ class ChatRenderer:
     def _render(self, messages: object, options: ChatOptions, policy: CallerPolicy) -> RenderedChat:
         budget = CharacterBudget(self._max_characters)
         template = self._tokenizer.template(options.template)
-        describes_tools = options.has_tools and "tools" not in template
-        if describes_tools and not options.tool_instructions:
+        if options.has_tools and "tools" not in template:
             raise InputError(
                 "The chat template has no place for tools. Describe them in a message instead."
             )
@@ -120,8 +118,8 @@ class ChatRenderer:
         checked = as_the_template_takes(
             checked, template, variables, options.call_format, as_parts=forms.parts
         )
-        if describes_tools:
-            checked = _with_instructions(checked, options.tool_instructions)
+        if options.instructions:
+            checked = _with_instructions(checked, options.instructions)
 
         conversation: list[Message] = []
         images: list[object] = []

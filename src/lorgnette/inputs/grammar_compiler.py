@@ -63,7 +63,7 @@ class GrammarCompiler:
             if tools.format is None:
                 request["answer"] = {"kind": "json", "source": tools.schema, "whitespace": None}
             else:
-                request["calls"] = asdict(tools.format) | {"schema": tools.schema}
+                request["calls"] = asdict(tools)
         if reasoning is not None:
             request["reasoning"] = asdict(reasoning)
         name = " with ".join(names)

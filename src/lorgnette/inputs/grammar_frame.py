@@ -17,7 +17,7 @@ def framed(
 ) -> str:
     """`answer` is a whole grammar, or None for any text.
 
-    `reasoning` has the fields of a `Reasoning`. `calls` has those of a `ToolCallFormat`, and under
+    `reasoning` has the fields of a `Reasoning`. `calls` has those of a `ToolGrammar`, and under
     "body" the Lark for what stands between its markers, which is None for any text.
     """
     frame = _Frame(tokenizer)
@@ -25,7 +25,8 @@ def framed(
     if answer is not None:
         forms.append(frame.add("%lark {\n" + answer + "\n}"))
     if calls is not None:
-        forms.append(frame.calls(calls, among_text=answer is None))
+        among_text = answer is None and not calls["is_required"]
+        forms.append(frame.calls(calls, among_text=among_text))
     start = f"({' | '.join(forms)})"
     if reasoning is not None:
         start = f"{frame.reasoning(reasoning)} {start}"
@@ -53,16 +54,19 @@ class _Frame:
 
     def calls(self, calls: Json, *, among_text: bool) -> str:
         """One or more calls, or with `among_text` any number of them between any text."""
-        end = calls["end"]
+        end = calls["format"]["end"]
         if calls["body"] is None:
             rest = self._text_through(end)
         else:
             rest = f"SPACE? {self.add(calls['body'])} SPACE? {self._marker(end)}"
         write_start = self._text_through if among_text else self._marker
-        call = f"({' | '.join(map(write_start, calls['starts']))}) {rest}"
+        starts = " | ".join(map(write_start, calls["format"]["starts"]))
+        call = f"({starts}) {rest}"
+        if not end:  # Nothing can follow such a call.
+            return f"({call} | TEXT?)" if among_text else call
         if among_text:
-            return f"({call})* TEXT?" if end else f"({call} | TEXT?)"
-        return f"{call} (SPACE? {call})*" if end else call
+            return f"({call})* TEXT?"
+        return f"{call} (SPACE? {call})*" if calls["parallel"] else call
 
     def _marker(self, marker: str) -> str:
         """A grammar's text never matches a control token, so such a token is named by its id."""

@@ -55,7 +55,8 @@ def _whole_lark(
     if lark is not None and reasoning is None and calls is None:
         return lark
     if calls is not None:
-        calls["body"] = None if calls["is_xml"] else _json_to_lark(calls["schema"], None)
+        is_xml = calls["format"]["is_xml"]
+        calls["body"] = None if is_xml else _json_to_lark(calls["schema"], None)
     return framed(vocabulary.tokenizer, lark, reasoning, calls)
 
 

@@ -11,6 +11,10 @@ from lorgnette.server.protocol import CompletionBody, ConversationBody
 from lorgnette.server.responses import Json
 from lorgnette.server.service import Service
 
+# The grammar leaves the model a choice between a call and JSON. A model that does not expect to
+# write JSON takes the call every time, and never answers.
+_ANSWER_IN_JSON = "Give your final answer as JSON."
+
 
 def plan_chat(
     context: RequestContext,
@@ -47,15 +51,22 @@ def _chat_options(service: Service, reader: PromptReader, body: ConversationBody
         add_generation_prompt = not continue_final_message
     use = body.tool_use(service.settings, service.limits)
     template = reader.tokenizer.template(body.chat_template)
+    tools = use.for_template()
+    instructions = []
+    if tools and "tools" not in template:
+        instructions.append(use.description())
+        tools = []
+    if use.mode == "auto" and body.asks_for_json:
+        instructions.append(_ANSWER_IN_JSON)
     options = service.frontend.chat_options(
         template=body.chat_template,
         content_format=service.settings.chat_template_content_format,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
-        tools=use.for_template(),
+        tools=tools,
         variables=_template_variables(body, template) | (body.chat_template_kwargs or {}),
     )
-    return replace(options, tool_instructions=use.instructions(), call_format=use.format)
+    return replace(options, instructions="\n".join(instructions), call_format=use.format)
 
 
 def _template_variables(body: ConversationBody, template: str) -> Json:

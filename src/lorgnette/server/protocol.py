@@ -19,11 +19,10 @@ from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.server.fields import Body, FailFastList, ModelBody, SamplingBody, check_item_count
 from lorgnette.server.responses import Json
 from lorgnette.server.settings import Settings
-from lorgnette.server.tools.protocol import NamedToolChoice, Tool, ToolMode
+from lorgnette.server.tools.protocol import NamedToolChoice, Tool, ToolMode, check_only_functions
 from lorgnette.server.tools.use import ToolUse, tool_use
 
 _MAX_PREDICTION_PARTS = 1 << 14
-MAX_TOOLS = 1 << 12  # This keeps validation cheap, whatever limits.tools says.
 _LONGEST_NAME = 256
 _LONGEST_PATH = 4096
 
@@ -182,11 +181,11 @@ class ConversationBody(ModelBody):
     tool_choice: ToolMode | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
 
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _check_tool_count(cls, tools: object) -> object:
-        check_item_count("tools", tools, MAX_TOOLS)
-        return tools
+    _check_tools = field_validator("tools", mode="before")(check_only_functions)
+
+    @property
+    def asks_for_json(self) -> bool:
+        return False
 
     def tool_use(self, settings: Settings, limits: Limits) -> ToolUse:
         tools = self.tools or []
@@ -206,6 +205,11 @@ class ChatBody(GenerationBody, ConversationBody):
     top_logprobs: int | None = None
     include_reasoning: bool | None = None
     return_prompt_text: bool | None = None
+
+    @property
+    def asks_for_json(self) -> bool:
+        form = self._structured_outputs()
+        return form is not None and form.kind in ("json", "json_object")
 
     def to_sampling_params(self, defaults: SamplingParams) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

@@ -2,7 +2,7 @@
 
 from lorgnette.core.answer_markers import Reasoning
 from lorgnette.core.outputs import CompletionOutput
-from lorgnette.server.parsing.forced_calls import CallListParser, NamedCallParser
+from lorgnette.server.parsing.forced_calls import NamedCallParser, RequiredCallsParser
 from lorgnette.server.parsing.free_calls import BareCallParser, MarkedCallParser
 from lorgnette.server.parsing.pieces import CallStart, Parser, Piece, PlainParser, ReasoningText
 from lorgnette.server.parsing.reasoning import ReasoningParser
@@ -41,6 +41,6 @@ def _call_parser(use: ToolUse) -> Parser:
         case "named":
             return NamedCallParser(use.callable[0].name)
         case "required":
-            return CallListParser()
+            return RequiredCallsParser(in_list=use.format.in_list)
         case "auto":
             return MarkedCallParser(use) if use.format.starts else BareCallParser(use)

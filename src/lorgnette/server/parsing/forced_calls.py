@@ -4,10 +4,6 @@ import json
 
 from lorgnette.server.parsing.pieces import ArgumentsText, CallStart, Piece
 
-# How many brackets are open in [{"name": "...", "arguments": {...}}, ...].
-_CALL_DEPTH = 2
-_ARGUMENTS_DEPTH = 3
-
 
 class NamedCallParser:
     """The whole answer is one function's arguments."""
@@ -26,10 +22,13 @@ class NamedCallParser:
         return start
 
 
-class CallListParser:
-    """The answer is a JSON list of calls, in each of which the name comes before the arguments."""
+class RequiredCallsParser:
+    """The answer is JSON calls, in a list or between markers. A name precedes its arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_list: bool) -> None:
+        # A depth counts the open brackets. No marker holds a bracket or a quote.
+        self._call_depth = 2 if in_list else 1
+        self._arguments_depth = self._call_depth + 1
         self._depth = 0
         self._in_string = False
         self._is_escaped = False
@@ -41,14 +40,14 @@ class CallListParser:
         for character in text:
             depth_before = self._depth
             self._advance(character)
-            if (depth_before, self._depth) == (_CALL_DEPTH, _ARGUMENTS_DEPTH):
+            if (depth_before, self._depth) == (self._call_depth, self._arguments_depth):
                 if arguments:
                     pieces.append(ArgumentsText(arguments))
                 arguments = ""
                 pieces.append(CallStart(json.loads(self._head + "null}")["name"]))
-            if max(depth_before, self._depth) >= _ARGUMENTS_DEPTH:
+            if max(depth_before, self._depth) >= self._arguments_depth:
                 arguments += character
-            elif self._depth == _CALL_DEPTH:
+            elif self._depth == self._call_depth:
                 self._head += character
             else:
                 self._head = ""

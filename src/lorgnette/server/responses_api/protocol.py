@@ -8,8 +8,8 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Unsupported, declared_options
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.server.fields import FailFastList, SamplingBody, check_item_count
-from lorgnette.server.protocol import MAX_TOOLS, ChatBody, ResponseFormat
+from lorgnette.server.fields import FailFastList, SamplingBody
+from lorgnette.server.protocol import ChatBody, ResponseFormat
 from lorgnette.server.responses import Json
 from lorgnette.server.responses_api.items import to_messages
 from lorgnette.server.tools.protocol import (
@@ -18,6 +18,7 @@ from lorgnette.server.tools.protocol import (
     NamedToolChoice,
     Tool,
     ToolMode,
+    check_only_functions,
 )
 
 STORES_NOTHING = "The server stores no responses. Send the whole conversation in input each time."
@@ -87,11 +88,7 @@ class ResponsesBody(SamplingBody):
     chat_template_kwargs: Json | None = None
     mm_processor_kwargs: Json | None = None
 
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _check_tool_count(cls, tools: object) -> object:
-        check_item_count("tools", tools, MAX_TOOLS)
-        return tools
+    _check_tools = field_validator("tools", mode="before")(check_only_functions)
 
     def check_extra_fields(self) -> None:
         extra = self.model_extra or {}

@@ -4,15 +4,19 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+from lorgnette.server.fields import check_item_count
 from lorgnette.server.responses import Json
 
-LONGEST_TOOL_NAME = 256
+_LONGEST_TOOL_NAME = 256
+_MAX_TOOLS = 1 << 12  # This keeps validation cheap, whatever limits.tools says.
 
 
 class Function(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    name: str = Field(min_length=1, max_length=LONGEST_TOOL_NAME)
+    name: str = Field(min_length=1, max_length=_LONGEST_TOOL_NAME)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -48,3 +52,16 @@ class NamedToolChoice(BaseModel):
 
 
 ToolMode = Literal["none", "auto", "required"]
+
+
+def check_only_functions(tools: object) -> object:
+    """Runs before pydantic, which would only say of a built-in tool that it lacks a name."""
+    check_item_count("tools", tools, _MAX_TOOLS)
+    for tool in tools if isinstance(tools, list) else ():
+        if isinstance(tool, dict) and tool.get("type", "function") != "function":
+            raise InputError(
+                f"The server has no tool of type {checks.show(tool['type'])}. "
+                "Declare a function, and run its calls in the client.",
+                "tools",
+            )
+    return tools

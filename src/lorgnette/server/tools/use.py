@@ -24,7 +24,7 @@ class ToolUse:
     shown: Sequence[Function]  # those that the prompt describes
     callable: Sequence[Function]  # exactly one if it was named
     parallel: bool
-    format: ToolCallFormat  # how the model writes a call when it is free to
+    format: ToolCallFormat  # how the model writes its calls, unless the request named one
 
     def for_template(self) -> list[Json]:
         return [
@@ -32,7 +32,7 @@ class ToolUse:
             for function in self.shown
         ]
 
-    def instructions(self) -> str:
+    def description(self) -> str:
         """Tells of the tools where the chat template cannot."""
         if self.mode == "named":
             arguments = _as_json(self.callable[0].as_the_model_sees_it())
@@ -40,10 +40,9 @@ class ToolUse:
         listing = "\n".join(_as_json(function.as_the_model_sees_it()) for function in self.shown)
         if self.mode == "none":
             return f"These functions exist, but do not call them now:\n{listing}"
-        if self.mode == "required":
-            return f"Answer with a JSON list of calls to these functions:\n{listing}"
         example = self.format.write("NAME", {"ARGUMENT": "VALUE"})
-        return f"You may call these functions:\n{listing}\nTo call one, write: {example}"
+        verb = "must" if self.mode == "required" else "may"
+        return f"You {verb} call these functions:\n{listing}\nTo call one, write: {example}"
 
     def grammar(self, *, has_form: bool) -> ToolGrammar | None:
         """`has_form` says that the request also asks for structured output."""
@@ -59,7 +58,11 @@ class ToolUse:
             )
         if self.mode == "named":
             return ToolGrammar(_as_json(arguments_schema(self.callable[0])))
-        return ToolGrammar(self._calls_schema(ToolCallFormat(in_list=True)))
+        if not self.format.starts:
+            return ToolGrammar(self._calls_schema())
+        return ToolGrammar(
+            self._calls_schema(), self.format, is_required=True, parallel=self.parallel
+        )
 
     def _grammar_of_free_calls(self, *, has_form: bool) -> ToolGrammar | None:
         if has_form and not self.format.starts:
@@ -69,18 +72,18 @@ class ToolUse:
                 "tool_choice",
             )
         is_strict = any(function.strict for function in self.callable)
-        if is_strict and (self.format.is_xml or not self.format.starts):
+        if is_strict and not self.format.is_marked_json:
             _warn_once_of_unenforced_strictness()
             is_strict = False
         if not is_strict and not has_form:
             return None
-        return ToolGrammar(self._calls_schema(self.format), self.format)
+        return ToolGrammar(self._calls_schema(), self.format, parallel=self.parallel)
 
-    def _calls_schema(self, call_format: ToolCallFormat) -> str:
+    def _calls_schema(self) -> str:
         schema = calls_schema(
             self.callable,
-            arguments_key=call_format.arguments_key,
-            in_list=call_format.in_list,
+            arguments_key=self.format.arguments_key,
+            in_list=self.format.in_list,
             parallel=self.parallel,
             only_strict=self.mode == "auto",
         )
@@ -111,6 +114,9 @@ def tool_use(
                 "tool_choice",
             )
         return ToolUse("named", functions, [by_name[name]], parallel, call_format)
+    if choice == "required" and not call_format.is_marked_json:
+        # A model makes better calls in its own form, but any model can be held to this one.
+        call_format = ToolCallFormat(in_list=True)
     if functions and choice != "none":
         return ToolUse(choice or "auto", functions, functions, parallel, call_format)
     shown = [] if settings.exclude_tools_when_tool_choice_none else functions
