@@ -11,13 +11,15 @@ FUNCTION = {"name": "f", "parameters": {"properties": {"a": {"type": "boolean"}}
 MESSAGES = [{"role": "user", "content": "Hi"}]
 GOOD_BODIES = {
     "/v1/chat/completions": {"messages": MESSAGES, "tools": [{"function": FUNCTION}]},
+    "/v1/chat/completions/batch": {"messages": [MESSAGES, MESSAGES]},
     "/v1/completions": {"prompt": "Hi"},
     "/v1/responses": {"input": "Hi", "tools": [{"type": "function"} | FUNCTION]},
     "/tokenize": {"prompt": "Hi"},
 }
 ADAPTER_ROUTES = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"]
 POST_ROUTES = [*GOOD_BODIES, "/detokenize", "/v1/convert", *ADAPTER_ROUTES]
-OPERATIONS = [*(("POST", route) for route in POST_ROUTES), ("GET", "/v1/models/{name}")]
+CASES = [("POST", route, mode) for route in POST_ROUTES for mode in GenerationMode]
+CASES.append(("GET", "/v1/models/{name}", GenerationMode.POSITIVE))  # Any text is a valid name.
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +43,13 @@ def schema(server):
 def test_the_other_routes_take_nothing_and_answer(server):
     for path, methods in server.http.get("/openapi.json").json()["paths"].items():
         for method, operation in methods.items():
-            if (method.upper(), path) not in OPERATIONS:
+            if (method.upper(), path) not in [case[:2] for case in CASES]:
                 assert not operation.keys() & {"parameters", "requestBody"}, path
                 assert server.http.request(method, path).status_code == 200, path
 
 
 @pytest.mark.parametrize("cases", [8, pytest.param(200, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("mode", GenerationMode)
-@pytest.mark.parametrize(("method", "route"), OPERATIONS)
+@pytest.mark.parametrize(("method", "route", "mode"), CASES)
 def test_no_generated_request_is_a_server_error(server, schema, method, route, mode, cases):
     def check(response):
         assert response.status_code < 500, server.log[-3000:]

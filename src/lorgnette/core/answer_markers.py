@@ -64,6 +64,7 @@ class Reasoning:
 
     markers: ReasoningMarkers
     has_started: bool  # whether the prompt has written the start marker already
+    budget: int | None = None  # the most tokens between the markers
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,10 @@ class Frontend:
                 prompt = request.plan_prompt()
                 family = prompt.reader.family
                 reasoning = reasoning_after(
-                    prompt.token_ids, self.args.reasoning_parser, family.checkpoint.tokenizer
+                    prompt.token_ids,
+                    self.args.reasoning_parser,
+                    family.checkpoint.tokenizer,
+                    request.thinking_token_budget,
                 )
                 key = (id(request.params), family, reasoning, request.tool_grammar)
                 if key not in checked_params:

@@ -47,9 +47,10 @@ class GrammarCompiler:
         reasoning: Reasoning | None = None,
         tools: ToolGrammar | None = None,
     ) -> str | None:
-        """Returns the grammar for `params.structured_outputs` and `tools`, if there is either."""
+        """Returns the grammar for a form, for tool calls and for a limit on reasoning, or None."""
         form = params.structured_outputs
-        if form is None and tools is None:
+        has_budget = reasoning is not None and reasoning.budget is not None
+        if form is None and tools is None and not has_budget:
             return None
         request: dict[str, Any] = {"answer": None, "reasoning": None, "calls": None}
         names = []  # what the caller calls the parts of the grammar
@@ -66,6 +67,8 @@ class GrammarCompiler:
                 request["calls"] = asdict(tools)
         if reasoning is not None:
             request["reasoning"] = asdict(reasoning)
+        if has_budget:
+            names.append("thinking_token_budget")
         name = " with ".join(names)
         if not self._family.stop_ids:
             raise InputError(

@@ -27,6 +27,8 @@ def framed(
     if calls is not None:
         among_text = answer is None and not calls["is_required"]
         forms.append(frame.calls(calls, among_text=among_text))
+    if reasoning is not None and not forms:
+        forms.append(frame.anything_but(reasoning["markers"]["start"]))
     start = f"({' | '.join(forms)})"
     if reasoning is not None:
         start = f"{frame.reasoning(reasoning)} {start}"
@@ -47,7 +49,10 @@ class _Frame:
 
     def reasoning(self, reasoning: Json) -> str:
         markers = reasoning["markers"]
-        rest = f"{self._text_through(markers['end'])} SPACE?"
+        if reasoning["budget"] is None:
+            rest = f"{self._text_through(markers['end'])} SPACE?"
+        else:
+            rest = f"{self._limited_text(markers['end'], reasoning['budget'])} SPACE?"
         if reasoning["has_started"]:
             return rest
         return f"({self._marker(markers['start'])} {rest})?"
@@ -68,6 +73,16 @@ class _Frame:
             return f"({call})* TEXT?"
         return f"{call} (SPACE? {call})*" if calls["parallel"] else call
 
+    def anything_but(self, marker: str) -> str:
+        """Any text and control tokens, such as a tool call's, except for the marker's own."""
+        excluded = {self._control_token(marker), self._tokenizer.eos_token}
+        tokens = [
+            str(token)
+            for token in range(self._tokenizer.vocab_size)
+            if self._tokenizer.is_special_token(token) and token not in excluded
+        ]
+        return f"(TEXT | <[{','.join(tokens)}]>)*" if tokens else "TEXT?"
+
     def _marker(self, marker: str) -> str:
         """A grammar's text never matches a control token, so such a token is named by its id."""
         pieces = []
@@ -83,6 +98,15 @@ class _Frame:
             return f"TEXT? {self._marker(marker)}"
         # A lazy rule ends at its first match, where a greedy one would run past the marker.
         return self.add(f"/(?s:.*){regex_to_lark(re.escape(marker))}/", "[lazy]")
+
+    def _limited_text(self, marker: str, max_tokens: int) -> str:
+        """Text of at most so many tokens, and then the marker."""
+        token = self._control_token(marker)
+        if token is None:
+            raise ValueError(f"this model has no single token for {marker}. Leave the budget out.")
+        if max_tokens == 0:
+            return f"<[{token}]>"
+        return f"{self.add('/(?s:.*)/', f'[max_tokens={max_tokens}]')} <[{token}]>"
 
     def _control_token(self, text: str) -> int | None:
         ids = self._tokenizer.tokenize_str(text, parse_special=True)

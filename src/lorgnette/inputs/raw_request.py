@@ -27,3 +27,4 @@ class RawRequest:
     expected_text: str = ""
     is_looping: LoopCheck | None = None
     tool_grammar: ToolGrammar | None = None
+    thinking_token_budget: int | None = None

@@ -8,7 +8,9 @@ from lorgnette.core.answer_markers import REASONING_PARSERS, Reasoning
 from lorgnette.core.tokens import special_tokens
 
 
-def reasoning_after(prompt: Sequence[int], parser: str, tokenizer: Tokenizer) -> Reasoning | None:
+def reasoning_after(
+    prompt: Sequence[int], parser: str, tokenizer: Tokenizer, budget: int | None = None
+) -> Reasoning | None:
     """Returns None if there is no parser, or if the template has switched reasoning off.
 
     A template does that by writing an empty reasoning, with both markers, in the answer's turn.
@@ -30,4 +32,4 @@ def reasoning_after(prompt: Sequence[int], parser: str, tokenizer: Tokenizer) ->
     last_end = turn.rfind(markers.end)
     if last_end > last_start:
         return None
-    return Reasoning(markers, has_started=last_start > last_end)
+    return Reasoning(markers, has_started=last_start > last_end, budget=budget)

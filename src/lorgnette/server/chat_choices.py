@@ -1,8 +1,5 @@
 """Writes the `choices` of a chat: content, reasoning and tool calls, whole or as deltas."""
 
-from collections import defaultdict
-from functools import cached_property
-
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.server.choices import ChoiceWriter, LogprobRow, finite_logprob
 from lorgnette.server.parsing.answer import AnswerParser
@@ -25,32 +22,37 @@ class ChatChoiceWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, chat: PreparedChat, settings: Settings) -> None:
-        super().__init__(chat.body, chat.request.prompt.reader.tokenizer, settings)
-        self._chat = chat
+    def __init__(self, chats: list[PreparedChat], settings: Settings) -> None:
+        """The chats of a batch differ only in their messages."""
+        first = chats[0]
+        super().__init__(first.body, first.request.prompt.reader.tokenizer, settings)
+        self._chats = chats
         self._role = settings.response_role
-        self._parsers: dict[int, AnswerParser] = defaultdict(chat.new_parser)  # by choice
+        self._parsers: dict[int, AnswerParser] = {}  # by choice
 
     def choices(
         self, index: int, output: RequestOutput, answer: CompletionOutput, *, is_first: bool
     ) -> list[Json]:
+        chat = self._chats[index // self._chats[0].request.params.n]
+        if is_first:
+            self._parsers[index] = chat.new_parser()
         parser = self._parsers[index]
         earlier_calls = parser.call_count
         pieces = parser.read(answer)
-        if is_first and self._echoed_text:
-            pieces.insert(0, ContentText(self._echoed_text))
+        if is_first and self.body.echo:
+            pieces.insert(0, ContentText(_echoed_text(chat.body.messages[-1])))
 
         choice = self._common_fields(index, answer)
         choice["logprobs"] = {"content": self.logprobs(answer)} if self.body.logprobs else None
         # As with OpenAI, the call of a tool that the request named ends with "stop".
-        chose_to_call = parser.call_count > 0 and self._chat.tool_use.mode != "named"
+        chose_to_call = parser.call_count > 0 and chat.tool_use.mode != "named"
         if chose_to_call and answer.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if not self.body.stream:
             return [choice | {"message": self._message(pieces)}]
 
         deltas = _deltas(pieces, earlier_calls)
-        if self._chat.is_plain:
+        if chat.is_plain:
             deltas[0].setdefault("content", "")
         if is_first:
             deltas[0] = {"role": self._role, "content": ""} | deltas[0]
@@ -91,17 +93,6 @@ class ChatChoiceWriter(ChoiceWriter):
         elif message["reasoning"] is None:
             _extend(message, "content", "")
         return message
-
-    @cached_property
-    def _echoed_text(self) -> str:
-        """With `echo`, an answer starts with the assistant's message that it continues."""
-        last_message = self.body.messages[-1]
-        if not self.body.echo or last_message["role"] != "assistant":
-            return ""
-        content = last_message.get("content") or ""
-        if isinstance(content, str):
-            return content
-        return "\n".join(map(_text_of_part, content))
 
     def _position_logprobs(self, token: int, row: LogprobRow) -> Json:
         ranked = sorted(row, key=lambda candidate: row[candidate].rank or 0)
@@ -146,6 +137,16 @@ def _new_call(start: CallStart) -> Json:
 
 def _extend(fields: Json, key: str, text: str) -> None:
     fields[key] = (fields.get(key) or "") + text
+
+
+def _echoed_text(last_message: Json) -> str:
+    """With `echo`, an answer starts with the assistant's message that it continues."""
+    if last_message["role"] != "assistant":
+        return ""
+    content = last_message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(map(_text_of_part, content))
 
 
 def _text_of_part(part: str | Json) -> str:

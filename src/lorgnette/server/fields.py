@@ -64,7 +64,7 @@ REFUSED_FIELDS = {
     "store": Unsupported("The server keeps no answers.", (False,)),
     "structural_tag": Unsupported("Use a schema, a regex or a grammar."),
     "suffix": Unsupported("Write the model's own fill-in markers in the prompt.", ("",)),
-    "thinking_token_budget": Unsupported("Limit the whole answer with max_tokens.", (-1,)),
+    "thinking_token_budget": Unsupported(_FOR_CHAT, (-1,)),
     "tool_choice": Unsupported(_USE_TOOLS, ("none", "auto")),
     "tools": Unsupported(_USE_TOOLS, ([],)),
     "truncate_prompt_tokens": Unsupported("Shorten the prompt; /tokenize counts it."),

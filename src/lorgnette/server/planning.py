@@ -1,5 +1,6 @@
 """From a body's prompt or messages to a `PlannedPrompt`, with the defaults of vLLM's server."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lorgnette.core.errors import InputError
@@ -101,3 +102,17 @@ def plan_completion(
         context.media_scope,
         add_special_tokens=body.add_special_tokens is not False,
     )
+
+
+def plan_truncated(plan: Callable[[], PlannedPrompt], length: int, side: str) -> PlannedPrompt:
+    """`side` is where tokens are taken away."""
+    prompt = plan()
+    if len(prompt.token_ids) <= length:
+        return prompt
+    name = "truncate_prompt_tokens"
+    if length < 1:
+        raise InputError(f"{name} leaves no prompt. Raise it, or lower max_tokens.", name)
+    if prompt.images:
+        raise InputError(f"{name} could cut through an image. Shorten the prompt yourself.", name)
+    token_ids = prompt.token_ids[-length:] if side == "left" else prompt.token_ids[:length]
+    return replace(prompt, token_ids=token_ids, text=prompt.reader.tokenizer.decode(token_ids))

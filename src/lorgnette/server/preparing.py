@@ -5,21 +5,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lorgnette.core import checks
 from lorgnette.core.answer_markers import REASONING_PARSERS, ToolGrammar
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.embeddings import ImageEmbeddings
-from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.inputs.frontend import CheckedRequest, numbered_errors
 from lorgnette.inputs.params import SamplingDefaults
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.server.context import RequestContext
 from lorgnette.server.files import with_pages_for_files
 from lorgnette.server.parsing.answer import AnswerParser
-from lorgnette.server.planning import plan_chat, plan_completion
-from lorgnette.server.protocol import ChatBody, CompletionBody, GenerationBody
+from lorgnette.server.planning import plan_chat, plan_completion, plan_truncated
+from lorgnette.server.protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
 from lorgnette.server.service import Service
 from lorgnette.server.tools.use import ToolUse
 
@@ -69,11 +70,30 @@ async def prepare_chat(context: RequestContext, body: ChatBody) -> PreparedChat:
         params = request.params or SamplingParams()
         if _parses_special_tokens(service, use, reader):
             params = replace(params, skip_special_tokens=False)
-        return replace(request, params=params, tool_grammar=_tool_grammar(use, params))
+        return replace(
+            request,
+            params=params,
+            tool_grammar=_tool_grammar(use, params),
+            thinking_token_budget=_thinking_token_budget(service, body),
+        )
 
     (request,) = await _checked(context, [await context.run_blocking(raw_request)])
     await _check_embeddings(service, request)
     return PreparedChat(body, request, use)
+
+
+async def prepare_chats(context: RequestContext, body: BatchChatBody) -> list[PreparedChat]:
+    if not body.messages:
+        raise InputError("messages is empty. Give at least one conversation.", "messages")
+    _check_prompt_count(context.service, "messages", len(body.messages))
+    for name in ("stream", "prompt_logprobs", "return_prompt_text"):
+        if getattr(body, name) is not None and getattr(body, name) is not False:
+            raise InputError(f"A batch has no {name}. Send each conversation by itself.", name)
+    chats = []
+    for index, chat in enumerate(body.chats()):
+        with numbered_errors(index, len(body.messages)):
+            chats.append(await prepare_chat(context, chat))
+    return chats
 
 
 async def prepare_completions(
@@ -81,11 +101,7 @@ async def prepare_completions(
 ) -> list[CheckedRequest]:
     service = context.service
     prompts = body.prompts()
-    limit = service.limits.prompts
-    if len(prompts) > limit:
-        raise InputError(
-            f"prompt has {len(prompts)} items; limits.prompts is {limit}. Send fewer.", "prompt"
-        )
+    _check_prompt_count(service, "prompt", len(prompts))
     lora = await service.adapters.find(body.model)
     reader = await context.run_blocking(
         partial(service.frontend.reader_for, lora, has_images=False)
@@ -95,6 +111,12 @@ async def prepare_completions(
     requests = await _checked(context, raw)
     _check_prompt_copies(service, body, requests)
     return requests
+
+
+def _check_prompt_count(service: Service, name: str, count: int) -> None:
+    limit = service.limits.prompts
+    if count > limit:
+        raise InputError(f"{name} has {count} items; limits.prompts is {limit}. Send fewer.", name)
 
 
 def _raw_requests(
@@ -113,6 +135,13 @@ def _raw_requests(
     expected_text = ""
     if body.prediction:
         expected_text = body.prediction.text()
+    if body.truncate_prompt_tokens is not None:
+        length = checks.integer("truncate_prompt_tokens", body.truncate_prompt_tokens, -1)
+        if length == -1:  # This asks for as much as leaves room for the answer.
+            answer_length = 1 if max_tokens_is_default else params.max_tokens or 1
+            length = service.runtime.max_model_len - answer_length
+        side = body.truncation_side or "left"
+        planners = [partial(plan_truncated, planner, length, side) for planner in planners]
     return [
         RawRequest(plan_prompt, params, lora, max_tokens_is_default, expected_text)
         for plan_prompt in planners
@@ -122,7 +151,8 @@ def _raw_requests(
 async def _checked(context: RequestContext, requests: list[RawRequest]) -> list[CheckedRequest]:
     service = context.service
     first = requests[0]
-    if first.tool_grammar or (first.params and first.params.structured_outputs):
+    has_form = first.params is not None and first.params.structured_outputs is not None
+    if has_form or first.tool_grammar or first.thinking_token_budget is not None:
         async with service.compile_slots.hold_async():
             return await service.runtime.prepare(requests)
     return await service.runtime.prepare(requests)
@@ -135,6 +165,16 @@ def _tool_grammar(use: ToolUse, params: SamplingParams) -> ToolGrammar | None:
         return use.grammar(has_form=params.structured_outputs is not None)
     except RecursionError:
         raise InputError("tools is nested too deeply. Flatten it with $ref.", "tools") from None
+
+
+def _thinking_token_budget(service: Service, body: ChatBody) -> int | None:
+    name = "thinking_token_budget"
+    if body.thinking_token_budget in (None, -1):  # -1 sets no limit.
+        return None
+    if not service.args.reasoning_parser:
+        raise InputError(f"{name} needs a server that was started with --reasoning-parser.", name)
+    budget = checks.integer(name, body.thinking_token_budget, 0)
+    return min(budget, service.runtime.max_model_len)
 
 
 def _parses_special_tokens(service: Service, use: ToolUse, reader: PromptReader) -> bool:

@@ -102,6 +102,8 @@ class GenerationBody(SamplingBody):
     request_id: str | None = Field(None, max_length=_LONGEST_NAME)
     cache_salt: str | None = None
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
     def _sampling_params(
         self,
@@ -204,6 +206,7 @@ class ChatBody(GenerationBody, ConversationBody):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     include_reasoning: bool | None = None
+    thinking_token_budget: int | None = None
     return_prompt_text: bool | None = None
 
     @property
@@ -225,6 +228,13 @@ class ChatBody(GenerationBody, ConversationBody):
         return self._sampling_params(
             defaults, max_tokens=max_tokens, logprobs=logprobs, prompt_logprobs=self.prompt_logprobs
         )
+
+
+class BatchChatBody(ChatBody):
+    messages: FailFastList[FailFastList[Json]]  # type: ignore[assignment]
+
+    def chats(self) -> list[ChatBody]:
+        return [self.model_copy(update={"messages": messages}) for messages in self.messages]
 
 
 class CompletionBody(GenerationBody):

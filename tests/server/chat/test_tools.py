@@ -90,6 +90,26 @@ def test_reasoning_is_free_of_the_form_and_can_be_left_out(server, bias):
     assert (message.reasoning, message.content) == ("qq", None)
 
 
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_budget_ends_the_reasoning_and_leaves_the_rest_free(server, bias, budget):
+    biases = {"<think>": 100, "q": 90, "<tool_call>": 87, "</think>": -100}
+    fields = greedy(bias, biases, thinking_token_budget=budget, max_tokens=budget + 5)
+    message = answer(server, HELLO, fields).message
+    assert (message.reasoning or "") == "q" * budget
+    assert "<tool_call>" in message.content
+
+
+def test_a_batch_answers_each_conversation(server, bias):
+    fields = greedy(bias, NO_REASONING, max_tokens=6)
+    alone = [chat(server, messages, **fields) for messages in (HELLO, LOOK)]
+    batch = server.http.post(f"{CHAT}/batch", json=fields | {"messages": [HELLO, LOOK]}).json()
+    texts = [choice["message"]["content"] for choice in batch["choices"]]
+    assert texts == [reply.choices[0].message.content for reply in alone]
+    assert batch["usage"]["total_tokens"] == sum(reply.usage.total_tokens for reply in alone)
+    assert "Prompt 2" in refusal(server, f"{CHAT}/batch", {"messages": [HELLO, []]})
+    assert "stream" in refusal(server, f"{CHAT}/batch", {"messages": [HELLO], "stream": True})
+
+
 def test_a_template_without_tools_is_told_of_them_in_text(server):
     prompt = prompt_of(server, HISTORY, tools=TOOLS)
     call = '<tool_call>{"name": "weigh", "arguments": {"unit": "kg"}}</tool_call>'

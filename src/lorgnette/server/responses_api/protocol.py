@@ -33,6 +33,19 @@ _REFUSED_FIELDS = {
     "prompt": Unsupported("The server stores no prompts. Send instructions and input."),
     "store": Unsupported(STORES_NOTHING, (False,)),
 }
+_FIELDS_AS_IN_CHAT = (
+    *(name for name in declared_options(SamplingParams) if name != "logprobs"),
+    "cache_salt",
+    "chat_template_kwargs",
+    "include_reasoning",
+    "mm_processor_kwargs",
+    "model",
+    "parallel_tool_calls",
+    "stream",
+    "structured_outputs",
+    "thinking_token_budget",
+    "top_logprobs",
+)
 _LOGPROBS = "message.output_text.logprobs"
 _LONGEST_NAME = 256
 
@@ -77,6 +90,7 @@ class ResponsesBody(SamplingBody):
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningOptions | None = None
     include_reasoning: bool | None = None
+    thinking_token_budget: int | None = None
     include: FailFastList[str] | None = None
     top_logprobs: int | None = None
     metadata: dict[str, str] | None = Field(None, max_length=64, fail_fast=True)
@@ -104,10 +118,7 @@ class ResponsesBody(SamplingBody):
             raise InputError(
                 "A response has no prompt_logprobs. Use /v1/chat/completions.", "prompt_logprobs"
             )
-        shared = [name for name in declared_options(SamplingParams) if name != "logprobs"]
-        shared += ["model", "stream", "structured_outputs", "parallel_tool_calls", "top_logprobs"]
-        shared += ["include_reasoning", "cache_salt", "chat_template_kwargs", "mm_processor_kwargs"]
-        fields = {name: getattr(self, name) for name in shared}
+        fields = {name: getattr(self, name) for name in _FIELDS_AS_IN_CHAT}
         if self.max_output_tokens is not None:
             fields["max_tokens"] = checks.integer("max_output_tokens", self.max_output_tokens, 1)
         if self.reasoning:

@@ -27,7 +27,7 @@ class ResponsesResponder:
         self._chat = chat
         self._request = chat.request
         self._parser = chat.new_parser()
-        self._writer = ChatChoiceWriter(chat, context.service.settings)  # for its logprobs
+        self._writer = ChatChoiceWriter([chat], context.service.settings)  # for its logprobs
         self._output = Output()
         self._id = f"resp_{body.request_id or context.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())

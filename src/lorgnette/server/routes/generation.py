@@ -5,8 +5,8 @@ from fastapi import APIRouter, Response
 from lorgnette.server.chat_choices import ChatChoiceWriter
 from lorgnette.server.choices import CompletionChoiceWriter
 from lorgnette.server.context import ContextDep
-from lorgnette.server.preparing import prepare_chat, prepare_completions
-from lorgnette.server.protocol import ChatBody, CompletionBody
+from lorgnette.server.preparing import prepare_chat, prepare_chats, prepare_completions
+from lorgnette.server.protocol import BatchChatBody, ChatBody, CompletionBody
 from lorgnette.server.responder import Responder
 
 router = APIRouter()
@@ -16,8 +16,16 @@ router = APIRouter()
 async def chat(body: ChatBody, context: ContextDep) -> Response:
     body.check_extra_fields()
     prepared = await prepare_chat(context, body)
-    writer = ChatChoiceWriter(prepared, context.service.settings)
+    writer = ChatChoiceWriter([prepared], context.service.settings)
     return await Responder(context, writer, [prepared.request]).respond()
+
+
+@router.post("/v1/chat/completions/batch")
+async def chat_batch(body: BatchChatBody, context: ContextDep) -> Response:
+    body.check_extra_fields()
+    chats = await prepare_chats(context, body)
+    writer = ChatChoiceWriter(chats, context.service.settings)
+    return await Responder(context, writer, [each.request for each in chats]).respond()
 
 
 @router.post("/v1/completions")
