@@ -266,6 +266,14 @@ def test_the_size_limit_covers_a_whole_request(site, scope):
         fetcher.locate(site.url)
 
 
+def test_only_a_program_has_the_size_limit_anew_for_each_prompt(site, scope):
+    limits = Limits(download_bytes=len(PNG))
+    for _ in range(2):
+        assert download(site.url, scope, limits=limits) == PNG
+    with pytest.raises(InputError, match="download_bytes"):
+        download(site.url, scope, limits=limits, policy=UNTRUSTED, domains=["127.0.0.1"])
+
+
 def test_each_hop_dials_the_address_that_was_checked(site, scope, lead_to):
     answers = iter([[PUBLIC], [PUBLIC], [PUBLIC, "10.0.0.1"]])
     dialled = lead_to(site, lambda host: next(answers))

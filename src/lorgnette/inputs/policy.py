@@ -21,6 +21,8 @@ class CallerPolicy:
     may_pass_embeddings: bool
     # mm_processor_kwargs may make an image cost more tokens than the engine's own options allow.
     may_raise_image_cost: bool
+    # limits.download_bytes holds for each prompt of a call, rather than for all of them together.
+    may_download_per_prompt: bool
 
 
 TRUSTED = CallerPolicy(
@@ -30,6 +32,7 @@ TRUSTED = CallerPolicy(
     may_pass_objects=True,
     may_pass_embeddings=True,
     may_raise_image_cost=True,
+    may_download_per_prompt=True,
 )
 UNTRUSTED = CallerPolicy(
     may_see_files=False,
@@ -38,4 +41,5 @@ UNTRUSTED = CallerPolicy(
     may_pass_objects=False,
     may_pass_embeddings=False,
     may_raise_image_cost=False,
+    may_download_per_prompt=False,
 )

@@ -27,6 +27,7 @@ class RequestContext:
         self.service = service
         self.request_id = request_id  # from the X-Request-Id header, or empty
         self.exit_stack = exit_stack
+        self.file_pages = 0  # those of the files in its messages, so far
         # It holds the request's downloads, and stops them if the client leaves.
         self.media_scope = exit_stack.enter_context(RequestScope(service.client.scratch))
         self._arrival_time = time.time()

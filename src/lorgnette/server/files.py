@@ -59,6 +59,7 @@ class _FileReader:
 
     def __init__(self, context: RequestContext, pdfs: PdfReader, lora: LoRARequest | None) -> None:
         service = context.service
+        self._context = context
         self._frontend = service.frontend
         self._lora = lora
         self._scope = context.media_scope
@@ -71,7 +72,6 @@ class _FileReader:
             UNTRUSTED,
         )
         self._fetcher = Fetcher(rules, self._scope)
-        self._page_count = 0
         self._file_count = 0
 
     def replace_all(self, messages: list[Json]) -> list[Json]:
@@ -107,11 +107,11 @@ class _FileReader:
         source = open_source(Path(str(located)), Selection.parse("1-"), self._pdfs)
         if source.error is not None:
             raise source.error
-        self._page_count += source.page_count
+        self._context.file_pages += source.page_count
         limit = self._frontend.limits.file_pages
-        if self._page_count > limit:
+        if self._context.file_pages > limit:
             raise InputError(
-                f"with it the files have {self._page_count} pages; limits.file_pages is {limit}. "
+                f"with it the files have {self._context.file_pages} pages; limits.file_pages is {limit}. "
                 "Send fewer, or convert the document with /v1/convert"
             )
         return source

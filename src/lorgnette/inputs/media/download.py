@@ -43,7 +43,9 @@ class Downloader:
         self._limits = limits
         self._policy = policy
         self._scope = scope
-        self._bytes_left = limits.download_bytes
+        self._most_bytes = limits.download_bytes  # in the whole scope
+        if policy.may_download_per_prompt:
+            self._most_bytes += scope.downloaded_bytes
 
     def download(self, url: str) -> Path:
         seconds = self._limits.download_seconds
@@ -103,14 +105,14 @@ class Downloader:
             try:
                 for chunk in response.iter_stream():
                     self._check_room(len(chunk))
-                    self._bytes_left -= len(chunk)
+                    self._scope.downloaded_bytes += len(chunk)
                     file.write(chunk)
             except httpcore.RemoteProtocolError:
                 raise OSError("the connection ended before the image did") from None
         return Path(file.name)
 
     def _check_room(self, size: int) -> None:
-        if size > self._bytes_left:
+        if self._scope.downloaded_bytes + size > self._most_bytes:
             raise InputError(
                 f"One request may download {self._limits.download_bytes:,} bytes "
                 "(limits.download_bytes). Pass smaller images."

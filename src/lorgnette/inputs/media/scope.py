@@ -25,6 +25,7 @@ class RequestScope(CancellationToken):
 
     def __init__(self, parent: Path | None = None) -> None:
         super().__init__()
+        self.downloaded_bytes = 0
         self._parent = parent
         self._folder: str | None = None
         self._folder_lock = threading.Lock()
