@@ -68,7 +68,10 @@ def warnings(caplog):
     [
         (lambda files: without(files, "tokenizer.json"), "has no tokenizer.json"),
         (lambda files: files | UNKNOWN, "architecture NewName"),
-        (lambda files: files | {"config.json": b'{"architectures": 1}'}, "not iterable"),
+        (
+            lambda files: files | {"config.json": b'{"architectures": 1}'},
+            "architectures must be a list",
+        ),
         (lambda files: files | {"generation_config.json": b"{"}, "not valid JSON"),
     ],
 )
