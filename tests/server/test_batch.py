@@ -47,7 +47,7 @@ def parsed(content, **limits):
     return [parse_request(each, limits) for each in read_lines(io.BytesIO(content), limits)]
 
 
-def test_each_line_gets_its_own_answer_in_order(tiny_vlm, adapters, answers, llm):
+def test_each_line_gets_its_own_answer_in_order(tiny_vlm, adapters, answers, llm, tmp_path):
     lines = [
         line("long", prompt="Hello", max_tokens=300, ignore_eos=True),
         line("base", CHAT, model=NAME, messages=LOOK, **GREEDY),
@@ -58,14 +58,16 @@ def test_each_line_gets_its_own_answer_in_order(tiny_vlm, adapters, answers, llm
         line("bad field", prompt="Hello", temperature=-1),
         line("text", prompt="the 镜", **GREEDY),
     ]
-    flags = ["-i", "-", "-o", "-", "--lora-modules", f"a={adapters[0]}", "--api-key", "secret"]
+    output = tmp_path / "results"
+    output.write_text("earlier")
+    flags = ["-i", "-", "-o", output, "--lora-modules", f"a={adapters[0]}", "--api-key", "secret"]
     ended = subprocess.run(
         command(tiny_vlm, *flags), input=b"\n".join(lines), capture_output=True, timeout=DEADLINE
     )
     assert ended.returncode == 1, ended.stderr
     assert re.search(rb"Line 3: .*Answered 4 of 7 requests .* 3 failed", ended.stderr, re.DOTALL)
 
-    results = list(map(json.loads, ended.stdout.splitlines()))
+    results = list(map(json.loads, output.read_bytes().splitlines()))
     assert [(each["custom_id"], each["response"]["status_code"]) for each in results] == [
         ("long", 200),
         ("base", 200),
@@ -100,9 +102,13 @@ def test_lines_share_the_batch_and_a_stop_keeps_what_was_done(tiny_vlm, tmp_path
     endless = line("endless", prompt=["a"] * 1000, max_tokens=1000, ignore_eos=True)
     short = [line(str(number), prompt="a", max_tokens=1) for number in range(3)]
     requests.write_bytes(b"\n".join([short[0], endless, *short[1:]]))
-    flags = ["-i", requests, "-o", results, "--enable-metrics", "--port=0", "--api-key=secret"]
+    flags = ["-i", requests, "-o", "-", "--enable-metrics", "--port=0", "--api-key=secret"]
     flags += ["--max-num-seqs=4"]
-    with log.open("wb") as file, subprocess.Popen(command(tiny_vlm, *flags), stderr=file) as batch:
+    with (
+        log.open("wb") as stderr,
+        results.open("wb") as stdout,
+        subprocess.Popen(command(tiny_vlm, *flags), stdout=stdout, stderr=stderr) as batch,
+    ):
         try:
             found = until(lambda: re.search(r"metrics at (\S+)", log.read_text()) or batch.poll())
             assert batch.poll() is None, log.read_text()

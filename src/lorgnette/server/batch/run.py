@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from http import HTTPStatus
 from typing import IO, TYPE_CHECKING
 
@@ -46,7 +47,8 @@ def run_batch(options: BatchOptions, args: EngineArgs, settings: Settings) -> in
         from lorgnette.server.batch.metrics_server import serving_metrics
         from lorgnette.server.service import Service
 
-        service = Service(args, settings)
+        # uvicorn's access log goes to stdout, which may be the output.
+        service = Service(args, replace(settings, disable_uvicorn_access_log=True))
         stack.callback(service.shutdown)
         if listener is not None:
             stack.enter_context(serving_metrics(service, listener))
