@@ -91,7 +91,7 @@ def test_the_generation_config_gives_the_defaults(strict, llm):
 def test_only_a_default_max_tokens_shrinks_to_fit(strict):
     prompt = [5] * (SHORT_CONTEXT - 4)
     assert complete(strict, prompt, ignore_eos=True).usage.completion_tokens == 4
-    with pytest.raises(openai.BadRequestError, match="max_model_len"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 128"):
         complete(strict, prompt, max_tokens=5)
 
 
