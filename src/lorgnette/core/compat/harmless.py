@@ -34,7 +34,9 @@ HARMLESS: dict[str, Harmless] = {
     "max_num_queued_tokens": Harmless("limits.waiting_requests bounds the queue."),
     "num_gpu_blocks_override": Harmless("kv_cache_memory_bytes sizes the KV cache."),
     "otlp_traces_endpoint": Harmless("No traces are sent; read /metrics."),
-    "scheduling_policy": Harmless("Requests start in the order of their arrival.", ("fcfs",)),
+    "scheduling_policy": Harmless(
+        "A server starts requests in the order of their arrival.", ("fcfs",)
+    ),
     "sse_keep_alive_interval": Harmless("A stream is silent until its first token.", (0,)),
     # These switch on something that is always on here, or that has nothing to act on.
     "allow_deprecated_quantization": _SWITCH,
