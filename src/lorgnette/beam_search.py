@@ -82,7 +82,10 @@ def search(
         group_size = min(group_size, concurrency_limit)
     outputs = []
     for start in range(0, len(requests), group_size):
-        group = [_Search(request, params) for request in requests[start : start + group_size]]
+        group = [
+            Beams(checked, checked.build(""), params)
+            for checked in requests[start : start + group_size]
+        ]
         for _ in range(params.max_tokens):
             _step(engine, group)
         for finished in group:
@@ -91,14 +94,18 @@ def search(
     return outputs
 
 
-class _Search:
+class Beams:
     """The beams of one prompt."""
 
-    def __init__(self, checked: CheckedRequest, params: BeamSearchParams) -> None:
-        step_params = replace(checked.params, max_tokens=1)
+    def __init__(self, checked: CheckedRequest, built: Request, params: BeamSearchParams) -> None:
+        """`built` is what `checked.build` gave."""
+        allowed = checked.params.allowed_token_ids
+        step_params = replace(
+            checked.params, n=1, max_tokens=1, logprobs=None, logprob_token_ids=allowed
+        )
         if not step_params.logprob_token_ids:
             step_params.logprobs = _CANDIDATES_PER_BEAM * params.beam_width
-        self._request = replace(checked.build(""), params=step_params)
+        self._request = replace(built, params=step_params, streaming=False)
         self._params = params
         self._tokens = checked.prompt.reader.family.tokens_of(self._request.vocabulary)
         self._live = [BeamSearchSequence(self._request.prompt.token_ids, [], checked.lora)]
@@ -128,9 +135,27 @@ class _Search:
         self._ended = self._best(self._ended)
 
     def output(self) -> BeamSearchOutput:
+        best = self._final()
+        return BeamSearchOutput([replace(beam, text=self._text(beam, 0)) for beam in best])
+
+    def answers(self) -> list[CompletionOutput]:
+        """Returns the best beams without their prompt."""
+        start = len(self._request.prompt.token_ids)
+        return [
+            CompletionOutput(
+                index=index,
+                text=self._text(beam, start),
+                token_ids=beam.tokens[start:],
+                cumulative_logprob=beam.cum_logprob,
+                logprobs=beam.logprobs,
+                finish_reason=beam.finish_reason,
+            )
+            for index, beam in enumerate(self._final())
+        ]
+
+    def _final(self) -> list[BeamSearchSequence]:
         cut_short = [replace(beam, finish_reason="length") for beam in self._live]
-        best = self._best(self._ended + cut_short)
-        return BeamSearchOutput([replace(beam, text=self._text(beam)) for beam in best])
+        return self._best(self._ended + cut_short)
 
     def _continuations(
         self, beam: BeamSearchSequence, logprobs: dict[int, Logprob]
@@ -152,9 +177,9 @@ class _Search:
         length = max(1, len(beam.logprobs))  # A beam may fail before its first token.
         return float(beam.cum_logprob / length**self._params.length_penalty)
 
-    def _text(self, beam: BeamSearchSequence) -> str:
+    def _text(self, beam: BeamSearchSequence, start: int) -> str:
         tokenizer, _, markup_ids = self._tokens
-        token_ids = beam.tokens
+        token_ids = beam.tokens[start:]
         if beam.finish_reason == "stop" and not self._params.include_stop_str_in_output:
             token_ids = token_ids[:-1]
         skip_special_tokens = self._params.skip_special_tokens
@@ -164,7 +189,7 @@ class _Search:
         return str(tokenizer.decode(token_ids, skip_special_tokens=bool(skip_special_tokens)))
 
 
-def _step(engine: Engine, group: list[_Search]) -> None:
+def _step(engine: Engine, group: list[Beams]) -> None:
     """Adds a token to the beams of all the searches, in shared batches."""
     requests = [each.requests(f"beam-{index}") for index, each in enumerate(group)]
     outputs = engine.run(request for of_search in requests for request in of_search)

@@ -92,7 +92,7 @@ def test_a_clone_is_independent_and_checked_again():
         ({}, "exactly one.*got none"),
         ({"json_object": False}, "got none"),
         ({"json": {}, "regex": "a"}, "got json and regex"),
-        ({"structural_tag": "{}"}, "structural_tag"),
+        ({"structural_tag": {}}, "structural_tag"),
         ({"json": 5}, "dict or a string"),
         ({"json": {"const": math.nan}}, "not valid JSON"),
         ({"json": {"enum": {1}}}, "not valid JSON"),

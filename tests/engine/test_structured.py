@@ -114,6 +114,16 @@ def test_stops_and_bans_act_beside_a_form(llm, regex, options, text, finish_reas
     assert (answer.text, answer.finish_reason) == (text, finish_reason)
 
 
+def test_a_trigger_in_free_text_goes_on_as_its_structure(llm):
+    structure = {"begin": "<f=a>", "schema": {"const": 7}, "end": "</f>"}
+    tag = json.dumps({"structures": [structure], "triggers": ["<"]})
+    (opening,) = llm.get_tokenizer().encode("<")
+    params = asking({"structural_tag": tag}, logit_bias={opening: 100}, max_tokens=20)
+    assert llm.generate("a", params)[0].outputs[0].text == "<f=a>7</f>" * 2
+    with pytest.raises(InputError, match="only one form"):
+        llm.generate("a", asking({"structural_tag": '{"format": {}}'}))
+
+
 def test_forms_hold_beside_adapters_and_leave_their_batch_mates_alone(llm, tiny_vlm, tmp_path):
     make_adapter(Oracle(tiny_vlm).model, tmp_path, target_modules="all-linear")
     loras = [None, LoRARequest("a", 1, tmp_path)]

@@ -11,6 +11,7 @@ import pytest
 
 from lorgnette import SamplingParams
 from lorgnette.inputs.grammar_compiler import can_bound_whitespace
+from lorgnette.sampling_params import BeamSearchParams
 from server.clients import GREEDY, HELLO, LOOK, chat, complete, said
 from serving import NAME, Server, ask
 
@@ -33,6 +34,62 @@ def server(tiny_vlm, adapters):
     with Server(tiny_vlm, *flags, key="secret") as server:
         yield server
         server.settle()
+
+
+def test_beam_search_equals_the_python_api(server, llm):
+    (expected,) = llm.beam_search(["Hello"], BeamSearchParams(beam_width=3, max_tokens=5))
+    fields = {"use_beam_search": True, "n": 3, "max_tokens": 5, "temperature": 0}
+    reply = complete(server, return_token_ids=True, logprobs=1, **fields)
+    tokens = [choice.prompt_token_ids + choice.token_ids for choice in reply.choices]
+    assert tokens == [beam.tokens for beam in expected.sequences]
+    assert (
+        len(
+            {
+                tuple(choice.token_ids)
+                for choice in chat(server, LOOK, return_token_ids=True, **fields).choices
+            }
+        )
+        == 3
+    )
+    with pytest.raises(openai.BadRequestError, match="cannot honour stop"):
+        complete(server, stop=["a"], **fields)
+
+
+@pytest.mark.parametrize(("side", "kept"), [(None, [12, 13]), ("right", [10, 11])])
+def test_a_prompt_is_truncated_only_if_it_has_no_image(server, side, kept):
+    fields = {"truncate_prompt_tokens": 2, "truncation_side": side, "return_token_ids": True}
+    assert complete(server, [10, 11, 12, 13], **fields).choices[0].prompt_token_ids == kept
+    with pytest.raises(openai.BadRequestError, match="through an image"):
+        chat(server, LOOK, **fields)
+
+
+def test_only_a_script_may_ask_for_the_whole_context(server, llm):
+    context = server.openai.models.retrieve(NAME).max_model_len
+    prompt = [10] * (context - 3)
+    (output,) = llm.generate([prompt], SamplingParams(max_tokens=context, ignore_eos=True))
+    assert len(output.outputs[0].token_ids) == 3
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        complete(server, prompt, max_tokens=context)
+
+
+def test_keys_that_clients_expect_are_there_as_null(server):
+    body = {"messages": HELLO, "max_tokens": 1}
+    reply = server.http.post(
+        "/v1/chat/completions", json=body, headers={"X-Request-Id": "7"}
+    ).json()
+    assert reply["id"] == "chatcmpl-7"
+    assert reply["prompt_logprobs"] is reply["system_fingerprint"] is None
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    first_event = server.http.post("/v1/chat/completions", json=body).text.split("\n")[0]
+    assert json.loads(first_event.removeprefix("data: "))["usage"] is None
+
+
+def test_logprobs_of_chosen_tokens(server):
+    fields = {"logprobs": True, "top_logprobs": 1, "return_tokens_as_token_ids": True}
+    reply = chat(server, logprob_token_ids=[100, 200], max_tokens=1, **fields)
+    (position,) = reply.choices[0].logprobs.content
+    names = {each.token for each in position.top_logprobs}
+    assert names == {"token_id:100", "token_id:200", position.token}
 
 
 @pytest.mark.parametrize("options", [GREEDY, SEEDED])

@@ -9,7 +9,7 @@ from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.core.vllm_sampling import answers_vllm_keywords
 
 # An answer's length to a higher power than this could overflow a float.
-_LARGEST_LENGTH_PENALTY = 32
+LARGEST_LENGTH_PENALTY = 32
 
 
 @answers_vllm_keywords
@@ -23,7 +23,7 @@ class BeamSearchParams:
     temperature: float = option(0.0, Number(0, 2), "For a random candidate beside the likeliest.")
     length_penalty: float = option(
         1.0,
-        Number(-_LARGEST_LENGTH_PENALTY, _LARGEST_LENGTH_PENALTY),
+        Number(-LARGEST_LENGTH_PENALTY, LARGEST_LENGTH_PENALTY),
         "A beam's score is its logprob, divided by its length to this power.",
     )
     include_stop_str_in_output: bool = option(False, Switch(), "Keep the end token in the text.")

@@ -28,8 +28,8 @@ _LONGEST_TOKEN_ID = 20  # in digits
 class GreedyByDefault(float):
     """A temperature of 0 that nobody asked for, which is the default of a model that reads pages.
 
-    It refuses nothing that vLLM's default of 1 allows. With `n` above 1 the answers are equal, and
-    beside a field that only has a meaning for random draws it gives way to a temperature of 1.
+    It refuses nothing that vLLM's default of 1 allows. With `n` above 1 the answers are equal,
+    unless a field for random draws shows that different ones are wanted. It then gives way to 1.
     The mark is on the value, so it lasts through copies and ends when a temperature is set.
     """
 
@@ -160,7 +160,7 @@ class SamplingParams:
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
         self.bad_words = self.bad_words or []
-        if isinstance(self.temperature, GreedyByDefault) and self._shapes_draws():
+        if isinstance(self.temperature, GreedyByDefault) and self.n > 1 and self._shapes_draws():
             self.temperature = 1.0
         self._check_sampling()
         self._check_logprobs()

@@ -8,7 +8,7 @@ from typing import Any
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 
-_FORMS = ("json", "json_object", "regex", "choice", "grammar")
+_FORMS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _LONGEST_WHITESPACE_PATTERN = 1024
 # A regex that can match only whitespace is made of whitespace characters, written as they are or
 # as escapes, of classes of those, and of groups, alternatives and repetitions.
@@ -19,7 +19,7 @@ _MATCHES_ONLY_SPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|{_GROUPING})*")
 
 @dataclass
 class StructuredOutputsParams:
-    """Takes exactly one of json, json_object, regex, choice and grammar."""
+    """Takes exactly one of json, json_object, regex, choice, grammar and structural_tag."""
 
     json: str | dict[str, Any] | None = None
     regex: str | None = None
@@ -31,10 +31,6 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None
 
     def __post_init__(self) -> None:
-        if self.structural_tag is not None:
-            raise InputError(
-                "structured_outputs.structural_tag is not supported. Write the form as a grammar."
-            )
         if self.json_object is not None:
             checks.flag("structured_outputs.json_object", self.json_object)
         if self.json_object is False:

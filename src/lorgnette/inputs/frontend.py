@@ -121,6 +121,7 @@ class Frontend:
         """
         show_notices()
         self.args = args
+        self._untrusted = untrusted
         self.limits = Limits.of(args.limits)
         self.family = open_family(args)
         self.reader = PromptReader(self.family, args, UNTRUSTED if untrusted else TRUSTED)
@@ -294,7 +295,10 @@ class Frontend:
                 "Whether default_mm_loras applies cannot be seen before an iterator is read. "
                 "Give the messages and their content as lists."
             )
-        shrink = request.max_tokens_is_default or request.params is None
+        # Model cards' scripts pass the context's length to mean "as long as it takes". A server's
+        # clients get OpenAI's refusal, by which some know to try a larger model.
+        means_no_limit = not self._untrusted and shared.params.max_tokens == max_model_len
+        shrink = request.max_tokens_is_default or request.params is None or means_no_limit
         return CheckedRequest(
             prompt=prompt,
             params=fit_context(shared.params, len(prompt.token_ids), max_model_len, shrink=shrink),

@@ -106,7 +106,7 @@ class GrammarCompiler:
         if not isinstance(source, str):
             source = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
         self._check_size(name, source + (form.whitespace_pattern or ""))
-        if form.kind == "json":
+        if form.kind in ("json", "structural_tag"):
             _check_schema(name, source, self._limits.schema_depth)
         if form.kind in ("json", "json_object") and not form.disable_any_whitespace:
             _warn_once_of_unbounded_whitespace()

@@ -11,6 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from lorgnette.core.grammar import GrammarVocabulary, VocabularySpec
 from lorgnette.inputs.decimal_patterns import without_lookaheads
 from lorgnette.inputs.grammar_frame import framed
+from lorgnette.inputs.structural_tags import structural_tag_to_lark
 from lorgnette.system.child import Json, Parent, answer_calls
 
 _DEFAULT_WHITESPACE = r"[ ]|\n[ \t]{0,20}"  # enough to indent, and too little to pad for ever
@@ -69,6 +70,8 @@ def _to_lark(kind: str, source: str, whitespace: str | None) -> str:
         strings = [json.dumps(choice, ensure_ascii=False) for choice in json.loads(source)]
         # JSON leaves the DEL character as it is, but Lark takes it only as an escape.
         return "start: CHOICE\nCHOICE: " + " | ".join(strings).replace("\x7f", r"\u007f")
+    if kind == "structural_tag":
+        return structural_tag_to_lark(source, partial(_json_to_lark, whitespace=whitespace))
     if kind == "grammar":
         lark = any_to_lark(source)
         unsupported = _MORE_THAN_TEXT.search(_LARK_COMMENT_STRING_OR_REGEX.sub("", lark))

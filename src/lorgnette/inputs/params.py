@@ -156,7 +156,7 @@ def fit_context(
 ) -> SamplingParams:
     """Returns parameters whose `max_tokens` fits in the context after the prompt.
 
-    Only a default may `shrink`. A number that the caller asked for either fits or is refused.
+    Unless it may `shrink`, a number either fits or is refused.
     """
     room = context - prompt_length
     # Clients such as LiteLLM know an overflow by these first words, which are OpenAI's.

@@ -223,7 +223,7 @@ class PromptReader:
             token_ids += image.plan.tokens
             token_ids += following_run
         if not token_ids:
-            raise InputError("The prompt is empty. Give at least one token.")
+            raise InputError("The decoder prompt cannot be empty. Give at least one token.")
         return PlannedPrompt(token_ids, tuple(images), text, cache_salt, scope, self)
 
 

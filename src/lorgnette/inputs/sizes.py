@@ -117,7 +117,7 @@ def check_sampling_sizes(fields: Mapping[str, object], limits: Limits) -> None:
 
     structured_outputs = fields.get("structured_outputs")
     if isinstance(structured_outputs, StructuredOutputsParams):
-        for kind in ("json", "regex", "choice", "grammar"):
+        for kind in ("json", "regex", "choice", "grammar", "structural_tag"):
             _check_form_size(kind, getattr(structured_outputs, kind), limits.schema_bytes)
 
 

@@ -70,13 +70,19 @@ class TextReader:
             given = given.tolist()
         ids = checks.items("prompt_token_ids", given)
         self._check_token_count(len(ids))  # An iterator does not tell its length beforehand.
+        ids = [checks.integer("each of prompt_token_ids", token, 0) for token in ids]
         last_id = self._family.decoder.vocab_size - 1
-        ids = [checks.integer("each of prompt_token_ids", token, 0, last_id) for token in ids]
+        if max(ids, default=0) > last_id:
+            raise InputError(
+                f"prompt_token_ids holds {checks.show(max(ids))}, which is out of vocabulary. "
+                f"Use ids from 0 to {last_id}."
+            )
         return self._split_at_placeholders(ids)
 
     def _check_token_count(self, count: int) -> None:
         if count > self._max_characters:
             raise InputError(
+                "This model's maximum context length is exceeded. "
                 f"The prompt has {count} tokens, far more than fit in max_model_len. Shorten it."
             )
 

@@ -27,18 +27,20 @@ def with_checked_calls(
     given = fields.pop("tool_calls", None)
     # Some templates test only whether the key is there, so an empty list is left out.
     calls = budget.items(f"{name}.tool_calls", given or [])
-    if calls and message.role != "assistant":
-        raise InputError(f"{name} has tool_calls, which only the assistant makes. Change its role.")
     if calls:
         fields["tool_calls"] = [
             _checked_call(f"{name}.tool_calls[{index}]", call, budget)
             for index, call in enumerate(calls)
         ]
+    if calls and message.role != "assistant":
+        raise InputError(f"{name} has tool_calls, which only the assistant makes. Change its role.")
     return replace(message, fields=fields)
 
 
 def _checked_call(name: str, given: object, budget: CharacterBudget) -> dict[str, Any]:
+    budget.require_room_for(given)
     call = checks.mapping(name, given)
+    budget.require_room_for(call.get("function"))
     # As in transformers, a call may also be the function itself.
     function = checks.mapping(f"{name}.function", call.get("function", call))
     checks.text(f"{name}.function.name", function.get("name"))

@@ -15,7 +15,7 @@ from lorgnette.checkpoints.checkpoint import Checkpoint, Json
 from lorgnette.checkpoints.names import Rename
 from lorgnette.core.arithmetic import ceil_div
 from lorgnette.core.batch import Features, Routing
-from lorgnette.core.errors import CheckpointError
+from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.core.prompt import ImagePlan, Pixels, Tile
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.linear import Linear
@@ -111,7 +111,14 @@ class Idefics3(Family):
     ) -> ImagePlan:
         """The layout is the width and height after the first resize, and then the grid."""
         defaults = {key: self.processor[key] for key in ("size", "do_image_splitting")}
-        settings = with_options(defaults, options)
+        # vLLM's examples name the tile's size, which only the tower can decide.
+        tile_size = {"longest_edge": self.tower.image_size}
+        settings = with_options(defaults | {"max_image_size": tile_size}, options)
+        if settings["max_image_size"] != tile_size:
+            raise InputError(
+                f"mm_processor_kwargs max_image_size must be {tile_size}, which is the size of "
+                "this model's tiles. Set size to get fewer of them."
+            )
         width, height = _first_resize(size, longest_edge(settings, _MAX_LONGEST_EDGE))
         grid = ONE_TILE
         if flag(settings, "do_image_splitting"):

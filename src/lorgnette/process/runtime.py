@@ -1,7 +1,7 @@
 """A frontend in this process with its engine in a child, for `AsyncLLMEngine` and the server."""
 
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -9,6 +9,7 @@ from typing import TypeVar
 from lorgnette.core.device_default import DeviceDefault, for_device
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
+from lorgnette.core.request import Request
 from lorgnette.inputs.frontend import CheckedRequest, Frontend
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.models.registry import pinned_args
@@ -59,18 +60,22 @@ class AsyncRuntime:
         self, checked: CheckedRequest, request_id: str, *, streaming: bool
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields deltas. Without `streaming` there is only one, which holds the whole answer."""
-        async with AsyncExitStack() as stack:
-            if checked.prompt.images:
-                await stack.enter_async_context(self._image_tokens.hold_async(checked.image_tokens))
-                build = partial(self._if_alive, partial(checked.build, request_id))
-                request = await self._cutting_threads.call_on_thread(build)
-            else:
-                request = checked.build(request_id)
+        async with self.built(checked, request_id) as request:
             outputs = self.client.generate(replace(request, streaming=streaming))
             del request  # Its pixels would otherwise stay in memory until the answer ends.
             async with aclosing(outputs):
                 async for output in outputs:
                     yield output
+
+    @asynccontextmanager
+    async def built(self, checked: CheckedRequest, request_id: str) -> AsyncIterator[Request]:
+        """Cuts the tiles once there is room for them, and holds that room until the block ends."""
+        if not checked.prompt.images:
+            yield checked.build(request_id)
+            return
+        async with self._image_tokens.hold_async(checked.image_tokens):
+            build = partial(self._if_alive, partial(checked.build, request_id))
+            yield await self._cutting_threads.call_on_thread(build)
 
     def _if_alive(self, function: Callable[[], T]) -> T:
         """The engine may have died while this call waited for a thread."""

@@ -36,11 +36,17 @@ class RequestContext:
         """Calls `function` on a thread, so that the event loop stays free."""
         return await self.service.runtime.run_blocking(function)
 
-    async def generate(
+    def generate(
         self, request: CheckedRequest, request_id: str, *, streaming: bool
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields the engine's deltas, and records them in the metrics."""
+        """Yields the engine's deltas."""
         deltas = self.service.runtime.generate(request, request_id, streaming=streaming)
+        return self.tracked(request, deltas)
+
+    async def tracked(
+        self, request: CheckedRequest, deltas: AsyncGenerator[RequestOutput, None]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Records the deltas in the metrics as they pass."""
         with self.service.metrics.requests.track(self._arrival_time, request.params) as tracker:
             async with aclosing(deltas):
                 async for delta in deltas:

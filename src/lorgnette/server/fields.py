@@ -62,13 +62,13 @@ REFUSED_FIELDS = {
     "prompt_embeds": Unsupported("Send text or token ids."),
     "reasoning_effort": Unsupported(_FOR_CHAT, ("none",)),
     "store": Unsupported("The server keeps no answers.", (False,)),
-    "structural_tag": Unsupported("Use a schema, a regex or a grammar."),
+    "structural_tag": Unsupported("Put it in response_format or structured_outputs."),
     "suffix": Unsupported("Write the model's own fill-in markers in the prompt.", ("",)),
     "thinking_token_budget": Unsupported(_FOR_CHAT, (-1,)),
     "tool_choice": Unsupported(_USE_TOOLS, ("none", "auto")),
     "tools": Unsupported(_USE_TOOLS, ([],)),
     "truncate_prompt_tokens": Unsupported("Shorten the prompt; /tokenize counts it."),
-    "use_beam_search": Unsupported(_USE_N, (False,)),
+    "use_beam_search": Unsupported(_FOR_CHAT, (False,)),
     "vllm_xargs": _LEAVE_OUT,
     "web_search_options": _LEAVE_OUT,
 }
@@ -116,7 +116,8 @@ class Body(BaseModel):
             elif value is not None and name not in _HARMLESS_FIELDS:
                 unknown.append(name)
         if unknown:
-            _warn_once(", ".join(map(checks.show, unknown[:_MAX_LOGGED_NAMES])))
+            names = ", ".join(map(checks.show, unknown[:_MAX_LOGGED_NAMES]))
+            warn_once_of_no_effect(f"fields that lorgnette does not know: {names}")
 
 
 def check_item_count(name: str, value: object, limit: int) -> None:
@@ -128,10 +129,8 @@ def check_item_count(name: str, value: object, limit: int) -> None:
 
 
 @lru_cache(256)
-def _warn_once(names: str) -> None:
-    log.warning(
-        "Requests carry fields that lorgnette does not know, which have no effect: %s.", names
-    )
+def warn_once_of_no_effect(what: str) -> None:
+    log.warning("Requests carry %s. That has no effect.", what)
 
 
 class ModelBody(Body):

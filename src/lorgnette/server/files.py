@@ -111,7 +111,8 @@ class _FileReader:
         limit = self._frontend.limits.file_pages
         if self._context.file_pages > limit:
             raise InputError(
-                f"with it the files have {self._context.file_pages} pages; limits.file_pages is {limit}. "
+                f"with it the files have {self._context.file_pages} pages; "
+                f"limits.file_pages is {limit}. "
                 "Send fewer, or convert the document with /v1/convert"
             )
         return source

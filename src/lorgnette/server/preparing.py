@@ -16,6 +16,7 @@ from lorgnette.inputs.frontend import CheckedRequest, numbered_errors
 from lorgnette.inputs.params import SamplingDefaults
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.raw_request import RawRequest
+from lorgnette.inputs.sizes import MOST_LOGPROB_TOKEN_IDS
 from lorgnette.server.context import RequestContext
 from lorgnette.server.files import with_pages_for_files
 from lorgnette.server.parsing.answer import AnswerParser
@@ -52,6 +53,11 @@ async def prepare_chat(context: RequestContext, body: ChatBody) -> PreparedChat:
             '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be '
             'set. Without them, name a tool in tool_choice, or set it to "required".',
             "tool_choice",
+        )
+    if body.use_beam_search and (use.mode != "none" or body.thinking_token_budget is not None):
+        raise InputError(
+            "use_beam_search cannot honour tools or thinking_token_budget. Leave one out.",
+            "use_beam_search",
         )
     messages = await with_pages_for_files(context, body.messages, lora)
     reader = await context.run_blocking(partial(service.frontend.chat_reader, messages, lora))
@@ -129,6 +135,8 @@ def _raw_requests(
     """This needs a thread, because the parameters' lists can be long."""
     defaults = service.frontend.defaults.of_adapter(reader.family)
     params = body.to_sampling_params(defaults.params)
+    if body.use_beam_search:
+        checks.items("allowed_token_ids", params.allowed_token_ids or [], MOST_LOGPROB_TOKEN_IDS)
     max_tokens_is_default = params.max_tokens is None
     if max_tokens_is_default:
         params = _with_default_max_tokens(params, body, defaults)

@@ -5,18 +5,27 @@ the models would show in /openapi.json, which is why comments describe them.
 """
 
 import dataclasses
+import json
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from lorgnette.core import checks
+from lorgnette.core.beam_params import LARGEST_LENGTH_PENALTY
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.core.option import declared_options
 from lorgnette.core.request import LONGEST_EXPECTED_TEXT
-from lorgnette.core.sampling import RepetitionDetectionParams, SamplingParams
+from lorgnette.core.sampling import GreedyByDefault, RepetitionDetectionParams, SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
-from lorgnette.server.fields import Body, FailFastList, ModelBody, SamplingBody, check_item_count
+from lorgnette.server.fields import (
+    Body,
+    FailFastList,
+    ModelBody,
+    SamplingBody,
+    check_item_count,
+    warn_once_of_no_effect,
+)
 from lorgnette.server.responses import Json
 from lorgnette.server.settings import Settings
 from lorgnette.server.tools.protocol import NamedToolChoice, Tool, ToolMode, check_only_functions
@@ -25,6 +34,16 @@ from lorgnette.server.tools.use import ToolUse, tool_use
 _MAX_PREDICTION_PARTS = 1 << 14
 _LONGEST_NAME = 256
 _LONGEST_PATH = 4096
+_BEAM_SEARCH_FIELDS = (
+    "allowed_token_ids",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "logprobs",
+    "max_tokens",
+    "n",
+    "skip_special_tokens",
+    "temperature",
+)
 
 
 class StreamOptions(BaseModel):
@@ -37,8 +56,10 @@ class StreamOptions(BaseModel):
 class ResponseFormat(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: Json | None = None
+    structures: FailFastList[Json] | None = None
+    triggers: FailFastList[str] | None = None
 
     def structured_outputs(self) -> Json:
         """The same request, as arguments of `StructuredOutputsParams`."""
@@ -46,6 +67,9 @@ class ResponseFormat(BaseModel):
             return {}
         if self.type == "json_object":
             return {"json_object": True}
+        if self.type == "structural_tag":
+            tag = {"structures": self.structures, "triggers": self.triggers}
+            return {"structural_tag": json.dumps(tag)}
         schema = (self.json_schema or {}).get("schema")
         if not isinstance(schema, dict):
             raise InputError(
@@ -104,6 +128,10 @@ class GenerationBody(SamplingBody):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = Field(
+        None, ge=-LARGEST_LENGTH_PENALTY, le=LARGEST_LENGTH_PENALTY
+    )
 
     def _sampling_params(
         self,
@@ -131,6 +159,10 @@ class GenerationBody(SamplingBody):
         changes["prompt_logprobs"] = prompt_logprobs
         changes["structured_outputs"] = self._structured_outputs()
         changes["repetition_detection"] = self._repetition_detection()
+        if self.use_beam_search:
+            return _for_beam_search(changes)
+        if self.length_penalty not in (None, 1):
+            warn_once_of_no_effect("length_penalty without use_beam_search")
         return dataclasses.replace(defaults, **changes)
 
     def _structured_outputs(self) -> StructuredOutputsParams | None:
@@ -164,6 +196,17 @@ class GenerationBody(SamplingBody):
             return None
         _check_keys("repetition_detection", self.repetition_detection, RepetitionDetectionParams)
         return RepetitionDetectionParams(**self.repetition_detection)
+
+
+def _for_beam_search(given: Json) -> SamplingParams:
+    """The generation config's values are for sampling, so they do not apply."""
+    neutral = SamplingParams()
+    for name, value in given.items():
+        if name not in _BEAM_SEARCH_FIELDS and value not in (None, getattr(neutral, name)):
+            raise InputError(f"use_beam_search cannot honour {name}. Leave one out.", name)
+    # Beams differ at a temperature of 0 too, which only this value of it allows for.
+    given["temperature"] = given.get("temperature") or GreedyByDefault()
+    return SamplingParams(**given)
 
 
 def _check_keys(name: str, given: Json, params_class: type) -> None:

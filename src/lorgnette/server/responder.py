@@ -8,8 +8,9 @@ from functools import partial
 
 from fastapi import Response
 
-from lorgnette.core.outputs import CompletionOutput, RequestOutput
+from lorgnette.core.outputs import NO_TOKEN_ALLOWED, CompletionOutput, RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.server.beams import search_beams
 from lorgnette.server.choices import ChoiceWriter, LogprobRow
 from lorgnette.server.context import RequestContext
 from lorgnette.server.errors import HttpError
@@ -103,11 +104,7 @@ class Responder:
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Yields each delta as it comes, with the index of its prompt."""
-        streaming = bool(self._body.stream)
-        generators = (
-            self._context.generate(request, self._id, streaming=streaming)
-            for request in self._requests
-        )
+        generators = map(self._deltas, self._requests)
         # At most a batch runs at once, so that other clients get a turn among a thousand prompts.
         at_once = min(len(self._requests), self._service.args.max_num_seqs)
         async with aclosing(merge(generators, at_once)) as outputs:
@@ -117,6 +114,13 @@ class Responder:
                 self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
                 self._cached_tokens[prompt_index] = output.num_cached_tokens
                 yield prompt_index, output
+
+    def _deltas(self, request: CheckedRequest) -> AsyncGenerator[RequestOutput, None]:
+        if not self._body.use_beam_search:
+            return self._context.generate(request, self._id, streaming=bool(self._body.stream))
+        length_penalty = 1.0 if self._body.length_penalty is None else self._body.length_penalty
+        outputs = search_beams(self._service.runtime, request, self._id, length_penalty)
+        return self._context.tracked(request, outputs)
 
     def _adjust(self, prompt_index: int, output: RequestOutput) -> None:
         """Changes a delta from what the engine gives to what the writer needs."""
@@ -156,6 +160,13 @@ class Responder:
 
 
 def check_not_failed(output: RequestOutput) -> None:
+    for answer in output.outputs:
+        if answer.finish_reason == "error" and answer.stop_reason == NO_TOKEN_ALLOWED:
+            raise HttpError(
+                400,
+                "The answer reached a point at which its form, allowed_token_ids and bad_words "
+                "let no token follow. Allow more, or simplify the form.",
+            )
     if any(answer.finish_reason in ("error", "abort") for answer in output.outputs):
         raise HttpError(500, "The model failed on this request. The server's log has the cause.")
 
