@@ -139,8 +139,10 @@ def test_a_placeholder_that_the_model_writes_survives_preemption(tiny_vlm):
         outputs = harness.engine.run(
             [ask(harness, str(i), picture(90, 90, i), params=params) for i in range(2)]
         )
+        outputs = list(outputs)
         results.append({output.request_id: output.outputs[0].logprobs for output in outputs})
-    assert harness.engine.metrics()["num_preemptions"] > 0
+    preemptions = sum(output.metrics.num_preemptions for output in outputs)
+    assert harness.engine.metrics()["num_preemptions"] == preemptions > 0
     assert results[0] == results[1]
 
 

@@ -8,6 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import openai
 import pytest
 from prometheus_client.openmetrics import parser as openmetrics
+from prometheus_client.parser import text_string_to_metric_families
 
 from lorgnette import SamplingParams, __version__
 from server.clients import GREEDY, HELLO, LOOK, PICTURE, chat, complete, said
@@ -211,6 +212,24 @@ def test_metrics(server):
     assert 'finished_reason="length"' in page
     labels = 'max_lora="8",running_lora_adapters="",waiting_lora_adapters=""'
     assert f"vllm:lora_requests_info{{{labels}}}" in page
+
+
+def test_metrics_of_steps_and_of_the_cache(server):
+    server.settle()
+    before = server.metrics()
+    complete(server, [5, 6, 7], max_tokens=1)
+    server.settle()
+    grown = {name: value - before[name] for name, value in server.metrics().items()}
+    assert grown["vllm:iteration_tokens_total_count"] == 1
+    assert grown["vllm:iteration_tokens_total_sum"] == 4
+    assert grown["vllm:request_num_preemptions_count"] == 1
+    assert grown["vllm:request_num_preemptions_sum"] == 0
+
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    (info,) = (each.samples[0].labels for each in families if each.name == "vllm:cache_config_info")
+    tokens = int(info["num_gpu_blocks"]) * int(info["block_size"])
+    assert int(info["kv_cache_size_tokens"]) == tokens
+    assert float(info["kv_cache_max_concurrency"]) == tokens / 1024 >= 1
 
 
 def test_metrics_come_in_the_format_asked_for(server):

@@ -39,12 +39,13 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Moments in a request's life, in seconds on one clock."""
+    """Moments in a request's life, in seconds on one clock, and how often it was preempted."""
 
     arrival_time: float
     first_scheduled_time: float | None = None
     first_token_time: float | None = None
     finished_time: float | None = None
+    num_preemptions: int = 0  # of all its choices, once it has finished
 
 
 @dataclass

@@ -15,6 +15,7 @@ from lorgnette.core.errors import EngineError
 from lorgnette.core.outputs import FinishReason, RequestOutput
 from lorgnette.core.prompt import Prompt, PromptImage
 from lorgnette.core.request import Request
+from lorgnette.core.token_histogram import TokenHistogram
 from lorgnette.engine.blocks import BlockPool
 from lorgnette.engine.encoder import ImageEncoder
 from lorgnette.engine.grammar import ConstraintBuilder
@@ -24,6 +25,7 @@ from lorgnette.engine.metrics import (
     EngineCounters,
     collect_adapter_names,
     collect_metrics,
+    count_prompt_tokens,
 )
 from lorgnette.engine.request import RequestState
 from lorgnette.engine.request_table import RequestTable
@@ -96,6 +98,7 @@ class Engine:
         self._grammars = ConstraintBuilder(family)
         self._requests = RequestTable()
         self._counters = EngineCounters()
+        self.step_tokens = TokenHistogram()  # the prompt tokens computed and the tokens written
         self._family = family
         self._seeds = random.Random(args.seed)
         self._ops = ops
@@ -275,6 +278,7 @@ class Engine:
     def _run_and_accept(self, scheduled: SchedulerOutput) -> Iterator[RequestOutput]:
         """Runs the model and accepts its tokens. Yields the requests that finish."""
         began = time.perf_counter()
+        written_before = self._counters.generation_tokens
         try:
             for logits in self._run(scheduled):
                 yield from self._accept(logits)
@@ -284,6 +288,8 @@ class Engine:
             yield from self._isolate_fault(scheduled, error)
         else:
             self._counters.count_step(scheduled, time.perf_counter() - began)
+            written = int(self._counters.generation_tokens - written_before)
+            self.step_tokens.observe(count_prompt_tokens(scheduled) + written)
 
     def _run(self, scheduled: SchedulerOutput) -> Iterator[Logits]:
         logits = self._runner.run(scheduled)
@@ -364,6 +370,7 @@ class Engine:
             self._encoder.cancel()
         self._counters.requests_ended += 1
         state.metrics.finished_time = time.time()
+        state.metrics.num_preemptions = sum(each.num_preemptions for each in state.choices)
         if reason is not None:
             state.end_early(reason)
         return state.take_delta()

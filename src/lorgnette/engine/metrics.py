@@ -38,6 +38,15 @@ class EngineCounters:
             self.decode_steps += 1
 
 
+def count_prompt_tokens(scheduled: SchedulerOutput) -> int:
+    """Returns how many tokens of prompts a pass of the decoder computes."""
+    count = 0
+    for chunk in scheduled:
+        end = min(chunk.end, len(chunk.sequence.prompt.token_ids))
+        count += max(0, end - chunk.start)
+    return count
+
+
 class AdapterNames(NamedTuple):
     """The names of the adapters of the running requests, and of the waiting ones."""
 

@@ -161,6 +161,7 @@ class Scheduler:
         youngest = self.running.pop()
         self._free(youngest)
         self.waiting.appendleft(youngest)
+        youngest.num_preemptions += 1
         self.counts["num_preemptions"] += 1
         return youngest
 

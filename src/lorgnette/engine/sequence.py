@@ -23,6 +23,7 @@ class Sequence:
     features: dict[PromptImage, Features] = field(default_factory=dict)
     # How many tokens the prefix cache supplied when the sequence was first admitted.
     num_cached_tokens: int | None = None
+    num_preemptions: int = 0
     _block_hashes: list[bytes] = field(default_factory=list)
 
     @property

@@ -33,7 +33,8 @@ def main(parent: Parent) -> None:
     except (InputError, CheckpointError, EngineError, OSError, MemoryError) as error:
         parent.send(error)
         parent.wait_for_end()
-    parent.send(Ready(engine.max_model_len, engine.description, engine.on_gpu))
+    num_kv_blocks = engine.scheduler.pool.num_blocks
+    parent.send(Ready(engine.max_model_len, engine.description, engine.on_gpu, num_kv_blocks))
     # The parent takes a silence of step_seconds for a stuck engine.
     heartbeat = min(_LONGEST_HEARTBEAT_SECONDS, Limits.of(args.limits).step_seconds / 4)
     try:
@@ -120,6 +121,7 @@ class _EngineLoop:
         if self._engine.busy and not has_results and silence < self._heartbeat:
             return
         update.metrics = self._engine.metrics()
+        update.step_tokens = self._engine.step_tokens
         update.running_adapters, update.waiting_adapters = self._engine.adapter_names()
         update.time = time.time()
         self._parent.send(update)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.request import Request
+from lorgnette.core.token_histogram import TokenHistogram
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Ready:
     max_model_len: int
     description: str
     on_gpu: bool
+    num_kv_blocks: int
 
 
 @dataclass
@@ -38,6 +40,7 @@ class EngineUpdate:
     # For each `LoadAdapter`, by its call_id: the adapter's vision digest, or why it was refused.
     loaded: dict[str, bytes | Exception] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    step_tokens: TokenHistogram = field(default_factory=TokenHistogram)
     running_adapters: set[str] = field(default_factory=set)
     waiting_adapters: set[str] = field(default_factory=set)
     time: float = 0.0

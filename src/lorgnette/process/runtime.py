@@ -47,6 +47,7 @@ class AsyncRuntime:
         self.max_model_len = ready.max_model_len
         self.description = ready.description
         self.on_gpu = ready.on_gpu
+        self.num_kv_blocks = ready.num_kv_blocks
         self._image_tokens = WeightedSemaphore(for_device(_IMAGE_TOKENS, gpu=self.on_gpu))
 
     async def run_blocking(self, function: Callable[[], T]) -> T:

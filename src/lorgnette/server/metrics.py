@@ -1,12 +1,21 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Literal, get_args
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.exposition import choose_encoder
 
+from lorgnette.core.engine_args import EngineArgs
+from lorgnette.core.prompt import BLOCK_SIZE
+from lorgnette.core.token_histogram import BUCKET_TOKENS, TokenHistogram
 from lorgnette.process.client import EngineClient
 from lorgnette.process.messages import EngineUpdate
 from lorgnette.server.request_metrics import RequestHistograms
@@ -70,6 +79,20 @@ class Metrics:
         for reason in get_args(RejectionReason):
             self.count_rejection(reason, 0)  # Each reason is then listed from the start.
 
+    def describe_cache(self, args: EngineArgs, num_blocks: int, max_model_len: int) -> None:
+        """As in vLLM, the labels carry the information. Routers read the size of the cache here."""
+        tokens = num_blocks * BLOCK_SIZE
+        labels = {
+            "engine": "0",
+            "block_size": BLOCK_SIZE,
+            "num_gpu_blocks": num_blocks,  # vLLM calls them that on a CPU too.
+            "enable_prefix_caching": args.enable_prefix_caching,
+            "kv_cache_size_tokens": tokens,
+            "kv_cache_max_concurrency": tokens / max_model_len,
+        }
+        info = Gauge("vllm:cache_config_info", "The KV cache.", labels, registry=self._registry)
+        info.labels(**labels).set(1)
+
     def page(self, accept: str) -> tuple[bytes, str]:
         """Returns the metrics in the format that an Accept header asks for, and its media type."""
         encode, media_type = choose_encoder(accept)
@@ -94,7 +117,19 @@ class Metrics:
                 family.add_metric(self._labels, values.get(bare_name, 0))
                 yield family
         yield self._waiting_by_reason(values)
+        yield self._iteration_tokens(update.step_tokens)
         yield self._lora_requests_info(update)
+
+    def _iteration_tokens(self, histogram: TokenHistogram) -> Metric:
+        family = HistogramMetricFamily(
+            "vllm:iteration_tokens_total",
+            "The prompt tokens computed and the tokens written in one decoder pass.",
+            labels=_LABEL_NAMES,
+        )
+        bounds = [*(str(float(bound)) for bound in BUCKET_TOKENS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family.add_metric(self._labels, buckets, histogram.total)
+        return family
 
     def _waiting_by_reason(self, values: dict[str, float]) -> Metric:
         family = GaugeMetricFamily(

@@ -40,6 +40,7 @@ _HISTOGRAMS = {
     "request_generation_tokens": (_TOKENS, "The tokens of each answer."),
     "request_max_num_generation_tokens": (_TOKENS, "The tokens of a request's longest answer."),
     "request_params_max_tokens": (_TOKENS, "A request's max_tokens."),
+    "request_num_preemptions": (_FEW, "Times that a request's choices gave up their KV blocks."),
     "request_params_n": (_FEW, "A request's n."),
 }
 
@@ -116,6 +117,8 @@ class RequestTracker:
         for tokens in self._answer_tokens.values():
             observe("request_generation_tokens", tokens)
         observe("request_max_num_generation_tokens", self._longest_answer)
+        if delta.metrics is not None:
+            observe("request_num_preemptions", delta.metrics.num_preemptions)
         observe("request_params_n", self._params.n)
         if self._params.max_tokens is not None:
             observe("request_params_max_tokens", self._params.max_tokens)

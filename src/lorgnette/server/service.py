@@ -43,6 +43,7 @@ class Service:
         self.metrics = Metrics(
             self.client, self.model_name, args.max_loras, lambda: self.open_requests
         )
+        self.metrics.describe_cache(args, self.runtime.num_kv_blocks, self.runtime.max_model_len)
         try:
             self.adapters = self._load_adapters()
         except BaseException:
