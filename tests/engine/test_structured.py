@@ -177,6 +177,11 @@ def test_a_model_that_wants_to_pad_or_to_stop_still_completes_the_form(llm):
     assert tabbed.text.strip() == "[\t\t1\t\t]"
 
 
+def test_the_engines_option_allows_no_whitespace(tiny_vlm):
+    compact = LLM(tiny_vlm, structured_outputs_config={"disable_any_whitespace": True})
+    assert answer(compact, {"json": {"const": [1, 2]}}, ["Ġ"]).text == "[1,2]"
+
+
 def test_an_answer_cut_short_says_so(llm):
     assert answer(llm, {"json": INVOICE}, [], max_tokens=5).finish_reason == "length"
 

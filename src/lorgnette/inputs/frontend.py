@@ -134,7 +134,8 @@ class Frontend:
         )
         self._adapter_readers = ReaderCache(self.reader, args, model_option)
         self.reader_for(None, has_images=True)  # This refuses a default adapter's bad settings.
-        self.grammars = GrammarCompiler(self.family, self.limits)
+        compact_json = args.structured_outputs_config.get("disable_any_whitespace", False)
+        self.grammars = GrammarCompiler(self.family, self.limits, compact_json=compact_json)
 
     def close(self) -> None:
         self.grammars.close()

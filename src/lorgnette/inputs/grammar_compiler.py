@@ -31,12 +31,14 @@ _LARGEST_EXACT_INTEGER = 2**53  # llguidance keeps numbers as floats.
 class GrammarCompiler:
     """Many threads may call it. They compile one at a time, but a cached grammar never waits."""
 
-    def __init__(self, family: Family, limits: Limits) -> None:
+    def __init__(self, family: Family, limits: Limits, *, compact_json: bool = False) -> None:
+        """`compact_json` allows no whitespace in JSON, unless a request has a pattern for it."""
         self.process = RestartingWorker(
             "lorgnette.inputs.grammar_worker", setup=lambda: family.vocabulary_spec()._asdict()
         )
         self._family = family
         self._limits = limits
+        self._whitespace = "" if compact_json else None  # None is the worker's default.
         self._cache: OrderedDict[bytes, str] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._compile_lock = threading.Lock()
@@ -62,7 +64,11 @@ class GrammarCompiler:
             self._check_size("tools", tools.schema)
             _check_schema("tools", tools.schema, self._limits.schema_depth)
             if tools.format is None:
-                request["answer"] = {"kind": "json", "source": tools.schema, "whitespace": None}
+                request["answer"] = {
+                    "kind": "json",
+                    "source": tools.schema,
+                    "whitespace": self._whitespace,
+                }
             else:
                 request["calls"] = asdict(tools)
         if reasoning is not None:
@@ -108,9 +114,13 @@ class GrammarCompiler:
         self._check_size(name, source + (form.whitespace_pattern or ""))
         if form.kind in ("json", "structural_tag"):
             _check_schema(name, source, self._limits.schema_depth)
-        if form.kind in ("json", "json_object") and not form.disable_any_whitespace:
+        whitespace = self._whitespace
+        if form.disable_any_whitespace:
+            whitespace = ""
+        elif form.whitespace_pattern is not None:
+            whitespace = form.whitespace_pattern
+        if form.kind in ("json", "json_object") and whitespace != "":
             _warn_once_of_unbounded_whitespace()
-        whitespace = "" if form.disable_any_whitespace else form.whitespace_pattern
         return {"kind": form.kind, "source": source, "whitespace": whitespace}
 
     def _check_size(self, name: str, source: str) -> None:
