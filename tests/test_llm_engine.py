@@ -1,10 +1,12 @@
 """`LLMEngine` and beam search, held to the answers of `LLM.generate` on a tiny random model."""
 
+import importlib
 import itertools
 
 import numpy as np
 import pytest
 
+import lorgnette
 from lorgnette import LLM, LoRARequest, SamplingParams
 from lorgnette.engine.engine import Engine
 from lorgnette.exceptions import VLLMValidationError
@@ -173,3 +175,16 @@ def test_a_bad_search_is_refused(llm):
     ]:
         with pytest.raises(ValueError, match=words):
             llm.beam_search(["Hi"], params)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("arg_utils", "AsyncEngineArgs"),
+        ("llm_engine", "LLMEngine"),
+        ("async_llm_engine", "AsyncLLMEngine"),
+    ],
+)
+def test_classes_are_also_where_vllm_has_them(module, name):
+    found = getattr(importlib.import_module(f"lorgnette.engine.{module}"), name)
+    assert found is getattr(lorgnette, name)

@@ -117,15 +117,13 @@ def test_the_environment_sets_limits_and_gives_way_to_the_option(monkeypatch):
     assert args.limits == {"redirects": 0, "download_bytes": 2 << 20, "choices": 3}
 
 
-def test_a_variable_that_we_cannot_honour_is_named(monkeypatch, tmp_path, caplog):
+def test_a_variable_that_we_cannot_honour_is_named(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
     monkeypatch.setenv("VLLM_SKIP_MODEL_NAME_VALIDATION", "1")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "0")
-    with pytest.raises(InputError, match="VLLM_USE_MODELSCOPE is not supported"):
-        EngineArgs("org/model")
-    EngineArgs(tmp_path)
-    (record,) = caplog.records
-    assert record.message.startswith("VLLM_SKIP_MODEL_NAME_VALIDATION has no effect")
+    EngineArgs("org/model")
+    named = [record.message.partition(" has no effect")[0] for record in caplog.records]
+    assert named == ["VLLM_SKIP_MODEL_NAME_VALIDATION", "VLLM_USE_MODELSCOPE"]
 
 
 @pytest.mark.parametrize("parser_class", [FlexibleArgumentParser, argparse.ArgumentParser])
@@ -162,8 +160,7 @@ def names_in_manual(answer):
 
 
 def test_the_manual_gives_the_same_answers_as_the_code():
-    variables = {*environment.OTHER_SOURCES, "VLLM_MEDIA_CONNECTOR"}
-    assert names_in_manual("Refused") == REFUSED.keys() | variables
+    assert names_in_manual("Refused") == REFUSED.keys()
     with_notes = {name for name, harmless in HARMLESS.items() if harmless.note}
     assert names_in_manual("Notice") == with_notes | environment.NOTED_VARIABLES.keys()
     assert [name for name in [*RENAMED, *environment.LIMIT_VARIABLES] if name not in MANUAL] == []

@@ -202,7 +202,7 @@ class EngineArgs:
         check_options(self)
 
         # What follows depends on several options, or on the environment.
-        environment.check_environment(self.model)
+        environment.note_environment()
         self.limits = engine_checks.check_limits("limits", environment.limits() | self.limits)
         if self.kv_cache_memory_bytes is None:
             self.kv_cache_memory_bytes = environment.cache_bytes()

@@ -29,8 +29,14 @@ class StructuredOutputsParams:
     structural_tag: str | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
+    disable_additional_properties: bool = False
 
     def __post_init__(self) -> None:
+        if self.disable_additional_properties:
+            raise InputError(
+                "structured_outputs.disable_additional_properties is not supported. "
+                'Write "additionalProperties": false in the schema.'
+            )
         if self.json_object is not None:
             checks.flag("structured_outputs.json_object", self.json_object)
         if self.json_object is False:

@@ -11,6 +11,7 @@ from lorgnette.server.context import RequestContext
 from lorgnette.server.protocol import CompletionBody, ConversationBody
 from lorgnette.server.responses import Json
 from lorgnette.server.service import Service
+from lorgnette.server.settings import Settings
 
 # The grammar leaves the model a choice between a call and JSON. A model that does not expect to
 # write JSON takes the call every time, and never answers.
@@ -65,12 +66,13 @@ def _chat_options(service: Service, reader: PromptReader, body: ConversationBody
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
         tools=tools,
-        variables=_template_variables(body, template) | (body.chat_template_kwargs or {}),
+        variables=_template_variables(service.settings, body, template)
+        | (body.chat_template_kwargs or {}),
     )
     return replace(options, instructions="\n".join(instructions), call_format=use.format)
 
 
-def _template_variables(body: ConversationBody, template: str) -> Json:
+def _template_variables(settings: Settings, body: ConversationBody, template: str) -> Json:
     """The fields that only a chat template can act on."""
     variables: Json = {}
     if body.documents:
@@ -80,14 +82,15 @@ def _template_variables(body: ConversationBody, template: str) -> Json:
             )
         variables["documents"] = body.documents
     if body.reasoning_effort is not None:
-        thinks = body.reasoning_effort != "none"
+        effort = settings.reasoning_effort_map.get(body.reasoning_effort, body.reasoning_effort)
+        thinks = effort != "none"
         if thinks and "reasoning_effort" not in template and "enable_thinking" not in template:
             raise InputError(
                 "This model's chat template cannot switch reasoning on. "
                 "Leave out reasoning_effort.",
                 "reasoning_effort",
             )
-        variables["reasoning_effort"] = body.reasoning_effort
+        variables["reasoning_effort"] = effort
         variables["enable_thinking"] = thinks
     return variables
 

@@ -12,6 +12,7 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.flags import flag_of
 from lorgnette.core.option import (
     Choice,
+    Dict,
     Integer,
     Kind,
     ListOf,
@@ -90,6 +91,11 @@ def _check_lora_modules(name: str, value: object) -> dict[str, str]:
             )
         paths[adapter] = path
     return paths
+
+
+def _check_effort_map(name: str, value: object) -> dict[str, str]:
+    efforts = checks.mapping(name, value)
+    return {effort: checks.text(f"each value of {name}", efforts[effort]) for effort in efforts}
 
 
 def _json_or_none(word: str) -> Any:
@@ -177,6 +183,12 @@ class Settings:
         "auto",
         Choice("auto", "string", "openai"),
         "Whether the template is given a message's content as a string or as a list of parts.",
+    )
+    reasoning_effort_map: dict[str, str] = option(
+        {}, Dict(), "The template's name for each reasoning_effort.", check=_check_effort_map
+    )
+    max_tokenize_tokens: int | None = option(
+        None, Integer(-1), "The most tokens that /tokenize gives; 0 and -1 set no limit."
     )
     response_role: str = option("assistant", Text("ROLE"), "The role of a chat's answer.")
     return_tokens_as_token_ids: bool = option(

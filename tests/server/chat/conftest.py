@@ -18,6 +18,7 @@ def model(tmp_path_factory):
 def server(model):
     flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"]
     flags += ["--trust-request-chat-template", *limit_flags(file_pages=3, tools=2)]
+    flags += ["--reasoning-effort-map.minimal=none", "--max-tokenize-tokens=900"]
     with Server(model, *flags, key="secret") as server:
         yield server
         server.settle()

@@ -133,13 +133,18 @@ def test_a_template_with_tools_gets_them_as_objects(server):
         " {{ c.function.name }}={{ c.function.arguments.unit }}{% endfor %}{% endfor %}"
     )
     fields = {"tools": TOOLS, "chat_template": template}
-    assert prompt_of(server, HISTORY, reasoning_effort="none", **fields) == (
+    assert prompt_of(server, HISTORY, reasoning_effort="minimal", **fields) == (
         "weigh False|system:Be brief.|user:Weigh it.|assistant:Hm. weigh=kg weigh=kg"
         "|tool:3<|end|>|tool:4"
     )
     # A tool's result is text, whatever it holds.
     body = {"messages": HISTORY, "return_token_strs": True} | fields
     assert "<|end|>" not in server.http.post("/tokenize", json=body).json()["token_strs"]
+
+
+def test_the_operator_can_limit_tokenizing(server):
+    assert server.http.post("/tokenize", json={"prompt": "a" * 900}).json()["count"] == 900
+    assert "--max-tokenize-tokens" in refusal(server, "/tokenize", {"prompt": "a" * 901})
 
 
 def with_parameters(parameters):

@@ -6,7 +6,6 @@ The others tune its kernels, processes and logs. The server's own are read by `l
 import logging
 import math
 import os
-from pathlib import Path
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
@@ -30,13 +29,11 @@ LIMIT_VARIABLES = {
     "VLLM_REGEX_COMPILATION_TIMEOUT_S": ("compile_seconds", 1),
 }
 
-# With one of these, vLLM may load other weights than the hub has under the model's name.
-OTHER_SOURCES = ("VLLM_MODEL_REDIRECT_PATH", "VLLM_USE_MODELSCOPE")
-
+_OTHER_WEIGHTS = "A name is looked up on the Hugging Face hub. For other weights, name a folder."
 _DECODING = "limits.image_pixels and limits.decoded_image_bytes bound the decoding of images."
 
 # What happens in place of each. They only get a notice, because other programs share the
-# environment, and because we either keep a bound of our own or refuse what they would permit.
+# environment, and a program of ours that ran beside them must go on running.
 NOTED_VARIABLES = {
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "Raise max_position_embeddings with hf_overrides.",
     "VLLM_BATCH_INVARIANT": "Only on a CPU with dtype auto does a batch never change a token.",
@@ -48,27 +45,19 @@ NOTED_VARIABLES = {
     "VLLM_MAX_MEDIA_PREPROCESSING_BYTES": _DECODING,
     "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": _DECODING,
     "VLLM_MAX_TOKENIZE_TOKENS": "limits.body_bytes bounds the text.",
+    "VLLM_MEDIA_CONNECTOR": "No plug-in is loaded. Restrict downloads with allowed_media_domains.",
+    "VLLM_MODEL_REDIRECT_PATH": _OTHER_WEIGHTS,
     "VLLM_SERVER_DEV_MODE": "Its routes are not served.",
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "List the names with --served-model-name.",
+    "VLLM_USE_MODELSCOPE": _OTHER_WEIGHTS,
 }
 
 
-def check_environment(model: str) -> None:
+def note_environment() -> None:
     """Names each variable that asks for something which we will not do."""
-    for name in OTHER_SOURCES:
-        if _is_on(name) and not Path(model).expanduser().is_dir():
-            raise InputError(
-                f"{name} is not supported, and without it {checks.show(model)} would come from "
-                "the Hugging Face hub. Name the model's folder, or unset the variable."
-            )
     for name, note in NOTED_VARIABLES.items():
         if _is_on(name):
             log.warning("%s has no effect in lorgnette. %s", name, note)
-    if os.environ.get("VLLM_MEDIA_CONNECTOR", "http") not in ("", "http"):
-        raise InputError(
-            "VLLM_MEDIA_CONNECTOR is not supported, because no plug-in is loaded. "
-            "Unset it, and restrict downloads with allowed_media_domains."
-        )
 
 
 def cache_bytes() -> int | None:

@@ -71,7 +71,6 @@ REFUSED: dict[str, Unsupported] = {
         ({}, {"rgba_background_color": [255, 255, 255]}),
         Dict(),
     ),
-    "reasoning_effort_map": _json("Map the efforts in the chat template, or in the client."),
     # Sampling and answers.
     "aux_output_config": _json(_LOGPROBS_ONLY),
     "enable_return_routed_experts": _switch(_LOGPROBS_ONLY),
@@ -84,7 +83,11 @@ REFUSED: dict[str, Unsupported] = {
         ("raw_logprobs",),
     ),
     "masked_token_ids": _words("Use a request's logit_bias or bad_words."),
-    "reasoning_config": _json("The markers of reasoning are fixed. Choose with reasoning_parser."),
+    "reasoning_config": Unsupported(
+        "The markers of reasoning are fixed. Choose with reasoning_parser.",
+        ({}, {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}),
+        Dict(),
+    ),
     "return_sampling_mask": _switch(_LOGPROBS_ONLY),
     "tool_call_parser": Unsupported("It is a flag of `lorgnette serve`. Leave it out here.", ("",)),
     "tool_server": Unsupported("The server never runs a tool. Run the calls in the client."),
@@ -103,7 +106,6 @@ REFUSED: dict[str, Unsupported] = {
     # If these were passed over, a server would take a GPU or open a port that was not meant for it.
     "data_parallel_multi_port_external_lb": _switch("Start a server for each port."),
     "device_ids": Unsupported("Set CUDA_VISIBLE_DEVICES, or pass a device like cuda:1."),
-    "enable_scale_out": _switch(_HTTP_ONLY),
     "grpc": _switch(_HTTP_ONLY),
     "grpc_port": Unsupported(_HTTP_ONLY),
     "headless": _switch(_ONE_MACHINE),
@@ -113,5 +115,4 @@ REFUSED: dict[str, Unsupported] = {
     "tokens_only": _switch(_HTTP_ONLY),
     # Protections.
     "enable_ssl_refresh": _switch("The certificate is read once. Restart after renewing it."),
-    "max_tokenize_tokens": Unsupported("Bound the text with limits.body_bytes.", (0, -1)),
 }

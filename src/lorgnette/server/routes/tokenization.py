@@ -77,6 +77,13 @@ def _tokenize(body: TokenizeBody, context: RequestContext, lora: LoRARequest | N
     else:
         raise InputError("Give either prompt or messages.")
 
+    limit = context.service.settings.max_tokenize_tokens or 0
+    if 0 < limit < len(token_ids):
+        raise InputError(
+            f"The maximum context length of this route is {limit} tokens, by "
+            f"--max-tokenize-tokens, but the input has {len(token_ids)}. Send less.",
+            "input_tokens",
+        )
     token_strs = None
     if body.return_token_strs:
         token_strs = reader.tokenizer.convert_ids_to_tokens(token_ids)
