@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -162,6 +163,38 @@ def test_the_length_penalty_decides_between_ended_and_long_beams(llm, length_pen
     assert len(best.logprobs) == length
     if length == 1:
         assert (best.text, best.tokens[-1], best.finish_reason) == ("Hi", end, "stop")
+
+
+def test_a_search_ends_once_no_beam_is_ahead(llm, monkeypatch):
+    steps = []
+    run = Engine.run
+    monkeypatch.setattr(Engine, "run", lambda *arguments: steps.append(1) or run(*arguments))
+    end = llm.get_tokenizer().eos_token_id
+    params = BeamSearchParams(2, 500, length_penalty=0, allowed_token_ids=[40, end])
+    beams = llm.beam_search(["Hi"], params)[0].sequences
+    assert [beam.finish_reason for beam in beams] == ["stop", "stop"]
+    assert len(steps) < 20
+
+
+def test_a_search_that_fills_the_context_ends_there(llm):
+    context = llm.llm_engine.model_config.max_model_len
+    prompts = [[5] * (context - 2), [6] * (context - 4)]
+    found = llm.beam_search(prompts, BeamSearchParams(2, context, ignore_eos=True))
+    beams = [beam for output in found for beam in output.sequences]
+    assert [(len(beam.tokens), beam.finish_reason) for beam in beams] == [(context, "length")] * 4
+
+
+def test_only_the_beams_that_are_kept_copy_the_prompt(llm):
+    prompt = [5] * 1000
+    width = 48
+    tracemalloc.start()
+    try:
+        llm.beam_search([prompt], BeamSearchParams(width, 2, ignore_eos=True))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    bytes_of_a_copy_for_each_candidate = width * 2 * width * len(prompt) * 8
+    assert peak < bytes_of_a_copy_for_each_candidate / 4
 
 
 def test_a_bad_search_is_refused(llm):

@@ -3,9 +3,11 @@
 A beam is a new request at every step. The prefix cache holds all but its last tokens.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import heapq
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lorgnette.core import checks
 from lorgnette.core.arithmetic import ceil_div
@@ -43,6 +45,30 @@ class BeamSearchSequence:
 @dataclass
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # the best first
+
+
+class _Candidate(NamedTuple):
+    """A token that could continue a beam.
+
+    A wide search has tens of thousands in a step, so only the best get a copy of the beam's tokens.
+    """
+
+    beam: BeamSearchSequence
+    token: int
+    logprobs: dict[int, Logprob]  # of this token and its rivals
+
+    @property
+    def cum_logprob(self) -> float:
+        return self.beam.cum_logprob + self.logprobs[self.token].logprob
+
+    def as_beam(self, finish_reason: FinishReason | None) -> BeamSearchSequence:
+        return BeamSearchSequence(
+            tokens=[*self.beam.tokens, self.token],
+            logprobs=[*self.beam.logprobs, self.logprobs],
+            lora_request=self.beam.lora_request,
+            cum_logprob=self.cum_logprob,
+            finish_reason=finish_reason,
+        )
 
 
 def checked_params(params: object, limits: Limits) -> BeamSearchParams:
@@ -86,7 +112,7 @@ def search(
             Beams(checked, checked.build(""), params)
             for checked in requests[start : start + group_size]
         ]
-        for _ in range(params.max_tokens):
+        while not all(each.finished for each in group):
             _step(engine, group)
         for finished in group:
             outputs.append(finished.output())
@@ -99,17 +125,26 @@ class Beams:
 
     def __init__(self, checked: CheckedRequest, built: Request, params: BeamSearchParams) -> None:
         """`built` is what `checked.build` gave."""
+        self._shown_logprobs = checked.params.logprobs or 0
         allowed = checked.params.allowed_token_ids
         step_params = replace(
             checked.params, n=1, max_tokens=1, logprobs=None, logprob_token_ids=allowed
         )
         if not step_params.logprob_token_ids:
-            step_params.logprobs = _CANDIDATES_PER_BEAM * params.beam_width
+            step_params.logprobs = max(
+                _CANDIDATES_PER_BEAM * params.beam_width, self._shown_logprobs
+            )
         self._request = replace(built, params=step_params, streaming=False)
         self._params = params
+        # This is lower than what `params` asks for, if that was lowered to fit the context.
+        self._steps_left = checked.params.max_tokens or params.max_tokens
         self._tokens = checked.prompt.reader.family.tokens_of(self._request.vocabulary)
         self._live = [BeamSearchSequence(self._request.prompt.token_ids, [], checked.lora)]
         self._ended: list[BeamSearchSequence] = []
+
+    @property
+    def finished(self) -> bool:
+        return not self._live
 
     def requests(self, id_prefix: str) -> list[Request]:
         """Returns a request for the next token of each beam that has not ended."""
@@ -121,22 +156,34 @@ class Beams:
 
     def advance(self, answers: list[CompletionOutput]) -> None:
         """Takes the answers to `requests`, and keeps the best of the beams' continuations."""
-        live = []
+        going_on = []
+        ending = []
         for beam, answer in zip(self._live, answers, strict=True):
             if not answer.logprobs:
                 self._ended.append(replace(beam, finish_reason="error"))
                 continue
-            for candidate in self._continuations(beam, answer.logprobs[0]):
-                if candidate.finish_reason is None:
-                    live.append(candidate)
+            logprobs = answer.logprobs[0]
+            for token in logprobs:
+                candidate = _Candidate(beam, token, logprobs)
+                if token in self._tokens.stop_ids and not self._params.ignore_eos:
+                    ending.append(candidate)
                 else:
-                    self._ended.append(candidate)
-        self._live = self._best(live)
+                    going_on.append(candidate)
+        self._ended += self._likeliest(ending, "stop")
+        self._steps_left -= 1
+        if self._steps_left > 0:
+            self._live = self._likeliest(going_on, None)
+        else:
+            self._live = []
+            self._ended += self._likeliest(going_on, "length")
         self._ended = self._best(self._ended)
+        # As in transformers, the search ends once no live beam is ahead of any that will be given.
+        has_enough = len(self._ended) == self._params.beam_width
+        if has_enough and self._live and self._score(self._live[0]) <= self._score(self._ended[-1]):
+            self._live = []
 
     def output(self) -> BeamSearchOutput:
-        best = self._final()
-        return BeamSearchOutput([replace(beam, text=self._text(beam, 0)) for beam in best])
+        return BeamSearchOutput([replace(beam, text=self._text(beam, 0)) for beam in self._ended])
 
     def answers(self) -> list[CompletionOutput]:
         """Returns the best beams without their prompt."""
@@ -147,28 +194,24 @@ class Beams:
                 text=self._text(beam, start),
                 token_ids=beam.tokens[start:],
                 cumulative_logprob=beam.cum_logprob,
-                logprobs=beam.logprobs,
+                logprobs=list(map(self._shown, beam.tokens[start:], beam.logprobs)),
                 finish_reason=beam.finish_reason,
             )
-            for index, beam in enumerate(self._final())
+            for index, beam in enumerate(self._ended)
         ]
 
-    def _final(self) -> list[BeamSearchSequence]:
-        cut_short = [replace(beam, finish_reason="length") for beam in self._live]
-        return self._best(self._ended + cut_short)
+    def _shown(self, chosen: int, row: dict[int, Logprob]) -> dict[int, Logprob]:
+        """The search may have looked at more candidates than the request asked to see."""
+        likeliest = sorted(row, key=lambda token: -row[token].logprob)[: self._shown_logprobs]
+        return {token: row[token] for token in [chosen, *likeliest]}
 
-    def _continuations(
-        self, beam: BeamSearchSequence, logprobs: dict[int, Logprob]
-    ) -> Iterator[BeamSearchSequence]:
-        for token, entry in logprobs.items():
-            ends = token in self._tokens.stop_ids and not self._params.ignore_eos
-            yield BeamSearchSequence(
-                tokens=[*beam.tokens, token],
-                logprobs=[*beam.logprobs, logprobs],
-                lora_request=beam.lora_request,
-                cum_logprob=beam.cum_logprob + entry.logprob,
-                finish_reason="stop" if ends else None,
-            )
+    def _likeliest(
+        self, candidates: list[_Candidate], finish_reason: FinishReason | None
+    ) -> list[BeamSearchSequence]:
+        """A step's candidates are equally long, so the length penalty cannot change their order."""
+        width = self._params.beam_width
+        best = heapq.nlargest(width, candidates, key=lambda candidate: candidate.cum_logprob)
+        return [candidate.as_beam(finish_reason) for candidate in best]
 
     def _best(self, beams: Iterable[BeamSearchSequence]) -> list[BeamSearchSequence]:
         return sorted(beams, key=self._score, reverse=True)[: self._params.beam_width]

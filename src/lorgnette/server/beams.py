@@ -30,12 +30,10 @@ async def search_beams(
     async with runtime.built(checked, request_id) as request:
         beams = Beams(checked, request, params)
         (first,) = outputs = await _step(runtime, beams.requests(request_id))
-        for _ in range(params.max_tokens - 1):
-            await _advance(beams, outputs)
-            outputs = await _step(runtime, beams.requests(request_id))
-            if not outputs:
-                break
         await _advance(beams, outputs)
+        while not beams.finished:
+            outputs = await _step(runtime, beams.requests(request_id))
+            await _advance(beams, outputs)
     answers = await runtime.run_blocking(beams.answers)
     yield replace(first, outputs=answers)
 
