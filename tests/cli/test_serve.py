@@ -150,6 +150,10 @@ def read(line):
             {"lora_modules": {"a": "/x=1", "b": "/y"}},
         ),
         (
+            """m --lora-modules '{"name": "b", "path": "/y", "is_3d_lora_weight": false}'""",
+            {"lora_modules": {"b": "/y"}},
+        ),
+        (
             """m --allowed-origins '["http://a", "http://b"]'""",
             {"allowed_origins": ["http://a", "http://b"]},
         ),

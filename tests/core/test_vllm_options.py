@@ -31,6 +31,13 @@ def test_harmless_options_give_one_notice(caplog):
     )
 
 
+def test_turning_off_what_is_always_on_is_not_called_harmless(caplog):
+    EngineArgs("m", trust_request_mm_kwargs=False, enable_lora=True)
+    turned_off, harmless = caplog.messages
+    assert turned_off.startswith("trust_request_mm_kwargs cannot be turned off")
+    assert harmless.endswith("change no answer: enable_lora.")
+
+
 def test_a_refused_option_passes_only_at_its_default():
     for name, refusal in REFUSED.items():
         for default in (None, *refusal.inert_values):
@@ -44,6 +51,7 @@ def test_a_refused_option_passes_only_at_its_default():
     [
         ({"max_cpu_loras": 2}, {"max_cpu_loras": 2, "max_loras": 2}),
         ({"language_model_only": False}, {}),
+        ({"structured_outputs_config": {"disable_fallback": True}}, {}),
         (
             {"language_model_only": True, "limit_mm_per_prompt": {"vision_chunk": 0}},
             {"limit_mm_per_prompt": {"image": 0, "vision_chunk": 0}},
@@ -140,6 +148,23 @@ def test_a_scripts_parser_gives_the_engines_keywords(parser_class, caplog):
     args = AsyncEngineArgs.from_cli_args(namespace)
     assert args == EngineArgs("m", max_loras=64, tensor_parallel_size=2)
     assert EngineArgs(**dataclasses.asdict(args)) == args
+
+
+def test_a_script_may_have_a_task_of_its_own():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.add_argument("--task")
+    namespace = parser.parse_args(["--model", "m", "--task", "table"])
+    assert EngineArgs.from_cli_args(namespace) == EngineArgs("m")
+
+
+def test_a_list_that_a_repeated_flag_replaces_gets_a_notice(caplog):
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.set_defaults(allowed_media_domains=["a"])
+    parser.parse_args(["--allowed-media-domains", "b"])
+    assert not caplog.records
+    namespace = parser.parse_args(["--allowed-media-domains", "b", "--allowed-media-domains", "c"])
+    assert namespace.allowed_media_domains == ["c"]
+    assert "Only the last --allowed-media-domains counts" in caplog.text
 
 
 def test_the_flexible_parser_reads_vllms_spellings(capsys):

@@ -31,6 +31,8 @@ DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 _Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 # The default of each follows the other's value, so a parser must not fill it in.
 _LINKED_DEFAULTS = ("max_loras", "max_cpu_loras")
+# vLLM has dropped --task, and OCR scripts have one of their own that chooses a prompt.
+_LEFT_TO_SCRIPTS = {"task"}
 
 
 @dataclass(init=False, kw_only=True)
@@ -248,13 +250,13 @@ class EngineArgs:
             action = add_flag(add, name, each.kind, each.help.replace("%", "%%"))
             if name not in _LINKED_DEFAULTS:
                 action.default = copy(each.default)
-        add_hidden_flags(add, declared)
+        add_hidden_flags(add, declared.keys() | _LEFT_TO_SCRIPTS)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         """Takes the engine's options from a namespace, which may hold a script's own as well."""
-        known = {*declared_options(cls), *VLLM_OPTIONS}
+        known = {*declared_options(cls), *VLLM_OPTIONS} - _LEFT_TO_SCRIPTS
         return cls(**{name: value for name, value in vars(args).items() if name in known})
 
 

@@ -60,7 +60,12 @@ _DRAFT_COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_m
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
 _MEDIA = ("image", "video", "audio", "vision_chunk")
 _MEDIA_LIMIT_KEYS = ("count", "width", "height", "num_frames", "length")
-_STRUCTURED_OUTPUTS_KEYS = ("backend", "disable_any_whitespace", "reasoning_parser")
+_STRUCTURED_OUTPUTS_KEYS = (
+    "backend",
+    "disable_any_whitespace",
+    "disable_fallback",
+    "reasoning_parser",
+)
 _REFUSED_STRUCTURED_OUTPUTS_KEYS = {
     "disable_additional_properties": Unsupported(
         "Set additionalProperties to false in the schema.", (False,)
@@ -168,6 +173,8 @@ def check_structured_outputs_config(name: str, value: object) -> dict[str, Any]:
         refusal.check(f"{name}.{key}", config.pop(key, None))
     if config.pop("backend", "auto") not in ("auto", "guidance"):
         log.warning("%s.backend has no effect in lorgnette, which always uses llguidance.", name)
+    if config.pop("disable_fallback", False):
+        log.warning("%s.disable_fallback has no effect in lorgnette, which has one backend.", name)
     checks.flag(f"{name}.disable_any_whitespace", config.get("disable_any_whitespace", False))
     if "reasoning_parser" in config:
         parser = config["reasoning_parser"]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -18,6 +19,8 @@ from lorgnette.core.option import (
     TextOrTrue,
 )
 from lorgnette.core.vllm_options import VLLM_OPTIONS
+
+log = logging.getLogger(__name__)
 
 # A parser's `add_argument`, or that of one of its groups.
 AddArgument = Callable[..., argparse.Action]
@@ -107,7 +110,7 @@ def _argparse_settings(kind: Kind) -> dict[str, Any]:
         case Choice():
             return {"metavar": "{" + ",".join(kind.values) + "}"}
         case ListOf():
-            return {"nargs": "+"} | _argparse_settings(kind.item)
+            return {"nargs": "+", "action": _StoreList} | _argparse_settings(kind.item)
         case Dict():
             return {"action": _MergeJson, "metavar": "JSON"}
     return {"type": guess_value}
@@ -157,6 +160,25 @@ def merged(old: Any, new: Any) -> Any:
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
     return old | {key: merged(old.get(key), value) for key, value in new.items()}
+
+
+class _StoreList(argparse.Action):
+    """As in vLLM, a repeated flag replaces the earlier list, and a notice says so."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest, self.default)
+        if earlier not in (self.default, values):
+            log.warning(
+                "Only the last %s counts. To keep all its values, put them after one flag.",
+                option_string,
+            )
+        setattr(namespace, self.dest, values)
 
 
 class _MergeJson(argparse.Action):

@@ -25,6 +25,8 @@ from lorgnette.core.option import (
 log = logging.getLogger(__name__)
 
 _HTTP_TOKEN = re.compile(r"[\w!#$%&*+.^|~-]+")  # a method, a header's name, or *
+# The last only tells how the weights of experts are laid out, and no model here has experts.
+_LORA_MODULE_KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
 # What https demands of a client, beyond trusting the certificate.
 TLS_RULES = ("ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
 
@@ -80,7 +82,7 @@ def _check_lora_modules(name: str, value: object) -> dict[str, str]:
     for word in checks.items(name, value):
         described = _json_or_none(word)
         if isinstance(described, dict):
-            checks.mapping("--lora-modules", described, ("name", "path", "base_model_name"))
+            checks.mapping("--lora-modules", described, _LORA_MODULE_KEYS)
             adapter = checks.text("The name in --lora-modules", described.get("name"))
             path = checks.text("The path in --lora-modules", described.get("path"))
         else:

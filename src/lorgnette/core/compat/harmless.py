@@ -17,6 +17,14 @@ _SWITCH = Harmless(kind=Switch())
 _WORD = Harmless()
 _WORDS = Harmless(kind=ListOf(Kind()))
 
+# What still happens when one of these is turned off, which is vLLM's default and so must pass.
+ALWAYS_ON = {
+    "enable_lora": "Adapters are still served.",
+    "enable_lora_embedding_modules": "An adapter's embeddings are still applied.",
+    "enable_tower_connector_lora": "An adapter still changes the tower and the connector.",
+    "trust_request_mm_kwargs": "A request may still set mm_processor_kwargs, within the limits.",
+}
+
 _ONE_REPLICA = "One replica serves; for more, use `lorgnette serve --ray --replicas N`."
 _OWN_CACHES = "Caches stay in this process, which computes every prompt itself."
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorgnette.core import checks
+from lorgnette.core.compat.harmless import ALWAYS_ON
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Option, Switch
 from lorgnette.core.vllm_options import HARMLESS, REFUSED, RENAMED, VLLM_OPTIONS
@@ -32,7 +33,9 @@ def honoured(options: Mapping[str, Any], declared: Mapping[str, Option]) -> dict
 def _log_harmless(given: Mapping[str, Any]) -> None:
     names = []
     for name in sorted(given.keys() & HARMLESS.keys()):
-        if given[name] not in HARMLESS[name].inert_values:
+        if name in ALWAYS_ON and given[name] is False:
+            log.warning("%s cannot be turned off in lorgnette. %s", name, ALWAYS_ON[name])
+        elif given[name] not in HARMLESS[name].inert_values:
             names.append(name)
     if not names:
         return
