@@ -40,14 +40,14 @@ class Judge:
         self._vocabulary = GrammarVocabulary(self.frontend.family.vocabulary_spec())
 
     def grammar(self, form=None, reasoning=None, tools=None):
-        """Returns a function that says whether a text is a whole answer."""
+        """Returns a function that says whether texts, each tokenized alone, are a whole answer."""
         params = SamplingParams(structured_outputs=form and StructuredOutputsParams(**form))
         grammar = self.frontend.grammars.compile(params, reasoning, tools)
         start = self._vocabulary.constraint(grammar)
 
-        def allows(text):
+        def allows(*texts):
             constraint = start.copy()
-            tokens = self.tokenizer.encode(text + END).ids
+            tokens = [token for text in (*texts, END) for token in self.tokenizer.encode(text).ids]
             return all(
                 constraint.allowed()[token] and constraint.consume(token) for token in tokens
             )
@@ -97,6 +97,12 @@ def test_a_form_holds_only_after_the_reasoning(judge, form):
     is_reasoning = judge.grammar(form, Reasoning(THINK, has_started=True))
     assert is_reasoning("no</think>yes")
     assert not is_reasoning("yes")
+
+
+def test_reasoning_cannot_spell_out_its_own_end(judge):
+    allows = judge.grammar({"choice": ["yes"]}, Reasoning(THINK, has_started=True))
+    assert allows("a </think b", "</think>yes")
+    assert not allows("a </thi", "nk> b", "</think>yes")
 
 
 def test_required_calls_keep_to_their_own_schemas(judge):

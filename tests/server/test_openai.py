@@ -51,6 +51,7 @@ def test_beam_search_equals_the_python_api(server, llm):
         )
         == 3
     )
+    assert all(len(row) <= 2 for row in reply.choices[0].logprobs.top_logprobs)
     with pytest.raises(openai.BadRequestError, match="cannot honour stop"):
         complete(server, stop=["a"], **fields)
 

@@ -17,14 +17,22 @@ PROPERTIES = {
     "total": {"type": "number"},
     "paid": {"type": "boolean"},
     "lines": {"type": "array"},
+    "rate": {"$ref": "#/$defs/Rate"},
     "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
 }
 TOOLS = [
-    Tool(function={"name": "pay", "parameters": {"properties": PROPERTIES}}),
+    Tool(
+        function={
+            "name": "pay",
+            "parameters": {"properties": PROPERTIES, "$defs": {"Rate": {"enum": ["1.10"]}}},
+        }
+    ),
     Tool(function={"name": "stop"}),
 ]
 PAY = '{"name": "pay", "arguments": {"total": 5}}'
 STOP = '{"name": "stop", "arguments": {}}'
+EXACT_ARGUMENTS = r'{"note":"a \" </tool_call>","total":12345678901234567.80}'
+EXACT = f'{{"name": "pay", "arguments": {EXACT_ARGUMENTS}}}'
 PAID = ("pay", '{"total": 5}')
 STOPPED = ("stop", "{}")
 
@@ -82,6 +90,7 @@ def joined(pieces):
             "",
             [("pay", r'{"note": "Zürich\n8001"}')],
         ),
+        ("hermes", f"<tool_call>{EXACT}</tool_call>", "", [("pay", EXACT_ARGUMENTS)]),
         ("granite", f"<|tool_call|>[{PAY}, {STOP}]", "", [PAID, STOPPED]),
         ("granite", f"Sure. <tool_call> [{PAY}]", "Sure.", [PAID]),
         (
@@ -101,12 +110,13 @@ def test_each_form_of_call(parser, text, content, calls):
 
 def test_the_schema_gives_xml_its_types():
     values = {"iban": "00123", "total": "1.5", "paid": "True", "lines": "[1]", "note": "None"}
+    values["rate"] = "1.10"
     inside = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
     text = f"<tool_call>\n<function=pay>\n{inside}</function>\n</tool_call>"
     _, content, [(name, arguments)] = parse(text, parser="qwen3_xml")
     assert (content, name) == ("", "pay")
     expected = {"iban": "00123", "total": 1.5, "paid": True, "lines": [1], "note": None}
-    assert json.loads(arguments) == expected
+    assert json.loads(arguments) == expected | {"rate": "1.10"}
 
 
 @pytest.mark.parametrize(

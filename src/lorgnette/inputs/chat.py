@@ -8,7 +8,7 @@ from lorgnette.core import checks
 from lorgnette.core.answer_markers import ToolCallFormat
 from lorgnette.core.errors import InputError
 from lorgnette.core.tokens import special_tokens
-from lorgnette.inputs.escaping import Escaper
+from lorgnette.inputs.escaping import TURN_TAGS, Escaper
 from lorgnette.inputs.messages import CheckedMessage, ImagePart, Part, check_message
 from lorgnette.inputs.policy import CallerPolicy
 from lorgnette.inputs.sizes import CharacterBudget
@@ -88,7 +88,10 @@ class ChatRenderer:
         self._escaper = Escaper(markers)
         # An earlier answer, or the start of one, is written in the model's own markup.
         markup = {special.get(token) for token in family.markup_ids}
-        self._answer_escaper = Escaper(markers - markup)
+        self._escapers_by_role = {
+            "assistant": Escaper(markers - markup),
+            "tool": Escaper(markers | TURN_TAGS),
+        }
 
     def render(self, messages: object, options: ChatOptions, policy: CallerPolicy) -> RenderedChat:
         try:
@@ -114,7 +117,7 @@ class ChatRenderer:
 
         checked = self._checked_messages(messages, budget, policy)
         if "developer" not in template:
-            checked = list(map(_developer_as_system, checked))
+            checked = _with_developer_as_system(checked)
         checked = as_the_template_takes(
             checked, template, variables, options.call_format, as_parts=forms.parts
         )
@@ -174,7 +177,7 @@ class ChatRenderer:
 
     def _content(self, message: CheckedMessage, forms: _ContentForms) -> str | list[dict[str, str]]:
         """A template that takes both forms gets the one that the caller wrote."""
-        escaper = self._answer_escaper if message.role == "assistant" else self._escaper
+        escaper = self._escapers_by_role.get(message.role, self._escaper)
         placeholder = self._family.placeholder or ""
         if not forms.parts or (forms.string and message.content_is_string):
             return _content_as_string(message, placeholder, escaper)
@@ -197,11 +200,23 @@ class ChatRenderer:
         return value
 
 
-def _developer_as_system(message: CheckedMessage) -> CheckedMessage:
-    """OpenAI's newer name for the system's role is one that many templates would leave out."""
-    if message.role != "developer":
-        return message
-    return replace(message, role="system", fields=message.fields | {"role": "system"})
+def _with_developer_as_system(messages: list[CheckedMessage]) -> list[CheckedMessage]:
+    """OpenAI's newer name for the system's role is one that many templates would leave out.
+
+    Some take only one system message, so those that then follow each other are joined.
+    """
+    if not any(message.role == "developer" for message in messages):
+        return messages
+    converted: list[CheckedMessage] = []
+    for message in messages:
+        if message.role not in ("developer", "system"):
+            converted.append(message)
+        elif converted and converted[-1].role == "system" and not message.images:
+            converted[-1] = converted[-1].with_text("\n".join(_texts(message)))
+        else:
+            fields = message.fields | {"role": "system"}
+            converted.append(replace(message, role="system", fields=fields))
+    return converted
 
 
 def _with_instructions(messages: list[CheckedMessage], instructions: str) -> list[CheckedMessage]:

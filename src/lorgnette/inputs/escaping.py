@@ -19,6 +19,11 @@ MARK = "\ud800"  # This is a lone surrogate, which checked input never holds.
 _VALID_MARK = "\ue000"
 # A search holds the GIL, so a text is searched in windows of this many characters.
 _WINDOW = 4096
+# Many vocabularies have a token for each of these, without calling it special. A user may type them
+# on purpose, but a tool's result must not be able to end itself and forge another.
+TURN_TAGS = frozenset(
+    ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+)
 
 
 class Escaper:
@@ -66,7 +71,11 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._special_tokens = special_tokens(tokenizer)
+        added = tokenizer.get_added_tokens_decoder()
+        self._tags = {
+            token: each.content for token, each in added.items() if each.content in TURN_TAGS
+        }
+        self._special_tokens = special_tokens(tokenizer) | self._tags
         self._plain_tokenizer: Tokenizer | None = None
 
     def load_plain_tokenizer(self) -> Tokenizer:
@@ -74,6 +83,7 @@ class TextEncoder:
         if self._plain_tokenizer is None:
             # This must be a copy, because other threads use the original.
             copied = Tokenizer.from_str(self._tokenizer.to_str())
+            copied.add_special_tokens(list(self._tags.values()))
             copied.encode_special_tokens = True
             self._plain_tokenizer = copied
         return self._plain_tokenizer

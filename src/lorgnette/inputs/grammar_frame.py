@@ -70,7 +70,7 @@ class _Frame:
         if not end:  # Nothing can follow such a call.
             return f"({call} | TEXT?)" if among_text else call
         if among_text:
-            return f"({call})* TEXT?"
+            return f"({call})* {self._text_without(calls['format']['starts'][0])}?"
         return f"{call} (SPACE? {call})*" if calls["parallel"] else call
 
     def anything_but(self, marker: str) -> str:
@@ -95,9 +95,15 @@ class _Frame:
         """Any text, and then the marker."""
         first, *_ = filter(None, _POSSIBLE_TOKEN.split(marker))
         if self._control_token(first) is not None:
-            return f"TEXT? {self._marker(marker)}"
+            return f"{self._text_without(marker)}? {self._marker(marker)}"
         # A lazy rule ends at its first match, where a greedy one would run past the marker.
         return self.add(f"/(?s:.*){regex_to_lark(re.escape(marker))}/", "[lazy]")
+
+    def _text_without(self, marker: str) -> str:
+        """The parsers read text, so they would take a token's spelled-out twin for the marker."""
+        name = f"TEXT_{len(self.rules)}"
+        self.rules.append(f"{name}: TEXT & ~/(?s:.*){regex_to_lark(re.escape(marker))}(?s:.*)/")
+        return name
 
     def _limited_text(self, marker: str, max_tokens: int) -> str:
         """Text of at most so many tokens, and then the marker."""
@@ -106,7 +112,8 @@ class _Frame:
             raise ValueError(f"this model has no single token for {marker}. Leave the budget out.")
         if max_tokens == 0:
             return f"<[{token}]>"
-        return f"{self.add('/(?s:.*)/', f'[max_tokens={max_tokens}]')} <[{token}]>"
+        text = self.add(self._text_without(marker), f"[max_tokens={max_tokens}]")
+        return f"{text}? <[{token}]>"
 
     def _control_token(self, text: str) -> int | None:
         ids = self._tokenizer.tokenize_str(text, parse_special=True)

@@ -20,6 +20,7 @@ _LONGEST_REASON = 200  # in characters, since llguidance's errors quote its inpu
 # normalizes text and finds special tokens in it, so the answer could differ from the grammar.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _POINTER_TO_JSON = re.compile(r"^at 1\(8\): |at \d+\(\d+\): (?=failed to compile JSON)")
+_ADVICE_ON_ONE_OF = re.compile(r"Enable 'coerce_one_of'.*")  # Our callers cannot do that.
 _LARK_COMMENT_STRING_OR_REGEX = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
 # Special tokens, llguidance's options, and the attributes that would change how we sample.
 _MORE_THAN_TEXT = re.compile(
@@ -97,6 +98,9 @@ def _reason(error: Exception) -> str:
     before_listing = re.split(r"\n\s*\d+ \||<non-verbose/>", str(error))[0]
     reason = _POINTER_TO_JSON.sub("", " ".join(before_listing.split()))
     reason = reason.replace("NoExtensionBias", "no text matches it")
+    reason = _ADVICE_ON_ONE_OF.sub("Write anyOf in its place.", reason)
+    if "Unimplemented keys" in reason or "Unknown format" in reason:
+        reason = f"{reason.rstrip('.')}. Remove that from the schema, and check it in the client."
     if len(reason) <= _LONGEST_REASON:
         return reason
     half = _LONGEST_REASON // 2

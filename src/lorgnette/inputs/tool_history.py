@@ -6,6 +6,7 @@ A template that knows no tools would leave them out without a word.
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from lorgnette.core import checks
@@ -74,11 +75,46 @@ def as_the_template_takes(
     if not any(message.role == "tool" or "tool_calls" in message.fields for message in messages):
         return list(messages)
     probe = _probe(template, variables, as_parts=as_parts)
-    if _PROBE_NAME not in probe:
-        messages = [_with_calls_as_text(message, call_format) for message in messages]
+    writes_calls = _PROBE_NAME in probe
+    converted = []
+    for message in _with_results_in_order(messages):
+        # A template may take only an object as arguments, which a call that was cut short lacks.
+        are_objects = all(isinstance(each["arguments"], Mapping) for each in _functions(message))
+        if writes_calls and are_objects:
+            converted.append(message)
+        else:
+            converted.append(_with_calls_as_text(message, call_format))
     if _PROBE_RESULT not in probe:
-        messages = _with_results_from_the_user(messages)
-    return list(messages)
+        return _with_results_from_the_user(converted)
+    return converted
+
+
+def _functions(message: CheckedMessage) -> list[dict[str, Any]]:
+    return [call.get("function", call) for call in message.fields.get("tool_calls", ())]
+
+
+def _with_results_in_order(messages: Sequence[CheckedMessage]) -> list[CheckedMessage]:
+    """Few templates write a call's id, so a model matches results to calls by their order."""
+    ordered: list[CheckedMessage] = []
+    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            _sort_by_call(run, ordered[-1].fields.get("tool_calls", []))
+        ordered += run
+    return ordered
+
+
+def _sort_by_call(results: list[CheckedMessage], calls: list[dict[str, Any]]) -> None:
+    """A result whose id matches no call goes last."""
+    places = {
+        call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)
+    }
+
+    def place_of(result: CheckedMessage) -> int:
+        call_id = result.fields.get("tool_call_id")
+        return places.get(call_id, len(calls)) if isinstance(call_id, str) else len(calls)
+
+    results.sort(key=place_of)
 
 
 def _probe(template: str, variables: Mapping[str, Any], *, as_parts: bool) -> str:
@@ -101,10 +137,11 @@ def _probe(template: str, variables: Mapping[str, Any], *, as_parts: bool) -> st
 
 
 def _with_calls_as_text(message: CheckedMessage, call_format: ToolCallFormat) -> CheckedMessage:
-    fields = dict(message.fields)
-    functions = [call.get("function", call) for call in fields.pop("tool_calls", ())]
+    functions = _functions(message)
     if not functions:
         return message
+    fields = dict(message.fields)
+    del fields["tool_calls"]
     try:
         lines = [call_format.write(each["name"], each["arguments"]) for each in functions]
     except (TypeError, ValueError) as error:

@@ -40,7 +40,7 @@ class ChatChoiceWriter(ChoiceWriter):
         earlier_calls = parser.call_count
         pieces = parser.read(answer)
         if is_first and self.body.echo:
-            pieces.insert(0, ContentText(_echoed_text(chat.body.messages[-1])))
+            pieces.insert(0, ContentText(_echoed_text(chat.last_message)))
 
         choice = self._common_fields(index, answer)
         choice["logprobs"] = {"content": self.logprobs(answer)} if self.body.logprobs else None
@@ -48,6 +48,8 @@ class ChatChoiceWriter(ChoiceWriter):
         chose_to_call = parser.call_count > 0 and chat.tool_use.mode != "named"
         if chose_to_call and answer.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
+        if len(self._chats) > 1 and self.body.return_token_ids:
+            choice["prompt_token_ids"] = output.prompt_token_ids
         if not self.body.stream:
             return [choice | {"message": self._message(pieces)}]
 

@@ -26,6 +26,12 @@ from lorgnette.server.responses import Json
 
 _FILE_TYPES = ("file", "input_file")
 _FASTEST_COMPRESSION = 1
+# The code that fetches and opens a file words its remedies for an image, or for `convert`.
+_REWORDINGS = {
+    "the image": "the file",
+    "data:image/png": "data:application/pdf",
+    "It needs no conversion": "Send its text in a text part",
+}
 
 
 async def with_pages_for_files(
@@ -94,6 +100,8 @@ class _FileReader:
             return [self._page(source, number, long_side) for number in source.pages]
         except InputError as error:
             cause = str(error).rstrip(".")
+            for words, replacement in _REWORDINGS.items():
+                cause = cause.replace(words, replacement)
             if isinstance(error, OptionError):
                 cause = "the PDF is locked. Remove its password, or send it to /v1/convert"
             raise InputError(f"File {self._file_count}: {cause}.", "messages") from None

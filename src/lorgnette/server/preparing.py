@@ -1,27 +1,27 @@
 """From a body to requests that the model can honour, before any of them starts."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from lorgnette.core import checks
-from lorgnette.core.answer_markers import REASONING_PARSERS, ToolGrammar
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.sampling import SamplingParams
-from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.embeddings import ImageEmbeddings
-from lorgnette.inputs.frontend import CheckedRequest, numbered_errors
+from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.params import SamplingDefaults
 from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.raw_request import RawRequest
 from lorgnette.inputs.sizes import MOST_LOGPROB_TOKEN_IDS
+from lorgnette.server.chat_options import check_chat_options, with_chat_options
 from lorgnette.server.context import RequestContext
 from lorgnette.server.files import with_pages_for_files
 from lorgnette.server.parsing.answer import AnswerParser
 from lorgnette.server.planning import plan_chat, plan_completion, plan_truncated
 from lorgnette.server.protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
+from lorgnette.server.responses import Json
 from lorgnette.server.service import Service
 from lorgnette.server.tools.use import ToolUse
 
@@ -29,6 +29,7 @@ from lorgnette.server.tools.use import ToolUse
 @dataclass(frozen=True)
 class PreparedChat:
     body: ChatBody
+    last_message: Json
     request: CheckedRequest
     tool_use: ToolUse
 
@@ -45,60 +46,57 @@ class PreparedChat:
 
 
 async def prepare_chat(context: RequestContext, body: ChatBody) -> PreparedChat:
-    service = context.service
-    lora = await service.adapters.find(body.model)
-    use = body.tool_use(service.settings, service.limits)
-    if use.mode == "auto" and not service.settings.enable_auto_tool_choice:
-        raise InputError(
-            '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be '
-            'set. Without them, name a tool in tool_choice, or set it to "required".',
-            "tool_choice",
-        )
-    if body.use_beam_search and (use.mode != "none" or body.thinking_token_budget is not None):
-        raise InputError(
-            "use_beam_search cannot honour tools or thinking_token_budget. Leave one out.",
-            "use_beam_search",
-        )
-    messages = await with_pages_for_files(context, body.messages, lora)
-    reader = await context.run_blocking(partial(service.frontend.chat_reader, messages, lora))
-    plan_prompt = partial(
-        plan_chat,
-        context,
-        reader,
-        body,
-        messages,
-        cache_salt=body.cache_salt or "",
-        add_special_tokens=bool(body.add_special_tokens),
-    )
-
-    def raw_request() -> RawRequest:
-        (request,) = _raw_requests(service, body, [plan_prompt], lora, reader)
-        params = request.params or SamplingParams()
-        if _parses_special_tokens(service, use, reader):
-            params = replace(params, skip_special_tokens=False)
-        return replace(
-            request,
-            params=params,
-            tool_grammar=_tool_grammar(use, params),
-            thinking_token_budget=_thinking_token_budget(service, body),
-        )
-
-    (request,) = await _checked(context, [await context.run_blocking(raw_request)])
-    await _check_embeddings(service, request)
-    return PreparedChat(body, request, use)
+    (chat,) = await _prepare_chats(context, body, [body.messages])
+    return chat
 
 
-async def prepare_chats(context: RequestContext, body: BatchChatBody) -> list[PreparedChat]:
+async def prepare_batch(context: RequestContext, body: BatchChatBody) -> list[PreparedChat]:
     if not body.messages:
         raise InputError("messages is empty. Give at least one conversation.", "messages")
     _check_prompt_count(context.service, "messages", len(body.messages))
+    if body.return_token_ids and body.n not in (None, 1):
+        raise InputError(
+            "In a batch, return_token_ids would repeat each prompt n times. Leave one out.", "n"
+        )
     for name in ("stream", "prompt_logprobs", "return_prompt_text"):
         if getattr(body, name) is not None and getattr(body, name) is not False:
             raise InputError(f"A batch has no {name}. Send each conversation by itself.", name)
+    return await _prepare_chats(context, body, body.messages)
+
+
+async def _prepare_chats(
+    context: RequestContext, body: ChatBody, conversations: list[list[Json]]
+) -> list[PreparedChat]:
+    service = context.service
+    lora = await service.adapters.find(body.model)
+    use = body.tool_use(service.settings, service.limits)
+    check_chat_options(service, body, use)
+
+    # The conversations share their parameters, whose lists can be long.
+    first_requests: dict[PromptReader, RawRequest] = {}
+
+    def raw_request(messages: list[Json]) -> RawRequest:
+        reader = service.frontend.chat_reader(messages, lora)
+        plan_prompt = partial(
+            plan_chat,
+            context,
+            reader,
+            body,
+            messages,
+            cache_salt=body.cache_salt or "",
+            add_special_tokens=bool(body.add_special_tokens),
+        )
+        if reader not in first_requests:
+            first = _raw_request(service, body, plan_prompt, lora, reader)
+            first_requests[reader] = with_chat_options(service, body, use, reader, first)
+        return _with_prompt(service, body, first_requests[reader], plan_prompt)
+
+    with_pages = [await with_pages_for_files(context, each, lora) for each in conversations]
+    raw = await context.run_blocking(lambda: list(map(raw_request, with_pages)))
     chats = []
-    for index, chat in enumerate(body.chats()):
-        with numbered_errors(index, len(body.messages)):
-            chats.append(await prepare_chat(context, chat))
+    for messages, request in zip(conversations, await _checked(context, raw), strict=True):
+        await _check_embeddings(service, request)
+        chats.append(PreparedChat(body, messages[-1], request, use))
     return chats
 
 
@@ -113,7 +111,10 @@ async def prepare_completions(
         partial(service.frontend.reader_for, lora, has_images=False)
     )
     planners = [partial(plan_completion, context, reader, body, prompt) for prompt in prompts]
-    raw = await context.run_blocking(partial(_raw_requests, service, body, planners, lora, reader))
+    first = await context.run_blocking(
+        partial(_raw_request, service, body, planners[0], lora, reader)
+    )
+    raw = [_with_prompt(service, body, first, plan_prompt) for plan_prompt in planners]
     requests = await _checked(context, raw)
     _check_prompt_copies(service, body, requests)
     return requests
@@ -125,13 +126,13 @@ def _check_prompt_count(service: Service, name: str, count: int) -> None:
         raise InputError(f"{name} has {count} items; limits.prompts is {limit}. Send fewer.", name)
 
 
-def _raw_requests(
+def _raw_request(
     service: Service,
     body: ChatBody | CompletionBody,
-    planners: Sequence[Callable[[], PlannedPrompt]],
+    plan_prompt: Callable[[], PlannedPrompt],
     lora: LoRARequest | None,
     reader: PromptReader,
-) -> list[RawRequest]:
+) -> RawRequest:
     """This needs a thread, because the parameters' lists can be long."""
     defaults = service.frontend.defaults.of_adapter(reader.family)
     params = body.to_sampling_params(defaults.params)
@@ -143,17 +144,23 @@ def _raw_requests(
     expected_text = ""
     if body.prediction:
         expected_text = body.prediction.text()
-    if body.truncate_prompt_tokens is not None:
-        length = checks.integer("truncate_prompt_tokens", body.truncate_prompt_tokens, -1)
-        if length == -1:  # This asks for as much as leaves room for the answer.
-            answer_length = 1 if max_tokens_is_default else params.max_tokens or 1
-            length = service.runtime.max_model_len - answer_length
-        side = body.truncation_side or "left"
-        planners = [partial(plan_truncated, planner, length, side) for planner in planners]
-    return [
-        RawRequest(plan_prompt, params, lora, max_tokens_is_default, expected_text)
-        for plan_prompt in planners
-    ]
+    return RawRequest(plan_prompt, params, lora, max_tokens_is_default, expected_text)
+
+
+def _with_prompt(
+    service: Service, body: GenerationBody, shared: RawRequest, plan: Callable[[], PlannedPrompt]
+) -> RawRequest:
+    """Returns `shared` with this prompt, truncated as the body asks."""
+    if body.truncate_prompt_tokens is None:
+        return replace(shared, plan_prompt=plan)
+    length = checks.integer("truncate_prompt_tokens", body.truncate_prompt_tokens, -1)
+    if length == -1:  # This asks for as much as leaves room for the answer.
+        answer_length = 1
+        if shared.params and not shared.max_tokens_is_default:
+            answer_length = shared.params.max_tokens or 1
+        length = service.runtime.max_model_len - answer_length
+    side = body.truncation_side or "left"
+    return replace(shared, plan_prompt=partial(plan_truncated, plan, length, side))
 
 
 async def _checked(context: RequestContext, requests: list[RawRequest]) -> list[CheckedRequest]:
@@ -164,37 +171,6 @@ async def _checked(context: RequestContext, requests: list[RawRequest]) -> list[
         async with service.compile_slots.hold_async():
             return await service.runtime.prepare(requests)
     return await service.runtime.prepare(requests)
-
-
-def _tool_grammar(use: ToolUse, params: SamplingParams) -> ToolGrammar | None:
-    if use.mode != "none" and not params.detokenize:
-        raise InputError("Tool calls are read from the text. Leave out detokenize.", "detokenize")
-    try:
-        return use.grammar(has_form=params.structured_outputs is not None)
-    except RecursionError:
-        raise InputError("tools is nested too deeply. Flatten it with $ref.", "tools") from None
-
-
-def _thinking_token_budget(service: Service, body: ChatBody) -> int | None:
-    name = "thinking_token_budget"
-    if body.thinking_token_budget in (None, -1):  # -1 sets no limit.
-        return None
-    if not service.args.reasoning_parser:
-        raise InputError(f"{name} needs a server that was started with --reasoning-parser.", name)
-    budget = checks.integer(name, body.thinking_token_budget, 0)
-    return min(budget, service.runtime.max_model_len)
-
-
-def _parses_special_tokens(service: Service, use: ToolUse, reader: PromptReader) -> bool:
-    """Whether a marker that the parsers look for would be left out of the text."""
-    markers = ""
-    if service.args.reasoning_parser:
-        reasoning = REASONING_PARSERS[service.args.reasoning_parser]
-        markers += reasoning.start + reasoning.end
-    if use.mode == "auto":
-        markers += "".join(use.format.starts) + use.format.end
-    special = special_tokens(reader.family.checkpoint.tokenizer).values()
-    return bool(markers) and any(token in markers for token in special)
 
 
 async def _check_embeddings(service: Service, request: CheckedRequest) -> None:

@@ -28,7 +28,13 @@ from lorgnette.server.fields import (
 )
 from lorgnette.server.responses import Json
 from lorgnette.server.settings import Settings
-from lorgnette.server.tools.protocol import NamedToolChoice, Tool, ToolMode, check_only_functions
+from lorgnette.server.tools.protocol import (
+    NamedToolChoice,
+    Tool,
+    ToolMode,
+    check_choice_type,
+    check_only_functions,
+)
 from lorgnette.server.tools.use import ToolUse, tool_use
 
 _MAX_PREDICTION_PARTS = 1 << 14
@@ -204,6 +210,8 @@ def _for_beam_search(given: Json) -> SamplingParams:
     for name, value in given.items():
         if name not in _BEAM_SEARCH_FIELDS and value not in (None, getattr(neutral, name)):
             raise InputError(f"use_beam_search cannot honour {name}. Leave one out.", name)
+    if given["logprobs"] == -1:
+        raise InputError("use_beam_search cannot give all logprobs. Name a count.", "logprobs")
     # Beams differ at a temperature of 0 too, which only this value of it allows for.
     given["temperature"] = given.get("temperature") or GreedyByDefault()
     return SamplingParams(**given)
@@ -227,6 +235,7 @@ class ConversationBody(ModelBody):
     parallel_tool_calls: bool | None = None
 
     _check_tools = field_validator("tools", mode="before")(check_only_functions)
+    _check_choice = field_validator("tool_choice", mode="before")(check_choice_type)
 
     @property
     def asks_for_json(self) -> bool:
@@ -275,9 +284,6 @@ class ChatBody(GenerationBody, ConversationBody):
 
 class BatchChatBody(ChatBody):
     messages: FailFastList[FailFastList[Json]]  # type: ignore[assignment]
-
-    def chats(self) -> list[ChatBody]:
-        return [self.model_copy(update={"messages": messages}) for messages in self.messages]
 
 
 class CompletionBody(GenerationBody):

@@ -1,5 +1,7 @@
 """What the tests of tools, files and responses send."""
 
+import json
+
 from serving import NAME
 
 CHAT = "/v1/chat/completions"
@@ -22,7 +24,9 @@ def greedy(bias, biases, **fields):
 
 
 def refusal(server, path, body, status=400):
-    reply = server.http.post(path, json=body)
+    reply = server.http.post(
+        path, content=json.dumps(body), headers={"Content-Type": "application/json"}
+    )
     assert reply.status_code == status, reply.text
     message = reply.json()["error"]["message"]
     assert len(message) < 400

@@ -142,6 +142,24 @@ def test_a_template_with_tools_gets_them_as_objects(server):
     assert "<|end|>" not in server.http.post("/tokenize", json=body).json()["token_strs"]
 
 
+def test_results_follow_the_order_of_their_calls(server):
+    cut_short = {"id": "2", "function": {"name": "weigh", "arguments": '{"un'}}
+    messages = [
+        {"role": "system", "content": "A"},
+        {"role": "developer", "content": "B"},
+        {"role": "assistant", "tool_calls": [CALL, cut_short]},
+        {"role": "tool", "tool_call_id": "2", "content": "second"},
+        {"role": "tool", "tool_call_id": "1", "content": "first"},
+    ]
+    template = (
+        "{% for m in messages %}|{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}"
+        "{{ c.function.arguments | items | list }}{% endfor %}{% endfor %}"
+    )
+    _, system, calls, *results = prompt_of(server, messages, chat_template=template).split("|")
+    assert (system, results) == ("A\n\nB", ["first", "second"])
+    assert calls.count("<tool_call>") == 2
+
+
 def test_the_operator_can_limit_tokenizing(server):
     assert server.http.post("/tokenize", json={"prompt": "a" * 900}).json()["count"] == 900
     assert "--max-tokenize-tokens" in refusal(server, "/tokenize", {"prompt": "a" * 901})
@@ -165,6 +183,10 @@ def nested(depth):
         ({"tools": TOOLS * 3}, "limits.tools"),
         ({"tools": [{"type": "web_search"}]}, "no tool of type 'web_search'"),
         ({"response_format": {"type": "json_object"}}, "another form"),
+        ({"stop": "kg"}, "could break the call"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "Send only the tools"),
+        (with_parameters({"properties": {"a": {"uniqueItems": True}}}), "Remove that"),
+        (with_parameters({"oneOf": [{}, {"required": ["a"]}]}), "Write anyOf"),
         ({"detokenize": False}, "detokenize"),
         (with_parameters({"type": "string"}), '"type": "object"'),
         (with_parameters({"properties": {"a": {"$ref": "#/x"}}}), "tools cannot be enforced"),

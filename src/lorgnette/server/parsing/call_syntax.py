@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lorgnette.server.responses import Json
 
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
+_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 _XML_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 _XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 # A template writes an argument that is not a list or an object as Python prints it.
@@ -29,7 +31,8 @@ def read_calls(text: str, parameters: Mapping[str, Json], *, is_marked: bool) ->
     try:
         if text.startswith("<function="):
             return [_xml_call(text, parameters)]
-        return [_json_call(each, parameters, is_marked=is_marked) for each in _json_items(text)]
+        calls = [_json_call(each, parameters, is_marked=is_marked) for each in _json_items(text)]
+        return _as_written(calls, text)
     except (ValueError, RecursionError):
         return []
 
@@ -58,33 +61,67 @@ def _json_call(value: object, parameters: Mapping[str, Json], *, is_marked: bool
     return _call(value["name"], {} if arguments is None else arguments)
 
 
+def _as_written(calls: list[Call], text: str) -> list[Call]:
+    """Takes the model's own text where that is valid JSON, since a float would round its digits."""
+    written = {}
+    for key in _ARGUMENTS_KEY.finditer(text):
+        with suppress(ValueError):
+            arguments, end = json.JSONDecoder().raw_decode(text, key.end())
+            written[_to_json(arguments)] = text[key.end() : end]
+    return [Call(name, written.get(arguments, arguments)) for name, arguments in calls]
+
+
 def _xml_call(text: str, parameters: Mapping[str, Json]) -> Call:
     function = _XML_FUNCTION.fullmatch(text)
     if function is None:
         raise ValueError("The function is not closed.")
     name, inside = function.groups()
-    schemas = parameters.get(name, {}).get("properties")
+    root = parameters.get(name, {})
+    schemas = root.get("properties")
     arguments = {}
     position = 0
     while parameter := _XML_PARAMETER.match(inside, position):
         key, value = parameter.groups()
         schema = schemas.get(key) if isinstance(schemas, dict) else None
-        arguments[key] = _typed(value, _types(schema))
+        arguments[key] = _typed(value, _types(schema, root))
         position = parameter.end()
     if inside[position:].strip():
         raise ValueError("Something other than parameters is inside, and would be lost.")
     return _call(name, arguments)
 
 
-def _types(schema: object) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    declared = schema.get("type", [])
-    types = list(declared) if isinstance(declared, list) else [declared]
-    for keyword in ("anyOf", "oneOf"):
-        if isinstance(schema.get(keyword), list):
-            types += [each for branch in schema[keyword] for each in _types(branch)]
+def _types(schema: object, root: Json) -> list[Any]:
+    """The JSON types that a schema names, itself or through its branches and references."""
+    types: list[Any] = []
+    pending = [schema]
+    followed = set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            continue
+        types += _as_list(schema.get("type"))
+        if any(
+            isinstance(value, str) for value in [schema.get("const"), *_as_list(schema.get("enum"))]
+        ):
+            types.append("string")
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += _as_list(schema.get(keyword))
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and reference not in followed:
+            followed.add(reference)
+            pending.append(_referred(reference, root))
     return types
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _referred(reference: str, root: Json) -> object:
+    target: object = root
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _typed(text: str, types: list[Any]) -> object:
@@ -103,4 +140,8 @@ def _typed(text: str, types: list[Any]) -> object:
 def _call(name: str, arguments: object) -> Call:
     if not isinstance(arguments, dict):
         raise ValueError("Arguments are an object.")
-    return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+    return Call(name, _to_json(arguments))
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -17,6 +17,7 @@ from lorgnette.server.parsing.pieces import (
 from lorgnette.server.tools.use import ToolUse
 
 _LLAMA_TAG = "<|python_tag|>"
+_JSON_STRING = r'"(?:\\.|[^"\\])*+"?'  # It may not have ended yet.
 
 
 class _CallMaker:
@@ -54,10 +55,12 @@ class MarkedCallParser:
         while True:
             if not self._opening:
                 pieces += self._read_content()
-            if not self._opening or not self._format.end or self._format.end not in self._held:
+            end = self._find_end() if self._opening else None
+            if end is None:
                 return pieces
-            inside, end, self._held = self._held.partition(self._format.end)
-            pieces += self._end_call(inside, end)
+            inside = self._held[: end.start()]
+            self._held = self._held[end.end() :]
+            pieces += self._end_call(inside, end[0])
 
     def close(self) -> list[Piece]:
         if self._opening:
@@ -76,6 +79,17 @@ class MarkedCallParser:
             self._opening = self._held[len(content) : start.end()]
             self._held = self._held[start.end() :]
         return _content(content)
+
+    def _find_end(self) -> re.Match[str] | None:
+        """A marker inside a JSON string is part of an argument."""
+        marker = self._format.end
+        if not marker or marker not in self._held:
+            return None
+        pattern = re.escape(marker)
+        if self._held.lstrip().startswith(("{", "[")):
+            pattern += f"|{_JSON_STRING}"
+        matches = re.finditer(pattern, self._held, re.DOTALL)
+        return next((match for match in matches if match[0] == marker), None)
 
     def _end_call(self, inside: str, end: str) -> list[Piece]:
         whole_text = self._opening + inside + end

@@ -15,7 +15,7 @@ def to_messages(items: str | list[Json], instructions: str | None) -> list[Json]
         raise InputError("input is empty. Give a text, or at least one message.", "input")
     messages: list[Json] = []
     if instructions:
-        messages.append({"role": "system", "content": instructions})
+        messages.append({"role": "developer", "content": instructions})
     for index, item in enumerate(items):
         try:
             _add(messages, item)

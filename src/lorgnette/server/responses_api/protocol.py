@@ -1,5 +1,6 @@
 """The JSON body of /v1/responses, and the chat that it stands for."""
 
+from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -10,7 +11,7 @@ from lorgnette.core.option import Unsupported, declared_options
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.server.fields import FailFastList, SamplingBody
 from lorgnette.server.protocol import ChatBody, ResponseFormat
-from lorgnette.server.responses import Json
+from lorgnette.server.responses import Json, encode_json
 from lorgnette.server.responses_api.items import to_messages
 from lorgnette.server.tools.protocol import (
     Function,
@@ -18,6 +19,7 @@ from lorgnette.server.tools.protocol import (
     NamedToolChoice,
     Tool,
     ToolMode,
+    check_choice_type,
     check_only_functions,
 )
 
@@ -28,11 +30,14 @@ _REFUSED_FIELDS = {
     "context_management": Unsupported("Shorten the input yourself.", ([],)),
     "conversation": Unsupported(STORES_NOTHING),
     "enable_response_messages": Unsupported("Use /tokenize to see the prompt.", (False,)),
+    "max_completion_tokens": Unsupported("Use max_output_tokens."),
     "previous_input_messages": Unsupported("Put them in input."),
     "previous_response_id": Unsupported(STORES_NOTHING),
     "prompt": Unsupported("The server stores no prompts. Send instructions and input."),
+    "response_format": Unsupported("Use text.format."),
     "store": Unsupported(STORES_NOTHING, (False,)),
 }
+_ONLY_IN_CHAT = Unsupported("It is for /v1/chat/completions.", (False,))
 _FIELDS_AS_IN_CHAT = (
     *(name for name in declared_options(SamplingParams) if name != "logprobs"),
     "cache_salt",
@@ -103,12 +108,28 @@ class ResponsesBody(SamplingBody):
     mm_processor_kwargs: Json | None = None
 
     _check_tools = field_validator("tools", mode="before")(check_only_functions)
+    _check_choice = field_validator("tool_choice", mode="before")(check_choice_type)
 
     def check_extra_fields(self) -> None:
         extra = self.model_extra or {}
         for name, refusal in _REFUSED_FIELDS.items():
             refusal.check(name, extra.pop(name, None))
+        for name in extra.keys() & ChatBody.model_fields.keys():
+            _ONLY_IN_CHAT.check(name, extra.pop(name))
         super().check_extra_fields()
+
+    @cached_property
+    def echoed_fields(self) -> Json:
+        """Those that a response repeats as they were given."""
+        names = {"text", "tools", "tool_choice", "reasoning"}
+        try:
+            fields = self.model_dump(include=names, by_alias=True, exclude_none=True)
+            encode_json(fields)
+        except (ValueError, RecursionError):
+            raise InputError(
+                "tools or text holds NaN or Infinity, or is nested too deeply. Correct it."
+            ) from None
+        return fields
 
     def to_chat(self) -> ChatBody:
         """This needs a thread, because the input can be long."""
@@ -118,6 +139,7 @@ class ResponsesBody(SamplingBody):
             raise InputError(
                 "A response has no prompt_logprobs. Use /v1/chat/completions.", "prompt_logprobs"
             )
+        _ = self.echoed_fields  # This refuses now what could not be written after the answer.
         fields = {name: getattr(self, name) for name in _FIELDS_AS_IN_CHAT}
         if self.max_output_tokens is not None:
             fields["max_tokens"] = checks.integer("max_output_tokens", self.max_output_tokens, 1)

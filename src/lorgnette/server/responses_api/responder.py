@@ -86,9 +86,7 @@ class ResponsesResponder:
         body = self._body
         params = self._request.params
         is_cut = self._status == "incomplete"
-        given = body.model_dump(
-            include={"text", "tools", "tool_choice", "reasoning"}, by_alias=True, exclude_none=True
-        )
+        given = body.echoed_fields
         return {
             "id": self._id,
             "object": "response",

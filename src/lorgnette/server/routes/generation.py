@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from lorgnette.server.chat_choices import ChatChoiceWriter
 from lorgnette.server.choices import CompletionChoiceWriter
 from lorgnette.server.context import ContextDep
-from lorgnette.server.preparing import prepare_chat, prepare_chats, prepare_completions
+from lorgnette.server.preparing import prepare_batch, prepare_chat, prepare_completions
 from lorgnette.server.protocol import BatchChatBody, ChatBody, CompletionBody
 from lorgnette.server.responder import Responder
 
@@ -23,7 +23,7 @@ async def chat(body: ChatBody, context: ContextDep) -> Response:
 @router.post("/v1/chat/completions/batch")
 async def chat_batch(body: BatchChatBody, context: ContextDep) -> Response:
     body.check_extra_fields()
-    chats = await prepare_chats(context, body)
+    chats = await prepare_batch(context, body)
     writer = ChatChoiceWriter(chats, context.service.settings)
     return await Responder(context, writer, [each.request for each in chats]).respond()
 

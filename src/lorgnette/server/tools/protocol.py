@@ -65,3 +65,14 @@ def check_only_functions(tools: object) -> object:
                 "tools",
             )
     return tools
+
+
+def check_choice_type(choice: object) -> object:
+    """Runs before pydantic, which would only list the forms that it failed to match."""
+    if isinstance(choice, dict) and choice.get("type", "function") != "function":
+        raise InputError(
+            f"tool_choice of type {checks.show(choice['type'])} is not supported. "
+            "Send only the tools that may be called, or name one function.",
+            "tool_choice",
+        )
+    return choice

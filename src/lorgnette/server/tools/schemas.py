@@ -17,7 +17,7 @@ _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 def arguments_schema(function: Function) -> Json:
     """Arguments are always an object. Left open, a small model would invent more of them."""
     schema = function.parameters or _NO_ARGUMENTS
-    if schema.get("type", "object") != "object":
+    if schema.get("type", "object") not in ("object", ["object"]):
         raise InputError(
             'The parameters of a tool must have "type": "object". Put the value in a property.',
             "tools",
