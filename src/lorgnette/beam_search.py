@@ -160,8 +160,10 @@ class Beams:
         ending = []
         for beam, answer in zip(self._live, answers, strict=True):
             if not answer.logprobs:
-                self._ended.append(replace(beam, finish_reason="error"))
-                continue
+                # Without this beam the result might not be the best, so the whole search fails.
+                self._ended = [replace(each, finish_reason="error") for each in self._live]
+                self._live = []
+                return
             logprobs = answer.logprobs[0]
             for token in logprobs:
                 candidate = _Candidate(beam, token, logprobs)

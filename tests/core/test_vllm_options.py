@@ -32,9 +32,9 @@ def test_harmless_options_give_one_notice(caplog):
 
 
 def test_turning_off_what_is_always_on_is_not_called_harmless(caplog):
-    EngineArgs("m", trust_request_mm_kwargs=False, enable_lora=True)
+    EngineArgs("m", enable_tower_connector_lora=False, enable_lora=True)
     turned_off, harmless = caplog.messages
-    assert turned_off.startswith("trust_request_mm_kwargs cannot be turned off")
+    assert turned_off.startswith("enable_tower_connector_lora cannot be turned off")
     assert harmless.endswith("change no answer: enable_lora.")
 
 

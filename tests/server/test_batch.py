@@ -186,6 +186,7 @@ def test_boms_line_ends_and_blank_lines_change_nothing():
         (line(None), "custom_id", True),
         (line("a" * 5000), "custom_id", True),
         (line("a").replace(b"{}", b"1"), "body must be", True),
+        (line("a").replace(b"{", b'{"model": "b", ', 1), "model stands beside body", True),
         (line("a", method="GET"), "must be POST", False),
         (line("a", "/v1/load_lora_adapter"), "is not supported", False),
         (line("a", stream=True), "cannot stream", False),

@@ -28,6 +28,12 @@ def plan_chat(
     add_special_tokens: bool,
 ) -> PlannedPrompt:
     """This blocks, since it downloads and decodes the images."""
+    if body.mm_processor_kwargs and not context.service.settings.trust_request_mm_kwargs:
+        raise InputError(
+            "This server was started with --no-trust-request-mm-kwargs. "
+            "Leave out mm_processor_kwargs.",
+            "mm_processor_kwargs",
+        )
     return reader.plan_chat(
         messages,
         _chat_options(context.service, reader, body),

@@ -181,6 +181,9 @@ class Settings:
     trust_request_chat_template: bool = option(
         False, Switch(), "Let a request bring its own chat_template."
     )
+    trust_request_mm_kwargs: bool = option(
+        True, Switch(), "Let a request set mm_processor_kwargs, within the server's own cost."
+    )
     chat_template_content_format: str = option(
         "auto",
         Choice("auto", "string", "openai"),

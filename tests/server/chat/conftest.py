@@ -19,6 +19,7 @@ def server(model):
     flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"]
     flags += ["--trust-request-chat-template", *limit_flags(file_pages=3, tools=2)]
     flags += ["--reasoning-effort-map.minimal=none", "--max-tokenize-tokens=900"]
+    flags += ["--no-trust-request-mm-kwargs"]
     with Server(model, *flags, key="secret") as server:
         yield server
         server.settle()

@@ -194,6 +194,7 @@ def nested(depth):
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls[0].function.name"),
         ({"messages": [{"role": "user", "content": "", "tool_calls": [CALL]}]}, "its role"),
         ({"chat_template": "{% if"}, "not valid Jinja"),
+        ({"mm_processor_kwargs": {"do_image_splitting": False}}, "--no-trust-request-mm-kwargs"),
         ({"documents": [{"text": "a"}]}, "no place for documents"),
         ({"reasoning_effort": "high"}, "cannot switch reasoning on"),
     ],

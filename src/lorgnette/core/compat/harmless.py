@@ -22,7 +22,6 @@ ALWAYS_ON = {
     "enable_lora": "Adapters are still served.",
     "enable_lora_embedding_modules": "An adapter's embeddings are still applied.",
     "enable_tower_connector_lora": "An adapter still changes the tower and the connector.",
-    "trust_request_mm_kwargs": "A request may still set mm_processor_kwargs, within the limits.",
 }
 
 _ONE_REPLICA = "One replica serves; for more, use `lorgnette serve --ray --replicas N`."

@@ -22,6 +22,11 @@ def honoured(options: Mapping[str, Any], declared: Mapping[str, Option]) -> dict
             hint = checks.nearest(name, [*declared, *VLLM_OPTIONS]) or " Leave it out."
             raise InputError(f"{checks.show(name)} is not an option of lorgnette.{hint}")
     given = {name: value for name, value in options.items() if value is not None}
+    if ":" in str(given.get("guided_decoding_backend")):
+        raise InputError(
+            "guided_decoding_backend has options after its name, which can change answers. "
+            "Give them in structured_outputs_config."
+        )
     _log_harmless(given)
     ours = {name: value for name, value in given.items() if name in declared}
     for name, value in given.items():

@@ -1,6 +1,7 @@
 """Opens a batch's input and output, each of which may be a file, a stream or a URL."""
 
 import codecs
+import errno
 import logging
 import os
 import stat
@@ -70,8 +71,13 @@ def open_output(options: BatchOptions) -> Iterator[IO[bytes]]:
         with _uploaded(name, options.output_tmp_dir) as file:
             yield file
     else:
-        with Path(name).open("wb") as file:
-            yield file
+        try:
+            with Path(name).open("wb") as file:
+                yield file
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise InputError(f"The disk of {name} is full. Make room, and run the rest.") from None
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.server.bodies import VALUE_MARKS
 from lorgnette.server.errors import HttpError
+from lorgnette.server.protocol import ChatBody
 from lorgnette.server.responses import Json
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize", "/detokenize")
@@ -69,6 +70,7 @@ def parse_request(line: Line, limits: Limits) -> BatchRequest:
         body = fields.get("body")
         if not isinstance(body, dict):
             raise InputError(f"body must be a JSON object, got {checks.show(body)}.", "body")
+        _check_beside_body(fields)
         content = _encode(body)
     except InputError as error:
         refusal = HttpError(400, str(error), error.param)
@@ -105,6 +107,15 @@ def _parse_object(content: bytes | None, limits: Limits) -> Json:
     if not isinstance(fields, dict):
         raise InputError("The line must be a JSON object with custom_id, method, url and body.")
     return fields
+
+
+def _check_beside_body(fields: Json) -> None:
+    """People keep notes of their own in a line, but a request's field there would be lost."""
+    for name in ChatBody.model_fields:
+        if name in fields and name not in fields["body"]:
+            raise InputError(
+                f"{name} stands beside body, where it has no effect. Move it in.", name
+            )
 
 
 def _encode(body: Json) -> bytes:
