@@ -85,6 +85,15 @@ def test_keys_that_clients_expect_are_there_as_null(server):
     assert json.loads(first_event.removeprefix("data: "))["usage"] is None
 
 
+def test_invocations_takes_a_chat_or_a_completion(server):
+    reply = server.http.post("/invocations", json={"messages": HELLO} | GREEDY).json()
+    assert reply["choices"][0]["message"]["content"] == said(server, HELLO)
+    reply = server.http.post("/invocations", json={"prompt": "Hello"} | GREEDY).json()
+    assert reply["choices"][0]["text"] == complete(server, **GREEDY).choices[0].text
+    reply = server.http.post("/invocations", json={"messages": 1})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages")
+
+
 def test_logprobs_of_chosen_tokens(server):
     fields = {"logprobs": True, "top_logprobs": 1, "return_tokens_as_token_ids": True}
     reply = chat(server, logprob_token_ids=[100, 200], max_tokens=1, **fields)

@@ -42,7 +42,7 @@ def parse(text, choice="auto", parser="hermes", reasoning=None, parallel=True):
     use = tool_use(TOOLS, choice, Settings(tool_call_parser=parser), parallel=parallel)
     results = []
     for size in (len(text), 1, 2, 3, 7):
-        answer_parser = AnswerParser(use, reasoning, include_reasoning=True)
+        answer_parser = AnswerParser(use, reasoning, str, include_reasoning=True)
         pieces = []
         for start in range(0, len(text), size):
             pieces += answer_parser.read(CompletionOutput(0, text[start : start + size], []))

@@ -14,6 +14,7 @@ GOOD_BODIES = {
     "/v1/chat/completions/batch": {"messages": [MESSAGES, MESSAGES]},
     "/v1/completions": {"prompt": "Hi"},
     "/v1/responses": {"input": "Hi", "tools": [{"type": "function"} | FUNCTION]},
+    "/invocations": {"prompt": "Hi"},
     "/tokenize": {"prompt": "Hi"},
 }
 ADAPTER_ROUTES = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"]
@@ -29,6 +30,7 @@ def server(tiny_vlm):
     flags = ["--max-model-len=400", "--limits.choices=4", "--allowed-media-domains=nowhere.invalid"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"]
     flags += ["--trust-request-chat-template", "--enable-tokenizer-info-endpoint"]
+    flags += ["--enable-prompt-embeds"]
     env = {"HF_HUB_OFFLINE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
     with Server(tiny_vlm, *flags, env=env) as server:
         yield server

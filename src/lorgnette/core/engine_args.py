@@ -183,6 +183,9 @@ class EngineArgs:
     enable_mm_embeds: bool = option(
         False, Switch(), "Let a server's clients send image embeddings in place of images."
     )
+    enable_prompt_embeds: bool = option(
+        False, Switch(), "Let a server's clients send embeddings in place of text."
+    )
     allowed_local_media_path: str = option(
         "", Text("DIR"), "The only folder that images are read from."
     )

@@ -74,6 +74,7 @@ class PromptImage:
     plan: ImagePlan
     tiles: tuple[Tile, ...]
     encoded: NDArray[np.float32] | None = None  # the caller's own embeddings, in place of tiles
+    is_text: bool = False  # whether those stand for tokens, so that no part of them is deepstack
 
     @property
     def end(self) -> int:
@@ -84,7 +85,7 @@ class PromptImage:
     def key(self) -> bytes:
         """A digest of the image's content, for the keys of the prefix cache."""
         if self.encoded is not None:
-            return digest(b"rows", self.encoded.data)
+            return digest(b"text" if self.is_text else b"rows", self.encoded.data)
         tile_keys = [tile.key for tile in self.tiles]
         return digest(integers(self.plan.layout), *tile_keys)
 

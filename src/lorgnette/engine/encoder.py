@@ -99,7 +99,7 @@ class ImageEncoder:
         """
         if image.encoded is not None:
             (rows,) = upload([torch.from_numpy(image.encoded)], self._device)
-            return Features.of(rows, self._deepstack_layers)
+            return Features(rows) if image.is_text else Features.of(rows, self._deepstack_layers)
         key = _ContentKey(image.key, adapter.vision_digest)
         shared = self._in_use.get(key)
         if shared is not None:

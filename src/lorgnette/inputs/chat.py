@@ -11,6 +11,7 @@ from lorgnette.core.tokens import special_tokens
 from lorgnette.inputs.escaping import TURN_TAGS, Escaper
 from lorgnette.inputs.messages import CheckedMessage, ImagePart, Part, check_message
 from lorgnette.inputs.policy import CallerPolicy
+from lorgnette.inputs.prompt_embeddings import EmbeddingsMark, MarkedEmbeddings
 from lorgnette.inputs.sizes import CharacterBudget
 from lorgnette.inputs.templates import Message, render, writes_content
 from lorgnette.inputs.tokenizer import Tokenizer
@@ -56,6 +57,7 @@ class ChatOptions:
 class RenderedChat(NamedTuple):
     text: str  # with `escaping.MARK` inside each marker that a user typed
     images: list[object]  # in the order of their placeholders
+    embeddings: list[object]  # unread, by the index in each of the text's marks for them
 
 
 class _ContentForms(NamedTuple):
@@ -115,7 +117,8 @@ class ChatRenderer:
         }
         forms = self._content_forms(template, variables, options.content_format)
 
-        checked = self._checked_messages(messages, budget, policy)
+        embeddings = MarkedEmbeddings()
+        checked = self._checked_messages(messages, budget, policy, embeddings)
         if "developer" not in template:
             checked = _with_developer_as_system(checked)
         checked = as_the_template_takes(
@@ -139,15 +142,19 @@ class ChatRenderer:
             continue_final_message=options.continue_final_message,
             max_characters=self._max_characters,
         )
-        return RenderedChat(text, images)
+        return RenderedChat(text, images, embeddings.given)
 
     def _checked_messages(
-        self, messages: object, budget: CharacterBudget, policy: CallerPolicy
+        self,
+        messages: object,
+        budget: CharacterBudget,
+        policy: CallerPolicy,
+        embeddings: MarkedEmbeddings,
     ) -> list[CheckedMessage]:
         checked = []
         for index, given in enumerate(budget.items("messages", messages)):
             name = f"messages[{index}]"
-            message = check_message(name, given, budget, policy)
+            message = check_message(name, given, budget, policy, embeddings)
             if message.images and self._family.placeholder is None:
                 raise InputError(
                     f"{self._tokenizer.name_or_path} reads text only. Remove the image from {name}."
@@ -186,6 +193,8 @@ class ChatRenderer:
     def _escaped(self, name: str, value: Any, budget: CharacterBudget) -> Any:
         """Escapes every string in `value`. A template may print any, such as a tool's name."""
         budget.spend_on(value)
+        if isinstance(value, EmbeddingsMark):
+            return str(value)
         if isinstance(value, str):
             return self._escaper.escape(checks.text(name, value))
         if isinstance(value, Mapping):

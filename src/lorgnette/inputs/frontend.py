@@ -287,6 +287,12 @@ class Frontend:
     def _combine(
         self, request: RawRequest, prompt: PlannedPrompt, shared: _CheckedParams, max_model_len: int
     ) -> CheckedRequest:
+        if prompt.embeddings and shared.params.prompt_logprobs is not None:
+            raise InputError(
+                "prompt_logprobs is not compatible with prompt_embeds, which has no tokens. "
+                "Leave one out.",
+                "prompt_logprobs",
+            )
         adapters = prompt.adapters
         if not adapters:
             # What is left cannot move: the default adapters, and the server's private copies.

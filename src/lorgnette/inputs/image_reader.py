@@ -117,7 +117,8 @@ class ImageReader:
                     located = fetcher.locate(cast("str | ImageSource", image))
                     checked.append(self._check_pixels(located, len(images), options, scope))
             except InputError as error:
-                raise InputError(f"Image {number}: {error}") from None
+                param = "image_embeds" if isinstance(image, UnreadEmbeddings) else None
+                raise InputError(f"Image {number}: {error}", param) from None
         return checked
 
     def cut(self, image: PlannedImage, scope: RequestScope) -> PromptImage:

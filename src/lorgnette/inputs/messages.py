@@ -8,6 +8,7 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.inputs.embedding_forms import UnreadEmbeddings
 from lorgnette.inputs.policy import CallerPolicy
+from lorgnette.inputs.prompt_embeddings import MarkedEmbeddings, is_embeddings_part
 from lorgnette.inputs.sizes import CharacterBudget
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -52,7 +53,11 @@ class CheckedMessage:
 
 
 def check_message(
-    name: str, message: object, budget: CharacterBudget, policy: CallerPolicy
+    name: str,
+    message: object,
+    budget: CharacterBudget,
+    policy: CallerPolicy,
+    embeddings: MarkedEmbeddings,
 ) -> CheckedMessage:
     """`name` says in errors which message this is. Its content is spent from `budget`."""
     budget.require_room_for(message)
@@ -64,13 +69,15 @@ def check_message(
         )
     # Clients and templates each know an earlier answer's reasoning by one of two names.
     reasoning = fields.get("reasoning") or fields.get("reasoning_content")
+    if reasoning and is_embeddings_part(reasoning):
+        reasoning = embeddings.mark(reasoning)
     if reasoning:
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
     content = fields.pop("content", None)
     # An assistant's message may hold nothing but tool calls.
     if content is None and role != "assistant":
         raise InputError(f"{name} has no content. Give a string or a list of parts.")
-    parts = _check_content(f"{name}.content", content, budget, policy)
+    parts = _check_content(f"{name}.content", content, budget, policy, embeddings)
     return CheckedMessage(role, parts, isinstance(content, str), fields)
 
 
@@ -97,16 +104,24 @@ def _is_image_part(part: object) -> bool:
 
 
 def _check_content(
-    name: str, content: object, budget: CharacterBudget, policy: CallerPolicy
+    name: str,
+    content: object,
+    budget: CharacterBudget,
+    policy: CallerPolicy,
+    embeddings: MarkedEmbeddings,
 ) -> list[Part]:
     if content is None:
         content = ""
     if isinstance(content, str):
         return [_check_part(name, content, budget, policy)]
-    parts = budget.items(name, content) or [""]
-    return [
-        _check_part(f"{name}[{index}]", part, budget, policy) for index, part in enumerate(parts)
-    ]
+    parts: list[Part] = []
+    for index, part in enumerate(budget.items(name, content) or [""]):
+        if is_embeddings_part(part):
+            parts.append(embeddings.mark(part))
+            budget.spend_on(parts[-1])
+        else:
+            parts.append(_check_part(f"{name}[{index}]", part, budget, policy))
+    return parts
 
 
 def _check_part(name: str, part: object, budget: CharacterBudget, policy: CallerPolicy) -> Part:

@@ -98,7 +98,12 @@ def check_params(
     vocab_size = family.decoder.vocab_size
     for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
         largest_id = max(getattr(params, name) or [0])
-        checks.integer(f"each token id in {name}", largest_id, 0, vocab_size - 1)
+        if largest_id >= vocab_size:
+            raise InputError(
+                f"{name} holds {checks.show(largest_id)}, which is out of vocabulary. "
+                f"Use ids below {vocab_size}.",
+                name,
+            )
     _check_logprob_count("prompt_logprobs", params.prompt_logprobs or 0, max_logprobs, vocab_size)
     if not params.logprob_token_ids:  # That list has a limit of its own.
         _check_logprob_count("logprobs", params.logprobs or 0, max_logprobs, vocab_size)

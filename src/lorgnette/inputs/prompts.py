@@ -16,12 +16,13 @@ from lorgnette.core import checks
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
-from lorgnette.core.prompt import Levels, Prompt, PromptImage
+from lorgnette.core.prompt import ImagePlan, Levels, Prompt, PromptImage
 from lorgnette.inputs.chat import ChatOptions, ChatRenderer
 from lorgnette.inputs.escaping import MARK
 from lorgnette.inputs.image_reader import ImageReader, PlannedImage, ProcessorKwargs
 from lorgnette.inputs.media.scope import RequestScope
 from lorgnette.inputs.policy import TRUSTED, CallerPolicy
+from lorgnette.inputs.prompt_embeddings import MARKS, Rows, read_rows
 from lorgnette.inputs.sizes import checked_processor_kwargs, max_prompt_characters
 from lorgnette.inputs.templates import read_template
 from lorgnette.inputs.text_reader import Runs, TextReader
@@ -30,9 +31,12 @@ from lorgnette.models.family import Family
 
 T = TypeVar("T")
 
+_STAND_IN_TOKEN = 0  # for each row of prompt_embeds, as in vLLM
+
 _PROMPT_KEYS = (
     "prompt",
     "prompt_token_ids",
+    "prompt_embeds",
     "multi_modal_data",
     "mm_processor_kwargs",
     "cache_salt",
@@ -53,6 +57,8 @@ class PlannedPrompt:
     reader: "PromptReader"  # the one that planned it, whose settings hold for the whole request
     # The folders that gave `reader` its settings, if it was chosen by a `LoRARequest`.
     adapters: tuple[Path, ...] = ()
+    embeddings: tuple[PromptImage, ...] = ()  # the caller's own, in place of some of the tokens
+    num_added_tokens: int = 0  # those at the start that the tokenizer added, such as BOS
 
 
 class PromptReader:
@@ -62,11 +68,11 @@ class PromptReader:
         template = read_template(args.chat_template) or family.chat_template
         self.family = family
         self.tokenizer = Tokenizer(family.checkpoint, template)
-        self.max_characters = max_prompt_characters(
-            args.max_model_len or family.decoder.max_position_embeddings
-        )
+        self._context_length = args.max_model_len or family.decoder.max_position_embeddings
+        self.max_characters = max_prompt_characters(self._context_length)
         self._placeholder = family.placeholder
         self._policy = policy
+        self._takes_embeddings = policy.may_pass_embeddings or args.enable_prompt_embeds
         self._longest_salt = Limits.of(args.limits).cache_salt_length
         self._text_reader = TextReader(family, self.max_characters)
         self._image_reader = ImageReader(family, args, policy)
@@ -109,6 +115,11 @@ class PromptReader:
         own_options = checked_processor_kwargs(fields.get("mm_processor_kwargs"))
         salt = self._checked_salt(fields.get("cache_salt", ""))
 
+        if "prompt_embeds" in fields:
+            if sources or "prompt_token_ids" in fields:
+                raise InputError("prompt_embeds is the whole prompt. Leave out images and ids.")
+            rows = self._read_embeddings(fields["prompt_embeds"], self._context_length, scope)
+            return self._lay_out([[], []], (), call_options, scope, text, salt, {0: rows})
         if "prompt_token_ids" in fields:
             runs = self._text_reader.runs_of_ids(fields["prompt_token_ids"])
         elif text is not None:
@@ -120,7 +131,10 @@ class PromptReader:
                 "A prompt must be a string, a list of ids, "
                 "or a dict with prompt or prompt_token_ids."
             )
-        return self._lay_out(runs, sources, call_options | own_options, scope, text, salt)
+        planned = self._lay_out(runs, sources, call_options | own_options, scope, text, salt)
+        if "prompt_token_ids" in fields or not add_special_tokens:
+            return planned
+        return self._with_added_tokens_counted(planned)
 
     def plan_chat(
         self,
@@ -141,11 +155,26 @@ class PromptReader:
         options = checked_processor_kwargs(options)
         policy = TRUSTED if is_own else self._policy
         rendered = self._chat_renderer.render(messages, chat, policy)
+        first_text, *rest = MARKS.split(rendered.text)
+        marks = list(map(int, rest[::2]))
+        if sorted(marks) != list(range(len(rendered.embeddings))):
+            raise InputError(
+                "The chat template must write each part of prompt_embeds once, and did not. "
+                "Move the part to a user's message."
+            )
         runs = self._text_reader.runs_of_text(
-            rendered.text, scope, add_special_tokens=add_special_tokens
+            first_text, scope, add_special_tokens=add_special_tokens
         )
-        text = rendered.text.replace(MARK, "")
-        return self._lay_out(runs, rendered.images, options, scope, text, salt)
+        embeddings = {}
+        rows_left = self._context_length
+        for index, following_text in zip(marks, rest[1::2], strict=True):
+            rows = self._read_embeddings(rendered.embeddings[index], rows_left, scope)
+            rows_left -= len(rows)
+            embeddings[len(runs) - 1] = rows
+            runs += self._text_reader.runs_of_text(following_text, scope, add_special_tokens=False)
+        text = MARKS.sub("", rendered.text).replace(MARK, "")
+        planned = self._lay_out(runs, rendered.images, options, scope, text, salt, embeddings)
+        return self._with_added_tokens_counted(planned) if add_special_tokens else planned
 
     def plan_images(
         self, sources: Sequence[object], options: ProcessorKwargs, scope: RequestScope
@@ -161,8 +190,9 @@ class PromptReader:
         return self._text_reader.tokenize(text, add_special_tokens=add_special_tokens)
 
     def cut(self, planned: PlannedPrompt) -> Prompt:
-        images = tuple(self._cut_image(image, planned.scope) for image in planned.images)
-        return Prompt(planned.token_ids, images, planned.text, planned.cache_salt)
+        images = [self._cut_image(image, planned.scope) for image in planned.images]
+        in_order = sorted([*images, *planned.embeddings], key=lambda image: image.offset)
+        return Prompt(planned.token_ids, tuple(in_order), planned.text, planned.cache_salt)
 
     def decode_page(self, file: BinaryIO, use: Callable[[Image], T]) -> T:
         """Calls `use` on a document's image, within the same memory budget as prompts' images."""
@@ -189,6 +219,21 @@ class PromptReader:
             raise InputError("Each image of multi_modal_data must be a URL.")
         return list(sources)
 
+    def _read_embeddings(self, given: object, max_rows: int, scope: RequestScope) -> Rows:
+        if not self._takes_embeddings:
+            raise InputError(
+                "This server does not take prompt_embeds. "
+                "Send text, or start the server with --enable-prompt-embeds.",
+                "prompt_embeds",
+            )
+        return read_rows(given, self.family.decoder, max_rows, scope)
+
+    def _with_added_tokens_counted(self, planned: PlannedPrompt) -> PlannedPrompt:
+        added = self.tokenize("", add_special_tokens=True)
+        if planned.token_ids[: len(added)] != added:
+            return planned  # This tokenizer adds a token at the end.
+        return replace(planned, num_added_tokens=len(added))
+
     def _checked_salt(self, salt: object) -> str:
         if isinstance(salt, str) and len(salt) > self._longest_salt:
             raise InputError(
@@ -205,26 +250,40 @@ class PromptReader:
         scope: RequestScope,
         text: str | None,
         cache_salt: str,
+        embeddings: Mapping[int, Rows] | None = None,
     ) -> PlannedPrompt:
-        """Joins the runs of tokens, with each image's tokens between two of them."""
+        """Joins the runs of tokens, with an image's tokens or embeddings between two of them.
+
+        The key of each item of `embeddings` is the index of the run before it.
+        """
+        embeddings = embeddings or {}
         image_count = self._image_reader.checked_count(sources)
-        placeholder_count = len(runs) - 1
+        placeholder_count = len(runs) - 1 - len(embeddings)
         if placeholder_count != image_count:
             raise InputError(
                 f"The prompt has {placeholder_count} of {self._placeholder} for {image_count} "
                 "image(s). Write it once for each image, unexpanded."
             )
-        checked_images = self._image_reader.plan(sources, options, scope)
+        checked_images = iter(self._image_reader.plan(sources, options, scope))
 
         token_ids = runs[0]
         images = []
-        for image, following_run in zip(checked_images, runs[1:], strict=True):
-            images.append(PlannedImage(len(token_ids), image.plan, image.source))
-            token_ids += image.plan.tokens
+        embedded = []
+        for index, following_run in enumerate(runs[1:]):
+            if index in embeddings:
+                rows = embeddings[index]
+                plan = ImagePlan.of_rows(_STAND_IN_TOKEN, len(rows))
+                embedded.append(PromptImage(len(token_ids), plan, (), rows, is_text=True))
+            else:
+                plan, source = next(checked_images)
+                images.append(PlannedImage(len(token_ids), plan, source))
+            token_ids += plan.tokens
             token_ids += following_run
         if not token_ids:
             raise InputError("The decoder prompt cannot be empty. Give at least one token.")
-        return PlannedPrompt(token_ids, tuple(images), text, cache_salt, scope, self)
+        return PlannedPrompt(
+            token_ids, tuple(images), text, cache_salt, scope, self, embeddings=tuple(embedded)
+        )
 
 
 def prompt_has_images(prompt: object) -> bool:

@@ -91,6 +91,8 @@ class DecoderConfig:
     attention_soft_cap: float  # 0 means none
     logit_soft_cap: float  # 0 means none
     embedding_multiplier: float
+    # The same for a caller's own embeddings. In transformers, Gemma's table has applied it already.
+    input_embeddings_multiplier: float
     residual_multiplier: float  # a factor on the outputs of attention and MLP
     logit_multiplier: float
 
@@ -146,6 +148,7 @@ class DecoderConfig:
             attention_soft_cap=config.get("attn_logit_softcapping") or 0.0,
             logit_soft_cap=config.get("final_logit_softcapping") or 0.0,
             embedding_multiplier=embedding_multiplier,
+            input_embeddings_multiplier=1.0 if model_type == "gemma2" else embedding_multiplier,
             residual_multiplier=config.get("residual_multiplier", 1.0),
             logit_multiplier=1 / config.get("logits_scaling", 1.0),
         )

@@ -66,6 +66,11 @@ class ChatChoiceWriter(ChoiceWriter):
         prompt_text = output.prompt if self.body.return_prompt_text else None
         return self._prompt_fields(output) | {"prompt_text": prompt_text}
 
+    def reasoning_tokens(self) -> int | None:
+        if all(chat.request.reasoning is None for chat in self._chats):
+            return None
+        return sum(parser.reasoning_tokens() for parser in self._parsers.values())
+
     def logprobs(self, answer: CompletionOutput) -> list[Json]:
         positions = zip(answer.token_ids, answer.logprobs or (), strict=False)
         return [self._position_logprobs(token, row) for token, row in positions]

@@ -45,6 +45,9 @@ def with_chat_options(
     params = request.params or SamplingParams()
     if use.mode != "none" and not params.detokenize:
         raise InputError("Tool calls are read from the text. Leave out detokenize.", "detokenize")
+    if use.mode in ("named", "required") and body.response_format is not None:
+        # An agent sends it with every turn. It describes an answer in text, and this one has none.
+        params = replace(params, structured_outputs=None)
     if _parses_special_tokens(service, use, reader):
         params = replace(params, skip_special_tokens=False)
     try:

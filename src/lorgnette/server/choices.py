@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from lorgnette.core.outputs import CompletionOutput, Logprob, RequestOutput
+from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.tokenizer import Tokenizer
 from lorgnette.server.protocol import CompletionBody, GenerationBody
 from lorgnette.server.responses import Json
@@ -44,6 +45,10 @@ class ChoiceWriter:
     def top_level_fields(self, output: RequestOutput) -> Json:
         """What a whole response, or a stream's first chunk, has beside its choices."""
         return {}
+
+    def reasoning_tokens(self) -> int | None:
+        """Those of all choices so far, or None if reasoning is not told apart."""
+        return None
 
     def _common_fields(self, index: int, answer: CompletionOutput) -> Json:
         return {
@@ -87,8 +92,11 @@ class CompletionChoiceWriter(ChoiceWriter):
     chunk_object = "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer, settings: Settings) -> None:
-        super().__init__(body, tokenizer, settings)
+    def __init__(
+        self, body: CompletionBody, requests: list[CheckedRequest], settings: Settings
+    ) -> None:
+        super().__init__(body, requests[0].prompt.reader.tokenizer, settings)
+        self._requests = requests
         self._text_lengths: Counter[int] = Counter()  # the characters so far, by choice
 
     def choices(
@@ -97,8 +105,13 @@ class CompletionChoiceWriter(ChoiceWriter):
         text = answer.text
         tokens = answer.token_ids
         rows: Sequence[LogprobRow | None] = answer.logprobs or []
+        num_added_tokens = 0
         if is_first and self.body.echo:
-            prompt = output.prompt or self._tokenizer.decode(output.prompt_token_ids)
+            prompt = output.prompt
+            if prompt is None:
+                prompt = self._tokenizer.decode(output.prompt_token_ids)
+            request = self._requests[index // self._requests[0].params.n]
+            num_added_tokens = request.prompt.num_added_tokens
             text = prompt + text
             tokens = output.prompt_token_ids + tokens
             rows = [*(output.prompt_logprobs or ()), *rows]
@@ -107,33 +120,44 @@ class CompletionChoiceWriter(ChoiceWriter):
         choice["text"] = text
         choice["logprobs"] = None
         if self.body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(index, tokens, rows)
+            choice["logprobs"] = self._logprobs(index, tokens, rows, num_added_tokens)
         if is_first:
             choice |= self._prompt_fields(output)
         return [choice]
 
-    def _logprobs(self, index: int, tokens: list[int], rows: Sequence[LogprobRow | None]) -> Json:
+    def _logprobs(
+        self,
+        index: int,
+        tokens: list[int],
+        rows: Sequence[LogprobRow | None],
+        num_added_tokens: int,
+    ) -> Json:
+        """The tokens that the tokenizer added, such as BOS, come first and are not in the text."""
         offsets = []
         token_logprobs: list[float | None] = []
         top_logprobs: list[dict[str, float] | None] = []
-        for token, row in zip(tokens, rows, strict=True):
+        for position, (token, row) in enumerate(zip(tokens, rows, strict=True)):
             offsets.append(self._text_lengths[index])
-            self._text_lengths[index] += len(self._tokenizer.decode(token))
+            if position >= num_added_tokens:
+                self._text_lengths[index] += len(self._tokenizer.decode(token))
             if row:
                 token_logprobs.append(finite_logprob(row[token]))
-                top_logprobs.append(self._top_logprobs(row))
+                top_logprobs.append(self._top_logprobs(token, row))
             else:  # Nothing predicts the prompt's first token.
                 token_logprobs.append(None)
                 top_logprobs.append(None)
+        names = list(map(self._token_name, tokens))
+        if not self._names_tokens_by_id:
+            names[:num_added_tokens] = [""] * num_added_tokens
         return {
-            "tokens": list(map(self._token_name, tokens)),
+            "tokens": names,
             "token_logprobs": token_logprobs,
             "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
-    def _top_logprobs(self, row: LogprobRow) -> dict[str, float]:
-        # Tokens that hold part of a character share one name. The likeliest comes last, and so it
-        # keeps that name.
-        tokens = sorted(row, key=lambda token: finite_logprob(row[token]))
+    def _top_logprobs(self, chosen: int, row: LogprobRow) -> dict[str, float]:
+        # Tokens that hold part of a character share one name. The last keeps it, so that is the
+        # chosen one, or else the likeliest.
+        tokens = sorted(row, key=lambda token: (token == chosen, finite_logprob(row[token])))
         return {self._token_name(token): finite_logprob(row[token]) for token in tokens}

@@ -59,7 +59,7 @@ REFUSED_FIELDS = {
     "modalities": Unsupported(_ALWAYS_TEXT, (["text"],)),
     "multi_modal_data": Unsupported("Send images to /v1/chat/completions.", ({},)),
     "priority": Unsupported("Requests start in the order that they come.", (0,)),
-    "prompt_embeds": Unsupported("Send text or token ids."),
+    "prompt_embeds": Unsupported("In a chat, send a content part of that type."),
     "reasoning_effort": Unsupported(_FOR_CHAT, ("none",)),
     "store": Unsupported("The server keeps no answers.", (False,)),
     "structural_tag": Unsupported("Put it in response_format or structured_outputs."),

@@ -102,26 +102,33 @@ def _template_variables(settings: Settings, body: ConversationBody, template: st
 
 
 def plan_completion(
-    context: RequestContext, reader: PromptReader, body: CompletionBody, prompt: object
+    context: RequestContext, reader: PromptReader, body: CompletionBody, prompt: Json
 ) -> PlannedPrompt:
-    key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
     return reader.plan_raw(
-        {key: prompt, "cache_salt": body.cache_salt},
+        prompt | {"cache_salt": body.cache_salt},
         {},
         context.media_scope,
         add_special_tokens=body.add_special_tokens is not False,
     )
 
 
-def plan_truncated(plan: Callable[[], PlannedPrompt], length: int, side: str) -> PlannedPrompt:
-    """`side` is where tokens are taken away."""
+def plan_truncated(
+    plan: Callable[[], PlannedPrompt], length: int, side: str | None
+) -> PlannedPrompt:
+    """`side` is where tokens are taken away. With None it is the left, but a BOS stays."""
     prompt = plan()
     if len(prompt.token_ids) <= length:
         return prompt
     name = "truncate_prompt_tokens"
     if length < 1:
         raise InputError(f"{name} leaves no prompt. Raise it, or lower max_tokens.", name)
-    if prompt.images:
-        raise InputError(f"{name} could cut through an image. Shorten the prompt yourself.", name)
-    token_ids = prompt.token_ids[-length:] if side == "left" else prompt.token_ids[:length]
-    return replace(prompt, token_ids=token_ids, text=prompt.reader.tokenizer.decode(token_ids))
+    if prompt.images or prompt.embeddings:
+        raise InputError(
+            f"{name} could cut through an image or embeddings. Shorten the prompt yourself.", name
+        )
+    num_added = 0 if side == "left" else min(prompt.num_added_tokens, length)
+    num_at_start = length if side == "right" else num_added
+    end_start = len(prompt.token_ids) - (length - num_at_start)
+    token_ids = prompt.token_ids[:num_at_start] + prompt.token_ids[end_start:]
+    text = prompt.reader.tokenizer.decode(token_ids[num_added:])
+    return replace(prompt, token_ids=token_ids, text=text, num_added_tokens=num_added)

@@ -40,8 +40,12 @@ class PreparedChat:
 
     def new_parser(self) -> AnswerParser:
         include_reasoning = self.body.include_reasoning is not False
+        tokenizer = self.request.prompt.reader.tokenizer
         return AnswerParser(
-            self.tool_use, self.request.reasoning, include_reasoning=include_reasoning
+            self.tool_use,
+            self.request.reasoning,
+            tokenizer.decode,
+            include_reasoning=include_reasoning,
         )
 
 
@@ -159,8 +163,7 @@ def _with_prompt(
         if shared.params and not shared.max_tokens_is_default:
             answer_length = shared.params.max_tokens or 1
         length = service.runtime.max_model_len - answer_length
-    side = body.truncation_side or "left"
-    return replace(shared, plan_prompt=partial(plan_truncated, plan, length, side))
+    return replace(shared, plan_prompt=partial(plan_truncated, plan, length, body.truncation_side))
 
 
 async def _checked(context: RequestContext, requests: list[RawRequest]) -> list[CheckedRequest]:

@@ -6,6 +6,7 @@ the models would show in /openapi.json, which is why comments describe them.
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -287,14 +288,33 @@ class BatchChatBody(ChatBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | FailFastList[str] | FailFastList[int] | FailFastList[FailFastList[int]]
+    prompt: str | FailFastList[str] | FailFastList[int] | FailFastList[FailFastList[int]] | None = (
+        None
+    )
+    prompt_embeds: str | FailFastList[str] | None = None
     logprobs: int | None = None
 
-    def prompts(self) -> list[object]:
-        """Each is a text or a list of token ids."""
+    def prompts(self) -> list[Json]:
+        """Each is as `LLM.generate` takes it. As in vLLM, those given as embeddings come first."""
+        embeddings = self.prompt_embeds or []
+        if isinstance(embeddings, str):
+            embeddings = [embeddings]
+        if embeddings and self.echo:
+            raise InputError("prompt_embeds has no text to echo. Leave one out.", "echo")
+        prompts: list[Json] = [{"prompt_embeds": each} for each in embeddings]
+        if embeddings and not self.prompt:
+            return prompts  # OpenAI's client insists on a prompt, so an empty one means none.
+        if self.prompt is None:
+            raise InputError(
+                "Either prompt or prompt_embeds must be provided and non-empty.", "prompt"
+            )
+        given: Sequence[object] = self.prompt
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
-            return [self.prompt]
-        return list(self.prompt)
+            given = [self.prompt]
+        for prompt in given:
+            key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+            prompts.append({key: prompt})
+        return prompts
 
     @property
     def echo_only(self) -> bool:

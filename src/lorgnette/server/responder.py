@@ -69,9 +69,10 @@ class Responder:
         options = self._body.stream_options or StreamOptions()
         is_forced = self._service.settings.enable_force_include_usage
         include_usage = is_forced or options.include_usage
+        is_continuous = options.continuous_usage_stats and options.include_usage is not False
         async with aclosing(self._choice_chunks()) as chunks:
             async for chunk in chunks:
-                if is_forced or options.continuous_usage_stats:
+                if is_forced or is_continuous:
                     chunk["usage"] = self._usage()
                 elif include_usage:
                     chunk["usage"] = None
@@ -156,6 +157,9 @@ class Responder:
         }
         if self._service.settings.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached_tokens.values())}
+        reasoning_tokens = self._writer.reasoning_tokens()
+        if reasoning_tokens is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         return usage
 
 

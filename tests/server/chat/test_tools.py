@@ -51,7 +51,8 @@ def calls(choice):
 
 
 def test_a_named_tool_is_called_after_the_reasoning(server, bias):
-    choice = answer(server, LOOK, greedy(bias, SHORT_REASONING, tools=TOOLS, tool_choice=NAMED))
+    fields = greedy(bias, SHORT_REASONING, tools=TOOLS, tool_choice=NAMED)
+    choice = answer(server, LOOK, fields | {"response_format": {"type": "json_object"}})
     ((name, arguments),) = calls(choice)
     assert (name, choice.finish_reason, choice.message.content) == ("weigh", "stop", None)
     jsonschema.validate(json.loads(arguments), PARAMETERS)
@@ -88,6 +89,10 @@ def test_reasoning_is_free_of_the_form_and_can_be_left_out(server, bias):
     assert (message.reasoning, message.content) == (None, "yes")
     message = answer(server, HELLO, fields | {"max_tokens": 3}).message
     assert (message.reasoning, message.content) == ("qq", None)
+    assert (
+        chat(server, **fields | {"max_tokens": 3}).usage.completion_tokens_details.reasoning_tokens
+        == 3
+    )
 
 
 @pytest.mark.parametrize("budget", [0, 3])
@@ -182,7 +187,7 @@ def nested(depth):
         ({"tools": TOOLS * 2}, "same name"),
         ({"tools": TOOLS * 3}, "limits.tools"),
         ({"tools": [{"type": "web_search"}]}, "no tool of type 'web_search'"),
-        ({"response_format": {"type": "json_object"}}, "another form"),
+        ({"structured_outputs": {"json_object": True}}, "another form"),
         ({"stop": "kg"}, "could break the call"),
         ({"tool_choice": {"type": "allowed_tools"}}, "Send only the tools"),
         (with_parameters({"properties": {"a": {"uniqueItems": True}}}), "Remove that"),

@@ -62,7 +62,6 @@ REFUSED: dict[str, Unsupported] = {
     "prompt_adapters": _words(_ADAPTERS),
     "qlora_adapter_name_or_path": Unsupported(_ADAPTERS),
     # Prompts.
-    "enable_prompt_embeds": _switch("Pass text or token ids."),
     "interleave_mm_strings": _switch(
         "For a template that takes strings, images come first. Use one that takes a list of parts."
     ),

@@ -16,11 +16,16 @@ class ReasoningParser:
     """Hands what follows the reasoning to `rest`. Whitespace beside the markers is dropped."""
 
     def __init__(self, reasoning: Reasoning, rest: Parser) -> None:
-        self._markers = reasoning.markers
+        self.markers = reasoning.markers
         self._rest = rest
         self._place = _Place.INSIDE if reasoning.has_started else _Place.BEFORE
+        self.has_started = reasoning.has_started
         self._follows_marker = reasoning.has_started
         self._held = ""
+
+    @property
+    def has_ended(self) -> bool:
+        return self._place is _Place.AFTER
 
     def push(self, text: str) -> list[Piece]:
         self._held += text
@@ -43,19 +48,20 @@ class ReasoningParser:
 
     def _look_for_start(self) -> None:
         beginning = self._held.lstrip()
-        if beginning.startswith(self._markers.start):
-            self._pass_marker(beginning.removeprefix(self._markers.start), _Place.INSIDE)
-        elif not self._markers.start.startswith(beginning):
+        if beginning.startswith(self.markers.start):
+            self.has_started = True
+            self._pass_marker(beginning.removeprefix(self.markers.start), _Place.INSIDE)
+        elif not self.markers.start.startswith(beginning):
             self._place = _Place.AFTER
 
     def _read_reasoning(self) -> list[Piece]:
         self._drop_space_after_marker()
-        reasoning, marker, rest = self._held.partition(self._markers.end)
+        reasoning, marker, rest = self._held.partition(self.markers.end)
         if marker:
             reasoning = reasoning.rstrip()
             self._pass_marker(rest, _Place.AFTER)
         else:
-            length = length_before_markers(self._held, [self._markers.end])
+            length = length_before_markers(self._held, [self.markers.end])
             reasoning = self._held[:length]
             self._held = self._held[length:]
         return [ReasoningText(reasoning)] if reasoning else []

@@ -3,10 +3,8 @@
 import itertools
 import time
 import uuid
-from bisect import bisect_left
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 
 from fastapi import Response
 
@@ -33,7 +31,7 @@ class ResponsesResponder:
         self._created = int(time.time())
         self._sequence_numbers = itertools.count()
         self._status = "in_progress"
-        self._token_ids: list[int] = []
+        self._output_tokens = 0
         self._cached_tokens = 0
 
     async def respond(self) -> Response:
@@ -66,7 +64,7 @@ class ResponsesResponder:
                         yield event
 
     def _read(self, answer: CompletionOutput) -> list[Json]:
-        self._token_ids += answer.token_ids
+        self._output_tokens += len(answer.token_ids)
         events = self._output.add(self._parser.read(answer), self._writer.logprobs(answer))
         if answer.finished():
             self._status = "completed" if answer.finish_reason == "stop" else "incomplete"
@@ -119,19 +117,7 @@ class ResponsesResponder:
         return {
             "input_tokens": input_tokens,
             "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": len(self._token_ids),
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
-            "total_tokens": input_tokens + len(self._token_ids),
+            "output_tokens": self._output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._parser.reasoning_tokens()},
+            "total_tokens": input_tokens + self._output_tokens,
         }
-
-    def _reasoning_tokens(self) -> int:
-        """Counts the tokens up to the end marker's last, or all if the answer was cut short."""
-        reasoning = self._request.reasoning
-        if reasoning is None or not self._parser.has_reasoned:
-            return 0
-        decode = partial(self._request.prompt.reader.tokenizer.decode, skip_special_tokens=False)
-
-        def holds_end(length: int) -> bool:
-            return reasoning.markers.end in decode(self._token_ids[:length])
-
-        return bisect_left(range(len(self._token_ids)), True, key=holds_end)

@@ -1,6 +1,10 @@
-"""/v1/chat/completions and /v1/completions."""
+"""The routes for chat and for completions."""
+
+from functools import partial
 
 from fastapi import APIRouter, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 
 from lorgnette.server.chat_choices import ChatChoiceWriter
 from lorgnette.server.choices import CompletionChoiceWriter
@@ -8,6 +12,7 @@ from lorgnette.server.context import ContextDep
 from lorgnette.server.preparing import prepare_batch, prepare_chat, prepare_completions
 from lorgnette.server.protocol import BatchChatBody, ChatBody, CompletionBody
 from lorgnette.server.responder import Responder
+from lorgnette.server.responses import Json
 
 router = APIRouter()
 
@@ -32,6 +37,19 @@ async def chat_batch(body: BatchChatBody, context: ContextDep) -> Response:
 async def complete(body: CompletionBody, context: ContextDep) -> Response:
     body.check_extra_fields()
     requests = await prepare_completions(context, body)
-    tokenizer = requests[0].prompt.reader.tokenizer
-    writer = CompletionChoiceWriter(body, tokenizer, context.service.settings)
+    writer = CompletionChoiceWriter(body, requests, context.service.settings)
     return await Responder(context, writer, requests).respond()
+
+
+@router.post("/invocations")
+async def invocations(fields: Json, context: ContextDep) -> Response:
+    """SageMaker sends every request to this one route."""
+    try:
+        if "messages" in fields:
+            respond = partial(chat, ChatBody.model_validate(fields))
+        else:
+            respond = partial(complete, CompletionBody.model_validate(fields))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise RequestValidationError([problem | {"loc": ("body", *problem["loc"])}]) from None
+    return await respond(context)

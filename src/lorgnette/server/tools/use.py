@@ -53,7 +53,7 @@ class ToolUse:
         if has_form:
             raise InputError(
                 "tool_choice makes the whole answer a tool call, so it cannot have another form. "
-                'Leave out response_format and structured_outputs, or set tool_choice to "auto".',
+                'Leave out structured_outputs, or set tool_choice to "auto".',
                 "tool_choice",
             )
         if self.mode == "named":
