@@ -1,5 +1,6 @@
 """The routes beside generation, and the flags that change what a request may do."""
 
+import json
 import shutil
 import threading
 from functools import partial
@@ -42,7 +43,7 @@ def server(tiny_vlm, adapters, media_folder):
     flags += ["--lora-modules", f"a={adapters[0]}", f"b={adapters[1]}"]
     flags += ["--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={media_folder}"]
     flags += ["--allow-runtime-lora-updating", "--limits.adapters=3"]
-    flags += ["--enable-tokenizer-info-endpoint"]
+    flags += ["--enable-tokenizer-info-endpoint", "--enable-per-request-metrics"]
     with Server(tiny_vlm, *flags, key="secret", env={"HF_HUB_OFFLINE": "1"}) as server:
         yield server
         server.settle()
@@ -230,6 +231,43 @@ def test_metrics_of_steps_and_of_the_cache(server):
     tokens = int(info["num_gpu_blocks"]) * int(info["block_size"])
     assert int(info["kv_cache_size_tokens"]) == tokens
     assert float(info["kv_cache_max_concurrency"]) == tokens / 1024 >= 1
+
+
+def test_a_response_with_one_choice_has_its_timings(server):
+    timings = chat(server, LOOK, max_tokens=5, ignore_eos=True).metrics
+    assert timings["mean_itl_ms"] == pytest.approx(timings["generation_time_ms"] / 4)
+    busy_ms = timings["time_to_first_token_ms"] + timings["generation_time_ms"]
+    assert timings["tokens_per_second"] == pytest.approx(5000 / busy_ms)
+    assert timings["queue_time_ms"] > 0
+    assert "metrics" not in chat(server, LOOK, max_tokens=1, n=2).model_extra
+
+    body = {"input": "Hello", "max_output_tokens": 2}
+    assert server.http.post("/v1/responses", json=body).json()["metrics"]["queue_time_ms"] > 0
+
+
+def test_a_stream_has_its_timings_beside_its_usage(server):
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *earlier, last = chat(
+        server, HELLO, max_tokens=1, structured_outputs={"regex": "a+"}, **options
+    )
+    assert all("metrics" not in chunk.model_extra for chunk in earlier)
+    assert last.metrics["time_to_first_content_token_ms"] == last.metrics["time_to_first_token_ms"]
+    assert "mean_itl_ms" not in last.metrics
+
+
+def test_a_load_balancer_gets_the_report_that_it_asks_for(server):
+    def report(form):
+        server.settle()
+        headers = {"endpoint-load-metrics-format": form}
+        reply = server.http.post("/v1/completions", json={"prompt": "Hello"}, headers=headers)
+        assert reply.status_code == 200
+        return reply.headers.get("endpoint-load-metrics")
+
+    load = json.loads(report("JSON").removeprefix("JSON "))["named_metrics"]
+    assert load.keys() == {"kv_cache_usage_perc", "num_requests_waiting"}
+    assert load["num_requests_waiting"] == 0
+    assert report("text").startswith("TEXT named_metrics.kv_cache_usage_perc=0.")
+    assert report("BIN") is None
 
 
 def test_metrics_come_in_the_format_asked_for(server):

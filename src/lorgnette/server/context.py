@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.inputs.media.scope import RequestScope
+from lorgnette.server.load_report import FORMAT_HEADER, load_report_headers
 from lorgnette.server.service import Service
 
 T = TypeVar("T")
@@ -23,7 +24,9 @@ class RequestContext:
     What is on `exit_stack` is freed when the response ends, or when the client leaves.
     """
 
-    def __init__(self, service: Service, exit_stack: AsyncExitStack, request_id: str) -> None:
+    def __init__(
+        self, service: Service, exit_stack: AsyncExitStack, request_id: str, load_format: str
+    ) -> None:
         self.service = service
         self.request_id = request_id  # from the X-Request-Id header, or empty
         self.exit_stack = exit_stack
@@ -31,6 +34,11 @@ class RequestContext:
         # It holds the request's downloads, and stops them if the client leaves.
         self.media_scope = exit_stack.enter_context(RequestScope(service.client.scratch))
         self._arrival_time = time.time()
+        self._load_format = load_format
+
+    def load_report_headers(self) -> dict[str, str]:
+        """Those that a load balancer asked for in the request."""
+        return load_report_headers(self.service.metrics, self._load_format)
 
     async def run_blocking(self, function: Callable[[], T]) -> T:
         """Calls `function` on a thread, so that the event loop stays free."""
@@ -63,8 +71,9 @@ async def _context(request: Request) -> AsyncIterator[RequestContext]:
     request_id = request.headers.get("x-request-id", "")
     if len(request_id) > LONGEST_REQUEST_ID:
         request_id = ""  # Each chunk would repeat it. A proxy may have set it, so it is no error.
+    load_format = request.headers.get(FORMAT_HEADER, "")
     async with AsyncExitStack() as exit_stack:
-        yield RequestContext(request.app.state.service, exit_stack, request_id)
+        yield RequestContext(request.app.state.service, exit_stack, request_id, load_format)
 
 
 ServiceDep = Annotated[Service, Depends(_service)]

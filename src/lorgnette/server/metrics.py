@@ -101,15 +101,19 @@ class Metrics:
     def count_rejection(self, reason: RejectionReason, count: int = 1) -> None:
         self._rejections.labels(self._model_name, reason).inc(count)
 
-    def collect(self) -> Iterator[Metric]:
-        """The registry calls this at each scrape."""
-        update = self._client.latest_update
-        values = dict(update.metrics)
+    def values(self) -> dict[str, float]:
+        """The gauges and counters, by their names without the prefix."""
+        values = dict(self._client.latest_update.metrics)
         values["http_requests_open"] = self._count_open_requests()
         # Requests that have yet to reach the engine are waiting too.
         not_running = self.requests.unfinished_requests - values.get("num_requests_running", 0)
         values["num_requests_waiting"] = max(values.get("num_requests_waiting", 0), not_running)
+        return values
 
+    def collect(self) -> Iterator[Metric]:
+        """The registry calls this at each scrape."""
+        update = self._client.latest_update
+        values = self.values()
         for family_class, helps in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, help_text in helps.items():
                 _, _, bare_name = name.partition(":")

@@ -16,6 +16,7 @@ from lorgnette.server.context import RequestContext
 from lorgnette.server.errors import HttpError
 from lorgnette.server.protocol import CompletionBody, StreamOptions
 from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
+from lorgnette.server.timings import AnswerTimings
 from lorgnette.system.concurrency import merge
 
 # vLLM always sends these, so its clients may read them without looking.
@@ -42,6 +43,7 @@ class Responder:
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}  # by prompt
         self._prompt_logprobs: dict[int, list[LogprobRow | None] | None] = {}  # by prompt
+        self._timings = AnswerTimings()
 
     async def respond(self) -> Response:
         if self._body.stream:
@@ -61,9 +63,11 @@ class Responder:
                 choices += self._writer.choices(index, output, answer, is_first=True)
         response = self._envelope(choices)
         response["usage"] = self._usage()
+        if self._reports_timings():
+            response["metrics"] = self._timings.to_json()
         response |= dict.fromkeys(_NULL_FIELDS)
         response |= self._writer.top_level_fields(outputs[0])
-        return JsonResponse(response)
+        return JsonResponse(response, headers=self._context.load_report_headers())
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:
         options = self._body.stream_options or StreamOptions()
@@ -78,7 +82,19 @@ class Responder:
                     chunk["usage"] = None
                 yield chunk
         if include_usage:
-            yield self._envelope([]) | {"usage": self._usage()}
+            yield self._usage_chunk()
+
+    def _usage_chunk(self) -> Json:
+        chunk = self._envelope([]) | {"usage": self._usage()}
+        if self._reports_timings():
+            timings = self._timings.to_json()
+            chunk["metrics"] = {name: value for name, value in timings.items() if value is not None}
+        return chunk
+
+    def _reports_timings(self) -> bool:
+        """The times of several answers would belong to none of them."""
+        has_one_answer = len(self._requests) == 1 and self._params.n == 1
+        return has_one_answer and self._service.settings.enable_per_request_metrics
 
     async def _choice_chunks(self) -> AsyncGenerator[Json, None]:
         started: set[int] = set()  # the indices of the choices that have had a chunk
@@ -88,6 +104,8 @@ class Responder:
                     index = self._choice_index(prompt_index, answer)
                     is_first = index not in started
                     for choice in await self._choices(index, output, answer, is_first=is_first):
+                        if _has_content(choice):
+                            self._timings.note_content()
                         chunk = self._envelope([choice])
                         if not started:
                             chunk |= self._writer.top_level_fields(output)
@@ -112,6 +130,7 @@ class Responder:
             async for prompt_index, output in outputs:
                 check_not_failed(output)
                 self._adjust(prompt_index, output)
+                self._timings.observe(output)
                 self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
                 self._cached_tokens[prompt_index] = output.num_cached_tokens
                 yield prompt_index, output
@@ -173,6 +192,10 @@ def check_not_failed(output: RequestOutput) -> None:
             )
     if any(answer.finish_reason in ("error", "abort") for answer in output.outputs):
         raise HttpError(500, "The model failed on this request. The server's log has the cause.")
+
+
+def _has_content(choice: Json) -> bool:
+    return bool(choice.get("text") or choice.get("delta", {}).get("content"))
 
 
 def _emptied(answer: CompletionOutput) -> CompletionOutput:

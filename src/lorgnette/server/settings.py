@@ -203,6 +203,7 @@ class Settings:
     enable_tokenizer_info_endpoint: bool = option(False, Switch(), "Serve /tokenizer_info.")
     enable_request_id_headers: bool = option(False, Switch(), "Answer with X-Request-Id.")
     enable_prompt_tokens_details: bool = option(False, Switch(), "Report cached tokens in usage.")
+    enable_per_request_metrics: bool = option(False, Switch(), "Report timings in a response.")
     uvicorn_log_level: str = option(
         "info",
         Choice("critical", "error", "warning", "info", "debug", "trace"),

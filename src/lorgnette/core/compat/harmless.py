@@ -34,7 +34,6 @@ HARMLESS: dict[str, Harmless] = {
     "data_parallel_size_local": Harmless(_ONE_REPLICA, (1,)),
     "ec_events_config": Harmless(_OWN_CACHES),
     "ec_transfer_config": Harmless(_OWN_CACHES),
-    "enable_per_request_metrics": Harmless("A response has no metrics.", (False,), Switch()),
     "enable_scale_out": Harmless("Its routes are not served.", (False,), Switch()),
     "enable_sleep_mode": Harmless("The engine cannot sleep.", (False,), Switch()),
     "kv_cache_dtype": Harmless("The KV cache's type follows dtype.", ("auto",)),

@@ -16,6 +16,7 @@ from lorgnette.server.responder import check_not_failed
 from lorgnette.server.responses import Json, JsonResponse, NamedEventStreamResponse
 from lorgnette.server.responses_api.output import Output
 from lorgnette.server.responses_api.protocol import ResponsesBody
+from lorgnette.server.timings import AnswerTimings
 
 
 class ResponsesResponder:
@@ -33,6 +34,7 @@ class ResponsesResponder:
         self._status = "in_progress"
         self._output_tokens = 0
         self._cached_tokens = 0
+        self._timings = AnswerTimings()
 
     async def respond(self) -> Response:
         if self._body.stream:
@@ -59,6 +61,7 @@ class ResponsesResponder:
             async for output in outputs:
                 check_not_failed(output)
                 self._cached_tokens = output.num_cached_tokens
+                self._timings.observe(output)
                 for answer in output.outputs:
                     for event in self._read(answer):
                         yield event
@@ -85,7 +88,7 @@ class ResponsesResponder:
         params = self._request.params
         is_cut = self._status == "incomplete"
         given = body.echoed_fields
-        return {
+        response = {
             "id": self._id,
             "object": "response",
             "created_at": self._created,
@@ -111,6 +114,10 @@ class ResponsesResponder:
             "background": False,
             "previous_response_id": None,
         }
+        is_timed = self._context.service.settings.enable_per_request_metrics
+        if is_timed and self._status != "in_progress":
+            response["metrics"] = self._timings.to_json()
+        return response
 
     def _usage(self) -> Json:
         input_tokens = len(self._request.prompt.token_ids)
