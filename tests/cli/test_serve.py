@@ -19,7 +19,6 @@ HARMLESS = [
     "--enable-tower-connector-lora",
     "--enable-lora-embedding-modules",
     "--trust-remote-code",
-    "--trust-request-mm-kwargs",
     "--lora-dtype bfloat16",
     "--fully-sharded-loras",
     "--enable-chunked-prefill",
@@ -57,7 +56,6 @@ HARMLESS = [
 REFUSED = [
     "--logits-processors a.B c.D",
     "--lora-target-modules q_proj v_proj",
-    "--enable-prompt-embeds",
     "--middleware a.b",
     "--runner pooling",
     "--task embed",

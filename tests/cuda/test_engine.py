@@ -182,8 +182,8 @@ def test_logits_stay_on_the_device(fake_cuda, tiny_lm):
         SamplingParams(top_p=0.9, repetition_penalty=1.1, max_tokens=3, logprobs=2),
         use_tqdm=False,
     )
-    # Each row returns its token with its logprob and rank, and two likeliest with their logprobs.
-    assert max(fake_cuda.returned) == 2 * 7
+    # Each row returns the id, logprob and rank of its token and of the two likeliest.
+    assert max(fake_cuda.returned) == 2 * 9
 
 
 def test_nan_fails_its_request_alone(gpu, tiny_lm):

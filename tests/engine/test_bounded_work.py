@@ -3,6 +3,7 @@
 Work is counted in executed lines of Python, which no other load on the machine can change.
 """
 
+import gc
 import itertools
 import sys
 from dataclasses import replace
@@ -28,11 +29,13 @@ def count_lines(function, *args):
         return trace
 
     previous = sys.gettrace()
+    gc.disable()  # A collection would run the finalizers of other tests' objects.
     sys.settrace(trace)
     try:
         function(*args)
     finally:
         sys.settrace(previous)
+        gc.enable()
     return next(counter)
 
 

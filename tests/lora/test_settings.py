@@ -346,9 +346,10 @@ def test_greedy_decoding_applies_unless_the_file_is_a_copy(tiny_vlm, folder, lor
     assert frontend.reader_for(lora, has_images=False) is frontend.reader
     edit_json(folder / "generation_config.json", max_new_tokens=4)
     family = frontend.reader_for(lora, has_images=False).family
-    # A seed asks for random draws only where nobody has chosen a temperature.
-    assert replace(frontend.defaults.of_adapter(family).params, seed=1).temperature == 0
-    assert replace(frontend.defaults.params, seed=1).temperature == 1
+    # Several seeded choices ask for random draws only where nobody has chosen a temperature.
+    assert replace(frontend.defaults.params, n=2, seed=1).temperature == 1
+    with pytest.raises(ValueError, match="n must be 1"):
+        replace(frontend.defaults.of_adapter(family).params, n=2, seed=1)
 
 
 @pytest.mark.parametrize("written", ["<think>", "{{ bos_token }}"])

@@ -17,23 +17,42 @@ COMPLETIONS = "/v1/completions"
 CONVERT = "/v1/convert"
 GOOD_BODIES = {
     "/v1/chat/completions": {"messages": ask("Hi"), "max_tokens": 1},
+    "/v1/chat/completions/batch": {"messages": [ask("Hi")], "max_tokens": 1},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
-    "/tokenize": {"prompt": "Hi"},
+    "/tokenize": {"messages": ask("Hi")},
     "/detokenize": {"tokens": [1]},
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "/nowhere"},
     "/v1/unload_lora_adapter": {"lora_name": "a"},
     CONVERT: {"file": "x"},
 }
 # What must come with a field, or it is refused for another reason than its size.
-COMPANIONS = {"guided_whitespace_pattern": {"guided_json": {"type": "object"}}}
+COMPANIONS = {
+    "guided_whitespace_pattern": {"guided_json": {"type": "object"}},
+    "prompt": {"messages": None},
+}
+# The type that an object must have, for such a member to be read.
+TYPE_WITH = {"triggers": "structural_tag"}
 
 # These have no limit of their own, because their size costs nothing once they are parsed. Only
 # limits.body_bytes and limits.json_values bound them.
 BOUNDED_BY_THE_BODY = {
     "model: string",  # It is only looked up.
     "file: string",  # It is copied to disk. Its pages have limits of their own.
-    "messages[]: object",  # Its text counts against the prompt's limit.
+    "include[]: string",  # It is only compared.
+    # The text in each of these counts against the prompt's limit.
+    "documents[]: object",
+    "input[]: object",
+    "messages[]: object",
+    "messages[]: list",
+    "messages[][]: object",
+    "tools[].function.parameters: object",
     "response_format.json_schema: object",  # Only its schema is read, within limits.schema_bytes.
+    # limits.schema_bytes bounds each of these, but by its bytes and not by its items.
+    "response_format.structures: list",
+    "response_format.structures[]: object",
+    "response_format.triggers: list",
+    "text.format.schema: object",
 }
 NAMES_A_LIMIT = re.compile("limit|at most|maximum size|max_model_len")
 
@@ -82,7 +101,10 @@ class SchemaWalker:
         elif "properties" in schema:
             for key, member in schema["properties"].items():
                 for part, value in self._grow(member, f"{path}.{key}"):
-                    yield part, self._smallest(schema) | {key: value}
+                    grown = self._smallest(schema) | {key: value}
+                    if key in TYPE_WITH:
+                        grown["type"] = TYPE_WITH[key]
+                    yield part, grown
         elif schema["type"] == "object":
             yield f"{path}: object", dict.fromkeys(map(str, range(self._size.items)), 1)
 
@@ -111,9 +133,9 @@ class SchemaWalker:
 def server(tiny_vlm):
     flags = limit_flags(body_bytes=PAST_THE_BODY.characters, json_values=PAST_THE_BODY.items)
     env = {"HF_HUB_OFFLINE": "1", "TEST_MAX_ITEMS": str(MAX_ITEMS)}
-    with Server(
-        tiny_vlm, *flags, "--allow-runtime-lora-updating", env=env, hooks="few_items"
-    ) as server:
+    flags += ["--allow-runtime-lora-updating", "--trust-request-chat-template"]
+    flags += ["--enable-prompt-embeds", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    with Server(tiny_vlm, *flags, env=env, hooks="few_items") as server:
         yield server
         server.settle()
         assert "Traceback" not in server.log
@@ -138,7 +160,8 @@ def test_every_route_with_a_body_is_walked(openapi):
         for method, operation in methods.items():
             if "requestBody" in operation:
                 with_bodies.add((method, path))
-    assert with_bodies == {("post", route) for route in GOOD_BODIES}
+    # The body of /invocations is that of a chat or of a completion.
+    assert with_bodies == {("post", route) for route in [*GOOD_BODIES, "/invocations"]}
 
 
 @pytest.mark.parametrize("route", GOOD_BODIES)
@@ -151,7 +174,7 @@ def test_each_field_has_a_limit_of_its_own(server, openapi, route):
             reply = post(server, route, {name: value} | COMPANIONS.get(name, {}))
             if reply.status_code != 400 or not NAMES_A_LIMIT.search(reply.text):
                 unlimited[part] = reply.text[:200]
-    assert unlimited == {}
+    assert not unlimited, "\n".join(f"{part}: {text}" for part, text in unlimited.items())
 
 
 def test_the_bodys_limits_bound_the_other_fields(server, openapi):

@@ -148,6 +148,10 @@ def test_tokenize_and_detokenize(server, llm):
     assert post("/tokenize", messages=LOOK).json()["tokens"] == expected.prompt_token_ids
 
     assert post("/tokenize").status_code == 400
+    tool = {"type": "function", "function": {"name": "f"}}
+    assert "send messages" in post("/tokenize", prompt=text, tools=[tool]).text
+    unnamed = post("/tokenize", messages=LOOK, tools=[tool], tool_choice={"function": {}})
+    assert "function.name: Field required" in unnamed.text
     assert post("/detokenize", tokens=[-1]).status_code == 400
     assert post("/detokenize", tokens=[10**6]).status_code == 400
 

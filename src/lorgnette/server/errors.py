@@ -1,7 +1,7 @@
 """Turns any exception into an HTTP status and OpenAI's error object."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -88,9 +88,19 @@ def _from_framework_error(error: HTTPException) -> HttpError:
     return HttpError(error.status_code, message, headers=error.headers)
 
 
+def _most_telling(problems: Sequence[Json]) -> Json:
+    """Returns one problem of the first wrong field.
+
+    A field with several forms has a problem for each. The client meant the form that its value
+    went deepest into.
+    """
+    field = problems[0]["loc"][:2]
+    of_field = [problem for problem in problems if problem["loc"][:2] == field]
+    return max(of_field, key=lambda problem: len(problem["loc"]))
+
+
 def _from_validation_error(error: RequestValidationError) -> HttpError:
-    """Reports only the first problem that pydantic found."""
-    problem = error.errors()[0]
+    problem = _most_telling(error.errors())
     # The location starts with "body". Keys, indices and the branches of unions follow.
     location = [str(step)[:_LONGEST_FIELD_NAME] for step in problem["loc"][1:]]
     if problem["type"] == "json_invalid":

@@ -70,6 +70,10 @@ class ResponseFormat(BaseModel):
 
     def structured_outputs(self) -> Json:
         """The same request, as arguments of `StructuredOutputsParams`."""
+        if self.type != "structural_tag" and (self.structures or self.triggers):
+            warn_once_of_no_effect("structures or triggers, but not the type structural_tag")
+        if self.type != "json_schema" and (self.json_schema or {}).get("schema"):
+            warn_once_of_no_effect("a format's schema, but not the type json_schema")
         if self.type == "text":
             return {}
         if self.type == "json_object":

@@ -50,6 +50,6 @@ async def invocations(fields: Json, context: ContextDep) -> Response:
         else:
             respond = partial(complete, CompletionBody.model_validate(fields))
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise RequestValidationError([problem | {"loc": ("body", *problem["loc"])}]) from None
+        problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+        raise RequestValidationError(problems) from None
     return await respond(context)

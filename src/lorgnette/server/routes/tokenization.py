@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
+from lorgnette.core.option import Unsupported
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.server.context import ContextDep, RequestContext
 from lorgnette.server.errors import HttpError
@@ -16,6 +17,16 @@ from lorgnette.server.protocol import DetokenizeBody, TokenizeBody
 from lorgnette.server.responses import JsonResponse
 
 router = APIRouter()
+
+_SEND_MESSAGES = "It shapes a chat, so send messages in place of prompt."
+# Each would change a chat's tokens, and has nothing to act on in a raw prompt.
+_CHAT_FIELDS = {
+    "chat_template": Unsupported(_SEND_MESSAGES),
+    "documents": Unsupported(_SEND_MESSAGES, ([],)),
+    "reasoning_effort": Unsupported(_SEND_MESSAGES, ("none",)),
+    "tool_choice": Unsupported(_SEND_MESSAGES, ("none", "auto")),
+    "tools": Unsupported(_SEND_MESSAGES, ([],)),
+}
 
 
 @router.post("/tokenize")
@@ -61,6 +72,7 @@ def _tokenize(body: TokenizeBody, context: RequestContext, lora: LoRARequest | N
     reader = context.service.frontend.chat_reader(body.messages or [], lora)
     # By default, special tokens are added to a prompt but not to messages, as when generating.
     if body.prompt is not None and body.messages is None:
+        _refuse_chat_fields(body)
         add_special_tokens = body.add_special_tokens is not False
         token_ids = reader.tokenize(body.prompt, add_special_tokens=add_special_tokens)
     elif body.messages is not None and body.prompt is None:
@@ -95,6 +107,11 @@ def _tokenize(body: TokenizeBody, context: RequestContext, lora: LoRARequest | N
             "token_strs": token_strs,
         }
     )
+
+
+def _refuse_chat_fields(body: TokenizeBody) -> None:
+    for name, refusal in _CHAT_FIELDS.items():
+        refusal.check(name, getattr(body, name))
 
 
 def _detokenize(body: DetokenizeBody, frontend: Frontend, lora: LoRARequest | None) -> Response:

@@ -41,7 +41,7 @@ class Tool(BaseModel):
 class FunctionName(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    name: str
+    name: str = Field(max_length=_LONGEST_TOOL_NAME)
 
 
 class NamedToolChoice(BaseModel):
