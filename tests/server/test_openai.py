@@ -196,13 +196,25 @@ def test_echo_comes_before_the_answer(server, llm):
     assert said(server, begun, continue_final_message=True, echo=True) == "Well" + continued
 
 
+def test_a_completions_top_logprobs_start_with_its_token_and_then_fall(server):
+    fields = {"echo": True, "logprobs": 3, "return_tokens_as_token_ids": True}
+    logprobs = complete(server, "Hello there", **GREEDY, **fields).choices[0].logprobs
+    for token, row in zip(logprobs.tokens[1:], logprobs.top_logprobs[1:], strict=True):
+        assert next(iter(row)) == token
+        others = list(row.values())[1:]
+        assert others == sorted(others, reverse=True)
+
+
 def test_cached_tokens(server):
     def usage(salt):
         return chat(server, ask("long " * 30), max_tokens=1, cache_salt=salt).usage
 
-    assert usage("x").prompt_tokens_details.cached_tokens == 0
+    first = usage("x").prompt_tokens_details
+    assert first.cached_tokens == 0
     again = usage("x")
     assert 0 < again.prompt_tokens_details.cached_tokens < again.prompt_tokens
+    assert first.created_cache_tokens == again.prompt_tokens_details.cached_tokens
+    assert again.prompt_tokens_details.created_cache_tokens == 0
     assert usage("y").prompt_tokens_details.cached_tokens == 0
 
 

@@ -157,7 +157,9 @@ class CompletionChoiceWriter(ChoiceWriter):
         }
 
     def _top_logprobs(self, chosen: int, row: LogprobRow) -> dict[str, float]:
-        # Tokens that hold part of a character share one name. The last keeps it, so that is the
-        # chosen one, or else the likeliest.
-        tokens = sorted(row, key=lambda token: (token == chosen, finite_logprob(row[token])))
-        return {self._token_name(token): finite_logprob(row[token]) for token in tokens}
+        """As in vLLM, the chosen token comes first, and then the likeliest."""
+        by_name: dict[str, float] = {}
+        for token in sorted(row, key=lambda token: (token != chosen, -row[token].logprob)):
+            # Tokens that hold part of a character share one name, which the first of them keeps.
+            by_name.setdefault(self._token_name(token), finite_logprob(row[token]))
+        return by_name

@@ -9,6 +9,7 @@ from functools import partial
 from fastapi import Response
 
 from lorgnette.core.outputs import NO_TOKEN_ALLOWED, CompletionOutput, RequestOutput
+from lorgnette.core.prompt import BLOCK_SIZE
 from lorgnette.inputs.frontend import CheckedRequest
 from lorgnette.server.beams import search_beams
 from lorgnette.server.choices import ChoiceWriter, LogprobRow
@@ -16,6 +17,7 @@ from lorgnette.server.context import RequestContext
 from lorgnette.server.errors import HttpError
 from lorgnette.server.protocol import CompletionBody, StreamOptions
 from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
+from lorgnette.server.service import Service
 from lorgnette.server.timings import AnswerTimings
 from lorgnette.system.concurrency import merge
 
@@ -42,6 +44,7 @@ class Responder:
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}  # by prompt
+        self._newly_cached_tokens: dict[int, int] = {}  # by prompt
         self._prompt_logprobs: dict[int, list[LogprobRow | None] | None] = {}  # by prompt
         self._timings = AnswerTimings()
 
@@ -133,6 +136,7 @@ class Responder:
                 self._timings.observe(output)
                 self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
                 self._cached_tokens[prompt_index] = output.num_cached_tokens
+                self._newly_cached_tokens[prompt_index] = newly_cached_tokens(self._service, output)
                 yield prompt_index, output
 
     def _deltas(self, request: CheckedRequest) -> AsyncGenerator[RequestOutput, None]:
@@ -175,7 +179,10 @@ class Responder:
             "prompt_tokens_details": None,
         }
         if self._service.settings.enable_prompt_tokens_details:
-            usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached_tokens.values())}
+            usage["prompt_tokens_details"] = {
+                "cached_tokens": sum(self._cached_tokens.values()),
+                "created_cache_tokens": sum(self._newly_cached_tokens.values()),
+            }
         reasoning_tokens = self._writer.reasoning_tokens()
         if reasoning_tokens is not None:
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
@@ -192,6 +199,14 @@ def check_not_failed(output: RequestOutput) -> None:
             )
     if any(answer.finish_reason in ("error", "abort") for answer in output.outputs):
         raise HttpError(500, "The model failed on this request. The server's log has the cause.")
+
+
+def newly_cached_tokens(service: Service, output: RequestOutput) -> int:
+    """How many of a prompt's tokens this request put in the prefix cache, which holds blocks."""
+    if not service.args.enable_prefix_caching:
+        return 0
+    tokens_in_full_blocks = len(output.prompt_token_ids) // BLOCK_SIZE * BLOCK_SIZE
+    return tokens_in_full_blocks - output.num_cached_tokens
 
 
 def _has_content(choice: Json) -> bool:

@@ -12,7 +12,7 @@ from lorgnette.core.outputs import CompletionOutput
 from lorgnette.server.chat_choices import ChatChoiceWriter
 from lorgnette.server.context import RequestContext
 from lorgnette.server.preparing import PreparedChat
-from lorgnette.server.responder import check_not_failed
+from lorgnette.server.responder import check_not_failed, newly_cached_tokens
 from lorgnette.server.responses import Json, JsonResponse, NamedEventStreamResponse
 from lorgnette.server.responses_api.output import Output
 from lorgnette.server.responses_api.protocol import ResponsesBody
@@ -34,6 +34,7 @@ class ResponsesResponder:
         self._status = "in_progress"
         self._output_tokens = 0
         self._cached_tokens = 0
+        self._newly_cached_tokens = 0
         self._timings = AnswerTimings()
 
     async def respond(self) -> Response:
@@ -61,6 +62,7 @@ class ResponsesResponder:
             async for output in outputs:
                 check_not_failed(output)
                 self._cached_tokens = output.num_cached_tokens
+                self._newly_cached_tokens = newly_cached_tokens(self._context.service, output)
                 self._timings.observe(output)
                 for answer in output.outputs:
                     for event in self._read(answer):
@@ -123,7 +125,10 @@ class ResponsesResponder:
         input_tokens = len(self._request.prompt.token_ids)
         return {
             "input_tokens": input_tokens,
-            "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": self._cached_tokens,
+                "cache_write_tokens": self._newly_cached_tokens,
+            },
             "output_tokens": self._output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._parser.reasoning_tokens()},
             "total_tokens": input_tokens + self._output_tokens,
