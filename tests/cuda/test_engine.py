@@ -111,7 +111,10 @@ def record_passes(monkeypatch, tiles_per_pass, tiles_that_fit=math.inf):
     return passes
 
 
-@pytest.mark.parametrize(("room", "passes"), [(100, [6, 3]), (4, [4, 3, 2])])
+@pytest.mark.parametrize(
+    ("room", "passes"),
+    [pytest.param(100, [6, 3], marks=pytest.mark.slow_without_gpu), (4, [4, 3, 2])],
+)
 def test_tiles_of_one_adapter_are_encoded_together(
     gpu, tiny_vlm, exact, every_form, monkeypatch, room, passes
 ):

@@ -18,7 +18,7 @@ CONVERT = "Convert this page to docling."
     ("name", "text", "options", "max_tokens"),
     [
         ("smollm", "Why is the sky blue?  1 sentence.", None, 32),
-        ("smolvlm", "Describe this image.", ONE_TILE, 24),
+        pytest.param("smolvlm", "Describe this image.", ONE_TILE, 24, marks=pytest.mark.slow),
         pytest.param(
             "docling", CONVERT, {"size": {"longest_edge": 640}}, 48, marks=pytest.mark.slow
         ),

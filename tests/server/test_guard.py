@@ -305,6 +305,7 @@ def test_silent_senders_are_dropped(server):
     assert statuses == list(statuses_by_start.values())
 
 
+@pytest.mark.slow
 def test_a_stalled_reader_is_dropped(server):
     body = json.dumps(FLOOD).encode()
     request = head(COMPLETIONS, AUTHORIZED, f"Content-Length: {len(body)}") + body

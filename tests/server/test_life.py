@@ -64,6 +64,7 @@ def health_once_it_fails(server):
     return status
 
 
+@pytest.mark.slow
 def test_a_killed_server_takes_its_children_along_and_frees_its_port(tiny_lm):
     with running(tiny_lm) as server:
         constrained = SHORT | {"guided_regex": "a+", "ignore_eos": False}
@@ -86,7 +87,12 @@ def test_a_killed_server_takes_its_children_along_and_frees_its_port(tiny_lm):
     ("harm", "flags", "cause"),
     [
         (psutil.Process.kill, [], "was killed"),
-        (psutil.Process.suspend, ["--limits.step_seconds", 4], "limits.step_seconds"),
+        pytest.param(
+            psutil.Process.suspend,
+            ["--limits.step_seconds", 4],
+            "limits.step_seconds",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["dead", "stuck"],
 )
@@ -122,6 +128,7 @@ def test_sigterm_refuses_new_work_and_finishes_the_rest(tiny_lm):
         assert server.process.wait(DEADLINE) == 0
 
 
+@pytest.mark.slow
 def test_the_drain_has_a_limit(tiny_lm):
     with (
         running(tiny_lm, "--limits.drain_seconds", 0.2) as server,
@@ -132,6 +139,7 @@ def test_the_drain_has_a_limit(tiny_lm):
         assert last_error(events)["code"] == 503
 
 
+@pytest.mark.slow
 def test_a_second_signal_exits_at_once(tiny_lm):
     with (
         running(tiny_lm, "--limits.drain_seconds", 10**6) as server,
@@ -165,6 +173,7 @@ def test_a_taken_port(tiny_lm):
     assert "--port" in line
 
 
+@pytest.mark.slow
 def test_a_cut_checkpoint(tiny_lm, tmp_path):
     weights = shutil.copytree(tiny_lm, tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -17,6 +17,7 @@ def landscape():
     return image.filter(ImageFilter.GaussianBlur(2))
 
 
+@pytest.mark.slow
 def test_a_photo_gets_the_python_apis_answer(smolvlm):
     messages = ask("What colour is the grass?", data_url(landscape(), "JPEG"))
     with Server(smolvlm, "--mm-processor-kwargs.do_image_splitting", "false") as server:
