@@ -131,6 +131,19 @@ def test_a_template_without_tools_is_told_of_them_in_text(server):
     assert prompt.endswith("4]")
 
 
+@pytest.mark.parametrize("choice", [NAMED, "required"])
+def test_our_description_of_a_tool_drops_only_titles_that_repeat_a_name(server, choice):
+    properties = {
+        "net_weight": {"type": "number", "title": "Net Weight"},
+        "title": {"type": "string", "title": "As printed"},
+    }
+    parameters = {"properties": properties, "$defs": {"Part": {"properties": properties}}}
+    tools = [{"function": {"name": "weigh", "parameters": parameters}}]
+    prompt = prompt_of(server, HELLO, tools=tools, tool_choice=choice)
+    assert prompt.count(json.dumps(properties | {"net_weight": {"type": "number"}})) == 2
+    assert "Net Weight" not in prompt
+
+
 def test_a_template_with_tools_gets_them_as_objects(server):
     template = (
         "{{ tools[0].function.name }} {{ enable_thinking }}{% for m in messages %}|{{ m.role }}:"

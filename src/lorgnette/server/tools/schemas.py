@@ -69,6 +69,29 @@ def calls_schema(
     return schema | {"$defs": definitions}
 
 
+def without_repeated_names(schema: Json) -> Json:
+    """Drops each property's title that only repeats its name, as those of pydantic do.
+
+    Shown `"seller": {"title": "Seller"}`, a model that was not trained on tools answers "Seller".
+    """
+    definitions = schema.get("$defs")
+    if isinstance(definitions, dict):
+        plain = {name: _without_own_titles(each) for name, each in definitions.items()}
+        schema = schema | {"$defs": plain}
+    plain_schema: Json = _without_own_titles(schema)
+    return plain_schema
+
+
+def _without_own_titles(schema: Any) -> Any:
+    if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
+        return schema
+    properties = dict(schema["properties"])
+    for name, member in schema["properties"].items():
+        if isinstance(member, dict) and member.get("title") == name.replace("_", " ").title():
+            properties[name] = {key: value for key, value in member.items() if key != "title"}
+    return schema | {"properties": properties}
+
+
 def _moved(schema: Any, pointer: str) -> Any:
     """Returns a schema whose references to its own parts still hold when it stands at `pointer`."""
     if isinstance(schema, list):

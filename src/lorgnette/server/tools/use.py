@@ -13,7 +13,7 @@ from lorgnette.core.errors import InputError
 from lorgnette.server.responses import Json
 from lorgnette.server.settings import Settings
 from lorgnette.server.tools.protocol import Function, NamedToolChoice, Tool, ToolMode
-from lorgnette.server.tools.schemas import arguments_schema, calls_schema
+from lorgnette.server.tools.schemas import arguments_schema, calls_schema, without_repeated_names
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class ToolUse:
     def description(self) -> str:
         """Tells of the tools where the chat template cannot."""
         if self.mode == "named":
-            arguments = _as_json(self.callable[0].as_the_model_sees_it())
+            arguments = _described(self.callable[0])
             return f"Answer with the arguments for this function, as JSON:\n{arguments}"
-        listing = "\n".join(_as_json(function.as_the_model_sees_it()) for function in self.shown)
+        listing = "\n".join(map(_described, self.shown))
         if self.mode == "none":
             return f"These functions exist, but do not call them now:\n{listing}"
         example = self.format.write("NAME", {"ARGUMENT": "VALUE"})
@@ -121,6 +121,13 @@ def tool_use(
         return ToolUse(choice or "auto", functions, functions, parallel, call_format)
     shown = [] if settings.exclude_tools_when_tool_choice_none else functions
     return ToolUse("none", shown, [], parallel, call_format)
+
+
+def _described(function: Function) -> str:
+    described = function.as_the_model_sees_it()
+    if function.parameters:
+        described["parameters"] = without_repeated_names(function.parameters)
+    return _as_json(described)
 
 
 def _as_json(value: Json) -> str:
