@@ -180,7 +180,8 @@ def fit_context(
         if count > room:
             raise InputError(
                 f"{overflow}, which leaves no room for {name} of {checks.show(count)}. "
-                f"Lower {name} to {room}, or set max_tokens to None (null in JSON) to fill the context."
+                f"Lower {name} to {room}. To fill the context, set max_tokens to None "
+                "(null in JSON)."
             )
     if params.max_tokens is not None and params.max_tokens <= room:
         return params

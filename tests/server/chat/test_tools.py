@@ -195,7 +195,8 @@ def nested(depth):
     ("fields", "words"),
     [
         ({"tools": [], "tool_choice": "required"}, "`tools` must be set"),
-        ({"tool_choice": {"function": {"name": "x" * 9999}}}, "does not match"),
+        ({"tool_choice": {"function": {"name": "x" * 200}}}, "does not match"),
+        ({"tool_choice": {"function": {"name": "x" * 9999}}}, "at most 256"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"tools": TOOLS * 3}, "limits.tools"),
