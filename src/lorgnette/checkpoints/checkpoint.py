@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from lorgnette.checkpoints.config_types import checked_config
 from lorgnette.checkpoints.tokenizer_files import load_tokenizer
 from lorgnette.core.errors import CheckpointError
+from lorgnette.core.merging import merged
 
 Json = dict[str, Any]
 
@@ -71,7 +72,7 @@ class Checkpoint:
         where = f"config.json of {self.name}"
         if self.overrides:
             where += ", or hf_overrides"
-        return checked_config(_merge(config, self.overrides), where)
+        return checked_config(merged(config, self.overrides), where)
 
     @cached_property
     def image_processor(self) -> Json:
@@ -179,21 +180,10 @@ def _refuse_shadowed_rope(config: Json, overrides: Json) -> None:
     rope = overrides.get("rope_parameters")
     if not isinstance(rope, dict):
         return
-    merged = config | overrides
-    theta = merged.get("rope_theta")
-    if merged.get("rope_scaling") or (theta and rope.get("rope_theta", theta) != theta):
+    overridden = config | overrides
+    theta = overridden.get("rope_theta")
+    if overridden.get("rope_scaling") or (theta and rope.get("rope_theta", theta) != theta):
         raise CheckpointError(
             "hf_overrides names rope_parameters, but this model's config has rope_scaling and "
             "rope_theta in its place. Change those."
         )
-
-
-def _merge(base: Json, overrides: Json) -> Json:
-    """Returns a copy of `base` with the overrides applied. Nested dicts are merged key by key."""
-    merged = dict(base)
-    for key, value in overrides.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            merged[key] = _merge(base[key], value)
-        else:
-            merged[key] = value
-    return merged

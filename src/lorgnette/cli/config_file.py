@@ -17,7 +17,8 @@ import yaml
 from lorgnette.cli.flags import nest
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.core.flags import guess_value, merged, opposite_of, parse_dict, parse_word
+from lorgnette.core.flags import guess_value, opposite_of, parse_dict, parse_word
+from lorgnette.core.merging import merged
 from lorgnette.core.option import Choice, Dict, Kind, ListOf, Switch, Text, TextOrTrue
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,9 @@ from lorgnette.cli.flags import add_options
 from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.flags import add_hidden_flags, flag_of, merged
+from lorgnette.core.flags import add_hidden_flags, flag_of
 from lorgnette.core.limits import Limits
+from lorgnette.core.merging import merged
 from lorgnette.core.option import declared_options
 from lorgnette.core.vllm_options import VLLM_OPTIONS
 from lorgnette.server.settings import TLS_RULES, Settings

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from lorgnette.core.merging import merged
 from lorgnette.core.option import (
     Choice,
     Dict,
@@ -153,13 +154,6 @@ def parse_dict(word: str) -> Any:
         return guess_value(word)
     pairs = (pair.strip().split("=") for pair in word.split(","))
     return {key: guess_value(value) for key, value in pairs}
-
-
-def merged(old: Any, new: Any) -> Any:
-    """Lays `new` over `old`. Where both are dicts, at any depth, the keys of both are kept."""
-    if not isinstance(old, dict) or not isinstance(new, dict):
-        return new
-    return old | {key: merged(old.get(key), value) for key, value in new.items()}
 
 
 class _StoreList(argparse.Action):

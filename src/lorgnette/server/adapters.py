@@ -62,18 +62,14 @@ class AdapterRegistry:
 
     async def path_of(self, name: str) -> str:
         """Looks an adapter up as `find` does, and returns its path as that was given."""
-        if name not in self._served:
-            await self._resolve(name)
-        self._check_served(name, "model")
+        await self._require(name)
         return self._given_paths[name]
 
     async def find(self, name: str | None) -> LoRARequest | None:
         """Looks up a request's `model`. Returns None for the base model."""
         if not name or name in self._base_names:
             return None
-        if name not in self._served:
-            await self._resolve(name)
-        self._check_served(name, "model")
+        await self._require(name)
         lora = self._served[name]
         if lora in self._copies and not self._copies[lora].is_whole():
             await self._restoring.call_on_thread(partial(self._restore, lora))
@@ -130,6 +126,12 @@ class AdapterRegistry:
         self._client.load_adapter(folders, afresh=replace).result()
         self._given_paths[name] = path
         self._served[name] = lora
+
+    async def _require(self, name: str) -> None:
+        """Raises a 404 unless the adapter is served, or the resolver's folder has it."""
+        if name not in self._served:
+            await self._resolve(name)
+        self._check_served(name, "model")
 
     async def _resolve(self, name: str) -> None:
         """Adds the adapter of this name from the resolver's folder, if it is there."""

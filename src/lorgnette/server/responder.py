@@ -44,7 +44,6 @@ class Responder:
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}  # by prompt
-        self._newly_cached_tokens: dict[int, int] = {}  # by prompt
         self._prompt_logprobs: dict[int, list[LogprobRow | None] | None] = {}  # by prompt
         self._timings = AnswerTimings()
 
@@ -136,7 +135,6 @@ class Responder:
                 self._timings.observe(output)
                 self._completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
                 self._cached_tokens[prompt_index] = output.num_cached_tokens
-                self._newly_cached_tokens[prompt_index] = newly_cached_tokens(self._service, output)
                 yield prompt_index, output
 
     def _deltas(self, request: CheckedRequest) -> AsyncGenerator[RequestOutput, None]:
@@ -181,7 +179,10 @@ class Responder:
         if self._service.settings.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {
                 "cached_tokens": sum(self._cached_tokens.values()),
-                "created_cache_tokens": sum(self._newly_cached_tokens.values()),
+                "created_cache_tokens": sum(
+                    newly_cached_tokens(self._service, self._requests[index], cached)
+                    for index, cached in self._cached_tokens.items()
+                ),
             }
         reasoning_tokens = self._writer.reasoning_tokens()
         if reasoning_tokens is not None:
@@ -201,12 +202,12 @@ def check_not_failed(output: RequestOutput) -> None:
         raise HttpError(500, "The model failed on this request. The server's log has the cause.")
 
 
-def newly_cached_tokens(service: Service, output: RequestOutput) -> int:
+def newly_cached_tokens(service: Service, request: CheckedRequest, cached_tokens: int) -> int:
     """How many of a prompt's tokens this request put in the prefix cache, which holds blocks."""
     if not service.args.enable_prefix_caching:
         return 0
-    tokens_in_full_blocks = len(output.prompt_token_ids) // BLOCK_SIZE * BLOCK_SIZE
-    return tokens_in_full_blocks - output.num_cached_tokens
+    tokens_in_full_blocks = len(request.prompt.token_ids) // BLOCK_SIZE * BLOCK_SIZE
+    return tokens_in_full_blocks - cached_tokens
 
 
 def _has_content(choice: Json) -> bool:

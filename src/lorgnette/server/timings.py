@@ -17,7 +17,7 @@ class AnswerTimings:
 
     def observe(self, delta: RequestOutput) -> None:
         if delta.metrics is None:
-            return  # A beam search is many requests, so it has no times of its own.
+            return
         is_first = self._times is None
         self._latest_delta_time = delta.metrics.first_token_time if is_first else time.time()
         self._times = delta.metrics

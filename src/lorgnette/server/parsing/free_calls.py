@@ -10,8 +10,8 @@ from lorgnette.server.parsing.call_syntax import read_calls
 from lorgnette.server.parsing.pieces import (
     ArgumentsText,
     CallStart,
-    ContentText,
     Piece,
+    as_content,
     length_before_markers,
 )
 from lorgnette.server.tools.use import ToolUse
@@ -67,7 +67,7 @@ class MarkedCallParser:
             return self._end_call(self._held, "")
         if self._calls.has_called and self._held.isspace():
             return []
-        return _content(self._held)
+        return as_content(self._held)
 
     def _read_content(self) -> list[Piece]:
         start = self._start.search(self._held)
@@ -78,7 +78,7 @@ class MarkedCallParser:
             content = self._held[: start.start()].rstrip()
             self._opening = self._held[len(content) : start.end()]
             self._held = self._held[start.end() :]
-        return _content(content)
+        return as_content(content)
 
     def _find_end(self) -> re.Match[str] | None:
         """A marker inside a JSON string is part of an argument."""
@@ -95,7 +95,7 @@ class MarkedCallParser:
         whole_text = self._opening + inside + end
         self._opening = ""
         pieces = self._calls.pieces(inside)
-        return _content(whole_text) if pieces is None else pieces
+        return as_content(whole_text) if pieces is None else pieces
 
 
 class BareCallParser:
@@ -108,20 +108,16 @@ class BareCallParser:
 
     def push(self, text: str) -> list[Piece]:
         if self._is_content:
-            return _content(text)
+            return as_content(text)
         self._held += text
         beginning = self._held.lstrip()
         if _LLAMA_TAG.startswith(beginning) or beginning.startswith(("{", _LLAMA_TAG)):
             return []
         self._is_content = True
-        return _content(self._held)
+        return as_content(self._held)
 
     def close(self) -> list[Piece]:
         if self._is_content:
             return []
         pieces = self._calls.pieces(self._held.lstrip().removeprefix(_LLAMA_TAG))
-        return _content(self._held) if pieces is None else pieces
-
-
-def _content(text: str) -> list[Piece]:
-    return [ContentText(text)] if text else []
+        return as_content(self._held) if pieces is None else pieces

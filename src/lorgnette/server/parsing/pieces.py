@@ -44,10 +44,14 @@ class Parser(Protocol):
 
 class PlainParser:
     def push(self, text: str) -> list[Piece]:
-        return [ContentText(text)] if text else []
+        return as_content(text)
 
     def close(self) -> list[Piece]:
         return []
+
+
+def as_content(text: str) -> list[Piece]:
+    return [ContentText(text)] if text else []
 
 
 def length_before_markers(text: str, markers: Iterable[str]) -> int:

@@ -62,7 +62,9 @@ class ResponsesResponder:
             async for output in outputs:
                 check_not_failed(output)
                 self._cached_tokens = output.num_cached_tokens
-                self._newly_cached_tokens = newly_cached_tokens(self._context.service, output)
+                self._newly_cached_tokens = newly_cached_tokens(
+                    self._context.service, self._request, self._cached_tokens
+                )
                 self._timings.observe(output)
                 for answer in output.outputs:
                     for event in self._read(answer):

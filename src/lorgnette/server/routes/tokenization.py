@@ -1,5 +1,6 @@
 """The tokenizer's routes. Their work, writing the response included, is done on a thread."""
 
+from dataclasses import replace
 from functools import partial
 
 from fastapi import APIRouter, Response
@@ -7,10 +8,10 @@ from fastapi import APIRouter, Response
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.option import Unsupported
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.server.context import ContextDep, RequestContext
 from lorgnette.server.errors import HttpError
+from lorgnette.server.fields import REFUSED_FIELDS
 from lorgnette.server.files import with_pages_for_files
 from lorgnette.server.planning import plan_chat
 from lorgnette.server.protocol import DetokenizeBody, TokenizeBody
@@ -20,13 +21,7 @@ router = APIRouter()
 
 _SEND_MESSAGES = "It shapes a chat, so send messages in place of prompt."
 # Each would change a chat's tokens, and has nothing to act on in a raw prompt.
-_CHAT_FIELDS = {
-    "chat_template": Unsupported(_SEND_MESSAGES),
-    "documents": Unsupported(_SEND_MESSAGES, ([],)),
-    "reasoning_effort": Unsupported(_SEND_MESSAGES, ("none",)),
-    "tool_choice": Unsupported(_SEND_MESSAGES, ("none", "auto")),
-    "tools": Unsupported(_SEND_MESSAGES, ([],)),
-}
+_CHAT_FIELDS = ("chat_template", "documents", "reasoning_effort", "tool_choice", "tools")
 
 
 @router.post("/tokenize")
@@ -110,7 +105,8 @@ def _tokenize(body: TokenizeBody, context: RequestContext, lora: LoRARequest | N
 
 
 def _refuse_chat_fields(body: TokenizeBody) -> None:
-    for name, refusal in _CHAT_FIELDS.items():
+    for name in _CHAT_FIELDS:
+        refusal = replace(REFUSED_FIELDS[name], remedy=_SEND_MESSAGES)
         refusal.check(name, getattr(body, name))
 
 
