@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from examples.make_page import pdf, text
-from lorgnette.documents.assemble import PlacedText, assemble
+from lorgnette.documents.assemble.headers import PlacedText, mark_headers
 from lorgnette.documents.elements import Box, Element, PageContent
 from lorgnette.documents.finish import finish_pages
 from lorgnette.documents.sources.loader import PageLoader
@@ -24,7 +24,7 @@ def page(number, header, **fields):
 
 
 def kept(pages, keep_headers=False, **options):
-    assembled = assemble(pages, keep_headers=keep_headers, **options)
+    assembled = mark_headers(pages, keep_headers=keep_headers, **options)
     return [element.text for each in assembled for element in each.body]
 
 
@@ -121,7 +121,7 @@ def test_a_watermark_appears_only_if_headers_are_kept():
 def test_a_page_waits_only_for_answers_that_it_needs(headers, origin, waits_for):
     taken = []
     pages = (taken.append(each) or each for each in numbered(*headers, origin=origin))
-    assert [len(taken) for _ in assemble(pages, keep_headers=False)] == waits_for
+    assert [len(taken) for _ in mark_headers(pages, keep_headers=False)] == waits_for
 
 
 @pytest.mark.parametrize(("neighbours", "stays"), [("Annual report", False), ("Annex", True)])

@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from lorgnette import Cell
-from lorgnette.documents.assemble import assemble
+from lorgnette.documents.assemble.headers import mark_headers
 from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.html import render_html
@@ -29,7 +29,7 @@ PAGE = (
 
 def rendered(answer, markup):
     content = PageContent(None, 1, tuple(parse_answer(answer, markup)))
-    (assembled,) = assemble([content], keep_headers=False)
+    (assembled,) = mark_headers([content], keep_headers=False)
     return to_page(assembled)
 
 

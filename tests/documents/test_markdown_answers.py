@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lorgnette.documents.assemble import assemble
+from lorgnette.documents.assemble.headers import mark_headers
 from lorgnette.documents.elements import Box, PageContent
 from lorgnette.documents.markup import move_boxes, parse_answer
 from lorgnette.documents.output.html import render_html
@@ -56,7 +56,7 @@ def parse(answer):
 
 def convert(answer):
     content = PageContent(Path("x"), 1, tuple(parse(answer)))
-    return to_page(next(assemble([content], keep_headers=False)))
+    return to_page(next(mark_headers([content], keep_headers=False)))
 
 
 def kinds_and_texts(answer):

@@ -19,6 +19,8 @@ ElementKind = Literal[
     "page_header",
     "page_footer",
     "form_field",
+    "comment",
+    "attachment",
 ]
 HEADERS_AND_FOOTERS = ("page_header", "page_footer")
 # Where an element's characters come from.
@@ -96,6 +98,51 @@ class Cell:
     header: bool = False
 
 
+class Span(NamedTuple):
+    """What sets a stretch of text apart. Spans may overlap in any way."""
+
+    start: int
+    end: int
+    # A style has its name in HTML: strong, em, s, sup, sub, a, and from a model u, mark and code.
+    # "repaired" and "unsure" are no styles, and are shown only to a person who reviews the page.
+    tag: str
+    value: str = ""  # a link's target, or what the model had read where the text was repaired
+
+
+Spans = tuple[Span, ...]
+REVIEW_TAGS = ("repaired", "unsure")
+
+
+class Typesetting(NamedTuple):
+    """How the PDF sets an element. Places are in shares of the upright page."""
+
+    size: float  # of its font, as a share of the page's longer side
+    is_bold: bool
+    is_italic: bool
+    lines: tuple[Box, ...]
+    first_word: Box  # of a list item, this is its bullet or number, unless that is only drawn
+    marker: str = ""  # of a list item: that bullet or number
+    text_start: float = 0  # of a list item: the edge at which its text begins, after the marker
+    tagged_level: int = 0  # from 1 to 6, if the PDF's structure tags it as a heading
+    columns: tuple[tuple[float, float], ...] = ()  # of a table: their left and right edges
+
+
+class Place(NamedTuple):
+    """Which element of a file."""
+
+    page: int | None
+    position: int  # among the page's elements, from 0
+
+
+class Joint(NamedTuple):
+    """How an element goes on from an earlier one, which a page or a column break has cut."""
+
+    earlier: Place
+    separator: str = " "  # between two parts of a paragraph
+    drops_hyphen: bool = False  # whether the earlier part's hyphen only breaks a word
+    repeated_rows: int = 0  # of a table: its first rows, which repeat the header
+
+
 @dataclass(frozen=True)
 class Element:
     """One part of a page, such as a paragraph or a table. Its text holds no markup."""
@@ -111,7 +158,7 @@ class Element:
     # A model may write an HTML table and other text as one block. That is an element of kind
     # "text", which has the table's cells too, and here what stands outside them.
     text_outside_cells: str = ""
-    picture_path: str = ""  # from the output file, once the picture is saved
+    saved_path: str = ""  # of a picture or an attachment: from the output file, once it is saved
     # What a model that writes Markdown wrote. It holds styles and links, which `text` lacks.
     models_markdown: str = ""
     in_body: bool = True  # False leaves it out of the page's Markdown and text.
@@ -120,7 +167,15 @@ class Element:
     depth: int = 0  # of a list item: how many lists stand around its own
     # Whether its text or cells are what the model says of a picture, and so are not on the page.
     is_description: bool = False
-    continues: bool = False  # whether it goes on with the paragraph before, as in a new column
+    continues: bool = False  # whether the model says that it goes on with the paragraph before
+    spans: Spans = ()  # of `text`
+    cell_spans: tuple[Spans, ...] = ()  # of the text of each of `cells`, unless none has any
+    typesetting: Typesetting | None = None  # An element that only the model has read has none.
+    joint: Joint | None = None
+
+    @property
+    def cells_with_spans(self) -> list[tuple[Cell, Spans]]:
+        return list(zip(self.cells, self.cell_spans or [()] * len(self.cells), strict=True))
 
 
 @dataclass(frozen=True)
@@ -131,6 +186,9 @@ class PageContent:
     problems: tuple[str, ...] = ()  # why it is missing or doubtful
     rotation: int = 0  # the degrees clockwise by which it was turned upright
     raw: str = ""  # the model's answer, in its own markup
+    # The elements, of this page or an earlier one, that the next page may go on from.
+    open_ends: tuple[Place, ...] = ()
+    left_out: tuple[ElementKind, ...] = ()  # one for each comment and attachment that it lacks
 
     @property
     def body(self) -> list[Element]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 from lorgnette.core.errors import InputError
-from lorgnette.documents.assemble import PlacedText, assemble
+from lorgnette.documents.assemble.headers import PlacedText, mark_headers
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.reconcile.page import reconcile
 from lorgnette.documents.sources.loader import PageLoader
@@ -21,6 +21,7 @@ def finish_pages(
     *,
     keep_headers: bool,
     model_text: bool,
+    comments: bool = False,
 ) -> Iterator[PageContent]:
     """Yields the pages in order. `transcript_of` takes a page's number, and may wait for it."""
     reconciled = (
@@ -28,7 +29,7 @@ def finish_pages(
         for number in source.pages
     )
     words_of = lru_cache(_PAGES_OF_WORDS)(partial(_placed_words, source, loader))
-    return assemble(reconciled, keep_headers=keep_headers, words_of=words_of)
+    return mark_headers(reconciled, keep_headers=keep_headers, words_of=words_of)
 
 
 def _placed_words(source: Source, loader: PageLoader, number: int) -> list[PlacedText]:

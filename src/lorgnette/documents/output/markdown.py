@@ -86,8 +86,8 @@ def _models_markdown(element: Element) -> str:
 
 def _picture(picture: Element) -> str:
     markdown = PICTURE_MARK
-    if picture.picture_path:
-        markdown = f"![]({quote(os.fsencode(picture.picture_path))})"
+    if picture.saved_path:
+        markdown = f"![]({quote(os.fsencode(picture.saved_path))})"
     if picture.is_description and picture.text:
         markdown += f"\n\n*{description_label(picture)}* {escape(_one_line(picture.text))}"
     return markdown

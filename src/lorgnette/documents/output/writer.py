@@ -63,7 +63,7 @@ class DocumentWriter:
         if left >= right or top >= bottom:
             return element
         path = self._save_picture(page_number, image.crop((left, top, right, bottom)))
-        return replace(element, picture_path=path)
+        return replace(element, saved_path=path)
 
     def _write(self, text: str) -> None:
         if text and self._write_bytes is not None:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.documents.assemble import assemble
+from lorgnette.documents.assemble.headers import mark_headers
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.finish import finish_pages
 from lorgnette.documents.markup import parse_answer
@@ -218,7 +218,7 @@ class _UploadConversion:
         # Repairing half an answer would put back all the text that the model has yet to reach.
         elements = parse_answer(answer, self._pipeline.style.markup)
         unfinished = PageContent(self._source.path, number, tuple(elements))
-        (page,) = assemble([unfinished], keep_headers=self._form.headers)
+        (page,) = mark_headers([unfinished], keep_headers=self._form.headers)
         markdown = self._markdown.body(page)
         html = render_html(page.body)
         return {"type": "partial", "page": number, "markdown": markdown, "html": html}

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from lorgnette.documents.assemble.running_text import is_page_number, is_repeated
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, PageContent
-from lorgnette.documents.running_text import is_page_number, is_repeated
 
 _REACH = 2  # Pages this far apart are compared, since odd and even pages may differ.
 _DISTANCES = (-1, 1, -2, 2)
@@ -35,7 +35,7 @@ def _no_words(number: int) -> Sequence[PlacedText]:
     return ()
 
 
-def assemble(
+def mark_headers(
     pages: Iterable[PageContent], *, keep_headers: bool, words_of: WordsOf = _no_words
 ) -> Iterator[PageContent]:
     """Takes the pages of one file, in order."""
