@@ -1,7 +1,7 @@
 """A page's content as data. It stays in this form until `output/` renders it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -69,6 +69,15 @@ class Box(NamedTuple):
             round(self.right * width),
             round(self.bottom * height),
         )
+
+    def rotated(self, degrees: int, size: tuple[int, int] = (1, 1)) -> "Box":
+        """Gives it as it is once a page of (width, height) is turned clockwise by right angles."""
+        width, height = size
+        box = self
+        for _ in range(degrees // 90):
+            box = Box(height - box.bottom, box.left, height - box.top, box.right)
+            width, height = height, width
+        return box
 
     def grown(self, margin: float) -> "Box":
         return Box(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)
@@ -176,6 +185,23 @@ class Element:
     @property
     def cells_with_spans(self) -> list[tuple[Cell, Spans]]:
         return list(zip(self.cells, self.cell_spans or [()] * len(self.cells), strict=True))
+
+    @property
+    def texts(self) -> list[tuple[int | None, str]]:
+        """Each cell's text with its index, or else its own text with None."""
+        if self.cells:
+            return [(index, cell.text) for index, cell in enumerate(self.cells)]
+        return [(None, self.text)]
+
+    def with_spans(self, more: Mapping[int | None, Sequence[Span]]) -> "Element":
+        """Adds spans, which have the keys of `texts`."""
+        if not any(more.values()):
+            return self
+        if not self.cells:
+            return replace(self, spans=(*self.spans, *more[None]))
+        numbered = enumerate(self.cells_with_spans)
+        cell_spans = tuple((*spans, *more.get(index, ())) for index, (_, spans) in numbered)
+        return replace(self, cell_spans=cell_spans)
 
 
 @dataclass(frozen=True)

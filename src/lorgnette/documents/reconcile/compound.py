@@ -61,4 +61,5 @@ def _joined(whole: Element, items: list[Placed]) -> Placed:
     element = with_text(whole, "\n".join(map(_with_marker, elements)))
     element = replace(element, origin=origin, problems=(*whole.problems, *problems))
     element = replace(element, box=bounds(shares) if shares else None)
-    return Placed(element, bounds(pixels) if pixels else None)
+    words = [word for item in items for word in item.words]
+    return Placed(element, bounds(pixels) if pixels else None, words)

@@ -4,7 +4,6 @@ This is a pure function of the transcript and the file. It runs on every convers
 from the record, so a change here improves old jobs without a pass of the model.
 """
 
-import re
 from collections.abc import Sequence
 
 from lorgnette.core.errors import InputError
@@ -12,15 +11,17 @@ from lorgnette.documents.doubt import COMPARE, Doubt
 from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.ink.pixels import shows_content
 from lorgnette.documents.markup import parse_answer
+from lorgnette.documents.reconcile.changes import mark_repairs
+from lorgnette.documents.reconcile.notes import with_notes
+from lorgnette.documents.reconcile.plain_text import plain_text
 from lorgnette.documents.reconcile.repair import repair
+from lorgnette.documents.reconcile.typography import with_typography
 from lorgnette.documents.reconcile.unsure import mark_unsure_numbers
 from lorgnette.documents.reconcile.verdict import doubts_after_repair
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.sources.text_layer import FormField, TextLayer
 from lorgnette.documents.transcript import Transcript
-
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # any but a tab and a newline
 
 
 def reconcile(
@@ -49,6 +50,7 @@ def reconcile(
     elements = mark_unsure_numbers(
         elements, transcript, " ".join(word.text for word in layer.words)
     )
+    elements = with_notes(elements, layer.notes, transcript.rotation)
     return PageContent(
         source=source.path,
         number=number,
@@ -67,7 +69,8 @@ def _repaired(
     repaired = repair(elements, upright, reported=_words_in(fields, layer))
     stored = [Doubt(problem, cost=0) for problem in transcript.problems]  # Costs rank attempts.
     remaining = doubts_after_repair(stored, repaired)
-    return repaired.elements, tuple(doubt.message for doubt in remaining)
+    marked = mark_repairs(with_typography(repaired.page, upright), elements)
+    return marked, tuple(doubt.message for doubt in remaining)
 
 
 def _overlooked_fields(
@@ -99,5 +102,4 @@ def _shown(field: FormField) -> str:
 
 def _field_element(field: FormField) -> Element:
     text = f"{field.label or field.name}: {_shown(field)}"
-    text = re.sub(r"\r\n?", "\n", text)  # A PDF ends lines with CR.
-    return Element("form_field", _CONTROL_CHARACTER.sub("\ufffd", text), origin="pdf")
+    return Element("form_field", plain_text(text), origin="pdf")

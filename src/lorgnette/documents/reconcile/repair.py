@@ -45,12 +45,16 @@ _DISPUTED = "reads otherwise to the model than in the PDF's own text. Compare it
 
 
 class Repaired(NamedTuple):
-    elements: list[Element]
+    page: list[Placed]
     pdfs_letters: int  # in all
     skipped_letters: int  # of those, which the model did not place, outside pictures and tables
     models_letters: int  # in blocks for which the PDF has no text
     unread_letters: float  # that may be drawn outside all blocks
     drawn: DrawnText
+
+    @property
+    def elements(self) -> list[Element]:
+        return [placed.element for placed in self.page]
 
 
 def repair(
@@ -194,7 +198,7 @@ class _Repair:
             element = with_cells(element, table.cells)
             element = replace(element, problems=(*element.problems, *table.problems))
             element = replace(element, origin="both" if table.has_models_text else "pdf")
-            placed.append(self._placed(element, table.words))
+            placed.append(self._placed(element, table.words)._replace(cell_words=table.cell_words))
         if table.below:
             placed.append(paragraph(table.below, self._graphics, self._models_text))
         return placed
@@ -244,20 +248,20 @@ class _Repair:
             box = bounds([box, true])
         if element.origin == "pdf" and not self._respelled.isdisjoint(words):
             element = replace(element, origin="both")
-        return Placed(replace(element, box=box), pixels)
+        return Placed(replace(element, box=box), pixels, words)
 
     def _summary(self, page: list[Placed], skipped: list[Word]) -> Repaired:
         largest = _LARGEST_PICTURE * self._graphics.width * self._graphics.height
-        pictures = [box for element, box in page if element.kind == "picture" and box]
+        pictures = [box for element, box, *_ in page if element.kind == "picture" and box]
         figures = [box for box in pictures if box.area < largest]
         # A table that was found by position is no guess, and a picture's labels need no order.
-        settled = figures + [box for element, box in page if element.kind == "table" and box]
+        settled = figures + [box for element, box, *_ in page if element.kind == "table" and box]
         unplaced = [w for w in skipped if not any(box.contains(*w.box.centre) for box in settled)]
         elements = [placed.element for placed in page]
         models = [e for e in elements if e.origin == "model" and e.kind != "formula"]
         boxes = [element.box.grown(_BOX_SLACK) for element in elements if element.box]
         return Repaired(
-            elements,
+            page,
             pdfs_letters=letters_in(self._ownership.words),
             skipped_letters=letters_in(unplaced) + sum(map(_skipped_within, self._blocks)),
             models_letters=sum(count_letters(written_text(element)) for element in models),

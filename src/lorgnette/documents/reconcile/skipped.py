@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from types import MappingProxyType
 from typing import NamedTuple
 
 from PIL.Image import Image
@@ -15,6 +16,7 @@ from lorgnette.documents.reconcile.merged_text import without_ornaments
 from lorgnette.documents.reconcile.placing import ends_paragraph
 from lorgnette.documents.reconcile.prose import LOST_GLYPHS
 from lorgnette.documents.reconcile.segments import Neighbours, Segment, find_segments
+from lorgnette.documents.reconcile.tables.grid import CellWords
 from lorgnette.documents.reconcile.tables.rebuild import find_tables
 from lorgnette.documents.sources.text_layer import Word
 
@@ -27,6 +29,8 @@ _MOST_PLACED = 400  # Finding a place looks at every block, so further ones go t
 class Placed(NamedTuple):
     element: Element
     box: Box | None  # in pixels
+    words: Sequence[Word] = ()  # those of the PDF that it was written from
+    cell_words: CellWords = MappingProxyType({})  # of a table
 
 
 def put_back(
@@ -53,7 +57,7 @@ def paragraph(words: Sequence[Word], graphics: Image, models_text: str = "") -> 
         element, lines[0] = take_marker(replace(element, kind="list_item"), lines[0])
     text, has_lost_glyphs = without_ornaments(spell(lines, models_text))
     problems = (LOST_GLYPHS,) if has_lost_glyphs else ()
-    return Placed(replace(element, text=text, problems=problems), box)
+    return Placed(replace(element, text=text, problems=problems), box, words)
 
 
 def in_shares(box: Box, graphics: Image) -> Box:
@@ -64,7 +68,9 @@ def in_shares(box: Box, graphics: Image) -> Box:
 def _by_picture(page: Sequence[Placed], words: Sequence[Word]) -> dict[int | None, list[Word]]:
     """Sorts the words by the index of the picture that they lie in, or None."""
     pictures = {
-        index: box for index, (element, box) in enumerate(page) if element.kind == "picture" and box
+        index: placed.box
+        for index, placed in enumerate(page)
+        if placed.element.kind == "picture" and placed.box
     }
     by_picture: dict[int | None, list[Word]] = defaultdict(list)
     for segment in find_segments(words):
@@ -84,7 +90,8 @@ def _blocks(words: Sequence[Word], graphics: Image, models_text: str) -> list[Pl
         box = bounds(word.box for word in in_cells)
         element = Element("table", box=in_shares(box, graphics), cells=table.cells)
         element = replace(element, origin="pdf", problems=table.problems)
-        found.append((min(word.order for word in in_cells), Placed(element, box)))
+        placed = Placed(element, box, table.words, table.cell_words)
+        found.append((min(word.order for word in in_cells), placed))
     for group in _paragraphs(find_segments(word for word in words if word not in in_tables)):
         placed = paragraph(group, graphics, models_text)
         if placed.element.text:
@@ -138,7 +145,7 @@ def _joining_labels(blocks: list[Placed], graphics: Image) -> Iterator[Placed]:
         text = "\n".join(placed.element.text for placed in run)
         problems = max(placed.element.problems for placed in run)
         element = Element("text", text, in_shares(box, graphics), origin="pdf", problems=problems)
-        yield Placed(element, box)
+        yield Placed(element, box, [word for placed in run for word in placed.words])
 
 
 def _as_furniture(placed: Placed) -> Placed:
@@ -160,7 +167,7 @@ def _place_of(new: Placed, page: Sequence[Placed]) -> int:
         return len(page)
     is_body = new.element.kind not in HEADERS_AND_FOOTERS
     before = []
-    for index, (element, other) in enumerate(page):
+    for index, (element, other, *_) in enumerate(page):
         if other is None or (is_body and element.kind == "page_footer"):
             continue
         is_above = other.centre[1] < box.top and other.left < box.right and other.right > box.left
@@ -171,7 +178,7 @@ def _place_of(new: Placed, page: Sequence[Placed]) -> int:
     place = 1 + max(before, default=(0, -1))[1]
     is_column = len(new.element.text.split()) > _LONGEST_LABEL or new.element.kind == "table"
     while place < len(page):
-        element, other = page[place]
+        element, other, *_ = page[place]
         if other is not None:
             is_left = other.right <= box.left and (is_column or other.top < box.bottom)
             is_higher = other.bottom <= box.top and other.left < box.right

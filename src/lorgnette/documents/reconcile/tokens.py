@@ -10,9 +10,9 @@ from lorgnette.documents.latex import INLINE_LATEX
 from lorgnette.documents.sources.text_layer import UNKNOWN, Word
 
 # Thai, Lao, Khmer, Japanese and Chinese have no spaces, so each character is a token.
-_UNSPACED = "\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+UNSPACED = "\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 # A word with an unknown glyph is one token, which equals none of the model's.
-_TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{UNKNOWN}\u0300-\u036f])+")
+_TOKEN = re.compile(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[{UNKNOWN}\u0300-\u036f])+")
 FORMULA = re.compile(INLINE_LATEX)
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _BETWEEN_DIGITS = re.compile(r"\\[a-zA-Z]+|\\[,;!]|[\s{}^_]")  # what LaTeX may put there

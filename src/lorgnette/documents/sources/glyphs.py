@@ -19,6 +19,7 @@ class TextRun:
     is_bold: bool
     is_painted: bool  # False for the mode that draws nothing, in which OCR programs write
     is_substituted: bool  # whether its font is only named, so that this machine must supply one
+    is_italic: bool = False
     is_vertical: bool = False  # whether upright glyphs stand below each other, as in Japanese
 
     @property
@@ -42,6 +43,7 @@ class Glyph:
     start: float = 0
     end: float = 0
     baseline: float = 0
+    script: str = ""  # "sup" or "sub" if it is raised or lowered, and its text does not say so
 
     @property
     def has_outline(self) -> bool:

@@ -7,6 +7,7 @@ from typing import BinaryIO
 from PIL.Image import Image, Resampling
 
 from lorgnette.documents.sources import tiff
+from lorgnette.documents.sources.contents import Contents
 from lorgnette.documents.sources.layer_cache import LayerCache
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.source import Source
@@ -55,6 +56,12 @@ class PageLoader:
                 layer = self._pdfs.text_layer(source.path, number - 1)
             self._layers.put(key, layer)
         return layer
+
+    def contents(self, source: Source) -> Contents:
+        if source.file_type != "pdf":
+            return Contents()
+        with source.unchanged():
+            return self._pdfs.contents(source.path)
 
 
 def rotated(image: Image, degrees: int) -> Image:

@@ -2,14 +2,15 @@
 
 import queue
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from PIL import Image
 
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.limits import Limits
-from lorgnette.documents.elements import Box
-from lorgnette.documents.sources.text_layer import FormField, TextLayer, Word
+from lorgnette.documents.elements import Box, Span
+from lorgnette.documents.sources.contents import Bookmark, Contents
+from lorgnette.documents.sources.text_layer import FormField, Note, TextLayer, Word
 from lorgnette.system.channel import PAYLOAD
 from lorgnette.system.worker import Json, RestartingWorker, WorkerError, WorkerTimeoutError
 
@@ -48,7 +49,7 @@ class PdfReader:
     def text_layer(self, path: Path, index: int) -> TextLayer:
         reply = self._call(path, {"want": "text_layer", "index": index})
         return TextLayer(
-            words=[Word(text, Box(*box), *rest) for text, box, *rest in reply["words"]],
+            words=list(map(_word, reply["words"])),
             graphics=Image.frombytes("L", tuple(reply["size"]), reply[PAYLOAD]),
             text=reply["text"],
             rotation=reply["rotation"],
@@ -57,7 +58,21 @@ class PdfReader:
                 for name, value, box, *rest in reply["fields"]
             ],
             problems=reply["problems"],
+            notes=[Note(kind, text, Box(*box), icon) for kind, text, box, icon in reply["notes"]],
         )
+
+    def contents(self, path: Path) -> Contents:
+        reply = self._call(path, {"want": "contents"})
+        return Contents([Bookmark(*fields) for fields in reply["bookmarks"]], reply["attachments"])
+
+    def pinned_files(self, path: Path, index: int) -> list[str]:
+        """The names of the attachments that are pinned to a page."""
+        return list(self._call(path, {"want": "pinned_files", "index": index})["names"])
+
+    def attachment(self, path: Path, index: int | None, position: int) -> bytes:
+        """One of those that are pinned to the page at `index`, or with None, to no page."""
+        reply = self._call(path, {"want": "attachment", "index": index, "position": position})
+        return bytes(reply.get(PAYLOAD, b""))
 
     def render(self, path: Path, index: int, long_side: int | None = None) -> Image.Image:
         """`pdfium_scale.py` chooses the size. An ordinary page gets `long_side`, if given."""
@@ -90,3 +105,9 @@ class PdfReader:
         if "error" in reply:
             raise InputError(reply["error"])
         return reply
+
+
+def _word(fields: list[Any]) -> Word:
+    """JSON has made a list of each tuple."""
+    word = Word(*fields)
+    return word._replace(box=Box(*word.box), spans=tuple(Span(*span) for span in word.spans))

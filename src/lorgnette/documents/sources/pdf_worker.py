@@ -1,15 +1,21 @@
 """The process that holds pdfium, and answers the calls of `pdf.py`."""
 
+import ctypes
 import io
 import logging
 from contextlib import closing
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
+from lorgnette.documents.sources.contents import LARGEST_ATTACHMENT
 from lorgnette.documents.sources.pdfium_annotations import flatten_annotations
+from lorgnette.documents.sources.pdfium_contents import attached_files, read_bookmarks
 from lorgnette.documents.sources.pdfium_fields import read_fields
+from lorgnette.documents.sources.pdfium_links import read_links
+from lorgnette.documents.sources.pdfium_notes import pinned_files, read_notes
 from lorgnette.documents.sources.pdfium_omissions import omissions_of_file
 from lorgnette.documents.sources.pdfium_scale import choose_scale
 from lorgnette.documents.sources.pdfium_text import read_text
@@ -99,6 +105,14 @@ class _Renderer:
         pdf = self._open(request["path"], request["password"])
         if request["want"] == "count":
             return {"count": len(pdf.document)}
+        if request["want"] == "contents":
+            names = [attachment.get_name() for attachment in attached_files(pdf.document)]
+            return {"bookmarks": read_bookmarks(pdf.document), "attachments": names}
+        if request["want"] == "pinned_files":
+            with closing(pdf.load_page(request["index"])) as page:
+                return {"names": [attachment.get_name() for attachment in pinned_files(page)]}
+        if request["want"] == "attachment":
+            return _attachment(pdf, request["index"], request["position"])
         if request["want"] == "text_layer":
             is_portfolio = raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in self._unsupported_features
             return _text_layer(pdf, request["index"], is_portfolio)
@@ -123,18 +137,39 @@ class _Renderer:
 def _text_layer(pdf: _OpenPdf, index: int, is_portfolio: bool) -> Json:
     with closing(pdf.load_page(index)) as page:
         fields = read_fields(page, pdf.document.formenv)
+        # Flattening removes the annotations that these two read.
+        links = read_links(pdf.document, page)
+        notes = read_notes(page)
         pdf.is_altered = True  # in case the next call fails half way
         pdf.is_altered = flatten_annotations(pdf.document, page, index)
-        layer = read_text(page)
+        layer = read_text(page, links)
     return {
         "words": layer.words,
         "size": layer.graphics.size,
         "text": layer.text,
         "rotation": layer.rotation,
         "fields": fields,
+        "notes": notes,
         "problems": [*omissions_of_file(pdf.document, index, is_portfolio), *layer.problems],
         PAYLOAD: layer.graphics.tobytes(),
     }
+
+
+def _attachment(pdf: _OpenPdf, index: int | None, position: int) -> Json:
+    if index is None:
+        return _content(pdf.document.get_attachment(position))
+    with closing(pdf.load_page(index)) as page:
+        return _content(next(islice(pinned_files(page), position, None)))
+
+
+def _content(attachment: pdfium.PdfAttachment) -> Json:
+    size = ctypes.c_ulong()
+    if not raw.FPDFAttachment_GetFile(attachment, None, 0, size):
+        return {"error": "the PDF only names it, and does not hold it. Ask its author for it"}
+    if size.value > LARGEST_ATTACHMENT:
+        limit = LARGEST_ATTACHMENT >> 20
+        return {"error": f"it has more than {limit} MiB. Save it from a PDF viewer"}
+    return {PAYLOAD: bytes(attachment.get_data()) if size.value else b""}
 
 
 def _render(page: pdfium.PdfPage, scale: float) -> Json:

@@ -1,9 +1,13 @@
-"""Makes the text of notes and form fields a page's own text. This runs in `pdf_worker.py`."""
+"""A page's annotations, and how their text becomes the page's own. This runs in `pdf_worker.py`."""
 
+from collections.abc import Iterator
 from contextlib import closing
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
+
+from lorgnette.documents.elements import Box
+from lorgnette.documents.sources.pdfium_frame import Frame
 
 _WITH_TEXT = (
     raw.FPDF_ANNOT_FREETEXT,
@@ -12,6 +16,25 @@ _WITH_TEXT = (
     raw.FPDF_ANNOT_WATERMARK,
 )
 _HIDDEN_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
+
+
+def shown_annotations(page: pdfium.PdfPage) -> Iterator[raw.FPDF_ANNOTATION]:
+    """Yields those whose flags let them be shown. Each is valid until the next is asked for."""
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, index)
+        try:
+            if not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN_FLAGS:
+                yield annotation
+        finally:
+            raw.FPDFPage_CloseAnnot(annotation)
+
+
+def displayed_box(page: pdfium.PdfPage, annotation: raw.FPDF_ANNOTATION) -> Box:
+    """In shares of the page."""
+    rectangle = raw.FS_RECTF()
+    raw.FPDFAnnot_GetRect(annotation, rectangle)
+    shares = Frame(page, width=1, height=1)
+    return shares.box(rectangle.left, rectangle.top, rectangle.right, rectangle.bottom)
 
 
 def flatten_annotations(document: pdfium.PdfDocument, page: pdfium.PdfPage, index: int) -> bool:

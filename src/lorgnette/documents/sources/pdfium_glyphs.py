@@ -14,7 +14,7 @@ import pypdfium2.raw as raw
 
 from lorgnette.documents.sources.glyphs import Glyph, TextRun
 from lorgnette.documents.sources.pdfium_frame import Frame
-from lorgnette.documents.sources.pdfium_objects import address_of, is_painted
+from lorgnette.documents.sources.pdfium_objects import Handle, address_of, is_painted
 from lorgnette.documents.sources.text_layer import UNKNOWN
 
 # A font that does not say which characters it draws gives control characters and private ones.
@@ -22,7 +22,15 @@ _UNKNOWN_CHARACTER = re.compile("[\0-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\uffff\U00
 _LINE_END_HYPHEN = "\x02"  # pdfium's mark for it
 _LINE_BREAKS = "\r\n"
 _SPACES = re.compile("[\t \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")
-_BOLD_NAME = re.compile(rb"bold|black|heavy|demi|cmbx|-medi", re.IGNORECASE)
+_BOLD_NAME = re.compile(rb"bold|black|heavy|demi|cmbx|sfbx|-medi", re.IGNORECASE)
+_ITALIC_NAME = re.compile(rb"(?i:italic|-\w*ital$|oblique|cm(?:bx)?(?:ti|sl)|sf(?:ti|sl))|It$")
+_MATH_NAME = re.compile(rb"math|symbol|cmmi|cmsy|mtmi|[pt]xmi", re.IGNORECASE)
+_ITALIC_FLAG = 1 << 6
+_LEAST_SLANT = 0.1  # the cosine of the angle between a glyph's axes, if it is slanted by force
+# Word draws its check marks from this font, whose characters it names by private codes.
+_WINGDINGS = re.compile(rb"wingdings(?![- ]?[23])", re.IGNORECASE)
+_WINGDINGS_MARKS = {"\uf0fe": "☑", "\uf0fd": "☒", "\uf0a8": "☐", "\uf06f": "☐"}
+_WINGDINGS_MARKS |= {"\uf0fc": "✓", "\uf0fb": "✗"}
 _LONGEST_FONT_NAME = 256
 _SKEW_DEGREES = 4  # Text within this of a right angle counts as lying on it.
 # Letters are some 0.6 of their font's size high. A Type 3 font may state any size.
@@ -58,6 +66,8 @@ def read_glyphs(text_page: pdfium.PdfTextPage, frame: Frame) -> list[Glyph]:
             runs[address] = _read_run(text_page, index, frame, fonts)
         if text == _LINE_END_HYPHEN and raw.FPDFText_IsHyphen(handle, index):
             text = "-"
+        elif text in _WINGDINGS_MARKS and _WINGDINGS.search(_font_name(text_object)):
+            text = _WINGDINGS_MARKS[text]
         elif _UNKNOWN_CHARACTER.match(text):
             text = UNKNOWN
         raw.FPDFText_GetCharOrigin(handle, index, x, y)
@@ -121,18 +131,34 @@ def _read_run(
         turn = right_angle
 
     font = raw.FPDFTextObj_GetFont(text_object)
-    name = ctypes.create_string_buffer(_LONGEST_FONT_NAME)
-    raw.FPDFFont_GetBaseFontName(font, name, len(name))
+    name = _font_name(text_object)
+    lengths = math.hypot(along_x, along_y) * math.hypot(up_x, up_y)
+    is_slanted = abs(along_x * up_x + along_y * up_y) > _LEAST_SLANT * lengths
     return TextRun(
         address=address_of(text_object),
         font=fonts.setdefault(address_of(font), len(fonts)),
         size=size,
         turn=turn % 360,
-        is_bold=_BOLD_NAME.search(name.value) is not None,
+        is_bold=_BOLD_NAME.search(name) is not None,
         is_painted=is_painted(text_object),
         # pdfium does not count a Type 3 font as embedded. Such a font has no base name.
-        is_substituted=bool(name.value) and not raw.FPDFFont_GetIsEmbedded(font),
+        is_substituted=bool(name) and not raw.FPDFFont_GetIsEmbedded(font),
+        is_italic=_is_italic(font, name, is_slanted),
     )
+
+
+def _font_name(text_object: Handle) -> bytes:
+    name = ctypes.create_string_buffer(_LONGEST_FONT_NAME)
+    raw.FPDFFont_GetBaseFontName(raw.FPDFTextObj_GetFont(text_object), name, len(name))
+    return name.value
+
+
+def _is_italic(font: Handle, name: bytes, is_slanted: bool) -> bool:
+    """The letters of a formula are slanted too, but that is no emphasis."""
+    if _MATH_NAME.search(name):
+        return False
+    has_flag = bool(max(0, raw.FPDFFont_GetFlags(font)) & _ITALIC_FLAG)  # It is -1 if unknown.
+    return is_slanted or has_flag or _ITALIC_NAME.search(name) is not None
 
 
 def _correct_sizes(glyphs: list[Glyph]) -> None:

@@ -1,7 +1,7 @@
 """The text and image objects of a page, from pdfium's C interface. This runs in `pdf_worker.py`."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pypdfium2 as pdfium
@@ -43,6 +43,14 @@ def pixel_size(image_object: Handle) -> tuple[int, int]:
     height = ctypes.c_uint()
     raw.FPDFImageObj_GetImagePixelSize(image_object, width, height)
     return width.value, height.value
+
+
+def read_string(getter: Callable[..., int], *arguments: object) -> str:
+    """Each getter first tells the size that it needs, then writes UTF-16 and a two-byte zero."""
+    size = getter(*arguments, None, 0)
+    buffer = ctypes.create_string_buffer(max(2, size))
+    getter(*arguments, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), len(buffer))
+    return buffer.raw[:-2].decode("utf-16-le", "replace").strip()
 
 
 def _children(form_object: Handle) -> Iterator[Handle]:

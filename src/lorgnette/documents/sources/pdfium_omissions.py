@@ -6,17 +6,11 @@ from collections.abc import Sequence
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
+from lorgnette.documents.sources.contents import ATTACHED_PDFS, PORTFOLIO
 from lorgnette.documents.sources.glyphs import Glyph
+from lorgnette.documents.sources.pdfium_contents import attached_files
 from lorgnette.documents.sources.pdfium_objects import Handle, PageObjects, is_painted, pixel_size
 
-_PORTFOLIO = (
-    "is only the cover of a PDF portfolio, whose files are left out. "
-    "Save them from a PDF viewer, and convert those"
-)
-_ATTACHED_PDFS = (
-    "the PDFs that are attached to this file are left out. "
-    "Save them from a PDF viewer, and convert those"
-)
 _DYNAMIC_FORM = (
     "stands in for a dynamic XFA form, whose content is left out. "
     "Print the form to a PDF from Adobe Reader, and convert that"
@@ -30,7 +24,6 @@ _DAMAGED_IMAGE = (
     "Download, scan or export the file again"
 )
 
-_MOST_ATTACHMENTS = 1000  # that are looked at
 _MOST_IMAGES = 64  # of which the largest are checked
 _FEWEST_IMAGE_PIXELS = 10_000  # A smaller image is an ornament.
 _LONGEST_FILTER_NAME = 32
@@ -42,11 +35,11 @@ _IDEOGRAPH_ONE = 0x4E00  # Chinese, Japanese and Korean fonts all have it, and a
 def omissions_of_file(document: pdfium.PdfDocument, index: int, is_portfolio: bool) -> list[str]:
     """Those to report on the page with this index."""
     if is_portfolio:
-        return [_PORTFOLIO]
+        return [PORTFOLIO]
     if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
         return [_DYNAMIC_FORM]
     if index == 0 and _has_attached_pdf(document):
-        return [_ATTACHED_PDFS]
+        return [ATTACHED_PDFS]
     return []
 
 
@@ -65,8 +58,7 @@ def omissions_of_page(
 
 def _has_attached_pdf(document: pdfium.PdfDocument) -> bool:
     """Other attachments are mostly for programs, such as the XML twin of an electronic invoice."""
-    count = min(document.count_attachments(), _MOST_ATTACHMENTS)
-    names = (document.get_attachment(index).get_name() for index in range(count))
+    names = (attachment.get_name() for attachment in attached_files(document))
     return any(name.lower().endswith(".pdf") for name in names)
 
 

@@ -10,11 +10,14 @@ import pypdfium2 as pdfium
 from lorgnette.documents.sources.glyphs import Glyph
 from lorgnette.documents.sources.pdfium_frame import Frame
 from lorgnette.documents.sources.pdfium_glyphs import read_glyphs
+from lorgnette.documents.sources.pdfium_links import Link
 from lorgnette.documents.sources.pdfium_objects import PageObjects
 from lorgnette.documents.sources.pdfium_omissions import omissions_of_page
+from lorgnette.documents.sources.pdfium_tags import read_heading_levels
 from lorgnette.documents.sources.pdfium_visibility import Visibility
 from lorgnette.documents.sources.text_layer import UNKNOWN, TextLayer
-from lorgnette.documents.sources.word_building import build_words
+from lorgnette.documents.sources.word_building import split_words, to_word
+from lorgnette.documents.sources.word_styles import style_words
 
 # The layer is drawn at 144 dpi, unless that would give it fewer or more pixels than these.
 _PIXELS_PER_POINT = 2
@@ -27,8 +30,8 @@ _MOST_UNKNOWN_SHARE = 0.2  # With more unknown characters, the text is no use as
 _ROTATION_MAJORITY = 0.6  # This share of the characters must agree on which way is up.
 
 
-def read_text(page: pdfium.PdfPage) -> TextLayer:
-    """Gives all but the fields. The page cannot be drawn afterwards, until it is loaded anew."""
+def read_text(page: pdfium.PdfPage, links: Sequence[Link]) -> TextLayer:
+    """Gives all but fields and notes. The page cannot be drawn afterwards, until it is reloaded."""
     text_page = page.get_textpage()
     characters = text_page.count_chars()
     if characters > _MOST_CHARACTERS:
@@ -48,10 +51,17 @@ def read_text(page: pdfium.PdfPage) -> TextLayer:
     shown = visibility.shown(glyphs)
     if not shown:
         return layer
-    words = build_words(shown)
+    glyphs_of_words = split_words(shown)
+    words = [to_word(word, order) for order, word in enumerate(glyphs_of_words)]
     # A word's box may leave out an accent or a tail, and a glyph's may be wrong in a Type 3 font.
     boxes = [word.box for word in words] + [glyph.ink for glyph in shown]
-    return replace(layer, words=words, graphics=visibility.graphics(boxes))
+    graphics = visibility.graphics(boxes)
+    spans = style_words(glyphs_of_words, links, graphics)
+    levels = read_heading_levels(page, objects)
+    for index, (first_glyph, *_) in enumerate(glyphs_of_words):
+        level = levels.get(first_glyph.run.address, 0)
+        words[index] = words[index]._replace(spans=spans[index], tagged_level=level)
+    return replace(layer, words=words, graphics=graphics)
 
 
 def _frame(page: pdfium.PdfPage) -> Frame:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from lorgnette.documents.elements import Box
+from lorgnette.documents.elements import Box, ElementKind, Spans
 
 UNKNOWN = "\ufffd"  # stands for a glyph of which the font does not say what character it is
 
@@ -21,14 +21,12 @@ class Word(NamedTuple):
     font: int = 0  # a number that is the same for the page's words in one font
     is_bold: bool = False
     order: int = 0  # its place among the page's words in the PDF, which need not be reading order
+    spans: Spans = ()  # the styles and links of `text`
+    tagged_level: int = 0  # from 1 to 6, if the PDF's structure makes it part of a heading
 
     def rotated(self, degrees: int, size: tuple[int, int]) -> "Word":
         """Gives it as it is once a page of (width, height) is turned clockwise by right angles."""
-        width, height = size
-        box = self.box
-        for _ in range(degrees // 90):
-            box = Box(height - box.bottom, box.left, height - box.top, box.right)
-            width, height = height, width
+        box = self.box.rotated(degrees, size)
         return self._replace(box=box, turn=(self.turn + degrees) % 360)
 
 
@@ -40,6 +38,15 @@ class FormField(NamedTuple):
     box: Box  # in shares of the page as it is displayed
     shown_value: str = ""  # what the page shows, such as "Germany" where the value is "07"
     label: str = ""  # its name for people, such as "First name" where the name is "f1_01[0]"
+
+
+class Note(NamedTuple):
+    """A comment, or an attachment that is pinned to the page."""
+
+    kind: ElementKind
+    text: str  # of an attachment, its name
+    box: Box  # in shares of the page as it is displayed
+    is_icon: bool  # If not, it marks a part of the page, as a highlight does.
 
 
 def _no_graphics() -> Image.Image:
@@ -59,6 +66,7 @@ class TextLayer:
     rotation: int | None = None  # the degrees clockwise that make most of that text upright
     fields: Sequence[FormField] = ()
     problems: Sequence[str] = ()  # what the file holds that the page's picture does not show
+    notes: Sequence[Note] = ()
 
     def rotated(self, degrees: int) -> "TextLayer":
         """Turns its words and graphics clockwise by a multiple of 90 degrees."""

@@ -30,6 +30,9 @@ _SUBSCRIPT_DROP = 0.08
 _SCRIPT_CHARACTERS = "0123456789+-\u2212\u2013()"
 _SUPERSCRIPTS = str.maketrans(_SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁽⁾")
 _SUBSCRIPTS = str.maketrans(_SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₍₎")
+_SCRIPT_FORMS = {"sup": _SUPERSCRIPTS, "sub": _SUBSCRIPTS}
+# A longer stretch is rather a line of text beside a large initial.
+_SCRIPT_WITH_LETTERS = re.compile(r"(?=.*[^\W\d_]).{1,12}")
 _SCRIPT = re.compile(rf"[{re.escape(_SCRIPT_CHARACTERS)},*]*\d[{re.escape(_SCRIPT_CHARACTERS)},*]*")
 
 # Ligatures, the shapes of Arabic letters, and radicals that fonts give for Chinese characters.
@@ -52,16 +55,14 @@ _ACCENTS = {
 }
 
 
-def build_words(glyphs: Sequence[Glyph]) -> list[Word]:
-    """It changes the glyphs' text."""
+def split_words(glyphs: Sequence[Glyph]) -> list[list[Glyph]]:
+    """Gives each word's glyphs. It changes their text, and marks those that are scripts."""
     glyphs = in_drawn_order(_with_accents_on_letters(_without_copies(glyphs)))
     _mark_scripts(glyphs)
     if right_to_left.has_right_to_left(glyphs):
         lines = _split(glyphs, _starts_line)
-        words = [word for line in lines for word in _words_of_mixed_line(line)]
-    else:
-        words = list(_split(glyphs, _starts_word))
-    return [_to_word(word, order) for order, word in enumerate(words)]
+        return [word for line in lines for word in _words_of_mixed_line(line)]
+    return list(_split(glyphs, _starts_word))
 
 
 def _without_copies(glyphs: Sequence[Glyph]) -> list[Glyph]:
@@ -128,37 +129,45 @@ def _letter_under(glyphs: list[Glyph], index: int) -> Glyph | None:
 
 
 def _mark_scripts(glyphs: list[Glyph]) -> None:
-    """Writes raised and lowered numbers as such, or 10 squared would read as 102."""
+    """Writes raised and lowered numbers as such, or 10 squared would read as 102.
+
+    Unicode has no such forms of most letters, so those are marked for a style.
+    """
 
     def level(glyph: Glyph) -> tuple[int, int]:
         return round(2 * glyph.run.size), round(glyph.baseline)
 
     stretches = [list(stretch) for _, stretch in groupby(glyphs, level)]
     for index, stretch in enumerate(stretches):
-        if not _SCRIPT.fullmatch("".join(glyph.text for glyph in stretch)):
+        text = "".join(glyph.text for glyph in stretch)
+        is_number = _SCRIPT.fullmatch(text) is not None
+        if not is_number and not _SCRIPT_WITH_LETTERS.fullmatch(text):
             continue
-        forms = None
+        script = ""
         if index > 0:
-            forms = _script_forms(stretch[0], beside=stretches[index - 1][-1])
-        if forms is None and index + 1 < len(stretches):
-            forms = _script_forms(stretch[-1], beside=stretches[index + 1][0])
-            if forms is _SUBSCRIPTS:
+            script = _script(stretch[0], beside=stretches[index - 1][-1])
+        if not script and index + 1 < len(stretches):
+            script = _script(stretch[-1], beside=stretches[index + 1][0])
+            if script == "sub":
                 continue  # A note's number stands before its text, but a subscript does not.
-        if forms is not None:
-            for glyph in stretch:
-                glyph.text = glyph.text.translate(forms)
+        for glyph in stretch if script else ():
+            if is_number:
+                glyph.text = glyph.text.translate(_SCRIPT_FORMS[script])
+            else:
+                glyph.script = script
 
 
-def _script_forms(glyph: Glyph, beside: Glyph) -> dict[int, int] | None:
+def _script(glyph: Glyph, beside: Glyph) -> str:
+    """Gives "sup", "sub", or nothing for a glyph that is neither."""
     size = beside.run.size
     if glyph.run.size > _SCRIPT_SIZE * size or beside.gap_to(glyph) > _SCRIPT_GAP * size:
-        return None
+        return ""
     rise = (beside.baseline - glyph.baseline) / size
     if _SUPERSCRIPT_RISE < rise < _LINE_STEP:
-        return _SUPERSCRIPTS
+        return "sup"
     if _SUBSCRIPT_DROP < -rise < _LINE_STEP / 2:
-        return _SUBSCRIPTS
-    return None
+        return "sub"
+    return ""
 
 
 def _split(glyphs: list[Glyph], starts: Callable[[Glyph, Glyph], bool]) -> Iterator[list[Glyph]]:
@@ -208,15 +217,19 @@ def _words_of_mixed_line(line: list[Glyph]) -> Iterator[list[Glyph]]:
         yield from map(right_to_left.in_order_of_typing, reversed(words))
 
 
-def _to_word(glyphs: list[Glyph], order: int) -> Word:
+def spell_glyphs(glyphs: list[Glyph]) -> str:
     text = "".join(glyph.text for glyph in glyphs).replace("\xad", "-")  # This one is drawn.
     text = _PRESENTATION_FORM.sub(lambda form: unicodedata.normalize("NFKC", form[0]), text)
+    return unicodedata.normalize("NFC", text)
+
+
+def to_word(glyphs: list[Glyph], order: int) -> Word:
     # The middle glyph decides among those of one size, since the first may be a bracket or a sign.
     largest = max(glyph.run.size for glyph in glyphs)
     full_size = [glyph for glyph in glyphs if glyph.run.size > _SCRIPT_SIZE * largest]
     main = full_size[len(full_size) // 2]
     return Word(
-        text=unicodedata.normalize("NFC", text),
+        text=spell_glyphs(glyphs),
         box=_line_box(glyphs, main),
         size=main.run.size,
         turn=main.run.direction,

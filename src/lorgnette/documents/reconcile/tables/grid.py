@@ -1,5 +1,6 @@
 """Turns a table's lines into cells that tile a grid."""
 
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,17 +14,21 @@ from lorgnette.documents.reconcile.tables.phrases import Phrase
 from lorgnette.documents.reconcile.tables.rows import find_rows
 from lorgnette.documents.reconcile.tables.spans import join_down, widen_row
 from lorgnette.documents.reconcile.tables.tokens import spell_tokens
+from lorgnette.documents.sources.text_layer import Word
 
 _SHARED_CELL_GAP = 1.0  # of the font's size
 _SHARED_CELL = (
     "has a table in which some values fit no column, and share a cell. Compare it with the original"
 )
 
+CellWords = Mapping[tuple[int, int], Sequence[Word]]  # by a filled cell's row and column
+
 
 class Grid(NamedTuple):
     cells: list[Cell]  # by row and column
     row_edges: list[float]
     column_edges: list[float]
+    cell_words: CellWords
 
     def box_of(self, cell: Cell) -> Box:
         return Box(
@@ -57,7 +62,12 @@ def build_grid(layout: Layout) -> Grid:
     height = header_rows + len(rows)
     rows_marked_as_header = header_rows or _header_rows_by_model(layout, body)
     cells = _tile(layout, header + body, height, rows_marked_as_header)
-    return Grid(cells, _row_edges(layout, header_rows, rows), _column_edges(layout))
+    words = {(filled.first_row, filled.first): _words_of(filled) for filled in header + body}
+    return Grid(cells, _row_edges(layout, header_rows, rows), _column_edges(layout), words)
+
+
+def _words_of(filled: FilledCell) -> list[Word]:
+    return list(dict.fromkeys(token.word for phrase in filled.phrases for token in phrase.tokens))
 
 
 def _cells_of_row(phrases: list[Phrase], row: int) -> list[FilledCell]:

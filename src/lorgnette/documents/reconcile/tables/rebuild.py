@@ -16,7 +16,7 @@ from lorgnette.documents.reconcile.lines import spell, split_lines
 from lorgnette.documents.reconcile.tables.columns import MOST_COLUMNS, find_columns
 from lorgnette.documents.reconcile.tables.detection import find_candidates, is_clear_table
 from lorgnette.documents.reconcile.tables.enclosures import find_enclosures
-from lorgnette.documents.reconcile.tables.grid import build_grid
+from lorgnette.documents.reconcile.tables.grid import CellWords, build_grid
 from lorgnette.documents.reconcile.tables.growth import find_continuation
 from lorgnette.documents.reconcile.tables.hints import Hints
 from lorgnette.documents.reconcile.tables.layout import Layout
@@ -41,6 +41,7 @@ class Table(NamedTuple):
     problems: tuple[str, ...]
     above: list[Word]  # a title that the box took in
     below: list[Word]  # notes that it took in
+    cell_words: CellWords
     has_models_text: bool = False  # for a drawn mark, an unknown glyph or a formula
 
 
@@ -80,7 +81,8 @@ def rebuild_table(
     cells = with_models_marks(layout, grid)
     outside = {*above, *below}
     placed = [token.word for token in tokens if token.word not in outside]
-    return Table(tuple(cells), placed, tuple(layout.problems), above, below, cells != grid.cells)
+    problems = tuple(layout.problems)
+    return Table(tuple(cells), placed, problems, above, below, grid.cell_words, cells != grid.cells)
 
 
 def find_tables(words: Sequence[Word], graphics: Image.Image) -> list[Table]:
@@ -121,7 +123,7 @@ def _clear_table(
     box = bounds(token.box for line in layout.lines for token in line.tokens)
     placed = [token.word for token in tokens if box.contains(*token.box.centre)]
     cells = with_models_marks(layout, grid)
-    return Table(tuple(cells), placed, tuple(layout.problems), [], [])
+    return Table(tuple(cells), placed, tuple(layout.problems), [], [], grid.cell_words)
 
 
 def _find_rules(frame: Frame, tokens: list[Token], spare: list[Token]) -> Rules:
@@ -153,5 +155,6 @@ def _words_of(lines: Iterable[Line]) -> list[Word]:
 
 
 def _line_by_line(words: Sequence[Word], problems: tuple[str, ...]) -> Table:
-    cells = tuple(Cell(spell([line]), row, 0) for row, line in enumerate(split_lines(words)))
-    return Table(cells, list(words), problems, [], [])
+    lines = {(row, 0): line for row, line in enumerate(split_lines(words))}
+    cells = tuple(Cell(spell([line]), *place) for place, line in lines.items())
+    return Table(cells, list(words), problems, [], [], lines)
