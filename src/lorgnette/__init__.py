@@ -8,12 +8,13 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.elements import Cell
-from lorgnette.documents.page import Block, Page
+from lorgnette.documents.page import Block, Chunk, Page
 from lorgnette.inputs import PromptType, TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
     from lorgnette.async_llm import AsyncLLMEngine
-    from lorgnette.conversion import convert
+    from lorgnette.conversion import convert, convert_documents
+    from lorgnette.documents.document import Document
     from lorgnette.llm import LLM
     from lorgnette.llm_engine import LLMEngine
 
@@ -26,7 +27,9 @@ __all__ = [
     "AsyncLLMEngine",
     "Block",
     "Cell",
+    "Chunk",
     "CompletionOutput",
+    "Document",
     "EngineArgs",
     "LLMEngine",
     "LoRARequest",
@@ -37,15 +40,18 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "convert",
+    "convert_documents",
 ]
 
 
-# These import torch, which takes seconds, so each is imported only when it is asked for.
+# Most of these import torch, which takes seconds, so each is imported only when it is asked for.
 _LAZY_MODULES = {
     "LLM": "lorgnette.llm",
     "LLMEngine": "lorgnette.llm_engine",
     "AsyncLLMEngine": "lorgnette.async_llm",
     "convert": "lorgnette.conversion",
+    "convert_documents": "lorgnette.conversion",
+    "Document": "lorgnette.documents.document",
 }
 
 

@@ -1,17 +1,24 @@
-"""`lorgnette.convert`, in this process or on a Ray cluster."""
+"""`lorgnette.convert` and `convert_documents`, in this process or on a Ray cluster."""
 
 import atexit
+import logging
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
+from lorgnette.core.option import declared_options
 from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.documents.document import Document
 from lorgnette.documents.job import Conversion
 from lorgnette.documents.options import ConvertOptions, PathLike, engine_args
 from lorgnette.documents.page import Page
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def convert(
@@ -26,6 +33,10 @@ def convert(
     page_markers: bool = False,
     pictures: bool = False,
     model_text: bool = False,
+    comments: bool = False,
+    attachments: bool = False,
+    chunk_tokens: int | None = None,
+    chunk_tokenizer: PathLike | None = None,
     model: PathLike = DEFAULT_MODEL,
     lora: PathLike | None = None,
     ray: bool | str = False,
@@ -36,10 +47,6 @@ def convert(
 
     With `output` it also writes files there, and a later call resumes from them.
     """
-    if output is None and (format != "md" or page_markers):
-        raise InputError(
-            "format and page_markers shape the files that are written. Pass output too."
-        )
     options = ConvertOptions(
         output=output,
         format=format,
@@ -50,10 +57,38 @@ def convert(
         page_markers=bool(page_markers),
         pictures=bool(pictures),
         model_text=bool(model_text),
+        comments=bool(comments),
+        attachments=bool(attachments),
+        chunk_tokens=chunk_tokens,
+        chunk_tokenizer=chunk_tokenizer,
     )
-    args = engine_args(model, lora, **engine_options)
-    conversion = create_conversion(inputs, options, args, RayOptions(ray, replicas))
+    conversion = _conversion(inputs, options, model, lora, ray, replicas, **engine_options)
     return _closed_before_exit(_pages(conversion))
+
+
+def convert_documents(inputs: PathLike | Sequence[PathLike], **options: Any) -> Iterator[Document]:
+    """Yields each file as one whole, in order. It takes the keywords of `convert`."""
+    names = options.keys() & declared_options(ConvertOptions).keys()
+    given = {name: options.pop(name) for name in names}
+    own = ConvertOptions(**{name: value for name, value in given.items() if value is not None})
+    return _closed_before_exit(_documents(_conversion(inputs, own, **options)))
+
+
+def _conversion(
+    inputs: PathLike | Sequence[PathLike],
+    options: ConvertOptions,
+    model: PathLike = DEFAULT_MODEL,
+    lora: PathLike | None = None,
+    ray: bool | str = False,
+    replicas: int | None = None,
+    **engine_options: Any,
+) -> Conversion:
+    if options.output is None and (options.format != "md" or options.page_markers):
+        raise InputError(
+            "format and page_markers shape the files that are written. Pass output too."
+        )
+    args = engine_args(model, lora, **engine_options)
+    return create_conversion(inputs, options, args, RayOptions(ray, replicas))
 
 
 def create_conversion(
@@ -74,22 +109,36 @@ def create_conversion(
 def _pages(conversion: Conversion) -> Generator[Page, None, None]:
     with conversion:
         yield from conversion.pages()
+    _log_left_out(conversion)
 
 
-def _closed_before_exit(pages: Generator[Page, None, None]) -> Iterator[Page]:
+def _documents(conversion: Conversion) -> Generator[Document, None, None]:
+    with conversion:
+        for source, pages in conversion.files():
+            yield Document(source.path, pages, conversion.count_tokens)
+    _log_left_out(conversion)
+
+
+def _log_left_out(conversion: Conversion) -> None:
+    notice = conversion.left_out_notice("{}=True")
+    if notice:
+        log.info("%s", notice)
+
+
+def _closed_before_exit(results: Generator[T, None, None]) -> Iterator[T]:
     """Ends a conversion that its caller stopped reading, before the interpreter shuts down.
 
     Left to the garbage collector, it could be closed after the modules that it needs are gone. For
     that reason, the last lines here use only local names.
     """
-    close = pages.close
+    close = results.close
     unregister = atexit.unregister
     try:
-        for index, page in enumerate(pages):
+        for index, result in enumerate(results):
             if index == 0:
                 # Hooks run in reverse order, so this one runs before any that Ray has added by now.
                 atexit.register(close)
-            yield page
+            yield result
     finally:
         unregister(close)
         close()

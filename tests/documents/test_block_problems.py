@@ -69,6 +69,7 @@ def test_the_summary_counts_a_page_whose_only_problem_is_a_blocks(capsys):
     source = SimpleNamespace(pages=[7], error=None)
     transcripts = SimpleNamespace(resumed=0, read=0)
     conversion = SimpleNamespace(sources=[source], transcripts=transcripts, computed_on="")
+    conversion.left_out_notice = lambda spelling: ""
     with ProgressReport(conversion, 1) as report:
         report.add(to_page(PageContent(PAGE.source, 7, ELEMENTS[2:])))
     report.summarize(None)

@@ -97,7 +97,8 @@ class ProgressReport:
             summary += "."
             if transcripts.resumed:
                 summary += f" An earlier run had finished {transcripts.resumed}."
-            self._say(summary)
+            left_out = self._conversion.left_out_notice("--{}")
+            self._say(f"{summary} {left_out}".rstrip())
         if self.problems:
             self._say("Failed or doubtful:")
             for problem in self.problems:

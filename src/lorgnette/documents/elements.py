@@ -181,6 +181,7 @@ class Element:
     cell_spans: tuple[Spans, ...] = ()  # of the text of each of `cells`, unless none has any
     typesetting: Typesetting | None = None  # An element that only the model has read has none.
     joint: Joint | None = None
+    is_repeat: bool = False  # whether it only repeats a cut table's caption, as "Table 2 (cont.)"
 
     @property
     def cells_with_spans(self) -> list[tuple[Cell, Spans]]:

@@ -1,12 +1,19 @@
 """From one file's transcripts to its finished pages, for the command and the server alike."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from lorgnette.core.errors import InputError
+from lorgnette.documents.assemble.captions import with_captions_in_place
 from lorgnette.documents.assemble.headers import PlacedText, mark_headers
-from lorgnette.documents.elements import PageContent
+from lorgnette.documents.assemble.headings import with_levels
+from lorgnette.documents.assemble.joints import with_joints
+from lorgnette.documents.assemble.lists import with_depths
+from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, ElementKind, PageContent
 from lorgnette.documents.reconcile.page import reconcile
+from lorgnette.documents.reconcile.plain_text import plain_text
+from lorgnette.documents.sources.contents import Contents
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.transcript import Transcript
@@ -22,14 +29,64 @@ def finish_pages(
     keep_headers: bool,
     model_text: bool,
     comments: bool = False,
+    attachments: bool = False,
 ) -> Iterator[PageContent]:
-    """Yields the pages in order. `transcript_of` takes a page's number, and may wait for it."""
-    reconciled = (
-        reconcile(transcript_of(number), source, number, loader, model_text=model_text)
-        for number in source.pages
-    )
+    """Yields the pages in order. `transcript_of` takes a page's number, and may wait for it.
+
+    With `model_text`, the blocks keep the model's own kinds, levels and depths, and none is joined.
+    """
+    if not source.pages:
+        return
+    contents, problems = _contents(source, loader)
+    unwanted: list[ElementKind] = []
+    if not comments:
+        unwanted.append("comment")
+    if not attachments:
+        unwanted.append("attachment")
+
+    def reconciled(number: int) -> PageContent:
+        page = reconcile(transcript_of(number), source, number, loader, model_text=model_text)
+        if number == source.pages[-1]:  # What belongs to no page stands after the last.
+            files = (Element("attachment", plain_text(name)) for name in contents.attachments)
+            elements = (*page.elements, *(replace(file, origin="pdf") for file in files))
+            page = replace(page, elements=elements, problems=page.problems + problems)
+        return _without(unwanted, page)
+
+    pages: Iterator[PageContent] = map(reconciled, source.pages)
     words_of = lru_cache(_PAGES_OF_WORDS)(partial(_placed_words, source, loader))
-    return mark_headers(reconciled, keep_headers=keep_headers, words_of=words_of)
+    if model_text:
+        yield from mark_headers(pages, keep_headers=keep_headers, words_of=words_of)
+        return
+    # The later steps must know which headers run, also if the user keeps them all.
+    pages = mark_headers(pages, keep_headers=False, words_of=words_of, finds_more=True)
+    pages = map(with_captions_in_place, pages)
+    pages = with_levels(pages, contents.bookmarks, words_of)
+    pages = with_depths(with_joints(pages))
+    yield from map(_with_headers, pages) if keep_headers else pages
+
+
+def _contents(source: Source, loader: PageLoader) -> tuple[Contents, tuple[str, ...]]:
+    """Also gives the problem, if they cannot be read."""
+    try:
+        return loader.contents(source), ()
+    except InputError as error:
+        if source.has_changed():
+            return Contents(), ()  # Its pages say so.
+        return Contents(), (f"the file's bookmarks and attachments could not be read: {error}",)
+
+
+def _without(kinds: Collection[ElementKind], page: PageContent) -> PageContent:
+    kept = tuple(element for element in page.elements if element.kind not in kinds)
+    left_out = tuple(element.kind for element in page.elements if element.kind in kinds)
+    return replace(page, elements=kept, left_out=left_out)
+
+
+def _with_headers(page: PageContent) -> PageContent:
+    elements = (
+        replace(element, in_body=True) if element.kind in HEADERS_AND_FOOTERS else element
+        for element in page.elements
+    )
+    return replace(page, elements=tuple(elements))
 
 
 def _placed_words(source: Source, loader: PageLoader, number: int) -> list[PlacedText]:
@@ -41,4 +98,8 @@ def _placed_words(source: Source, loader: PageLoader, number: int) -> list[Place
         return []  # If that page is converted, its own result names the problem.
     upright = layer.rotated(layer.rotation or 0)
     height = upright.graphics.height
-    return [PlacedText(word.text, word.box.centre[1] / height) for word in upright.words]
+    side = max(upright.graphics.size)
+    return [
+        PlacedText(word.text, word.box.centre[1] / height, word.size / side)
+        for word in upright.words
+    ]

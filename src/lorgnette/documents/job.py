@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,12 +17,14 @@ from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
 from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.documents.chunks.budget import CountTokens, budget_of
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.fingerprint import fingerprint
 from lorgnette.documents.finish import finish_pages
 from lorgnette.documents.options import ConvertOptions, PathLike
+from lorgnette.documents.output.attachments import SavedAttachments
 from lorgnette.documents.output.folder import OutputFile, OutputFolder
-from lorgnette.documents.output.formats import FORMATS
+from lorgnette.documents.output.formats import FORMATS, ChunksFormat, Format
 from lorgnette.documents.output.public_page import to_page
 from lorgnette.documents.output.writer import DocumentWriter
 from lorgnette.documents.page import Page
@@ -80,12 +83,16 @@ class Conversion:
         self._selection = Selection.parse(options.pages)
         self._read_elsewhere = read_elsewhere
         self._keeps_model_text = False  # `_open_model` decides it.
+        self._attachments: dict[Source, SavedAttachments] = {}
+        self._count_tokens: CountTokens | None = None  # in the model's tokenizer, once it is open
+        self._left_out: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
         show_notices()
         options = self._options
         if options.page_markers and not FORMATS[options.format].takes_page_markers:
             log.warning("Page markers have no effect: %s always numbers its pages.", options.format)
+        self._budget = budget_of(options.chunk_tokens, options.chunk_tokenizer or self.count_tokens)
         root = None if options.output is None else Path(options.output)
         timeout = Limits.of(self._args.limits).render_seconds
         with ExitStack() as stack:
@@ -98,6 +105,8 @@ class Conversion:
             _log_left_out(inputs.left_out)
             for path in inputs.output_paths:
                 self.sources.append(open_source(path, self._selection, self._pdfs))
+            if root is not None and options.attachments:
+                self._add_attachments(root, inputs.output_paths)
             self._folder = None
             if root is not None:
                 suffix = FORMATS[options.format].suffix
@@ -105,21 +114,52 @@ class Conversion:
             self._stack = stack.pop_all()
         return self
 
+    def _add_attachments(self, root: Path, output_paths: dict[Path, Path]) -> None:
+        """Saves them, and puts the PDFs and images among them after their file, as inputs."""
+        sources = []
+        for source in self.sources:
+            sources.append(source)
+            saved = SavedAttachments(source, self._pdfs, root, output_paths[source.path])
+            self._attachments[source] = saved
+            for path in saved.documents():
+                if path not in output_paths:
+                    output_paths[path] = path.relative_to(root)
+                    sources.append(open_source(path, Selection.parse("1-"), self._pdfs))
+        self.sources = sources
+
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
     def pages(self, show: Write | None = None) -> Iterator[Page]:
         """Yields every page in order. Without an output folder, `show` is given the text."""
+        for _, contents in self.files(show):
+            yield from map(to_page, contents)
+
+    def files(self, show: Write | None = None) -> Iterator[tuple[Source, Iterator[PageContent]]]:
+        """Yields each file with its pages, which must be taken before the next file is."""
         if any(source.pages for source in self.sources):
             self._open_model()
         for index, source in enumerate(self.sources):
             if self._folder is not None:
                 with self._folder.open(source) as file:
-                    yield from self._convert(source, file.write, file)
+                    yield source, self._convert(source, file.write, file)
             else:
                 if show is not None and index > 0:
-                    show(b"\n")  # Or one file's last paragraph would run into the next one's first.
-                yield from self._convert(source, show, None)
+                    show(FORMATS[self._options.format].between_files.encode())
+                yield source, self._convert(source, show, None)
+
+    def count_tokens(self, text: str) -> int:
+        """In the model's tokenizer. If no file has a page, there is no text to count either."""
+        return 0 if self._count_tokens is None else self._count_tokens(text)
+
+    def left_out_notice(self, spelling: str) -> str:
+        """Counts the comments and attachments left out. `spelling` formats an option's name."""
+        sentences = []
+        for kind, count in sorted(self._left_out.items(), reverse=True):
+            noun = kind if count == 1 else f"{kind}s"
+            option = spelling.format(f"{kind}s")
+            sentences.append(f"Left out {count} {noun}, which {option} includes.")
+        return " ".join(sentences)
 
     def _open_model(self) -> None:
         """Reads the model's settings and tokenizer. Its weights wait until a page needs them."""
@@ -127,6 +167,7 @@ class Conversion:
 
         options = self._options
         frontend = Frontend(self._args, model_option=_MODEL_OPTION)
+        self._count_tokens = lambda text: len(frontend.reader.tokenizer.encode(text))
         style = page_style(frontend)
         lacks_doctags = FORMATS[options.format].needs_doctags and style.markup != "doctags"
         if lacks_doctags or (options.pictures and not style.gives_boxes(options.prompt)):
@@ -166,11 +207,11 @@ class Conversion:
 
     def _convert(
         self, source: Source, write: Write | None, file: OutputFile | None
-    ) -> Iterator[Page]:
+    ) -> Iterator[PageContent]:
         """Yields one file's pages, and writes them if there is somewhere to write."""
         options = self._options
         writer = DocumentWriter(
-            FORMATS[options.format](source.path, page_markers=options.page_markers),
+            self._format_for(source),
             write,
             partial(self._upright_image, source),
             file.save_picture if file is not None and options.pictures else None,
@@ -191,19 +232,30 @@ class Conversion:
             self._loader,
             keep_headers=options.headers,
             model_text=self._keeps_model_text,
+            comments=options.comments,
+            attachments=source in self._attachments,
         )
+        if source in self._attachments and file is not None:
+            pages = map(partial(self._attachments[source].link, file.target), pages)
         for page in map(writer.add, pages):
+            self._left_out.update(page.left_out)
             if page.number == source.pages[-1]:
                 last_pages.append(page)
             else:
-                yield to_page(page)
+                yield page
         if source.error is not None:
             problems = (str(source.error),)
             last_pages.append(writer.add(PageContent(source.path, None, problems=problems)))
         writer.finish()
         if file is not None and (any_page_was_read or _should_write_failure(source, file)):
             file.commit()
-        yield from map(to_page, last_pages)
+        yield from last_pages
+
+    def _format_for(self, source: Source) -> Format:
+        options = self._options
+        if options.format == "chunks":
+            return ChunksFormat(source.path, self._budget)
+        return FORMATS[options.format](source.path, page_markers=options.page_markers)
 
     def _upright_image(self, source: Source, number: int, rotation: int) -> Image:
         return rotated(self._loader.image(source, number), rotation)

@@ -7,8 +7,9 @@ from typing import Any
 
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
-from lorgnette.core.option import Choice, Switch, Text, check_options, option
+from lorgnette.core.option import Choice, Integer, Switch, Text, check_options, option
 from lorgnette.documents import BATCH_PAGES
+from lorgnette.documents.chunks.budget import DEFAULT_TOKENS, FEWEST_TOKENS, MOST_TOKENS
 from lorgnette.documents.output.formats import FORMATS
 
 PathLike = str | os.PathLike[str]
@@ -47,6 +48,18 @@ class ConvertOptions:
     model_text: bool = option(
         False, Switch(), "Keep the model's own text, and do not repair it from the PDF's."
     )
+    comments: bool = option(False, Switch(), "Include the comments in a PDF.")
+    attachments: bool = option(
+        False, Switch(), "Save a PDF's attachments beside the output, and convert them too."
+    )
+    chunk_tokens: int | None = option(
+        None,
+        Integer(FEWEST_TOKENS, MOST_TOKENS),
+        f"The most tokens in one of the chunks. Default: {DEFAULT_TOKENS}.",
+    )
+    chunk_tokenizer: PathLike | None = option(
+        None, Text("MODEL"), "The hub id or folder whose tokens those are. Default: the model's."
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -54,6 +67,13 @@ class ConvertOptions:
             names = " or ".join(name for name, kind in FORMATS.items() if kind.links_pictures)
             raise InputError(
                 f"Pictures are saved beside {names} files. Name an output folder, and one of those."
+            )
+        if self.attachments and self.output is None:
+            raise InputError("Attachments are saved beside the output. Name an output folder.")
+        if self.format != "chunks" and (self.chunk_tokens or self.chunk_tokenizer):
+            raise InputError(
+                "A chunk's tokens and tokenizer apply to the format chunks alone. "
+                "Choose that format, or leave them out."
             )
 
 

@@ -1,10 +1,8 @@
-"""Makes a file's pages into one document, by deciding what belongs to its running text.
-
-It takes and gives a stream of pages. A rule that must look across pages can therefore hold a few of
-them back, while memory stays flat and pages still appear as the job runs.
+"""Takes running headers and footers out of the body. On a scan, a page may wait for two more.
 
 A model calls whatever stands at a page's edge a header or a footer, also an invoice's seller and
-bank. So only page numbers, and text that a nearby page repeats, are left out.
+bank. So only page numbers, and text that a nearby page repeats, are left out. It may also miss a
+header, and some models name none. So a page's first and last lines are compared too.
 """
 
 from collections import deque
@@ -12,18 +10,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorgnette.documents.assemble.running_text import is_page_number, is_repeated
-from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, PageContent
+from lorgnette.documents.assemble.running_text import has_amount, is_page_number, is_repeated
+from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, ElementKind, PageContent
+from lorgnette.documents.markup.spans import without_models_markdown
 
 _REACH = 2  # Pages this far apart are compared, since odd and even pages may differ.
 _DISTANCES = (-1, 1, -2, 2)
 _DRIFT = 0.02  # of the page's height, by which a running header may move between pages
 _MARGIN = 0.15  # of the page's height, in which to look for a header or footer that has no box
+_EDGE = 0.1  # of the page's height, within which ordinary text may be a header or footer
+_LEAST_GAP = 0.012  # of the page's height, between such text and the body
+_LONGEST_LINE = 150  # characters
+_FEWEST_ELEMENTS = 3  # of a page without boxes, for it to have a header, a body and a footer
 
 
 class PlacedText(NamedTuple):
     text: str
     height: float  # of its middle, from 0 at the top of the upright page to 1
+    size: float = 0  # of its font, as a share of the page's longer side
 
 
 # Takes a page's number, and gives the words of its text layer. A scan has none, and neither has a
@@ -36,9 +40,13 @@ def _no_words(number: int) -> Sequence[PlacedText]:
 
 
 def mark_headers(
-    pages: Iterable[PageContent], *, keep_headers: bool, words_of: WordsOf = _no_words
+    pages: Iterable[PageContent],
+    *,
+    keep_headers: bool,
+    words_of: WordsOf = _no_words,
+    finds_more: bool = False,
 ) -> Iterator[PageContent]:
-    """Takes the pages of one file, in order."""
+    """Takes the pages of one file, in order. `finds_more` also looks at text and headings."""
     window = _Window(pages, words_of)
     while (page := window.advance()) is not None:
         elements = []
@@ -46,6 +54,11 @@ def mark_headers(
             if element.kind in HEADERS_AND_FOOTERS:
                 in_body = keep_headers or (element.in_body and not window.runs(element, page))
                 element = replace(element, in_body=in_body)
+            elif finds_more:
+                kind = _kind_by_place(element, page)
+                if kind is not None and window.repeats_line(element, kind, page):
+                    (element,) = without_models_markdown(element)
+                    element = replace(element, kind=kind, in_body=keep_headers)
             elements.append(element)
         yield replace(page, elements=tuple(elements))
 
@@ -78,6 +91,22 @@ class _Window:
                 return True
         return False
 
+    def repeats_line(self, element: Element, kind: ElementKind, page: PageContent) -> bool:
+        """Whether a nearby page has this same line at its edge, and nothing more.
+
+        A heading is compared with earlier pages only, so it stays where it first stands.
+        """
+        if page.number is None:
+            return False
+        own_line = [other.text for other in page.elements if _are_level(element, other)]
+        for distance, texts in self._nearby_texts(replace(element, kind=kind), page.number):
+            if element.kind == "heading" and distance > 0:
+                continue
+            has_all = is_repeated(element.text, texts, distance)
+            if has_all and is_repeated(" ".join(texts), own_line, -distance):
+                return True
+        return False
+
     def _nearby_texts(self, element: Element, number: int) -> Iterator[tuple[int, list[str]]]:
         """What other pages have at this element's place, the cheapest evidence first."""
         for page in self._given:
@@ -97,6 +126,43 @@ class _Window:
             yield from _texts_of_answer(self._later[index], element, number)
 
 
+def _kind_by_place(element: Element, page: PageContent) -> ElementKind | None:
+    """Says whether a short line stands apart at the top or the bottom of the page."""
+    is_line = element.kind in ("text", "heading") and 0 < len(element.text) <= _LONGEST_LINE
+    if not is_line or element.cells or element.is_description:
+        return None
+    if has_amount(element.text):  # Two receipts may well end with the same total.
+        return None
+    box = element.box
+    if box is None:
+        is_sentence = element.text.endswith((".", ",", ":"))
+        if len(page.elements) < _FEWEST_ELEMENTS or element.kind == "heading" or is_sentence:
+            return None
+        ends: dict[int, ElementKind] = {
+            id(page.elements[0]): "page_header",
+            id(page.elements[-1]): "page_footer",
+        }
+        return ends.get(id(element))
+    if box.bottom > _EDGE and box.top < 1 - _EDGE:
+        return None
+    body = [
+        other.box
+        for other in page.elements
+        if other.box and other.kind not in HEADERS_AND_FOOTERS and not _are_level(element, other)
+    ]
+    if body and all(other.top > box.bottom + _LEAST_GAP for other in body):
+        return "page_header"
+    if body and all(other.bottom < box.top - _LEAST_GAP for other in body):
+        return "page_footer"
+    return None
+
+
+def _are_level(element: Element, other: Element) -> bool:
+    if element.box is None or other.box is None:
+        return other is element
+    return element.box.top <= other.box.centre[1] <= element.box.bottom
+
+
 def _may_have_a_label(element: Element, page: PageContent) -> bool:
     """A bare number with text to its left may be a value, unless it counts the pages."""
     box = element.box
@@ -114,8 +180,12 @@ def _texts_of_answer(
     if page.number is None or page.number - number not in _DISTANCES:
         return
     texts = []
+    outermost = page.elements[:1] if element.kind == "page_header" else page.elements[-1:]
     for other in page.elements:
-        is_level = other.box is not None and _is_level_with(element, other.box.centre[1])
+        if other.box is None:
+            is_level = other in outermost
+        else:
+            is_level = _is_level_with(element, other.box.centre[1])
         if is_level or other.kind == element.kind:
             texts.append(other.text)
     yield page.number - number, texts

@@ -21,6 +21,7 @@ _PAGE_NUMBER = re.compile(
 )
 _LONGEST_PAGE_NUMBER = 30  # characters
 _CURRENCY_OR_SHARE = re.compile("[$£¥€₹₩%#]")
+_AMOUNT = re.compile(r"[$£¥€₹₩]|\d[.,]\d\d(?![.,]?\d)")
 _NEGATIVE_AMOUNT = re.compile(r"[-\u2212]\d+|\(\d+\)")
 # After these words, a number is not the page's.
 _NUMBER_WORDS = (
@@ -35,6 +36,10 @@ def is_page_number(text: str) -> bool:
     if len(text) > _LONGEST_PAGE_NUMBER or _CURRENCY_OR_SHARE.search(text):
         return False
     return _PAGE_NUMBER.fullmatch(text) is not None and not _NEGATIVE_AMOUNT.fullmatch(text)
+
+
+def has_amount(text: str) -> bool:
+    return _AMOUNT.search(text) is not None
 
 
 def is_repeated(text: str, other_texts: Sequence[str], distance: int) -> bool:

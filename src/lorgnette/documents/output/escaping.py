@@ -5,6 +5,7 @@ R&D, snake_case and $5. A formula is not escaped, so that $x_1$ still renders.
 """
 
 import re
+from collections.abc import Callable
 
 from lorgnette.documents.latex import INLINE_LATEX
 
@@ -37,6 +38,7 @@ _BEFORE_BLOCK_MARKUP = re.compile(
 _CLOSING_HASHES = re.compile(r"(?<!\S)(?=#+$)")
 # GitHub strikes out what stands between single tildes too. The one that closes follows a word.
 _STRIKING_TILDE = re.compile(r"(?<=\S)~|~(?=~)")
+_SIGN_AT_AN_END = re.compile(r"\A[*~]|(?<!\\)[*~]\Z")
 _FORMULA = re.compile(INLINE_LATEX)
 _DOLLAR_OF_NO_PRICE = re.compile(r"\$(?!\d)(?:(?<=[^\s(]\$)|(?![ ]\d))")
 _SURELY_LATEX = re.compile(r"\\[A-Za-z]|[\^_]")
@@ -54,26 +56,34 @@ _LIVE_MARKUP_IN_FORMULA = re.compile(
 
 def escape(text: str, *, formulas: bool = True) -> str:
     """Takes text that stands within a line. Without `formulas`, each dollar sign is only that."""
-    pieces = [text]  # text and formulas in turn
-    if formulas:
-        pieces = _split_at_formulas(text)
+    pieces = split_at_formulas(text) if formulas else [text]  # text and formulas in turn
+    escape_piece = escaper(text, has_formulas=len(pieces) > 1)
+    return "".join(
+        inert_latex(piece) if index % 2 else escape_piece(piece)
+        for index, piece in enumerate(pieces)
+    )
+
+
+def escaper(text: str, *, has_formulas: bool) -> Callable[[str], str]:
+    """Gives the function that escapes a piece of this text, which formulas or styles divide.
+
+    Dollar signs and tildes work in pairs, so whether they are markup depends on the whole.
+    """
     # No viewer takes prices alone for a formula, but some pair any other two dollar signs.
-    escapes_dollars = text.count("$") > 1 and (len(pieces) > 1 or _DOLLAR_OF_NO_PRICE.search(text))
+    escapes_dollars = text.count("$") > 1 and (has_formulas or _DOLLAR_OF_NO_PRICE.search(text))
     escapes_tildes = text.count("~") > 1
-    escaped = []
-    for index, piece in enumerate(pieces):
-        if index % 2:
-            escaped.append(inert_latex(piece))
-            continue
+
+    def escape_piece(piece: str) -> str:
         markdown = _INLINE_MARKUP.sub(r"\\\g<0>", piece)
-        if len(pieces) > 1:  # An asterisk that stands alone in its piece may touch a formula.
-            markdown = re.sub(r"\A\*|(?<!\\)\*\Z", r"\\*", markdown)
         if escapes_dollars:
             markdown = markdown.replace("$", "\\$")
         if escapes_tildes:
             markdown = _STRIKING_TILDE.sub(r"\\~", markdown)
-        escaped.append(markdown)
-    return "".join(escaped)
+        if len(piece) < len(text):  # A sign that stands alone in its piece may touch the next one.
+            markdown = _SIGN_AT_AN_END.sub(r"\\\g<0>", markdown)
+        return markdown
+
+    return escape_piece
 
 
 def escape_line_starts(markdown: str) -> str:
@@ -96,7 +106,8 @@ def inert_latex(latex: str) -> str:
     return _LIVE_MARKUP_IN_FORMULA.sub(r"\g<0> ", latex)
 
 
-def _split_at_formulas(text: str) -> list[str]:
+def split_at_formulas(text: str) -> list[str]:
+    """Gives text and formulas in turn."""
     pieces = []
     start = 0
     for formula in _FORMULA.finditer(text):

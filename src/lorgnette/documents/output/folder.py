@@ -57,12 +57,7 @@ class OutputFile:
         picture.save(encoded, "PNG")
         digest = hashlib.sha256(encoded.getvalue()).hexdigest()[:_PICTURE_HASH_DIGITS]
         relative_path = f"{self.target.stem}_pictures/page-{page_number}-{digest}.png"
-        path = self.target.parent / relative_path
-        with _explaining_errors(path):
-            if not path.exists():
-                temporary = unfinished_folder(self._folder.root) / "picture"
-                temporary.write_bytes(encoded.getvalue())
-                _move_into_place(temporary, path)
+        save_new(self._folder.root, self.target.parent / relative_path, encoded.getvalue())
         return relative_path
 
     def commit(self) -> None:
@@ -79,6 +74,15 @@ class OutputFile:
             self._folder.record.put_output(names.in_record(self.target), digest, origin)
             if not self.target.exists() or file_digest(self.target) != digest:
                 _move_into_place(temporary, self.target)
+
+
+def save_new(root: Path, path: Path, content: bytes) -> None:
+    """Writes a file under the output folder, unless there is one of that name."""
+    with _explaining_errors(path):
+        if not path.exists():
+            temporary = unfinished_folder(root) / "file"
+            temporary.write_bytes(content)
+            _move_into_place(temporary, path)
 
 
 def _move_into_place(temporary: Path, target: Path) -> None:

@@ -6,21 +6,29 @@ To add one, subclass `Format`, or `RunningText` if it is only the pages' text, a
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import ClassVar
 
 from PIL.Image import Image
 
+from lorgnette.documents.assemble.flow import Flow
+from lorgnette.documents.chunks.budget import Budget
+from lorgnette.documents.chunks.chunker import Chunker
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.output import html
-from lorgnette.documents.output.markdown import comment, join_markdown
-from lorgnette.documents.output.problems import page_problems, placed_problems
+from lorgnette.documents.output.markdown import comment
+from lorgnette.documents.output.passages import PassageWriter, write_page
+from lorgnette.documents.output.problems import note_of, page_problems
 from lorgnette.documents.output.public_page import to_json
-from lorgnette.documents.output.text import join_elements, render_labelled_text
+from lorgnette.documents.output.syntax import MarkdownSyntax, Syntax, TextSyntax
+from lorgnette.documents.output.text import render_labelled_text
+from lorgnette.documents.page import Chunk
 from lorgnette.system.notices import printable
 
 JSON_VERSION = 1
+CHUNKS_VERSION = 1
+_NOT_FROM_THE_MODEL = ("form_field", "comment", "attachment")
 
 
 class Format(ABC):
@@ -28,6 +36,8 @@ class Format(ABC):
 
     suffix: ClassVar[str]  # of its files, without a dot
     separator: ClassVar[str] = "\n\n"
+    # On stdout, this keeps one file's last paragraph from running into the next one's first.
+    between_files: ClassVar[str] = "\n"
     shows_page_images: ClassVar[bool] = False  # whether `render_page` is given the page's image
     links_pictures: ClassVar[bool] = False  # whether it can refer to pictures saved beside it
     takes_page_markers: ClassVar[bool] = False  # A format that does not must number its pages.
@@ -70,65 +80,64 @@ class Format(ABC):
 
 
 class RunningText(Format):
-    """A format that is the pages' text, with a note wherever something is missing or doubtful."""
+    """A format that is the document's text, with a note wherever something is missing or doubtful.
+
+    With page markers, nothing is joined across pages, so that all text stands under its own page.
+    """
 
     takes_page_markers = True
-    notes_follow_elements: ClassVar[bool] = True  # If not, all notes end the page.
+    syntax: ClassVar[type[Syntax]]
+
+    def __init__(self, source: Path, *, page_markers: bool = False) -> None:
+        super().__init__(source, page_markers=page_markers)
+        self._flow = Flow()
+        self._writer = PassageWriter(self.syntax(), source)
+
+    def add(self, page: PageContent, image: Image | None = None) -> str:
+        """The page's last elements may be held back, until the next page shows how they go on."""
+        if self.page_markers:
+            return super().add(page, image)
+        return self._writer.add(self._flow.add(page))
+
+    def finish(self) -> str:
+        return self._writer.add(self._flow.finish()) + self._writer.finish() + self.tail()
 
     def render_page(self, page: PageContent, image: Image | None = None) -> str:
-        place = self.source.name if page.number is None else f"page {page.number}"
-
-        def notes_of(problems: Sequence[str]) -> list[str]:
-            return [self.note(printable(f"lorgnette: {place}: {text}")) for text in problems]
-
-        notes = []
-        if self.notes_follow_elements:
-            for index, element in enumerate(page.elements):
-                if element.in_body:
-                    notes.append(notes_of(placed_problems(element, index)))
-        in_body = {note for own_notes in notes for note in own_notes}
-
-        parts = []
+        parts = [write_page(page, self.syntax(), self.source)]
         if self.page_markers and page.number is not None:
-            parts.append(self.note(place))
-        parts.append(self.body(page, notes))
-        parts += [note for note in notes_of(page_problems(page)) if note not in in_body]
-        return "\n\n".join(part for part in parts if part)
+            parts.insert(0, self.syntax().note(f"page {page.number}"))
+        return "\n\n".join(filter(None, parts))
 
-    @abstractmethod
-    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
-        """`notes` has the lines that follow each element of `page.body`."""
-
-    def note(self, text: str) -> str:
-        return comment(text)
+    def body(self, page: PageContent) -> str:
+        """One page's text, without notes."""
+        return write_page(page, self.syntax())
 
 
 class MarkdownFormat(RunningText):
     suffix = "md"
     links_pictures = True
-
-    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
-        return join_markdown(page.body, notes)
+    syntax = MarkdownSyntax
 
 
 class TextFormat(RunningText):
     suffix = "txt"
-
-    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
-        return join_elements(page.body, render_labelled_text, notes)
-
-    def note(self, text: str) -> str:
-        return f"[{text}]"
+    syntax = TextSyntax
 
 
-class DocTagsFormat(RunningText):
+class DocTagsFormat(Format):
     suffix = "doctags"
+    takes_page_markers = True
     needs_doctags = True
-    notes_follow_elements = False
 
-    def body(self, page: PageContent, notes: Sequence[Sequence[str]] = ()) -> str:
-        fields = [element for element in page.elements if element.kind == "form_field"]
-        return page.raw + "".join(f"\n<text>{field.text}</text>" for field in fields)
+    def render_page(self, page: PageContent, image: Image | None) -> str:
+        added = [element for element in page.elements if element.kind in _NOT_FROM_THE_MODEL]
+        texts = (f"\n<text>{render_labelled_text(element)}</text>" for element in added)
+        parts = [page.raw + "".join(texts)]
+        if self.page_markers and page.number is not None:
+            parts.insert(0, comment(f"page {page.number}"))
+        problems = page_problems(page)
+        parts += [comment(note_of(self.source, page.number, problem)) for problem in problems]
+        return "\n\n".join(filter(None, parts))
 
 
 class JsonFormat(Format):
@@ -151,6 +160,36 @@ class JsonFormat(Format):
         return f'\n], "problems": {json.dumps(self._file_problems)}}}\n'
 
 
+class ChunksFormat(Format):
+    """One line of JSON for each chunk."""
+
+    suffix = "jsonl"
+    between_files = ""
+    links_pictures = True
+
+    def __init__(self, source: Path, budget: Budget) -> None:
+        super().__init__(source)
+        self._chunker = Chunker(source, budget)
+
+    def add(self, page: PageContent, image: Image | None = None) -> str:
+        return self.render_page(page, image)
+
+    def finish(self) -> str:
+        return "".join(map(_chunk_line, self._chunker.finish()))
+
+    def render_page(self, page: PageContent, image: Image | None) -> str:
+        """Gives the chunks that are complete with this page."""
+        return "".join(map(_chunk_line, self._chunker.add(page)))
+
+
+def _chunk_line(chunk: Chunk) -> str:
+    fields = {"version": CHUNKS_VERSION} | asdict(chunk)
+    fields["source"] = str(chunk.source)
+    fields["boxes"] = [{"page": page, "box": box} for page, box in chunk.boxes]
+    # Some readers of JSON lines also end a line at U+2028 and the like, so all such are escaped.
+    return json.dumps(fields) + "\n"
+
+
 class HtmlFormat(Format):
     suffix = "html"
     separator = "\n"
@@ -169,4 +208,5 @@ FORMATS: dict[str, type[Format]] = {
     "html": HtmlFormat,
     "text": TextFormat,
     "doctags": DocTagsFormat,
+    "chunks": ChunksFormat,
 }

@@ -3,13 +3,31 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from urllib.parse import quote
 
-from lorgnette.documents.elements import Element
+from lorgnette.documents.elements import Element, Spans
 from lorgnette.documents.latex import DISPLAY_LATEX, INLINE_LATEX
+from lorgnette.documents.links import is_safe_target
 from lorgnette.documents.markup.dialect import CODE_SPAN
-from lorgnette.documents.markup.styled_text import is_html_table
-from lorgnette.documents.output.escaping import escape, escape_heading_end, inert_latex, paragraph
+from lorgnette.documents.markup.spans import shifted, without_models_markdown
+from lorgnette.documents.markup.styled_text import Style, StyledCell, is_html_table
+from lorgnette.documents.output.escaping import (
+    HARD_BREAK,
+    escape,
+    escape_heading_end,
+    escape_line_starts,
+    inert_latex,
+    paragraph,
+)
+from lorgnette.documents.output.layout import rows_of
+from lorgnette.documents.output.styled_markdown import (
+    checked_markdown,
+    html_row,
+    styles_of,
+    to_markdown,
+    with_styles,
+)
 from lorgnette.documents.output.text import (
     description_label,
     item_label,
@@ -19,8 +37,12 @@ from lorgnette.documents.output.text import (
 
 PICTURE_MARK = "<!-- image -->"
 # A viewer counts on from a list's first number, so another number must start another list.
-_LIST_BREAK = "<!-- -->"
-_FORMULA_OUTSIDE_CODE = re.compile(rf"{CODE_SPAN}|\\.|(?P<formula>{DISPLAY_LATEX}|{INLINE_LATEX})")
+LIST_BREAK = "<!-- -->"
+# A link's target that begins with a scheme, or with what a viewer may decode to one.
+_TARGET_WITH_SCHEME = r"\](?=\(\s*<?(?P<target>[^/?#)\s]{0,100}[:&\\][^)]{0,100}))"
+_LIVE_OUTSIDE_CODE = re.compile(
+    rf"{CODE_SPAN}|\\.|(?P<formula>{DISPLAY_LATEX}|{INLINE_LATEX})|{_TARGET_WITH_SCHEME}"
+)
 _LIKE_A_CHECKBOX = re.compile(r"^(?=\[[ xX]\])")
 _SCRIPT_OR_COMMAND = re.compile(r"[_^]\{|\\[A-Za-z]{2}")
 _LANGUAGE = re.compile(r"[\w+#. -]*")
@@ -28,12 +50,16 @@ _LANGUAGE = re.compile(r"[\w+#. -]*")
 
 def join_markdown(elements: Sequence[Element], notes: Sequence[Sequence[str]] = ()) -> str:
     """`notes` has the lines that follow each element."""
-    return join_elements(elements, render_markdown, notes, _LIST_BREAK)
+    return join_elements(elements, render_markdown, notes, LIST_BREAK)
 
 
 def render_markdown(element: Element) -> str:
     if element.kind == "picture":
         return _picture(element)
+    if element.kind == "comment":
+        return _quoted(f"Comment: {paragraph(element.text, formulas=False)}")
+    if element.kind == "attachment":
+        return f"Attachment: {_attachment(element)}"
     markdown = _markdown(element)
     if element.is_description and markdown:
         return f"*{description_label(element)}*\n\n{markdown}"
@@ -47,15 +73,16 @@ def comment(text: str) -> str:
 
 def _markdown(element: Element) -> str:
     if element.models_markdown:
-        return _models_markdown(element)
+        return _restyled(element) if _has_styles(element) else _models_markdown(element)
     formulas = _has_formulas(element)
     if element.cells:
         outside = paragraph(element.text_outside_cells, formulas=formulas)
-        return f"{outside}\n\n{_pipe_table(element)}".lstrip("\n")
+        header, *rows = pipe_rows(element)
+        table = "\n".join([header, pipe_rule(element), *rows])
+        return f"{outside}\n\n{table}".lstrip("\n")
     match element.kind:
         case "heading":
-            line = escape_heading_end(escape(_one_line(element.text), formulas=formulas))
-            return f"{'#' * element.level} {line}"
+            return f"{'#' * element.level} {escape_heading_end(_line(element))}"
         case "list_item":
             return _list_item(element)
         case "list":
@@ -65,7 +92,44 @@ def _markdown(element: Element) -> str:
             return _formula(element.text)
         case "code":
             return _code_block(element.text, element.language)
-    return paragraph(element.text, formulas=formulas)
+    if not _has_styles(element):
+        return paragraph(element.text, formulas=formulas)
+    content = with_styles(element.text, element.spans, formulas=formulas)
+    return escape_line_starts(checked_markdown(content, HARD_BREAK))
+
+
+def _has_styles(element: Element) -> bool:
+    return any(map(styles_of, (element.spans, *element.cell_spans)))
+
+
+def _line(element: Element) -> str:
+    """Its text on one line."""
+    formulas = _has_formulas(element)
+    if not _has_styles(element):
+        return escape(_one_line(element.text), formulas=formulas)
+    return checked_markdown(with_styles(element.text, element.spans, formulas=formulas), " ")
+
+
+def _restyled(element: Element) -> str:
+    """The model's Markdown lacks a style that the PDF has, so it is written anew."""
+    markdown = join_elements(without_models_markdown(element), _markdown, (), LIST_BREAK)
+    return _quoted(markdown) if element.models_markdown.startswith(">") else markdown
+
+
+def _quoted(markdown: str) -> str:
+    return "\n".join(f"> {line}" if line else ">" for line in markdown.split("\n"))
+
+
+def _attachment(attachment: Element) -> str:
+    name = with_styles(attachment.text or "unnamed", (), formulas=False)
+    if not attachment.saved_path:
+        return to_markdown(name, " ")
+    name.styles = [(Style("a", _url_of(attachment.saved_path)),)] * len(name.characters)
+    return to_markdown(name, " ")
+
+
+def _url_of(path: str) -> str:
+    return quote(os.fsencode(path))
 
 
 def _has_formulas(element: Element) -> bool:
@@ -75,19 +139,23 @@ def _has_formulas(element: Element) -> bool:
 
 def _models_markdown(element: Element) -> str:
     def inert(match: re.Match[str]) -> str:
-        return inert_latex(match[0]) if match["formula"] else match[0]
+        if match["formula"]:
+            return inert_latex(match[0])
+        if match["target"] and not is_safe_target(match["target"]):
+            return f"\\{match[0]}"  # The link stays as text.
+        return match[0]
 
     if element.kind == "code" or is_html_table(element.models_markdown):
         return element.models_markdown
     if element.kind == "formula":
         return inert_latex(element.models_markdown)
-    return _FORMULA_OUTSIDE_CODE.sub(inert, element.models_markdown)
+    return _LIVE_OUTSIDE_CODE.sub(inert, element.models_markdown)
 
 
 def _picture(picture: Element) -> str:
     markdown = PICTURE_MARK
     if picture.saved_path:
-        markdown = f"![]({quote(os.fsencode(picture.saved_path))})"
+        markdown = f"![]({_url_of(picture.saved_path)})"
     if picture.is_description and picture.text:
         markdown += f"\n\n*{description_label(picture)}* {escape(_one_line(picture.text))}"
     return markdown
@@ -99,7 +167,8 @@ def _one_line(text: str) -> str:
 
 def _list_item(item: Element) -> str:
     label = item_label(item)
-    line = paragraph(_one_line(label + item.text), formulas=_has_formulas(item))
+    labelled = replace(item, text=label + item.text, spans=shifted(item.spans, len(label)))
+    line = escape_line_starts(_line(labelled))
     if item.checked is None:
         line = _LIKE_A_CHECKBOX.sub(r"\\", line)
     if not line and not item.number:
@@ -124,22 +193,43 @@ def _code_block(code: str, language: str) -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def _pipe_table(table: Element) -> str:
+def pipe_rows(table: Element) -> list[str]:
     """Markdown has no spans, so a cell is repeated down its rows, and a header across too."""
-    width = max(cell.column + cell.columns for cell in table.cells)
     height = max(cell.row + cell.rows for cell in table.cells)
-    grid = [[""] * width for _ in range(height)]
-    for cell in table.cells:
-        text = _cell_text(cell.text, _has_formulas(table))
+    grid = [[""] * _width(table) for _ in range(height)]
+    for cell, spans in table.cells_with_spans:
+        text = _cell_text(cell.text, spans, _has_formulas(table))
         columns = cell.columns if cell.header else 1
         for row in grid[cell.row : cell.row + cell.rows]:
             row[cell.column : cell.column + columns] = [text] * columns
-    grid.insert(1, ["---"] * width)
-    return "\n".join(f"| {' | '.join(row)} |" for row in grid)
+    return [f"| {' | '.join(row)} |" for row in grid]
 
 
-def _cell_text(text: str, formulas: bool) -> str:
+def pipe_rule(table: Element) -> str:
+    """The line under the first row."""
+    return "|" + " --- |" * _width(table)
+
+
+def html_rows(table: Element) -> list[str]:
+    """For a table that a model has begun in HTML."""
+    spans = dict(table.cells_with_spans)
+    rows = []
+    for row in rows_of(table.cells):
+        contents = (with_styles(cell.text, spans.get(cell, ()), formulas=False) for cell in row)
+        rows.append(html_row(map(StyledCell, row, contents)))
+    return rows
+
+
+def _width(table: Element) -> int:
+    return max(cell.column + cell.columns for cell in table.cells)
+
+
+def _cell_text(text: str, spans: Spans, formulas: bool) -> str:
     # A table's origin is that of all its cells, though one may have kept the model's LaTeX.
     formulas = formulas or _SCRIPT_OR_COMMAND.search(text) is not None
-    lines = "\n".join(line.strip() for line in text.strip().splitlines())
-    return escape(lines, formulas=formulas).replace("|", "\\|").replace("\n", "<br>")
+    if styles_of(spans):
+        markdown = checked_markdown(with_styles(text, spans, formulas=formulas), "<br>")
+    else:
+        lines = "\n".join(line.strip() for line in text.strip().splitlines())
+        markdown = escape(lines, formulas=formulas).replace("\n", "<br>")
+    return markdown.replace("|", "\\|")

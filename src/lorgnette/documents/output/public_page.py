@@ -4,9 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from lorgnette.documents.elements import Element, PageContent
-from lorgnette.documents.output.markdown import join_markdown, render_markdown
+from lorgnette.documents.output.markdown import render_markdown
+from lorgnette.documents.output.passages import write_page
 from lorgnette.documents.output.problems import page_problems
-from lorgnette.documents.output.text import join_elements, render_labelled_text
+from lorgnette.documents.output.syntax import MarkdownSyntax, TextSyntax
+from lorgnette.documents.output.text import render_labelled_text
 from lorgnette.documents.page import Block, Page
 
 
@@ -14,8 +16,8 @@ def to_page(content: PageContent) -> Page:
     return Page(
         source=content.source,
         number=content.number,
-        markdown=join_markdown(content.body),
-        text=join_elements(content.body, render_labelled_text),
+        markdown=write_page(content, MarkdownSyntax()),
+        text=write_page(content, TextSyntax()),
         blocks=tuple(map(_to_block, content.elements)),
         problems=page_problems(content),
         rotation=content.rotation,
@@ -51,4 +53,7 @@ def _to_block(element: Element) -> Block:
         origin=element.origin,
         problems=tuple(dict.fromkeys(element.problems)),
         is_description=element.is_description,
+        level=element.level if element.kind == "heading" else None,
+        depth=element.depth if element.kind == "list_item" else None,
+        continues=element.joint is not None,
     )

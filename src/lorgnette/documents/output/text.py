@@ -18,8 +18,10 @@ def render_text(element: Element) -> str:
 
 
 def render_labelled_text(element: Element) -> str:
-    """Gives a description too, after a label that says what it is."""
+    """Gives a description or a comment too, after a label that says what it is."""
     text = _text(element)
+    if element.kind in ("comment", "attachment"):
+        return f"{element.kind.capitalize()}: {text}"
     if not element.is_description or not text:
         return text
     separator = " " if element.kind == "picture" else "\n"
@@ -55,29 +57,43 @@ def join_elements(
     notes: Sequence[Sequence[str]] = (),
     list_break: str = "",
 ) -> str:
-    """Puts an empty line between elements, except between the items of a list.
+    """`notes` has the lines that follow each element."""
+    joiner = Joiner(list_break)
+    pairs = zip(elements, notes or [()] * len(elements), strict=True)
+    return "".join(joiner.add(element, render(element), own_notes) for element, own_notes in pairs)
 
-    `notes` has the lines that follow each element. `list_break` is a line that goes before an item
-    whose number does not follow from the last one's.
-    """
-    parts: list[str] = []
-    items: _List | None = None
-    ends_with_paragraph = False
-    for element, own_notes in zip(elements, notes or [()] * len(elements), strict=True):
-        rendered = render(element)
-        if not rendered and not own_notes:
-            continue
+
+class Joiner:
+    """Puts an empty line between elements, except between the items of a list."""
+
+    def __init__(self, list_break: str = "") -> None:
+        """`list_break` goes before an item whose number does not follow from the last one's."""
+        self._list_break = list_break
+        self._items: _List | None = None
+        self._is_empty = True
+        self._ends_with_paragraph = False
+
+    def add(self, element: Element, rendered: str, notes: Sequence[str] = ()) -> str:
+        """Returns what the element adds to the text. `notes` are the lines that follow it."""
+        if not rendered and not notes:
+            return ""
         if element.kind == "list_item" and rendered:
-            parts.append("\n\n" if items is None else "\n")
-            items = items or _List(list_break)
-            parts.append(items.add(element, rendered, own_notes))
+            is_tight = self._items is not None
+            self._items = self._items or _List(self._list_break)
+            text = self._items.add(element, rendered, notes)
         else:
-            items = None
-            goes_on = element.continues and _is_paragraph(element) and ends_with_paragraph
-            parts.append("\n" if goes_on else "\n\n")
-            parts.append("\n\n".join(filter(None, [rendered, *own_notes])))
-        ends_with_paragraph = _is_paragraph(element) and not own_notes
-    return "".join(parts[1:])
+            self._items = None
+            is_tight = element.continues and _is_paragraph(element) and self._ends_with_paragraph
+            text = "\n\n".join(filter(None, [rendered, *notes]))
+        separator = "\n" if is_tight else "\n\n"
+        if self._is_empty:
+            separator = ""
+        self._is_empty = False
+        self._ends_with_paragraph = _is_paragraph(element) and not notes
+        return separator + text
+
+    def add_notes(self, notes: Sequence[str]) -> str:
+        return self.add(Element("text"), "", notes)
 
 
 class _List:

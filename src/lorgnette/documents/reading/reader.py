@@ -18,7 +18,7 @@ from lorgnette.documents.doubt import Doubt
 from lorgnette.documents.elements import WHOLE_PAGE, Box, Element
 from lorgnette.documents.markup import move_boxes, parse_answer, whole_picture
 from lorgnette.documents.reading import doubts, show_through
-from lorgnette.documents.reading.attempts import Attempt, is_clearly_better
+from lorgnette.documents.reading.attempts import Attempt, is_clearly_better, is_more_legible
 from lorgnette.documents.reading.halves import find_halves
 from lorgnette.documents.reading.loops import LoopDetector, remove_loop
 from lorgnette.documents.reading.numbers import score_numbers
@@ -141,7 +141,8 @@ def _retry_while_doubtful(page: PreparedPage, style: "PageStyle", first: Attempt
     best = first
     if page.other_rotation != page.rotation:
         retry = yield from _attempt(page, style, page.other_rotation, [WHOLE_PAGE], temperature)
-        best = _better(page, best, retry)
+        if not is_more_legible(first, retry):
+            best = _better(page, best, retry)
     if best.cost > 0:
         rotation = best.transcript.rotation
         for parts in _other_views(page, rotation):

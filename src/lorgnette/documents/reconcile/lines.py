@@ -57,7 +57,7 @@ def spell(lines: Sequence[Line], models_text: str = "") -> str:
 
 def join_line(line: str, following: str, models_text: str) -> str:
     """Gives a line with the ending that joins it to the next. `models_text` is in lower case."""
-    if _UNSPACED.match(line[-1]) and _UNSPACED.match(following):
+    if is_unspaced(line[-1]) and is_unspaced(following):
         return line
     seam = line[-1] + following[0]
     if _HANGUL.fullmatch(seam):  # Korean has spaces, but may break a line within a word.
@@ -77,6 +77,11 @@ def join_line(line: str, following: str, models_text: str) -> str:
     if end in ("and", "or", "und", "oder"):
         return line + " "
     return line
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether it begins in a script that puts no spaces between words."""
+    return _UNSPACED.match(text) is not None
 
 
 def is_right_to_left(text: str) -> bool:

@@ -24,8 +24,8 @@ from lorgnette.documents.output.escaping import (
 from lorgnette.documents.output.layout import Indenter, rows_of
 from lorgnette.documents.output.styled_markdown import (
     FORMULA,
+    html_row,
     shared_styles,
-    to_html,
     to_markdown,
 )
 
@@ -245,8 +245,7 @@ def _tables(old_markdown: str, rows: list[list[StyledCell]]) -> Iterator[str]:
         old_rule = old_markdown.split("\n")[1]
         for with_tags in (False, True):
             yield _pipe_table(rows, old_rule, with_tags)
-    lines = ("  <tr>" + "".join(map(_html_cell, row)) + "</tr>" for row in rows)
-    yield "\n".join(["<table>", *lines, "</table>"])
+    yield "\n".join(["<table>", *map(html_row, rows), "</table>"])
 
 
 def _pipe_table(rows: list[list[StyledCell]], old_rule: str, with_tags: bool) -> str:
@@ -260,14 +259,6 @@ def _pipe_table(rows: list[list[StyledCell]], old_rule: str, with_tags: bool) ->
     is_same_width = len(re.findall("-+", old_rule)) == width
     lines.insert(1, old_rule if is_same_width else "|" + " --- |" * width)
     return "\n".join(lines)
-
-
-def _html_cell(styled: StyledCell) -> str:
-    cell, content = styled
-    tag = "th" if cell.header else "td"
-    spans = {"rowspan": cell.rows, "colspan": cell.columns}
-    attributes = "".join(f' {name}="{span}"' for name, span in spans.items() if span > 1)
-    return f"<{tag}{attributes}>{to_html(content)}</{tag}>"
 
 
 def _words_by_place(cells: Iterable[Cell]) -> dict[tuple[int, int], list[str]]:

@@ -17,6 +17,7 @@ _DOCUMENT_SUFFIX = re.compile(
     r"\.(pdf|png|jpe?g|jfif|jp2|jxl|tiff?|webp|avif|hei[cf]|gif|bmp|p[bgpn]m)", re.IGNORECASE
 )
 _PICTURE_THAT_WE_SAVED = re.compile(r"_pictures/page-\d+-[0-9a-f]{12}\.png$")
+_ATTACHMENTS_THAT_WE_SAVED = re.compile(r"_attachments-[0-9a-f]{12}$")
 
 
 @dataclass
@@ -32,7 +33,7 @@ def find_inputs(given_paths: Sequence[Path]) -> Inputs:
         documents = []
         if os.path.isdir(given):
             for path in _walk(given):
-                if _is_document(path):
+                if is_document(path):
                     documents.append(path)
                 else:
                     inputs.left_out.append(path)
@@ -72,7 +73,9 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def _is_our_own(path: Path) -> bool:
-    return path.name == STATE_FOLDER or bool(_PICTURE_THAT_WE_SAVED.search(str(path)))
+    if path.name == STATE_FOLDER or _ATTACHMENTS_THAT_WE_SAVED.search(path.name):
+        return True
+    return _PICTURE_THAT_WE_SAVED.search(str(path)) is not None
 
 
 def _natural_order(path: Path) -> tuple[str, str]:
@@ -81,7 +84,7 @@ def _natural_order(path: Path) -> tuple[str, str]:
     return padded, path.name
 
 
-def _is_document(path: Path) -> bool:
+def is_document(path: Path) -> bool:
     """What cannot be read counts as a document, so that it is reported rather than left out."""
     if path.name.startswith("._"):
         return False  # macOS keeps another file's attributes under such a name.

@@ -1,0 +1,95 @@
+"""Scores the levels of headings against a PDF's bookmarks, which the converter is not shown.
+
+A heading is found if a bookmark of its page names it. Its right level is the one that `convert`
+gives with the bookmarks: 2 for the outermost, or 1 for a sole bookmark that holds all the others.
+"""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from lorgnette import convert
+from lorgnette.documents.assemble.bookmarks import Bookmarks
+from lorgnette.documents.elements import Element, PageContent
+from lorgnette.documents.sources.contents import Contents
+from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.documents.sources.source import Source
+from lorgnette.documents.sources.text_layer import TextLayer
+
+_DEEPEST_LEVEL = 6
+# What the converter is shown beside the pages' pictures. The last is as much as a scan has.
+_VIEWS = ("Fonts and tags", "Fonts", "Boxes")
+
+
+class Heading(NamedTuple):
+    page: int | None
+    text: str
+    level: int
+    right_level: int
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pdfs", nargs="+", type=Path)
+    parser.add_argument("--answers", type=Path, required=True, help="Keeps the model's answers.")
+    parser.add_argument("--pages", default="1-")
+    parser.add_argument("--misses", action="store_true", help="List each wrong level.")
+    arguments = parser.parse_args()
+
+    print(f"| Right of found | {' | '.join(_VIEWS)} |\n|---|{'---|' * len(_VIEWS)}")
+    totals: dict[str, list[Heading]] = {view: [] for view in _VIEWS}
+    for pdf in arguments.pdfs:
+        found = {
+            view: list(found_headings(pdf, view, arguments.answers, arguments.pages))
+            for view in _VIEWS
+        }
+        print(f"| {pdf.name} | {' | '.join(map(_score, found.values()))} |")
+        for view, headings in found.items():
+            totals[view] += headings
+            for heading in headings if arguments.misses else ():
+                if heading.level != heading.right_level:
+                    print(f"    {view}: {heading}")
+    print(f"| All | {' | '.join(map(_score, totals.values()))} |")
+
+
+def found_headings(pdf: Path, view: str, answers: Path, pages: str) -> Iterator[Heading]:
+    with PdfReader() as pdfs:
+        bookmarks = Bookmarks(pdfs.contents(pdf).bookmarks)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(PageLoader, "contents", return_value=Contents()))
+        if view != _VIEWS[0]:
+            stack.enter_context(_poorer_layers(keeps_words=view == _VIEWS[1]))
+        converted = list(convert(pdf, output=answers, pages=pages))
+    for page in converted:
+        blocks = [block for block in page.blocks if block.level is not None]
+        headings = tuple(Element("heading", block.text) for block in blocks)
+        for position, bookmark in bookmarks.match(PageContent(pdf, page.number, headings)).items():
+            block = blocks[position]
+            right_level = min(_DEEPEST_LEVEL, bookmarks.level_of(bookmark))
+            yield Heading(page.number, block.text, block.level or 0, right_level)
+
+
+def _poorer_layers(*, keeps_words: bool) -> "mock._patch[object]":
+    text_layer = PageLoader.text_layer
+
+    def poorer(loader: PageLoader, source: Source, number: int) -> TextLayer:
+        if not keeps_words:
+            return TextLayer()
+        layer = text_layer(loader, source, number)
+        return replace(layer, words=[word._replace(tagged_level=0) for word in layer.words])
+
+    return mock.patch.object(PageLoader, "text_layer", poorer)
+
+
+def _score(headings: list[Heading]) -> str:
+    right = sum(heading.level == heading.right_level for heading in headings)
+    return f"{right} of {len(headings)}, {right / max(1, len(headings)):.0%}"
+
+
+if __name__ == "__main__":
+    main()

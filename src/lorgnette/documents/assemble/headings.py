@@ -1,0 +1,157 @@
+"""Gives the headings of a file levels that agree with each other.
+
+The signs are, from the surest: a bookmark, the tag in a tagged PDF, a section number, and the
+heading's looks. A title has level 1, and the outermost sections have level 2.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from lorgnette.documents.assemble.bookmarks import Bookmarks, may_be_heading, numbered_text
+from lorgnette.documents.assemble.headers import WordsOf
+from lorgnette.documents.assemble.outline import TOP_LEVEL, Outline
+from lorgnette.documents.assemble.prominence import prominence_of
+from lorgnette.documents.assemble.section_numbers import CHAPTER, PART, read_number
+from lorgnette.documents.elements import Element, PageContent
+from lorgnette.documents.markup.spans import shifted, without_models_markdown
+from lorgnette.documents.sources.contents import Bookmark
+
+_DEEPEST_LEVEL = 6
+_PAGES_AFTER_TITLE = range(2, 7)  # A size of font that these have too is not the title's.
+_TITLE_SIZE = 0.97  # of the title's; text of at least this size is as large
+_MOST_WORDS_OF_A_COVER = 100
+_FIRST_SECTION = re.compile("introduction|preface|foreword|overview|summary", re.IGNORECASE)
+# No section belongs under these, however large they are set.
+_WITHOUT_SECTIONS = re.compile(
+    r"(?:table of )?contents?|abstract|inhalt(?:sverzeichnis)?|table des matières|sommaire"
+    r"|índice|indice|目 ?[录次]|содержание",
+    re.IGNORECASE,
+)
+
+
+def with_levels(
+    pages: Iterable[PageContent], bookmarks: Sequence[Bookmark], words_of: WordsOf
+) -> Iterator[PageContent]:
+    """Takes the pages of one file, in order."""
+    return map(_Levels(bookmarks, words_of).add, pages)
+
+
+class _Levels:
+    def __init__(self, bookmarks: Sequence[Bookmark], words_of: WordsOf) -> None:
+        self._bookmarks = Bookmarks(bookmarks)
+        self._words_of = words_of
+        self._outline = Outline()
+        self._top_tag = 1  # the tagged level of the outermost sections
+
+    def add(self, page: PageContent) -> PageContent:
+        bookmarks = self._bookmarks.match(page)
+        elements = [
+            _as_heading(element) if position in bookmarks or _is_tagged(element) else element
+            for position, element in enumerate(page.elements)
+        ]
+        page = replace(page, elements=tuple(elements))
+        title = self._title(page) if page.number == 1 else []
+        previous: Element | None = None
+        for position, element in enumerate(elements):
+            if element.kind == "heading":
+                level = self._stated_level(element, bookmarks.get(position), position in title)
+                if level is None and previous is not None and _is_only_a_number(previous):
+                    level = previous.level  # "Chapter 2" stands above the chapter's name.
+                else:
+                    level = self._level(element, level)
+                element = elements[position] = _with_level(element, level)
+            if element.in_body:
+                previous = element
+        if page.number == 1 and title and _is_cover(page):
+            self._outline = Outline()  # Its subtitle and authors head no sections.
+        return replace(page, elements=tuple(elements))
+
+    def _stated_level(
+        self, heading: Element, bookmark: Bookmark | None, is_title: bool
+    ) -> int | None:
+        tag = 0 if heading.typesetting is None else heading.typesetting.tagged_level
+        if is_title and tag == 1:
+            self._top_tag = 2
+        if bookmark is not None and self._bookmarks.are_nested:
+            level = self._bookmarks.level_of(bookmark)
+            if tag:
+                self._top_tag = tag - (level - TOP_LEVEL)
+            return 1 if is_title and level == TOP_LEVEL and bookmark.page == 1 else level
+        if is_title:
+            return 1
+        if tag:
+            return max(1, TOP_LEVEL + tag - self._top_tag)
+        return None
+
+    def _level(self, heading: Element, stated: int | None) -> int:
+        if stated == 1:
+            self._outline.close_sections()
+            return 1
+        if stated is None and _WITHOUT_SECTIONS.fullmatch(heading.text.strip()):
+            return TOP_LEVEL
+        level = self._outline.add(read_number(heading.text), prominence_of(heading), stated)
+        return heading.level if level is None else min(_DEEPEST_LEVEL, level)
+
+    def _title(self, page: PageContent) -> list[int]:
+        """Takes the first page. Gives the position of its title, or those of the title's lines."""
+        prominences = {}
+        for position, element in enumerate(page.elements):
+            prominence = prominence_of(element) if element.kind == "heading" else None
+            if prominence is not None:
+                prominences[position] = prominence
+        if not prominences:
+            return []
+        largest = max(prominences.values(), key=lambda prominence: prominence.size)
+        lines = [position for position, own in prominences.items() if largest.compare(own) <= 0]
+        first = page.elements[lines[0]]
+        is_one_heading = lines == list(range(lines[0], lines[0] + len(lines)))
+        if not is_one_heading or read_number(first.text) or _FIRST_SECTION.fullmatch(first.text):
+            return []
+        if first.level == 1:  # The model says so.
+            return lines
+        later_sizes = [word.size for each in _PAGES_AFTER_TITLE for word in self._words_of(each)]
+        if largest.is_exact and any(size >= _TITLE_SIZE * largest.size for size in later_sizes):
+            return []
+        has_lesser_headings = len(lines) < len(prominences)
+        return lines if has_lesser_headings or (later_sizes and _is_cover(page)) else []
+
+
+def _is_tagged(element: Element) -> bool:
+    is_tagged = element.typesetting is not None and element.typesetting.tagged_level > 0
+    return is_tagged and may_be_heading(element)
+
+
+def _as_heading(element: Element) -> Element:
+    if element.kind == "heading":
+        return element
+    (element,) = without_models_markdown(element)
+    text = numbered_text(element)
+    spans = tuple(span for span in element.spans if span.tag != "strong")
+    spans = shifted(spans, len(text) - len(element.text))
+    return replace(
+        element, kind="heading", text=text, spans=spans, level=TOP_LEVEL, number="", checked=None
+    )
+
+
+def _with_level(heading: Element, level: int) -> Element:
+    if level == heading.level:
+        return heading
+    (heading,) = without_models_markdown(heading)  # That Markdown has the model's level in it.
+    return replace(heading, level=level)
+
+
+def _is_only_a_number(element: Element) -> bool:
+    number = read_number(element.text) if element.kind == "heading" else None
+    if number is None or number.scheme not in (PART, CHAPTER):
+        return False
+    return not any(map(str.isalnum, element.text[number.end :]))
+
+
+def _is_cover(page: PageContent) -> bool:
+    """A page with a numbered section, a table or a list is none, however few its words are."""
+    for element in page.body:
+        is_numbered = element.kind == "heading" and read_number(element.text) is not None
+        if is_numbered or element.kind in ("table", "list_item", "list"):
+            return False
+    return sum(len(element.text.split()) for element in page.body) <= _MOST_WORDS_OF_A_COVER

@@ -1,0 +1,153 @@
+"""Tells whether a table is the rest of one that a break has cut.
+
+Joining two different tables would put values under the wrong header, which is far worse than
+leaving one table in two. So each sign that the first has ended, or that the second is new, counts.
+"""
+
+import re
+from collections.abc import Sequence
+
+from lorgnette.documents.elements import Cell, Element, Joint, Place
+from lorgnette.documents.reconcile.tables.text_kinds import is_value, is_year
+from lorgnette.documents.reconcile.tokens import keys_of
+
+_CONTINUED = re.compile(
+    r"\b(?:continued|cont['\u2019]?d|cont\.|concluded|fortsetzung|fortgesetzt|suite|continuaci[oó]n"
+    r"|continua|vervolg|продолжение)(?!\w)(?: from (?:the )?previous page| on (?:the )?next page)?"
+    r"|续表|[续続]き?",
+    re.IGNORECASE,
+)
+_TOTAL = re.compile(
+    r"(?:grand |net )?(?:totals?|sum|summe|gesamt\w*|totale?|totaal|итого|合计|总计|合計)\b",
+    re.IGNORECASE,
+)
+_MOST_HEADER_ROWS = 5
+# These are shares of the page. A table that is cut ends below the first, unless notes follow it.
+_LOW = 0.7
+_HIGH = 0.3
+_SAME_EDGE = 0.03
+
+
+def says_continued(text: str) -> bool:
+    return _CONTINUED.search(text) is not None
+
+
+def only_repeats(text: str, caption: str) -> bool:
+    """Whether text such as "Table 2 (continued)" says nothing that the table's caption does not."""
+    return set(keys_of(_CONTINUED.sub("", text))) <= {*keys_of(caption), "table"}
+
+
+def header_height(cells: Sequence[Cell]) -> int:
+    """The rows that name the columns. A first row without values above rows with them is one."""
+    first_body_row = min((cell.row for cell in cells if not cell.header), default=0)
+    flagged = max((cell.row + cell.rows for cell in cells if cell.header), default=0)
+    if min(first_body_row, flagged) > 0:
+        return min(first_body_row, flagged, _MOST_HEADER_ROWS)
+    rows_with_values = {cell.row for cell in cells if _is_amount(cell.text)}
+    return int(bool(rows_with_values) and 0 not in rows_with_values)
+
+
+class CutTable:
+    """The part of a table that was seen last, and the header that the table began with."""
+
+    def __init__(self, table: Element) -> None:
+        self.last_part = table
+        self._first_rows = _rows(table.cells)[:_MOST_HEADER_ROWS]
+        self._has_bold_header = table.typesetting is not None and table.typesetting.is_bold
+
+    def joint_to(
+        self, later: Element, place: Place, *, bottom: float | None, is_announced: bool
+    ) -> Joint | None:
+        """`bottom` is where the last part's page or column ends, with the notes below the table.
+
+        `is_announced` says that the page itself calls the table continued.
+        """
+        earlier = self.last_part
+        rows = _rows(later.cells)
+        if len(rows[0]) != len(self._first_rows[0]):
+            return None
+        repeated = self._repeated_rows(rows, later.cells)
+        if is_announced:
+            return Joint(place, repeated_rows=repeated)
+        if _ends_with_total(earlier) or (bottom is not None and bottom < _LOW):
+            return None
+        if later.box is not None and later.box.top > _HIGH:
+            return None
+        if repeated:
+            return Joint(place, repeated_rows=repeated)
+        if self._goes_on_without_header(later, rows):
+            return Joint(place)
+        return None
+
+    def _repeated_rows(self, rows: list[list[str]], cells: Sequence[Cell]) -> int:
+        """A row of values that happens to be the same as the first table's is not counted."""
+        count = 0
+        for own, first in zip(rows[:-1], self._first_rows, strict=False):
+            if list(map(keys_of, own)) != list(map(keys_of, first)) or not any(own):
+                break
+            if count >= max(1, header_height(cells)) or sum(map(_is_amount, own)) > len(own) / 2:
+                break
+            count += 1
+        is_cell_cut = any(cell.row < count < cell.row + cell.rows for cell in cells)
+        return 0 if is_cell_cut else count
+
+    def _goes_on_without_header(self, later: Element, rows: list[list[str]]) -> bool:
+        earlier = self.last_part
+        if not _have_same_columns(earlier, later):
+            return False
+        if later.typesetting is not None and later.typesetting.is_bold:
+            return False
+        last_rows = _rows(earlier.cells)[-_MOST_HEADER_ROWS:][1:]
+        amounts = 0
+        for column, text in enumerate(rows[0]):
+            above = [row[column] for row in last_rows if row[column]]
+            if not text or not above:
+                continue
+            if is_value(text) not in map(is_value, above):
+                return False
+            if is_year(text) and not any(map(is_year, above)):
+                return False  # Years head the columns of many tables.
+            amounts += is_value(text)
+        # A row of words alone could be a new header, unless this table's header is bold.
+        return amounts > 0 or (self._has_bold_header and later.typesetting is not None)
+
+
+def _is_amount(text: str) -> bool:
+    return any(map(str.isdigit, text)) and is_value(text) and not is_year(text)
+
+
+def _rows(cells: Sequence[Cell]) -> list[list[str]]:
+    """A cell's text stands at its first row and column."""
+    width = max(cell.column + cell.columns for cell in cells)
+    height = max(cell.row + cell.rows for cell in cells)
+    rows = [[""] * width for _ in range(height)]
+    for cell in cells:
+        rows[cell.row][cell.column] = cell.text.strip()
+    return rows
+
+
+def _ends_with_total(table: Element) -> bool:
+    first_text = next(filter(None, _rows(table.cells)[-1]), "")
+    return _TOTAL.match(first_text) is not None
+
+
+def _have_same_columns(earlier: Element, later: Element) -> bool:
+    """Facing pages and columns shift a table as a whole, so places count from its left edge."""
+    before = () if earlier.typesetting is None else earlier.typesetting.columns
+    after = () if later.typesetting is None else later.typesetting.columns
+    if before and after:
+        # Some columns of text share their left edge, and some of numbers their right or middle.
+        shifts = (0, after[0][0] - before[0][0], after[-1][1] - before[-1][1])
+        return any(
+            all(_are_aligned(one, other, shift) for one, other in zip(before, after, strict=True))
+            for shift in shifts
+        )
+    if earlier.box is None or later.box is None:
+        return False
+    return abs(earlier.box.width - later.box.width) <= _SAME_EDGE
+
+
+def _are_aligned(one: tuple[float, float], other: tuple[float, float], shift: float) -> bool:
+    left = other[0] - shift - one[0]
+    right = other[1] - shift - one[1]
+    return min(abs(left), abs(right), abs(left + right) / 2) <= _SAME_EDGE / 2

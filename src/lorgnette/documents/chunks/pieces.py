@@ -1,0 +1,120 @@
+"""Divides a document's passages into pieces, each of which fits into a chunk by itself."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+
+from lorgnette.documents.assemble.flow import Part, Passage
+from lorgnette.documents.assemble.tables import header_height
+from lorgnette.documents.chunks.budget import Budget
+from lorgnette.documents.chunks.splitting import split_text
+from lorgnette.documents.elements import Element, Span
+from lorgnette.documents.markup.spans import shifted, without_models_markdown
+from lorgnette.documents.output.markdown import pipe_rows, pipe_rule, render_markdown
+from lorgnette.documents.output.text import description_label
+
+_CELL_SEPARATOR = " | "
+
+
+@dataclass(frozen=True)
+class Piece:
+    markdown: str
+    element: Element  # that it is the whole or a part of
+    parts: Sequence[Part]  # the blocks of the pages that it comes from
+    # The lines that a row of a table needs above it, if it is the table's first in its chunk.
+    table_head: str = ""
+    is_further_row: bool = False  # whether the piece before is a row of the same table
+
+    @property
+    def alone(self) -> str:
+        return f"{self.table_head}\n{self.markdown}" if self.table_head else self.markdown
+
+
+class Pieces:
+    """Takes the passages in order, since a table's later rows need the header of its first."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._head = ""  # of the last table
+        self._follows_row = False
+
+    def of(self, passage: Passage) -> Iterator[Piece]:
+        if not passage.adds_rows:
+            self._follows_row = False
+        for element in without_models_markdown(passage.element):
+            if element.cells:
+                yield from self._of_table(element, passage)
+            else:
+                yield from self._of_text(element, passage.parts)
+
+    def _of_text(self, element: Element, parts: Sequence[Part]) -> Iterator[Piece]:
+        markdown = render_markdown(element)
+        if not markdown:
+            return
+        if self._budget.fits(markdown):
+            yield Piece(markdown, element, parts)
+            return
+        if element.kind in ("picture", "attachment"):  # Its path or its description is too long.
+            label = description_label(element) if element.is_description else ""
+            element = Element("text", f"{label} {element.text}".strip())
+        ends = [*(part.start for part in parts[1:]), len(element.text)]
+        for piece, start, end in split_text(element, self._fits):
+            own = [
+                part
+                for part, part_end in zip(parts, ends, strict=True)
+                if part.start < end and part_end > start
+            ]
+            if piece.text.strip():
+                yield Piece(render_markdown(piece), piece, own)
+
+    def _fits(self, element: Element) -> bool:
+        return self._budget.fits(render_markdown(element))
+
+    def _of_table(self, table: Element, passage: Passage) -> Iterator[Piece]:
+        parts = passage.parts
+        if table.is_description:
+            yield from self._of_text(Element("text", description_label(table)), parts)
+        yield from self._of_text(Element("text", table.text_outside_cells), parts)
+        rows = pipe_rows(table)
+        first_row = 0
+        if not passage.adds_rows:
+            first_row = yield from self._begin_table(table, rows, parts)
+        for number in range(first_row, len(rows)):
+            piece = Piece(rows[number], table, parts, self._head, self._follows_row)
+            self._follows_row = self._budget.fits(piece.alone)
+            if self._follows_row:
+                yield piece
+            else:
+                yield from self._of_text(_row_as_text(table, number), parts)
+
+    def _begin_table(
+        self, table: Element, rows: list[str], parts: Sequence[Part]
+    ) -> Generator[Piece, None, int]:
+        """Gives the header with the first row under it, and returns how many rows that took."""
+        rule = pipe_rule(table)
+        height = header_height(table.cells)
+        # Markdown has no table without a header, and a row of values must not be repeated as one.
+        empty_head = f"{rule.replace('---', '')}\n{rule}"
+        self._head = "\n".join([rows[0], rule, *rows[1:height]]) if height else empty_head
+        for count in (height + 1, 1):
+            markdown = "\n".join([rows[0], rule, *rows[1:count]])
+            if self._budget.fits(markdown):
+                if count <= height:  # The header leaves no room for a row, so it stands only once.
+                    self._head = empty_head
+                self._follows_row = True
+                yield Piece(markdown, table, parts)
+                return count
+        self._head = empty_head
+        return 0
+
+
+def _row_as_text(table: Element, row: int) -> Element:
+    """For a row that is too long for a chunk."""
+    text = ""
+    spans: list[Span] = []
+    cells = [(cell, own) for cell, own in table.cells_with_spans if cell.row == row]
+    for index, (cell, own) in enumerate(sorted(cells, key=lambda pair: pair[0].column)):
+        if index:
+            text += _CELL_SEPARATOR
+        spans += shifted(own, len(text))
+        text += cell.text
+    return Element("text", text, spans=tuple(spans), origin=table.origin)

@@ -1,0 +1,74 @@
+"""Splits the text of one element, so that each part fits a limit once it is rendered."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from lorgnette.documents.elements import Element
+from lorgnette.documents.markup.spans import sliced
+
+# Where to cut, from the best place to the worst: after a line, a sentence, a clause and a word.
+_CUTS = (
+    re.compile(r"\n"),
+    re.compile("[.!?][\"'\u2019”)]*\\s|[\u3002\uff01\uff1f]"),
+    re.compile("[,;:]\\s|[\uff0c\uff1b\u3001]"),
+    re.compile(r"\s"),
+)
+_FIRST_GUESS = 256  # characters
+_SHORTEST_SHARE = 0.4  # of what fits, for a better place to be worth a shorter part
+
+
+class Slice(NamedTuple):
+    element: Element
+    start: int  # in the whole text
+    end: int
+
+
+def split_text(element: Element, fits: Callable[[Element], bool]) -> Iterator[Slice]:
+    """Each part keeps its styles. A heading's or an item's later parts are plain paragraphs."""
+    text = element.text
+    start = 0
+    while start < len(text):
+        end = _end_of_part(element, start, fits)
+        if end == start:
+            # Not one character fits, as behind a very long link. Without its markup one does.
+            plain = Element("text", text, origin="pdf")
+            end = max(start + 1, _end_of_part(plain, start, fits))
+            yield Slice(_part(plain, start, end), start, end)
+        else:
+            yield Slice(_part(element, start, end), start, end)
+        start = end
+
+
+def _end_of_part(element: Element, start: int, fits: Callable[[Element], bool]) -> int:
+    text = element.text
+
+    def is_too_long(end: int) -> bool:
+        return not fits(_part(element, start, end))
+
+    # Doubling first keeps the work for a part in proportion to it, however long the whole is.
+    reach = _FIRST_GUESS
+    while not is_too_long(min(len(text), start + reach)):
+        if start + reach >= len(text):
+            return len(text)
+        reach *= 2
+    ends = range(start + 1, min(len(text), start + reach) + 1)
+    longest = start + bisect_left(ends, True, key=is_too_long)
+    shortest = start + int(_SHORTEST_SHARE * (longest - start))
+    for cut in _CUTS:
+        places = [place.end() for place in cut.finditer(text, shortest, longest + 1)]
+        # A shorter text may have more tokens, so each place is tried.
+        if places and not is_too_long(places[-1]):
+            return places[-1]
+    return longest
+
+
+def _part(element: Element, start: int, end: int) -> Element:
+    part = replace(element, text=element.text[start:end], spans=sliced(element.spans, start, end))
+    if element.kind == "code":
+        return replace(part, text=part.text.removesuffix("\n"))
+    if start > 0 and element.kind in ("heading", "list_item"):
+        return replace(part, kind="text")
+    return part
