@@ -29,7 +29,7 @@ class Bookmarks:
         roots = [bookmark for bookmark in bookmarks if bookmark.depth == 0]
         has_title = self.are_nested and len(roots) == 1 and read_number(roots[0].title) is None
         self._top_level = 1 if has_title else 2
-        self._unmatched: list[Bookmark] = []  # of the last page
+        self._last_matches: list[Bookmark] = []
 
     def level_of(self, bookmark: Bookmark) -> int:
         return self._top_level + bookmark.depth
@@ -39,19 +39,15 @@ class Bookmarks:
         if page.number is None:
             return {}
         matches: dict[int, Bookmark] = {}
-        unmatched = []
-        for bookmark in self._by_page.get(page.number, [])[:_MOST_OF_A_PAGE]:
-            position = _find(bookmark, page.elements, matches, may_promote=True)
-            if position is None:
-                unmatched.append(bookmark)
-            else:
-                matches[position] = bookmark
-        # A bookmark may lead to the end of the page before its heading.
-        for bookmark in self._unmatched:
-            position = _find(bookmark, page.elements, matches, may_promote=False)
-            if position is not None and bookmark.page == page.number - 1:
-                matches[position] = bookmark
-        self._unmatched = unmatched
+        for number in (page.number, page.number - 1):
+            for bookmark in self._by_page.get(number, [])[:_MOST_OF_A_PAGE]:
+                # A bookmark may lead to the end of the page before its heading.
+                is_earlier = number < page.number
+                if not (is_earlier and bookmark in self._last_matches):
+                    position = _find(bookmark, page.elements, matches, may_promote=not is_earlier)
+                    if position is not None:
+                        matches[position] = bookmark
+        self._last_matches = list(matches.values())
         return matches
 
 

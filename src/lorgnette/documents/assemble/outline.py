@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import cast
 
 from lorgnette.documents.assemble.prominence import Prominence
 from lorgnette.documents.assemble.section_numbers import (
@@ -83,7 +84,8 @@ class Outline:
     def _as_letter(self, number: SectionNumber) -> SectionNumber:
         """After "H.", an "I." is a letter and no Roman numeral."""
         letter = number._replace(scheme="A")
-        if number.scheme == "I" and any(_follows(section, letter) for section in self._open):
+        may_be_letter = number.scheme == "I" and len(number.counts[0]) == 1
+        if may_be_letter and any(_follows(section, letter) for section in self._open):
             return letter
         return number
 
@@ -96,11 +98,15 @@ class Outline:
         for section in reversed(numbered):
             if _follows(section, number):
                 return section.level
+            counts = cast(SectionNumber, section.number).counts
+            if number.scheme == "1" and len(counts) > 1 and is_next(counts[0], number.counts[0]):
+                return max(TOP_LEVEL, section.level - len(counts) + 1)  # "5" follows "4.3".
         parts = [section for section in numbered if _scheme_of(section) == PART]
         top_level = parts[-1].level + 1 if parts else TOP_LEVEL
         if number.scheme == CHAPTER:
             return top_level
-        if style is not None and style.stated and style.prominence.is_exact:
+        is_new_scheme = number.is_first and number.scheme not in map(_scheme_of, numbered)
+        if style is not None and style.stated and style.prominence.is_exact and not is_new_scheme:
             return None  # The headings that look the same tell more than a single number.
         for section in reversed(self._open):
             if _holds_numbered(section, number, style):
@@ -108,7 +114,7 @@ class Outline:
         return top_level
 
     def _level_of_decimal(self, number: SectionNumber) -> int:
-        """ "2.1.3" lies one level below "2.1", and two below "2" or "Chapter 2"."""
+        """A section 2.1.3 lies one level below 2.1, and two below 2 or Chapter 2."""
         depth = len(number.counts)
         for section in reversed(self._open):
             counts = () if section.number is None else section.number.counts

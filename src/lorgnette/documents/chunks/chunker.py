@@ -5,7 +5,7 @@ import json
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class _Waiting:
     piece: Piece
     tokens: int  # that it adds to a chunk, roughly
     headings: tuple[str, ...]
-    problems: list[str] = field(default_factory=list)  # of the pages that end after it
+    problems: list[str]  # its own, and those of the pages that end after it
 
 
 class Chunker:
@@ -68,7 +68,8 @@ class Chunker:
             element = passage.element
             if element.kind == "heading":
                 yield from self._begin_section(element.level, " ".join(element.text.split()))
-            pieces = list(self._pieces.of(passage))
+            lead = f"{_text_of(self._waiting)}\n\n" if self._waits_for_text() else ""
+            pieces = list(self._pieces.of(passage, lead))
             for piece in pieces:
                 yield from self._add_piece(piece)
             if not pieces:
@@ -78,12 +79,13 @@ class Chunker:
         """These have no text of their own, so they go to the chunk that stands at their place."""
         (self._waiting[-1].problems if self._waiting else self._early_problems).extend(problems)
 
+    def _waits_for_text(self) -> bool:
+        """Whether the next chunk has only headings so far."""
+        kinds = (each.piece.element.kind for each in self._waiting)
+        return bool(self._waiting) and all(kind == "heading" for kind in kinds)
+
     def _begin_section(self, level: int, title: str) -> Iterator[Chunk]:
-        only_outer_headings = all(
-            each.piece.element.kind == "heading" and each.piece.element.level < level
-            for each in self._waiting
-        )
-        if not only_outer_headings:
+        if not self._waits_for_text() or self._sections[-1][0] >= level:
             yield from self._empty()
         self._sections = list(takewhile(lambda section: section[0] < level, self._sections))
         self._sections.append((level, title))
@@ -91,7 +93,7 @@ class Chunker:
     def _add_piece(self, piece: Piece) -> Iterator[Chunk]:
         tokens = self._budget.count(piece.markdown) - self._added_tokens
         headings = tuple(title for _, title in self._sections)
-        self._waiting.append(_Waiting(piece, tokens, headings))
+        self._waiting.append(_Waiting(piece, tokens, headings, list(piece.problems)))
         self._waiting_tokens += tokens
         while self._waiting_tokens > self._budget.tokens and len(self._waiting) > 1:
             yield self._next_chunk()

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from lorgnette.documents.assemble.flow import Part, Passage
 from lorgnette.documents.assemble.tables import header_height
@@ -13,6 +14,7 @@ from lorgnette.documents.output.markdown import pipe_rows, pipe_rule, render_mar
 from lorgnette.documents.output.text import description_label
 
 _CELL_SEPARATOR = " | "
+_LACKS_LINK = "a link's target is left out, as it is longer than a chunk may be. Allow more tokens"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Piece:
     # The lines that a row of a table needs above it, if it is the table's first in its chunk.
     table_head: str = ""
     is_further_row: bool = False  # whether the piece before is a row of the same table
+    problems: tuple[str, ...] = ()  # that dividing it has caused
 
     @property
     def alone(self) -> str:
@@ -37,37 +40,46 @@ class Pieces:
         self._head = ""  # of the last table
         self._follows_row = False
 
-    def of(self, passage: Passage) -> Iterator[Piece]:
+    def of(self, passage: Passage, lead: str = "") -> Iterator[Piece]:
+        """`lead` is the heading before it, for which its first piece leaves room."""
         if not passage.adds_rows:
             self._follows_row = False
         for element in without_models_markdown(passage.element):
             if element.cells:
                 yield from self._of_table(element, passage)
             else:
-                yield from self._of_text(element, passage.parts)
+                yield from self._of_text(element, passage.parts, lead)
+            lead = ""
 
-    def _of_text(self, element: Element, parts: Sequence[Part]) -> Iterator[Piece]:
+    def _of_text(self, element: Element, parts: Sequence[Part], lead: str = "") -> Iterator[Piece]:
         markdown = render_markdown(element)
         if not markdown:
             return
-        if self._budget.fits(markdown):
+        is_divisible = element.kind in ("text", "list_item", "code")
+        if not is_divisible or 2 * self._budget.count(lead) > self._budget.tokens:
+            lead = ""
+        if self._fits(lead, element):
             yield Piece(markdown, element, parts)
             return
         if element.kind in ("picture", "attachment"):  # Its path or its description is too long.
             label = description_label(element) if element.is_description else ""
             element = Element("text", f"{label} {element.text}".strip())
         ends = [*(part.start for part in parts[1:]), len(element.text)]
-        for piece, start, end in split_text(element, self._fits):
+        slices = split_text(element, partial(self._fits, lead), partial(self._fits, ""))
+        for piece, start, end, lacks_link in slices:
             own = [
                 part
                 for part, part_end in zip(parts, ends, strict=True)
                 if part.start < end and part_end > start
             ]
+            problems = (_LACKS_LINK,) if lacks_link else ()
             if piece.text.strip():
-                yield Piece(render_markdown(piece), piece, own)
+                yield Piece(render_markdown(piece), piece, own, problems=problems)
 
-    def _fits(self, element: Element) -> bool:
-        return self._budget.fits(render_markdown(element))
+    def _fits(self, lead: str, element: Element) -> bool:
+        markdown = render_markdown(element)
+        # Without the lead it may have more tokens, and then it has to fit too.
+        return self._budget.fits(lead + markdown) and (not lead or self._budget.fits(markdown))
 
     def _of_table(self, table: Element, passage: Passage) -> Iterator[Piece]:
         parts = passage.parts

@@ -20,29 +20,41 @@ _FIRST_GUESS = 256  # characters
 _SHORTEST_SHARE = 0.4  # of what fits, for a better place to be worth a shorter part
 
 
+Fits = Callable[[Element], bool]
+
+
 class Slice(NamedTuple):
     element: Element
     start: int  # in the whole text
     end: int
+    lacks_link: bool
 
 
-def split_text(element: Element, fits: Callable[[Element], bool]) -> Iterator[Slice]:
+def split_text(element: Element, first_fits: Fits, fits: Fits) -> Iterator[Slice]:
     """Each part keeps its styles. A heading's or an item's later parts are plain paragraphs."""
-    text = element.text
     start = 0
-    while start < len(text):
-        end = _end_of_part(element, start, fits)
-        if end == start:
-            # Not one character fits, as behind a very long link. Without its markup one does.
-            plain = Element("text", text, origin="pdf")
-            end = max(start + 1, _end_of_part(plain, start, fits))
-            yield Slice(_part(plain, start, end), start, end)
-        else:
-            yield Slice(_part(element, start, end), start, end)
+    while start < len(element.text):
+        for form in _plainer_forms(element, start):
+            end = _end_of_part(form, start, first_fits) if start == 0 else start
+            if end == start:
+                end = _end_of_part(form, start, fits)
+            if end > start:
+                break
+        end = max(end, start + 1)
+        had_link = any(span.tag == "a" for span in sliced(element.spans, start, start + 1))
+        yield Slice(_part(form, start, end), start, end, had_link and form is not element)
         start = end
 
 
-def _end_of_part(element: Element, start: int, fits: Callable[[Element], bool]) -> int:
+def _plainer_forms(element: Element, start: int) -> Iterator[Element]:
+    """A form serves if one of its characters fits, which a very long link may prevent."""
+    yield element
+    spans = (span for span in element.spans if span.tag != "a" or span.start > start)
+    yield replace(element, spans=tuple(spans))
+    yield Element("text", element.text, origin="pdf")
+
+
+def _end_of_part(element: Element, start: int, fits: Fits) -> int:
     text = element.text
 
     def is_too_long(end: int) -> bool:

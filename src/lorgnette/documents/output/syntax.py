@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from lorgnette.documents.elements import Element
 from lorgnette.documents.output import markdown
-from lorgnette.documents.output.text import render_labelled_text
+from lorgnette.documents.output.text import render_labelled_text, with_struck_labelled
 
 _HTML_TABLE_END = "</table>"
 
@@ -48,10 +48,10 @@ class MarkdownSyntax(Syntax):
 
 class TextSyntax(Syntax):
     def render(self, element: Element) -> str:
-        return render_labelled_text(element)
+        return render_labelled_text(with_struck_labelled(element))
 
     def note(self, text: str) -> str:
         return f"[{text}]"
 
     def more_rows(self, rows: Element, table_end: str) -> str:
-        return render_labelled_text(rows)
+        return self.render(rows)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
 
-from lorgnette.documents.elements import Cell, Element
+from lorgnette.documents.elements import Cell, Element, Spans
 from lorgnette.documents.markup import styled_text
 from lorgnette.documents.output.layout import Indenter, rows_of
 
@@ -26,6 +28,28 @@ def render_labelled_text(element: Element) -> str:
         return text
     separator = " " if element.kind == "picture" else "\n"
     return description_label(element) + separator + text
+
+
+def with_struck_labelled(element: Element) -> Element:
+    """Plain text has no styles, but words that were struck out must not pass for valid ones."""
+    all_spans = (span for spans in (element.spans, *element.cell_spans) for span in spans)
+    if all(span.tag != "s" for span in all_spans):
+        return element
+    cells = tuple(
+        replace(cell, text=_struck_labelled(cell.text, spans))
+        for cell, spans in element.cells_with_spans
+    )
+    text = _struck_labelled(element.text, element.spans)
+    return replace(element, text=text, cells=cells, models_markdown="")
+
+
+def _struck_labelled(text: str, spans: Spans) -> str:
+    struck = {index for span in spans if span.tag == "s" for index in range(span.start, span.end)}
+    parts = []
+    for is_struck, indices in groupby(range(len(text)), struck.__contains__):
+        words = "".join(text[index] for index in indices)
+        parts.append(f"[struck out: {words}]" if is_struck else words)
+    return "".join(parts)
 
 
 def description_label(element: Element) -> str:

@@ -1,0 +1,134 @@
+"""Headings get levels that agree across the document."""
+
+import pytest
+
+from books import BODY
+from lorgnette.documents.output.public_page import to_json
+
+
+def levels(book, **options):
+    elements = [element for page in book.pages(**options) for element in page.body]
+    return [element.level for element in elements if element.kind == "heading"]
+
+
+@pytest.mark.parametrize("options", [{}, {"scan": True}, {"scan": True, "markup": "markdown"}])
+@pytest.mark.parametrize(
+    ("headings", "right"),
+    [
+        (["1 Setup", "1.1 Floor", "1.1.1 Screws", "1.2 Wires", "2 Use"], [2, 3, 4, 3, 2]),
+        (["I. Setup", "A. Floor", "1) Screws", "B. Wires", "II. Use"], [2, 3, 4, 3, 2]),
+        (["Part I Land", "Chapter 1 Soil", "1.1 Clay", "Chapter 2 Rain"], [2, 3, 4, 3]),
+        (["Appendix A Tools", "A.1 Saws", "A.1.1 Blades", "Appendix B Wood"], [2, 3, 4, 2]),
+        (["4.2.1 Screws", "4.3 Wires", "5 Use"], [4, 3, 2]),
+        (["1.1.1.1.1 Deep", "1.1.1.1.1.1 Deeper"], [6, 6]),
+    ],
+)
+def test_numbers_give_levels_where_all_headings_look_alike(book, headings, right, options):
+    for index, heading in enumerate(headings):
+        if index == 2:
+            book.new_page(top=200)
+        book.heading(heading)
+    assert levels(book, **options) == right
+
+
+def test_a_letter_that_is_a_roman_numeral_too_follows_its_alphabet(book):
+    for heading in ["I. Setup", "A. Floor", "B. Wall", "H. Door", "I. Roof", "II. Use"]:
+        book.heading(heading, size=16 if heading in ("I. Setup", "II. Use") else 12)
+    assert levels(book) == [2, 3, 3, 3, 3, 2]
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_sizes_give_levels_across_pages(book, scan):
+    book.heading("Garden notes", 34)
+    book.heading("Spring", 24)
+    book.heading("Sowing", 17)
+    book.new_page()
+    book.heading("Beans", 11)
+    book.heading("Weeding", 17)
+    book.new_page(top=200)
+    book.heading("Summer", 24)
+    book.heading("Tomatoes", 11)  # It skips a level, and keeps that of "Beans".
+    book.sheets[0].parts[1].text += " and more" * 60  # The first page is no cover.
+    book.sheets[0].content += "".join(
+        f"BT /R 4 Tf 72 {400 - 5 * row} Td ({'and more ' * 12}) Tj ET\n" for row in range(5)
+    )
+    assert levels(book, scan=scan) == [1, 2, 3, 4, 3, 2, 4]
+
+
+def test_weight_and_slant_part_headings_of_one_size(book):
+    for words, font in [("Spring", "B"), ("Sowing", "I"), ("Summer", "B"), ("Weeding", "I")]:
+        book.heading(words, 10, font)
+    assert levels(book) == [2, 3, 2, 3]
+
+
+def test_a_first_section_is_no_title_if_its_font_comes_again(book):
+    book.heading("Spring", 18)
+    book.heading("Sowing", 12)
+    book.new_page(top=200)
+    book.heading("Summer", 18)
+    assert levels(book) == [2, 3, 2]
+
+
+def test_no_section_lies_under_a_covers_subtitle_or_the_contents(book):
+    book.heading("Garden notes", 30)
+    book.heading("A year outside", 24)
+    book.new_page()
+    book.heading("Contents", 22)
+    book.heading("Spring", 18)
+    book.heading("Sowing", 12)
+    assert levels(book) == [1, 2, 2, 2, 3]
+
+
+def test_an_unnumbered_heading_takes_the_level_of_those_that_look_like_it(book):
+    for words, size in [("1 Setup", 16), ("1.1 Floor", 12), ("Wires", 12), ("Sources", 16)]:
+        book.heading(words, size)
+    assert levels(book) == [2, 3, 3, 2]
+
+
+def test_bookmarks_win_over_looks_and_find_what_the_model_took_for_text(book):
+    book.heading("Spring", 12)
+    book.heading("2 Sowing", 16)
+    book.new_page()
+    book.heading("Beans", tag="text")
+    book.heading("Summer", 12)
+    book.bookmarks = [("Spring", 0, 1), ("Sowing", 1, 1), ("Beans", 2, 2), ("Summer", 0, 1)]
+    assert levels(book) == [2, 3, 4, 2]
+    assert levels(book, pages="2") == [4, 2]
+
+
+def test_a_sole_outer_bookmark_is_the_title(book):
+    for words in ["Garden notes", "Spring", "Sowing"]:
+        book.heading(words)
+    book.bookmarks = [("Garden notes", 0, 1), ("Spring", 1, 1), ("Sowing", 2, 1)]
+    assert levels(book) == [1, 2, 3]
+
+
+def test_bookmarks_on_one_level_do_not_flatten_numbered_headings(book):
+    for words in ["1 Setup", "1.1 Floor"]:
+        book.heading(words)
+        book.bookmarks.append((words, 0, 1))
+    assert levels(book) == [2, 3]
+
+
+def test_tags_give_levels_and_find_what_the_model_took_for_text(book):
+    book.heading("Spring", role="H1")
+    book.heading("Sowing", role="Subhead")
+    book.new_page()
+    book.heading("Beans", role="H3", tag="text")
+    book.heading("Summer", role="H1")
+    book.block("Not a heading", role="P")
+    assert levels(book) == [2, 3, 4, 2]
+
+
+def test_the_level_reaches_markdown_and_json_also_from_a_model_that_writes_markdown(book):
+    book.heading("1 Setup")
+    book.heading("1.1 Floor")
+    assert book.written(markup="markdown") == f"## 1 Setup\n\n{BODY}\n\n### 1.1 Floor\n\n{BODY}"
+    (page,) = book.pages()
+    assert [block["level"] for block in to_json(page)["blocks"]] == [2, None, 3, None]
+
+
+def test_model_text_keeps_the_models_levels(book):
+    book.heading("1 Setup")
+    book.heading("1.1 Floor")
+    assert levels(book, model_text=True) == [2, 2]
