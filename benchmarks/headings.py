@@ -1,7 +1,7 @@
 """Scores the levels of headings against a PDF's bookmarks, which the converter is not shown.
 
-A heading is found if a bookmark of its page names it. Its right level is the one that `convert`
-gives with the bookmarks: 2 for the outermost, or 1 for a sole bookmark that holds all the others.
+A heading is found if a bookmark of its page names it. Its right level follows from that bookmark's
+depth: 2 for the outermost, or 1 for a sole bookmark that holds all the others.
 """
 
 import argparse

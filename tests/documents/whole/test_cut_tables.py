@@ -38,6 +38,14 @@ def test_a_table_goes_on_across_pages_and_its_header_stands_once(book, scan, rep
     assert [tuple(row.split("\t")) for row in rows] == [HEADER, *FIRST, *REST]
 
 
+def test_a_letterheads_logo_does_not_part_a_table(book):
+    book.table(HEADER, *FIRST, top=LOW)
+    book.new_page()
+    book.picture(30, 80)
+    book.table(HEADER, *REST)
+    assert book.written() == f"{WHOLE}\n\n<!-- image -->"
+
+
 def test_a_table_goes_on_across_a_column(book):
     book.table(HEADER, *FIRST, top=LOW, step=70)
     book.table(HEADER, *REST, top=100, left=320, step=70)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from books import BODY
+from books import BODY, HEADING
 from lorgnette.documents.output.public_page import to_json
 
 
@@ -48,10 +48,6 @@ def test_sizes_give_levels_across_pages(book, scan):
     book.new_page(top=200)
     book.heading("Summer", 24)
     book.heading("Tomatoes", 11)  # It skips a level, and keeps that of "Beans".
-    book.sheets[0].parts[1].text += " and more" * 60  # The first page is no cover.
-    book.sheets[0].content += "".join(
-        f"BT /R 4 Tf 72 {400 - 5 * row} Td ({'and more ' * 12}) Tj ET\n" for row in range(5)
-    )
     assert levels(book, scan=scan) == [1, 2, 3, 4, 3, 2, 4]
 
 
@@ -70,8 +66,9 @@ def test_a_first_section_is_no_title_if_its_font_comes_again(book):
 
 
 def test_no_section_lies_under_a_covers_subtitle_or_the_contents(book):
-    book.heading("Garden notes", 30)
-    book.heading("A year outside", 24)
+    book.block("Garden notes", tag=HEADING, size=30)
+    book.block("A year outside", tag=HEADING, size=24)
+    book.block("Second edition")
     book.new_page()
     book.heading("Contents", 22)
     book.heading("Spring", 18)

@@ -180,3 +180,14 @@ def test_a_value_at_the_edge_of_two_pages_is_no_header(book, lines, options):
         book.new_page()
     written = book.written(**options)
     assert [line for line in written.split("\n\n") if not line.startswith("One")] == lines
+
+
+@pytest.mark.parametrize(
+    ("names", "is_kept"), [(["Preface", "Tides"], False), (["Invoice", "Order"], True)]
+)
+def test_a_footer_with_its_sections_name_and_the_pages_number_runs(book, names, is_kept):
+    for number, name in enumerate(names, 17):
+        book.heading(name)
+        book.block(f"{name} {number}", tag="page_footer", top=800)
+        book.new_page(top=200)
+    assert ("17" in book.written(), "18" in book.written()) == (is_kept, is_kept)

@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorgnette.documents.assemble.running_text import has_amount, is_page_number, is_repeated
+from lorgnette.documents.assemble.running_text import (
+    has_amount,
+    is_page_number,
+    is_repeated,
+    names_a_section,
+)
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, ElementKind, PageContent
 from lorgnette.documents.markup.spans import without_models_markdown
 
@@ -86,8 +91,12 @@ class _Window:
             return True
         if page.number is None:
             return False
+        recent = (other for each in self._given for other in each.elements)
+        headings = [other.text for other in recent if other.kind == "heading"]
         for distance, texts in self._nearby_texts(element, page.number):
             if is_repeated(element.text, texts, distance):
+                return True
+            if names_a_section(element.text, headings, texts, distance):
                 return True
         return False
 
@@ -103,7 +112,10 @@ class _Window:
             if element.kind == "heading" and distance > 0:
                 continue
             has_all = is_repeated(element.text, texts, distance)
-            if has_all and is_repeated(" ".join(texts), own_line, -distance):
+            has_no_more = is_repeated(" ".join(texts), own_line, -distance)
+            # The page's number may share its line with a section's name on the other page.
+            counts_pages = element.text.isdecimal() and element.text not in texts
+            if has_all and (has_no_more or counts_pages):
                 return True
         return False
 

@@ -21,6 +21,8 @@ _DEEPEST_LEVEL = 6
 _PAGES_AFTER_TITLE = range(2, 7)  # A size of font that these have too is not the title's.
 _TITLE_SIZE = 0.97  # of the title's; text of at least this size is as large
 _MOST_WORDS_OF_A_COVER = 100
+_LAST_COVER = 4  # The title may stand again on a page after the cover.
+_SENTENCE = re.compile(r"(?:\S+ ){3}\S*[a-z]{2}[.:!?]$|\u3002$")
 _FIRST_SECTION = re.compile("introduction|preface|foreword|overview|summary", re.IGNORECASE)
 # No section belongs under these, however large they are set.
 _WITHOUT_SECTIONS = re.compile(
@@ -43,6 +45,7 @@ class _Levels:
         self._words_of = words_of
         self._outline = Outline()
         self._top_tag = 1  # the tagged level of the outermost sections
+        self._is_in_front = True  # whether all pages so far were covers
 
     def add(self, page: PageContent) -> PageContent:
         bookmarks = self._bookmarks.match(page)
@@ -63,8 +66,9 @@ class _Levels:
                 element = elements[position] = _with_level(element, level)
             if element.in_body:
                 previous = element
-        if page.number == 1 and title and _is_cover(page):
-            self._outline = Outline()  # Its subtitle and authors head no sections.
+        self._is_in_front &= (page.number or 0) <= _LAST_COVER and _is_cover(page)
+        if self._is_in_front:
+            self._outline = Outline()  # A cover's subtitle and authors head no sections.
         return replace(page, elements=tuple(elements))
 
     def _stated_level(
@@ -88,7 +92,8 @@ class _Levels:
         if stated == 1:
             self._outline.close_sections()
             return 1
-        if stated is None and _WITHOUT_SECTIONS.fullmatch(heading.text.strip()):
+        is_front_matter = _WITHOUT_SECTIONS.fullmatch(heading.text) is not None
+        if stated is None and is_front_matter and not self._outline.has_had_subsections:
             return TOP_LEVEL
         level = self._outline.add(read_number(heading.text), prominence_of(heading), stated)
         return heading.level if level is None else min(_DEEPEST_LEVEL, level)
@@ -149,9 +154,10 @@ def _is_only_a_number(element: Element) -> bool:
 
 
 def _is_cover(page: PageContent) -> bool:
-    """A page with a numbered section, a table or a list is none, however few its words are."""
+    """A page with a numbered section, a table, a list or a sentence is none, however short."""
     for element in page.body:
         is_numbered = element.kind == "heading" and read_number(element.text) is not None
-        if is_numbered or element.kind in ("table", "list_item", "list"):
+        is_sentence = element.kind == "text" and _SENTENCE.search(element.text[-200:]) is not None
+        if is_numbered or is_sentence or element.kind in ("table", "list_item", "list"):
             return False
     return sum(len(element.text.split()) for element in page.body) <= _MOST_WORDS_OF_A_COVER

@@ -23,7 +23,7 @@ from lorgnette.documents.elements import (
 from lorgnette.documents.reconcile.tables.text_kinds import starts_caption
 
 LISTS = ("list_item", "list")
-_BESIDE_THE_PAGE = ("comment", "attachment", "form_field")
+_MARGIN = 0.14  # of the page's height
 _FARTHEST_PAGE = 2  # A paragraph may go on after a page that holds only a picture or a table.
 _WHOLE_WORD = re.compile(r"\w+(?:-\w+)*+(?![-\u2010\xad]$)")
 _LONGEST_NOTICE = 200  # characters of a line such as "Table 2 (continued)"
@@ -47,6 +47,13 @@ class _End:
             return False
         is_beside = later.box.left >= box.right or later.box.right <= box.left
         return is_beside and later.box.bottom < box.bottom and later.box.top < box.top
+
+
+def is_beside_the_text(element: Element) -> bool:
+    """A picture in the margin is a letterhead's logo."""
+    if element.kind == "picture" and element.box is not None:
+        return element.box.bottom < _MARGIN or element.box.top > 1 - _MARGIN
+    return element.kind in ("comment", "attachment", "form_field")
 
 
 def with_joints(pages: Iterable[PageContent]) -> Iterator[PageContent]:
@@ -95,7 +102,7 @@ class _Joints:
         self._notices = []
 
     def _add_element(self, place: Place, element: Element) -> None:
-        if element.kind in _BESIDE_THE_PAGE:
+        if is_beside_the_text(element):
             return
         if self._is_notice(element):
             self._is_announced = True

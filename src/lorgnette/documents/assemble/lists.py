@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from lorgnette.documents.assemble.joints import is_beside_the_text
 from lorgnette.documents.assemble.section_numbers import is_next
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Box, Element, PageContent
 from lorgnette.documents.reconcile.lines import is_right_to_left
@@ -15,7 +16,6 @@ _LEAST_INDENT = 0.008
 _LEAST_INDENT_OF_BOX = 0.018
 _WIDEST_INDENT = 0.2  # An item further in than this is in another column.
 _DEEPEST = 8
-_NOT_ENDING_A_LIST = (*HEADERS_AND_FOOTERS, "footnote", "comment", "attachment", "form_field")
 _COUNT = re.compile(r"\w+(?=\W*$)")
 
 
@@ -67,7 +67,7 @@ class _Depths:
             if item is not None:
                 element = self._with_depth(element, item, is_new_page)
                 is_new_page = False
-            elif element.kind not in _NOT_ENDING_A_LIST and element.joint is None:
+            elif _ends_a_list(element):
                 self._open = []
             elements.append(element)
         return replace(page, elements=tuple(elements))
@@ -99,6 +99,11 @@ class _Depths:
             distances = [item.text_start - other.text_start for other in siblings or self._open[:1]]
             distance = distances[-1] if is_far else min(distances, key=abs)
             self._open = [other.moved(distance) for other in self._open]
+
+
+def _ends_a_list(element: Element) -> bool:
+    is_aside = element.kind in (*HEADERS_AND_FOOTERS, "footnote") or is_beside_the_text(element)
+    return not is_aside and element.joint is None
 
 
 def _item_of(element: Element) -> _Item | None:

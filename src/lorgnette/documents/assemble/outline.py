@@ -43,6 +43,7 @@ class Outline:
     def __init__(self) -> None:
         self._open: list[_Section] = []  # from the outermost inwards
         self._styles: list[_Style] = []
+        self.has_had_subsections = False
 
     def add(
         self, number: SectionNumber | None, prominence: Prominence | None, stated: int | None
@@ -64,6 +65,7 @@ class Outline:
         if style is not None:
             votes = style.guessed if stated is None else style.stated
             votes[level] += 1
+        self.has_had_subsections |= level > TOP_LEVEL
         self._open = [section for section in self._open if section.level < level]
         self._open.append(_Section(level, number, style))
         return level

@@ -4,15 +4,18 @@ import math
 from typing import NamedTuple
 
 from lorgnette.documents.elements import Box, Element
+from lorgnette.documents.reconcile.lines import is_unspaced
 
 # Sizes within these factors are the same. A model's box is far less exact than a font's size.
 _SAME_FONT_SIZE = 1.04
-_SAME_BOX_SIZE = 1.2
+_SAME_BOX_SIZE = 1.12
 _PAGE_SHAPE = (
     0.75  # A box is in shares of each side, and a usual page's width is this of its height.
 )
 _LETTER_WIDTH = 0.5  # of the font's size
 _LINE_HEIGHT = 1.2
+_LINES_SLACK = 0.35  # by which an estimated number of lines may be too high
+_WIDTHS_SAY = 1 / 3
 _FEWEST_CAPITALS = 5  # Fewer may be an abbreviation.
 
 
@@ -48,15 +51,18 @@ def prominence_of(heading: Element) -> Prominence | None:
     font = heading.typesetting
     if font is not None:
         return Prominence(font.size, True, font.is_bold, is_upper_case, font.is_italic)
-    if heading.box is None or heading.box.width <= 0 or heading.box.height <= 0:
+    if heading.box is None or min(heading.box.width, heading.box.height, len(heading.text)) <= 0:
         return None
     return Prominence(_size_in(heading.box, heading.text), False, False, is_upper_case, False)
 
 
 def _size_in(box: Box, text: str) -> float:
-    """The box's height, or that of one line if the text is too long to fit on one."""
+    """The height of one of the box's lines."""
     width = box.width * _PAGE_SHAPE
+    ems = sum(1 if is_unspaced(character) else _LETTER_WIDTH for character in text)
     # With n lines, each letter is about height / n high, and n lines' width holds all the letters.
-    squared = len(text) * _LETTER_WIDTH * box.height / (_LINE_HEIGHT * width)
-    lines = max(1, math.ceil(math.sqrt(squared) - 0.35))
-    return box.height / (1 + (lines - 1) * _LINE_HEIGHT)
+    lines = math.ceil(math.sqrt(ems * box.height / (_LINE_HEIGHT * width)) - _LINES_SLACK)
+    if lines > 1:
+        return box.height / (1 + (lines - 1) * _LINE_HEIGHT)
+    # A model gives heights in steps of a tenth of a line, so the line's width has a say too.
+    return float(box.height ** (1 - _WIDTHS_SAY) * (width / ems) ** _WIDTHS_SAY)

@@ -58,6 +58,26 @@ def is_repeated(text: str, other_texts: Sequence[str], distance: int) -> bool:
     return any(_is_count(other) and int(other) == expected for other in others - Counter(tokens))
 
 
+def names_a_section(
+    text: str, headings: Sequence[str], other_texts: Sequence[str], distance: int
+) -> bool:
+    """Whether it is a heading's text, alone or with a number that a nearby page counts on from.
+
+    Such a header changes with each section, so a short section's is never repeated.
+    """
+    tokens = _TOKEN.findall(text.casefold())
+    other_tokens = _TOKEN.findall(" ".join(other_texts).casefold())
+    known = [_TOKEN.findall(heading.casefold()) for heading in headings]
+    if tokens in known:
+        return True
+    if len(tokens) < 2 or not other_tokens:
+        return False
+    for count, rest in ((tokens[0], tokens[1:]), (tokens[-1], tokens[:-1])):
+        if rest in known and _may_number_the_page(count, tokens):
+            return str(int(count) + distance) in (other_tokens[0], other_tokens[-1])
+    return False
+
+
 def _has_numbers_in_order(tokens: Sequence[str], other_tokens: Sequence[str]) -> bool:
     """An opening and a closing balance may change places."""
     remaining = iter(other_tokens)
