@@ -130,6 +130,16 @@ def test_what_stands_between_the_parts_follows_them(book, tag, keep_headers):
     ]
 
 
+@pytest.mark.parametrize("tag", ["footnote", "text"])
+def test_a_footnote_goes_on_at_the_foot_of_the_next_page(book, tag):
+    book.block("The fee is due in May.")
+    book.block(*FIRST, tag="footnote", top=750, size=7)
+    book.new_page()
+    book.block("It has not changed.")
+    book.block(*REST, tag=tag, top=750, size=7)
+    assert book.written() == f"The fee is due in May.\n\n{WHOLE}\n\nIt has not changed."
+
+
 def test_a_style_goes_on_across_the_break(book):
     book.block(*FIRST, top=700, font="I")
     book.new_page()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from lorgnette.documents.assemble.captions import FLOATS
+from lorgnette.documents.assemble.paragraphs import PROSE
 from lorgnette.documents.elements import Element, Joint, PageContent, Place
 from lorgnette.documents.markup.spans import shifted, sliced, without_models_markdown
 from lorgnette.documents.output.problems import placed_problems
@@ -67,7 +68,7 @@ class Flow:
             index = len(self._held) - 1
             if previous is not None and _stays_after(self._passage_at(previous).element, element):
                 index = previous
-        elif element.kind == "text":
+        elif element.kind in ("text", "footnote"):
             earlier = self._passage_at(index)
             if index >= 0 and len(earlier.element.text) <= _LONGEST_PARAGRAPH:
                 self._held[index] = _merged(earlier, passage, joint)
@@ -97,7 +98,7 @@ class Flow:
         for place in open_ends:
             index = self._index_of(place)
             if index is not None:
-                may_grow = self._passage_at(index).element.kind in ("text", "list_item")
+                may_grow = self._passage_at(index).element.kind in PROSE
                 count = min(count, max(0, index if may_grow else index + 1))
         return count
 

@@ -26,6 +26,8 @@ LISTS = ("list_item", "list")
 _MARGIN = 0.14  # of the page's height
 _FARTHEST_PAGE = 2  # A paragraph may go on after a page that holds only a picture or a table.
 _WHOLE_WORD = re.compile(r"\w+(?:-\w+)*+(?![-\u2010\xad]$)")
+_FOOTNOTES = 0.5  # the share of the page above which none stands
+_BEGINS_WITH_WORD = re.compile(r"[^\W\d_]{2}")  # A single letter may be the next note's mark.
 _LONGEST_NOTICE = 200  # characters of a line such as "Table 2 (continued)"
 
 
@@ -39,14 +41,20 @@ class _End:
     is_in_list: bool
     is_interrupted: bool = False  # whether something else has come since
 
-    def is_before_break(self, later: Element, page: int | None) -> bool:
-        if page != self.place.page:
-            return True
+    def is_elsewhere(self, later: Element, page: int | None) -> bool:
+        """Whether a later element is on another page or in another column."""
         box = self.element.box
-        if box is None or later.box is None:
-            return False
-        is_beside = later.box.left >= box.right or later.box.right <= box.left
-        return is_beside and later.box.bottom < box.bottom and later.box.top < box.top
+        if page != self.place.page or box is None or later.box is None:
+            return page != self.place.page
+        return later.box.left >= box.right or later.box.right <= box.left
+
+    def is_before_break(self, later: Element, page: int | None) -> bool:
+        """A new column begins higher up than the last one ends."""
+        box = self.element.box
+        if page != self.place.page or box is None or later.box is None:
+            return page != self.place.page
+        is_higher = later.box.bottom < box.bottom and later.box.top < box.top
+        return is_higher and self.is_elsewhere(later, page)
 
 
 def is_beside_the_text(element: Element) -> bool:
@@ -64,6 +72,7 @@ def with_joints(pages: Iterable[PageContent]) -> Iterator[PageContent]:
 class _Joints:
     def __init__(self) -> None:
         self._paragraph: _End | None = None  # one that stops within a sentence
+        self._footnote: _End | None = None  # likewise
         self._last: _End | None = None  # the last element but for notes, headers and footers
         self._table: CutTable | None = None  # the last table
         self._caption = ""  # of that table
@@ -78,7 +87,7 @@ class _Joints:
         for position, element in enumerate(page.elements):
             if element.in_body:
                 self._add_element(Place(page.number, position), element)
-        ends = [self._paragraph]
+        ends = [self._paragraph, self._footnote]
         last = self._last
         if last is not None and (last.is_in_list or last.element.kind in ("table", "caption")):
             ends.append(last)
@@ -89,13 +98,14 @@ class _Joints:
         """Nothing goes on across a page that is missing, empty or unread."""
         number = page.number or 0
         last_number = self._pages[-1].number if self._pages else None
-        if last_number != number - 1 or not page.body:
-            self._paragraph = None
-            self._last = None
-        if self._paragraph and number - (self._paragraph.place.page or 0) > _FARTHEST_PAGE:
-            self._paragraph = None
-        if self._last and self._last.place.page != number - 1:
-            self._last = None
+        is_next = last_number == number - 1 and bool(page.body)
+
+        def within(end: _End | None, pages: int) -> _End | None:
+            return end if is_next and end and number - (end.place.page or 0) <= pages else None
+
+        self._paragraph = within(self._paragraph, _FARTHEST_PAGE)
+        self._footnote = within(self._footnote, 1)
+        self._last = within(self._last, 1)
         self._pages.append(page)
         self._elements = list(page.elements)
         self._pictures = [each.box for each in page.elements if each.kind == "picture" and each.box]
@@ -113,8 +123,13 @@ class _Joints:
             if self._last is not None and self._last.element.kind == "table":
                 self._last = None
             return
+        joint = self._footnote_joint(place, element)
+        if joint is not None:
+            element = self._elements[place.position] = replace(
+                element, kind="footnote", joint=joint
+            )
         if element.kind == "footnote" or self._is_small_print(element, place):
-            self._pass_note(element)
+            self._pass_note(place, element)
             return
         joint = self._paragraph_joint(place, element)
         if joint is not None:
@@ -152,7 +167,25 @@ class _Joints:
         is_near = paragraph.place.page == place.page or paragraph.is_interrupted
         return is_near and paragraphs.is_smaller(element, paragraph.element)
 
-    def _pass_note(self, note: Element) -> None:
+    def _footnote_joint(self, place: Place, element: Element) -> Joint | None:
+        """The rest of a footnote has no number, and so the model may take it for text."""
+        end = self._footnote
+        if end is None or element.kind not in ("footnote", "text") or element.cells:
+            return None
+        has_fonts = element.typesetting is not None and end.element.typesetting is not None
+        is_low = element.box is not None and element.box.top > _FOOTNOTES
+        if element.kind == "text" and not (has_fonts and is_low):
+            return None
+        if not end.is_elsewhere(element, place.page) or not _BEGINS_WITH_WORD.match(element.text):
+            return None
+        if not paragraphs.goes_on(end.element, element, at_break=False):
+            return None
+        return paragraphs.joint_between(end.place, end.element.text, element.text, self._words())
+
+    def _pass_note(self, place: Place, note: Element) -> None:
+        if note.kind == "footnote":
+            is_cut = paragraphs.may_be_cut(note)
+            self._footnote = _End(place, note, None, is_in_list=False) if is_cut else None
         for end in filter(None, (self._paragraph, self._last)):
             end.is_interrupted = True
         if self._last is not None and self._last.bottom is not None and note.box is not None:

@@ -6,6 +6,8 @@ from collections.abc import Container
 from lorgnette.documents.elements import Element, Joint, Place, Typesetting
 from lorgnette.documents.reconcile.lines import is_right_to_left, is_unspaced
 
+PROSE = ("text", "list_item", "footnote")  # the kinds that a later part is merged into
+
 # After the sign may come quotes, brackets and the number of a note.
 _SENTENCE_END = re.compile(
     "[.!?:;…\u3002\uff01\uff1f\uff1a\uff1b\u061f\u0964][\"'\u2019”»)\\]\u300d\uff09]*"
@@ -31,7 +33,7 @@ _LOWER_HALF = 0.5
 def may_be_cut(element: Element) -> bool:
     """Whether it is prose that stops within a sentence."""
     text = element.text.rstrip()
-    if element.kind not in ("text", "list_item") or element.cells or element.is_description:
+    if element.kind not in PROSE or element.cells or element.is_description:
         return False
     if _SENTENCE_END.search(text[-40:]) and not _ABBREVIATION.search(text[-10:]):
         return False
