@@ -51,7 +51,7 @@ def test_doctags_end_with_every_note():
 def test_html_shows_them_at_their_blocks():
     html = render("html")
     assert '</table>\n<p class="doubt">The table above: a --&gt; &lt;b&gt;</p>' in html
-    assert 'one<p class="doubt">The list item above: unsure</p>\n</li>' in html
+    assert 'one<p class="doubt">The list item above: unsure</p>\n</div>\n</li>' in html
     assert html.count("faint") == html.count("cut off") == 1
 
 

@@ -192,10 +192,10 @@ def test_html_shows_each_page_and_escapes_all_text(run, script):
     html = files()["<b>.html"]
     assert (html.count('src="data:image/jpeg'), html.count("&lt;b&gt;"), html.count("<table>")) == (
         2,
-        5,
+        6,
         1,
     )
-    assert not re.search("<script|<b>|<a ", html)
+    assert not re.search('<script|<b>(?!Page)|<a [^>]*href="(?!#)', html)
 
 
 def test_pictures_are_cut_from_the_upright_page_and_not_taken_for_inputs(run, script):

@@ -227,15 +227,15 @@ def test_html_keeps_each_items_own_number():
 def test_html_of_a_models_markdown_keeps_formulas_and_tables_beside_text():
     answer = "# T\n\n*so* $a_{1}*b_{2}*c$\n\n<table><tr><td>x</table> after"
     html = render_html(parse_answer(answer, "markdown")).replace("\n", "")
-    assert html == (
-        "<h3>T</h3><p><em>so</em> $a_{1}*b_{2}*c$</p>"
+    assert re.sub('<math [^>]*alttext="(.*?)">.*</math>', r"{\1}", html) == (
+        "<h3>T</h3><p><em>so</em> {a_{1}*b_{2}*c}</p>"
         "<table><tr><td rowspan=1 colspan=1>x</td></tr></table><p>after</p>"
     )
 
 
 def test_html_of_a_table_of_pipes_keeps_its_styles_and_its_text():
     html = render_html(parse_answer("| a |\n|--:|\n| **List<String>**<br>b |", "markdown"))
-    assert '<td class="right"><strong>List&lt;String&gt;</strong><br />\nb</td>' in html
+    assert ' class="right"><strong>List&lt;String&gt;</strong><br>\nb</td>' in html
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,11 @@ def test_markdown_shows_the_text(kind, text, origin):
 @given(text=TEXTS)
 def test_html_shows_the_text(kind, text):
     element, words = block(kind, text, "model")
-    shown = Shown(render_html([element]))
+    html = render_html([element])
+    if "<math" in html:  # test_mathml.py has the formulas that are drawn.
+        assert kind == "formula" or "$" in text
+        return
+    shown = Shown(html)
     assert shown.tags <= TAGS.get(kind, {"pre"})
     assert shown.words == words
 
@@ -168,6 +172,7 @@ def test_new_cells_in_a_models_table_are_shown(markdown, text):
 
 @EXAMPLES
 @given(st.lists(TEXTS | st.sampled_from(["<table>", "<td>", "<div>", "</div>", "![a](1,2,3,4)"])))
-def test_no_answer_puts_a_script_or_a_link_into_html(pieces):
+def test_no_answer_puts_a_script_or_an_unsafe_link_into_html(pieces):
     html = render_html(parse_answer("".join(pieces), "markdown"))
-    assert not Shown(html).tags & {"script", "a", "img", "div"}
+    assert not Shown(html).tags & {"script", "img"}
+    assert not re.search('<div(?! class="formula">)|<a (?!href="(http://|mailto:))', html)

@@ -50,16 +50,31 @@ def test_convert_equals_the_command(server, tiny_vlm, loras, files, capsys, name
 
     stream = convert(server, content, model=model, pages=selection, stream=True, preview=True)
     first, *events = events_of(stream)
-    assert first == {"type": "document", "model": model, "pages": pages}
+    assert first == {"type": "document", "model": model, "pages": pages, "problems": []}
     assert sorted(event["page"] for event in events if event["type"] == "image") == pages
     page_events = [event for event in events if event["type"] == "page"]
     pieces = []
+    appended = ""
     for event, page in zip(page_events, whole["pages"], strict=True):
         pieces.append(event.pop("markdown_with_problems"))
         html = event.pop("html")
         assert html.startswith("<")
+        assert len(event.pop("doubts")) == len(page["problems"])
+        appended += event.pop("markdown_appended")
         assert event == {"type": "page"} | page
-    assert "\n\n".join(pieces) + "\n" == whole["markdown"]
+    assert appended == whole["markdown"]
+    for piece, page in zip(pieces, whole["pages"], strict=True):
+        assert piece.count("<!-- lorgnette: ") == len(page["problems"])
+        assert piece.startswith(page["markdown"][:5])
+
+
+def test_a_stream_without_preview_has_only_the_pages(server, files):
+    content = (files / "a.pdf").read_bytes()
+    whole = convert(server, content, pages="2-3", comments=True).json()
+    assert events_of(convert(server, content, pages="2-3", comments=True, stream=True)) == [
+        {"type": "document", "model": NAME, "pages": [2, 3]},
+        *({"type": "page"} | page for page in whole["pages"]),
+    ]
 
 
 def test_convert_names_what_is_wrong_and_no_path(server, files):
@@ -70,6 +85,7 @@ def test_convert_names_what_is_wrong_and_no_path(server, files):
         (b"words", {}, 400, "file"),
         (good[:60], {"stream": True}, 400, "PDF"),
         (good, {"pages": "4"}, 400, "no page 4"),
+        (good, {"pages": "3-4", "stream": True}, 400, "no page 4. Change the field pages"),
         (good, {"pages": "x"}, 400, "pages"),
         (good, {"format": "html"}, 400, "format"),
         (good, {"model": "c"}, 404, "does not exist"),

@@ -152,6 +152,9 @@ def test_every_route_but_health_wants_the_key_before_the_body(server):
     health_in_host = b"GET /metrics HTTP/1.1\r\nHost: test/health?\r\n\r\n"
     assert exchange(server, health_in_host).status_code == 401
     assert server.http.get("/version", auth=("anyone", KEY)).status_code == 200
+    assert server.http.get("/version", auth=(KEY, "")).status_code == 200
+    assert server.http.get("/version", auth=(KEY[:-1], KEY[-1:])).status_code == 401
+    assert server.http.get("/version", auth=("", "")).status_code == 401
 
 
 def test_other_sites_get_nothing(server):

@@ -1,4 +1,4 @@
-"""Which requests count as DNS rebinding. test_web.py tries it in a real browser."""
+"""Which requests count as DNS rebinding. web/test_with_a_model.py tries it in a real browser."""
 
 import socket
 

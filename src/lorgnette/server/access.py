@@ -7,8 +7,24 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse, Response
 
 from lorgnette.server.errors import HttpError
+
+# Only some browsers show the realm in their dialog.
+_BROWSERS_CHALLENGE = 'Basic realm="lorgnette: enter the API key as the password"'
+_BROWSERS_REFUSAL = """This server needs its API key, which whoever runs it can give you.
+
+Reload this page, and enter the key in the browser's dialog, as the password or as the user name.
+The other box may stay empty.
+"""
+
+
+class _RefusedVisit(HttpError):
+    """A browser shows this to a person who closes its dialog, so it is plain text."""
+
+    def response(self) -> Response:
+        return PlainTextResponse(self.message, self.status, self.headers)
 
 
 class ApiKeys:
@@ -21,14 +37,17 @@ class ApiKeys:
         """A server without keys lets everyone in."""
         if not self._digests:
             return
-        given = _digest(_given_key(headers.get("authorization", "")))
+        given = map(_digest, _given_keys(headers.get("authorization", "")))
         # This compares every key, so that the time taken does not reveal which one matched.
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        matches = [hmac.compare_digest(one, digest) for one in given for digest in self._digests]
         if any(matches):
             return
         challenge = "Bearer"
         if "text/html" in headers.get("accept", ""):
-            challenge = 'Basic realm="lorgnette"'  # A browser then asks its user for a password.
+            challenge = _BROWSERS_CHALLENGE  # A browser then asks its user for a password.
+            # Some programs accept HTML too, but only a browser that opens a page sends this.
+            if "upgrade-insecure-requests" in headers:
+                raise _RefusedVisit(401, _BROWSERS_REFUSAL, headers={"WWW-Authenticate": challenge})
         raise HttpError(
             401,
             "The API key is missing or wrong. Send Authorization: Bearer KEY.",
@@ -40,19 +59,22 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _given_key(authorization: str) -> bytes:
-    """Returns b"" if the header holds no key. `Settings` refuses an empty key, so none matches."""
+def _given_keys(authorization: str) -> list[bytes]:
+    """What in the header may be a key. `Settings` refuses an empty key, so b"" matches none."""
     scheme, _, credentials = authorization.encode("latin-1").partition(b" ")
     if scheme.lower() == b"bearer":
-        return credentials.strip()
+        return [credentials.strip()]
     if scheme.lower() != b"basic":
-        return b""
-    # A browser sends the key as the password, after any user name.
+        return []
     try:
-        _, _, password = base64.b64decode(credentials).partition(b":")
+        name_and_password = base64.b64decode(credentials)
     except ValueError:
-        return b""
-    return password.strip()
+        return []
+    # A browser's dialog has two boxes and does not say which takes the key, so either does. A key
+    # may hold colons, so the name ends at the first for one guess, and at the last for the other.
+    _, _, password = name_and_password.partition(b":")
+    name, _, _ = name_and_password.rpartition(b":")
+    return [password.strip(), name.strip()]
 
 
 def check_origin(headers: Headers, allowed_origins: Sequence[str]) -> None:

@@ -13,10 +13,10 @@ from typing import ClassVar
 from PIL.Image import Image
 
 from lorgnette.documents.elements import PageContent
-from lorgnette.documents.output import html
 from lorgnette.documents.output.markdown import comment, join_markdown
 from lorgnette.documents.output.problems import page_problems, placed_problems
 from lorgnette.documents.output.public_page import to_json
+from lorgnette.documents.output.review_file import ReviewFile
 from lorgnette.documents.output.text import join_elements, render_labelled_text
 from lorgnette.system.notices import printable
 
@@ -156,11 +156,18 @@ class HtmlFormat(Format):
     separator = "\n"
     shows_page_images = True
 
+    def __init__(self, source: Path, *, page_markers: bool = False) -> None:
+        super().__init__(source, page_markers=page_markers)
+        self._file = ReviewFile(printable(source.name))
+
     def render_page(self, page: PageContent, image: Image | None) -> str:
-        return html.review_section(page.number, page.problems, image, page.elements)
+        return self._file.section(page, image)
 
     def head(self) -> str:
-        return html.review_head(printable(self.source.name))
+        return self._file.head()
+
+    def tail(self) -> str:
+        return self._file.tail()
 
 
 FORMATS: dict[str, type[Format]] = {

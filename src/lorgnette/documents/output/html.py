@@ -1,90 +1,49 @@
-"""Renders elements as HTML, for the review file and the web page. All its escaping is here.
+"""Renders elements as HTML, for the review file and the web page. `review.css` styles it.
 
-The result never holds a script, a link, or anything that a browser would fetch.
+The result never holds a script or anything that a browser would fetch. A model's own HTML is never
+passed on, only the text, cells and styles that were read from it.
 """
 
-import base64
-import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from html import escape
 from itertools import groupby
 
-from PIL.Image import Image
-
-from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Cell, Element
-from lorgnette.documents.markup.dialect import STYLE_TAGS, to_html
-from lorgnette.documents.markup.styled_text import is_html_table
+from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Cell, Element, Spans
+from lorgnette.documents.markup import styled_text
+from lorgnette.documents.markup.dialect import block_tokens
+from lorgnette.documents.markup.spans import sliced, without_models_markdown
+from lorgnette.documents.markup.styled_text import LINE_BREAK
+from lorgnette.documents.output.html_text import render_formula, render_inline, render_preformatted
 from lorgnette.documents.output.layout import rows_of
 from lorgnette.documents.output.text import description_label, item_label, item_marker
 
-_PREVIEW_SIDE = 1400  # pixels
-_PREVIEW_QUALITY = 80
 _HEADING_OFFSET = 2  # <h1> and <h2> are taken by the file's name and the page's number.
-_PICTURE = "[picture]"
-_PICTURE_COMMENT = re.compile(r"<!-- image[^<>]* -->")
-_REVIEW_HEAD = """<!doctype html>
-<meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; margin: 1rem }
-section { display: grid; grid-template-columns: 1fr 1fr; gap: 0 2rem; border-top: 1px solid #bbb }
-section > h2, .problem { grid-column: 1 / -1 }
-section > div { min-width: 0; overflow-x: auto }
-img { width: 100%; position: sticky; top: 0; align-self: start }
-table { border-collapse: collapse; margin: 1em 0 }
-td, th { border: 1px solid #bbb; padding: 0.2em 0.5em }
-pre { white-space: pre-wrap; background: #f3f3f3; padding: 0.5em }
-.aside { color: #777 }
-.right { text-align: right }
-.center { text-align: center }
-.problem, .doubt { background: #fde7c8; padding: 0.5em }
-@media (max-width: 50rem) { section { display: block } img { position: static } }
-</style>
-"""
+_DEEPEST_LIST = 12  # An item that is deeper stands at this depth.
+_SCRIPT_OR_COMMAND = re.compile(r"[_^]\{|\\[A-Za-z]{2}")
+
+# Takes an element's index and its HTML, and gives what stands in the place of that HTML.
+Wrap = Callable[[int, str], str]
 
 
-def render_html(elements: Iterable[Element]) -> str:
+def _unwrapped(index: int, html: str) -> str:
+    return html
+
+
+def render_html(elements: Iterable[Element], wrap: Wrap = _unwrapped) -> str:
     """An element's problems follow it."""
     parts = []
-    for are_items, run in groupby(elements, lambda element: element.kind == "list_item"):
+    for are_items, run in groupby(enumerate(elements), lambda pair: pair[1].kind == "list_item"):
         if are_items:
-            parts.append(_lists(run))
+            parts.append(_lists((item, wrap(index, _item(item))) for index, item in run))
         else:
-            parts += [_label(element) + _element(element) + _doubts(element) for element in run]
+            parts += [wrap(index, _block(element)) for index, element in run]
     return "".join(parts)
 
 
-def review_head(name: str) -> str:
-    return f"{_REVIEW_HEAD}<title>{escape(name)}</title>\n<h1>{escape(name)}</h1>\n"
-
-
-def review_section(
-    number: int | None, problems: Iterable[str], image: Image | None, elements: Iterable[Element]
-) -> str:
-    """One page of the review file: its picture beside its text."""
-    parts = [f'<section id="page-{number or 0}">']
-    if number is not None:
-        parts.append(f"<h2>Page {number}</h2>")
-    parts += [f'<p class="problem">{escape(problem)}</p>' for problem in problems]
-    if image is not None:
-        parts.append(f'<img alt="Page {number}" src="{preview_url(image)}">')
-    parts.append(f"<div>{render_html(elements)}</div></section>")
-    return "".join(parts)
-
-
-def preview_url(image: Image) -> str:
-    """A small copy of a page's picture, as a data: URL."""
-    preview = image.copy()
-    preview.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-    file = io.BytesIO()
-    preview.save(file, "JPEG", quality=_PREVIEW_QUALITY)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _text(text: str) -> str:
-    return "<br>\n".join(map(escape, text.splitlines()))
+def _block(element: Element) -> str:
+    return _label(element) + _content(element) + _doubts(element)
 
 
 def _label(element: Element) -> str:
@@ -99,64 +58,77 @@ def _doubts(element: Element) -> str:
     return "".join(f'<p class="doubt">The {kind} above: {escape(text)}</p>\n' for text in problems)
 
 
-def _element(element: Element) -> str:
-    markdown = element.models_markdown
-    if element.cells:
-        return _table_and_text(element)
-    if element.kind == "picture":
-        return _picture(element)
-    if element.kind == "formula":
-        return f"<pre>{escape(element.text)}</pre>\n"
-    if element.kind in HEADERS_AND_FOOTERS:
-        return f'<p class="aside">{_text(element.text)}</p>\n'
-    if markdown:
-        return _from_markdown(markdown)
-    if element.kind == "heading":
-        tag = _heading_tag(element.level)
-        return f"<{tag}>{_text(element.text)}</{tag}>\n"
+def _content(element: Element) -> str:
     if element.kind == "list":
-        return _lists(Element("list_item", line) for line in element.text.splitlines())
-    if element.kind == "code":
-        return f"<pre><code>{escape(element.text)}</code></pre>\n"
-    return f"<p>{_text(element.text)}</p>\n"
+        return _lists((item, _item(item)) for item in _items_of(element))
+    markdown = element.models_markdown
+    (plain,) = without_models_markdown(element)
+    if plain.cells:
+        table = _table(_with_line_breaks(plain, markdown), _alignments(markdown))
+        return table + _text_outside_cells(plain)
+    match plain.kind:
+        case "picture":
+            return _picture(plain)
+        case "formula":
+            return render_formula(plain.text, plain.spans) + "\n"
+        case "code":
+            return f"<pre><code>{render_preformatted(plain.text, plain.spans)}</code></pre>\n"
+        case "heading":
+            return _heading(plain)
+        case "comment" | "attachment":
+            label = f'<span class="label">{plain.kind.capitalize()}</span>'
+            return f'<p class="{plain.kind}">{label} {_text(plain)}</p>\n'
+    if plain.kind in HEADERS_AND_FOOTERS:
+        return f'<p class="aside">{_text(plain)}</p>\n'
+    if markdown.startswith(">"):
+        return f"<blockquote>{_text(plain)}</blockquote>\n"
+    return f"<p>{_text(plain)}</p>\n"
+
+
+def _has_formulas(element: Element) -> bool:
+    """Only a model writes LaTeX. In the PDF's own text a dollar sign is a dollar sign."""
+    return element.origin != "pdf" and element.kind not in ("form_field", "comment", "attachment")
+
+
+def _text(element: Element) -> str:
+    spans = element.spans
+    if element.kind == "attachment":  # Its name leads nowhere.
+        spans = ()
+    return render_inline(element.text, spans, formulas=_has_formulas(element))
 
 
 def _picture(picture: Element) -> str:
-    text = _PICTURE
+    text = "[picture]"
     if picture.is_description and picture.text:
         text += f" <em>{description_label(picture)}</em> {escape(picture.text)}"
     return f'<p class="aside">{text}</p>\n'
 
 
-def _table_and_text(element: Element) -> str:
-    """A model's table of pipes keeps its styles. Its HTML is never passed on, only its cells."""
-    if element.models_markdown and not is_html_table(element.models_markdown):
-        return _from_markdown(element.models_markdown)
-    html = _table(element.cells)
-    if element.text_outside_cells:
-        html += f"<p>{_text(element.text_outside_cells)}</p>\n"
-    return html
+def _heading(heading: Element) -> str:
+    level = heading.level + _HEADING_OFFSET
+    if level > 6:
+        return f'<h6 aria-level="{level}">{_text(heading)}</h6>\n'
+    return f"<h{level}>{_text(heading)}</h{level}>\n"
 
 
-def _from_markdown(markdown: str) -> str:
-    def lower_heading(tag: re.Match[str]) -> str:
-        return f"<{tag['slash']}{_heading_tag(int(tag['level']))}>"
-
-    # markdown-it has escaped every "<" of the text, so these patterns find only its own tags.
-    html = to_html(markdown, links=False)
-    html = re.sub(r"<(?P<slash>/?)h(?P<level>[1-6])>", lower_heading, html)
-    html = _PICTURE_COMMENT.sub(_PICTURE, html)
-    for tag in STYLE_TAGS:  # One that the model left open would style all later pages.
-        html += f"</{tag}>" * (html.count(f"<{tag}>") - html.count(f"</{tag}>"))
-    # The web page's security policy forbids style attributes.
-    return re.sub(r'(<t[dh]) style="text-align:', r'\1 class="', html)
+def _items_of(whole: Element) -> Iterator[Element]:
+    """Takes a list that is one element, whose text has an item on each line."""
+    for element in without_models_markdown(replace(whole, problems=())):
+        if element.kind == "list_item":
+            yield element
+            continue
+        for line in re.finditer(r"[^\r\n]+", element.text):
+            spans = sliced(element.spans, line.start(), line.end())
+            yield replace(element, kind="list_item", text=line[0], spans=spans)
 
 
-def _heading_tag(level: int) -> str:
-    return f"h{min(6, level + _HEADING_OFFSET)}"
+def _item(item: Element) -> str:
+    (plain,) = without_models_markdown(item)
+    return escape(item_label(plain)) + _text(plain) + _doubts(plain)
 
 
-def _lists(items: Iterable[Element]) -> str:
+def _lists(items: Iterable[tuple[Element, str]]) -> str:
+    """Takes each item with its HTML."""
     parts = []
     open_lists: list[str] = []  # their tags; each has an open item
 
@@ -164,11 +136,15 @@ def _lists(items: Iterable[Element]) -> str:
         while len(open_lists) > depth:
             parts.append(f"</li>\n</{open_lists.pop()}>\n")
 
-    for item in items:
+    for item, html in items:
         marker = item_marker(item)
         tag = "ul" if marker == "-" else "ol"
-        depth = min(item.depth, len(open_lists))
+        depth = min(item.depth, _DEEPEST_LIST)
         close_lists(depth + 1)
+        # The items that stand around this one may be on an earlier page.
+        while len(open_lists) < depth:
+            open_lists.append("ul")
+            parts.append('<ul>\n<li class="unmarked">')
         if open_lists[depth:] == [tag]:
             parts.append("</li>\n")
         else:
@@ -176,16 +152,59 @@ def _lists(items: Iterable[Element]) -> str:
             open_lists.append(tag)
             parts.append(f"<{tag}>\n")
         parts.append("<li>" if marker == "-" else f'<li value="{int(marker[:-1])}">')
-        parts.append(_text(item_label(item) + item.text) + _doubts(item))
+        parts.append(html)
     close_lists(0)
     return "".join(parts)
 
 
-def _table(cells: Sequence[Cell]) -> str:
-    rows = ("".join(map(_cell, row)) for row in rows_of(cells))
-    return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>\n"
+def _with_line_breaks(table: Element, markdown: str) -> Element:
+    """Where a model's Markdown breaks a cell's line, the cell's text has only a space."""
+    written = {(cell.row, cell.column): text for cell, text in styled_text.read(markdown).cells}
+    cells = []
+    for cell in table.cells:
+        content = written.get((cell.row, cell.column))
+        if content is not None and content.text == cell.text:
+            pairs = zip(content.characters, content.styles, strict=True)
+            text = "".join("\n" if styles == LINE_BREAK else each for each, styles in pairs)
+            cell = replace(cell, text=text)
+        cells.append(cell)
+    return replace(table, cells=tuple(cells))
 
 
-def _cell(cell: Cell) -> str:
+def _alignments(markdown: str) -> list[str]:
+    """Those of the columns of a model's table of pipes: "left", "center", "right" or ""."""
+    headers = (token for token in block_tokens(markdown) if token.type == "th_open")
+    return [str(token.attrs.get("style", "")).removeprefix("text-align:") for token in headers]
+
+
+def _table(table: Element, alignments: Sequence[str]) -> str:
+    spans = {(cell.row, cell.column): own for cell, own in table.cells_with_spans}
+    alignment_of = dict(enumerate(alignments))
+    rows = []
+    for row in rows_of(table.cells):
+        cells = []
+        for cell in row:
+            text = _cell_text(cell, spans.get((cell.row, cell.column), ()), table)
+            cells.append(_cell(cell, text, alignment_of.get(cell.column, "")))
+        rows.append(f"<tr>{''.join(cells)}</tr>")
+    return f"<table>{''.join(rows)}</table>\n"
+
+
+def _cell_text(cell: Cell, spans: Spans, table: Element) -> str:
+    # A table's origin is that of all its cells, though one may have kept the model's LaTeX.
+    formulas = _has_formulas(table) or _SCRIPT_OR_COMMAND.search(cell.text) is not None
+    return render_inline(cell.text, spans, formulas=formulas)
+
+
+def _cell(cell: Cell, text: str, alignment: str) -> str:
     tag = "th" if cell.header else "td"
-    return f"<{tag} rowspan={cell.rows} colspan={cell.columns}>{_text(cell.text)}</{tag}>"
+    attributes = f"rowspan={cell.rows} colspan={cell.columns}"
+    if alignment:
+        attributes += f' class="{alignment}"'
+    return f"<{tag} {attributes}>{text}</{tag}>"
+
+
+def _text_outside_cells(element: Element) -> str:
+    if not element.text_outside_cells:
+        return ""
+    return f"<p>{render_inline(element.text_outside_cells, formulas=_has_formulas(element))}</p>\n"

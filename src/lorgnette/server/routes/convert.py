@@ -16,12 +16,9 @@ from pydantic import BaseModel, ConfigDict
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.documents.assemble.headers import mark_headers
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.finish import finish_pages
-from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.formats import MarkdownFormat
-from lorgnette.documents.output.html import preview_url, render_html
 from lorgnette.documents.output.public_page import to_json
 from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
@@ -32,6 +29,8 @@ from lorgnette.documents.transcript import Transcript
 from lorgnette.server.context import ContextDep, RequestContext
 from lorgnette.server.errors import HttpError
 from lorgnette.server.page_engine import ServerPageEngine
+from lorgnette.server.page_wording import refusal_for_web_page
+from lorgnette.server.previews import Previews
 from lorgnette.server.responses import EventStreamResponse, Json, JsonResponse
 
 router = APIRouter()
@@ -51,6 +50,7 @@ class Upload(BaseModel):
     prompt: str = ""  # in place of the model's own
     password: str = ""
     headers: bool = False
+    comments: bool = False
     model_text: bool = False
     stream: bool = False
     preview: bool = False  # whether a stream also carries what the web page shows
@@ -60,9 +60,21 @@ class Upload(BaseModel):
 async def convert(
     form: Annotated[Upload, Form(media_type="multipart/form-data")], context: ContextDep
 ) -> Response:
-    service = context.service
     if form.preview and not form.stream:
         raise HttpError(400, "preview needs stream to be true.", "preview")
+    try:
+        conversion = await _open(form, context)
+    except InputError as error:
+        if form.preview:
+            raise refusal_for_web_page(error) from None
+        raise
+    if form.stream:
+        return EventStreamResponse(conversion.events(), context.service.error_event)
+    return await conversion.whole()
+
+
+async def _open(form: Upload, context: RequestContext) -> "_UploadConversion":
+    service = context.service
     checks.text("prompt", form.prompt, _LONGEST_PROMPT)
     checks.text("password", form.password, _LONGEST_PASSWORD)
     selection = Selection.parse(form.pages)
@@ -78,15 +90,16 @@ async def convert(
     context.exit_stack.enter_context(pdfs)
     path = Path(folder, "upload")
     source = await context.run_blocking(partial(_save, form.file, path, selection, pdfs))
-    if source.error is not None:
+    if source.error is not None and not form.preview:
         raise _refusal(source.error)
+    # As the command does, the web page reads the pages that the file has and names the others.
+    if source.error is not None and not source.pages:
+        raise refusal_for_web_page(source.error, about_file=True)
 
     loader = PageLoader(pdfs, service.frontend.reader.decode_page)
     conversion = _UploadConversion(context, form, source, loader, lora)
     context.exit_stack.callback(conversion.close)
-    if form.stream:
-        return EventStreamResponse(conversion.events(), service.error_event)
-    return await conversion.whole()
+    return conversion
 
 
 def _save(upload: UploadFile, path: Path, selection: Selection, pdfs: PdfReader) -> Source:
@@ -120,24 +133,39 @@ class _UploadConversion:
         self._model = form.model or context.service.model_name
         self._loop = asyncio.get_running_loop()
         # The events of pages that are being read. None says that the next page has finished.
-        self._previews: asyncio.Queue[Json | None] = asyncio.Queue()
-        self._markdown = MarkdownFormat(source.path)
+        self._events: asyncio.Queue[Json | None] = asyncio.Queue()
         self._engine = ServerPageEngine(context, self._preview_answer if form.preview else None)
         self._pipeline = Pipeline(context.service.frontend, self._engine, loader, form.prompt, lora)
+        style = self._pipeline.style
+        self._model_text = form.model_text or not style.asks_for_text(form.prompt)
+        self._previews: Previews | None = None
+        if form.preview:
+            self._previews = Previews(
+                source,
+                loader,
+                file_name=form.file.filename or source.path.name,
+                markup=style.markup,
+                keep_headers=form.headers,
+                model_text=self._model_text,
+            )
 
     async def whole(self) -> Response:
         async with aclosing(self._pages_and_previews()) as items:
             pages = [page async for page in items if isinstance(page, PageContent)]
 
         def reply() -> Response:
-            markdown = "".join(map(self._markdown.add, pages)) + self._markdown.finish()
+            document = MarkdownFormat(self._source.path)
+            markdown = "".join(map(document.add, pages)) + document.finish()
             described = list(map(to_json, pages))
             return JsonResponse({"model": self._model, "markdown": markdown, "pages": described})
 
         return await self._context.run_blocking(reply)
 
     async def events(self) -> AsyncGenerator[Json, None]:
-        yield {"type": "document", "model": self._model, "pages": self._source.pages}
+        document = {"type": "document", "model": self._model, "pages": self._source.pages}
+        if self._previews is not None:
+            document |= self._previews.document_fields()
+        yield document
         async with aclosing(self._pages_and_previews()) as items:
             async for item in items:
                 if isinstance(item, PageContent):
@@ -155,10 +183,10 @@ class _UploadConversion:
         pages = self._finished_pages()
         while True:
             next_page = asyncio.create_task(self._context.run_blocking(lambda: next(pages, None)))
-            next_page.add_done_callback(lambda _: self._previews.put_nowait(None))
+            next_page.add_done_callback(lambda _: self._events.put_nowait(None))
             try:
                 while True:
-                    preview = await self._previews.get()
+                    preview = await self._events.get()
                     if preview is None:
                         break
                     yield preview
@@ -173,52 +201,61 @@ class _UploadConversion:
         """This iterator blocks. It and `_tasks` run on a thread."""
         results = self._pipeline.transcribe(self._tasks())
         early: dict[int, Transcript] = {}  # pages that finished before their turn
+        # Pages that the model has finished, and of which the web page has not been told.
+        unannounced: dict[int, Transcript] = {}
 
         def transcript_of(number: int) -> Transcript:
             while number not in early:
+                # The wait for the model may be long, and no finished page must be lost by a Stop.
+                self._announce(unannounced)
+                unannounced.clear()
                 result = next(results, None)
                 if result is None:
                     raise InputError("The request was cancelled.")
-                early[result.task.number] = result.transcript
-            transcript = early.pop(number)
-            problems = map(self._context.service.without_paths, transcript.problems)
-            return replace(transcript, problems=tuple(problems))
+                transcript = self._without_paths(result.transcript)
+                early[result.task.number] = transcript
+                unannounced[result.task.number] = transcript
+            return early.pop(number)
 
-        style = self._pipeline.style
-        model_text = self._form.model_text or not style.asks_for_text(self._form.prompt)
-        return finish_pages(
+        pages = finish_pages(
             self._source,
             transcript_of,
             self._loader,
             keep_headers=self._form.headers,
-            model_text=model_text,
+            model_text=self._model_text,
+            comments=self._form.comments,
         )
+        for page in pages:
+            if page.number is not None:
+                unannounced.pop(page.number, None)
+            yield page
+
+    def _without_paths(self, transcript: Transcript) -> Transcript:
+        problems = map(self._context.service.without_paths, transcript.problems)
+        return replace(transcript, problems=tuple(problems))
 
     def _tasks(self) -> Iterator[PageTask]:
         for number in self._source.pages:
-            if self._form.preview:
+            if self._previews is not None:
                 with suppress(InputError):  # The page's own result names the problem.
-                    url = preview_url(self._loader.image(self._source, number))
-                    event = {"type": "image", "page": number, "url": url}
-                    self._loop.call_soon_threadsafe(self._previews.put_nowait, event)
+                    self._send_from_thread(self._previews.image_event(number))
             yield PageTask(self._source, number)
 
+    def _announce(self, transcripts: dict[int, Transcript]) -> None:
+        if self._previews is not None:
+            for number, transcript in transcripts.items():
+                self._send_from_thread(self._previews.finished_event(number, transcript))
+
+    def _send_from_thread(self, event: Json) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
     async def _preview_answer(self, number: int, answer: str) -> None:
-        event = await self._context.run_blocking(partial(self._partial_event, number, answer))
-        self._previews.put_nowait(event)
+        if self._previews is not None:
+            render = partial(self._previews.partial_event, number, answer)
+            self._events.put_nowait(await self._context.run_blocking(render))
 
     def _page_event(self, page: PageContent) -> Json:
         event = {"type": "page"} | to_json(page)
-        if self._form.preview:
-            event["html"] = render_html(page.body)
-            event["markdown_with_problems"] = self._markdown.render_page(page)
+        if self._previews is not None:
+            event |= self._previews.page_fields(page)
         return event
-
-    def _partial_event(self, number: int, answer: str) -> Json:
-        # Repairing half an answer would put back all the text that the model has yet to reach.
-        elements = parse_answer(answer, self._pipeline.style.markup)
-        unfinished = PageContent(self._source.path, number, tuple(elements))
-        (page,) = mark_headers([unfinished], keep_headers=self._form.headers)
-        markdown = self._markdown.body(page)
-        html = render_html(page.body)
-        return {"type": "partial", "page": number, "markdown": markdown, "html": html}

@@ -1,4 +1,4 @@
-"""Serves the files of `server/web/`."""
+"""Serves the files of `server/web/`, and the styles that the page shares with the review file."""
 
 from importlib.resources import files
 from pathlib import PurePath
@@ -9,7 +9,20 @@ from fastapi import APIRouter, Response
 router = APIRouter(include_in_schema=False)
 
 # FastAPI refuses any other name, so a request cannot reach another file.
-AssetName = Literal["page.css", "page.js", "api.js", "dom.js", "reading.js"]
+AssetName = Literal[
+    "api.js",
+    "answer.js",
+    "comparison.js",
+    "diff.js",
+    "differences.js",
+    "dom.js",
+    "doubts.js",
+    "page.css",
+    "page.js",
+    "picture.js",
+    "review.css",
+    "run.js",
+]
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
@@ -17,6 +30,7 @@ _HEADERS = {
         "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # A document's links must cause no lookup until one is used.
 }
 
 
@@ -31,5 +45,8 @@ async def asset(name: AssetName) -> Response:
 
 
 def _file_response(name: str) -> Response:
-    content = (files("lorgnette.server") / "web" / name).read_bytes()
+    folder = files("lorgnette.server") / "web"
+    if name == "review.css":
+        folder = files("lorgnette.documents.output")
+    content = (folder / name).read_bytes()
     return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])

@@ -14,25 +14,36 @@ export function cloneTemplate(id) {
 /** Inserts a node among siblings that are sorted by their position. */
 export function insertInOrder(node, position, parent) {
   node.dataset.position = position;
-  const next = [...parent.children].find((other) => Number(other.dataset.position) > position);
-  parent.insertBefore(node, next ?? null);
+  let previous = parent.lastElementChild;
+  while (previous && Number(previous.dataset.position) > position) {
+    previous = previous.previousElementSibling;
+  }
+  if (previous) previous.after(node);
+  else parent.prepend(node);
+}
+
+/** Gives a text like "1 page" or "3 pages". */
+export function countOf(count, noun) {
+  return `${count} ${noun}${count === 1 ? "" : "s"}`;
 }
 
 export function notify(message) {
   find("#notice").textContent = message;
 }
 
+/** Returns whether the text is on the clipboard. */
 export async function copy(text, button) {
   try {
     await navigator.clipboard.writeText(text);
   } catch {
     notify("The browser refused to copy, as it does without https or localhost. Use Download.");
-    return;
+    return false;
   }
   button.textContent = "Copied";
   setTimeout(() => {
     button.textContent = "Copy";
   }, COPIED_MILLISECONDS);
+  return true;
 }
 
 export function download(text, fileName) {

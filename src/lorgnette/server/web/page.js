@@ -1,8 +1,8 @@
 // The form: choosing a file and some models, and starting and stopping their comparison.
 
 import { request } from "./api.js";
+import { Comparison } from "./comparison.js";
 import { cloneTemplate, find, notify } from "./dom.js";
-import { Comparison } from "./reading.js";
 
 let chosenFile = null;
 let currentComparison = null;
@@ -14,12 +14,37 @@ function chooseFile(files) {
   find("#file-name").textContent = chosenFile.name;
   find("#file-hint").textContent = `${kilobytes} kB · choose, drop or paste another`;
   notify(files.length > 1 ? "One file is read at a time, so the first was taken." : "");
+  showResults();
+}
+
+/** Results never stand under another file's name. They are kept until the next press of Read. */
+function showResults() {
+  if (!currentComparison) return;
+  const readFile = currentComparison.fields.file;
+  find("#results").hidden = readFile !== chosenFile;
+  find("#set-aside").hidden = readFile === chosenFile;
+  find("#set-aside span").textContent =
+    `Press Read for the new file. That replaces the reading of ${readFile.name}.`;
+}
+
+function goBackToResults() {
+  chooseFile([currentComparison.fields.file]);
+  find(".primary").focus(); // The button that had the focus is now hidden.
+}
+
+function onFileInput(event) {
+  chooseFile(event.target.files);
+  event.target.value = ""; // Or the browser would report no change if the file is chosen again.
+}
+
+function onLeave(event) {
+  if (currentComparison?.isUnsaved) event.preventDefault(); // The browser then asks the user.
 }
 
 function onPaste(event) {
   // Office programs add a picture of any text that is copied, and that is not meant as the file.
   const hasText = event.clipboardData.types.includes("text/plain");
-  if (hasText && event.target === find("#prompt")) return;
+  if (hasText && event.target.matches?.(".fields input")) return;
   chooseFile(event.clipboardData.files);
 }
 
@@ -28,6 +53,20 @@ function onDrag(event) {
   event.preventDefault();
   document.body.classList.toggle("dragging", event.type === "dragover");
   if (event.type === "drop") chooseFile(event.dataTransfer.files);
+}
+
+/** The fields that /v1/convert takes. An empty one is left to its default. */
+function formFields(models) {
+  const pages = find("#pages").value.trim();
+  return {
+    file: chosenFile,
+    prompt: find("#prompt").value.trim(),
+    pages: pages.toLowerCase() === "all" ? "" : pages,
+    password: find("#password").value,
+    comments: find("#comments").checked,
+    // Repairs from the PDF's own text would hide how the models differ.
+    model_text: models.length > 1,
+  };
 }
 
 async function onSubmit(event) {
@@ -42,13 +81,10 @@ async function onSubmit(event) {
     return;
   }
   notify("");
-  currentComparison?.stop();
-  const prompt = find("#prompt").value.trim();
-  const pages = find("#range").value.trim();
-  // Repairs from the PDF's own text would hide how the models differ.
-  const fields = { file: chosenFile, prompt, pages, model_text: models.length > 1 };
-  const comparison = new Comparison(fields, models);
+  currentComparison?.discard();
+  const comparison = new Comparison(formFields(models), models);
   currentComparison = comparison;
+  showResults();
   const stopButton = find("#stop");
   stopButton.disabled = false;
   await comparison.start();
@@ -73,9 +109,11 @@ async function listModels() {
   }
 }
 
-find("#file").onchange = (event) => chooseFile(event.target.files);
+find("#file").onchange = onFileInput;
+find("#set-aside button").onclick = goBackToResults;
 find("#stop").onclick = () => currentComparison.stop();
 find("#form").onsubmit = onSubmit;
+window.addEventListener("beforeunload", onLeave);
 document.addEventListener("paste", onPaste);
 for (const type of ["dragover", "dragleave", "drop"]) document.addEventListener(type, onDrag);
 
