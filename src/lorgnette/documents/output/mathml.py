@@ -54,6 +54,7 @@ _STACK = re.compile(r"\\substack\s*\{(?:[^{}]|\{[^{}]*\})*+\}")
 _ROW_OR_COLUMN_END = re.compile(r"\\\\|(?<!\\)&")
 _SPACED_LETTER = re.compile(r"(\\math[a-z]+)\s*\{\s*([A-Za-z])\s*\}")
 _BARE_PERCENT = re.compile(r"(\\.)|%", re.DOTALL)
+_FUNCTION_NAME = re.compile("[A-Za-z]{2,}")
 _ENTITY_OR_ESCAPE = re.compile(r"&#x[0-9A-Fa-f]{1,6};|\\(?P<character>[%$&#_{}])")
 
 
@@ -94,6 +95,8 @@ def _write(node: Node, depth: int) -> str:
         raise ValueError("The formula is nested too deeply.")
     tag = node.tag
     children = [_write(child, depth + 1) for child in node]
+    if tag == "mi" and _FUNCTION_NAME.fullmatch(node.text or ""):
+        return f'<mo lspace="0.167em" rspace="0.167em">{node.text}</mo>'  # Or sin x reads sinx.
     if tag in _TOKENS and not children:
         return f"<{tag}{_attributes(node)}>{escape(_text(node))}</{tag}>"
     if tag in _TOKENS:
