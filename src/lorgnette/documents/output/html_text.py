@@ -103,7 +103,7 @@ def _text_pieces(text: str, styles: list[Styles]) -> Iterator[Piece]:
 
 
 def _join(pieces: list[Piece]) -> str:
-    parts = []
+    parts: list[str] = []
     open_styles: Styles = ()
     for html, styles in [*pieces, ("", ())]:
         kept = len(shared_styles(open_styles, styles))

@@ -19,11 +19,11 @@ export class Answer {
     this.number = number;
     this.picture = picture;
     find(".name", this.node).textContent = model;
-    this.content.onpointerover = (event) => this.pointAt(event.target);
-    this.content.addEventListener("focusin", (event) => this.pointAt(event.target));
-    // A finger leaves as soon as it is lifted, and the block that it touched then has the focus.
-    this.content.onpointerleave = () => this.pointAt(document.activeElement);
-    this.content.addEventListener("focusout", () => picture.hideBox());
+    this.content.onpointerover = (event) => this.pointAt("pointer", event.target);
+    this.content.onpointerleave = () => picture.hideBox("pointer");
+    // A finger leaves as soon as it is lifted, but the block that it touched then has the focus.
+    this.content.addEventListener("focusin", (event) => this.pointAt("focus", event.target));
+    this.content.addEventListener("focusout", () => picture.hideBox("focus"));
   }
 
   /** Takes a `partial` or a `page` event. */
@@ -79,13 +79,13 @@ export class Answer {
     return this.content.contains(node) ? node.closest(".block") : null;
   }
 
-  pointAt(node) {
+  pointAt(by, node) {
     const edges = this.blockAround(node)?.dataset.box;
     // Until then the model may be reading a half of the page, or the page turned another way.
     if (edges && this.isFinished) {
-      this.picture.showBox(edges.split(" ").map(Number), this.rotation);
+      this.picture.showBox(by, edges.split(" ").map(Number), this.rotation);
     } else {
-      this.picture.hideBox();
+      this.picture.hideBox(by);
     }
   }
 }

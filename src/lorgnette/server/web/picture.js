@@ -11,7 +11,8 @@ export class Picture {
     this.frame = find(".frame", node);
     this.sheet = find(".sheet", node);
     this.image = find("img", node);
-    this.box = find(".box", node);
+    // Scrolling to the block that has the focus may bring another under a resting mouse.
+    this.boxes = { pointer: find(".box.pointer", node), focus: find(".box.focus", node) };
     this.enlargeButton = find(".enlarge", node);
     find("h2", node).textContent = `Page ${number}`;
     this.image.alt = `Page ${number} of ${fileName}`;
@@ -33,6 +34,7 @@ export class Picture {
   }
 
   turn(rotation) {
+    if (rotation !== this.rotation) Object.keys(this.boxes).forEach((by) => this.hideBox(by));
     this.rotation = rotation;
     const { naturalWidth: width, naturalHeight: height } = this.image;
     if (width === 0) return; // It is turned once it has loaded.
@@ -43,16 +45,19 @@ export class Picture {
     this.image.style.rotate = `${rotation}deg`;
   }
 
-  /** `edges` are left, top, right and bottom, as shares of the page once it is so turned. */
-  showBox(edges, rotation) {
+  /**
+   * `by` is "pointer" or "focus". `edges` are left, top, right and bottom, as shares of the page
+   * once it is turned by `rotation`.
+   */
+  showBox(by, edges, rotation) {
     this.turn(rotation);
     const [left, top, right, bottom] = edges;
     const insets = [top, 1 - right, 1 - bottom, left];
-    this.box.style.inset = insets.map((share) => `${100 * share}%`).join(" ");
-    this.box.style.display = "block";
+    this.boxes[by].style.inset = insets.map((share) => `${100 * share}%`).join(" ");
+    this.boxes[by].style.display = "block";
   }
 
-  hideBox() {
-    this.box.style.display = "none";
+  hideBox(by) {
+    this.boxes[by].style.display = "none";
   }
 }
