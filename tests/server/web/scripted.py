@@ -72,10 +72,10 @@ def content(*elements, number=1, **fields):
     return PageContent(Path("upload"), number, tuple(parsed), **fields)
 
 
-def previews_of(numbers):
+def previews_of(numbers, comments=False):
     source = Source(Path("upload"), pages=numbers)
     options = {"markup": "markdown", "keep_headers": False, "model_text": False}
-    return Previews(source, None, file_name="upload", **options)
+    return Previews(source, None, file_name="upload", comments=comments, **options)
 
 
 def events_of(*pages, image=SHEET):

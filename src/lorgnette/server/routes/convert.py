@@ -147,6 +147,7 @@ class _UploadConversion:
                 markup=style.markup,
                 keep_headers=form.headers,
                 model_text=self._model_text,
+                comments=form.comments,
             )
 
     async def whole(self) -> Response:
