@@ -184,6 +184,11 @@ class Element:
     is_repeat: bool = False  # whether it only repeats a cut table's caption, as "Table 2 (cont.)"
 
     @property
+    def may_have_formulas(self) -> bool:
+        """Only a model writes LaTeX. In the PDF's own text a dollar sign is a dollar sign."""
+        return self.origin != "pdf" and self.kind not in ("form_field", "comment", "attachment")
+
+    @property
     def cells_with_spans(self) -> list[tuple[Cell, Spans]]:
         return list(zip(self.cells, self.cell_spans or [()] * len(self.cells), strict=True))
 

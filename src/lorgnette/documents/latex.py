@@ -3,6 +3,8 @@
 The patterns have no groups and no bare spaces, so they fit into any other, even a verbose one.
 """
 
+import re
+
 _LONGEST_FORMULA = 4000  # characters
 
 _BODY = rf"(?:[^$\n\\]|\\.){{1,{_LONGEST_FORMULA}}}+"
@@ -27,3 +29,10 @@ DISPLAY_LATEX = (
     rf"(?:(?<![\\$])\$\${_NOT_PROSE}(?:[^$\n\\]|\\[\s\S]|\n(?![ \t]*\n))"
     rf"{{1,{_LONGEST_FORMULA}}}+\$\$)"
 )
+
+_SCRIPT_OR_COMMAND = re.compile(r"[_^]\{|\\[A-Za-z]{2}")
+
+
+def kept_latex(cell_text: str) -> bool:
+    """A table's origin is that of all its cells, though one may have kept the model's LaTeX."""
+    return _SCRIPT_OR_COMMAND.search(cell_text) is not None

@@ -16,11 +16,11 @@ from lorgnette.documents.assemble.flow import Flow
 from lorgnette.documents.chunks.budget import Budget
 from lorgnette.documents.chunks.chunker import Chunker
 from lorgnette.documents.elements import PageContent
-from lorgnette.documents.output import html
 from lorgnette.documents.output.markdown import comment
 from lorgnette.documents.output.passages import PassageWriter, write_page
 from lorgnette.documents.output.problems import note_of, page_problems
 from lorgnette.documents.output.public_page import to_json
+from lorgnette.documents.output.review_file import ReviewFile
 from lorgnette.documents.output.syntax import MarkdownSyntax, Syntax, TextSyntax
 from lorgnette.documents.output.text import render_labelled_text
 from lorgnette.documents.page import Chunk
@@ -195,11 +195,18 @@ class HtmlFormat(Format):
     separator = "\n"
     shows_page_images = True
 
+    def __init__(self, source: Path, *, page_markers: bool = False) -> None:
+        super().__init__(source, page_markers=page_markers)
+        self._file = ReviewFile(printable(source.name))
+
     def render_page(self, page: PageContent, image: Image | None) -> str:
-        return html.review_section(page.number, page.problems, image, page.elements)
+        return self._file.section(page, image)
 
     def head(self) -> str:
-        return html.review_head(printable(self.source.name))
+        return self._file.head()
+
+    def tail(self) -> str:
+        return self._file.tail()
 
 
 FORMATS: dict[str, type[Format]] = {

@@ -7,7 +7,7 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from lorgnette.documents.elements import Element, Spans
-from lorgnette.documents.latex import DISPLAY_LATEX, INLINE_LATEX
+from lorgnette.documents.latex import DISPLAY_LATEX, INLINE_LATEX, kept_latex
 from lorgnette.documents.links import is_safe_target
 from lorgnette.documents.markup.dialect import CODE_SPAN
 from lorgnette.documents.markup.spans import shifted, without_models_markdown
@@ -44,7 +44,6 @@ _LIVE_OUTSIDE_CODE = re.compile(
     rf"{CODE_SPAN}|\\.|(?P<formula>{DISPLAY_LATEX}|{INLINE_LATEX})|{_TARGET_WITH_SCHEME}"
 )
 _LIKE_A_CHECKBOX = re.compile(r"^(?=\[[ xX]\])")
-_SCRIPT_OR_COMMAND = re.compile(r"[_^]\{|\\[A-Za-z]{2}")
 _LANGUAGE = re.compile(r"[\w+#. -]*")
 
 
@@ -74,7 +73,7 @@ def comment(text: str) -> str:
 def _markdown(element: Element) -> str:
     if element.models_markdown:
         return _restyled(element) if _has_styles(element) else _models_markdown(element)
-    formulas = _has_formulas(element)
+    formulas = element.may_have_formulas
     if element.cells:
         outside = paragraph(element.text_outside_cells, formulas=formulas)
         header, *rows = pipe_rows(element)
@@ -104,7 +103,7 @@ def _has_styles(element: Element) -> bool:
 
 def _line(element: Element) -> str:
     """Its text on one line."""
-    formulas = _has_formulas(element)
+    formulas = element.may_have_formulas
     if not _has_styles(element):
         return escape(_one_line(element.text), formulas=formulas)
     return checked_markdown(with_styles(element.text, element.spans, formulas=formulas), " ")
@@ -130,11 +129,6 @@ def _attachment(attachment: Element) -> str:
 
 def _url_of(path: str) -> str:
     return quote(os.fsencode(path))
-
-
-def _has_formulas(element: Element) -> bool:
-    """Only a model writes LaTeX. In the PDF's own text a dollar sign is a dollar sign."""
-    return element.origin != "pdf" and element.kind != "form_field"
 
 
 def _models_markdown(element: Element) -> str:
@@ -198,7 +192,7 @@ def pipe_rows(table: Element) -> list[str]:
     height = max(cell.row + cell.rows for cell in table.cells)
     grid = [[""] * _width(table) for _ in range(height)]
     for cell, spans in table.cells_with_spans:
-        text = _cell_text(cell.text, spans, _has_formulas(table))
+        text = _cell_text(cell.text, spans, table.may_have_formulas)
         columns = cell.columns if cell.header else 1
         for row in grid[cell.row : cell.row + cell.rows]:
             row[cell.column : cell.column + columns] = [text] * columns
@@ -225,8 +219,7 @@ def _width(table: Element) -> int:
 
 
 def _cell_text(text: str, spans: Spans, formulas: bool) -> str:
-    # A table's origin is that of all its cells, though one may have kept the model's LaTeX.
-    formulas = formulas or _SCRIPT_OR_COMMAND.search(text) is not None
+    formulas = formulas or kept_latex(text)
     if styles_of(spans):
         markdown = checked_markdown(with_styles(text, spans, formulas=formulas), "<br>")
     else:

@@ -100,7 +100,7 @@ def _spans(element: Element, text: str, words: Sequence[Word], ignored: Collecti
             return True
         return span.tag not in ignored and any(map(str.isalnum, text[span.start : span.end]))
 
-    spans = spans_from_words(text, words, has_formulas=element.origin != "pdf")
+    spans = spans_from_words(text, words, has_formulas=element.may_have_formulas)
     return tuple(filter(is_wanted, spans))
 
 
