@@ -11,8 +11,10 @@ from PIL import Image
 from engine_harness import EngineHarness
 from examples.make_page import pdf, rule, text
 from lorgnette import CompletionOutput, EngineArgs, SamplingParams, convert
+from lorgnette.core.outputs import Logprob
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.pipeline import page_request
+from lorgnette.documents.reading.attempts import Attempt, is_more_legible
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import Question, read_page
 from lorgnette.documents.sources.pdf import PdfReader
@@ -244,6 +246,20 @@ def test_without_evidence_a_page_that_the_model_is_unsure_of_is_tried_upside_dow
     )
     assert "upside down" in transcript.problems[0]
     assert jobs[1][0].tobytes() == jobs[0][0].rotate(180).tobytes()
+
+
+@pytest.mark.parametrize(("turned_cost", "is_kept"), [(0.4, True), (0, False)])
+def test_a_page_that_looped_is_not_turned_for_a_doubtful_reading_of_gibberish(turned_cost, is_kept):
+    def attempt(cost, words, logprob):
+        ids = [words.index(word) for word in words]
+        logprobs = [{id: Logprob(logprob, 1, word)} for id, word in zip(ids, words, strict=True)]
+        answer = CompletionOutput(0, "".join(words), ids, logprobs=logprobs)
+        return Attempt(Transcript("doctags"), cost, [], [answer])
+
+    looped = attempt(1.2, ["We", " left", " the", " mill"] * 9, -0.01)
+    turned = attempt(turned_cost, ["uo", " pue", " aq", " seM", " ol"], -1.5)
+    assert is_more_legible(looped, turned) == is_kept
+    assert not is_more_legible(replace(turned, cost=1.2), replace(looped, cost=0.4))
 
 
 def test_the_engine_stops_an_answer_that_its_watch_objects_to(tiny_vlm):

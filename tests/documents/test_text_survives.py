@@ -131,10 +131,11 @@ def test_a_list_shows_each_item_with_its_number_and_depth(rows):
             text = "".join(child.content for child in token.children)
             shown.append((text.split(), len(counters) - 1, number))
     expected = []
-    last_depth = -1
+    outer = []  # the depths of the items that an item lies within
     for text, depth, number in rows:
-        last_depth = min(depth, last_depth + 1)
-        expected.append((text.split(), last_depth, number))
+        outer = [each for each in outer if each < depth]
+        expected.append((text.split(), len(outer), number))
+        outer.append(depth)
     assert shown == expected
 
 

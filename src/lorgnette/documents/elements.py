@@ -1,6 +1,6 @@
 """A page's content as data. It stays in this form until `output/` renders it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -23,6 +23,8 @@ ElementKind = Literal[
     "attachment",
 ]
 HEADERS_AND_FOOTERS = ("page_header", "page_footer")
+LISTS = ("list_item", "list")
+FLOATS = ("picture", "table")
 # Where an element's characters come from.
 Origin = Literal["pdf", "model", "both"]
 
@@ -225,3 +227,9 @@ class PageContent:
     @property
     def body(self) -> list[Element]:
         return [element for element in self.elements if element.in_body]
+
+    def without(self, kinds: Collection[ElementKind]) -> "PageContent":
+        """Takes out the elements of these kinds, and counts them."""
+        kept = tuple(element for element in self.elements if element.kind not in kinds)
+        left_out = tuple(element.kind for element in self.elements if element.kind in kinds)
+        return replace(self, elements=kept, left_out=self.left_out + left_out)

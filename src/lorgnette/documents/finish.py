@@ -1,6 +1,6 @@
 """From one file's transcripts to its finished pages, for the command and the server alike."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -50,7 +50,7 @@ def finish_pages(
             files = (Element("attachment", plain_text(name)) for name in contents.attachments)
             elements = (*page.elements, *(replace(file, origin="pdf") for file in files))
             page = replace(page, elements=elements, problems=page.problems + problems)
-        return _without(unwanted, page)
+        return page.without(unwanted)
 
     pages: Iterator[PageContent] = map(reconciled, source.pages)
     words_of = lru_cache(_PAGES_OF_WORDS)(partial(_placed_words, source, loader))
@@ -73,12 +73,6 @@ def _contents(source: Source, loader: PageLoader) -> tuple[Contents, tuple[str, 
         if source.has_changed():
             return Contents(), ()  # Its pages say so.
         return Contents(), (f"the file's bookmarks and attachments could not be read: {error}",)
-
-
-def _without(kinds: Collection[ElementKind], page: PageContent) -> PageContent:
-    kept = tuple(element for element in page.elements if element.kind not in kinds)
-    left_out = tuple(element.kind for element in page.elements if element.kind in kinds)
-    return replace(page, elements=kept, left_out=left_out)
 
 
 def _with_headers(page: PageContent) -> PageContent:

@@ -158,7 +158,10 @@ class Conversion:
         for kind, count in sorted(self._left_out.items(), reverse=True):
             noun = kind if count == 1 else f"{kind}s"
             option = spelling.format(f"{kind}s")
-            sentences.append(f"Left out {count} {noun}, which {option} includes.")
+            if kind == "attachment" and self._options.attachments:
+                sentences.append(f"Left out {count} {noun} within the saved PDFs.")
+            else:
+                sentences.append(f"Left out {count} {noun}, which {option} includes.")
         return " ".join(sentences)
 
     def _open_model(self) -> None:

@@ -1,11 +1,10 @@
 """What a stream of /v1/convert carries for the web page. Every method here may block."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from lorgnette.documents.assemble.headers import mark_headers
-from lorgnette.documents.elements import PageContent
+from lorgnette.documents.elements import ElementKind, PageContent
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.formats import MarkdownFormat
 from lorgnette.documents.output.review import list_doubts, preview_url, render_blocks
@@ -39,7 +38,9 @@ class Previews:
         self._markup = markup
         self._keep_headers = keep_headers
         self._model_text = model_text
-        self._comments = comments
+        self._unwanted: list[ElementKind] = ["attachment"]
+        if not comments:
+            self._unwanted.append("comment")
         self._file_problems: tuple[str, ...] = ()
         if source.error is not None:
             self._file_problems = (worded_error(source.error),)
@@ -70,7 +71,7 @@ class Previews:
         reconciled = reconcile(
             transcript, self._source, number, self._loader, model_text=self._model_text
         )
-        page = self._alone(reconciled if self._comments else _without_comments(reconciled))
+        page = self._alone(reconciled.without(self._unwanted))
         fields = {"finished": True, "rotation": page.rotation}
         return self._partial(page) | self._finished_fields(page) | fields
 
@@ -102,12 +103,6 @@ class Previews:
             "doubts": doubts,
             "markdown_with_problems": self._single_page.render_page(page),
         }
-
-
-def _without_comments(page: PageContent) -> PageContent:
-    kept = tuple(element for element in page.elements if element.kind != "comment")
-    left_out = tuple(element.kind for element in page.elements if element.kind == "comment")
-    return replace(page, elements=kept, left_out=page.left_out + left_out)
 
 
 def _html(page: PageContent) -> str:

@@ -15,6 +15,7 @@ from lorgnette import Document
 from lorgnette.core.errors import InputError
 from lorgnette.documents.assemble.joints import with_joints
 from lorgnette.documents.elements import Box, Cell, Element, PageContent, Span
+from lorgnette.documents.markup import parse_answer
 
 VIEWER = MarkdownIt().enable(["table", "strikethrough"])
 SOURCE = Path("a.pdf")
@@ -147,6 +148,29 @@ def test_a_first_row_of_values_is_not_repeated_as_a_header():
     chunks = document([table(*rows, header=False)]).chunks(64)
     assert len(chunks) > 1
     assert "".join(chunk.text for chunk in chunks).count("Bolt 0") == 1
+
+
+def test_one_long_row_does_not_cost_the_others_their_header():
+    rows = [("Bolt " * 30, "140"), ("Hook", "75")]
+    chunks = document([table(("Part", "Count"), *rows)]).chunks(64)
+    assert chunks[-1].text.endswith("| Part | Count |\n| --- | --- |\n| Hook | 75 |")
+
+
+def test_each_chunk_of_a_description_says_that_it_is_one():
+    estimate = table(("Year", "Boats"), *[("2031", "140")] * 9, is_description=True)
+    picture = Element("picture", "A chart of boats. " * 9, is_description=True)
+    chunks = document([picture, estimate]).chunks(128)
+    assert len(chunks) > 3
+    assert all(chunk.text.startswith("*The model's description") for chunk in chunks)
+
+
+def test_a_models_own_markdown_and_a_formula_stay_whole_if_they_fit():
+    markdown = "- [x] Run it:\n  ```\n  if a:\n      b()\n  ```"
+    assert document(parse_answer(markdown, "markdown")).chunks()[0].text == markdown
+    chunks = document([Element("text", "It holds for all the pairs $f(a, b) = 1$ here.")]).chunks(
+        36
+    )
+    assert chunks[1].text == "$f(a, b) = 1$ here."
 
 
 def test_a_caption_stays_with_its_table():

@@ -115,12 +115,16 @@ def test_a_running_header_that_is_kept_does_not_part_a_table(book):
         "caption",
         "other caption continued",
         "captions below",
+        "caption below the second",
         "own page header",
         "text below",
         "ends high",
         "starts low",
         "total",
         "other header",
+        "other sign in the header",
+        "caption with such a word",
+        "other header, though announced",
         "years",
         "other width",
         "other columns",
@@ -140,11 +144,15 @@ def test_two_tables_are_not_joined(book, scan, difference):
         "heading": ("Second store", "section_header_level_1"),
         "caption": ("Table 3: Orders", "caption"),
         "other caption continued": ("Table 3 (continued)", "caption"),
+        "caption with such a word": ("Table 7: Parts of the suite", "caption"),
+        "other header, though announced": ("Continued", "text"),
         "own page header": ("Invoice 18", "page_header"),
     }
     if difference in before:
         book.block(before[difference][0], tag=before[difference][1])
-    if difference == "other header":
+    if difference == "other sign in the header":
+        book.table(("Part", "Bin", "Count %"), *REST)
+    elif difference.startswith("other header"):
         book.table(("Tool", "Shelf", "Price"), *REST)
     elif difference == "years":
         book.table(("Tool", "Shelf", "2031"), *REST, bold_header=False)
@@ -154,6 +162,8 @@ def test_two_tables_are_not_joined(book, scan, difference):
         book.table(*REST, step=150, bold_header=False)
     else:
         book.table(HEADER, *REST)
+    if difference == "caption below the second":
+        book.block("Table 3: Orders", tag="caption")
     assert tables_in(book.written(scan=scan)) == 2
 
 

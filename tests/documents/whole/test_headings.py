@@ -129,3 +129,28 @@ def test_model_text_keeps_the_models_levels(book):
     book.heading("1 Setup")
     book.heading("1.1 Floor")
     assert levels(book, model_text=True) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("headings", "right"),
+    [
+        ([("Setup", 18), ("1. Download", 12), ("2. Unpack", 12), ("Use", 18)], [2, 3, 3, 2]),
+        ([("2. Setup", 18), ("1. Download", 11), ("2. Unpack", 11), ("3. Use", 18)], [2, 3, 3, 2]),
+        ([("Growth", 18), ("3.5 million users", 18), ("Plans", 18)], [2, 2, 2]),
+    ],
+)
+def test_a_number_does_not_overrule_a_clear_font(book, headings, right):
+    for words, size in headings:
+        book.heading(words, size)
+    assert levels(book) == right
+
+
+def test_a_series_stays_on_one_level_though_a_scans_boxes_differ(book):
+    for words, size in [("Diary", 22), ("Day 1", 13), ("Day 2", 16), ("Day 3", 12)]:
+        book.heading(words, size)
+    assert levels(book, scan=True) == [1, 2, 2, 2]
+
+
+def test_a_model_keeps_its_levels_where_nothing_else_tells_them(book):
+    book.block("-", read="# 1 Setup\n\n## Floor\n\n### 1. Sweep\n\n# Sources")
+    assert levels(book, markup="markdown", scan=True) == [1, 2, 3, 1]

@@ -75,3 +75,20 @@ def test_the_boxes_that_word_draws_from_wingdings_are_check_marks(pdfs, tmp_path
     raw += "<list_item><loc_60><loc_90><loc_150><loc_98>Stove packed</list_item>"
     page = reconciled(pdfs, tmp_path, file, raw)
     assert join_markdown(page.body) == "- [x] Tent packed\n- [ ] Stove packed"
+
+
+def test_siblings_stay_siblings_on_a_page_that_begins_within_their_list(book):
+    book.item("-", "Kitchen", top=700)
+    book.new_page()
+    for words, depth in [("Stove", 1), ("Pans", 1), ("Lid", 2), ("Tent", 0)]:
+        book.item("-", words, left=72 + 20 * depth)
+    assert book.written(page_markers=True).endswith("- Stove\n- Pans\n  - Lid\n- Tent")
+
+
+def test_a_models_list_keeps_its_numbers_and_ticks_when_a_word_is_struck(book):
+    book.block("1. Pay the old fee", "2. [x] Sign", read="1. Pay the old fee\n2. [x] Sign")
+    book.stroke(138, 156, 105.3)
+    assert book.written(markup="markdown") == "1. Pay the ~~old~~ fee\n2. [x] Sign"
+    assert (
+        book.written("text", markup="markdown") == "1. Pay the [struck out: old] fee\n2. [x] Sign"
+    )

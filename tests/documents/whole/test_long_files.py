@@ -3,6 +3,7 @@
 import gc
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lorgnette.documents.assemble.headers import mark_headers
@@ -12,6 +13,7 @@ from lorgnette.documents.assemble.lists import with_depths
 from lorgnette.documents.chunks.budget import Budget
 from lorgnette.documents.elements import Box, Cell, Element, PageContent
 from lorgnette.documents.output.formats import ChunksFormat, MarkdownFormat
+from lorgnette.documents.sources.pdf import PdfReader
 
 SOURCE = Path("a.pdf")
 BOX = Box(0.1, 0.2, 0.9, 0.9)
@@ -51,3 +53,18 @@ def test_pages_are_written_and_let_go(kind, format):
     written = [writer.add(next(pages)) for _ in range(100)]
     assert live_elements() - before < 40
     assert " 85" in "".join(written)
+
+
+@pytest.mark.slow
+def test_the_pdf_workers_memory_does_not_follow_the_number_of_pages(book):
+    for _ in range(800):
+        for row in range(40):
+            book.link((72, 10 * row, 90, 10 * row + 8), "https://example.org")
+        book.new_page()
+    path = book.save()
+    sizes = []
+    with PdfReader() as pdfs:
+        for index in range(800):
+            pdfs.text_layer(path, index)
+            sizes.append(psutil.Process(pdfs.workers[0].worker.pid).memory_info().rss)
+    assert max(sizes) < 1.1 * max(sizes[:200])

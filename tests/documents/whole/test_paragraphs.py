@@ -46,6 +46,8 @@ def test_pages_and_page_markers_keep_each_pages_own_text(book):
     [
         ("mainte-", "nance is due.", "maintenance is due."),
         ("well-", "known rules apply.", "well-known rules apply."),
+        ("state-", "owned gear.", "state-owned gear."),
+        ("high-", "light there.", "highlight there."),
         ("state-of-", "the-art gear.", "state-of-the-art gear."),
         ("Anglo-", "Saxon crew.", "Anglo-Saxon crew."),
         ("1990-", "1995 logs.", "1990-1995 logs."),
@@ -75,6 +77,7 @@ def test_a_full_line_goes_on_with_a_name(book):
         (FIRST, ("   Boats have to report there", "before they leave for the sea."), {}),
         (FIRST, ("Notice to all boats",), {"font": "B"}),
         (FIRST, REST, {"size": 14}),
+        (FIRST, ("(b) every boat has to report.",), {}),
         (FIRST, ("www.example.org has more.",), {}),
         (FIRST, ("report forms",), {"tag": "section_header_level_1"}),
     ],
@@ -177,11 +180,11 @@ def test_a_running_header_that_the_model_took_for_text_is_known_by_repeating(boo
         book.block("Harbour rules", top=40)
         book.block(*lines, top=700 if number == 1 else 100)
         book.block(f"Page {number} of 3", top=800)
-    assert book.written(**options) == f"{WHOLE}\n\nThe fee is due in May."
+    assert book.written(**options) == f"Harbour rules\n\n{WHOLE}\n\nThe fee is due in May."
 
 
 @pytest.mark.parametrize("options", VIEWS)
-@pytest.mark.parametrize("lines", [["Total 12.50"] * 2, ["Invoice 17", "Invoice 18"]])
+@pytest.mark.parametrize("lines", [["Total 12.50"] * 2, ["Receipt 1", "Receipt 2"]])
 def test_a_value_at_the_edge_of_two_pages_is_no_header(book, lines, options):
     for line in lines:
         book.block("One coffee.", top=200)
@@ -201,3 +204,47 @@ def test_a_footer_with_its_sections_name_and_the_pages_number_runs(book, names, 
         book.block(f"{name} {number}", tag="page_footer", top=800)
         book.new_page(top=200)
     assert ("17" in book.written(), "18" in book.written()) == (is_kept, is_kept)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_headings_that_count_the_pages_are_no_running_header(book, scan):
+    for number in (1, 2, 3):
+        book.block(f"Step {number}", tag="section_header_level_1", top=40, size=20)
+        book.block("Open the valve.", top=200)
+        book.new_page()
+    assert book.written(scan=scan).count("Step") == 3
+
+
+def test_a_quote_in_small_print_stays_within_its_sentence(book):
+    book.block(*FIRST, top=600)
+    book.block("as the old rules say", size=8)
+    book.block(*REST)
+    assert book.written().split("\n\n") == [" ".join(FIRST), "as the old rules say", " ".join(REST)]
+
+
+def test_the_text_under_a_large_line_is_no_small_print(book):
+    book.block("Rules for all the boats in the harbour", size=12)
+    cut(book)
+    assert book.written().endswith(WHOLE)
+
+
+@pytest.mark.parametrize("start", ["> ", "- Fees\n- "])
+def test_a_models_quote_or_list_is_joined_as_it_was_written(book, start):
+    book.block(*FIRST, top=700, read=f"{start}The **harbour** office wants \\$5 for mainte-")
+    book.new_page()
+    book.block(*REST, read="nance of *each* boat.")
+    assert book.written(markup="markdown", scan=True) == (
+        f"{start}The **harbour** office wants \\$5 for maintenance of *each* boat."
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "is_joined"), [("甲方：北京有限公司", False), ("港口" * 30, True)]
+)
+def test_a_script_without_capitals_is_joined_on_a_scan_only_after_several_lines(
+    book, first, is_joined
+):
+    book.block("-", top=700, read=first)
+    book.new_page()
+    book.block("-", read="附件价格表。")
+    assert (book.written(scan=True) == first + "附件价格表。") == is_joined

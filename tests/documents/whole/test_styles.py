@@ -84,6 +84,13 @@ def test_an_underline_or_a_rule_that_runs_on_strikes_nothing(book, left, right, 
     assert book.written() == SENTENCE
 
 
+def test_a_frame_around_a_word_does_not_strike_it(book):
+    book.block(SENTENCE)
+    for height in (1.2, 7.8):
+        book.stroke(102, 132, TOP + height)
+    assert book.written() == SENTENCE
+
+
 def test_the_right_one_of_two_equal_values_in_a_table_is_struck(book):
     book.table(("Part", "Old", "New"), ("Bolt", "140", "140"), ("Hook", "140", "75"), top=TOP)
     book.stroke(186, 204, TOP + 2 * 18 + 4 + 5.3)

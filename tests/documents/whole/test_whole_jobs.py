@@ -60,6 +60,7 @@ def test_a_comment_is_counted_or_included_and_its_icon_is_no_picture(book, comma
     status, printed, said = command()
     assert (status, printed) == (0, "Goods leave in five days.\n\nThe buyer pays.\n")
     assert "Left out 1 comment, which --comments includes." in said
+    assert json.loads(command("--format", "json")[1])["pages"][0]["left_out"] == {"comment": 1}
     _, printed, said = command("--comments")
     assert printed.split("\n\n")[1] == "> Comment: Ann: Make it \\*ten\\*.  \n> \\# Really"
     assert "Left out" not in said
@@ -97,6 +98,12 @@ def test_an_attachment_that_is_pinned_to_a_page_is_saved_or_named_as_missing(boo
     assert "is left out: the PDF only names it" in said
     (saved,) = Path("out").glob("*/page-1-sums.csv")
     assert saved.read_bytes() == b"content"
+
+
+def test_an_attachments_broken_name_does_not_cost_the_page_its_repairs(book):
+    book.block("Pay 1234.50 now.", read="Pay 1284.50 now.")
+    book.annotate(ICON, "/Subtype /FileAttachment /FS << /Type /Filespec /UF <feff0061d800002e> >>")
+    assert book.written() == "Pay 1234.50 now."
 
 
 def test_chunks_are_json_lines_in_the_chosen_tokenizer(book, command):

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from lorgnette.documents.elements import Box, Element, PageContent
+from lorgnette.documents.elements import FLOATS, Box, Element, PageContent
 
-FLOATS = ("picture", "table")
 _WIDEST_GAP = 0.05  # of the page's height, between a caption and what it names
 _MOST_MOVED = 50  # of one page; each is compared with all its elements
 

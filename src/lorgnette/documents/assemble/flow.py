@@ -5,18 +5,20 @@ elements of a page may be held back until the next page has come. A table is giv
 a time, so that one of any length takes no more memory than a page.
 """
 
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from lorgnette.documents.assemble.captions import FLOATS
 from lorgnette.documents.assemble.paragraphs import PROSE
-from lorgnette.documents.elements import Element, Joint, PageContent, Place
+from lorgnette.documents.elements import FLOATS, Element, Joint, PageContent, Place, Spans
 from lorgnette.documents.markup.spans import shifted, sliced, without_models_markdown
+from lorgnette.documents.output.markdown import render_markdown
 from lorgnette.documents.output.problems import placed_problems
 
 # Beyond these, the next part is left to stand alone, since all that is held stays in memory.
 _LONGEST_PARAGRAPH = 50_000  # characters
 _MOST_HELD = 5000  # passages
+_LAST_HYPHEN = re.compile(r"[-\u2010\xad](?=(?:[*_~]|</\w+>)*$)")  # before any marks that close
 
 
 class Part(NamedTuple):
@@ -65,9 +67,10 @@ class Flow:
         joint = element.joint
         index = None if joint is None else self._index_of(joint.earlier)
         if joint is None or index is None:
-            index = len(self._held) - 1
-            if previous is not None and _stays_after(self._passage_at(previous).element, element):
-                index = previous
+            if previous is None or not _stays_after(self._passage_at(previous).element, element):
+                self._held.append(passage)
+                return len(self._held) - 1
+            index = previous
         elif element.kind in ("text", "footnote"):
             earlier = self._passage_at(index)
             if index >= 0 and len(earlier.element.text) <= _LONGEST_PARAGRAPH:
@@ -126,26 +129,39 @@ def _stays_after(earlier: Element, later: Element) -> bool:
 
 
 def _merged(earlier: Passage, later: Passage, joint: Joint) -> Passage:
-    (first,) = without_models_markdown(earlier.element)
-    (second,) = without_models_markdown(later.element)
+    first = earlier.element
+    second = later.element
+    markdown = ""
+    if first.models_markdown:
+        # The model's Markdown holds more than spans can, such as a list's items or a quote's mark.
+        rest = render_markdown(replace(second, spans=())).removeprefix(">").lstrip()
+        kept_markdown = first.models_markdown
+        if joint.drops_hyphen:
+            kept_markdown = _LAST_HYPHEN.sub("", kept_markdown)
+        markdown = kept_markdown + joint.separator + rest
+    else:
+        (second,) = without_models_markdown(second)
     kept = first.text[:-1] if joint.drops_hyphen else first.text
     start = len(kept) + len(joint.separator)
-    spans = list(sliced(first.spans, 0, len(kept)))
-    for span in shifted(second.spans, start):
-        # A style or a link that goes on across the break stays one.
-        cut = [own for own in spans if own.end == len(kept) and own[2:] == span[2:]]
-        if cut and span.start == start:
-            spans[spans.index(cut[0])] = span._replace(start=cut[0].start)
-        else:
-            spans.append(span)
     element = replace(
         first,
         text=kept + joint.separator + second.text,
-        spans=tuple(spans),
+        models_markdown=markdown,
+        spans=_joined_spans(sliced(first.spans, 0, len(kept)), second.spans, len(kept), start),
         origin=first.origin if first.origin == second.origin else "both",
         problems=first.problems + second.problems,
     )
     return Passage(element, (*earlier.parts, later.parts[0]._replace(start=start)))
+
+
+def _joined_spans(first: Spans, second: Spans, end: int, start: int) -> Spans:
+    """The first text has this `end`, and the second this `start`. A style across both stays one."""
+    cut = {(span.tag, span.value): span for span in first if span.end == end}
+    spans = [span for span in first if span.end != end]
+    for span in shifted(second, start):
+        earlier = cut.pop((span.tag, span.value), None) if span.start == start else None
+        spans.append(span if earlier is None else span._replace(start=earlier.start))
+    return (*spans, *cut.values())
 
 
 def _without_rows(table: Element, count: int) -> Element:

@@ -15,6 +15,7 @@ from lorgnette.documents.assemble.running_text import (
     is_page_number,
     is_repeated,
     names_a_section,
+    names_the_page,
 )
 from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, ElementKind, PageContent
 from lorgnette.documents.markup.spans import without_models_markdown
@@ -22,8 +23,8 @@ from lorgnette.documents.markup.spans import without_models_markdown
 _REACH = 2  # Pages this far apart are compared, since odd and even pages may differ.
 _DISTANCES = (-1, 1, -2, 2)
 _DRIFT = 0.02  # of the page's height, by which a running header may move between pages
-_MARGIN = 0.15  # of the page's height, in which to look for a header or footer that has no box
-_EDGE = 0.1  # of the page's height, within which ordinary text may be a header or footer
+MARGIN = 0.15  # of the page's height, at its top and its bottom, in which headers and logos stand
+_EDGE = 0.1  # of the page's height, within which what a model calls text may be one
 _LEAST_GAP = 0.012  # of the page's height, between such text and the body
 _LONGEST_LINE = 150  # characters
 _FEWEST_ELEMENTS = 3  # of a page without boxes, for it to have a header, a body and a footer
@@ -51,21 +52,35 @@ def mark_headers(
     words_of: WordsOf = _no_words,
     finds_more: bool = False,
 ) -> Iterator[PageContent]:
-    """Takes the pages of one file, in order. `finds_more` also looks at text and headings."""
+    """Takes the pages of one file, in order.
+
+    Without `finds_more`, only what the model calls a header or a footer and is repeated goes.
+    """
     window = _Window(pages, words_of)
     while (page := window.advance()) is not None:
         elements = []
         for element in page.elements:
             if element.kind in HEADERS_AND_FOOTERS:
-                in_body = keep_headers or (element.in_body and not window.runs(element, page))
+                in_body = keep_headers or (
+                    element.in_body and not window.runs(element, page, by_headings=finds_more)
+                )
                 element = replace(element, in_body=in_body)
-            elif finds_more:
-                kind = _kind_by_place(element, page)
-                if kind is not None and window.repeats_line(element, kind, page):
-                    (element,) = without_models_markdown(element)
-                    element = replace(element, kind=kind, in_body=keep_headers)
+            elif finds_more and (kind := _kind_by_place(element, page)):
+                element = _as_header_if_repeated(element, kind, window.repeats(element, kind, page))
+                element = replace(element, in_body=element.in_body or keep_headers)
             elements.append(element)
         yield replace(page, elements=tuple(elements))
+
+
+def _as_header_if_repeated(line: Element, kind: ElementKind, distance: int | None) -> Element:
+    """`distance` leads to a page that has the line too.
+
+    The model took it for part of the body, so it stays there where it first stands.
+    """
+    if distance is None or (distance > 0 and line.kind == "heading"):
+        return line
+    (plain,) = without_models_markdown(line)
+    return replace(plain, kind=kind, in_body=distance > 0 and not is_page_number(line.text))
 
 
 class _Window:
@@ -83,7 +98,7 @@ class _Window:
             self._given.append(page)
         return page
 
-    def runs(self, element: Element, page: PageContent) -> bool:
+    def runs(self, element: Element, page: PageContent, *, by_headings: bool) -> bool:
         """Whether a header or footer of the current page is a page number or is repeated."""
         if not element.text.strip():
             return True
@@ -96,28 +111,28 @@ class _Window:
         for distance, texts in self._nearby_texts(element, page.number):
             if is_repeated(element.text, texts, distance):
                 return True
-            if names_a_section(element.text, headings, texts, distance):
+            if by_headings and names_a_section(element.text, headings, texts, distance):
                 return True
         return False
 
-    def repeats_line(self, element: Element, kind: ElementKind, page: PageContent) -> bool:
-        """Whether a nearby page has this same line at its edge, and nothing more.
-
-        A heading is compared with earlier pages only, so it stays where it first stands.
-        """
+    def repeats(self, element: Element, kind: ElementKind, page: PageContent) -> int | None:
+        """The distance to a page that has this same line at its edge, an earlier one if any has."""
         if page.number is None:
-            return False
+            return None
         own_line = [other.text for other in page.elements if _are_level(element, other)]
+        found = None
         for distance, texts in self._nearby_texts(replace(element, kind=kind), page.number):
-            if element.kind == "heading" and distance > 0:
-                continue
-            has_all = is_repeated(element.text, texts, distance)
-            has_no_more = is_repeated(" ".join(texts), own_line, -distance)
+            # In "Step 2" or "Receipt 41" the number may grow with the pages too, and must stay.
+            step = distance if names_the_page(element.text) else 0
+            has_all = is_repeated(element.text, texts, step)
+            has_no_more = is_repeated(" ".join(texts), own_line, -step)
             # The page's number may share its line with a section's name on the other page.
             counts_pages = element.text.isdecimal() and element.text not in texts
             if has_all and (has_no_more or counts_pages):
-                return True
-        return False
+                if distance < 0 or is_page_number(element.text):
+                    return distance
+                found = distance
+        return found
 
     def _nearby_texts(self, element: Element, number: int) -> Iterator[tuple[int, list[str]]]:
         """What other pages have at this element's place, the cheapest evidence first."""
@@ -147,7 +162,7 @@ def _kind_by_place(element: Element, page: PageContent) -> ElementKind | None:
         return None
     box = element.box
     if box is None:
-        is_sentence = element.text.endswith((".", ",", ":"))
+        is_sentence = element.text.endswith((".", ",")) or ":" in element.text
         if len(page.elements) < _FEWEST_ELEMENTS or element.kind == "heading" or is_sentence:
             return None
         ends: dict[int, ElementKind] = {
@@ -208,5 +223,5 @@ def _is_level_with(element: Element, height: float) -> bool:
     if element.box is not None:
         return element.box.top - _DRIFT <= height <= element.box.bottom + _DRIFT
     if element.kind == "page_header":
-        return height <= _MARGIN
-    return height >= 1 - _MARGIN
+        return height <= MARGIN
+    return height >= 1 - MARGIN

@@ -95,8 +95,10 @@ class _Levels:
         is_front_matter = _WITHOUT_SECTIONS.fullmatch(heading.text) is not None
         if stated is None and is_front_matter and not self._outline.has_had_subsections:
             return TOP_LEVEL
-        level = self._outline.add(read_number(heading.text), prominence_of(heading), stated)
-        return heading.level if level is None else min(_DEEPEST_LEVEL, level)
+        number = read_number(heading.text)
+        prominence = prominence_of(heading)
+        level = self._outline.add(number, prominence, stated=stated, models_level=heading.level)
+        return min(_DEEPEST_LEVEL, level)
 
     def _title(self, page: PageContent) -> list[int]:
         """Takes the first page. Gives the position of its title, or those of the title's lines."""

@@ -79,7 +79,7 @@ class _Depths:
         if self._open and box is not None and last_box is not None:
             is_far = abs(item.marker_start - self._open[-1].marker_start) > _WIDEST_INDENT
             if is_new_page or (is_far and box.top < last_box.bottom):
-                self._realign(item)
+                self._realign(item, is_far)
         while self._open and not item.lies_within(self._open[-1]):
             self._open.pop()
         del self._open[_DEEPEST - 1 :]
@@ -89,10 +89,9 @@ class _Depths:
             depth = max(depth, element.depth)  # The model may know better than its own boxes.
         return replace(element, depth=depth)
 
-    def _realign(self, item: _Item) -> None:
+    def _realign(self, item: _Item, is_far: bool) -> None:
         """A new page or column may have other margins. The item's marker tells its list."""
         siblings = [other for other in self._open if item.follows(other)]
-        is_far = abs(item.marker_start - self._open[-1].marker_start) > _WIDEST_INDENT
         is_counted = _COUNT.search(item.marker) is not None
         # Lists within lists may share a bullet, so near the same margin its place tells more.
         if is_far or (siblings and (is_counted or not item.lies_within(self._open[-1]))):

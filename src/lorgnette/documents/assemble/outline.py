@@ -9,12 +9,14 @@ from lorgnette.documents.assemble.section_numbers import (
     CHAPTER,
     DECIMAL,
     PART,
+    WORD,
     SectionNumber,
     is_next,
 )
 
 TOP_LEVEL = 2  # Level 1 is the title's.
 _MOST_STYLES = 64  # that are remembered
+_FAR_LARGER = 1.4
 
 
 @dataclass
@@ -46,12 +48,14 @@ class Outline:
         self.has_had_subsections = False
 
     def add(
-        self, number: SectionNumber | None, prominence: Prominence | None, stated: int | None
-    ) -> int | None:
-        """Gives the heading's level, or None if nothing tells it.
-
-        `stated` is the level that the file itself gives it.
-        """
+        self,
+        number: SectionNumber | None,
+        prominence: Prominence | None,
+        *,
+        stated: int | None,
+        models_level: int,
+    ) -> int:
+        """Gives the heading's level. `stated` is the one that the file itself gives it."""
         style = None if prominence is None else self._style_of(prominence)
         if stated is None and number is not None:
             number = self._as_letter(number)
@@ -61,7 +65,7 @@ class Outline:
         elif style is not None:
             level = self._level_by_style(style)
         else:
-            return None
+            level = models_level
         if style is not None:
             votes = style.guessed if stated is None else style.stated
             votes[level] += 1
@@ -93,16 +97,18 @@ class Outline:
 
     def _level_by_number(self, number: SectionNumber, style: _Style | None) -> int | None:
         if number.scheme == DECIMAL:
-            return self._level_of_decimal(number)
+            return self._level_of_decimal(number, style)
         if number.scheme == PART:
             return TOP_LEVEL
         numbered = [section for section in self._open if section.number is not None]
         for section in reversed(numbered):
-            if _follows(section, number):
+            if _follows(section, number) and not _are_other_fonts(section.style, style):
                 return section.level
             counts = cast(SectionNumber, section.number).counts
             if number.scheme == "1" and len(counts) > 1 and is_next(counts[0], number.counts[0]):
                 return max(TOP_LEVEL, section.level - len(counts) + 1)  # "5" follows "4.3".
+        if number.scheme == WORD:
+            return None  # Such a number tells only that the heading is one of a series.
         parts = [section for section in numbered if _scheme_of(section) == PART]
         top_level = parts[-1].level + 1 if parts else TOP_LEVEL
         if number.scheme == CHAPTER:
@@ -113,9 +119,9 @@ class Outline:
         for section in reversed(self._open):
             if _holds_numbered(section, number, style):
                 return section.level + 1
-        return top_level
+        return None if style is None else top_level
 
-    def _level_of_decimal(self, number: SectionNumber) -> int:
+    def _level_of_decimal(self, number: SectionNumber, style: _Style | None) -> int | None:
         """A section 2.1.3 lies one level below 2.1, and two below 2 or Chapter 2."""
         depth = len(number.counts)
         for section in reversed(self._open):
@@ -123,6 +129,8 @@ class Outline:
             is_related = counts[:1] == number.counts[:1]
             if is_related and (len(counts) > 1 or section.level < TOP_LEVEL + 2):
                 return section.level + depth - len(counts)
+        if style is not None and style.guessed and not style.stated:
+            return None  # No heading in its style had a number, so it may be "3.5 million users".
         return TOP_LEVEL + depth - 1
 
     def _level_by_style(self, style: _Style) -> int:
@@ -153,13 +161,22 @@ def _follows(section: _Section, number: SectionNumber) -> bool:
     return is_next(earlier.counts[-1], number.counts[-1])
 
 
+def _are_other_fonts(one: _Style | None, other: _Style | None) -> bool:
+    if one is None or other is None or one is other:
+        return False
+    return one.prominence.is_exact and other.prominence.is_exact
+
+
 def _holds_numbered(section: _Section, number: SectionNumber, style: _Style | None) -> bool:
     """Whether a heading with a single number, which follows no other, belongs under a section."""
     order = 0
     if section.style is not None and style is not None:
         order = section.style.prominence.compare(style.prominence)
     if section.number is None:
-        # A preface may be set larger than the chapters, but is not used again as their parents are.
-        return order > 0 and section.style is not None and section.style.uses > 1
+        if order <= 0 or section.style is None or style is None:
+            return False
+        # A preface may be set a little larger than the chapters, and is no parent of theirs.
+        is_far_larger = section.style.prominence.size >= _FAR_LARGER * style.prominence.size
+        return is_far_larger or section.style.uses > 1
     starts_a_scheme = number.is_first and section.number.scheme != number.scheme
     return order > 0 or (order == 0 and starts_a_scheme)

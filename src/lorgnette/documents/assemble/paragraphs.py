@@ -5,8 +5,9 @@ from collections.abc import Container
 
 from lorgnette.documents.elements import Element, Joint, Place, Typesetting
 from lorgnette.documents.reconcile.lines import is_right_to_left, is_unspaced
+from lorgnette.documents.reconcile.markers import is_label
 
-PROSE = ("text", "list_item", "footnote")  # the kinds that a later part is merged into
+PROSE = ("text", "list_item", "list", "footnote")  # the kinds that a later part is merged into
 
 # After the sign may come quotes, brackets and the number of a note.
 _SENTENCE_END = re.compile(
@@ -17,12 +18,14 @@ _ABBREVIATION = re.compile(r"\b(?:e\.g|i\.e|et al|cf|vs|Figs?|Eqs?|Mrs?|Dr|z\. ?
 _ADDRESS = re.compile(r"www\.|\w+://|\S+@\S")
 _BROKEN_WORD = re.compile(r"(?P<hyphen_before>-?)(?P<start>\w+)[-\u2010\xad]$")
 _FIRST_WORD = re.compile(r"\w+")
-# These begin a compound more often than a word that is only broken after them.
-_COMPOUND_STARTS = ("well", "self", "non", "cross", "half", "long", "short", "high", "low", "third")
+# In English, these are part of a compound more often than of a word that is only broken there.
+_COMPOUND_STARTS = ("well", "self", "non", "half", "third")
+_COMPOUND_ENDS = ("based", "related", "specific", "oriented", "driven", "owned", "making", "term")
 _SHORTEST_WORD = 4  # letters of a part that may be a word of its own
 _CONJUNCTIONS = ("and", "or", "und", "oder")
 
 _SHORTEST_PROSE = 25  # characters; anything shorter is rather a label
+_LONGEST_LINE = 100  # characters; anything longer is a paragraph of several lines
 _SAME_SIZE = 1.08
 _SLACK = 0.03  # of the page's width, by which a line may be shorter than the next word explains
 _LEAST_INDENT = 0.8  # of the font's size
@@ -37,12 +40,16 @@ def may_be_cut(element: Element) -> bool:
         return False
     if _SENTENCE_END.search(text[-40:]) and not _ABBREVIATION.search(text[-10:]):
         return False
-    is_long = len(text.rpartition("\n")[2]) >= _SHORTEST_PROSE or is_unspaced(text[-1:])
+    is_long = _width(text.rpartition("\n")[2]) >= _SHORTEST_PROSE
     return is_long or _BROKEN_WORD.search(text[-40:]) is not None
 
 
+def _width(text: str) -> int:
+    """In letters. A Chinese or Japanese character is as wide as two."""
+    return len(text) + sum(map(is_unspaced, text))
+
+
 def is_smaller(element: Element, paragraph: Element) -> bool:
-    """Such text between a paragraph's parts is a note, whatever the model calls it."""
     if element.typesetting is None or paragraph.typesetting is None:
         return False
     return element.typesetting.size * _SAME_SIZE < paragraph.typesetting.size
@@ -51,7 +58,7 @@ def is_smaller(element: Element, paragraph: Element) -> bool:
 def goes_on(earlier: Element, later: Element, *, at_break: bool) -> bool:
     """`earlier` may be cut. Without `at_break`, only a picture or a note stands between them."""
     text = later.text.lstrip()
-    if not text or _ADDRESS.match(text):
+    if not text or _ADDRESS.match(text) or _starts_with_label(text):
         return False
     first = text.lstrip("([\"'“\u2018")[:1]
     is_sure = first.islower() or _BROKEN_WORD.search(earlier.text[-40:]) is not None
@@ -68,7 +75,9 @@ def goes_on(earlier: Element, later: Element, *, at_break: bool) -> bool:
         is_prose = is_prose and before.is_bold == after.is_bold and "\n" not in earlier.text
     else:
         # A scan does not tell how full its lines are. So a capital is taken to begin a sentence.
-        is_prose = earlier.text.endswith(",") or (first.isalpha() and not first.isupper())
+        has_no_case = first.isalpha() and not first.isupper()
+        has_lines = _width(earlier.text) >= _LONGEST_LINE
+        is_prose = earlier.text.endswith(",") or (has_no_case and has_lines)
     is_low = earlier.box is None or earlier.box.bottom > _LOWER_HALF
     return is_sure or (is_prose and at_break and is_low)
 
@@ -88,9 +97,16 @@ def joint_between(place: Place, earlier: str, later: str, known_words: Container
         return Joint(place, separator="")
     if start + end in known_words:
         return Joint(place, separator="", drops_hyphen=True)
-    starts_with_word = start in _COMPOUND_STARTS or (start in known_words and end in known_words)
-    is_compound = broken["hyphen_before"] or (starts_with_word and len(end) >= _SHORTEST_WORD)
+    has_word = start in _COMPOUND_STARTS or end in _COMPOUND_ENDS
+    has_word = has_word or (start in known_words and end in known_words)
+    is_compound = broken["hyphen_before"] or (has_word and len(end) >= _SHORTEST_WORD)
     return Joint(place, separator="", drops_hyphen=not is_compound)
+
+
+def _starts_with_label(text: str) -> bool:
+    """One such as "(b)" begins a clause of its own."""
+    first_word = text.split(maxsplit=1)[0]
+    return is_label(first_word) and first_word.endswith(")")
 
 
 def _fills_last_line(text: str, before: Typesetting, after: Typesetting) -> bool:

@@ -19,6 +19,7 @@ _FILLER = rf"(?:[\W_]|{_PAGE_WORDS}|ページ)*"
 _PAGE_NUMBER = re.compile(
     rf"{_FILLER}(?:{_COUNT}|{_ROMAN})(?:{_FILLER}(?:{_OF}){_FILLER}{_COUNT})?{_FILLER}"
 )
+_NAMED_PAGE = re.compile(rf"(?<!\w)(?:{_PAGE_WORDS})\W{{0,2}}\d")
 _LONGEST_PAGE_NUMBER = 30  # characters
 _CURRENCY_OR_SHARE = re.compile("[$£¥€₹₩%#]")
 _AMOUNT = re.compile(r"[$£¥€₹₩]|\d[.,]\d\d(?![.,]?\d)")
@@ -36,6 +37,11 @@ def is_page_number(text: str) -> bool:
     if len(text) > _LONGEST_PAGE_NUMBER or _CURRENCY_OR_SHARE.search(text):
         return False
     return _PAGE_NUMBER.fullmatch(text) is not None and not _NEGATIVE_AMOUNT.fullmatch(text)
+
+
+def names_the_page(text: str) -> bool:
+    """Whether a number in it is surely the page's."""
+    return is_page_number(text) or _NAMED_PAGE.search(text.casefold()) is not None
 
 
 def has_amount(text: str) -> bool:

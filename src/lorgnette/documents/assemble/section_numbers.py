@@ -7,6 +7,7 @@ from typing import NamedTuple
 PART = "part"
 CHAPTER = "chapter"
 DECIMAL = "decimal"
+WORD = "word"
 
 _PART_WORDS = "part|book|volume|title|teil|partie|parte|deel|часть"
 _CHAPTER_WORDS = (
@@ -32,6 +33,7 @@ _SCHEMES = {
     "节": rf"第 ?(?P<count>{_IDEOGRAPHIC}) ?[节節]",
     "一": rf"(?P<count>{_IDEOGRAPHIC})、",
     "(一)": rf"[(\uff08](?P<count>{_IDEOGRAPHIC})[)\uff09]",
+    WORD: r"[^\W\d_]+ (?P<count>\d{1,3})(?=$|[:.] )",  # as in "Day 2" or "Step 3: Drain"
 }
 _PATTERNS = {scheme: re.compile(pattern) for scheme, pattern in _SCHEMES.items()}
 _SEQUENCES = (

@@ -5,18 +5,26 @@ leaving one table in two. So each sign that the first has ended, or that the sec
 """
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from lorgnette.documents.elements import Cell, Element, Joint, Place
-from lorgnette.documents.reconcile.tables.text_kinds import is_value, is_year
+from lorgnette.documents.reconcile.tables.text_kinds import is_value, is_year, starts_caption
 from lorgnette.documents.reconcile.tokens import keys_of
 
+_CONTINUED_WORD = (
+    r"(?:continued|cont['\u2019]?d\.?|cont\.|concluded|fortsetzung|fortgesetzt|suite"
+    r"|continuaci[oó]n|continua|vervolg|продолжение|续表|[续続]き?)"
+    r"(?: from (?:the )?previous page| on (?:the )?next page)?"
+)
+# The word may also be one of a caption's own, as in "Results of the test suite".
 _CONTINUED = re.compile(
-    r"\b(?:continued|cont['\u2019]?d|cont\.|concluded|fortsetzung|fortgesetzt|suite|continuaci[oó]n"
-    r"|continua|vervolg|продолжение)(?!\w)(?: from (?:the )?previous page| on (?:the )?next page)?"
-    r"|续表|[续続]き?",
+    rf"[(\[\uff08]{_CONTINUED_WORD}[)\]\uff09]"
+    rf"|(?:^|[-\u2013\u2014,.:] ?|(?<=\d) ){_CONTINUED_WORD}\W*$",
     re.IGNORECASE,
 )
+_LONGEST_NOTICE = 200  # characters of a line such as "Table 2 (continued)"
+_SPACING = re.compile(r"[\s\-\u2010]")
 _TOTAL = re.compile(
     r"(?:grand |net )?(?:totals?|sum|summe|gesamt\w*|totale?|totaal|итого|合计|总计|合計)\b",
     re.IGNORECASE,
@@ -29,12 +37,7 @@ _SAME_EDGE = 0.03
 
 
 def says_continued(text: str) -> bool:
-    return _CONTINUED.search(text) is not None
-
-
-def only_repeats(text: str, caption: str) -> bool:
-    """Whether text such as "Table 2 (continued)" says nothing that the table's caption does not."""
-    return set(keys_of(_CONTINUED.sub("", text))) <= {*keys_of(caption), "table"}
+    return len(text) <= _LONGEST_NOTICE and _CONTINUED.search(text) is not None
 
 
 def header_height(cells: Sequence[Cell]) -> int:
@@ -48,42 +51,55 @@ def header_height(cells: Sequence[Cell]) -> int:
 
 
 class CutTable:
-    """The part of a table that was seen last, and the header that the table began with."""
+    """A table that may go on: how it began, the part that was seen last, and what followed that."""
 
-    def __init__(self, table: Element) -> None:
-        self.last_part = table
+    def __init__(self, table: Element, caption: str) -> None:
+        self._caption = caption
         self._first_rows = _rows(table.cells)[:_MOST_HEADER_ROWS]
         self._has_bold_header = table.typesetting is not None and table.typesetting.is_bold
+        self.add_part(table)
 
-    def joint_to(
-        self, later: Element, place: Place, *, bottom: float | None, is_announced: bool
-    ) -> Joint | None:
-        """`bottom` is where the last part's page or column ends, with the notes below the table.
+    def add_part(self, part: Element) -> None:
+        self._last_part = part
+        self._bottom = None if part.box is None else part.box.bottom  # with the notes below it
+        self._is_announced = False  # whether a line has since called it continued
 
-        `is_announced` says that the page itself calls the table continued.
-        """
-        earlier = self.last_part
+    def pass_note(self, note: Element) -> None:
+        if self._bottom is not None and note.box is not None:
+            self._bottom = max(self._bottom, note.box.bottom)
+
+    def take_notice(self, text: str) -> bool:
+        """Whether this is a line that calls the table continued."""
+        if not says_continued(text):
+            return False
+        names_it = self.is_only_repeated_by(text) or (not self._caption and starts_caption(text))
+        self._is_announced |= names_it
+        return names_it
+
+    def is_only_repeated_by(self, notice: str) -> bool:
+        """Whether a line such as "Table 2 (continued)" says nothing that the caption does not."""
+        return set(keys_of(_CONTINUED.sub("", notice))) <= {*keys_of(self._caption), "table"}
+
+    def joint_to(self, later: Element, place: Place) -> Joint | None:
+        """`place` is that of the last part, after which comes a break."""
         rows = _rows(later.cells)
         if len(rows[0]) != len(self._first_rows[0]):
             return None
+        ends_high = self._bottom is not None and self._bottom < _LOW
+        starts_low = later.box is not None and later.box.top > _HIGH
+        looks_ended = ends_high or starts_low or _ends_with_total(self._last_part)
+        if looks_ended and not self._is_announced:
+            return None
         repeated = self._repeated_rows(rows, later.cells)
-        if is_announced:
+        if repeated or self._goes_on_without_header(later, rows):
             return Joint(place, repeated_rows=repeated)
-        if _ends_with_total(earlier) or (bottom is not None and bottom < _LOW):
-            return None
-        if later.box is not None and later.box.top > _HIGH:
-            return None
-        if repeated:
-            return Joint(place, repeated_rows=repeated)
-        if self._goes_on_without_header(later, rows):
-            return Joint(place)
         return None
 
     def _repeated_rows(self, rows: list[list[str]], cells: Sequence[Cell]) -> int:
         """A row of values that happens to be the same as the first table's is not counted."""
         count = 0
         for own, first in zip(rows[:-1], self._first_rows, strict=False):
-            if list(map(keys_of, own)) != list(map(keys_of, first)) or not any(own):
+            if list(map(_key, own)) != list(map(_key, first)) or not any(own):
                 break
             if count >= max(1, header_height(cells)) or sum(map(_is_amount, own)) > len(own) / 2:
                 break
@@ -92,7 +108,7 @@ class CutTable:
         return 0 if is_cell_cut else count
 
     def _goes_on_without_header(self, later: Element, rows: list[list[str]]) -> bool:
-        earlier = self.last_part
+        earlier = self._last_part
         if not _have_same_columns(earlier, later):
             return False
         if later.typesetting is not None and later.typesetting.is_bold:
@@ -110,6 +126,11 @@ class CutTable:
             amounts += is_value(text)
         # A row of words alone could be a new header, unless this table's header is bold.
         return amounts > 0 or (self._has_bold_header and later.typesetting is not None)
+
+
+def _key(text: str) -> str:
+    """Signs stay, since they alone may tell two headers apart, as "Price $" from "Price %"."""
+    return _SPACING.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _is_amount(text: str) -> bool:

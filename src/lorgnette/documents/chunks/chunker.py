@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from lorgnette.documents.assemble.captions import FLOATS
 from lorgnette.documents.assemble.flow import Flow, PageEnd, Part, Passage
 from lorgnette.documents.chunks.budget import Budget
 from lorgnette.documents.chunks.pieces import Piece, Pieces
-from lorgnette.documents.elements import PageContent
+from lorgnette.documents.elements import FLOATS, PageContent
 from lorgnette.documents.output.markdown import LIST_BREAK
 from lorgnette.documents.output.problems import on_page, placed_problems
-from lorgnette.documents.output.text import Joiner
+from lorgnette.documents.output.text import Joiner, with_struck_labelled
 from lorgnette.documents.page import Chunk
 
 _ID_DIGITS = 32  # hexadecimal; so many also make a UUID, which some indexes demand
@@ -67,7 +66,8 @@ class Chunker:
                 continue
             element = passage.element
             if element.kind == "heading":
-                yield from self._begin_section(element.level, " ".join(element.text.split()))
+                title = " ".join(with_struck_labelled(element).text.split())
+                yield from self._begin_section(element.level, title)
             lead = f"{_text_of(self._waiting)}\n\n" if self._waits_for_text() else ""
             pieces = list(self._pieces.of(passage, lead))
             for piece in pieces:

@@ -1,6 +1,6 @@
 """Divides a document's passages into pieces, each of which fits into a chunk by itself."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,7 +44,12 @@ class Pieces:
         """`lead` is the heading before it, for which its first piece leaves room."""
         if not passage.adds_rows:
             self._follows_row = False
-        for element in without_models_markdown(passage.element):
+        whole = passage.element
+        # A model's own Markdown holds more than its parts do, such as a listing within an item.
+        if whole.models_markdown and not whole.cells and self._fits(lead, whole):
+            yield Piece(render_markdown(whole), whole, passage.parts)
+            return
+        for element in without_models_markdown(whole):
             if element.cells:
                 yield from self._of_table(element, passage)
             else:
@@ -62,8 +67,7 @@ class Pieces:
             yield Piece(markdown, element, parts)
             return
         if element.kind in ("picture", "attachment"):  # Its path or its description is too long.
-            label = description_label(element) if element.is_description else ""
-            element = Element("text", f"{label} {element.text}".strip())
+            element = Element("text", element.text, is_description=element.is_description)
         ends = [*(part.start for part in parts[1:]), len(element.text)]
         slices = split_text(element, partial(self._fits, lead), partial(self._fits, ""))
         for piece, start, end, lacks_link in slices:
@@ -83,14 +87,16 @@ class Pieces:
 
     def _of_table(self, table: Element, passage: Passage) -> Iterator[Piece]:
         parts = passage.parts
-        if table.is_description:
-            yield from self._of_text(Element("text", description_label(table)), parts)
         yield from self._of_text(Element("text", table.text_outside_cells), parts)
         rows = pipe_rows(table)
-        first_row = 0
+        taken = 0
         if not passage.adds_rows:
-            first_row = yield from self._begin_table(table, rows, parts)
-        for number in range(first_row, len(rows)):
+            self._head = self._repeated_head(table, rows)
+            taken = self._first_rows(table, rows)
+        if taken:
+            self._follows_row = True
+            yield Piece(_top_of(table, rows[:taken]), table, parts)
+        for number in range(taken, len(rows)):
             piece = Piece(rows[number], table, parts, self._head, self._follows_row)
             self._follows_row = self._budget.fits(piece.alone)
             if self._follows_row:
@@ -98,25 +104,27 @@ class Pieces:
             else:
                 yield from self._of_text(_row_as_text(table, number), parts)
 
-    def _begin_table(
-        self, table: Element, rows: list[str], parts: Sequence[Part]
-    ) -> Generator[Piece, None, int]:
-        """Gives the header with the first row under it, and returns how many rows that took."""
-        rule = pipe_rule(table)
+    def _repeated_head(self, table: Element, rows: list[str]) -> str:
+        """The header, unless the table has none or it leaves no room even for the shortest row."""
         height = header_height(table.cells)
+        shortest = min(rows[height:], key=len, default="")
+        if height and self._budget.fits(_top_of(table, [*rows[:height], shortest])):
+            return _top_of(table, rows[:height])
         # Markdown has no table without a header, and a row of values must not be repeated as one.
-        empty_head = f"{rule.replace('---', '')}\n{rule}"
-        self._head = "\n".join([rows[0], rule, *rows[1:height]]) if height else empty_head
-        for count in (height + 1, 1):
-            markdown = "\n".join([rows[0], rule, *rows[1:count]])
-            if self._budget.fits(markdown):
-                if count <= height:  # The header leaves no room for a row, so it stands only once.
-                    self._head = empty_head
-                self._follows_row = True
-                yield Piece(markdown, table, parts)
-                return count
-        self._head = empty_head
-        return 0
+        return _top_of(table, [pipe_rule(table).replace("---", "")])
+
+    def _first_rows(self, table: Element, rows: list[str]) -> int:
+        """How many make the first piece: the header and one more if they fit, or else fewer."""
+        height = header_height(table.cells)
+        counts = (height + 1, max(1, height), 1)
+        fitting = (count for count in counts if self._budget.fits(_top_of(table, rows[:count])))
+        return next(fitting, 0)
+
+
+def _top_of(table: Element, rows: Sequence[str]) -> str:
+    """Makes a table of these rows. One that is only the model's estimate says so in each chunk."""
+    label = f"*{description_label(table)}*\n\n" if table.is_description else ""
+    return label + "\n".join([*rows[:1], pipe_rule(table), *rows[1:]])
 
 
 def _row_as_text(table: Element, row: int) -> Element:
@@ -129,4 +137,6 @@ def _row_as_text(table: Element, row: int) -> Element:
             text += _CELL_SEPARATOR
         spans += shifted(own, len(text))
         text += cell.text
-    return Element("text", text, spans=tuple(spans), origin=table.origin)
+    return Element(
+        "text", text, spans=tuple(spans), origin=table.origin, is_description=table.is_description
+    )

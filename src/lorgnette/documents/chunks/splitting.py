@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lorgnette.documents.elements import Element
 from lorgnette.documents.markup.spans import sliced
+from lorgnette.documents.reconcile.tokens import FORMULA
 
 # Where to cut, from the best place to the worst: after a line, a sentence, a clause and a word.
 _CUTS = (
@@ -69,9 +70,12 @@ def _end_of_part(element: Element, start: int, fits: Fits) -> int:
     ends = range(start + 1, min(len(text), start + reach) + 1)
     longest = start + bisect_left(ends, True, key=is_too_long)
     shortest = start + int(_SHORTEST_SHARE * (longest - start))
+    formulas = FORMULA.finditer(text, start, start + 2 * reach) if element.may_have_formulas else ()
+    within_formulas = {place for each in formulas for place in range(each.start() + 1, each.end())}
     for cut in _CUTS:
-        places = [place.end() for place in cut.finditer(text, shortest, longest + 1)]
-        # A shorter text may have more tokens, so each place is tried.
+        found = (place.end() for place in cut.finditer(text, shortest, longest + 1))
+        places = [place for place in found if place not in within_formulas]
+        # A shorter text may have more tokens, so the place is tried first.
         if places and not is_too_long(places[-1]):
             return places[-1]
     return longest

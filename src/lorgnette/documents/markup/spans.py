@@ -1,11 +1,15 @@
 """Converts between the two forms of styled text: spans, and the styles of each character."""
 
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from lorgnette.documents.elements import Element, Span, Spans
 from lorgnette.documents.markup import styled_text
-from lorgnette.documents.markup.styled_text import LINE_BREAK, Style, StyledText
+from lorgnette.documents.markup.styled_text import LINE_BREAK, Style, StyledText, Styles
+
+_CHECKBOX = re.compile(r"\[([ xX])\] ")
 
 
 def to_styled_text(text: str, spans: Spans) -> StyledText:
@@ -30,16 +34,23 @@ def to_styled_text(text: str, spans: Spans) -> StyledText:
 
 
 def spans_of(content: StyledText) -> Spans:
+    """A style goes on across a line break."""
+    styles: list[Styles] = []
+    for own in content.styles:
+        styles.append(styles[-1] if own == LINE_BREAK and styles else own)
+    return tuple(span for span in spans_from_styles(styles) if span.tag != "br")
+
+
+def spans_from_styles(styles: Sequence[Collection[tuple[str, str]]]) -> list[Span]:
+    """Takes the tags and values of each character."""
     spans = []
-    starts: dict[Style, int] = {}  # of the styles that are open
-    for index, styles in enumerate([*content.styles, ()]):
-        if styles == LINE_BREAK:
-            continue
-        for style in [style for style in starts if style not in styles]:
-            spans.append(Span(starts.pop(style), index, style.tag, style.target))
-        for style in styles:
+    starts: dict[tuple[str, str], int] = {}  # of the styles that are open
+    for index, own in enumerate([*styles, ()]):
+        for style in [style for style in starts if style not in own]:
+            spans.append(Span(starts.pop(style), index, *style))
+        for style in own:
             starts.setdefault(style, index)
-    return tuple(spans)
+    return spans
 
 
 def sliced(spans: Spans, start: int, end: int) -> Spans:
@@ -95,8 +106,16 @@ def _items(whole: Element, items: list[styled_text.Item]) -> list[Element]:
         if whole.text.startswith(text, start):
             spans += sliced(whole.spans, start, start + len(text))
         element = replace(whole, kind="list_item", text=text, spans=spans, problems=())
-        elements.append(replace(element, depth=item.depth, number=item.number))
+        elements.append(_with_tick(replace(element, depth=item.depth, number=item.number)))
         start += len(text) + 1
     if elements:
         elements[-1] = replace(elements[-1], problems=whole.problems)
     return elements
+
+
+def _with_tick(item: Element) -> Element:
+    box = _CHECKBOX.match(item.text)
+    if box is None:
+        return item
+    spans = sliced(item.spans, box.end(), len(item.text))
+    return replace(item, text=item.text[box.end() :], spans=spans, checked=box[1] != " ")

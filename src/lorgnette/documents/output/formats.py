@@ -7,6 +7,7 @@ To add one, subclass `Format`, or `RunningText` if it is only the pages' text, a
 import json
 from abc import ABC, abstractmethod
 from dataclasses import asdict
+from html import escape
 from pathlib import Path
 from typing import ClassVar
 
@@ -28,7 +29,6 @@ from lorgnette.system.notices import printable
 
 JSON_VERSION = 1
 CHUNKS_VERSION = 1
-_NOT_FROM_THE_MODEL = ("form_field", "comment", "attachment")
 
 
 class Format(ABC):
@@ -130,9 +130,11 @@ class DocTagsFormat(Format):
     needs_doctags = True
 
     def render_page(self, page: PageContent, image: Image | None) -> str:
-        added = [element for element in page.elements if element.kind in _NOT_FROM_THE_MODEL]
-        texts = (f"\n<text>{render_labelled_text(element)}</text>" for element in added)
-        parts = [page.raw + "".join(texts)]
+        texts = [element.text for element in page.elements if element.kind == "form_field"]
+        for element in page.elements:
+            if element.kind in ("comment", "attachment"):
+                texts.append(escape(render_labelled_text(element), quote=False))
+        parts = [page.raw + "".join(f"\n<text>{text}</text>" for text in texts)]
         if self.page_markers and page.number is not None:
             parts.insert(0, comment(f"page {page.number}"))
         problems = page_problems(page)

@@ -201,6 +201,5 @@ def _cell(cell: Cell, text: str, alignment: str) -> str:
 def _text_outside_cells(element: Element) -> str:
     if not element.text_outside_cells:
         return ""
-    return (
-        f"<p>{render_inline(element.text_outside_cells, formulas=element.may_have_formulas)}</p>\n"
-    )
+    text = render_inline(element.text_outside_cells, formulas=element.may_have_formulas)
+    return f"<p>{text}</p>\n"

@@ -1,5 +1,6 @@
 """How list items are indented and cells are arranged, whatever the format."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ class Indenter:
 
     def __init__(self) -> None:
         self._marker_widths: list[int] = []  # of the last item and those around it
+        self._own_depths: list[int] = []  # likewise; a text may begin within a list
 
     @property
     def depth(self) -> int:
@@ -24,7 +26,9 @@ class Indenter:
 
     def add(self, depth: int, marker: str) -> str:
         """Returns the item's indentation."""
-        del self._marker_widths[depth:]
+        outer = bisect_left(self._own_depths, depth)
+        self._own_depths[outer:] = [depth]
+        del self._marker_widths[outer:]
         indentation = self.under_text
         self._marker_widths.append(len(marker) + 1)
         return indentation

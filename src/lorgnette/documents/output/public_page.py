@@ -1,5 +1,6 @@
 """Renders a page's content as the `Page` that Python callers get, and as its JSON object."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -38,6 +39,7 @@ def to_json(content: PageContent) -> dict[str, Any]:
         "rotation": page.rotation,
         "markdown": page.markdown,
         "blocks": blocks,
+        "left_out": dict(Counter(content.left_out)),
     }
 
 

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from lorgnette.documents.elements import Cell, Element, Spans
 from lorgnette.documents.markup import styled_text
+from lorgnette.documents.markup.spans import without_models_markdown
 from lorgnette.documents.output.layout import Indenter, rows_of
 
 Render = Callable[[Element], str]
@@ -40,6 +41,9 @@ def with_struck_labelled(element: Element) -> Element:
         for cell, spans in element.cells_with_spans
     )
     text = _struck_labelled(element.text, element.spans)
+    if element.kind == "list":
+        items = map(with_struck_labelled, without_models_markdown(element))
+        text = join_elements(list(items), render_labelled_text) if element.models_markdown else text
     return replace(element, text=text, cells=cells, models_markdown="")
 
 

@@ -10,11 +10,15 @@ from lorgnette.documents.sources.text_layer import Note
 _ICON_MARGIN = 0.015  # of the page, by which the model's box may be larger than an icon
 
 
-def with_notes(elements: Sequence[Element], notes: Sequence[Note], rotation: int) -> list[Element]:
-    """Each follows the element that it stands nearest to. An icon is no picture."""
-    notes = [note._replace(box=note.box.rotated(rotation)) for note in notes]
-    icons = [note.box.grown(_ICON_MARGIN) for note in notes if note.is_icon]
-    elements = [element for element in elements if not _is_icon(element, icons)]
+def without_icons(elements: Sequence[Element], notes: Sequence[Note], turn: int) -> list[Element]:
+    """A model takes a note's icon for a picture. The page was turned by `turn` degrees for it."""
+    icons = [note.box.rotated(turn).grown(_ICON_MARGIN) for note in notes if note.is_icon]
+    return [element for element in elements if not _is_icon(element, icons)]
+
+
+def with_notes(elements: Sequence[Element], notes: Sequence[Note], turn: int) -> list[Element]:
+    """Each follows the element that it stands nearest to."""
+    notes = [note._replace(box=note.box.rotated(turn)) for note in notes]
     following: dict[int, list[Element]] = defaultdict(list)
     for kind, text, box, _ in notes:
         if text or kind == "attachment":

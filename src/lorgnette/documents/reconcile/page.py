@@ -12,7 +12,7 @@ from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.ink.pixels import shows_content
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.reconcile.changes import mark_repairs
-from lorgnette.documents.reconcile.notes import with_notes
+from lorgnette.documents.reconcile.notes import with_notes, without_icons
 from lorgnette.documents.reconcile.plain_text import plain_text
 from lorgnette.documents.reconcile.repair import repair
 from lorgnette.documents.reconcile.typography import with_typography
@@ -50,6 +50,8 @@ def reconcile(
     elements = mark_unsure_numbers(
         elements, transcript, " ".join(word.text for word in layer.words)
     )
+    if not model_text:
+        elements = without_icons(elements, layer.notes, transcript.rotation)
     elements = with_notes(elements, layer.notes, transcript.rotation)
     return PageContent(
         source=source.path,

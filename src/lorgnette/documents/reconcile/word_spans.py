@@ -7,6 +7,7 @@ from itertools import groupby
 from rapidfuzz.distance import Levenshtein
 
 from lorgnette.documents.elements import Span, Spans
+from lorgnette.documents.markup.spans import spans_from_styles
 from lorgnette.documents.reconcile.tokens import FORMULA
 from lorgnette.documents.sources.text_layer import Word
 
@@ -27,7 +28,8 @@ def spans_from_words(text: str, words: Sequence[Word], *, has_formulas: bool) ->
         shared = frozenset.intersection(*styles[start:end])
         kept = frozenset(style for style in shared if style[0] not in _SAID_BY_LATEX)
         styles[start:end] = [kept] * (end - start)
-    return _spans(text, styles)
+    spans = (_trimmed(span, text) for span in spans_from_styles(styles))
+    return tuple(sorted(span for span in spans if span.start < span.end))
 
 
 def _matched_styles(text: str, words: Sequence[Word]) -> list[_Styles | None]:
@@ -71,17 +73,6 @@ def _with_gaps_filled(styles: list[_Styles | None]) -> list[_Styles]:
         filled.append(own)
         gap = 0
     return filled[:-1]
-
-
-def _spans(text: str, styles: list[_Styles]) -> Spans:
-    spans = []
-    starts: dict[tuple[str, str], int] = {}  # of the styles that are open
-    for index, own in enumerate([*styles, frozenset()]):
-        for style in [style for style in starts if style not in own]:
-            spans.append(_trimmed(Span(starts.pop(style), index, *style), text))
-        for style in own:
-            starts.setdefault(style, index)
-    return tuple(sorted(span for span in spans if span.start < span.end))
 
 
 def _trimmed(span: Span, text: str) -> Span:

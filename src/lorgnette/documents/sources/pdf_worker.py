@@ -12,7 +12,7 @@ import pypdfium2.raw as raw
 
 from lorgnette.documents.sources.contents import LARGEST_ATTACHMENT
 from lorgnette.documents.sources.pdfium_annotations import flatten_annotations
-from lorgnette.documents.sources.pdfium_contents import attached_files, read_bookmarks
+from lorgnette.documents.sources.pdfium_contents import attachment_names, name_of, read_bookmarks
 from lorgnette.documents.sources.pdfium_fields import read_fields
 from lorgnette.documents.sources.pdfium_links import read_links
 from lorgnette.documents.sources.pdfium_notes import pinned_files, read_notes
@@ -27,8 +27,9 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 # pdfium keeps all that it has read of a file, every scan included, until the file is closed. So a
-# file is opened anew after this many bytes.
+# file is opened anew after this many bytes, or pages. Small objects take far more memory than bytes.
 _REOPEN_BYTES = 16 << 20
+_REOPEN_PAGES = 100
 _CAUSES = {
     raw.FPDF_ERR_SECURITY: (
         "the PDF is encrypted in a way that pdfium cannot open. Save an unlocked copy"
@@ -66,6 +67,11 @@ class _OpenPdf:
                 raise
             self.document = pdfium.PdfDocument(file, password=password)
         self.document.init_forms()  # Without this, the values of a filled form are not drawn.
+
+    @property
+    def is_fresh(self) -> bool:
+        is_small = self.file.bytes_read < _REOPEN_BYTES and self.pages_served < _REOPEN_PAGES
+        return is_small and not self.is_altered
 
     def load_page(self, index: int) -> pdfium.PdfPage:
         page = self.document[index]
@@ -106,11 +112,11 @@ class _Renderer:
         if request["want"] == "count":
             return {"count": len(pdf.document)}
         if request["want"] == "contents":
-            names = [attachment.get_name() for attachment in attached_files(pdf.document)]
+            names = attachment_names(pdf.document)
             return {"bookmarks": read_bookmarks(pdf.document), "attachments": names}
         if request["want"] == "pinned_files":
             with closing(pdf.load_page(request["index"])) as page:
-                return {"names": [attachment.get_name() for attachment in pinned_files(page)]}
+                return {"names": list(map(name_of, pinned_files(page)))}
         if request["want"] == "attachment":
             return _attachment(pdf, request["index"], request["position"])
         if request["want"] == "text_layer":
@@ -123,8 +129,7 @@ class _Renderer:
         file = _CountingFile(io.FileIO(path))
         if self._pdf is not None:
             is_same_file = self._pdf.stamp == FileStamp.of(file.fileno())
-            is_fresh = self._pdf.file.bytes_read < _REOPEN_BYTES and not self._pdf.is_altered
-            if is_same_file and is_fresh:
+            if is_same_file and self._pdf.is_fresh:
                 file.close()
                 return self._pdf
             self._pdf.close()

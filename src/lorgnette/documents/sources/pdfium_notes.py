@@ -6,6 +6,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from lorgnette.documents.sources.pdfium_annotations import displayed_box, shown_annotations
+from lorgnette.documents.sources.pdfium_contents import name_of
 from lorgnette.documents.sources.pdfium_objects import Handle, read_string
 from lorgnette.documents.sources.text_layer import Note
 
@@ -33,7 +34,7 @@ def read_notes(page: pdfium.PdfPage) -> list[Note]:
         comment = _comment(annotation)
         attachment = _attachment(annotation)
         if attachment:
-            name = pdfium.PdfAttachment(attachment, page.pdf).get_name()
+            name = name_of(attachment)
             notes.append(Note("attachment", name, box, is_icon=True))
             if comment.endswith(name):  # Programs fill in the file's name as its description.
                 continue

@@ -8,7 +8,7 @@ import pypdfium2.raw as raw
 
 from lorgnette.documents.sources.contents import ATTACHED_PDFS, PORTFOLIO
 from lorgnette.documents.sources.glyphs import Glyph
-from lorgnette.documents.sources.pdfium_contents import attached_files
+from lorgnette.documents.sources.pdfium_contents import attachment_names
 from lorgnette.documents.sources.pdfium_objects import Handle, PageObjects, is_painted, pixel_size
 
 _DYNAMIC_FORM = (
@@ -58,8 +58,7 @@ def omissions_of_page(
 
 def _has_attached_pdf(document: pdfium.PdfDocument) -> bool:
     """Other attachments are mostly for programs, such as the XML twin of an electronic invoice."""
-    names = (attachment.get_name() for attachment in attached_files(document))
-    return any(name.lower().endswith(".pdf") for name in names)
+    return any(name.lower().endswith(".pdf") for name in attachment_names(document))
 
 
 def _lacks_font(objects: PageObjects, glyphs: Sequence[Glyph]) -> bool:

@@ -84,6 +84,8 @@ def _strokes(upright: NDArray[np.uint8], baseline: float, size: float) -> NDArra
     paper = upright[below].astype(np.int16)
     is_plain_paper = np.abs(paper - upright[above]) < _LEAST_CONTRAST / 2
     strokes: NDArray[np.bool_] = (np.abs(rows - paper) > _LEAST_CONTRAST) & is_plain_paper
+    # If all rows differ, the two rows of paper are themselves lines, such as a link's frame.
+    strokes &= ~strokes.all(axis=0)
     return strokes
 
 
