@@ -76,6 +76,15 @@ def test_no_section_lies_under_a_covers_subtitle_or_the_contents(book):
     assert levels(book) == [1, 2, 2, 2, 3]
 
 
+def test_no_section_lies_under_a_title_page_that_repeats_the_cover(book):
+    book.block("Garden notes", tag=HEADING, size=30, top=300)
+    book.new_page(top=300)
+    book.heading("Garden notes", 30)
+    book.new_page()
+    book.heading("1. Spring", 12)
+    assert levels(book)[-1] == 2
+
+
 def test_an_unnumbered_heading_takes_the_level_of_those_that_look_like_it(book):
     for words, size in [("1 Setup", 16), ("1.1 Floor", 12), ("Wires", 12), ("Sources", 16)]:
         book.heading(words, size)

@@ -46,6 +46,7 @@ class _Levels:
         self._outline = Outline()
         self._top_tag = 1  # the tagged level of the outermost sections
         self._is_in_front = True  # whether all pages so far were covers
+        self._cover_texts: set[str] = set()  # of their headings
 
     def add(self, page: PageContent) -> PageContent:
         bookmarks = self._bookmarks.match(page)
@@ -66,10 +67,19 @@ class _Levels:
                 element = elements[position] = _with_level(element, level)
             if element.in_body:
                 previous = element
-        self._is_in_front &= (page.number or 0) <= _LAST_COVER and _is_cover(page)
-        if self._is_in_front:
-            self._outline = Outline()  # A cover's subtitle and authors head no sections.
+        self._pass_cover(page)
         return replace(page, elements=tuple(elements))
+
+    def _pass_cover(self, page: PageContent) -> None:
+        """A cover's subtitle and authors head no sections, also where a title page repeats them."""
+        if not self._is_in_front:
+            return
+        texts = {element.text for element in page.body if element.kind == "heading"}
+        is_title_page = bool(texts) and texts <= self._cover_texts
+        self._is_in_front = (page.number or 0) <= _LAST_COVER and (is_title_page or _is_cover(page))
+        if self._is_in_front:
+            self._cover_texts |= texts
+            self._outline = Outline()
 
     def _stated_level(
         self, heading: Element, bookmark: Bookmark | None, is_title: bool

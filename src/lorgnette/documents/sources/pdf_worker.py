@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 # pdfium keeps all that it has read of a file, every scan included, until the file is closed. So a
-# file is opened anew after this many bytes, or pages. Small objects take far more memory than bytes.
+# file is opened anew after this many bytes, or pages, since small objects take far more memory.
 _REOPEN_BYTES = 16 << 20
 _REOPEN_PAGES = 100
 _CAUSES = {
