@@ -35,17 +35,18 @@ class Heading(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pdfs", nargs="+", type=Path)
+    parser.add_argument("pdfs", nargs="+", metavar="PDF[:PAGES]", help="Such as a.pdf:1,7-14.")
     parser.add_argument("--answers", type=Path, required=True, help="Keeps the model's answers.")
-    parser.add_argument("--pages", default="1-")
     parser.add_argument("--misses", action="store_true", help="List each wrong level.")
     arguments = parser.parse_args()
 
     print(f"| Right of found | {' | '.join(_VIEWS)} |\n|---|{'---|' * len(_VIEWS)}")
     totals: dict[str, list[Heading]] = {view: [] for view in _VIEWS}
-    for pdf in arguments.pdfs:
+    for argument in arguments.pdfs:
+        name, _, pages = argument.partition(":")
+        pdf = Path(name)
         found = {
-            view: list(found_headings(pdf, view, arguments.answers, arguments.pages))
+            view: list(found_headings(pdf, view, arguments.answers, pages or "1-"))
             for view in _VIEWS
         }
         print(f"| {pdf.name} | {' | '.join(map(_score, found.values()))} |")

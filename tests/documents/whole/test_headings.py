@@ -85,6 +85,14 @@ def test_no_section_lies_under_a_title_page_that_repeats_the_cover(book):
     assert levels(book)[-1] == 2
 
 
+def test_a_chapters_name_that_the_model_took_for_text_holds_its_sections(book):
+    book.block("Chapter I: Land", size=24, top=300)
+    book.new_page()
+    book.heading("1 Soil")
+    book.block("Chapter 2 has more on this")
+    assert levels(book) == [2, 3]
+
+
 def test_an_unnumbered_heading_takes_the_level_of_those_that_look_like_it(book):
     for words, size in [("1 Setup", 16), ("1.1 Floor", 12), ("Wires", 12), ("Sources", 16)]:
         book.heading(words, size)

@@ -78,6 +78,7 @@ def test_a_full_line_goes_on_with_a_name(book):
         (FIRST, ("Notice to all boats",), {"font": "B"}),
         (FIRST, REST, {"size": 14}),
         (FIRST, ("(b) every boat has to report.",), {}),
+        (FIRST, ("Algorithm 2: Choosing a berth",), {}),
         (FIRST, ("www.example.org has more.",), {}),
         (FIRST, ("report forms",), {"tag": "section_header_level_1"}),
     ],

@@ -18,6 +18,7 @@ from lorgnette.documents.output.problems import placed_problems
 # Beyond these, the next part is left to stand alone, since all that is held stays in memory.
 _LONGEST_PARAGRAPH = 50_000  # characters
 _MOST_HELD = 5000  # passages
+
 _LAST_HYPHEN = re.compile(r"[-\u2010\xad](?=(?:[*_~]|</\w+>)*$)")  # before any marks that close
 
 

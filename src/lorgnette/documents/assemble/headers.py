@@ -61,10 +61,10 @@ def mark_headers(
         elements = []
         for element in page.elements:
             if element.kind in HEADERS_AND_FOOTERS:
-                in_body = keep_headers or (
-                    element.in_body and not window.runs(element, page, by_headings=finds_more)
-                )
-                element = replace(element, in_body=in_body)
+                if keep_headers:
+                    element = replace(element, in_body=True)
+                elif element.in_body and window.runs(element, page, by_headings=finds_more):
+                    element = replace(element, in_body=False)
             elif finds_more and (kind := _kind_by_place(element, page)):
                 element = _as_header_if_repeated(element, kind, window.repeats(element, kind, page))
                 element = replace(element, in_body=element.in_body or keep_headers)
@@ -165,11 +165,9 @@ def _kind_by_place(element: Element, page: PageContent) -> ElementKind | None:
         is_sentence = element.text.endswith((".", ",")) or ":" in element.text
         if len(page.elements) < _FEWEST_ELEMENTS or element.kind == "heading" or is_sentence:
             return None
-        ends: dict[int, ElementKind] = {
-            id(page.elements[0]): "page_header",
-            id(page.elements[-1]): "page_footer",
-        }
-        return ends.get(id(element))
+        if element is page.elements[0]:
+            return "page_header"
+        return "page_footer" if element is page.elements[-1] else None
     if box.bottom > _EDGE and box.top < 1 - _EDGE:
         return None
     body = [

@@ -7,6 +7,7 @@ heading's looks. A title has level 1, and the outermost sections have level 2.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
 from lorgnette.documents.assemble.bookmarks import Bookmarks, may_be_heading, numbered_text
 from lorgnette.documents.assemble.headers import WordsOf
@@ -20,6 +21,7 @@ from lorgnette.documents.sources.contents import Bookmark
 _DEEPEST_LEVEL = 6
 _PAGES_AFTER_TITLE = range(2, 7)  # A size of font that these have too is not the title's.
 _TITLE_SIZE = 0.97  # of the title's; text of at least this size is as large
+_CHAPTER_SIZE = 1.3  # times that of the other text
 _MOST_WORDS_OF_A_COVER = 100
 _LAST_COVER = 4  # The title may stand again on a page after the cover.
 _SENTENCE = re.compile(r"(?:\S+ ){3}\S*[a-z]{2}[.:!?]$|\u3002$")
@@ -50,10 +52,10 @@ class _Levels:
 
     def add(self, page: PageContent) -> PageContent:
         bookmarks = self._bookmarks.match(page)
-        elements = [
-            _as_heading(element) if position in bookmarks or _is_tagged(element) else element
-            for position, element in enumerate(page.elements)
-        ]
+        elements = list(page.elements)
+        for position, element in enumerate(page.elements):
+            if position in bookmarks or _is_tagged(element) or _opens_a_chapter(element, page):
+                elements[position] = _as_heading(element)
         page = replace(page, elements=tuple(elements))
         title = self._title(page) if page.number == 1 else []
         previous: Element | None = None
@@ -137,6 +139,21 @@ class _Levels:
 def _is_tagged(element: Element) -> bool:
     is_tagged = element.typesetting is not None and element.typesetting.tagged_level > 0
     return is_tagged and may_be_heading(element)
+
+
+def _opens_a_chapter(element: Element, page: PageContent) -> bool:
+    """A model may take a chapter's name for text, and its sections would then be a level too high.
+
+    Such a name stands alone on its page, or is set far larger than the other text.
+    """
+    if element.typesetting is None or not may_be_heading(element):
+        return False
+    number = read_number(element.text)
+    if number is None or number.scheme not in (PART, CHAPTER) or element.text.endswith("."):
+        return False
+    others = (other for other in page.body if other is not element and other.kind != "heading")
+    sizes = [other.typesetting.size for other in others if other.typesetting is not None]
+    return element.typesetting.size >= _CHAPTER_SIZE * median(sizes or [0])
 
 
 def _as_heading(element: Element) -> Element:

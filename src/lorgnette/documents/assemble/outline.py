@@ -16,7 +16,7 @@ from lorgnette.documents.assemble.section_numbers import (
 
 TOP_LEVEL = 2  # Level 1 is the title's.
 _MOST_STYLES = 64  # that are remembered
-_FAR_LARGER = 1.4
+_FAR_LARGER = 1.4  # times the size of another heading
 
 
 @dataclass
@@ -127,6 +127,7 @@ class Outline:
         for section in reversed(self._open):
             counts = () if section.number is None else section.number.counts
             is_related = counts[:1] == number.counts[:1]
+            # Below a part and a chapter, a heading with a single number is rather a step in a list.
             if is_related and (len(counts) > 1 or section.level < TOP_LEVEL + 2):
                 return section.level + depth - len(counts)
         if style is not None and style.guessed and not style.stated:

@@ -16,6 +16,7 @@ _SENTENCE_END = re.compile(
 )
 _ABBREVIATION = re.compile(r"\b(?:e\.g|i\.e|et al|cf|vs|Figs?|Eqs?|Mrs?|Dr|z\. ?B|bzw)\.$")
 _ADDRESS = re.compile(r"www\.|\w+://|\S+@\S")
+_CAPTION = re.compile(r"[A-Z]\w+\.? \d[\d.]*:")
 _BROKEN_WORD = re.compile(r"(?P<hyphen_before>-?)(?P<start>\w+)[-\u2010\xad]$")
 _FIRST_WORD = re.compile(r"\w+")
 # In English, these are part of a compound more often than of a word that is only broken there.
@@ -104,9 +105,9 @@ def joint_between(place: Place, earlier: str, later: str, known_words: Container
 
 
 def _starts_with_label(text: str) -> bool:
-    """One such as "(b)" begins a clause of its own."""
+    """One such as "(b)" begins a clause of its own, and one such as "Algorithm 2:" a caption."""
     first_word = text.split(maxsplit=1)[0]
-    return is_label(first_word) and first_word.endswith(")")
+    return (is_label(first_word) and first_word.endswith(")")) or bool(_CAPTION.match(text))
 
 
 def _fills_last_line(text: str, before: Typesetting, after: Typesetting) -> bool:
