@@ -2,9 +2,13 @@
 
 A heading is found if a bookmark of its page names it. Its right level follows from that bookmark's
 depth: 2 for the outermost, or 1 for a sole bookmark that holds all the others.
+
+Bookmarks may have a level that no page shows, or lack one, which shifts all of a file's levels. So
+the share in brackets counts those that are right once each file's most common shift is taken off.
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -41,7 +45,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"| Right of found | {' | '.join(_VIEWS)} |\n|---|{'---|' * len(_VIEWS)}")
-    totals: dict[str, list[Heading]] = {view: [] for view in _VIEWS}
+    totals: dict[str, list[list[Heading]]] = {view: [] for view in _VIEWS}
     for argument in arguments.pdfs:
         name, _, pages = argument.partition(":")
         pdf = Path(name)
@@ -51,11 +55,11 @@ def main() -> None:
         }
         print(f"| {pdf.name} | {' | '.join(map(_score, found.values()))} |")
         for view, headings in found.items():
-            totals[view] += headings
+            totals[view].append(headings)
             for heading in headings if arguments.misses else ():
                 if heading.level != heading.right_level:
                     print(f"    {view}: {heading}")
-    print(f"| All | {' | '.join(map(_score, totals.values()))} |")
+    print(f"| All | {' | '.join(_score(*files) for files in totals.values())} |")
 
 
 def found_headings(pdf: Path, view: str, answers: Path, pages: str) -> Iterator[Heading]:
@@ -87,9 +91,14 @@ def _poorer_layers(*, keeps_words: bool) -> "mock._patch[object]":
     return mock.patch.object(PageLoader, "text_layer", poorer)
 
 
-def _score(headings: list[Heading]) -> str:
-    right = sum(heading.level == heading.right_level for heading in headings)
-    return f"{right} of {len(headings)}, {right / max(1, len(headings)):.0%}"
+def _score(*files: list[Heading]) -> str:
+    shifts = [Counter(each.level - each.right_level for each in headings) for headings in files]
+    found = sum(map(len, files))
+    right = sum(own[0] for own in shifts)
+    right_if_shifted = sum(max(own.values(), default=0) for own in shifts)
+    if not found:
+        return "none found"
+    return f"{right} of {found}, {right / found:.0%} ({right_if_shifted / found:.0%})"
 
 
 if __name__ == "__main__":

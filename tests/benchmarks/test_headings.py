@@ -26,4 +26,4 @@ def test_levels_are_scored_without_the_bookmarks(tiny_vlm, tmp_path, monkeypatch
     monkeypatch.setattr(headings, "convert", partial(convert, model=tiny_vlm))
     monkeypatch.setattr("sys.argv", ["", str(book.save()), "--answers", str(tmp_path / "out")])
     headings.main()
-    assert "| All | 3 of 3, 100% | 2 of 3, 67% | 2 of 3, 67% |" in capsys.readouterr().out
+    assert "| All | 3 of 3, 100% (100%) | 2 of 3, 67% (67%) |" in capsys.readouterr().out
