@@ -13,7 +13,8 @@ from lorgnette.documents.elements import Cell, Element
 from lorgnette.documents.latex import INLINE_LATEX
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.html import render_html
-from lorgnette.documents.output.markdown import join_markdown, render_markdown
+from lorgnette.documents.output.markdown import LIST_BREAK, render_markdown
+from lorgnette.documents.output.text import join_elements
 from lorgnette.documents.reconcile.styled import with_cells, with_text
 
 VIEWER = MarkdownIt().enable(["table", "strikethrough"])
@@ -119,7 +120,7 @@ def test_a_list_shows_each_item_with_its_number_and_depth(rows):
     notes = [["<!-- note -->"] * (index % 2) for index in range(len(items))]
     shown = []
     counters = []  # for each open list, the number that a viewer gives its next item
-    for token in VIEWER.parse(join_markdown(items, notes)):
+    for token in VIEWER.parse(join_elements(items, render_markdown, notes, LIST_BREAK)):
         if token.type.endswith("_list_open"):
             counters.append(int(token.attrs.get("start", 1)))
         elif token.type.endswith("_list_close"):

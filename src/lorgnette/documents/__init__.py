@@ -9,8 +9,8 @@ Every page takes the same way, whether the command, the server or Ray converts i
 3. `record.py` stores the transcript, so that a job can be resumed. `resume.py` takes each
    page's transcript from there, and starts the model only for those that are missing.
 4. `reconcile/` parses it with `markup/`, and writes the PDF's own characters into its blocks.
-5. `assemble.py` decides what belongs to the document's running text.
-6. `output/` renders the elements, and writes the files.
+5. `assemble/` makes one document of the pages: its running text, levels and joints.
+6. `output/` renders the elements, and writes the files. `chunks/` cuts them for a search index.
 
 Steps 4 to 6 need no model, and `finish.py` joins 4 and 5. `job.py` runs all six for the command.
 """

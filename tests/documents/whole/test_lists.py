@@ -3,7 +3,7 @@
 import pytest
 
 from layouts import reconciled
-from lorgnette.documents.output.markdown import join_markdown
+from lorgnette.documents.output.public_page import to_page
 from pdfs import fonts, one_page
 
 NESTED = "- Kitchen\n  - Stove\n    - Gas\n  - Pans\n- Tent"
@@ -74,7 +74,7 @@ def test_the_boxes_that_word_draws_from_wingdings_are_check_marks(pdfs, tmp_path
     raw = "<list_item><loc_60><loc_78><loc_150><loc_86>Tent packed</list_item>"
     raw += "<list_item><loc_60><loc_90><loc_150><loc_98>Stove packed</list_item>"
     page = reconciled(pdfs, tmp_path, file, raw)
-    assert join_markdown(page.body) == "- [x] Tent packed\n- [ ] Stove packed"
+    assert to_page(page).markdown == "- [x] Tent packed\n- [ ] Stove packed"
 
 
 def test_siblings_stay_siblings_on_a_page_that_begins_within_their_list(book):

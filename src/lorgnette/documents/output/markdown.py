@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import quote
 
@@ -45,11 +44,6 @@ _LIVE_OUTSIDE_CODE = re.compile(
 )
 _LIKE_A_CHECKBOX = re.compile(r"^(?=\[[ xX]\])")
 _LANGUAGE = re.compile(r"[\w+#. -]*")
-
-
-def join_markdown(elements: Sequence[Element], notes: Sequence[Sequence[str]] = ()) -> str:
-    """`notes` has the lines that follow each element."""
-    return join_elements(elements, render_markdown, notes, LIST_BREAK)
 
 
 def render_markdown(element: Element) -> str:
