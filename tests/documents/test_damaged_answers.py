@@ -8,15 +8,8 @@ import pytest
 
 from layouts import Part, answer, reconciled, report
 from lorgnette.documents.output.markdown import render_markdown
-from lorgnette.documents.sources.pdf import PdfReader
 
 INVENTED = "The board approved a payment of 7,500 crowns to the treasurer."
-
-
-@pytest.fixture(scope="module")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 def some_paragraph(parts, chance):

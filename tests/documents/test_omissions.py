@@ -5,16 +5,9 @@ import pytest
 from PIL import Image
 
 from examples.make_page import pdf, text
-from lorgnette.documents.sources.pdf import PdfReader
 from pdfs import fonts, grey_jpeg, korean_font, one_page
 
 COVER = text(72, 700, "Please wait")
-
-
-@pytest.fixture(scope="module")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 @pytest.fixture

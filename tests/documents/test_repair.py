@@ -12,17 +12,10 @@ from lorgnette.documents.elements import Box, Element
 from lorgnette.documents.output.markdown import render_markdown
 from lorgnette.documents.reconcile import runs
 from lorgnette.documents.reconcile.repair import repair
-from lorgnette.documents.sources.pdf import PdfReader
 from pdfs import grey_jpeg, one_page
 
 BOX = Box(0.05, 0.19, 0.95, 0.3)  # around the lines of `layer_of`
 SENTENCE = "The harbour office opens at six in the morning and closes at nine"
-
-
-@pytest.fixture(scope="module")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 def repaired(models, *lines, kind="text", box=BOX, **layer):

@@ -19,7 +19,6 @@ from lorgnette.documents.reading.numbers import score_numbers
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import read_page
 from lorgnette.documents.record import open_record
-from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.text_layer import TextLayer
 from lorgnette.documents.transcript import ScoredNumber, Transcript
 from lorgnette.models.family import PageStyle
@@ -27,12 +26,6 @@ from pdfs import grey_jpeg, one_page
 
 WHOLE = "<loc_0><loc_0><loc_500><loc_500>"
 WHOLE_IN_MARKDOWN = "![text](0,0,1000,1000) "
-
-
-@pytest.fixture(scope="module")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 def prose(paragraphs=8):

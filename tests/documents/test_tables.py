@@ -4,7 +4,6 @@ import pytest
 
 from examples.make_page import HEIGHT, rule, text
 from layouts import Part, answer, reconciled
-from lorgnette.documents.sources.pdf import PdfReader
 
 PITCH = 20
 LEDGER = [
@@ -15,12 +14,6 @@ LEDGER = [
     ["West", "3,410.00", "272.80", "3,682.80"],
     ["Islands", "19.99", "1.60", "21.59"],
 ]
-
-
-@pytest.fixture(scope="module")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image, ImageOps
 
 from examples.make_page import pdf, text
-from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.text_layer import UNKNOWN
 from pdfs import fonts, form, from_objects, grey_jpeg, in_any_script, korean_font, one_page
 
@@ -17,12 +16,6 @@ APPEARANCE = (
     f"/Subtype /Form /BBox [0 0 300 20] /Resources << {fonts()} >>",
     text(2, 5, "Typed on").encode(),
 )
-
-
-@pytest.fixture(scope="module")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 @pytest.fixture

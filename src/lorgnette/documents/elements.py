@@ -1,6 +1,6 @@
 """A page's content as data. It stays in this form until `output/` renders it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -84,6 +84,10 @@ class Box(NamedTuple):
     def grown(self, margin: float) -> "Box":
         return Box(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)
 
+    def is_beside(self, other: "Box") -> bool:
+        """Whether it lies wholly to the left or to the right of the other."""
+        return self.right <= other.left or other.right <= self.left
+
     def contains(self, x: float, y: float) -> bool:
         return self.left <= x <= self.right and self.top <= y <= self.bottom
 
@@ -107,6 +111,13 @@ class Cell:
     rows: int = 1  # that it spans
     columns: int = 1
     header: bool = False
+
+
+def grid_size(cells: Sequence[Cell]) -> tuple[int, int]:
+    """How many rows and columns these cells take."""
+    height = max((cell.row + cell.rows for cell in cells), default=0)
+    width = max((cell.column + cell.columns for cell in cells), default=0)
+    return height, width
 
 
 class Span(NamedTuple):
@@ -228,8 +239,10 @@ class PageContent:
     def body(self) -> list[Element]:
         return [element for element in self.elements if element.in_body]
 
-    def without(self, kinds: Collection[ElementKind]) -> "PageContent":
-        """Takes out the elements of these kinds, and counts them."""
+    def keeping(self, *, comments: bool, attachments: bool) -> "PageContent":
+        """Takes out those that are not wanted, and counts them."""
+        wanted = {"comment": comments, "attachment": attachments}
+        kinds = [kind for kind, is_wanted in wanted.items() if not is_wanted]
         kept = tuple(element for element in self.elements if element.kind not in kinds)
         left_out = tuple(element.kind for element in self.elements if element.kind in kinds)
         return replace(self, elements=kept, left_out=self.left_out + left_out)

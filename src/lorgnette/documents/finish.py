@@ -10,7 +10,7 @@ from lorgnette.documents.assemble.headers import PlacedText, mark_headers
 from lorgnette.documents.assemble.headings import with_levels
 from lorgnette.documents.assemble.joints import with_joints
 from lorgnette.documents.assemble.lists import with_depths
-from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, ElementKind, PageContent
+from lorgnette.documents.elements import HEADERS_AND_FOOTERS, Element, PageContent
 from lorgnette.documents.reconcile.page import reconcile
 from lorgnette.documents.reconcile.plain_text import plain_text
 from lorgnette.documents.sources.contents import Contents
@@ -38,19 +38,15 @@ def finish_pages(
     if not source.pages:
         return
     contents, problems = _contents(source, loader)
-    unwanted: list[ElementKind] = []
-    if not comments:
-        unwanted.append("comment")
-    if not attachments:
-        unwanted.append("attachment")
 
     def reconciled(number: int) -> PageContent:
         page = reconcile(transcript_of(number), source, number, loader, model_text=model_text)
         if number == source.pages[-1]:  # What belongs to no page stands after the last.
-            files = (Element("attachment", plain_text(name)) for name in contents.attachments)
-            elements = (*page.elements, *(replace(file, origin="pdf") for file in files))
+            names = map(plain_text, contents.attachments)
+            files = (Element("attachment", name, origin="pdf") for name in names)
+            elements = (*page.elements, *files)
             page = replace(page, elements=elements, problems=page.problems + problems)
-        return page.without(unwanted)
+        return page.keeping(comments=comments, attachments=attachments)
 
     pages: Iterator[PageContent] = map(reconciled, source.pages)
     words_of = lru_cache(_PAGES_OF_WORDS)(partial(_placed_words, source, loader))

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lorgnette.documents.assemble.headers import mark_headers
-from lorgnette.documents.elements import ElementKind, PageContent
+from lorgnette.documents.elements import PageContent
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.formats import MarkdownFormat
 from lorgnette.documents.output.review import list_doubts, preview_url, render_blocks
@@ -38,9 +38,7 @@ class Previews:
         self._markup = markup
         self._keep_headers = keep_headers
         self._model_text = model_text
-        self._unwanted: list[ElementKind] = ["attachment"]
-        if not comments:
-            self._unwanted.append("comment")
+        self._comments = comments
         self._file_problems: tuple[str, ...] = ()
         if source.error is not None:
             self._file_problems = (worded_error(source.error),)
@@ -71,7 +69,7 @@ class Previews:
         reconciled = reconcile(
             transcript, self._source, number, self._loader, model_text=self._model_text
         )
-        page = self._alone(reconciled.without(self._unwanted))
+        page = self._alone(reconciled.keeping(comments=self._comments, attachments=False))
         fields = {"finished": True, "rotation": page.rotation}
         return self._partial(page) | self._finished_fields(page) | fields
 

@@ -1,13 +1,6 @@
 import pytest
 
 from books import Book
-from lorgnette.documents.sources.pdf import PdfReader
-
-
-@pytest.fixture(scope="session")
-def pdfs():
-    with PdfReader() as reader:
-        yield reader
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import Indel
 
+from lorgnette.documents.assemble.outline import TOP_LEVEL
 from lorgnette.documents.assemble.section_numbers import read_number
 from lorgnette.documents.elements import Element, PageContent
 from lorgnette.documents.reconcile.tokens import keys_of
@@ -28,7 +29,7 @@ class Bookmarks:
         # Level 1 is the title's. A sole bookmark that holds all the others is that title.
         roots = [bookmark for bookmark in bookmarks if bookmark.depth == 0]
         has_title = self.are_nested and len(roots) == 1 and read_number(roots[0].title) is None
-        self._top_level = 1 if has_title else 2
+        self._top_level = 1 if has_title else TOP_LEVEL
         self._last_matches: list[Bookmark] = []
 
     def level_of(self, bookmark: Bookmark) -> int:

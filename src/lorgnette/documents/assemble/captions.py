@@ -45,6 +45,6 @@ def _nearest_float(caption: Element, elements: list[Element]) -> Element | None:
 
 def _gap(one: Box, other: Box) -> float | None:
     """The height between two boxes, or None unless one stands above the other."""
-    if one.right <= other.left or other.right <= one.left:
+    if one.is_beside(other):
         return None
     return max(0, one.top - other.bottom, other.top - one.bottom)

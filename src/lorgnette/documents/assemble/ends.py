@@ -33,7 +33,7 @@ def within(end: End | None, page: int | None, pages: int) -> End | None:
 def _are_abreast(one: Box | None, other: Box | None) -> bool:
     if one is None or other is None:
         return False
-    return other.left >= one.right or other.right <= one.left
+    return one.is_beside(other)
 
 
 def _is_above(one: Box | None, other: Box | None) -> bool:

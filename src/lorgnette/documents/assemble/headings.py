@@ -14,7 +14,7 @@ from lorgnette.documents.assemble.headers import WordsOf
 from lorgnette.documents.assemble.outline import TOP_LEVEL, Outline
 from lorgnette.documents.assemble.prominence import prominence_of
 from lorgnette.documents.assemble.section_numbers import CHAPTER, PART, read_number
-from lorgnette.documents.elements import Element, PageContent
+from lorgnette.documents.elements import LISTS, Element, PageContent
 from lorgnette.documents.markup.spans import shifted, without_models_markdown
 from lorgnette.documents.sources.contents import Bookmark
 
@@ -187,6 +187,6 @@ def _is_cover(page: PageContent) -> bool:
     for element in page.body:
         is_numbered = element.kind == "heading" and read_number(element.text) is not None
         is_sentence = element.kind == "text" and _SENTENCE.search(element.text[-200:]) is not None
-        if is_numbered or is_sentence or element.kind in ("table", "list_item", "list"):
+        if is_numbered or is_sentence or element.kind in ("table", *LISTS):
             return False
     return sum(len(element.text.split()) for element in page.body) <= _MOST_WORDS_OF_A_COVER

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 
 from lorgnette.documents.elements import Element, Joint, Place, Typesetting
-from lorgnette.documents.reconcile.lines import is_right_to_left, is_unspaced
+from lorgnette.documents.reconcile.lines import CONJUNCTIONS, is_right_to_left, is_unspaced
 from lorgnette.documents.reconcile.markers import is_label
 
 PROSE = ("text", "list_item", "list", "footnote")  # the kinds that a later part is merged into
@@ -23,7 +23,6 @@ _FIRST_WORD = re.compile(r"\w+")
 _COMPOUND_STARTS = ("well", "self", "non", "half", "third")
 _COMPOUND_ENDS = ("based", "related", "specific", "oriented", "driven", "owned", "making", "term")
 _SHORTEST_WORD = 4  # letters of a part that may be a word of its own
-_CONJUNCTIONS = ("and", "or", "und", "oder")
 
 _SHORTEST_PROSE = 25  # characters; anything shorter is rather a label
 _LONGEST_LINE = 100  # characters; anything longer is a paragraph of several lines
@@ -89,7 +88,7 @@ def joint_between(place: Place, earlier: str, later: str, known_words: Container
         return Joint(place, separator="")
     broken = _BROKEN_WORD.search(earlier[-100:])
     rest = _FIRST_WORD.match(later)
-    if broken is None or rest is None or rest[0] in _CONJUNCTIONS:
+    if broken is None or rest is None or rest[0] in CONJUNCTIONS:
         return Joint(place)
     start = broken["start"].casefold()
     end = rest[0].casefold()

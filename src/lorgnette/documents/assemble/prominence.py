@@ -9,9 +9,7 @@ from lorgnette.documents.reconcile.lines import is_unspaced
 # Sizes within these factors are the same. A model's box is far less exact than a font's size.
 _SAME_FONT_SIZE = 1.04
 _SAME_BOX_SIZE = 1.12
-_PAGE_SHAPE = (
-    0.75  # A box is in shares of each side, and a usual page's width is this of its height.
-)
+_PAGE_SHAPE = 0.75  # a usual page's width, as a share of its height
 _LETTER_WIDTH = 0.5  # of the font's size
 _LINE_HEIGHT = 1.2
 _LINES_SLACK = 0.35  # by which an estimated number of lines may be too high

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from lorgnette.documents.elements import Cell, Element, Joint, Place
+from lorgnette.documents.elements import Cell, Element, Joint, Place, grid_size
 from lorgnette.documents.reconcile.tables.text_kinds import is_value, is_year, starts_caption
 from lorgnette.documents.reconcile.tokens import keys_of
 
@@ -98,10 +98,11 @@ class CutTable:
     def _repeated_rows(self, rows: list[list[str]], cells: Sequence[Cell]) -> int:
         """A row of values that happens to be the same as the first table's is not counted."""
         count = 0
+        most = max(1, header_height(cells))
         for own, first in zip(rows[:-1], self._first_rows, strict=False):
             if list(map(_key, own)) != list(map(_key, first)) or not any(own):
                 break
-            if count >= max(1, header_height(cells)) or sum(map(_is_amount, own)) > len(own) / 2:
+            if count >= most or sum(map(_is_amount, own)) > len(own) / 2:
                 break
             count += 1
         is_cell_cut = any(cell.row < count < cell.row + cell.rows for cell in cells)
@@ -139,8 +140,7 @@ def _is_amount(text: str) -> bool:
 
 def _rows(cells: Sequence[Cell]) -> list[list[str]]:
     """A cell's text stands at its first row and column."""
-    width = max(cell.column + cell.columns for cell in cells)
-    height = max(cell.row + cell.rows for cell in cells)
+    height, width = grid_size(cells)
     rows = [[""] * width for _ in range(height)]
     for cell in cells:
         rows[cell.row][cell.column] = cell.text.strip()

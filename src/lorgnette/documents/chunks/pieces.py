@@ -46,9 +46,11 @@ class Pieces:
             self._follows_row = False
         whole = passage.element
         # A model's own Markdown holds more than its parts do, such as a listing within an item.
-        if whole.models_markdown and not whole.cells and self._fits(lead, whole):
-            yield Piece(render_markdown(whole), whole, passage.parts)
-            return
+        if whole.models_markdown and not whole.cells:
+            markdown = render_markdown(whole)
+            if self._fits(lead, markdown):
+                yield Piece(markdown, whole, passage.parts)
+                return
         for element in without_models_markdown(whole):
             if element.cells:
                 yield from self._of_table(element, passage)
@@ -63,13 +65,13 @@ class Pieces:
         is_divisible = element.kind in ("text", "list_item", "code")
         if not is_divisible or 2 * self._budget.count(lead) > self._budget.tokens:
             lead = ""
-        if self._fits(lead, element):
+        if self._fits(lead, markdown):
             yield Piece(markdown, element, parts)
             return
         if element.kind in ("picture", "attachment"):  # Its path or its description is too long.
             element = Element("text", element.text, is_description=element.is_description)
         ends = [*(part.start for part in parts[1:]), len(element.text)]
-        slices = split_text(element, partial(self._fits, lead), partial(self._fits, ""))
+        slices = split_text(element, partial(self._part_fits, lead), partial(self._part_fits, ""))
         for piece, start, end, lacks_link in slices:
             own = [
                 part
@@ -80,8 +82,10 @@ class Pieces:
             if piece.text.strip():
                 yield Piece(render_markdown(piece), piece, own, problems=problems)
 
-    def _fits(self, lead: str, element: Element) -> bool:
-        markdown = render_markdown(element)
+    def _part_fits(self, lead: str, part: Element) -> bool:
+        return self._fits(lead, render_markdown(part))
+
+    def _fits(self, lead: str, markdown: str) -> bool:
         # Without the lead it may have more tokens, and then it has to fit too.
         return self._budget.fits(lead + markdown) and (not lead or self._budget.fits(markdown))
 

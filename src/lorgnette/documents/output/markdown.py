@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from urllib.parse import quote
 
-from lorgnette.documents.elements import Element, Spans
+from lorgnette.documents.elements import Element, Spans, grid_size
 from lorgnette.documents.latex import DISPLAY_LATEX, INLINE_LATEX, kept_latex
 from lorgnette.documents.links import is_safe_target
 from lorgnette.documents.markup.dialect import CODE_SPAN
@@ -183,8 +183,8 @@ def _code_block(code: str, language: str) -> str:
 
 def pipe_rows(table: Element) -> list[str]:
     """Markdown has no spans, so a cell is repeated down its rows, and a header across too."""
-    height = max(cell.row + cell.rows for cell in table.cells)
-    grid = [[""] * _width(table) for _ in range(height)]
+    height, width = grid_size(table.cells)
+    grid = [[""] * width for _ in range(height)]
     for cell, spans in table.cells_with_spans:
         text = _cell_text(cell.text, spans, table.may_have_formulas)
         columns = cell.columns if cell.header else 1
@@ -195,7 +195,8 @@ def pipe_rows(table: Element) -> list[str]:
 
 def pipe_rule(table: Element) -> str:
     """The line under the first row."""
-    return "|" + " --- |" * _width(table)
+    _, width = grid_size(table.cells)
+    return "|" + " --- |" * width
 
 
 def html_rows(table: Element) -> list[str]:
@@ -206,10 +207,6 @@ def html_rows(table: Element) -> list[str]:
         contents = (with_styles(cell.text, spans.get(cell, ()), formulas=False) for cell in row)
         rows.append(html_row(map(StyledCell, row, contents)))
     return rows
-
-
-def _width(table: Element) -> int:
-    return max(cell.column + cell.columns for cell in table.cells)
 
 
 def _cell_text(text: str, spans: Spans, formulas: bool) -> str:

@@ -4,13 +4,10 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
 from lorgnette.documents.elements import Element, Span
-from lorgnette.documents.reconcile.tokens import UNSPACED
+from lorgnette.documents.reconcile.tokens import UNSPACED, aligned_runs
 
 # A number with its sign and separators, or a word. Punctuation is left out, since a curly quote in
 # place of a straight one is not worth a look.
@@ -51,14 +48,11 @@ def mark_repairs(repaired: Sequence[Element], models: Sequence[Element]) -> list
 
 def _changes(words: list[str], models_words: list[str]) -> list[tuple[range, list[str]]]:
     """Gives the indices of each stretch of words that differs, and what the model has there."""
-    changes = []
-    steps = Levenshtein.opcodes(words, models_words)
-    for is_equal, group in groupby(steps, lambda step: step.tag == "equal"):
-        run = list(group)
-        if not is_equal:
-            read = models_words[run[0].dest_start : run[-1].dest_end]
-            changes.append((range(run[0].src_start, run[-1].src_end), read))
-    return changes
+    return [
+        (range(own.start, own.stop), models_words[read])
+        for is_equal, own, read in aligned_runs(words, models_words)
+        if not is_equal
+    ]
 
 
 def _words(elements: Sequence[Element]) -> Iterator[_Word]:

@@ -17,6 +17,8 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf
 _HANGUL = re.compile("[\uac00-\ud7af]+")
 _BROKEN_WORD = re.compile(r"(\w+)[-\u2010]$")
 _WORD_START = re.compile(r"\w+")
+# Before these, a hyphen may stand for a word that follows later, as in "pre- and post-war".
+CONJUNCTIONS = ("and", "or", "und", "oder")
 
 
 def upright_box(word: Word) -> Box:
@@ -73,8 +75,7 @@ def join_line(line: str, following: str, models_text: str) -> str:
         return line
     if start + end in models_text:
         return line[:-1]
-    # The hyphen may stand for a word that follows later, as in "pre- and post-war".
-    if end in ("and", "or", "und", "oder"):
+    if end in CONJUNCTIONS:
         return line + " "
     return line
 

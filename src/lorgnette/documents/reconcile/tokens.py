@@ -2,9 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
+
+from rapidfuzz.distance import Levenshtein
 
 from lorgnette.documents.latex import INLINE_LATEX
 from lorgnette.documents.sources.text_layer import UNKNOWN, Word
@@ -67,3 +70,12 @@ def _key(token: str) -> str:
         return token.lower()
     decomposed = unicodedata.normalize("NFKD", token).casefold()
     return "".join(letter for letter in decomposed if not unicodedata.combining(letter))
+
+
+def aligned_runs(one: list[str], other: list[str]) -> Iterator[tuple[bool, slice, slice]]:
+    """Yields stretches that are equal and that differ in turn: which it is, and where in each."""
+    steps = Levenshtein.opcodes(one, other)
+    for is_equal, group in groupby(steps, lambda step: step.tag == "equal"):
+        run = list(group)
+        in_one = slice(run[0].src_start, run[-1].src_end)
+        yield is_equal, in_one, slice(run[0].dest_start, run[-1].dest_end)

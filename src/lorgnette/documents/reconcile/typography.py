@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from rapidfuzz.distance import Indel
 
-from lorgnette.documents.elements import Box, Element, Span, Spans, Typesetting, bounds
+from lorgnette.documents.elements import Box, Element, Span, Spans, Typesetting, bounds, grid_size
 from lorgnette.documents.reconcile.lines import Line, is_right_to_left, split_lines
 from lorgnette.documents.reconcile.markers import is_marker
 from lorgnette.documents.reconcile.skipped import Placed
@@ -76,6 +76,8 @@ def _with_spans(element: Element, lines: list[Line], usual: set[str]) -> Element
 
 def _with_cell_spans(table: Element, placed: Placed, usual: set[str]) -> Element:
     """A header, or a whole row in bold, is the table's design, and no emphasis of a value."""
+    if not any(word.spans for words in placed.cell_words.values() for word in words):
+        return table
     rows: dict[int, list[Word]] = defaultdict(list)
     for (row, _), words in placed.cell_words.items():
         rows[row] += words
@@ -137,7 +139,7 @@ def _typesetting(placed: Placed, lines: list[Line], layer: TextLayer) -> Typeset
 
 def _columns(table: Placed) -> list[list[Word]]:
     """The words of each column, without those that span several. None are given if one is empty."""
-    width = max((cell.column + cell.columns for cell in table.element.cells), default=0)
+    _, width = grid_size(table.element.cells)
     columns: list[list[Word]] = [[] for _ in range(width)]
     for cell in table.element.cells:
         if cell.columns == 1:

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
 
 from rapidfuzz.distance import Levenshtein
 
 from lorgnette.documents.elements import Span, Spans
 from lorgnette.documents.markup.spans import spans_from_styles
-from lorgnette.documents.reconcile.tokens import FORMULA
+from lorgnette.documents.reconcile.tokens import FORMULA, aligned_runs
 from lorgnette.documents.sources.text_layer import Word
 
 _Styles = frozenset[tuple[str, str]]  # the tags and values of one character's spans
@@ -36,12 +35,11 @@ def _matched_styles(text: str, words: Sequence[Word]) -> list[_Styles | None]:
     """For each character of the text, or None if no word has it, as with a space."""
     styles: list[_Styles | None] = [None] * len(text)
     own_words = list(_WORD.finditer(text))
-    steps = Levenshtein.opcodes([word.text for word in words], [word[0] for word in own_words])
+    runs = aligned_runs([word.text for word in words], [word[0] for word in own_words])
     # Whole words are matched first, so that a bullet "o" is not taken for a word's first letter.
-    for _, group in groupby(steps, lambda step: step.tag == "equal"):
-        run = list(group)
-        pdfs = words[run[0].src_start : run[-1].src_end]
-        own = own_words[run[0].dest_start : run[-1].dest_end]
+    for _, in_pdf, in_text in runs:
+        pdfs = words[in_pdf]
+        own = own_words[in_text]
         pdfs_styles = [each for word in pdfs for each in _character_styles(word)]
         places = [place for word in own for place in range(*word.span())]
         pdfs_text = "".join(word.text for word in pdfs)
