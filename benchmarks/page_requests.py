@@ -13,7 +13,7 @@ from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.options import engine_args
-from lorgnette.documents.pipeline import page_request, page_style
+from lorgnette.documents.page_reader import page_request, page_style
 from lorgnette.documents.reading.reader import Question
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.runtime import Runtime

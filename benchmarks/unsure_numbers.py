@@ -24,7 +24,7 @@ from lorgnette.documents import DEFAULT_MODEL
 from lorgnette.documents.elements import Element
 from lorgnette.documents.markup import parse_answer
 from lorgnette.documents.output.text import render_text
-from lorgnette.documents.pipeline import page_request, page_style
+from lorgnette.documents.page_reader import page_request, page_style
 from lorgnette.documents.reading.numbers import score_numbers
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import Question

@@ -24,7 +24,8 @@ from benchmarks.pages import open_file
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.documents.local_engine import LocalEngine
-from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
+from lorgnette.documents.page_reader import PageReader, page_style
+from lorgnette.documents.pipeline import PageTask, Pipeline, preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.transcript import Transcript
@@ -95,7 +96,8 @@ def _convert_pages(job: Job) -> Run:
         sources = [open_file(Path(file), pdfs) for file in job.files]
         tasks = [PageTask(source, number) for source in sources for number in source.pages]
         loader = PageLoader(pdfs, runtime.frontend.reader.decode_page)
-        pipeline = Pipeline(runtime.frontend, engine, loader, _own_prompt(job, runtime.frontend))
+        reader = PageReader(runtime.frontend, loader, _own_prompt(job, runtime.frontend))
+        pipeline = Pipeline(runtime.frontend, engine, reader)
         with closing(pipeline):
             transcripts = dict(pipeline.transcribe(tasks))
         seconds = perf_counter() - loaded

@@ -8,6 +8,7 @@ from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.documents.elements import Cell
+from lorgnette.documents.extraction import Extraction
 from lorgnette.documents.page import Block, Chunk, Page
 from lorgnette.inputs import PromptType, TextPrompt, TokensPrompt
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from lorgnette.async_llm import AsyncLLMEngine
     from lorgnette.conversion import convert, convert_documents
     from lorgnette.documents.document import Document
+    from lorgnette.extraction.api import extract
     from lorgnette.llm import LLM
     from lorgnette.llm_engine import LLMEngine
 
@@ -31,6 +33,7 @@ __all__ = [
     "CompletionOutput",
     "Document",
     "EngineArgs",
+    "Extraction",
     "LLMEngine",
     "LoRARequest",
     "Page",
@@ -41,6 +44,7 @@ __all__ = [
     "TokensPrompt",
     "convert",
     "convert_documents",
+    "extract",
 ]
 
 
@@ -51,6 +55,7 @@ _LAZY_MODULES = {
     "AsyncLLMEngine": "lorgnette.async_llm",
     "convert": "lorgnette.conversion",
     "convert_documents": "lorgnette.conversion",
+    "extract": "lorgnette.extraction.api",
     "Document": "lorgnette.documents.document",
 }
 

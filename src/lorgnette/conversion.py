@@ -1,10 +1,9 @@
 """`lorgnette.convert` and `convert_documents`, in this process or on a Ray cluster."""
 
-import atexit
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from lorgnette.cluster import RayOptions, require_ray
 from lorgnette.core.engine_args import EngineArgs
@@ -15,10 +14,9 @@ from lorgnette.documents.document import Document
 from lorgnette.documents.job import Conversion
 from lorgnette.documents.options import ConvertOptions, PathLike, engine_args
 from lorgnette.documents.page import Page
+from lorgnette.system.closing import closed_before_exit
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def convert(
@@ -63,7 +61,7 @@ def convert(
         chunk_tokenizer=chunk_tokenizer,
     )
     conversion = _conversion(inputs, options, model, lora, ray, replicas, **engine_options)
-    return _closed_before_exit(_pages(conversion))
+    return closed_before_exit(_pages(conversion))
 
 
 def convert_documents(inputs: PathLike | Sequence[PathLike], **options: Any) -> Iterator[Document]:
@@ -71,7 +69,7 @@ def convert_documents(inputs: PathLike | Sequence[PathLike], **options: Any) -> 
     names = options.keys() & declared_options(ConvertOptions).keys()
     given = {name: options.pop(name) for name in names}
     own = ConvertOptions(**{name: value for name, value in given.items() if value is not None})
-    return _closed_before_exit(_documents(_conversion(inputs, own, **options)))
+    return closed_before_exit(_documents(_conversion(inputs, own, **options)))
 
 
 def _conversion(
@@ -123,22 +121,3 @@ def _log_left_out(conversion: Conversion) -> None:
     notice = conversion.left_out_notice("{}=True")
     if notice:
         log.info("%s", notice)
-
-
-def _closed_before_exit(results: Generator[T, None, None]) -> Iterator[T]:
-    """Ends a conversion that its caller stopped reading, before the interpreter shuts down.
-
-    Left to the garbage collector, it could be closed after the modules that it needs are gone. For
-    that reason, the last lines here use only local names.
-    """
-    close = results.close
-    unregister = atexit.unregister
-    try:
-        for index, result in enumerate(results):
-            if index == 0:
-                # Hooks run in reverse order, so this one runs before any that Ray has added by now.
-                atexit.register(close)
-            yield result
-    finally:
-        unregister(close)
-        close()

@@ -7,7 +7,7 @@ from benchmarks import headings
 from books import Book
 from lorgnette import convert
 from lorgnette.documents import job
-from lorgnette.documents.pipeline import Pipeline
+from lorgnette.documents.page_reader import PageReader
 
 
 def test_levels_are_scored_without_the_bookmarks(tiny_vlm, tmp_path, monkeypatch, capsys):
@@ -17,11 +17,11 @@ def test_levels_are_scored_without_the_bookmarks(tiny_vlm, tmp_path, monkeypatch
     book.heading("2 Summer", role="H1")
     book.bookmarks = [("Spring", 0, 1), ("Sowing", 1, 1), ("Summer", 0, 1), ("Missed", 0, 1)]
 
-    def read(pipeline, task):
+    def read(reader, task):
         yield from ()
         return book.transcript(task.number)
 
-    monkeypatch.setattr(Pipeline, "_read", read)
+    monkeypatch.setattr(PageReader, "__call__", read)
     monkeypatch.setattr(job, "page_style", lambda each: replace(each.family.page, markup="doctags"))
     monkeypatch.setattr(headings, "convert", partial(convert, model=tiny_vlm))
     monkeypatch.setattr("sys.argv", ["", str(book.save()), "--answers", str(tmp_path / "out")])

@@ -21,7 +21,7 @@ from lorgnette import convert
 from lorgnette.cli.main import main
 from lorgnette.core.errors import InputError
 from lorgnette.documents import job
-from lorgnette.documents.pipeline import Pipeline
+from lorgnette.documents.page_reader import PageReader
 from lorgnette.documents.transcript import Transcript
 from oracle import Oracle
 from pdfs import form
@@ -58,8 +58,8 @@ def script(monkeypatch):
     """A page reads as its text layer, unless `answers` has something else for that text."""
     script = SimpleNamespace(read=[], answers={})
 
-    def read(pipeline, task):
-        words = pipeline._loader.text_layer(*task).text or f"image {task.number}"
+    def read(reader, task):
+        words = reader._loader.text_layer(*task).text or f"image {task.number}"
         script.read.append(words)
         yield from ()
         return script.answers.get(words, Transcript("doctags", f"<text>{words}</text>"))
@@ -67,7 +67,7 @@ def script(monkeypatch):
     def doctags_style(frontend):
         return replace(frontend.family.page, markup="doctags")
 
-    monkeypatch.setattr(Pipeline, "_read", read)
+    monkeypatch.setattr(PageReader, "__call__", read)
     monkeypatch.setattr(job, "page_style", doctags_style)
     monkeypatch.setattr("lorgnette.documents.pipeline._MOST_THREADS", 1)  # for a fixed order
     return script
@@ -383,7 +383,7 @@ KILLER = """
 import os, random, shutil, signal, sqlite3, sys, time
 import lorgnette.runtime
 from lorgnette.cli.main import main
-from lorgnette.documents.pipeline import Pipeline
+from lorgnette.documents.page_reader import PageReader
 
 def finished():
     if not os.path.exists("out/.lorgnette/record.sqlite"):

@@ -13,7 +13,7 @@ from examples.make_page import pdf, rule, text
 from lorgnette import CompletionOutput, EngineArgs, SamplingParams, convert
 from lorgnette.core.outputs import Logprob
 from lorgnette.documents.markup import parse_answer
-from lorgnette.documents.pipeline import page_request
+from lorgnette.documents.page_reader import page_request
 from lorgnette.documents.reading.attempts import Attempt, is_more_legible
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.reading.reader import Question, read_page

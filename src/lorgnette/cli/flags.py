@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lorgnette.core import checks
@@ -26,16 +26,23 @@ def add_options(add: AddArgument, options: Mapping[str, Option], *, negatable: b
         help_text = declared.help.replace("%", "%%")
         if not isinstance(declared.kind, Switch):
             if declared.default not in (None, "", [], {}):
-                help_text += f" Default: {declared.default}."
+                default = declared.default
+                shown = " ".join(map(str, default)) if isinstance(default, list) else default
+                help_text += f" Default: {shown}."
             add_flag(add, name, declared.kind, help_text)
         elif negatable:
-            default = " On by default." if declared.default else ""
-            add_flag(add, name, declared.kind, help_text + default)
+            state = " On by default." if declared.default else ""
+            add_flag(add, name, declared.kind, help_text + state)
         elif declared.default:
             help_text = f"Turn this off: {help_text}"
             add(flag_of(f"no_{name}"), dest=name, action="store_false", help=help_text)
         else:
             add(flag_of(name), action="store_true", help=help_text)
+
+
+def given(namespace: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The values of those of these options that the user has given."""
+    return {name: getattr(namespace, name) for name in names if name in namespace}
 
 
 def normalize(words: Sequence[str]) -> list[str]:

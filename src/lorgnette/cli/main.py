@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from lorgnette import __version__
-from lorgnette.cli import convert, flags, inspect, run_batch, serve
+from lorgnette.cli import convert, evaluate, extract, flags, inspect, run_batch, serve, train
 from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.system.notices import printable
 
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=_CommandParser
     )
-    for command in convert, serve, run_batch, inspect:
+    for command in convert, extract, train, evaluate, serve, run_batch, inspect:
         command.register(commands)
     return parser
 

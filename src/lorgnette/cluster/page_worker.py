@@ -24,6 +24,7 @@ from lorgnette.core.errors import CheckpointError, EngineError, InputError
 from lorgnette.documents.fingerprint import fingerprint
 from lorgnette.documents.local_engine import LocalEngine
 from lorgnette.documents.options import ConvertOptions
+from lorgnette.documents.page_reader import PageReader
 from lorgnette.documents.pipeline import PageTask, Pipeline, failed_transcript, preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
@@ -140,7 +141,8 @@ class PageWorker:
         options = self._config.options
         pdfs = PdfReader(frontend.limits.render_seconds, options.password, preparing_threads())
         loader = PageLoader(pdfs, frontend.reader.decode_page)
-        pipeline = Pipeline(frontend, LocalEngine(runtime.engine), loader, options.prompt)
+        reader = PageReader(frontend, loader, options.prompt)
+        pipeline = Pipeline(frontend, LocalEngine(runtime.engine), reader)
         while True:
             if self._next is None:
                 self._next = self._queue.get()  # There is nothing to do until a page comes.

@@ -2,17 +2,15 @@
 
 import logging
 import os
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, cast
 
 from PIL.Image import Image
 
-from lorgnette.core import checks
 from lorgnette.core.engine_args import EngineArgs
 from lorgnette.core.errors import InputError
 from lorgnette.core.limits import Limits
@@ -28,29 +26,23 @@ from lorgnette.documents.output.formats import FORMATS, ChunksFormat, Format
 from lorgnette.documents.output.public_page import to_page
 from lorgnette.documents.output.writer import DocumentWriter
 from lorgnette.documents.page import Page
-from lorgnette.documents.pipeline import (
-    PageResults,
-    PageTask,
-    Pipeline,
-    page_style,
-    preparing_threads,
-)
+from lorgnette.documents.page_reader import PageReader, page_style
+from lorgnette.documents.pipeline import PageResults, PageTask, preparing_threads
 from lorgnette.documents.record import open_record
 from lorgnette.documents.resume import Transcripts
 from lorgnette.documents.sources.loader import PageLoader, rotated
 from lorgnette.documents.sources.pdf import PdfReader
-from lorgnette.documents.sources.search import find_inputs
+from lorgnette.documents.sources.search import find_inputs, input_paths
 from lorgnette.documents.sources.selection import Selection
 from lorgnette.documents.sources.source import Source, open_source
 from lorgnette.documents.transcript import Transcript
-from lorgnette.system.notices import printable, show_notices
+from lorgnette.system.notices import show_notices
 
 if TYPE_CHECKING:
     from lorgnette.inputs.frontend import Frontend
 
 log = logging.getLogger(__name__)
 
-_NAMED_LEFT_OUT = 5
 _MODEL_OPTION = "--model {} (model= in Python)"
 
 Write = Callable[[bytes], None]
@@ -77,7 +69,7 @@ class Conversion:
         self.sources: list[Source] = []
         self.transcripts: Transcripts | None = None  # once `pages` has begun
         self.computed_on = ""  # stays empty if no page needed the model
-        self._inputs = _input_paths(inputs)
+        self._inputs = input_paths(inputs)
         self._options = options
         self._args = args
         self._selection = Selection.parse(options.pages)
@@ -102,7 +94,7 @@ class Conversion:
             # `_open_model` replaces this loader. It stays only if no input has a page to load.
             self._loader = PageLoader(self._pdfs)
             inputs = find_inputs(self._inputs)
-            _log_left_out(inputs.left_out)
+            inputs.log_left_out()
             for path in inputs.output_paths:
                 self.sources.append(open_source(path, self._selection, self._pdfs))
             if root is not None and options.attachments:
@@ -197,15 +189,11 @@ class Conversion:
             self.computed_on = "Ray cluster"
             yield from self._read_elsewhere(tasks, self._args, self._options, job_fingerprint)
             return
-        from lorgnette.documents.local_engine import LocalEngine
-        from lorgnette.runtime import Runtime
+        from lorgnette.documents.local_engine import local_pipeline
 
-        began = time.perf_counter()
-        engine = Runtime(frontend).engine
-        self.computed_on = engine.description
-        log.info("Loaded %s in %.1f s.", self._args.model, time.perf_counter() - began)
-        pipeline = Pipeline(frontend, LocalEngine(engine), self._loader, self._options.prompt)
-        with closing(pipeline):
+        reader = PageReader(frontend, self._loader, self._options.prompt)
+        with local_pipeline(frontend, reader) as (pipeline, description):
+            self.computed_on = description
             yield from pipeline.transcribe(tasks)
 
     def _convert(
@@ -270,20 +258,3 @@ def _should_write_failure(source: Source, file: OutputFile) -> bool:
     An earlier result is kept, and a mistyped path leaves no output behind.
     """
     return os.path.isfile(source.path) and not file.target.exists()
-
-
-def _input_paths(inputs: PathLike | Sequence[PathLike]) -> list[Path]:
-    given = [inputs] if isinstance(inputs, str | os.PathLike) else checks.items("inputs", inputs)
-    for path in given:
-        if not isinstance(path, os.PathLike):
-            checks.text("An input", path)
-    return list(map(Path, given))
-
-
-def _log_left_out(paths: list[Path]) -> None:
-    if not paths:
-        return
-    names = ", ".join(map(printable, paths[:_NAMED_LEFT_OUT]))
-    if len(paths) > _NAMED_LEFT_OUT:
-        names += ", ..."
-    log.info("Left out, as neither PDFs nor images (%d): %s", len(paths), names)

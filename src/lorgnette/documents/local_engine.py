@@ -1,14 +1,33 @@
 """Serves a `Pipeline` with an engine in this process, on the thread that iterates the pipeline."""
 
 import itertools
+import logging
+import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import closing, contextmanager
 
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
-from lorgnette.documents.pipeline import PageTask, preparing_threads
+from lorgnette.documents.pipeline import PageTask, Pipeline, Requests, preparing_threads
 from lorgnette.engine.engine import Engine
-from lorgnette.inputs.frontend import CheckedRequest
+from lorgnette.inputs.frontend import CheckedRequest, Frontend
+from lorgnette.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def local_pipeline(
+    frontend: Frontend, read: Callable[[PageTask], Requests]
+) -> Iterator[tuple[Pipeline, str]]:
+    """Loads the weights. Gives a pipeline over them, and says what it computes on."""
+    began = time.perf_counter()
+    engine = Runtime(frontend).engine
+    log.info("Loaded %s in %.1f s.", frontend.args.model, time.perf_counter() - began)
+    with closing(Pipeline(frontend, LocalEngine(engine), read)) as pipeline:
+        yield pipeline, engine.description
 
 
 class LocalEngine:

@@ -23,7 +23,7 @@ ENGINE_DEFAULTS: dict[str, Any] = {
 }
 
 
-def _check_path(name: str, value: PathLike) -> Path:
+def check_path(name: str, value: PathLike) -> Path:
     """Unlike other text, a path may hold bytes that are not Unicode."""
     return Path(value)
 
@@ -34,7 +34,7 @@ class ConvertOptions:
         None,
         Text("DIR"),
         "Write a file for each input there, and resume there. Default: print.",
-        check=_check_path,
+        check=check_path,
     )
     format: str = option("md", Choice(*FORMATS), "What to write.")
     pages: str = option("1-", Text("PAGES"), "The pages of each file, like 1-3,7,10-.")

@@ -7,7 +7,7 @@ engine never waits for them. The command and Ray give the pipeline an engine in 
 
 import logging
 import queue
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from lorgnette.core.errors import EngineError, InputError
-from lorgnette.core.lora_request import LoRARequest
-from lorgnette.core.outputs import RequestOutput
-from lorgnette.core.sampling import SamplingParams
-from lorgnette.documents import DEFAULT_MODEL
-from lorgnette.documents.reading.prepare import PreparedPage
-from lorgnette.documents.reading.reader import Question, Reading, read_page
-from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.core.outputs import CompletionOutput, RequestOutput
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.transcript import Transcript
 from lorgnette.inputs.raw_request import RawRequest
@@ -51,6 +45,9 @@ class PageResult(NamedTuple):
 
 
 PageResults = Generator[PageResult, None, None]
+# All the work on one task. It yields each request, and is sent the answer. As a generator, it runs
+# even its first lines only once the pool advances it.
+Requests = Generator[RawRequest, CompletionOutput, Transcript]
 
 
 class PageEngine(Protocol):
@@ -72,37 +69,6 @@ def preparing_threads() -> int:
     return min(_MOST_THREADS, max(1, usable_cores() // _CORES_PER_THREAD))
 
 
-def page_style(frontend: "Frontend", lora: LoRARequest | None = None) -> "PageStyle":
-    """An adapter's image processor may change the size at which pages are rendered."""
-    style = frontend.reader_for(lora, has_images=True).family.page
-    if style is None:
-        raise InputError(
-            f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}."
-        )
-    return style
-
-
-def page_request(
-    frontend: "Frontend", question: Question, lora: LoRARequest | None = None
-) -> RawRequest:
-    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": question.image}]
-    if question.prompt:  # Some models are given the image alone.
-        content.append({"type": "text", "text": question.prompt})
-    logprobs = 0 if question.wants_logprobs else None
-    # The seed makes a sampled answer the same in every run.
-    seed = 0 if question.temperature else None
-    params = SamplingParams(
-        temperature=question.temperature, seed=seed, max_tokens=None, logprobs=logprobs
-    )
-    return RawRequest(
-        partial(frontend.plan_own_chat, [{"role": "user", "content": content}], lora),
-        params,
-        lora,
-        expected_text=question.expected_text,
-        is_looping=question.is_looping,
-    )
-
-
 def failed_transcript(frontend: "Frontend", error: Exception) -> Transcript:
     """Whatever goes wrong with a page costs only that page."""
     cause = str(error)
@@ -117,7 +83,7 @@ def failed_transcript(frontend: "Frontend", error: Exception) -> Transcript:
 @dataclass(frozen=True)
 class _OpenPage:
     task: PageTask
-    reading: Reading
+    requests: Requests
 
 
 class _Submitted:
@@ -126,19 +92,11 @@ class _Submitted:
 
 class Pipeline:
     def __init__(
-        self,
-        frontend: "Frontend",
-        engine: PageEngine,
-        loader: PageLoader,
-        prompt: str = "",
-        lora: LoRARequest | None = None,
+        self, frontend: "Frontend", engine: PageEngine, read: Callable[[PageTask], Requests]
     ) -> None:
         self._frontend = frontend
-        self.style = page_style(frontend, lora)
         self._engine = engine
-        self._loader = loader
-        self._prompt = prompt
-        self._lora = lora
+        self._read = read
         self._pool = ThreadPoolExecutor(preparing_threads(), thread_name_prefix="lorgnette-pages")
         # What the pool tells `transcribe`.
         self._events: queue.SimpleQueue[PageResult | EngineError | _Submitted] = queue.SimpleQueue()
@@ -178,12 +136,6 @@ class Pipeline:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._events.put(EngineError("The conversion was stopped."))
 
-    def _read(self, task: PageTask) -> Reading:
-        """This is a generator, so even its first lines run only once the pool advances it."""
-        image = self._loader.image(task.source, task.number, self.style.long_side)
-        text_layer = self._loader.text_layer(task.source, task.number)
-        return (yield from read_page(PreparedPage(image, text_layer), self.style, self._prompt))
-
     def _on_pool(self, page: _OpenPage, last_output: Future[RequestOutput] | None) -> None:
         """Has the pool advance a page. One that has asked nothing yet has no `last_output`."""
         if last_output is not None and last_output.cancelled():
@@ -192,14 +144,13 @@ class Pipeline:
             self._pool.submit(self._advance, page, last_output)
 
     def _advance(self, page: _OpenPage, last_output: Future[RequestOutput] | None) -> None:
-        """Takes a page from its start or its last answer to its next question, or to its end."""
+        """Takes a page from its start or its last answer to its next request, or to its end."""
         try:
             with panics_as_errors():
                 if last_output is None:
-                    question = next(page.reading)
+                    raw = next(page.requests)
                 else:
-                    question = page.reading.send(last_output.result().outputs[0])
-                raw = page_request(self._frontend, question, self._lora)
+                    raw = page.requests.send(last_output.result().outputs[0])
                 (request,) = self._frontend.prepare([raw], self._engine.max_model_len)
                 next_output = self._engine.submit(page.task, request)
         except StopIteration as end:

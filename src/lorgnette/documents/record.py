@@ -104,19 +104,26 @@ class Record:
             return self._database.execute(query, values).fetchall()
 
 
-def unfinished_folder(output_folder: Path) -> Path:
+def unfinished_folder(output_folder: Path, output_name: str = "") -> Path:
     """Where files are written before they get their final names."""
-    return output_folder / STATE_FOLDER / "unfinished"
+    return _state_folder(output_folder, output_name) / "unfinished"
+
+
+def _state_folder(output_folder: Path, output_name: str) -> Path:
+    """A job that writes just one file has a folder under its name, so that others can run too."""
+    if output_name:
+        return output_folder / STATE_FOLDER / "files" / output_name
+    return output_folder / STATE_FOLDER
 
 
 @contextmanager
-def open_record(output_folder: Path | None) -> Iterator[Record]:
+def open_record(output_folder: Path | None, output_name: str = "") -> Iterator[Record]:
     """Without a folder the record is temporary, and only holds pages until their turn comes."""
     with ExitStack() as stack:
         path = ""  # This asks sqlite for a temporary file.
         if output_folder is not None:
-            stack.enter_context(_locked(output_folder))
-            path = str(output_folder / STATE_FOLDER / "record.sqlite")
+            stack.enter_context(_locked(output_folder, output_name))
+            path = str(_state_folder(output_folder, output_name) / "record.sqlite")
         with _explaining_errors():
             # A caller may take the pages of one conversion from different threads in turn.
             database = sqlite3.connect(
@@ -138,17 +145,23 @@ def open_record(output_folder: Path | None) -> Iterator[Record]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps other conversions out of the folder, and provides an empty `unfinished_folder`."""
-    unfinished = unfinished_folder(folder)
+def _locked(folder: Path, output_name: str) -> Iterator[None]:
+    """Keeps other jobs away from the output, and provides an empty `unfinished_folder`."""
+    state = _state_folder(folder, output_name)
+    unfinished = unfinished_folder(folder, output_name)
     with ExitStack() as stack:
         try:
-            (folder / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / STATE_FOLDER / "lock").open("w"))
+            state.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((state / "lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(unfinished, ignore_errors=True)  # A killed run may have left it.
             unfinished.mkdir()
         except BlockingIOError:
+            if output_name:
+                raise InputError(
+                    f"Another job is writing {folder / output_name}. "
+                    "Wait for it, or choose another output file."
+                ) from None
             raise InputError(
                 f"Another conversion is writing to {folder}. "
                 "Wait for it, or choose another output folder."

@@ -16,7 +16,7 @@ class ScoredNumber(NamedTuple):
 class Transcript:
     """The record stores it as JSON, so its fields keep their names and a new one has a default."""
 
-    markup: str  # "doctags" or "markdown"
+    markup: str  # "doctags" or "markdown"; for the answer to a question, "json" or "text"
     raw: str = ""
     rotation: int = 0  # the degrees clockwise by which the page was turned for the model
     problems: tuple[str, ...] = ()

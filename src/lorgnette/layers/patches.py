@@ -1,6 +1,6 @@
 """Cuts tiles into patches, and joins neighbouring patches again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -25,19 +25,27 @@ def patchify(
     centred on a square of zeros of that side. A row is ordered (channel, y, x), as the kernel of a
     convolution is, so that the patch convolution can run as a `Linear`.
     """
-    mean = torch.tensor(processor["image_mean"]).view(-1, 1, 1)
-    std = torch.tensor(processor["image_std"]).view(-1, 1, 1)
-    tile_pixels = [torch.tensor(tile.pixels) for tile in tiles]
-    mean, std, *tile_pixels = upload([mean, std, *tile_pixels], device)
     grids = []
-    for pixels in tile_pixels:
-        pixels = pixels.permute(2, 0, 1).contiguous().float()  # (channel, y, x)
-        pixels.div_(255).sub_(mean).div_(std)
+    for pixels in normalized_pixels(
+        [torch.tensor(tile.pixels) for tile in tiles], processor, device
+    ):
         if pad_to is not None:
             pixels = _pad_to_square(pixels, pad_to)
         patches = pixels.unfold(1, patch_size, patch_size).unfold(2, patch_size, patch_size)
         grids.append(patches.permute(1, 2, 0, 3, 4))  # (row, column, channel, y, x)
     return torch.stack(grids).view(-1, 3 * patch_size * patch_size)
+
+
+def normalized_pixels(
+    tiles: Sequence[Tensor], processor: Json, device: torch.device
+) -> Iterator[Tensor]:
+    """Turns each tile of (y, x, channel) into floats of (channel, y, x) on the device."""
+    mean = torch.tensor(processor["image_mean"]).view(-1, 1, 1)
+    std = torch.tensor(processor["image_std"]).view(-1, 1, 1)
+    mean, std, *uploaded = upload([mean, std, *tiles], device)
+    for pixels in uploaded:
+        floats = pixels.permute(2, 0, 1).contiguous().float()
+        yield floats.div_(255).sub_(mean).div_(std)
 
 
 def _pad_to_square(pixels: Tensor, side: int) -> Tensor:

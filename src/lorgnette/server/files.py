@@ -11,7 +11,7 @@ from pathlib import Path
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError, OptionError
 from lorgnette.core.lora_request import LoRARequest
-from lorgnette.documents.pipeline import page_style
+from lorgnette.documents.page_reader import page_style
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader

@@ -15,7 +15,7 @@ from lorgnette import convert, convert_documents
 from lorgnette.cli.main import main
 from lorgnette.core.errors import CheckpointError, InputError
 from lorgnette.documents import job
-from lorgnette.documents.pipeline import Pipeline
+from lorgnette.documents.page_reader import PageReader
 from lorgnette.documents.transcript import Transcript
 
 ICON = (470, 100, 490, 120)
@@ -25,13 +25,13 @@ ICON = (470, 100, 490, 120)
 def scripted_model(book, monkeypatch, tmp_path):
     """The book's pages get its answers, and any other page reads as its text layer."""
 
-    def read(pipeline, task):
+    def read(reader, task):
         yield from ()
         if task.source.path.name == book.path.name:
             return book.transcript(task.number)
-        return Transcript("doctags", f"<text>{pipeline._loader.text_layer(*task).text}</text>")
+        return Transcript("doctags", f"<text>{reader._loader.text_layer(*task).text}</text>")
 
-    monkeypatch.setattr(Pipeline, "_read", read)
+    monkeypatch.setattr(PageReader, "__call__", read)
     monkeypatch.setattr(job, "page_style", lambda each: replace(each.family.page, markup="doctags"))
     monkeypatch.chdir(tmp_path)
 

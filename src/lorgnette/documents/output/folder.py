@@ -2,18 +2,17 @@
 
 import hashlib
 import io
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from PIL.Image import Image
 
-from lorgnette.core.errors import InputError
 from lorgnette.core.hashing import file_digest
 from lorgnette.documents.output.names import OutputNames
 from lorgnette.documents.record import Record, unfinished_folder
 from lorgnette.documents.sources.source import Source
+from lorgnette.system.files import move_into_place, write_errors
 
 _PICTURE_HASH_DIGITS = 12
 
@@ -73,7 +72,7 @@ class OutputFile:
             origin = names.origin(self._source)
             self._folder.record.put_output(names.in_record(self.target), digest, origin)
             if not self.target.exists() or file_digest(self.target) != digest:
-                _move_into_place(temporary, self.target)
+                move_into_place(temporary, self.target)
 
 
 def save_new(root: Path, path: Path, content: bytes) -> None:
@@ -82,30 +81,8 @@ def save_new(root: Path, path: Path, content: bytes) -> None:
         if not path.exists():
             temporary = unfinished_folder(root) / "file"
             temporary.write_bytes(content)
-            _move_into_place(temporary, path)
+            move_into_place(temporary, path)
 
 
-def _move_into_place(temporary: Path, target: Path) -> None:
-    _sync(temporary)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary.replace(target)
-    with suppress(OSError):  # Some file systems cannot sync a folder.
-        _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _explaining_errors(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {target} ({error.strerror}). Make room, or choose another output folder."
-        ) from None
+def _explaining_errors(target: Path) -> AbstractContextManager[None]:
+    return write_errors(target, "Make room, or choose another output folder.")

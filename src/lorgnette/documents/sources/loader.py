@@ -34,8 +34,13 @@ class PageLoader:
         self._decode = decode
         self._layers = LayerCache()
 
-    def image(self, source: Source, number: int, long_side: int | None = None) -> Image:
-        """`long_side` is the size at which to render a PDF's page. An image keeps its own."""
+    def image(
+        self, source: Source, number: int, long_side: int | None = None, *, unscaled: bool = False
+    ) -> Image:
+        """`long_side` is the size at which to render a PDF's page.
+
+        An image keeps its own size, but a huge one is scaled down unless it must be `unscaled`.
+        """
         with source.unchanged():
             if source.file_type == "pdf":
                 return self._pdfs.render(source.path, number - 1, long_side)
@@ -44,7 +49,7 @@ class PageLoader:
             else:
                 file = source.path.open("rb")
             with file:
-                return self._decode(file, _scaled_down)
+                return self._decode(file, _as_it_is if unscaled else _scaled_down)
 
     def text_layer(self, source: Source, number: int) -> TextLayer:
         if source.file_type != "pdf":
@@ -67,6 +72,10 @@ class PageLoader:
 def rotated(image: Image, degrees: int) -> Image:
     """Turns an image clockwise."""
     return image.rotate(-degrees, expand=True) if degrees else image
+
+
+def _as_it_is(image: Image) -> Image:
+    return image
 
 
 def _scaled_down(image: Image) -> Image:

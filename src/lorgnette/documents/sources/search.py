@@ -4,15 +4,21 @@ This uses `os.path.isdir` and `os.path.realpath`, because pathlib's methods rais
 loops or a name that is too long. Such an input must fail alone, when it is opened.
 """
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorgnette.core import checks
 from lorgnette.documents import STATE_FOLDER
 from lorgnette.documents.sources import file_types
+from lorgnette.system.notices import printable
 
+log = logging.getLogger(__name__)
+
+_NAMED_LEFT_OUT = 5
 _DOCUMENT_SUFFIX = re.compile(
     r"\.(pdf|png|jpe?g|jfif|jp2|jxl|tiff?|webp|avif|hei[cf]|gif|bmp|p[bgpn]m)", re.IGNORECASE
 )
@@ -25,6 +31,23 @@ class Inputs:
     # Each file to convert, in order, with the path that it takes under the output folder.
     output_paths: dict[Path, Path] = field(default_factory=dict)
     left_out: list[Path] = field(default_factory=list)  # the other files that the folders hold
+
+    def log_left_out(self) -> None:
+        if not self.left_out:
+            return
+        names = ", ".join(map(printable, self.left_out[:_NAMED_LEFT_OUT]))
+        if len(self.left_out) > _NAMED_LEFT_OUT:
+            names += ", ..."
+        log.info("Left out, as neither PDFs nor images (%d): %s", len(self.left_out), names)
+
+
+def input_paths(inputs: object) -> list[Path]:
+    """Takes a caller's path, or several."""
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else checks.items("inputs", inputs)
+    for path in given:
+        if not isinstance(path, os.PathLike):
+            checks.text("An input", path)
+    return list(map(Path, given))
 
 
 def find_inputs(given_paths: Sequence[Path]) -> Inputs:

@@ -20,7 +20,8 @@ from lorgnette.documents.elements import PageContent
 from lorgnette.documents.finish import finish_pages
 from lorgnette.documents.output.formats import MarkdownFormat
 from lorgnette.documents.output.public_page import to_json
-from lorgnette.documents.pipeline import PageTask, Pipeline, page_style, preparing_threads
+from lorgnette.documents.page_reader import PageReader, page_style
+from lorgnette.documents.pipeline import PageTask, Pipeline, preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.documents.sources.selection import Selection
@@ -135,8 +136,10 @@ class _UploadConversion:
         # The events of pages that are being read. None says that the next page has finished.
         self._events: asyncio.Queue[Json | None] = asyncio.Queue()
         self._engine = ServerPageEngine(context, self._preview_answer if form.preview else None)
-        self._pipeline = Pipeline(context.service.frontend, self._engine, loader, form.prompt, lora)
-        style = self._pipeline.style
+        frontend = context.service.frontend
+        reader = PageReader(frontend, loader, form.prompt, lora)
+        self._pipeline = Pipeline(frontend, self._engine, reader)
+        style = reader.style
         self._model_text = form.model_text or not style.asks_for_text(form.prompt)
         self._previews: Previews | None = None
         if form.preview:

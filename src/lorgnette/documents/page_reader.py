@@ -1,0 +1,77 @@
+"""The requests by which a page is converted, for a `Pipeline` to run."""
+
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from lorgnette.core.errors import InputError
+from lorgnette.core.lora_request import LoRARequest
+from lorgnette.core.sampling import SamplingParams
+from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.documents.pipeline import PageTask, Requests
+from lorgnette.documents.reading.prepare import PreparedPage
+from lorgnette.documents.reading.reader import Question, read_page
+from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.documents.transcript import Transcript
+from lorgnette.inputs.raw_request import RawRequest
+
+if TYPE_CHECKING:  # These import torch, which a job whose inputs are all missing need not wait for.
+    from lorgnette.inputs.frontend import Frontend
+    from lorgnette.models.family import PageStyle
+
+
+class PageReader:
+    def __init__(
+        self,
+        frontend: "Frontend",
+        loader: PageLoader,
+        prompt: str = "",
+        lora: LoRARequest | None = None,
+    ) -> None:
+        self.style = page_style(frontend, lora)
+        self._frontend = frontend
+        self._loader = loader
+        self._prompt = prompt
+        self._lora = lora
+
+    def __call__(self, task: PageTask) -> Requests:
+        image = self._loader.image(task.source, task.number, self.style.long_side)
+        text_layer = self._loader.text_layer(task.source, task.number)
+        reading = read_page(PreparedPage(image, text_layer), self.style, self._prompt)
+        try:
+            question = next(reading)
+            while True:
+                answer = yield page_request(self._frontend, question, self._lora)
+                question = reading.send(answer)
+        except StopIteration as end:
+            return cast(Transcript, end.value)
+
+
+def page_style(frontend: "Frontend", lora: LoRARequest | None = None) -> "PageStyle":
+    """An adapter's image processor may change the size at which pages are rendered."""
+    style = frontend.reader_for(lora, has_images=True).family.page
+    if style is None:
+        raise InputError(
+            f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}."
+        )
+    return style
+
+
+def page_request(
+    frontend: "Frontend", question: Question, lora: LoRARequest | None = None
+) -> RawRequest:
+    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": question.image}]
+    if question.prompt:  # Some models are given the image alone.
+        content.append({"type": "text", "text": question.prompt})
+    logprobs = 0 if question.wants_logprobs else None
+    # The seed makes a sampled answer the same in every run.
+    seed = 0 if question.temperature else None
+    params = SamplingParams(
+        temperature=question.temperature, seed=seed, max_tokens=None, logprobs=logprobs
+    )
+    return RawRequest(
+        partial(frontend.plan_own_chat, [{"role": "user", "content": content}], lora),
+        params,
+        lora,
+        expected_text=question.expected_text,
+        is_looping=question.is_looping,
+    )

@@ -1,0 +1,13 @@
+"""From PDFs and images to the fields of a schema.
+
+1. `task.py` settles what is asked: a prompt and a schema, from the options or an adapter's folder.
+2. `asking.py` makes one request of a document's pages, which the `Pipeline` of `documents` runs.
+   Training and evaluation ask in the same way.
+3. `answers.py` reads the fields from the recorded answers, and `text_check.py` looks for their
+   values in the PDF's own text.
+4. `output.py` writes them. `job.py` runs all this for the command and for Python.
+"""
+
+# For use without an adapter. granite-docling learns fields better, but answers no questions
+# until it is trained.
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -1,0 +1,1 @@
+"""Labelled documents, as `train` and `eval` read them from JSON lines or CSV."""

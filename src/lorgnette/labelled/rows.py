@@ -1,0 +1,87 @@
+"""One row of a data file, whichever format it came in."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from lorgnette.core import checks
+from lorgnette.core.errors import InputError
+from lorgnette.extraction.schema import Json
+
+_KEYS = ("file", "page", "prompt", "answer")
+_LONGEST_TEXT = 1 << 20  # characters of a prompt or an answer
+_LONGEST_PATH = 4096
+_DEEPEST_ANSWER = 16
+
+
+class Entry(NamedTuple):
+    """What a format's reader found at one place: a row's values, or why there are none."""
+
+    number: int  # of the line or the row, as an editor or a spreadsheet shows it
+    values: object | InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    number: int
+    path: Path
+    page: int | None  # None stands for the whole file.
+    prompt: str | None
+    answer: str | Json
+
+
+def checked_row(entry: Entry, folder: Path) -> Row:
+    """`folder` is the data file's. Raises InputError for a bad row."""
+    if isinstance(entry.values, InputError):
+        raise entry.values
+    if not isinstance(entry.values, dict):
+        raise InputError('A row must be an object, such as {"file": "a.png", "answer": "text"}.')
+    values = checks.mapping("A row", entry.values, _KEYS)
+    for key in ("file", "answer"):
+        if values.get(key) is None:
+            raise InputError(f"It has no {key}. Add one, or remove the row.")
+    page = values.get("page")
+    prompt = values.get("prompt")
+    return Row(
+        number=entry.number,
+        path=_located(checks.text("file", values["file"], _LONGEST_PATH), folder),
+        page=None if page is None else checks.integer("page", page, 1, 10**9),
+        prompt=None if prompt is None else checks.text("prompt", prompt, _LONGEST_TEXT),
+        answer=_checked_answer(values["answer"]),
+    )
+
+
+def _located(name: str, folder: Path) -> Path:
+    if not name.strip() or "\0" in name:
+        raise InputError(f"file is {checks.show(name)}. Name an image or a PDF.")
+    if "\\" in name and not os.path.lexists(folder / name):
+        name = name.replace("\\", "/")  # It was written on Windows.
+    return folder / name
+
+
+def _checked_answer(answer: object) -> str | Json:
+    if isinstance(answer, str):
+        return checks.text("answer", answer, _LONGEST_TEXT).strip()
+    if not isinstance(answer, dict):
+        raise InputError(
+            f"answer must be text or an object, got {checks.show(answer)}. "
+            'Put it in one, as in {"value": ...}.'
+        )
+    _check_depth(answer, _DEEPEST_ANSWER)
+    try:
+        text = json.dumps(answer, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise InputError("answer holds NaN or infinity. Write null for a missing value.") from None
+    checks.text("answer", text, _LONGEST_TEXT)
+    return answer
+
+
+def _check_depth(value: object, levels: int) -> None:
+    if not isinstance(value, dict | list):
+        return
+    if levels == 0:
+        raise InputError(f"answer is nested over {_DEEPEST_ANSWER} levels deep. Flatten it.")
+    for item in value.values() if isinstance(value, dict) else value:
+        _check_depth(item, levels - 1)

@@ -1,0 +1,69 @@
+"""The schema and the prompt that follow from the rows of a data file."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from lorgnette.core.errors import InputError
+from lorgnette.extraction.schema import Json
+from lorgnette.extraction.task import Task
+from lorgnette.labelled.data import LabelledData
+
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+def task_of(data: LabelledData, page_prompt: str) -> Task:
+    """`page_prompt` asks for a page's text. If all rows have prompts, the commonest is taken."""
+    task = Task(page_prompt, None)
+    if data.has_fields:
+        task = Task.of_schema(_schema_of(data))
+    prompts = Counter(document.row.prompt for document in data.documents)
+    if None in prompts:
+        return task
+    return task.with_options(None, prompts.most_common(1)[0][0])
+
+
+def completed(value: object, schema: Json) -> object:
+    """Gives each object the keys of the schema, in its order, with None for those that it lacks."""
+    if isinstance(value, dict):
+        return {key: completed(value.get(key), its) for key, its in schema["properties"].items()}
+    if isinstance(value, list):
+        return [completed(item, schema["items"]) for item in value]
+    return value
+
+
+def _schema_of(data: LabelledData) -> Json:
+    schema = _describe([document.row.answer for document in data.documents])
+    if not schema["properties"]:
+        raise InputError(f"No answer in {data.path} has a field. Add them.")
+    return schema
+
+
+def _describe(values: Sequence[object], *, is_field: bool = False) -> Json:
+    """Returns a schema that all these values fit. A field may be null, also if none of them is."""
+    found = {_JSON_TYPES[type(value)] for value in values} - {"null"}
+    # Labels that happen to be whole numbers do not rule out others.
+    types = sorted({"number" if name == "integer" else name for name in found}) or ["string"]
+    if is_field or None in values:
+        types.append("null")
+    schema: Json = {"type": types[0] if len(types) == 1 else types}
+    if "array" in types:
+        items = [item for value in values if isinstance(value, list) for item in value]
+        schema["items"] = _describe(items)
+    if "object" in types:
+        by_key: dict[str, list[object]] = {}
+        for value in values:
+            if isinstance(value, dict):
+                for key, item in value.items():
+                    by_key.setdefault(key, []).append(item)
+        schema["properties"] = {key: _describe(its, is_field=True) for key, its in by_key.items()}
+        schema["required"] = list(by_key)
+        schema["additionalProperties"] = False
+    return schema

@@ -1,0 +1,253 @@
+"""A training run from start to end."""
+
+import gc
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from lorgnette.checkpoints.checkpoint import Json, SettingChanges
+from lorgnette.core.errors import InputError
+from lorgnette.core.hashing import digest
+from lorgnette.core.option import declared_options
+from lorgnette.documents.fingerprint import fingerprint
+from lorgnette.documents.options import ConvertOptions, engine_args
+from lorgnette.documents.page_reader import page_style
+from lorgnette.documents.pipeline import preparing_threads
+from lorgnette.documents.sources.loader import PageLoader
+from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.extraction.asking import checked_params
+from lorgnette.extraction.task import short_digest
+from lorgnette.inputs.frontend import Frontend
+from lorgnette.labelled.data import LabelledData
+from lorgnette.labelled.tasks import task_of
+from lorgnette.models.weights import list_sites
+from lorgnette.ops.choice import log_unseen_gpu, names_gpu
+from lorgnette.training.base_model import load_base_model
+from lorgnette.training.examples import Example, ExampleMaker, split
+from lorgnette.training.families import binding_of
+from lorgnette.training.frozen import FrozenPart, FrozenTowerLayers, FrozenVision
+from lorgnette.training.loop import REPORT_SECONDS, Loop, clock_time
+from lorgnette.training.model import AdaptedModel, Score
+from lorgnette.training.options import TrainOptions
+from lorgnette.training.saving import check_target, is_finished, save_adapter
+from lorgnette.training.targets import choose_targets
+from lorgnette.training.work_folder import WorkFolder, open_work_folder
+
+log = logging.getLogger(__name__)
+
+_TRIAL_SIZE = (512, 512)
+
+
+def train(data_path: Path, output: Path, options: TrainOptions, began: float) -> None:
+    """`began` is when the command did, by `time.monotonic`."""
+    target = output.resolve()
+    check_target(target)
+    with ExitStack() as stack:
+        work = stack.enter_context(open_work_folder(target))
+        run = Run(data_path, options, stack)
+        if is_finished(target, run.digest):
+            log.info("%s is the result of this very run already.", output)
+        else:
+            try:
+                run.train(target, work, began)
+            except torch.OutOfMemoryError:
+                raise InputError(
+                    "The GPU is out of memory. Lower --image-size or --max-tiles, or choose a "
+                    "smaller model."
+                ) from None
+            log.info("Wrote %s after %s.", output, clock_time(time.monotonic() - began))
+        work.clear()
+
+
+class Run:
+    """Creating it checks the model, the options and every row."""
+
+    def __init__(self, data_path: Path, options: TrainOptions, stack: ExitStack) -> None:
+        self._options = options
+        args = engine_args(
+            options.model, revision=options.revision, device=options.device, max_num_seqs=1
+        )
+        self._device = _choose_device(args.device)
+        self._frontend = frontend = Frontend(args)
+        stack.callback(frontend.close)
+        changes = binding_of(frontend.family).image_changes(options)
+        self._family = frontend.family.with_changes(SettingChanges(image_processor=changes))
+        self.checkpoint = self._family.checkpoint  # with the adapter's image settings
+        try:
+            self._family.plan(_TRIAL_SIZE, 1, {})
+        except InputError as error:
+            cause = str(error).removeprefix("mm_processor_kwargs ")
+            raise InputError(
+                f"--image-size or --max-tiles does not suit this model: {cause}"
+            ) from None
+
+        pdfs = stack.enter_context(
+            PdfReader(frontend.limits.render_seconds, "", preparing_threads())
+        )
+        data = LabelledData(data_path, pdfs)
+        self._task = task_of(data, page_style(frontend).prompt).with_options(None, options.prompt)
+        checked_params(frontend, self._task.schema)
+        log.info("Checking the rows of %s.", data_path)
+        loader = PageLoader(pdfs, frontend.reader.decode_page)
+        reader = frontend.reader.for_adapter(self._family, None)
+        self.maker = ExampleMaker(frontend, reader, loader, self._task)
+        self.examples = data.checked(self.maker.example)
+        self._training, self._validation = split(
+            self.examples, options.validation_share, options.seed
+        )
+        _log_fields(data)
+        self._vision_digest = _digest_of([fingerprint(frontend, args, ConvertOptions()), changes])
+        self.digest = self._run_digest()
+
+    def train(self, target: Path, work: WorkFolder, began: float) -> None:
+        options = self._options
+        saved_state = work.load_state(self.digest)
+        model, frozen = self.load_model()
+        log.info(
+            "Training the %s of %s on the %s: %s weights, on %d rows, with %d held out.",
+            " and ".join(options.parts),
+            options.model,
+            "GPU" if self._device.type == "cuda" else "CPU",
+            f"{sum(weight.numel() for weight in model.weights.values()):,}",
+            len(self._training),
+            len(self._validation),
+        )
+        # Our engine takes the GPU's memory while it encodes, so the model must wait for that.
+        if options.trains_vision:
+            model.base.to(self._device)
+        self._encode(frozen, work)
+        model.base.to(self._device)
+
+        def score(example: Example) -> Score:
+            return frozen.score(example, work.load_images(self._images_key(frozen, example)))
+
+        save_state = partial(work.save_state, self.digest)
+        loop = Loop(model, score, self._training, self._validation, options, save_state, work)
+        if saved_state is not None:
+            loop.resume(*saved_state)
+        loop.run(time.monotonic() - began)
+        _log_result(loop)
+        summary = self._summary(loop)
+        save_adapter(target, work, model, self.checkpoint, options.revision, self._task, summary)
+
+    def load_model(self) -> tuple[AdaptedModel, FrozenPart]:
+        """It stays on the CPU."""
+        family = self._family
+        binding = binding_of(family)
+        sites = list_sites(family)
+        class_name = binding.class_name(sites)
+        targets = choose_targets(family, sites, self._options)
+        shipped_adapters = self._frontend.default_adapters()
+        dtype = _dtype_on(self._device)
+        base = load_base_model(
+            family, class_name, sites, binding.config_changes(), shipped_adapters, dtype
+        )
+        model = AdaptedModel(base, family, targets, self._options)
+        model.save_memory_for(max(example.length for example in self.examples))
+        if self._options.trains_vision:
+            return model, FrozenTowerLayers(binding, model, targets)
+        return model, FrozenVision(self._frontend, model)
+
+    def _encode(self, frozen: FrozenPart, work: WorkFolder) -> None:
+        by_key = {self._images_key(frozen, example): example for example in self.examples}
+        missing = [key for key in by_key if not work.has_images(key)]
+        began = time.monotonic()
+        next_report = began
+        with frozen.computing() as compute:
+            for done, key in enumerate(missing, 1):
+                example = by_key[key]
+                work.save_images(key, compute(example, self.maker.cut(example)))
+                now = time.monotonic()
+                if now >= next_report:
+                    log.info(
+                        "Encoded %d of %d documents. About %s left, and then the steps.",
+                        len(by_key) - len(missing) + done,
+                        len(by_key),
+                        clock_time((now - began) / done * (len(missing) - done)),
+                    )
+                    next_report = now + REPORT_SECONDS
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _images_key(self, frozen: FrozenPart, example: Example) -> str:
+        return _digest_of([self._vision_digest, frozen.name, example.images_key])
+
+    def _deciding_options(self) -> Json:
+        declared = declared_options(TrainOptions).items()
+        return {name: getattr(self._options, name) for name, its in declared if its.changes_answers}
+
+    def _run_digest(self) -> str:
+        """Of all that decides the result, but for the time and the device."""
+        rows = [
+            _digest_of([example.images_key, example.prompt_ids, example.answer_ids])
+            for example in self.examples
+        ]
+        return _digest_of([self._vision_digest, self._deciding_options(), self._task.prompt, rows])
+
+    def _summary(self, loop: Loop) -> Json:
+        position = loop.position
+        return {
+            "run": self.digest,
+            "options": self._deciding_options(),
+            "rows": len(self._training),
+            "validation_rows": len(self._validation),
+            "steps": position.step,
+            "kept_step": position.step if position.best is None else position.best.step,
+            "validations": [validation._asdict() for validation in position.validations],
+            # `eval` warns if it is given these again.
+            "files": sorted({short_digest(each.document.source) for each in self.examples}),
+        }
+
+
+def _digest_of(values: Sequence[object]) -> str:
+    return digest(json.dumps(values, sort_keys=True).encode()).hex()
+
+
+def _choose_device(name: str) -> torch.device:
+    if not names_gpu(name):
+        if name == "auto":
+            log_unseen_gpu()
+        return torch.device("cpu")
+    device = torch.device("cuda" if name == "auto" else name)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"torch sees no GPU {name}. Check nvidia-smi, or pass --device cpu.")
+    return device
+
+
+def _dtype_on(device: torch.device) -> torch.dtype:
+    """That of the base model. PEFT keeps the adapter in float32."""
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32
+
+
+def _log_fields(data: LabelledData) -> None:
+    """A mistyped name shows here as a field that few rows have."""
+    counts: Counter[str] = Counter()
+    for document in data.documents:
+        if isinstance(document.row.answer, dict):
+            for name, value in document.row.answer.items():
+                counts[name] += value is not None
+    if counts:
+        listed = ", ".join(f"{name} ({count})" for name, count in counts.items())
+        log.info("The fields, with the number of rows that have a value: %s.", listed)
+
+
+def _log_result(loop: Loop) -> None:
+    position = loop.position
+    schedule = loop.schedule
+    if position.step < schedule.steps:
+        log.info(
+            "To end in time, it took %.1f of %d passes over the rows. --minutes allows more.",
+            schedule.epoch(position.step),
+            schedule.epochs,
+        )
+    if position.best is not None:
+        log.info("Keeping step %d, which was best on the rows held out.", position.best.step)

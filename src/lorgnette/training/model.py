@@ -1,0 +1,95 @@
+"""The model with its trainable adapter, and the loss of one example."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from torch.nn import functional
+
+from lorgnette.core.batch import Features
+from lorgnette.models.family import Family
+from lorgnette.training.examples import Example
+from lorgnette.training.options import TrainOptions
+from lorgnette.training.targets import Targets
+
+# What a backward pass keeps of the decoder, for each token, layer and channel. Measured on SmolVLM.
+_KEPT_VALUES = 32
+_MOST_KEPT_BYTES = 4 << 30
+
+
+class Score(NamedTuple):
+    """Both are means over the answer's tokens, by the example's weights."""
+
+    loss: Tensor
+    wrong_tokens: Tensor  # those that are not the likeliest after the label's earlier ones
+
+
+class AdaptedModel:
+    def __init__(self, base: Any, family: Family, targets: Targets, options: TrainOptions) -> None:
+        torch.manual_seed(options.seed)
+        config = LoraConfig(
+            r=options.rank, lora_alpha=2 * options.rank, target_modules=targets.modules
+        )
+        self.base = base  # PEFT changes it in place.
+        self._peft = get_peft_model(base, config)
+        self._family = family
+        self._decoder = base.get_submodule(family.decoder_name)
+        self.weights = {
+            name: weight for name, weight in base.named_parameters() if weight.requires_grad
+        }
+
+    def save_memory_for(self, longest: int) -> None:
+        """For long examples, has the decoder compute each layer again in the backward pass."""
+        decoder = self._family.decoder
+        kept_values = _KEPT_VALUES * longest * decoder.num_layers * decoder.hidden_size
+        if kept_values * self.base.dtype.itemsize > _MOST_KEPT_BYTES:
+            self._decoder.gradient_checkpointing_enable({"use_reentrant": False})
+            self._decoder.train()  # It does so only in this mode.
+
+    def score_with_pixels(self, example: Example, pixel_inputs: Mapping[str, Tensor]) -> Score:
+        return self._score(example, input_ids=self._input_ids(example), **pixel_inputs)
+
+    def score_with_features(self, example: Example, matrix: Tensor) -> Score:
+        """`matrix` has the connector's rows, as our engine gives them."""
+        embeddings = self.base.get_input_embeddings()(self._input_ids(example)).clone()
+        features = Features.of(matrix.to(embeddings), self._family.deepstack_layers)
+        embeddings[0, example.image_positions] = features.embeddings
+        if not features.deepstack:
+            return self._score(example, inputs_embeds=embeddings)
+
+        is_image = torch.zeros_like(embeddings[:, :, :1], dtype=torch.bool)
+        is_image[0, example.image_positions] = True
+        deepstack = {"vision_mask": is_image, "deepstack_features": features.deepstack}
+        # The whole model takes no deepstack features, so they are handed to its decoder directly.
+        with self._decoder.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | deepstack), with_kwargs=True
+        ):
+            return self._score(example, inputs_embeds=embeddings)
+
+    @torch.no_grad()
+    def set_weights(self, values: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(values[name])
+
+    def save(self, folder: Path, base_name: str, revision: str | None) -> None:
+        config = self._peft.peft_config["default"]
+        config.base_model_name_or_path = base_name
+        config.revision = revision
+        self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # It is a form with nothing filled in.
+
+    def _input_ids(self, example: Example) -> Tensor:
+        token_ids = example.prompt_ids + example.answer_ids[:-1]
+        return torch.tensor([token_ids], device=self.base.device)
+
+    def _score(self, example: Example, **inputs: Tensor) -> Score:
+        """Only the positions that predict the answer get logits, so the prompt has no loss."""
+        answer = torch.tensor(example.answer_ids, device=self.base.device)
+        logits = self.base(**inputs, use_cache=False, logits_to_keep=len(answer)).logits[0].float()
+        weights = torch.tensor(example.loss_weights, device=self.base.device)
+        losses = functional.cross_entropy(logits, answer, reduction="none")
+        is_wrong = logits.argmax(1) != answer
+        return Score(losses @ weights, is_wrong.float() @ weights)

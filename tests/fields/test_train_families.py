@@ -1,0 +1,124 @@
+"""In every family, training computes the loss of the model that is then served."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+from adapters import make_adapter
+from engine_harness import EngineHarness
+from families import granite, internvl, lightonocr, ovis
+from labels import write_rows
+from lorgnette import EngineArgs, LoRARequest, SamplingParams
+from lorgnette.cli.main import main
+from lorgnette.extraction.task import Task
+from lorgnette.training import model as model_module
+from lorgnette.training.job import Run
+from lorgnette.training.options import TrainOptions
+from lorgnette.training.saving import save_adapter
+from lorgnette.training.work_folder import open_work_folder
+from oracle import conversation
+from tiny import picture, save_vlm
+
+CASES = granite.CASES | internvl.CASES | lightonocr.CASES | ovis.CASES | {"idefics3": save_vlm}
+IMAGE_OPTIONS = {
+    "idefics3": {"image_size": 192},
+    "granite-4.1": {"max_tiles": 2},
+    "internvl-hf": {"max_tiles": 3},
+    "internvl-hf-6b": {},
+    "lightonocr": {"image_size": 56},
+    "lightonocr-mistral3": {},
+    "ovis2-hf": {"max_tiles": 2},
+}
+PAGES = [picture(150, 100, 1), picture(40, 90, 2)]
+
+
+@pytest.fixture
+def data():
+    PAGES[0].save("two.tiff", save_all=True, append_images=PAGES[1:])
+    return write_rows("a.jsonl", [{"file": "two.tiff", "prompt": "What?", "answer": "the thing"}])
+
+
+def save(case):
+    Path("model").mkdir()
+    return CASES[case](Path("model").absolute())
+
+
+def assert_trains_what_is_served(data, tolerance, **options):
+    options = TrainOptions(model="model", validation_share=0, **options)
+    with ExitStack() as stack:
+        run = Run(data, options, stack)
+        model, frozen = run.load_model()
+        for weight in model.weights.values():
+            torch.nn.init.normal_(weight, std=0.05)
+        (example,) = run.examples
+        with frozen.computing() as compute:
+            stored = compute(example, run.maker.cut(example))
+        loss = frozen.score(example, stored).loss
+        loss.backward()
+        assert all(weight.grad.any() for weight in model.weights.values())
+        work = stack.enter_context(open_work_folder(Path("out")))
+        save_adapter(Path("out"), work, model, run.checkpoint, None, Task("", None), {})
+
+    served = EngineHarness(EngineArgs("model", dtype="float32"))
+    lora = LoRARequest("out", 1, "out")
+    request = served.chat_request("0", conversation("What?", PAGES), SamplingParams(), lora)
+    assert request.prompt.token_ids == example.prompt_ids
+    adapter = served.engine.adapters.load(request.adapters)
+    logits = served.engine.score(request.prompt, example.answer_ids, adapter)
+    # This is the mean over the answer's tokens alone.
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(example.answer_ids))
+    assert loss.item() == pytest.approx(expected.item(), abs=tolerance)
+
+
+@pytest.mark.parametrize("case", IMAGE_OPTIONS)
+def test_all_parts(case, data):
+    save(case)
+    parts = ["tower", "connector", "decoder"]
+    assert_trains_what_is_served(data, 5e-3, parts=parts, tower_layers=1, **IMAGE_OPTIONS[case])
+
+
+@pytest.mark.parametrize("case", IMAGE_OPTIONS)
+def test_the_decoder_alone(case, data, monkeypatch):
+    save(case)
+    # The features would otherwise have the rounding of the default path.
+    monkeypatch.setattr("lorgnette.documents.options.ENGINE_DEFAULTS", {"dtype": "float32"})
+    assert_trains_what_is_served(data, 1e-4, **IMAGE_OPTIONS[case])
+
+
+def test_a_whole_tower_with_recomputed_decoder_layers(data, monkeypatch):
+    save("idefics3")
+    monkeypatch.setattr(model_module, "_MOST_KEPT_BYTES", 0)
+    assert_trains_what_is_served(data, 1e-4, parts=["tower", "decoder"], tower_layers=2)
+
+
+@pytest.mark.parametrize("parts", [["decoder"], ["connector"]])
+def test_an_adapter_is_trained_on_top_of_a_shipped_one(data, parts, monkeypatch):
+    reference = save("granite-4.1")
+    targets = "|".join(reference.targets.values())
+    make_adapter(reference.model, Path("shipped"), target_modules=targets)
+    for path in Path("shipped").glob("adapter_*"):
+        shutil.copy(path, "model")
+    monkeypatch.setattr("lorgnette.documents.options.ENGINE_DEFAULTS", {"dtype": "float32"})
+    assert_trains_what_is_served(data, 5e-3, parts=parts)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("h2ovl-llama", "ChatModel"),
+        ("ovis2", "no class for Ovis"),
+        ("granite-4.0", "no class for Granite Vision 4.0"),
+    ],
+)
+def test_a_model_without_a_class_is_refused_by_name(case, name, data, capsys):
+    save(case)
+    assert main(["train", str(data), "-o", "out", "--model", "model", "--validation-share=0"]) == 2
+    assert name in capsys.readouterr().err
+
+
+def test_a_text_model_is_refused(tiny_lm, data, capsys):
+    assert main(["train", str(data), "-o", "out", "--model", str(tiny_lm)]) == 2
+    assert "reads text only" in capsys.readouterr().err
