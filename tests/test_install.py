@@ -33,5 +33,8 @@ def test_an_installed_copy_converts_a_page(tmp_path, form):
         command = ["env/bin/lorgnette", "convert", ROOT / "examples/page.pdf", *flags]
         refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert refused.returncode == 2 and extra in refused.stderr
+    command = ["env/bin/lorgnette", "train", "rows.csv", "-o", "adapter"]
+    refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 2 and "lorgnette[train]" in refused.stderr
     markdown = run("env/bin/lorgnette", "convert", ROOT / "examples/page.pdf")
     assert "A Short Guide to Lenses" in markdown and "| Sewing" in markdown
