@@ -60,8 +60,9 @@ EXPECTED = [
         ';"1,50";"b.pdf";"2"',
         '\t\t\t\n file \tpage\tName\tno\nscans/a.png\t\t"Café ""Ü"", 1;2\nrear"\t007 \n\n'
         "b.pdf\t2.0\t\t1,50\n",
+        'file, page, Name, no\nscans/a.png, , "Café ""Ü"", 1;2\nrear", 007\nb.pdf, 2, , "1,50"\n',
     ],
-    ids=["plain", "German Excel", "hint and short row", "tabs"],
+    ids=["plain", "German Excel", "hint and short row", "tabs", "typed with spaces"],
 )
 def test_a_csv_reads_alike_however_it_was_saved(read, content):
     assert summary(read("rows.CSV", content)) == EXPECTED
@@ -80,6 +81,17 @@ def test_a_lone_answer_column_is_text_and_a_row_without_a_page_is_about_all(read
     data = read("rows.csv", "file,answer\nb.pdf,one two\n")
     assert summary(data) == [("in/b.pdf", (1, 2), "one two")]
     assert task_of(data, "Read it.").prompt == "Read it."
+
+
+def test_an_object_that_is_written_as_text_is_an_object(read):
+    data = read("rows.csv", 'file,answer\nb.pdf,"{""total"": ""9.00""}"\n')
+    assert data.documents[0].row.answer == {"total": "9.00"}
+
+
+def test_a_row_without_values_is_pointed_out_and_a_guarded_one_is_restored(read, caplog):
+    data = read("rows.csv", "file,phone,name\nb.pdf,'+49 30,'t Hoen\nb.pdf,,\nb.pdf\n")
+    assert data.documents[0].row.answer == {"phone": "+49 30", "name": "'t Hoen"}
+    assert "rows with no value at all (2): 3, 4." in caplog.text
 
 
 def test_every_bad_line_is_named(read, caplog):
@@ -141,7 +153,7 @@ def test_the_schema_fits_every_label_once_it_is_completed(read):
         {"paid": True, "total": "7.50", "items": [], "note": None},
     ]
     task = task_of(read("a.jsonl", [{"file": "b.pdf", "answer": each} for each in answers]), "")
-    assert task.prompt == "Extract these fields as JSON: total, items, paid, note."
+    assert task.prompt == "Extract these fields as JSON: total, items (name, price), paid, note."
     whole = [completed(answer, task.schema) for answer in answers]
     assert json.dumps(whole[0]) == (
         '{"total": 7, "items": [{"name": "a", "price": null}, {"name": "b", "price": 1.5}], '

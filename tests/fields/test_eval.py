@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,9 @@ def test_wilsons_interval_has_the_published_values():
         ("é", "e\u0301", True),
         ("", None, True),
         ("7.50", 7.5, True),
+        (7, "7", True),
+        ('["a"]', ["a"], True),
+        ([], None, True),
         ("TRUE", True, True),
         ({"a": [1, "x"]}, {"b": None, "a": [1.0, "x"]}, True),
         ("7.50", "7.5", False),
@@ -91,6 +95,14 @@ def test_rows_that_do_not_suit_an_adapter_are_refused(trained, shapes, capsys):
         assert cause in capsys.readouterr().err
     assert main(["eval", str(shapes), "--lora", str(trained), "-o", "a.jsonl"]) == 2
     assert "is no report" in capsys.readouterr().err
+
+
+def test_a_damaged_adapter_is_refused_before_any_answer(trained, shapes, capsys):
+    shutil.copytree(trained, "cut")
+    Path("cut/adapter_model.safetensors").write_bytes(b"cut short")
+    assert main(["eval", str(shapes), "--lora", "cut"]) == 2
+    out, err = capsys.readouterr()
+    assert not out and "adapter_model.safetensors" in err
 
 
 def test_files_that_an_adapter_has_seen_are_pointed_out(trained, shapes, caplog):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,11 +14,14 @@ from PIL import Image
 
 import lorgnette
 from examples.make_page import page, pdf, text
-from lorgnette import CompletionOutput
+from lorgnette import CompletionOutput, EngineArgs
 from lorgnette.cli.main import main
 from lorgnette.core.errors import InputError
 from lorgnette.documents.sources.pdf import PdfReader
 from lorgnette.extraction.asking import Asker
+from lorgnette.extraction.schema import default_prompt
+from lorgnette.extraction.task import Task
+from lorgnette.inputs.frontend import Frontend
 from pdfs import form
 from tiny import picture
 
@@ -140,7 +144,7 @@ def test_a_forms_value_counts_as_text_and_a_scan_is_not_checked(extract, script)
 def test_a_long_document_is_asked_in_parts_which_are_merged(extract, script):
     write_pdf("a.pdf", *["Ada Bob 1 2 3"] * 18)
     schema = {"properties": SCHEMA["properties"] | {"items": {"type": "array"}}}
-    script.answers["a.pdf", 2] = {"name": "Ada", "total": None, "items": [1]}
+    script.answers["a.pdf", 2] = {"name": "Ada", "total": "", "items": [1]}
     script.answers["a.pdf", 10] = {"name": "Bob", "total": "3", "items": None}
     script.answers["a.pdf", 18] = {"name": "Ada", "total": "3", "items": [2]}
     (result,) = extract("a.pdf", schema=schema, pages="2-")
@@ -151,9 +155,7 @@ def test_a_long_document_is_asked_in_parts_which_are_merged(extract, script):
     ]
     assert result.fields == {"name": "Ada", "total": "3", "items": [1, 2]}
     (problem,) = result.problems
-    assert (
-        "name is taken from pages 2 to 9, but for pages 10 to 17 the model wrote 'Bob'" in problem
-    )
+    assert problem.startswith("pages 10 to 17: name is 'Bob' here, but an earlier page's value")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +163,8 @@ def test_a_long_document_is_asked_in_parts_which_are_merged(extract, script):
     [
         (('{"name": "Ada", "total": "7777', "repetition"), "Ada", "repeated itself"),
         (('{"name": "Ada", "total": 12', "length"), "Ada", "cut off"),
+        (('{"name": "Ada", "tot', "length"), "Ada", "cut off"),
+        (('{"name": "Ada", "total": {"a": 1, "b": [2,', "length"), "Ada", "cut off"),
         (('{"na', "length"), None, "cut off"),
         (('{"name": "Ada", "total": 1e999}', "stop"), "Ada", "out of range"),
         (('{"name": "Ada", "total": null}', "stop"), "Ada", "total is required"),
@@ -174,6 +178,34 @@ def test_an_unfinished_value_is_null_and_flagged(extract, script, answer, name, 
     assert result.fields == {"name": name, "total": None}
     (problem,) = result.problems
     assert cause in problem
+
+
+def test_equal_items_are_no_loop_but_endless_ones_are(tiny_vlm):
+    with closing(Frontend(EngineArgs(tiny_vlm))) as frontend:
+        is_looping = Asker(frontend, None, SCHEMA)._loop_check(page_letters=600)
+    item = {"name": "COKE 330ML", "quantity": 1, "price": "2.50"}
+    assert not is_looping(json.dumps({"items": [item] * 30})[:-2])
+    assert is_looping(json.dumps({"items": [item] * 300})[:-2])
+    assert is_looping('{"name": "' + "JALAN TAMPOI, " * 60)
+
+
+def test_a_nested_schema_reaches_the_prompt_and_keeps_its_references(extract):
+    party = {"type": "object", "properties": {"name": STRING}, "description": "who sells"}
+    schema = {
+        "properties": {"seller": party, "buyer": {"$ref": "#/properties/seller/properties/name"}}
+    }
+    assert (
+        default_prompt(schema) == "Extract these fields as JSON: seller (who sells; name), buyer."
+    )
+    assert "cannot be read" in extract("gone.pdf", schema=schema)[0].problems[0]
+
+
+def test_an_adapter_keeps_its_prompt_and_its_order_for_the_same_fields():
+    learnt = Task("Learnt", SCHEMA)
+    task = learnt.with_options({"properties": {"total": {"type": "number"}, "name": STRING}}, None)
+    assert task.prompt == "Learnt"
+    assert [*task.schema["properties"].items()] == [("name", STRING), ("total", {"type": "number"})]
+    assert learnt.with_options({"properties": {"day": STRING}}, None).prompt.endswith(": day.")
 
 
 def test_a_blank_or_turned_image_is_flagged(extract, script):
@@ -248,6 +280,8 @@ def test_an_edited_or_foreign_output_is_never_replaced(run, capsys):
         ({"schema": SCHEMA | {"required": ["totl"]}}, "Did you mean total?"),
         ({"schema": {"properties": {"a": {"not": STRING}}}}, "The schema cannot be enforced"),
         ({"output": "a.csv", "format": "jsonl"}, "Change one"),
+        ({"schema": SCHEMA | {"allOf": [SCHEMA]}}, "has allOf at its top"),
+        ({"output": "a.xlsx"}, "Use .jsonl or .csv"),
         ({"format": "csv"}, "Pass output too"),
     ],
 )

@@ -55,6 +55,8 @@ def test_a_value_is_found_in_any_usual_form(value):
         "07",
         "5556",
         "Spring",
+        "2025-05-09",
+        "9 April 2024",
     ],
 )
 def test_a_value_that_differs_is_not_found(value):

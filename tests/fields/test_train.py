@@ -3,6 +3,7 @@
 import base64
 import errno
 import json
+import math
 import os
 import signal
 import subprocess
@@ -179,7 +180,7 @@ def test_a_text_adapter_is_trained_and_measured_by_its_error_rate(train, shapes,
     assert not Path("out/schema.json").exists()
     assert main(["eval", str(write_rows("b.jsonl", rows[:2])), "--lora", "out"]) == 0
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "error rate" in line]
-    assert line.endswith("  0.0% (0.0 to 0.0)")
+    assert line.endswith("  0.0% (no interval)")
 
 
 def test_the_best_step_is_kept(train, monkeypatch):
@@ -199,6 +200,15 @@ def test_the_best_step_is_kept(train, monkeypatch):
     assert (training["kept_step"], training["steps"]) == (3, 6)
     kept = sorted(tensor.sum().item() for tensor in read_tensors(Path("out")).values())
     assert kept == sorted(tensor.sum().item() for tensor in weights[3])
+
+
+def test_a_run_that_diverges_keeps_its_best_step_if_it_has_one(train, monkeypatch, capsys):
+    for good_steps, status in (0, 2), (2, 0):
+        norms = iter([1.0] * good_steps + [math.nan])
+        monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_, norms=norms: next(norms))
+        assert train("--epochs", "1") == status
+    assert "diverged at step 1. Lower --learning-rate" in capsys.readouterr().err
+    assert saved("out")["training"]["steps"] == 2
 
 
 def test_the_clock_shortens_a_run_but_every_row_is_seen(train, caplog):
@@ -260,8 +270,9 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(train, monkeypatch, caps
 
     assert train("--epochs", "1") == 0
     assert "the result of this very run" in caplog.text
-    assert train("--epochs", "2") == 2
-    assert "exists already" in capsys.readouterr().err
+    for options in ["--epochs", "2"], ["--epochs", "1", "--minutes", "90"]:
+        assert train(*options) == 2
+        assert "exists already" in capsys.readouterr().err
     assert names_here() == ["out", "whole"]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from adapters import make_adapter
 from engine_harness import EngineHarness
@@ -86,6 +87,19 @@ def test_the_decoder_alone(case, data, monkeypatch):
     # The features would otherwise have the rounding of the default path.
     monkeypatch.setattr("lorgnette.documents.options.ENGINE_DEFAULTS", {"dtype": "float32"})
     assert_trains_what_is_served(data, 1e-4, **IMAGE_OPTIONS[case])
+
+
+def test_lightonocr_with_the_tensor_names_of_version_3(data):
+    save("lightonocr")
+    tensors = load_file("model/model.safetensors")
+    assert "model.language_model.norm.weight" in tensors
+    renamed = {
+        name.replace("model.language_model.", "language_model.model."): tensor.clone()
+        for name, tensor in tensors.items()
+    }
+    save_file(renamed, "model/renamed")
+    Path("model/renamed").replace("model/model.safetensors")
+    assert_trains_what_is_served(data, 5e-3, parts=["connector", "decoder"])
 
 
 def test_a_whole_tower_with_recomputed_decoder_layers(data, monkeypatch):

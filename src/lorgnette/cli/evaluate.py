@@ -60,7 +60,7 @@ def run(namespace: argparse.Namespace) -> int:
         results = evaluation.results()
         _print_table(results.caption, results.table())
         write_report(report_path, results, evaluation.loader)
-    bar.say(f"The misses are in {report_path}.")
+    bar.say(f"The base is {results.model}. The misses are in {report_path}.")
     bar.list_problems(failures)
     return 1 if failures else 0
 

@@ -4,10 +4,11 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 
+from lorgnette.core.lora_request import LoRARequest
 from lorgnette.core.outputs import RequestOutput
 from lorgnette.core.request import Request
 from lorgnette.documents.pipeline import PageTask, Pipeline, Requests, preparing_threads
@@ -20,11 +21,16 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def local_pipeline(
-    frontend: Frontend, read: Callable[[PageTask], Requests]
+    frontend: Frontend, read: Callable[[PageTask], Requests], loras: Sequence[LoRARequest] = ()
 ) -> Iterator[tuple[Pipeline, str]]:
-    """Loads the weights. Gives a pipeline over them, and says what it computes on."""
+    """Loads the weights. Gives a pipeline over them, and says what it computes on.
+
+    `loras` are loaded too, so that a bad one is refused once, and not for each request.
+    """
     began = time.perf_counter()
     engine = Runtime(frontend).engine
+    for lora in loras:
+        engine.adapters.load(frontend.resolve(lora, has_images=True).folders)
     log.info("Loaded %s in %.1f s.", frontend.args.model, time.perf_counter() - began)
     with closing(Pipeline(frontend, LocalEngine(engine), read)) as pipeline:
         yield pipeline, engine.description

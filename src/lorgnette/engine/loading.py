@@ -53,7 +53,7 @@ class LoadedModel:
 
 def load(family: Family, args: EngineArgs) -> LoadedModel:
     """With device="auto", a model that fails on the GPU is loaded again on the CPU."""
-    _limit_threads_to_usable_cores()
+    limit_threads_to_usable_cores()
     if args.device == "auto" and not names_gpu(args.device):
         log_unseen_gpu()
     try:
@@ -135,7 +135,7 @@ def _load_on_device(family: Family, args: EngineArgs) -> LoadedModel:
     return LoadedModel(args, ops, model, executor, runner, cache_size, tower_pass, description)
 
 
-def _limit_threads_to_usable_cores() -> None:
+def limit_threads_to_usable_cores() -> None:
     """torch ignores a container's quota of cores. A number that the user has set is left alone."""
     if "OMP_NUM_THREADS" not in os.environ and "MKL_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))

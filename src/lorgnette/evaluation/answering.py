@@ -59,7 +59,8 @@ def answer_all(
         return reply.candidate.asker.ask(task.source, reply.parts[task.number], prompt)
 
     tasks = [PageTask(source, first) for source, its in open_replies.items() for first in its.parts]
-    with local_pipeline(frontend, ask) as (pipeline, _):
+    loras = [each.asker.lora for each in candidates if each.asker.lora is not None]
+    with local_pipeline(frontend, ask, loras) as (pipeline, _):
         for task, transcript in pipeline.transcribe(tasks):
             reply = open_replies[task.source]
             reply.answers.append(Answer(reply.parts[task.number], transcript))

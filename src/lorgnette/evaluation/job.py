@@ -41,28 +41,30 @@ class Evaluation:
         stack: ExitStack,
     ) -> None:
         show_notices()
-        self._options = options
         adapters = [SavedAdapter.open(name) for name in adapter_names]
         self.frontend = frontend = open_frontend(adapters, engine_options)
         stack.callback(frontend.close)
         pdfs = stack.enter_context(
-            PdfReader(frontend.limits.render_seconds, "", preparing_threads())
+            PdfReader(frontend.limits.render_seconds, options.password, preparing_threads())
         )
         self.loader = PageLoader(pdfs, frontend.reader.decode_page)
         self._data = data = LabelledData(data_path, pdfs)
         if options.schema is not None and not data.has_fields:
             raise InputError(f"The answers in {data_path} are text. Leave out --schema.")
+        data.require_use_of(options.prompt)
         labels_task = task_of(data, page_style(frontend).prompt)
         self._fields = None if labels_task.schema is None else field_names(labels_task.schema)
         data.checked(self._check_pages)
 
-        # The base is asked as the first adapter is, so that only the training differs.
+        # The base is asked as the first adapter is, but it sees images at its own size.
         base_task = next((each.task for each in adapters if each.task is not None), labels_task)
         self._candidates = []
         for number, adapter in enumerate(adapters, 1):
             lora = LoRARequest(adapter.name, number, adapter.name)
-            self._candidates.append(self._candidate(adapter.name, adapter.task or base_task, lora))
+            task = adapter.task_with(options.schema, options.prompt, default=base_task)
+            self._candidates.append(self._candidate(adapter.name, task, lora))
             self._warn_of_seen_files(adapter)
+        base_task = base_task.with_options(options.schema, options.prompt)
         self._candidates.insert(0, self._candidate(_BASE, base_task, None))
         self.reply_count = len(self._candidates) * len(data.documents)
         self._replies: dict[tuple[Candidate, LabelledDocument], Reply] = {}
@@ -86,7 +88,6 @@ class Evaluation:
             self.loader.image(document.source, number)
 
     def _candidate(self, name: str, task: Task, lora: LoRARequest | None) -> Candidate:
-        task = task.with_options(self._options.schema, self._options.prompt)
         path = self._data.path
         if (task.schema is None) != (self._fields is None):
             kinds = ("text", "fields") if task.schema is None else ("fields", "text")

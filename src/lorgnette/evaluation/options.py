@@ -21,6 +21,7 @@ class EvalOptions:
     prompt: str | None = option(
         None, Text(), "For rows without one. Default: each adapter's, or one that names the fields."
     )
+    password: str = option("", Text(), "For the PDFs that are locked.", secret=True)
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -66,6 +66,9 @@ def _written(estimate: Estimate | None, *, signed: bool) -> str:
     if estimate is None:
         return ""
     value, low, high = (100 * each for each in estimate)
+    written = f"{value:+.1f}" if signed else f"{value:.1f}%"
+    if low == high:  # Rows that all score alike tell the bootstrap nothing of the spread.
+        return f"{written} (no interval)"
     if signed:
-        return f"{value:+.1f} ({low:+.1f} to {high:+.1f})"
-    return f"{value:.1f}% ({low:.1f} to {high:.1f})"
+        return f"{written} ({low:+.1f} to {high:+.1f})"
+    return f"{written} ({low:.1f} to {high:.1f})"

@@ -1,5 +1,6 @@
 """Exact match and character error rate, each with a 95% confidence interval."""
 
+import json
 import math
 import unicodedata
 from collections.abc import Sequence
@@ -32,20 +33,22 @@ class Measure(NamedTuple):
 
 
 def is_match(label: object, answer: object) -> bool:
-    """Case, punctuation and inner spaces all count. An empty text and a missing key are null."""
+    """Case, punctuation and inner spaces all count. An empty value and a missing key are null."""
     label = _plain(label)
     answer = _plain(answer)
     if isinstance(label, dict) and isinstance(answer, dict):
         return all(is_match(label.get(key), answer.get(key)) for key in label.keys() | answer)
     if isinstance(label, list) and isinstance(answer, list):
         return len(label) == len(answer) and all(map(is_match, label, answer))
-    if isinstance(label, str) and isinstance(answer, bool):
-        return label.casefold() == str(answer).casefold()  # A CSV's labels are all text.
-    if isinstance(label, str) and isinstance(answer, int | float):
-        with suppress(ValueError):
-            return type(answer)(label) == answer
-        with suppress(ValueError):
-            return float(label) == answer
+    # A CSV's labels are all text, and so are the answers of an adapter that was trained on one.
+    if isinstance(answer, str) and not isinstance(label, str):
+        label, answer = answer, label
+    if isinstance(label, str) and not isinstance(answer, str | None):
+        if isinstance(answer, bool):
+            return label.casefold() == str(answer).casefold()
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(label)
+            return not isinstance(parsed, str) and is_match(parsed, answer)
     return isinstance(label, bool) == isinstance(answer, bool) and label == answer
 
 
@@ -112,7 +115,9 @@ def _bootstrap(numerators: Values, denominators: Values) -> Estimate:
 
 
 def _plain(value: object) -> object:
-    return (_plain_text(value) or None) if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = _plain_text(value)
+    return None if value in ("", [], {}) else value
 
 
 def _plain_text(text: str) -> str:

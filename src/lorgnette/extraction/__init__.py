@@ -5,7 +5,9 @@
    Training and evaluation ask in the same way.
 3. `answers.py` reads the fields from the recorded answers, and `text_check.py` looks for their
    values in the PDF's own text.
-4. `output.py` writes them. `job.py` runs all this for the command and for Python.
+4. `formats.py` and `output_file.py` write them.
+
+`job.py` runs all this for the command and for Python.
 """
 
 # For use without an adapter. granite-docling learns fields better, but answers no questions

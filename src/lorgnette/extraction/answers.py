@@ -1,16 +1,19 @@
 """From the model's answers about a document's parts to its fields."""
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
-
-from pydantic_core import from_json
 
 from lorgnette.core import checks
 from lorgnette.documents.doubt import COMPARE
 from lorgnette.documents.transcript import Transcript
 from lorgnette.extraction.asking import BLANK
 from lorgnette.extraction.schema import Json, field_names, needed_fields
+
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 class Answer(NamedTuple):
@@ -21,28 +24,15 @@ class Answer(NamedTuple):
 def fields_of(answers: Sequence[Answer], schema: Json) -> tuple[Json, list[str]]:
     """Returns every field of the schema, and the problems.
 
-    Of several answers, lists are joined. Any other field takes the first value that is not null.
+    Of several answers, lists are joined. Any other value is the first that is not empty.
     """
     fields: Json = dict.fromkeys(field_names(schema))
-    first_answers: dict[str, Answer] = {}
     problems = []
     for answer in answers:
         found, own_problems = _parse(answer.transcript)
+        own_problems += _merge(fields, found, prefix="")
         place = f"{_name_pages(answer.pages)}: " if len(answers) > 1 else ""
         problems += [place + problem for problem in own_problems]
-        for name, value in found.items():
-            if value is None:
-                continue
-            if fields[name] is None:
-                fields[name] = value
-                first_answers[name] = answer
-            elif isinstance(value, list) and isinstance(fields[name], list):
-                fields[name] = fields[name] + value
-            elif value != fields[name]:
-                problems.append(
-                    f"{name} is taken from {_name_pages(first_answers[name].pages)}, but for "
-                    f"{_name_pages(answer.pages)} the model wrote {show_value(value)}. {COMPARE}"
-                )
     if not problems:  # Otherwise those explain a missing value.
         for name in needed_fields(schema):
             if fields[name] is None:
@@ -62,6 +52,25 @@ def show_value(value: object) -> str:
     return checks.show(json.dumps(value, ensure_ascii=False)).strip("'")
 
 
+def _merge(fields: Json, found: Json, prefix: str) -> list[str]:
+    """Adds `found` to `fields`. Returns a problem for each value that contradicts one there."""
+    problems = []
+    for name, value in found.items():
+        kept = fields.get(name)
+        if kept in _EMPTY:
+            fields[name] = kept if value is None else value
+        elif isinstance(kept, list) and isinstance(value, list):
+            fields[name] = kept + value
+        elif isinstance(kept, dict) and isinstance(value, dict):
+            problems += _merge(kept, value, f"{prefix}{name}.")
+        elif value != kept and value not in _EMPTY:
+            problems.append(
+                f"{prefix}{name} is {show_value(value)} here, but an earlier page's value is "
+                f"kept. {COMPARE}"
+            )
+    return problems
+
+
 def _parse(transcript: Transcript) -> tuple[Json, list[str]]:
     problems = [problem for problem in transcript.problems if problem != BLANK]
     fields = {}
@@ -69,10 +78,10 @@ def _parse(transcript: Transcript) -> tuple[Json, list[str]]:
         for name, value in _finished_fields(transcript.raw).items():
             json.dumps(value, allow_nan=False)
             fields[name] = value
-    except ValueError:
-        # The grammar allows a number of any size, such as 1e999.
-        problems.append(f"the answer has a number that is out of range. {COMPARE}")
-    has_values = any(value not in (None, [], "") for value in fields.values())
+    except (ValueError, RecursionError):
+        # The grammar allows a number of any size, such as 1e999, and lists of any depth.
+        problems.append(f"the answer has a value that is out of range. {COMPARE}")
+    has_values = any(value not in _EMPTY for value in fields.values())
     if BLANK in transcript.problems and has_values:
         problems.append(f"{BLANK}, so its values may be invented. {COMPARE}")
     return fields, problems
@@ -80,13 +89,12 @@ def _parse(transcript: Transcript) -> tuple[Json, list[str]]:
 
 def _finished_fields(raw: str) -> Json:
     """Of an answer that was stopped, it keeps the fields before the one that was being written."""
-    if not raw.strip():
-        return {}
-    try:
-        return dict(from_json(raw))
-    except ValueError:
-        begun = from_json(raw, allow_partial="trailing-strings")
-    return dict(list(begun.items())[:-1])
+    commas = [match.start() for match in re.finditer(",", raw)]
+    # Only a comma between two fields leaves an object that one brace closes.
+    for text in chain([raw], (raw[:comma] + "}" for comma in reversed(commas))):
+        with suppress(json.JSONDecodeError):
+            return dict(json.loads(text))
+    return {}
 
 
 def _name_pages(pages: Sequence[int]) -> str:

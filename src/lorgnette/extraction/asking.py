@@ -1,10 +1,12 @@
 """Asks a model about a document, as requests for a `Pipeline` to run."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
+from lorgnette.core.request import LoopCheck
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.documents.doubt import COMPARE
@@ -23,6 +25,8 @@ BLANK = "is blank"
 
 # An answer may be longer than a sparse page's text, as a description is.
 _FEWEST_LETTERS_ALLOWED_FOR = 500
+_KEY = re.compile(r'"[^"]{0,200}":\s*')
+_BETWEEN_VALUES = re.compile(r'(?<=["}\]]),\s*')
 _ENDINGS = {
     "repetition": f"the model repeated itself and was stopped before its answer's end. {COMPARE}",
     "length": f"the answer was cut off at the model's limit. {COMPARE}",
@@ -41,7 +45,7 @@ class Asker:
     ) -> None:
         self._frontend = frontend
         self._loader = loader
-        self._lora = lora
+        self.lora = lora
         self._family = frontend.reader_for(lora, has_images=True).family
         if self._family.page is None:
             raise InputError(
@@ -78,11 +82,22 @@ class Asker:
             problems.append(BLANK)
         letters = max(_FEWEST_LETTERS_ALLOWED_FOR, sum(page.ink.glyphs for page in pages))
         return RawRequest(
-            partial(self._frontend.plan_own_chat, chat(pages, prompt), self._lora),
+            partial(self._frontend.plan_own_chat, chat(pages, prompt), self.lora),
             self._params,
-            self._lora,
-            is_looping=LoopDetector(letters),
+            self.lora,
+            is_looping=self._loop_check(letters),
         )
+
+    def _loop_check(self, page_letters: int) -> LoopCheck:
+        detector = LoopDetector(page_letters)
+        if self._params.structured_outputs is None:
+            return detector
+        return lambda answer: detector(_values_in_lines(answer))
+
+
+def _values_in_lines(json_text: str) -> str:
+    """Makes JSON look like a page's text, on which lines may repeat, as a bill's items do."""
+    return _BETWEEN_VALUES.sub("\n", _KEY.sub("", json_text))
 
 
 def checked_params(frontend: Frontend, schema: Json | None) -> SamplingParams:

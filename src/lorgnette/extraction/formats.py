@@ -49,6 +49,13 @@ class Csv:
 FORMATS: dict[str, JsonLines | Csv] = {"jsonl": JsonLines(), "csv": Csv()}
 
 
+def without_guard(cell: str) -> str:
+    """Undoes the apostrophe that keeps a cell from being run as a formula."""
+    if cell.startswith("'") and _STARTS_A_FORMULA.match(cell, 1):
+        return cell[1:]
+    return cell
+
+
 def _row(values: Sequence[object]) -> str:
     """Text is quoted and numbers are not, by which a reader can tell "007" from 7."""
     row = io.StringIO()

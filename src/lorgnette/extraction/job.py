@@ -162,7 +162,10 @@ class ExtractionJob:
 def _settle_task(options: ExtractOptions, adapters: list[SavedAdapter]) -> tuple[str, Json]:
     """Returns the prompt and the schema."""
     saved = adapters[0].task if adapters else None
-    task = (saved or Task("", None)).with_options(options.schema, options.prompt)
+    if saved is None and options.schema is not None:
+        task = Task.of_schema(options.schema).with_options(None, options.prompt)
+    else:
+        task = adapters[0].task_with(options.schema, options.prompt, default=Task("", None))
     if task.schema is not None:
         return task.prompt, task.schema
     remedy = "Pass --schema (schema= in Python)"

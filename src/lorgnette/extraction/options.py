@@ -11,6 +11,7 @@ from lorgnette.extraction.formats import FORMATS
 from lorgnette.extraction.schema import Json, read_schema
 
 _NAME_IN_A_FOLDER = "fields"
+_OTHER_FORMATS_SUFFIXES = (".xlsx", ".xls", ".ods", ".tsv", ".xml", ".parquet")
 
 
 def _check_output(name: str, value: PathLike) -> str:
@@ -52,6 +53,8 @@ class ExtractOptions:
                 "Nothing says which fields to extract. Pass --schema, or --lora with an adapter "
                 "from `lorgnette train` (schema= or lora= in Python)."
             )
+        if Path(self.output or "").suffix.lower() in _OTHER_FORMATS_SUFFIXES:
+            raise InputError(f"{self.output} would not be what it is named. Use .jsonl or .csv.")
         if self._format_by_name() not in (None, self.chosen_format):
             raise InputError(
                 f"The format is {self.format}, but the output is named {self.output}. Change one."

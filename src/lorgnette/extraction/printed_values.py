@@ -1,6 +1,5 @@
 """Whether a text holds a value, which a model may have written in another form than the page."""
 
-import calendar
 import re
 import unicodedata
 from decimal import Decimal
@@ -17,11 +16,26 @@ _LETTERS = re.compile(r"[^\W0-9_]+")
 _TERM = re.compile(r"[0-9]+|[^\W0-9_]+")
 _ISO_DATE = re.compile(r"([0-9]{4})-([0-9]{2})-([0-9]{2})")
 _BETWEEN_A_DATES_PARTS = frozenset({"st", "nd", "rd", "th", "er", "of", "de", "年", "月", "日"})
-_MONTHS = {name.casefold(): number for number, name in enumerate(calendar.month_abbr) if name}
+# How each month's name starts in English, German, French, Spanish, Italian, Portuguese and Dutch.
+_MONTHS = (
+    ("jan", "jän", "ene", "gen"),
+    ("feb", "fév", "fev"),
+    ("mar", "mär", "mrz", "maa", "mrt"),
+    ("apr", "avr", "abr"),
+    ("may", "mai", "mag", "mei"),
+    ("jun", "juin", "giu"),
+    ("jul", "juil", "lug"),
+    ("aug", "aoû", "ago"),
+    ("sep", "set"),
+    ("oct", "okt", "ott", "out"),
+    ("nov",),
+    ("dec", "dez", "déc", "dic"),
+)
+_FEWEST_PIECES_OF_PROSE = 6
 
 
 class PrintedText:
-    """It ignores case, punctuation and signs, but never takes one number for a part of another."""
+    """It ignores case, punctuation and signs, but does not find 7.50 in 17.50."""
 
     def __init__(self, text: str) -> None:
         text = unicodedata.normalize("NFKC", text).casefold()
@@ -40,24 +54,26 @@ class PrintedText:
             return abs(Decimal(str(value))) in self._amounts
         value = unicodedata.normalize("NFKC", value).casefold().strip()
         date = _ISO_DATE.fullmatch(value)
-        if date is not None:
-            return self._holds_date(*map(int, date.groups()))
-        if self._holds_in_one_piece(value):
+        if date is not None and self._holds_date(*map(int, date.groups())):
             return True
+        # An address may stand in several lines, with another column's text between them.
+        if all(map(self._holds_in_one_piece, re.split(r",\s|\n", value))):
+            return True
+        # Each number of a date or a code could be found somewhere, so those must be in one piece.
         numbers = _NUMBER.findall(value)
-        words = _letter_words(value)
-        # An address may stand in several lines, with another column's text between them. A date or
-        # a code has no spaces, and each of its parts could be found anywhere.
-        if " " not in value and len(numbers) > 1:
+        is_prose = " " in value and len(_pieces(value)) >= _FEWEST_PIECES_OF_PROSE
+        if len(numbers) > 1 and not is_prose:
             return False
-        return all(map(self._holds_number, numbers)) and self._words.issuperset(words)
+        has_words = self._words.issuperset(_letter_words(value))
+        return has_words and all(map(self._holds_number, numbers))
 
     def _holds_in_one_piece(self, value: str) -> bool:
         """Spaces do not count, since the PDF and the model may set them differently."""
         wanted = "".join(_pieces(value))
+        if _NUMBER.fullmatch(wanted) and len(_pieces(value)) == 1:
+            return self._holds_number(wanted)  # Two printed numbers do not make it.
         start = self._run_together.find(wanted)
-        is_one_number = _NUMBER.fullmatch(value) is not None
-        while start >= 0 and not is_one_number:
+        while start >= 0:
             if start in self._edges and start + len(wanted) in self._edges:
                 return True
             start = self._run_together.find(wanted, start + 1)
@@ -80,16 +96,15 @@ class PrintedText:
             orders = [(first, second, third), (third, second, first), (third, first, second)]
             for its_year, its_month, its_day in orders:
                 is_the_day = its_day.lstrip("0") == str(day)
-                if its_year in years and is_the_day and _may_be_month(its_month, month):
+                if its_year in years and is_the_day and _is_month(its_month, month):
                     return True
         return False
 
 
-def _may_be_month(term: str, month: int) -> bool:
-    """A word that is no English month's name may be this month's in another language."""
+def _is_month(term: str, month: int) -> bool:
     if term.isdigit():
         return term.lstrip("0") == str(month)
-    return _MONTHS.get(term[:3], month) == month
+    return 1 <= month <= len(_MONTHS) and term.startswith(_MONTHS[month - 1])
 
 
 def _letter_words(text: str) -> list[str]:

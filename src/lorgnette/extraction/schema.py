@@ -12,6 +12,9 @@ from lorgnette.core.limits import Limits
 
 Json = dict[str, Any]
 
+_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+# These also bind a null. Others, such as pattern or items, concern one type.
+_FOR_EVERY_TYPE = (*_COMBINING, "enum", "const")
 _EXAMPLE = '{"type": "object", "properties": {"total": {"type": "string"}}}'
 
 
@@ -42,30 +45,52 @@ def answer_schema(schema: Json) -> Json:
 
     A model that may not answer null has to invent what a document lacks.
     """
-    properties = {}
-    for name, field in schema["properties"].items():
-        properties[name] = field if _names_null(field) else {"anyOf": [field, {"type": "null"}]}
+    properties = {name: _or_null(field) for name, field in schema["properties"].items()}
     closed = {"properties": properties, "required": list(properties), "additionalProperties": False}
     return schema | {"type": "object"} | closed
 
 
 def default_prompt(schema: Json) -> str:
     """The model never sees the schema, so this names the fields, with their descriptions."""
-    fields = []
-    for name, field in schema["properties"].items():
-        description = field.get("description")
-        fields.append(f"{name} ({description})" if description else name)
-    return f"Extract these fields as JSON: {', '.join(fields)}."
+    return f"Extract these fields as JSON: {_listed(schema['properties'])}."
+
+
+def _listed(properties: Json) -> str:
+    entries = []
+    for name, field in properties.items():
+        details = []
+        if isinstance(field, dict):
+            items = field.get("items")
+            inner = (items if isinstance(items, dict) else field).get("properties")
+            if field.get("description"):
+                details.append(str(field["description"]))
+            if inner and isinstance(inner, dict):
+                details.append(_listed(inner))
+        entries.append(f"{name} ({'; '.join(details)})" if details else name)
+    return ", ".join(entries)
+
+
+def _or_null(field: Json) -> Json:
+    if _names_null(field):
+        return field
+    if "type" in field and field.keys().isdisjoint(_FOR_EVERY_TYPE):
+        # Unlike a wrapper, this leaves valid any $ref that points into the field.
+        return field | {"type": [*_types(field), "null"]}
+    return {"anyOf": [field, {"type": "null"}]}
 
 
 def _names_null(field: Json) -> bool:
-    types = field.get("type", [])
-    if "enum" in field and None not in field["enum"]:
-        return False
-    if types == "null" or (isinstance(types, list) and "null" in types):
-        return True
+    if "enum" in field:
+        return None in field["enum"] and ("type" not in field or "null" in _types(field))
     branches = [*field.get("anyOf", []), *field.get("oneOf", [])]
-    return any(isinstance(branch, dict) and _names_null(branch) for branch in branches)
+    if branches:
+        return any(isinstance(branch, dict) and _names_null(branch) for branch in branches)
+    return "null" in _types(field)
+
+
+def _types(field: Json) -> list[object]:
+    types = field.get("type", [])
+    return types if isinstance(types, list) else [types]
 
 
 def _read(path: Path) -> str:
@@ -105,6 +130,9 @@ def _checked(name: str, schema: object) -> Json:
     """Checks what this package reads of a schema. The grammar's compiler checks the rest."""
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise InputError(f"{name} must be the JSON Schema of an object, such as {_EXAMPLE}.")
+    for keyword in _COMBINING:
+        if keyword in schema:
+            raise InputError(f"{name} has {keyword} at its top. List all fields under properties.")
     properties = schema.get("properties")
     if not isinstance(properties, dict) or not properties:
         raise InputError(f"{name} names no fields. List them under properties, as in {_EXAMPLE}.")

@@ -1,6 +1,7 @@
 """What a model is asked about a document, and how an adapter's folder keeps that."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.documents.sources.source import Source
 from lorgnette.extraction.schema import Json, default_prompt, field_names, read_schema
+
+log = logging.getLogger(__name__)
 
 TASK_FILE = "lorgnette.json"
 SCHEMA_FILE = "schema.json"
@@ -31,12 +34,21 @@ class Task:
         return cls(default_prompt(schema), schema)
 
     def with_options(self, schema: Json | None, prompt: str | None) -> "Task":
-        """Lays a user's choices over it. Its prompt is kept unless the fields become others."""
-        task = self
-        if schema is not None:
-            is_same = self.schema is not None and field_names(schema) == field_names(self.schema)
-            task = Task(self.prompt, schema) if is_same else Task.of_schema(schema)
+        """Lays a user's choices over it.
+
+        For the same fields it keeps its prompt and their order, which an adapter has learnt.
+        """
+        if schema is None:
+            task = self
+        elif self.schema is not None and self.has_fields_of(schema):
+            properties = {name: schema["properties"][name] for name in field_names(self.schema)}
+            task = Task(self.prompt, schema | {"properties": properties})
+        else:
+            task = Task.of_schema(schema)
         return task if prompt is None else Task(prompt, task.schema)
+
+    def has_fields_of(self, schema: Json) -> bool:
+        return self.schema is not None and set(field_names(schema)) == set(field_names(self.schema))
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,16 @@ class SavedAdapter:
         training = checks.mapping(f"training in {folder / TASK_FILE}", saved.get("training"))
         return cls(name, base_model, config.get("revision"), task, training)
 
+    def task_with(self, schema: Json | None, prompt: str | None, default: Task) -> Task:
+        """Lays a user's choices over its task, or over `default` if it has none."""
+        if self.task is None:
+            return default.with_options(schema, prompt)
+        if schema is not None and not self.task.has_fields_of(schema):
+            log.warning("%s was not trained on these fields, so it may answer badly.", self.name)
+        elif schema is not None and prompt is None:
+            log.info("Asking with the prompt that %s was trained on.", self.name)
+        return self.task.with_options(schema, prompt)
+
 
 def task_files(task: Task, training: Json) -> dict[str, bytes]:
     """The content of what we add to an adapter's folder, by each file's name."""
@@ -83,7 +105,7 @@ def task_files(task: Task, training: Json) -> dict[str, bytes]:
 
 
 def short_digest(source: Source) -> str:
-    """How an adapter's folder names a file that it has seen. It tells nothing of the content."""
+    """An adapter's folder lists its training files by this, and so holds none of their names."""
     return source.digest[:_DIGEST_DIGITS]
 
 

@@ -1,5 +1,6 @@
 """Flags the values that a PDF's own text lacks."""
 
+import json
 from collections.abc import Iterator
 
 from lorgnette.documents.doubt import COMPARE, TEXT_LAYER
@@ -18,14 +19,11 @@ def values_not_in_text(fields: Json, schema: Json, source: Source, loader: PageL
     """Returns a problem for each. There are none if some page's text is only in its pixels."""
     if source.file_type != "pdf":
         return []
-    choices = list(_choices(schema))
-    missing = [
-        (name, value)
-        for field, field_value in fields.items()
-        for name, value in _leaves(field, field_value)
+    missing = []
+    for field, field_value in fields.items():
         # A choice from the schema names a kind of thing, and need not be printed.
-        if value not in choices
-    ]
+        choices = _choices_of(schema["properties"][field], schema)
+        missing += [leaf for leaf in _leaves(field, field_value) if leaf[1] not in choices]
     for number in source.pages:
         if not missing:
             break
@@ -46,7 +44,7 @@ def _shown_text(layer: TextLayer) -> str:
 
 
 def _is_trusted(source: Source, number: int, loader: PageLoader) -> bool:
-    """Whether the text layer has what the page says. That of a blank page or a photo does."""
+    """Whether all of the page's text is in its text layer. A page without any text passes."""
     layer = loader.text_layer(source, number)
     unknown_words = sum(UNKNOWN in word.text for word in layer.words)
     if unknown_words > _MOST_UNKNOWN_SHARE * len(layer.words):
@@ -65,6 +63,11 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, str | int | float]]
             yield from _leaves(f"{name}[{index}]", item)
     elif isinstance(value, str | int | float) and not isinstance(value, bool):
         yield name, value
+
+
+def _choices_of(field: Json, schema: Json) -> list[object]:
+    """A $ref is not followed. It may lead to any of the schema's choices."""
+    return list(_choices(schema if '"$ref"' in json.dumps(field) else field))
 
 
 def _choices(schema: object) -> Iterator[object]:

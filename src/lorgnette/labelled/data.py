@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_BYTES = 1 << 28
+_NAMED_ROWS = 20
 _MOST_THREADS = 4  # Each holds a decoded document.
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv")
 
@@ -75,7 +76,13 @@ class LabelledData:
         finally:
             pool.shutdown(cancel_futures=True)
         self._refuse_bad_rows()
+        self._warn_of_rows_without_values()
         return results
+
+    def require_use_of(self, prompt: str | None) -> None:
+        """Refuses a prompt for the rows without one, if there are none."""
+        if prompt is not None and all(each.row.prompt is not None for each in self.documents):
+            raise InputError(f"Every row of {self.path} has its own prompt. Leave out --prompt.")
 
     def _entries(self) -> Iterator[Entry]:
         read = read_spreadsheet if self._is_spreadsheet else read_json_lines
@@ -123,6 +130,22 @@ class LabelledData:
         for document in others:
             self._problems[document.row.number] = (
                 f"The other rows' answers are {kind}, and this one is not. Use one kind in a file."
+            )
+
+    def _warn_of_rows_without_values(self) -> None:
+        """Such a row may be a document that has none of the fields, or one not labelled yet."""
+        numbers = [
+            str(row.number)
+            for row in (document.row for document in self.documents)
+            if isinstance(row.answer, dict) and all(each is None for each in row.answer.values())
+        ]
+        if numbers:
+            log.warning(
+                "%s has rows with no value at all (%d): %s. They say that a document has none of "
+                "the fields. If they are only not labelled yet, remove them.",
+                self.path,
+                len(numbers),
+                ", ".join(numbers[:_NAMED_ROWS]) + (", ..." if len(numbers) > _NAMED_ROWS else ""),
             )
 
     def _refuse_bad_rows(self) -> None:

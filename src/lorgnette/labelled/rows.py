@@ -2,13 +2,14 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
-from lorgnette.extraction.schema import Json
+from lorgnette.extraction.schema import Json, without_repeated_keys
 
 _KEYS = ("file", "page", "prompt", "answer")
 _LONGEST_TEXT = 1 << 20  # characters of a prompt or an answer
@@ -62,6 +63,10 @@ def _located(name: str, folder: Path) -> Path:
 
 
 def _checked_answer(answer: object) -> str | Json:
+    if isinstance(answer, str) and answer.lstrip().startswith("{"):
+        # A cell of a CSV can hold an object only as text, and other trainers want it so too.
+        with suppress(ValueError, RecursionError):
+            answer = json.loads(answer, object_pairs_hook=without_repeated_keys)
     if isinstance(answer, str):
         return checks.text("answer", answer, _LONGEST_TEXT).strip()
     if not isinstance(answer, dict):

@@ -4,9 +4,11 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.extraction.formats import without_guard
 from lorgnette.labelled.rows import Entry
 
 # Where the decimal mark is a comma, spreadsheets separate cells by semicolons.
@@ -15,14 +17,16 @@ _EXCELS_HINT = re.compile(r"sep=.\n")
 _OWN_COLUMNS = ("file", "page", "prompt", "answer")
 _PAGE = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 # What a spreadsheet saves in place of a long number, or of a formula that failed.
-_SPOILT = re.compile(r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]{2}|#(?:NAME\?|REF!|VALUE!|DIV/0!|N/A)")
+_SPOILT = re.compile(r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]{2}|#{4,}|#(?:N/A|NV|DIV/0!|[A-Z]{3,8}[!?])")
 
 
 def read_spreadsheet(text: str) -> Iterator[Entry]:
     hint = _EXCELS_HINT.match(text)
     if hint is not None:
         text = text[hint.end() :]
-    rows = csv.reader(io.StringIO(text), delimiter=_delimiter(text), strict=True)
+    rows = csv.reader(
+        io.StringIO(text), delimiter=_delimiter(text), skipinitialspace=True, strict=True
+    )
     columns: list[str] | None = None
     number = 0
     try:
@@ -35,17 +39,20 @@ def read_spreadsheet(text: str) -> Iterator[Entry]:
             else:
                 yield Entry(number, _values(columns, cells))
     except csv.Error as error:
-        cause = f"It cannot be read, nor can the rows after it ({error}). Check its quotes."
+        cause = f"It cannot be read, nor can the rows after it ({error}). "
+        cause += "Check its quotes, or use JSON lines for a very long value."
         yield Entry(number + 1, InputError(cause))
 
 
 def _delimiter(text: str) -> str:
     """Returns the one by which the header has a column `file`."""
-    header = text.lstrip(f"\n {_DELIMITERS}").partition("\n")[0]
+    text = text.lstrip(f"\n {_DELIMITERS}")
     for delimiter in _DELIMITERS:
-        names = [name.strip().strip('"').strip().casefold() for name in header.split(delimiter)]
-        if "file" in names:
-            return delimiter
+        with suppress(csv.Error):
+            rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            if "file" in [name.strip().casefold() for name in next(rows, [])]:
+                return delimiter
+    header = text.partition("\n")[0]
     raise InputError(
         f"its first row, {checks.show(header)}, has no column named file. "
         "Give that name to the column of paths"
@@ -80,7 +87,7 @@ def _values(columns: list[str], cells: list[str]) -> object:
                 f"{columns[index]} is {cell}, which a spreadsheet writes in place of the real "
                 "value. Format the column as text, and type the value again."
             )
-        named[columns[index]] = cell
+        named[columns[index]] = without_guard(cell)
     row: dict[str, object] = {key: named.pop(key, None) for key in ("file", "page", "prompt")}
     page = _PAGE.fullmatch(str(row["page"]))
     if page is not None:

@@ -20,7 +20,7 @@ def load_base_model(
     family: Family,
     class_name: str,
     sites: Sites,
-    config_changes: Json,
+    load_options: Json,
     shipped_adapters: tuple[Path, ...],
     dtype: torch.dtype,
 ) -> Any:
@@ -36,7 +36,7 @@ def load_base_model(
                 Path(without_adapter, path.name).symlink_to(path.absolute())
         try:
             model, report = getattr(transformers, class_name).from_pretrained(
-                without_adapter, dtype=dtype, output_loading_info=True, **config_changes
+                without_adapter, dtype=dtype, output_loading_info=True, **load_options
             )
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise CheckpointError(

@@ -45,8 +45,8 @@ class Binding(Generic[F]):
         self._refuse(options.image_size, "--image-size", "--max-tiles")
         return {} if options.max_tiles is None else self._for_max_tiles(options.max_tiles)
 
-    def config_changes(self) -> Json:
-        """What transformers' model must be told of the image processor's settings."""
+    def load_options(self) -> Json:
+        """Keywords for `from_pretrained`, which may also change the config."""
         return {}
 
     def pixel_inputs(self, images: Images) -> dict[str, Tensor]:
@@ -95,6 +95,14 @@ class _LightOnOcr(_SizedBinding[LightOnOcr]):
             return "Mistral3ForConditionalGeneration"
         return "LightOnOcrForConditionalGeneration"
 
+    def load_options(self) -> Json:
+        # Version 3 spells the decoder as Mistral3's files do, which LightOnOCR's class does not
+        # expect. The two classes' configs also differ in their key for the image token.
+        return {
+            "key_mapping": {r"^language_model\.model\.": "model.language_model."},
+            "image_token_id": self.family.checkpoint.token_id(str(self.family.placeholder)),
+        }
+
     def pixel_inputs(self, images: Images) -> dict[str, Tensor]:
         """Each image is one tile of its own size."""
         sizes = torch.tensor([tile.shape[1:] for tile in images.tiles])
@@ -127,7 +135,7 @@ class _Granite(Binding[Granite]):
             raise _no_class(self.family, "Granite Vision 4.0", "Use version 4.1.")
         return "Granite4VisionForConditionalGeneration"
 
-    def config_changes(self) -> Json:
+    def load_options(self) -> Json:
         return {self._PINPOINTS: self.family.image_settings()[self._PINPOINTS]}
 
     def pixel_inputs(self, images: Images) -> dict[str, Tensor]:

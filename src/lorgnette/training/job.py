@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from lorgnette.checkpoints.checkpoint import Json, SettingChanges
-from lorgnette.core.errors import InputError
+from lorgnette.core.errors import InputError, UnusableGpuError
 from lorgnette.core.hashing import digest
 from lorgnette.core.option import declared_options
 from lorgnette.documents.fingerprint import fingerprint
@@ -22,14 +22,15 @@ from lorgnette.documents.page_reader import page_style
 from lorgnette.documents.pipeline import preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.engine.loading import limit_threads_to_usable_cores
 from lorgnette.extraction.asking import checked_params
 from lorgnette.extraction.task import short_digest
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.labelled.data import LabelledData
 from lorgnette.labelled.tasks import task_of
 from lorgnette.models.weights import list_sites
-from lorgnette.ops.choice import log_unseen_gpu, names_gpu
 from lorgnette.training.base_model import load_base_model
+from lorgnette.training.device import base_dtype, choose_device
 from lorgnette.training.examples import Example, ExampleMaker, split
 from lorgnette.training.families import binding_of
 from lorgnette.training.frozen import FrozenPart, FrozenTowerLayers, FrozenVision
@@ -52,11 +53,14 @@ def train(data_path: Path, output: Path, options: TrainOptions, began: float) ->
     with ExitStack() as stack:
         work = stack.enter_context(open_work_folder(target))
         run = Run(data_path, options, stack)
-        if is_finished(target, run.digest):
+        if is_finished(target, run.digest, options.minutes):
             log.info("%s is the result of this very run already.", output)
         else:
             try:
                 run.train(target, work, began)
+            except UnusableGpuError as error:
+                cause = str(error).partition(". ")[0]  # Its remedy names options of the engine.
+                raise InputError(f"{cause}. Leave out --device, or pass --device cpu.") from None
             except torch.OutOfMemoryError:
                 raise InputError(
                     "The GPU is out of memory. Lower --image-size or --max-tiles, or choose a "
@@ -71,10 +75,13 @@ class Run:
 
     def __init__(self, data_path: Path, options: TrainOptions, stack: ExitStack) -> None:
         self._options = options
+        self._device = choose_device(options.device)
+        limit_threads_to_usable_cores()
+        # With "auto", the engine encodes on the CPU if it cannot use the GPU, as without Triton.
+        engine_device = "cpu" if self._device.type == "cpu" else options.device
         args = engine_args(
-            options.model, revision=options.revision, device=options.device, max_num_seqs=1
+            options.model, revision=options.revision, device=engine_device, max_num_seqs=1
         )
-        self._device = _choose_device(args.device)
         self._frontend = frontend = Frontend(args)
         stack.callback(frontend.close)
         changes = binding_of(frontend.family).image_changes(options)
@@ -89,9 +96,10 @@ class Run:
             ) from None
 
         pdfs = stack.enter_context(
-            PdfReader(frontend.limits.render_seconds, "", preparing_threads())
+            PdfReader(frontend.limits.render_seconds, options.password, preparing_threads())
         )
         data = LabelledData(data_path, pdfs)
+        data.require_use_of(options.prompt)
         self._task = task_of(data, page_style(frontend).prompt).with_options(None, options.prompt)
         checked_params(frontend, self._task.schema)
         log.info("Checking the rows of %s.", data_path)
@@ -145,9 +153,9 @@ class Run:
         class_name = binding.class_name(sites)
         targets = choose_targets(family, sites, self._options)
         shipped_adapters = self._frontend.default_adapters()
-        dtype = _dtype_on(self._device)
+        dtype = base_dtype(self._device)
         base = load_base_model(
-            family, class_name, sites, binding.config_changes(), shipped_adapters, dtype
+            family, class_name, sites, binding.load_options(), shipped_adapters, dtype
         )
         model = AdaptedModel(base, family, targets, self._options)
         model.save_memory_for(max(example.length for example in self.examples))
@@ -164,6 +172,8 @@ class Run:
             for done, key in enumerate(missing, 1):
                 example = by_key[key]
                 work.save_images(key, compute(example, self.maker.cut(example)))
+                if done == 1:
+                    work.warn_if_full_after(len(missing) - 1, like=key)
                 now = time.monotonic()
                 if now >= next_report:
                     log.info(
@@ -196,6 +206,7 @@ class Run:
         return {
             "run": self.digest,
             "options": self._deciding_options(),
+            "minutes": self._options.minutes,
             "rows": len(self._training),
             "validation_rows": len(self._validation),
             "steps": position.step,
@@ -208,24 +219,6 @@ class Run:
 
 def _digest_of(values: Sequence[object]) -> str:
     return digest(json.dumps(values, sort_keys=True).encode()).hex()
-
-
-def _choose_device(name: str) -> torch.device:
-    if not names_gpu(name):
-        if name == "auto":
-            log_unseen_gpu()
-        return torch.device("cpu")
-    device = torch.device("cuda" if name == "auto" else name)
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"torch sees no GPU {name}. Check nvidia-smi, or pass --device cpu.")
-    return device
-
-
-def _dtype_on(device: torch.device) -> torch.dtype:
-    """That of the base model. PEFT keeps the adapter in float32."""
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return torch.float32
 
 
 def _log_fields(data: LabelledData) -> None:
@@ -243,9 +236,10 @@ def _log_fields(data: LabelledData) -> None:
 def _log_result(loop: Loop) -> None:
     position = loop.position
     schedule = loop.schedule
-    if position.step < schedule.steps:
+    if position.progress == 1 and position.step < schedule.steps:
         log.info(
-            "To end in time, it took %.1f of %d passes over the rows. --minutes allows more.",
+            "To end in time, it took %.1f of %d passes over the rows. "
+            "A new run with more --minutes would take more.",
             schedule.epoch(position.step),
             schedule.epochs,
         )

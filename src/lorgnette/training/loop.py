@@ -108,7 +108,9 @@ class Loop:
         began = time.monotonic() - position.seconds_in_steps
         next_report = 0.0
         while position.progress < 1:
-            self._step()
+            if not self._step():
+                self._give_up()
+                break
             position.seconds_in_steps = time.monotonic() - began
             earlier = position.progress
             progress = self.schedule.progress(position.step, position.seconds_in_steps)
@@ -120,7 +122,8 @@ class Loop:
         if self._best_weights:
             self._model.set_weights(self._best_weights)
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """Returns False if the gradient is no longer finite."""
         position = self.position
         batch = self.schedule.batch(position.step)
         for index in batch:
@@ -130,16 +133,22 @@ class Loop:
         weights = self._model.weights.values()
         norm = torch.nn.utils.clip_grad_norm_(weights, _LARGEST_GRADIENT_NORM)
         if not math.isfinite(norm):
-            self._work.forget_state()  # No run could go on from it with these options.
-            raise InputError(
-                f"Training diverged at step {position.step + 1}. Lower --learning-rate."
-            )
+            return False
         rate = self._options.learning_rate * self.schedule.rate_factor(position.progress)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
         position.step += 1
+        return True
+
+    def _give_up(self) -> None:
+        cause = f"Training diverged at step {self.position.step + 1}"
+        best = self.position.best
+        if best is None or not math.isfinite(best.loss):
+            self._work.forget_state()  # No run could go on from it with these options.
+            raise InputError(f"{cause}. Lower --learning-rate.")
+        log.warning("%s, and ends there. A lower --learning-rate may do better.", cause)
 
     def _report(self, *, validates: bool) -> None:
         """The state is saved first, so that a step which has been logged is never lost."""

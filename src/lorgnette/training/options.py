@@ -89,6 +89,7 @@ class TrainOptions:
     seed: int = option(
         0, Integer(0, 2**63 - 1), "Seeds the split, the order and the start.", changes_answers=True
     )
+    password: str = option("", Text(), "For the PDFs that are locked.", secret=True)
     device: str = option("auto", Text("DEVICE"), "auto, cpu, cuda or cuda:N.")
 
     def __post_init__(self) -> None:

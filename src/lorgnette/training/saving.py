@@ -29,12 +29,15 @@ def check_target(target: Path) -> None:
         raise _taken(target)
 
 
-def is_finished(target: Path, run: str) -> bool:
+def is_finished(target: Path, run: str, minutes: float | None) -> bool:
     """Whether this very run has written the adapter. Another run's adapter is refused."""
     if not (target / TASK_FILE).is_file():
         return False
     training = read_json(target / TASK_FILE).get("training")
-    if not isinstance(training, dict) or training.get("run") != run:
+    if not isinstance(training, dict) or (training.get("run"), training.get("minutes")) != (
+        run,
+        minutes,
+    ):
         raise _taken(target)
     return True
 

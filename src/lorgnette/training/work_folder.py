@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,6 +15,8 @@ from torch import Tensor
 from lorgnette.checkpoints.checkpoint import Json
 from lorgnette.core.errors import InputError
 from lorgnette.system.files import write_errors, write_whole
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _SUFFIX = ".unfinished"
@@ -36,6 +39,18 @@ class WorkFolder:
     def save_images(self, key: str, tensors: dict[str, Tensor]) -> None:
         with self.writing():
             write_whole(self._images_file(key), safetensors.torch.save(tensors))
+
+    def warn_if_full_after(self, count: int, like: str) -> None:
+        """For `count` more documents that are encoded like the one with that key."""
+        needed = count * self._images_file(like).stat().st_size
+        free = shutil.disk_usage(self.path).free
+        if needed > free:
+            log.warning(
+                "The encoded documents will take about %.1f GB in %s, where %.1f GB are free.",
+                needed / 1e9,
+                self.path,
+                free / 1e9,
+            )
 
     def load_images(self, key: str) -> dict[str, Tensor]:
         with self._reading():
