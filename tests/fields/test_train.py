@@ -65,6 +65,7 @@ def test_the_folder_alone_extracts_what_was_learnt(trained):
     results = list(lorgnette.extract("new", lora=trained))
     assert [result.fields for result in results] == labels_of(data)
     assert [path.name for path in trained.parent.iterdir()] == ["adapter"]
+    assert len({path.stat().st_mode for path in trained.iterdir()}) == 1
 
 
 def test_only_the_chosen_parts_are_trained(trained, train):

@@ -49,21 +49,21 @@ def save(case):
 
 def assert_trains_what_is_served(data, tolerance, **options):
     options = TrainOptions(model="model", validation_share=0, **options)
+    served = EngineHarness(EngineArgs("model", dtype="float32"))
     with ExitStack() as stack:
         run = Run(data, options, stack)
         model, frozen = run.load_model()
         for weight in model.weights.values():
             torch.nn.init.normal_(weight, std=0.05)
         (example,) = run.examples
-        with frozen.computing() as compute:
-            stored = compute(example, run.maker.cut(example))
+        shipped = served.engine.adapters.load(served.frontend.default_adapters())
+        stored = frozen.compute(served.engine, shipped, run.maker.cut(example))
         loss = frozen.score(example, stored).loss
         loss.backward()
         assert all(weight.grad.any() for weight in model.weights.values())
         work = stack.enter_context(open_work_folder(Path("out")))
         save_adapter(Path("out"), work, model, run.checkpoint, None, Task("", None), {})
 
-    served = EngineHarness(EngineArgs("model", dtype="float32"))
     lora = LoRARequest("out", 1, "out")
     request = served.chat_request("0", conversation("What?", PAGES), SamplingParams(), lora)
     assert request.prompt.token_ids == example.prompt_ids
@@ -82,10 +82,8 @@ def test_all_parts(case, data):
 
 
 @pytest.mark.parametrize("case", IMAGE_OPTIONS)
-def test_the_decoder_alone(case, data, monkeypatch):
+def test_the_decoder_alone(case, data):
     save(case)
-    # The features would otherwise have the rounding of the default path.
-    monkeypatch.setattr("lorgnette.documents.options.ENGINE_DEFAULTS", {"dtype": "float32"})
     assert_trains_what_is_served(data, 1e-4, **IMAGE_OPTIONS[case])
 
 
@@ -109,13 +107,12 @@ def test_a_whole_tower_with_recomputed_decoder_layers(data, monkeypatch):
 
 
 @pytest.mark.parametrize("parts", [["decoder"], ["connector"]])
-def test_an_adapter_is_trained_on_top_of_a_shipped_one(data, parts, monkeypatch):
+def test_an_adapter_is_trained_on_top_of_a_shipped_one(data, parts):
     reference = save("granite-4.1")
     targets = "|".join(reference.targets.values())
     make_adapter(reference.model, Path("shipped"), target_modules=targets)
     for path in Path("shipped").glob("adapter_*"):
         shutil.copy(path, "model")
-    monkeypatch.setattr("lorgnette.documents.options.ENGINE_DEFAULTS", {"dtype": "float32"})
     assert_trains_what_is_served(data, 5e-3, parts=parts)
 
 

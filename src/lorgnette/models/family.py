@@ -20,12 +20,15 @@ from lorgnette.core.request import AdapterVocabulary
 from lorgnette.layers.decoder import Decoder
 from lorgnette.layers.decoder_config import DecoderConfig
 from lorgnette.layers.loader import Loader
+from lorgnette.layers.vit import TowerEncoder
 from lorgnette.lora.sites import Site, Sites
 from lorgnette.models.renames import DECODER
 
 
 class Vision(Protocol):
     """A tower and its connector."""
+
+    encoder: TowerEncoder  # the tower's layers, whose outputs training stores
 
     def encode(
         self, tiles: Sequence[Tile], routing: Routing

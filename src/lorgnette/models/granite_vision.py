@@ -234,6 +234,7 @@ class GraniteVision:
         self._device = loader.ops.device
         depths = [stream.tower_depth for stream in config.streams]
         self.tower = Siglip(loader.of("tower"), config.tower, _TOWER, depths)
+        self.encoder = self.tower.encoder
         loader.skip(f"{_TOWER}.post_layernorm", f"{_TOWER}.head")
 
         loader = loader.of("connector")

@@ -196,6 +196,7 @@ class _Vision:
         tower = family.tower
         tower_loader = loader.of("tower")
         self.tower = Siglip(tower_loader, tower, "model.vision_model")
+        self.encoder = self.tower.encoder
         self.post_layernorm = LayerNorm(
             tower_loader, "model.vision_model.post_layernorm", tower.hidden_size, tower.eps
         )

@@ -227,6 +227,7 @@ class OvisVision:
             self.tower = Siglip(loader, tower, TOWER)
         else:
             self.tower = _Aimv2(loader, tower, config.aimv2_layer_spec)
+        self.encoder = self.tower.encoder
         if config.final_norm:
             self.final_norm = RMSNorm(loader, f"{TOWER}.rms_norm", tower.hidden_size, tower.eps)
         else:

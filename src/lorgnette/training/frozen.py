@@ -1,133 +1,117 @@
-"""What the layers that are not trained make of an image, computed once and then read from disk."""
+"""What the layers that are not trained make of an image, so that it is computed only once.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+Our engine computes it. That is faster than transformers, and gives the values that serving will.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from lorgnette.core.prompt import Prompt
+from lorgnette.core.adapter import Adapter
+from lorgnette.core.batch import Routing
+from lorgnette.core.prompt import Prompt, Tile
 from lorgnette.engine.engine import Engine
-from lorgnette.inputs.frontend import Frontend
 from lorgnette.layers.patches import normalized_pixels
+from lorgnette.models.family import Vision
 from lorgnette.training.examples import Example
 from lorgnette.training.families import Binding, Images
 from lorgnette.training.model import AdaptedModel, Score
 from lorgnette.training.targets import Targets
 
 Stored = dict[str, Tensor]
-Compute = Callable[[Example, Prompt], Stored]
 
 
 class FrozenPart(Protocol):
     name: str  # tells what it stores from what another would
 
-    def computing(self) -> AbstractContextManager[Compute]:
-        """A context that gives a `Compute`, and then frees what that needed."""
+    def compute(self, engine: Engine, shipped: Adapter, prompt: Prompt) -> Stored:
+        """`shipped` is the adapter that comes with the model, or else the empty one."""
 
     def score(self, example: Example, stored: Stored) -> Score: ...
 
 
 class FrozenVision:
-    """For an adapter on the decoder alone. Our engine encodes the images.
-
-    It is faster than transformers, and its features are the ones that serving will give.
-    """
+    """For an adapter on the decoder alone, which needs only the connector's output."""
 
     name = "features"
 
-    def __init__(self, frontend: Frontend, model: AdaptedModel) -> None:
-        self._frontend = frontend
+    def __init__(self, model: AdaptedModel) -> None:
         self._model = model
-        self._engine: Engine | None = None
 
-    @contextmanager
-    def computing(self) -> Iterator[Compute]:
-        try:
-            yield self._compute
-        finally:
-            self._engine = None
+    def compute(self, engine: Engine, shipped: Adapter, prompt: Prompt) -> Stored:
+        return {"features": torch.cat([engine.encode(image, shipped) for image in prompt.images])}
 
     def score(self, example: Example, stored: Stored) -> Score:
         return self._model.score_with_features(example, stored["features"])
 
-    def _compute(self, example: Example, prompt: Prompt) -> Stored:
-        if self._engine is None:
-            self._engine = Engine(self._frontend.family, self._frontend.args)
-        adapter = self._engine.adapters.load(self._frontend.default_adapters())
-        features = [self._engine.encode(image, adapter) for image in prompt.images]
-        return {"features": torch.cat(features)}
-
-
-class _PastFrozenLayersError(Exception):
-    """Ends a pass through the tower once all that is stored has been computed."""
-
 
 class FrozenTowerLayers:
-    """For an adapter on the tower or the connector. The tower's first layers are replayed."""
+    """For an adapter on the tower or the connector.
+
+    In transformers' model, the tower's frozen layers are replaced by their stored outputs.
+    """
 
     def __init__(self, binding: Binding[Any], model: AdaptedModel, targets: Targets) -> None:
         self._binding = binding
         self._model = model
-        self._depth = targets.frozen_tower_layers
-        self.name = f"tower-{self._depth}"
-        self._stored_depths = binding.tapped_depths() | {self._depth}
-        self._stored: Stored = {}
-        self._is_recording = False
+        frozen = targets.frozen_tower_layers
+        self.name = f"tower-{frozen}"
+        wanted = binding.tapped_depths() | {frozen}
+        self._depths = [depth for depth in range(1, frozen + 1) if depth in wanted]
+        self._stored: Stored = {}  # of the example that is being scored
         layers = model.base.get_submodule(targets.tower_layers_module)
-        for depth, layer in enumerate(layers[: self._depth], 1):
-            layer.forward = partial(self._run_layer, depth, layer.forward)
+        for depth, layer in enumerate(layers[:frozen], 1):
+            layer.forward = partial(self._replay, depth)
 
-    @contextmanager
-    def computing(self) -> Iterator[Compute]:
-        self._is_recording = True
-        try:
-            yield self._compute
-        finally:
-            self._is_recording = False
+    def compute(self, engine: Engine, shipped: Adapter, prompt: Prompt) -> Stored:
+        tiles = [tile for image in prompt.images for tile in image.tiles]
+        stored = {f"tile.{index}": torch.tensor(tile.pixels) for index, tile in enumerate(tiles)}
+        vision = cast(Vision, engine.model.vision)
+        outputs = [_layer_outputs(vision, shipped, tile, self._depths) for tile in tiles]
+        for depth in self._depths:
+            stored[f"depth.{depth}"] = torch.cat([its[depth] for its in outputs])
+        return stored
 
     def score(self, example: Example, stored: Stored) -> Score:
         self._stored = stored
-        return self._model.score_with_pixels(example, self._pixel_inputs(example))
-
-    @torch.no_grad()
-    def _compute(self, example: Example, prompt: Prompt) -> Stored:
-        tiles = [tile for image in prompt.images for tile in image.tiles]
-        self._stored = {
-            f"tile.{index}": torch.tensor(tile.pixels) for index, tile in enumerate(tiles)
-        }
-        if self._depth > 0:
-            with suppress(_PastFrozenLayersError):
-                self._model.base.model.get_image_features(**self._pixel_inputs(example))
-        return self._stored
-
-    def _pixel_inputs(self, example: Example) -> dict[str, Tensor]:
         base = self._model.base
-        count = sum(name.startswith("tile.") for name in self._stored)
-        pixels = [self._stored[f"tile.{index}"] for index in range(count)]
+        count = sum(name.startswith("tile.") for name in stored)
+        pixels = [stored[f"tile.{index}"] for index in range(count)]
         tiles = normalized_pixels(pixels, self._binding.family.processor, base.device)
         images = Images([tile.to(base.dtype) for tile in tiles], example.image_sizes)
-        return self._binding.pixel_inputs(images)
+        return self._model.score_with_pixels(example, self._binding.pixel_inputs(images))
 
-    def _run_layer(
-        self,
-        depth: int,
-        forward: Callable[..., Tensor],
-        hidden_states: Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
+    def _replay(self, depth: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for the frozen layer whose output has this depth."""
-        name = f"depth.{depth}"
-        if not self._is_recording:
-            # Nothing reads the output of a layer that is not stored, so any tensor will do.
-            return self._stored.get(name, hidden_states).to(hidden_states)
-        output = forward(hidden_states, *args, **kwargs)
-        if depth in self._stored_depths:
-            # This halves the disk space, and rounds less than serving's 8 bits do.
-            self._stored[name] = output.to("cpu", torch.bfloat16).contiguous()
-        if depth == self._depth:
-            raise _PastFrozenLayersError
+        if depth not in self._depths:
+            return hidden_states  # Nothing reads this layer's output.
+        return self._stored[f"depth.{depth}"].to(hidden_states).view_as(hidden_states)
+
+
+def _layer_outputs(
+    vision: Vision, adapter: Adapter, tile: Tile, depths: list[int]
+) -> dict[int, Tensor]:
+    """Runs a tile through the tower only as far as the last of `depths`."""
+    outputs: dict[int, Tensor] = {}
+
+    def run_and_keep(depth: int, layer: Callable[..., Tensor], *args: Any) -> Tensor:
+        output = layer(*args)
+        if depth in depths:
+            # This halves the disk space, and rounds less than the next layer's 8 bits will.
+            outputs[depth] = output.to("cpu", torch.bfloat16, copy=True)
         return output
+
+    layers = vision.encoder.layers
+    watched = [partial(run_and_keep, depth, layer) for depth, layer in enumerate(layers, 1)]
+    vision.encoder.layers = cast(Any, watched)
+    try:
+        with closing(vision.encode([tile], Routing((adapter,)))) as steps:
+            while len(outputs) < len(depths):
+                next(steps)
+    finally:
+        vision.encoder.layers = layers
+    return outputs

@@ -22,6 +22,7 @@ from lorgnette.documents.page_reader import page_style
 from lorgnette.documents.pipeline import preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.engine.engine import Engine
 from lorgnette.engine.loading import limit_threads_to_usable_cores
 from lorgnette.extraction.asking import checked_params
 from lorgnette.extraction.task import short_digest
@@ -127,10 +128,10 @@ class Run:
             len(self._training),
             len(self._validation),
         )
-        # Our engine takes the GPU's memory while it encodes, so the model must wait for that.
-        if options.trains_vision:
-            model.base.to(self._device)
         self._encode(frozen, work)
+        # The engine has had the GPU's memory until now.
+        gc.collect()
+        torch.cuda.empty_cache()
         model.base.to(self._device)
 
         def score(example: Example) -> Score:
@@ -161,30 +162,30 @@ class Run:
         model.save_memory_for(max(example.length for example in self.examples))
         if self._options.trains_vision:
             return model, FrozenTowerLayers(binding, model, targets)
-        return model, FrozenVision(self._frontend, model)
+        return model, FrozenVision(model)
 
     def _encode(self, frozen: FrozenPart, work: WorkFolder) -> None:
         by_key = {self._images_key(frozen, example): example for example in self.examples}
         missing = [key for key in by_key if not work.has_images(key)]
+        if not missing:
+            return
+        engine = Engine(self._frontend.family, self._frontend.args)
+        shipped = engine.adapters.load(self._frontend.default_adapters())
         began = time.monotonic()
         next_report = began
-        with frozen.computing() as compute:
-            for done, key in enumerate(missing, 1):
-                example = by_key[key]
-                work.save_images(key, compute(example, self.maker.cut(example)))
-                if done == 1:
-                    work.warn_if_full_after(len(missing) - 1, like=key)
-                now = time.monotonic()
-                if now >= next_report:
-                    log.info(
-                        "Encoded %d of %d documents. About %s left, and then the steps.",
-                        len(by_key) - len(missing) + done,
-                        len(by_key),
-                        clock_time((now - began) / done * (len(missing) - done)),
-                    )
-                    next_report = now + REPORT_SECONDS
-        gc.collect()
-        torch.cuda.empty_cache()
+        for done, key in enumerate(missing, 1):
+            work.save_images(key, frozen.compute(engine, shipped, self.maker.cut(by_key[key])))
+            if done == 1:
+                work.warn_if_full_after(len(missing) - 1, like=key)
+            now = time.monotonic()
+            if now >= next_report:
+                log.info(
+                    "Encoded %d of %d documents. About %s left, and then the steps.",
+                    len(by_key) - len(missing) + done,
+                    len(by_key),
+                    clock_time((now - began) / done * (len(missing) - done)),
+                )
+                next_report = now + REPORT_SECONDS
 
     def _images_key(self, frozen: FrozenPart, example: Example) -> str:
         return _digest_of([self._vision_digest, frozen.name, example.images_key])

@@ -1,5 +1,6 @@
 """The model with its trainable adapter, and the loss of one example."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional
 
+from lorgnette.checkpoints.hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lorgnette.core.batch import Features
 from lorgnette.models.family import Family
 from lorgnette.training.examples import Example
@@ -80,6 +82,8 @@ class AdaptedModel:
         config.revision = revision
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # It is a form with nothing filled in.
+        # safetensors makes its file private, and a server may run as another user.
+        shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
 
     def _input_ids(self, example: Example) -> Tensor:
         token_ids = example.prompt_ids + example.answer_ids[:-1]
