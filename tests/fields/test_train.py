@@ -212,10 +212,10 @@ def test_a_run_that_diverges_keeps_its_best_step_if_it_has_one(train, monkeypatc
     assert saved("out")["training"]["steps"] == 2
 
 
-def test_the_clock_shortens_a_run_but_every_row_is_seen(train, caplog):
+def test_the_clock_shortens_a_run_and_says_what_is_left_out(train, caplog):
     assert train("--minutes", "0") == 0
-    assert saved("out")["training"]["steps"] == 6
-    assert "To end in time" in caplog.text
+    assert saved("out")["training"]["steps"] == 1
+    assert "left out 9 of the 11 rows" in caplog.text
     schedule = Schedule(rows=10, epochs=4, batch_size=2, seconds=100, seed=0)
     assert schedule.progress(step=10, seconds=1) == 0.5
     assert schedule.progress(step=10, seconds=80) == 0.8
@@ -256,7 +256,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(train, monkeypatch, caps
 
         monkeypatch.setattr(Path, "write_bytes", write)
 
-    for name, count in ("images", 3), ("state", 3), ("lorgnette.json", 1):
+    for name, count in ("images", 3), ("state", 2), ("lorgnette.json", 1):
         fail_at(name, count)
         assert train("--epochs", "1") == 2
         assert "(No space left on device). Make room" in capsys.readouterr().err
@@ -265,7 +265,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(train, monkeypatch, caps
     assert train("--epochs", "2") == 2
     assert "unfinished run with other rows, options or weights" in capsys.readouterr().err
     assert train("--epochs", "1") == 0
-    assert "Going on from step 2" in caplog.text
+    assert "Going on from step 6" in caplog.text
     assert train("--epochs", "1", output="whole") == 0
     assert_same_weights("out", "whole")
 

@@ -20,8 +20,9 @@ from lorgnette.training.options import TrainOptions
 
 F = TypeVar("F", bound=Family)
 
-# Idefics3's own four tiles a side give 17 for a page, and a CPU would train on few of those.
-_TILES_ALONG_THE_LONG_SIDE = 2
+# With two tiles a side, granite-docling misreads small digits. With its own four, a CPU would get
+# through few rows.
+_TILES_ALONG_THE_LONG_SIDE = 3
 
 
 class Images(NamedTuple):

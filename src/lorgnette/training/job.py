@@ -1,6 +1,5 @@
 """A training run from start to end."""
 
-import gc
 import json
 import logging
 import time
@@ -22,7 +21,6 @@ from lorgnette.documents.page_reader import page_style
 from lorgnette.documents.pipeline import preparing_threads
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.pdf import PdfReader
-from lorgnette.engine.engine import Engine
 from lorgnette.engine.loading import limit_threads_to_usable_cores
 from lorgnette.extraction.asking import checked_params
 from lorgnette.extraction.task import short_digest
@@ -31,12 +29,13 @@ from lorgnette.labelled.data import LabelledData
 from lorgnette.labelled.tasks import task_of
 from lorgnette.models.weights import list_sites
 from lorgnette.training.base_model import load_base_model
+from lorgnette.training.caching import CachingScorer
 from lorgnette.training.device import base_dtype, choose_device
-from lorgnette.training.examples import Example, ExampleMaker, split
+from lorgnette.training.examples import ExampleMaker, split
 from lorgnette.training.families import binding_of
 from lorgnette.training.frozen import FrozenPart, FrozenTowerLayers, FrozenVision
-from lorgnette.training.loop import REPORT_SECONDS, Loop, clock_time
-from lorgnette.training.model import AdaptedModel, Score
+from lorgnette.training.loop import Loop, clock_time
+from lorgnette.training.model import AdaptedModel
 from lorgnette.training.options import TrainOptions
 from lorgnette.training.saving import check_target, is_finished, save_adapter
 from lorgnette.training.targets import choose_targets
@@ -128,17 +127,13 @@ class Run:
             len(self._training),
             len(self._validation),
         )
-        self._encode(frozen, work)
-        # The engine has had the GPU's memory until now.
-        gc.collect()
-        torch.cuda.empty_cache()
         model.base.to(self._device)
-
-        def score(example: Example) -> Score:
-            return frozen.score(example, work.load_images(self._images_key(frozen, example)))
-
+        scorer = CachingScorer(frozen, self._frontend, self.maker, work, self._vision_digest)
+        scorer.warn_if_disk_is_short(self.examples)
         save_state = partial(work.save_state, self.digest)
-        loop = Loop(model, score, self._training, self._validation, options, save_state, work)
+        loop = Loop(
+            model, scorer.score, self._training, self._validation, options, save_state, work
+        )
         if saved_state is not None:
             loop.resume(*saved_state)
         loop.run(time.monotonic() - began)
@@ -163,32 +158,6 @@ class Run:
         if self._options.trains_vision:
             return model, FrozenTowerLayers(binding, model, targets)
         return model, FrozenVision(model)
-
-    def _encode(self, frozen: FrozenPart, work: WorkFolder) -> None:
-        by_key = {self._images_key(frozen, example): example for example in self.examples}
-        missing = [key for key in by_key if not work.has_images(key)]
-        if not missing:
-            return
-        engine = Engine(self._frontend.family, self._frontend.args)
-        shipped = engine.adapters.load(self._frontend.default_adapters())
-        began = time.monotonic()
-        next_report = began
-        for done, key in enumerate(missing, 1):
-            work.save_images(key, frozen.compute(engine, shipped, self.maker.cut(by_key[key])))
-            if done == 1:
-                work.warn_if_full_after(len(missing) - 1, like=key)
-            now = time.monotonic()
-            if now >= next_report:
-                log.info(
-                    "Encoded %d of %d documents. About %s left, and then the steps.",
-                    len(by_key) - len(missing) + done,
-                    len(by_key),
-                    clock_time((now - began) / done * (len(missing) - done)),
-                )
-                next_report = now + REPORT_SECONDS
-
-    def _images_key(self, frozen: FrozenPart, example: Example) -> str:
-        return _digest_of([self._vision_digest, frozen.name, example.images_key])
 
     def _deciding_options(self) -> Json:
         declared = declared_options(TrainOptions).items()
@@ -237,10 +206,16 @@ def _log_fields(data: LabelledData) -> None:
 def _log_result(loop: Loop) -> None:
     position = loop.position
     schedule = loop.schedule
-    if position.progress == 1 and position.step < schedule.steps:
+    unseen_rows = schedule.rows - position.step * schedule.batch_size
+    if position.progress == 1 and unseen_rows > 0:
+        log.warning(
+            "To end in time, it left out %d of the %d rows. A run with --epochs takes them all.",
+            unseen_rows,
+            schedule.rows,
+        )
+    elif position.progress == 1 and position.step < schedule.steps:
         log.info(
-            "To end in time, it took %.1f of %d passes over the rows. "
-            "A new run with more --minutes would take more.",
+            "To end in time, it took %.1f of %d passes over the rows.",
             schedule.epoch(position.step),
             schedule.epochs,
         )

@@ -22,8 +22,8 @@ from lorgnette.training.work_folder import WorkFolder
 
 log = logging.getLogger(__name__)
 
-REPORT_SECONDS = 30  # between two lines of progress. The state is saved with each.
-_VALIDATIONS = 6
+_REPORT_SECONDS = 30  # between two lines of progress. The state is saved with each.
+_VALIDATIONS = 4
 _ADAM_BETAS = (0.9, 0.95)
 _LARGEST_GRADIENT_NORM = 1.0
 
@@ -118,7 +118,7 @@ class Loop:
             is_milestone = int(position.progress * _VALIDATIONS) > int(earlier * _VALIDATIONS)
             if is_milestone or time.monotonic() >= next_report:
                 self._report(validates=is_milestone and bool(self._validation))
-                next_report = time.monotonic() + REPORT_SECONDS
+                next_report = time.monotonic() + _REPORT_SECONDS
         if self._best_weights:
             self._model.set_weights(self._best_weights)
 

@@ -13,7 +13,7 @@ DEFAULT_EPOCHS = 4
 DEFAULT_MINUTES = 55
 DEFAULT_TOWER_LAYERS = 2
 DEFAULT_VALIDATION_SHARE = 0.1
-MOST_VALIDATION_FILES = 32  # by default, since each is read at every validation
+MOST_VALIDATION_FILES = 16  # by default, since each is read at every validation
 
 # `lorgnette inspect` has this name for the decoder.
 _OTHER_SPELLINGS = ("language model", "language-model", "language_model")
@@ -59,7 +59,7 @@ class TrainOptions:
         None,
         Integer(1),
         "The long side that Idefics3 and LightOnOCR scale an image to. "
-        "Default: two tiles for Idefics3, and otherwise the model's.",
+        "Default: three tiles for Idefics3, and otherwise the model's.",
     )
     max_tiles: int | None = option(
         None, Integer(1), "An image's tiles in InternVL, Ovis and Granite. Default: the model's."
@@ -73,7 +73,7 @@ class TrainOptions:
     minutes: float | None = option(
         None,
         Number(0, 10**6),
-        "Take fewer passes, but at least one, to end in about this time. "
+        "Take fewer steps if need be, to end in about this time. "
         f"Default: {DEFAULT_MINUTES}, or no limit with --epochs.",
     )
     batch_size: int = option(2, Integer(1, 4096), "Rows in a step.", changes_answers=True)

@@ -21,15 +21,12 @@ class Schedule:
         return math.ceil(self.epochs * self.rows / self.batch_size)
 
     def progress(self, step: int, seconds: float) -> float:
-        """From 0 to 1. On a slow machine it follows the clock, so that the rate still decays whole.
-
-        It never reaches 1 before every row has been seen.
-        """
+        """From 0 to 1. On a slow machine it follows the clock, so that the rate still decays."""
         by_steps = step / self.steps
         if self.seconds is None:
             return by_steps
         by_clock = seconds / self.seconds if self.seconds > 0 else math.inf
-        return min(1, max(by_steps, min(by_clock, self.epoch(step))))
+        return min(1, max(by_steps, by_clock))
 
     def epoch(self, step: int) -> float:
         return min(self.epochs, step * self.batch_size / self.rows)
