@@ -3,11 +3,11 @@
 import argparse
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from lorgnette.cli.engine_flags import ENGINE_FLAGS, add_engine_flags
-from lorgnette.cli.flags import add_options, given
+from lorgnette.cli.flags import add_command, add_inputs, add_options, given
 from lorgnette.cluster import RayOptions
 from lorgnette.core.option import declared_options
 from lorgnette.documents import DEFAULT_MODEL
@@ -16,12 +16,8 @@ from lorgnette.documents.options import ConvertOptions, engine_args
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Convert PDFs and images to Markdown."
-    parser = commands.add_parser(
-        "convert", help=summary, description=summary, argument_default=argparse.SUPPRESS
-    )
-    parser.add_argument(
-        "inputs", nargs="+", type=Path, metavar="PATH", help="A PDF, an image, or a folder of them."
-    )
+    parser = add_command(commands, "convert", summary)
+    add_inputs(parser)
     add_options(parser.add_argument, declared_options(ConvertOptions), negatable=False)
     engine = add_engine_flags(parser, DEFAULT_MODEL)
     engine.add_argument("--lora", metavar="PATH", help="A LoRA adapter's folder or hub id.")
@@ -43,13 +39,7 @@ def run(namespace: argparse.Namespace) -> int:
         create_conversion(namespace.inputs, options, args, ray_options) as conversion,
         ProgressReport(conversion, args.max_num_seqs) as report,
     ):
-
-        def show(content: bytes) -> None:
-            with report.paused():
-                stdout.buffer.write(content)
-                stdout.buffer.flush()
-
-        for page in conversion.pages(show):
+        for page in conversion.pages(partial(report.show, stdout)):
             report.add(page)
     report.summarize(options.output)
     return 1 if report.problems else 0

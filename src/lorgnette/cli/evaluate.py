@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorgnette.cli.engine_flags import ENGINE_FLAGS, add_engine_flags
-from lorgnette.cli.flags import add_options, given
+from lorgnette.cli.flags import add_command, add_options, given
 from lorgnette.cli.train import DATA_HELP
 from lorgnette.core.option import declared_options
 from lorgnette.evaluation.options import EvalOptions
@@ -16,9 +16,7 @@ from lorgnette.system.notices import printable
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Measure a model and its adapters on labelled documents."
-    parser = commands.add_parser(
-        "eval", help=summary, description=summary, argument_default=argparse.SUPPRESS
-    )
+    parser = add_command(commands, "eval", summary)
     parser.add_argument("data", type=Path, metavar="DATA", help=DATA_HELP)
     parser.add_argument(
         "--lora",
@@ -58,7 +56,7 @@ def run(namespace: argparse.Namespace) -> int:
                 bar.advance(place, causes)
                 failures += [f"{place}: {cause}" for cause in causes]
         results = evaluation.results()
-        _print_table(results.caption, results.table())
+        _print_table(results.caption, results.table)
         write_report(report_path, results, evaluation.loader)
     bar.say(f"The base is {results.model}. The misses are in {report_path}.")
     bar.list_problems(failures)

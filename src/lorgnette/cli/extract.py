@@ -3,11 +3,11 @@
 import argparse
 import sys
 import time
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from lorgnette.cli.engine_flags import ENGINE_FLAGS, add_engine_flags
-from lorgnette.cli.flags import add_options, given
+from lorgnette.cli.flags import add_command, add_inputs, add_options, given
 from lorgnette.core.option import declared_options
 from lorgnette.extraction import DEFAULT_MODEL
 from lorgnette.extraction.options import ExtractOptions
@@ -15,12 +15,8 @@ from lorgnette.extraction.options import ExtractOptions
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Extract the fields of a schema from PDFs and images."
-    parser = commands.add_parser(
-        "extract", help=summary, description=summary, argument_default=argparse.SUPPRESS
-    )
-    parser.add_argument(
-        "inputs", nargs="+", type=Path, metavar="PATH", help="A PDF, an image, or a folder of them."
-    )
+    parser = add_command(commands, "extract", summary)
+    add_inputs(parser)
     add_options(parser.add_argument, declared_options(ExtractOptions), negatable=False)
     add_engine_flags(parser, f"the adapter's base, or {DEFAULT_MODEL}")
     parser.set_defaults(run=run)
@@ -47,14 +43,8 @@ def run(namespace: argparse.Namespace) -> int:
         for source in job.sources:
             if source.error is not None:
                 bar.say(f"lorgnette: {source.path}: {source.error}")
-
-        def show(content: bytes) -> None:
-            with bar.paused():
-                sys.stdout.buffer.write(content)
-                sys.stdout.buffer.flush()
-
         with bar:
-            for extraction in job.run(show):
+            for extraction in job.run(partial(bar.show, sys.stdout)):
                 bar.advance(str(extraction.source), extraction.problems)
                 problems += [f"{extraction.source}: {each}" for each in extraction.problems]
                 clean += not extraction.problems

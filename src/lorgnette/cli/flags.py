@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from lorgnette.core import checks
@@ -15,6 +16,22 @@ from lorgnette.core.option import Option, Switch
 _FLAG = re.compile(
     r"(?P<flag>--[\w-]+|-[a-z]{1,3}|-O)(?:\.(?P<keys>[^=]+))?(?:=(?P<value>.*))?", re.DOTALL
 )
+
+
+def add_command(
+    commands: "argparse._SubParsersAction[Any]", name: str, summary: str
+) -> argparse.ArgumentParser:
+    """A flag that is not given stays out of the namespace, so that its option's default holds."""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+    )
+    return parser
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", nargs="+", type=Path, metavar="PATH", help="A PDF, an image, or a folder of them."
+    )
 
 
 def add_options(add: AddArgument, options: Mapping[str, Option], *, negatable: bool) -> None:

@@ -1,9 +1,8 @@
 """A job's progress on stderr: a bar on a terminal, and otherwise a line for each item."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Self
+from typing import Self, TextIO
 
 from rich.console import Console
 from rich.progress import (
@@ -54,11 +53,11 @@ class ProgressBar:
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Clears the bar for a while, since stdout may be the same terminal."""
+    def show(self, stdout: TextIO, content: bytes) -> None:
+        """Clears the bar while it writes, since stdout may be the same terminal."""
         self._stop()
-        yield
+        stdout.buffer.write(content)
+        stdout.buffer.flush()
         self._bar.start()
 
     def advance(self, place: str, problems: Sequence[str] = ()) -> None:

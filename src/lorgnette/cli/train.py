@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lorgnette.cli.flags import add_options, given
+from lorgnette.cli.flags import add_command, add_options, given
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import declared_options
 from lorgnette.system.notices import show_notices
@@ -17,9 +17,7 @@ DATA_HELP = "JSON lines with file and answer, or a CSV with file and a column fo
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Train a LoRA adapter on labelled documents."
-    parser = commands.add_parser(
-        "train", help=summary, description=summary, argument_default=argparse.SUPPRESS
-    )
+    parser = add_command(commands, "train", summary)
     parser.add_argument("data", type=Path, metavar="DATA", help=DATA_HELP)
     parser.add_argument(
         "--output",

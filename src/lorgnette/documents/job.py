@@ -19,7 +19,7 @@ from lorgnette.documents.chunks.budget import CountTokens, budget_of
 from lorgnette.documents.elements import PageContent
 from lorgnette.documents.fingerprint import fingerprint
 from lorgnette.documents.finish import finish_pages
-from lorgnette.documents.options import ConvertOptions, PathLike
+from lorgnette.documents.options import MODEL_OPTION, ConvertOptions, PathLike
 from lorgnette.documents.output.attachments import SavedAttachments
 from lorgnette.documents.output.folder import OutputFile, OutputFolder
 from lorgnette.documents.output.formats import FORMATS, ChunksFormat, Format
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MODEL_OPTION = "--model {} (model= in Python)"
 
 Write = Callable[[bytes], None]
 
@@ -161,7 +160,7 @@ class Conversion:
         from lorgnette.inputs.frontend import Frontend  # This imports torch, which takes seconds.
 
         options = self._options
-        frontend = Frontend(self._args, model_option=_MODEL_OPTION)
+        frontend = Frontend(self._args, model_option=MODEL_OPTION)
         self._count_tokens = lambda text: len(frontend.reader.tokenizer.encode(text))
         style = page_style(frontend)
         lacks_doctags = FORMATS[options.format].needs_doctags and style.markup != "doctags"

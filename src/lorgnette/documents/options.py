@@ -14,6 +14,8 @@ from lorgnette.documents.output.formats import FORMATS
 
 PathLike = str | os.PathLike[str]
 
+MODEL_OPTION = "--model {} (model= in Python)"  # how a message tells to choose a model
+
 # Where a conversion's engine differs from `EngineArgs`. Pages share no prefix, and only the tiles
 # of margins and letterheads, so large caches would only fill memory.
 ENGINE_DEFAULTS: dict[str, Any] = {
@@ -21,6 +23,14 @@ ENGINE_DEFAULTS: dict[str, Any] = {
     "enable_prefix_caching": False,
     "mm_processor_cache_gb": 0.03,
 }
+
+
+def pages_option() -> Any:
+    return option("1-", Text("PAGES"), "The pages of each file, like 1-3,7,10-.")
+
+
+def password_option() -> Any:
+    return option("", Text(), "For the PDFs that are locked.", secret=True)
 
 
 def check_path(name: str, value: PathLike) -> Path:
@@ -37,8 +47,8 @@ class ConvertOptions:
         check=check_path,
     )
     format: str = option("md", Choice(*FORMATS), "What to write.")
-    pages: str = option("1-", Text("PAGES"), "The pages of each file, like 1-3,7,10-.")
-    password: str = option("", Text(), "For the PDFs that are locked.", secret=True)
+    pages: str = pages_option()
+    password: str = password_option()
     prompt: str = option(
         "", Text(), "What to ask of each page, in place of the model's own.", changes_answers=True
     )

@@ -1,7 +1,10 @@
 """The requests by which a page is converted, for a `Pipeline` to run."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
+
+from PIL.Image import Image
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.lora_request import LoRARequest
@@ -56,12 +59,16 @@ def page_style(frontend: "Frontend", lora: LoRARequest | None = None) -> "PageSt
     return style
 
 
+def page_chat(images: Sequence[Image], prompt: str) -> list[dict[str, Any]]:
+    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": each} for each in images]
+    if prompt:  # Some models are given the image alone.
+        content.append({"type": "text", "text": prompt})
+    return [{"role": "user", "content": content}]
+
+
 def page_request(
     frontend: "Frontend", question: Question, lora: LoRARequest | None = None
 ) -> RawRequest:
-    content: list[dict[str, object]] = [{"type": "image_pil", "image_pil": question.image}]
-    if question.prompt:  # Some models are given the image alone.
-        content.append({"type": "text", "text": question.prompt})
     logprobs = 0 if question.wants_logprobs else None
     # The seed makes a sampled answer the same in every run.
     seed = 0 if question.temperature else None
@@ -69,7 +76,7 @@ def page_request(
         temperature=question.temperature, seed=seed, max_tokens=None, logprobs=logprobs
     )
     return RawRequest(
-        partial(frontend.plan_own_chat, [{"role": "user", "content": content}], lora),
+        partial(frontend.plan_own_chat, page_chat([question.image], question.prompt), lora),
         params,
         lora,
         expected_text=question.expected_text,

@@ -54,8 +54,7 @@ def answer_all(
 
     def ask(task: PageTask) -> Requests:
         reply = open_replies[task.source]
-        own_prompt = reply.document.row.prompt
-        prompt = reply.candidate.task.prompt if own_prompt is None else own_prompt
+        prompt = reply.document.row.prompt_or(reply.candidate.task.prompt)
         return reply.candidate.asker.ask(task.source, reply.parts[task.number], prompt)
 
     tasks = [PageTask(source, first) for source, its in open_replies.items() for first in its.parts]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Text, check_options, option
+from lorgnette.documents.options import password_option
 from lorgnette.extraction.schema import Json, read_schema
 
 
@@ -21,7 +22,7 @@ class EvalOptions:
     prompt: str | None = option(
         None, Text(), "For rows without one. Default: each adapter's, or one that names the fields."
     )
-    password: str = option("", Text(), "For the PDFs that are locked.", secret=True)
+    password: str = password_option()
 
     def __post_init__(self) -> None:
         check_options(self)

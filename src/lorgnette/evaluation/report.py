@@ -65,7 +65,7 @@ def _pieces(results: Results, loader: PageLoader) -> Iterator[str]:
     style = "".join(sheet.read_text(encoding="utf-8") for sheet in sheets)
     name = escape(results.data_path.name)
     yield _START + _HEAD.format(name=name, model=escape(results.model), style=style)
-    header, *rows = results.table()
+    header, *rows = results.table
     yield f'<div class="card scores"><table><caption>{escape(results.caption)}</caption>'
     yield "<tr>" + "".join(f'<th scope="col">{escape(cell)}</th>' for cell in header)
     for title, *cells in rows:

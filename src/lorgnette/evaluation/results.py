@@ -1,6 +1,7 @@
 """An evaluation's results, and their table."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -41,6 +42,7 @@ class Results:
         rows = "1 row" if count == 1 else f"{count:,} rows"
         return f"{measure} on {rows} of {self.data_path}, with 95% confidence intervals"
 
+    @cached_property
     def table(self) -> list[list[str]]:
         """A header, and then a row for each measure, with a column for each candidate."""
         rows = [["", *self.names]]

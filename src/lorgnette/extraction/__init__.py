@@ -10,6 +10,6 @@
 `job.py` runs all this for the command and for Python.
 """
 
-# For use without an adapter. granite-docling learns fields better, but answers no questions
-# until it is trained.
+# For use without an adapter. granite-docling learns fields better, but as published it is made
+# to convert pages, and not to answer questions.
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -10,6 +10,7 @@ from lorgnette.core.request import LoopCheck
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.documents.doubt import COMPARE
+from lorgnette.documents.page_reader import page_chat
 from lorgnette.documents.pipeline import Requests
 from lorgnette.documents.reading.loops import LoopDetector
 from lorgnette.documents.sources.loader import PageLoader
@@ -17,7 +18,7 @@ from lorgnette.documents.sources.source import Source
 from lorgnette.documents.transcript import Transcript
 from lorgnette.extraction import DEFAULT_MODEL
 from lorgnette.extraction.schema import Json, answer_schema
-from lorgnette.extraction.shown_pages import ShownPage, chat, pages_at_once
+from lorgnette.extraction.shown_pages import ShownPage, pages_at_once
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.inputs.raw_request import RawRequest
 
@@ -81,8 +82,9 @@ class Asker:
         if all(page.ink.blank for page in pages):
             problems.append(BLANK)
         letters = max(_FEWEST_LETTERS_ALLOWED_FOR, sum(page.ink.glyphs for page in pages))
+        chat = page_chat([page.image for page in pages], prompt)
         return RawRequest(
-            partial(self._frontend.plan_own_chat, chat(pages, prompt), self.lora),
+            partial(self._frontend.plan_own_chat, chat, self.lora),
             self._params,
             self.lora,
             is_looping=self._loop_check(letters),

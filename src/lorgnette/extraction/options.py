@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Choice, Text, check_options, option
-from lorgnette.documents.options import PathLike, check_path
+from lorgnette.documents.options import PathLike, check_path, pages_option, password_option
 from lorgnette.extraction.formats import FORMATS
 from lorgnette.extraction.schema import Json, read_schema
 
@@ -43,8 +43,8 @@ class ExtractOptions:
     format: str | None = option(
         None, Choice(*FORMATS), "What to write. Default: csv for a .csv file, and else jsonl."
     )
-    pages: str = option("1-", Text("PAGES"), "The pages of each file, like 1-3,7,10-.")
-    password: str = option("", Text(), "For the PDFs that are locked.", secret=True)
+    pages: str = pages_option()
+    password: str = password_option()
 
     def __post_init__(self) -> None:
         check_options(self)

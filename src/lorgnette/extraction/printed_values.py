@@ -69,8 +69,9 @@ class PrintedText:
 
     def _holds_in_one_piece(self, value: str) -> bool:
         """Spaces do not count, since the PDF and the model may set them differently."""
-        wanted = "".join(_pieces(value))
-        if _NUMBER.fullmatch(wanted) and len(_pieces(value)) == 1:
+        pieces = _pieces(value)
+        wanted = "".join(pieces)
+        if _NUMBER.fullmatch(wanted) and len(pieces) == 1:
             return self._holds_number(wanted)  # Two printed numbers do not make it.
         start = self._run_together.find(wanted)
         while start >= 0:

@@ -11,7 +11,6 @@ from lorgnette.documents.ink.pixels import Ink, measure_ink
 from lorgnette.documents.reading.prepare import PreparedPage
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
-from lorgnette.inputs.templates import Message
 from lorgnette.models.family import Family
 
 _MOST_PAGES_AT_ONCE = 8  # This bounds the memory of a request's decoded pages.
@@ -43,15 +42,6 @@ class ShownPage:
             return ()
         position = "on its side" if self.ink.is_sideways else "upside down"
         return (f"seems to be {position}, and is read as it is. Turn it upright",)
-
-
-def chat(pages: Sequence[ShownPage], prompt: str) -> list[Message]:
-    content: list[dict[str, object]] = [
-        {"type": "image_pil", "image_pil": page.image} for page in pages
-    ]
-    if prompt:  # Some models are given the image alone.
-        content.append({"type": "text", "text": prompt})
-    return [{"role": "user", "content": content}]
 
 
 def pages_at_once(family: Family, args: EngineArgs) -> int:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MOST_BYTES = 1 << 28
+_MOST_CHARACTERS = 1 << 28
 _NAMED_ROWS = 20
 _MOST_THREADS = 4  # Each holds a decoded document.
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv")
@@ -88,9 +88,9 @@ class LabelledData:
         read = read_spreadsheet if self._is_spreadsheet else read_json_lines
         try:
             with self.path.open(encoding="utf-8-sig") as file:
-                text = file.read(_MOST_BYTES + 1)
-            if len(text) > _MOST_BYTES:
-                raise InputError(f"it has over {_MOST_BYTES:,} characters. Take fewer rows")
+                text = file.read(_MOST_CHARACTERS + 1)
+            if len(text) > _MOST_CHARACTERS:
+                raise InputError(f"it has over {_MOST_CHARACTERS:,} characters. Take fewer rows")
             yield from read(text)
         except OSError as error:
             raise InputError(

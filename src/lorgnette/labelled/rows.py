@@ -11,7 +11,7 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.extraction.schema import Json, without_repeated_keys
 
-_KEYS = ("file", "page", "prompt", "answer")
+ROW_KEYS = ("file", "page", "prompt", "answer")
 _LONGEST_TEXT = 1 << 20  # characters of a prompt or an answer
 _LONGEST_PATH = 4096
 _DEEPEST_ANSWER = 16
@@ -32,6 +32,9 @@ class Row:
     prompt: str | None
     answer: str | Json
 
+    def prompt_or(self, default: str) -> str:
+        return default if self.prompt is None else self.prompt
+
 
 def checked_row(entry: Entry, folder: Path) -> Row:
     """`folder` is the data file's. Raises InputError for a bad row."""
@@ -39,7 +42,7 @@ def checked_row(entry: Entry, folder: Path) -> Row:
         raise entry.values
     if not isinstance(entry.values, dict):
         raise InputError('A row must be an object, such as {"file": "a.png", "answer": "text"}.')
-    values = checks.mapping("A row", entry.values, _KEYS)
+    values = checks.mapping("A row", entry.values, ROW_KEYS)
     for key in ("file", "answer"):
         if values.get(key) is None:
             raise InputError(f"It has no {key}. Add one, or remove the row.")

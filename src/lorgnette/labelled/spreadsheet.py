@@ -9,12 +9,11 @@ from contextlib import suppress
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.extraction.formats import without_guard
-from lorgnette.labelled.rows import Entry
+from lorgnette.labelled.rows import ROW_KEYS, Entry
 
 # Where the decimal mark is a comma, spreadsheets separate cells by semicolons.
 _DELIMITERS = ",;\t"
 _EXCELS_HINT = re.compile(r"sep=.\n")
-_OWN_COLUMNS = ("file", "page", "prompt", "answer")
 _PAGE = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 # What a spreadsheet saves in place of a long number, or of a formula that failed.
 _SPOILT = re.compile(r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]{2}|#{4,}|#(?:N/A|NV|DIV/0!|[A-Z]{3,8}[!?])")
@@ -60,7 +59,7 @@ def _delimiter(text: str) -> str:
 
 
 def _checked_columns(names: list[str]) -> list[str]:
-    columns = [name.casefold() if name.casefold() in _OWN_COLUMNS else name for name in names]
+    columns = [name.casefold() if name.casefold() in ROW_KEYS else name for name in names]
     seen = set()
     for name in filter(None, columns):
         if name in seen:

@@ -14,9 +14,10 @@ from lorgnette.core.errors import InputError
 from lorgnette.core.hashing import digest
 from lorgnette.core.prompt import Prompt
 from lorgnette.core.tokens import special_tokens
+from lorgnette.documents.page_reader import page_chat
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.extraction.schema import Json
-from lorgnette.extraction.shown_pages import ShownPage, chat, pages_at_once
+from lorgnette.extraction.shown_pages import ShownPage, pages_at_once
 from lorgnette.extraction.task import Task
 from lorgnette.inputs.chat import ChatOptions
 from lorgnette.inputs.escaping import Escaper, TextEncoder
@@ -120,11 +121,10 @@ class ExampleMaker:
         return [ShownPage(self._loader, family, source, number) for number in source.pages]
 
     def _plan_document(self, document: LabelledDocument, pages: list[ShownPage]) -> PlannedPrompt:
-        own_prompt = document.row.prompt
-        prompt = self._task.prompt if own_prompt is None else own_prompt
-        return self._plan(chat(pages, prompt), ChatOptions())
+        prompt = document.row.prompt_or(self._task.prompt)
+        return self._plan(page_chat([page.image for page in pages], prompt), ChatOptions())
 
-    def _plan(self, messages: list[Message], options: ChatOptions) -> PlannedPrompt:
+    def _plan(self, messages: Sequence[Message], options: ChatOptions) -> PlannedPrompt:
         return self._reader.plan_chat(messages, options, {}, RequestScope(), is_own=True)
 
     def _answer_pieces(self, answer: object) -> list[str]:

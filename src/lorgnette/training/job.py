@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -130,9 +129,8 @@ class Run:
         model.base.to(self._device)
         scorer = CachingScorer(frozen, self._frontend, self.maker, work, self._vision_digest)
         scorer.warn_if_disk_is_short(self.examples)
-        save_state = partial(work.save_state, self.digest)
         loop = Loop(
-            model, scorer.score, self._training, self._validation, options, save_state, work
+            model, scorer.score, self._training, self._validation, options, work, self.digest
         )
         if saved_state is not None:
             loop.resume(*saved_state)

@@ -66,8 +66,8 @@ class Loop:
         training: Sequence[Example],
         validation: Sequence[Example],
         options: TrainOptions,
-        save_state: Callable[[Json, dict[str, Tensor]], None],
         work: WorkFolder,
+        run_digest: str,
     ) -> None:
         self.position = Position()
         self.schedule = Schedule(
@@ -78,7 +78,7 @@ class Loop:
         self._training = training
         self._validation = validation
         self._options = options
-        self._save_state = save_state
+        self._run_digest = run_digest
         self._work = work
         self._best_weights: dict[str, Tensor] = {}
         self._losses: list[float] = []  # since the last report
@@ -160,7 +160,7 @@ class Loop:
             result = self._validate()
             line += f", validation loss {result.loss:.3f}"
             line += f" with {result.wrong_tokens:.1%} of tokens wrong"
-        self._save_state(asdict(position), self._tensors())
+        self._work.save_state(self._run_digest, asdict(position), self._tensors())
         seconds_left = position.seconds_in_steps * (1 / position.progress - 1)
         log.info("%s. About %s left.", line, clock_time(seconds_left))
 

@@ -17,7 +17,7 @@ from lorgnette.training.examples import Example
 from lorgnette.training.options import TrainOptions
 from lorgnette.training.targets import Targets
 
-# What a backward pass keeps of the decoder, for each token, layer and channel. Measured on SmolVLM.
+# An estimate of what a backward pass keeps of the decoder, for each token, layer and channel.
 _KEPT_VALUES = 32
 _MOST_KEPT_BYTES = 4 << 30
 

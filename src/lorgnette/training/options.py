@@ -7,6 +7,7 @@ from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.core.option import Integer, ListOf, Number, Text, check_options, option
 from lorgnette.documents import DEFAULT_MODEL
+from lorgnette.documents.options import password_option
 
 PARTS = ("tower", "connector", "decoder")
 DEFAULT_EPOCHS = 4
@@ -89,7 +90,7 @@ class TrainOptions:
     seed: int = option(
         0, Integer(0, 2**63 - 1), "Seeds the split, the order and the start.", changes_answers=True
     )
-    password: str = option("", Text(), "For the PDFs that are locked.", secret=True)
+    password: str = password_option()
     device: str = option("auto", Text("DEVICE"), "auto, cpu, cuda or cuda:N.")
 
     def __post_init__(self) -> None:

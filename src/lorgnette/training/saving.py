@@ -34,10 +34,9 @@ def is_finished(target: Path, run: str, minutes: float | None) -> bool:
     if not (target / TASK_FILE).is_file():
         return False
     training = read_json(target / TASK_FILE).get("training")
-    if not isinstance(training, dict) or (training.get("run"), training.get("minutes")) != (
-        run,
-        minutes,
-    ):
+    if not isinstance(training, dict):
+        raise _taken(target)
+    if training.get("run") != run or training.get("minutes") != minutes:
         raise _taken(target)
     return True
 
