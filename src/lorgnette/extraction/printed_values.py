@@ -12,6 +12,7 @@ _NUMBER = re.compile(r"[0-9]+(?:[.,][0-9]+)*")
 _SPACED_NUMBER = re.compile(
     r"(?<![0-9.,])[0-9]{1,3}(?:[ '\u2019][0-9]{3})+(?:[.,][0-9]+)?(?![0-9])"
 )
+_BETWEEN_LINES = re.compile(r",\s(?![0-9]{4}\b)|\n")  # A year stays with its date.
 _LETTERS = re.compile(r"[^\W0-9_]+")
 _TERM = re.compile(r"[0-9]+|[^\W0-9_]+")
 _ISO_DATE = re.compile(r"([0-9]{4})-([0-9]{2})-([0-9]{2})")
@@ -57,7 +58,7 @@ class PrintedText:
         if date is not None and self._holds_date(*map(int, date.groups())):
             return True
         # An address may stand in several lines, with another column's text between them.
-        if all(map(self._holds_in_one_piece, re.split(r",\s|\n", value))):
+        if all(map(self._holds_in_one_piece, _BETWEEN_LINES.split(value))):
             return True
         # Each number of a date or a code could be found somewhere, so those must be in one piece.
         numbers = _NUMBER.findall(value)
@@ -73,9 +74,15 @@ class PrintedText:
         wanted = "".join(pieces)
         if _NUMBER.fullmatch(wanted) and len(pieces) == 1:
             return self._holds_number(wanted)  # Two printed numbers do not make it.
+        edges = set(accumulate(map(len, pieces)))
+        between_digits = [at for at in range(1, len(wanted)) if wanted[at - 1 : at + 1].isdigit()]
+        gaps = edges.intersection(between_digits)
         start = self._run_together.find(wanted)
         while start >= 0:
-            if start in self._edges and start + len(wanted) in self._edges:
+            is_whole = start in self._edges and start + len(wanted) in self._edges
+            printed_gaps = {at for at in between_digits if start + at in self._edges}
+            # Either may leave out gaps between digits, but 1/12 is not 11/2.
+            if is_whole and (gaps <= printed_gaps or printed_gaps <= gaps):
                 return True
             start = self._run_together.find(wanted, start + 1)
         return False
@@ -113,11 +120,15 @@ def _letter_words(text: str) -> list[str]:
 
 
 def _pieces(text: str) -> list[str]:
-    """Returns the words and the numbers in order. A number keeps its separators."""
+    """Returns the words and the numbers in order. An amount keeps its separators."""
     pieces: list[str] = []
     for index, part in enumerate(re.split(f"({_NUMBER.pattern})", text)):
-        is_number = index % 2 == 1
-        pieces += [part] if is_number else split_words(part)
+        if index % 2 == 0:
+            pieces += split_words(part)
+        elif _readings(part):
+            pieces.append(part)
+        else:
+            pieces += re.split("[.,]", part)  # It is a date or a code, such as 05.03.2024.
     return pieces
 
 
