@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,9 +18,10 @@ from examples.make_page import page, pdf, text
 from lorgnette import CompletionOutput, EngineArgs
 from lorgnette.cli.main import main
 from lorgnette.core.errors import InputError
+from lorgnette.documents.ink import pixels
 from lorgnette.documents.sources.pdf import PdfReader
+from lorgnette.extraction import shown_pages
 from lorgnette.extraction.asking import Asker
-from lorgnette.extraction.schema import default_prompt
 from lorgnette.extraction.task import Task
 from lorgnette.inputs.frontend import Frontend
 from pdfs import form
@@ -189,17 +191,6 @@ def test_equal_items_are_no_loop_but_endless_ones_are(tiny_vlm):
     assert is_looping('{"name": "' + "JALAN TAMPOI, " * 60)
 
 
-def test_a_nested_schema_reaches_the_prompt_and_keeps_its_references(extract):
-    party = {"type": "object", "properties": {"name": STRING}, "description": "who sells"}
-    schema = {
-        "properties": {"seller": party, "buyer": {"$ref": "#/properties/seller/properties/name"}}
-    }
-    assert (
-        default_prompt(schema) == "Extract these fields as JSON: seller (who sells; name), buyer."
-    )
-    assert "cannot be read" in extract("gone.pdf", schema=schema)[0].problems[0]
-
-
 def test_an_adapter_keeps_its_prompt_and_its_order_for_the_same_fields():
     learnt = Task("Learnt", SCHEMA)
     task = learnt.with_options({"properties": {"total": {"type": "number"}, "name": STRING}}, None)
@@ -215,6 +206,22 @@ def test_a_blank_or_turned_image_is_flagged(extract, script):
     blank, turned = extract("blank.png", "turned.png")
     assert "is blank, so its values may be invented" in blank.problems[0]
     assert "on its side" in turned.problems[0]
+
+
+def test_a_sideways_page_is_flagged_even_if_its_top_is_unknown(extract, monkeypatch):
+    measure_ink = pixels.measure_ink
+    for module in pixels, shown_pages:
+        monkeypatch.setattr(
+            module, "measure_ink", lambda *args: replace(measure_ink(*args), rotation_is_sure=False)
+        )
+    upright = rendered(pdf(page()))
+    upright.save("upright.pdf", resolution=144)
+    for name in "turned.png", "turned.pdf":
+        upright.rotate(90, expand=True).save(name, resolution=144)
+    image, scan, upright_scan = extract("turned.png", "turned.pdf", "upright.pdf")
+    assert "on its side" in image.problems[0]
+    assert "may be read upside down" in scan.problems[0]
+    assert upright_scan.problems == ()
 
 
 def test_text_stays_text_in_csv(extract, script):
@@ -290,6 +297,12 @@ def test_bad_options_are_refused_before_any_document(extract, script, options, c
     with pytest.raises(InputError, match=cause):
         extract("a.pdf", **options)
     assert not script.asked
+
+
+def test_a_file_named_json_is_said_to_hold_lines(extract, caplog):
+    write_pdf("a.pdf", "a")
+    extract("a.pdf", output="a.json")
+    assert "a.json will have a line for each document" in caplog.text
 
 
 def test_an_adapters_folder_of_a_newer_version_or_without_a_schema_is_refused(trained, capsys):

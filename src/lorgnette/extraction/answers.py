@@ -11,7 +11,8 @@ from lorgnette.core import checks
 from lorgnette.documents.doubt import COMPARE
 from lorgnette.documents.transcript import Transcript
 from lorgnette.extraction.asking import BLANK
-from lorgnette.extraction.schema import Json, field_names, needed_fields
+from lorgnette.extraction.fields import missing_values
+from lorgnette.extraction.schema import Json, field_names
 
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
@@ -34,9 +35,8 @@ def fields_of(answers: Sequence[Answer], schema: Json) -> tuple[Json, list[str]]
         place = f"{_name_pages(answer.pages)}: " if len(answers) > 1 else ""
         problems += [place + problem for problem in own_problems]
     if not problems:  # Otherwise those explain a missing value.
-        for name in needed_fields(schema):
-            if fields[name] is None:
-                problems.append(f"{name} is required, but the model found none. {COMPARE}")
+        for name in missing_values(fields, schema):
+            problems.append(f"{name} is required, but the model found none. {COMPARE}")
     return fields, problems
 
 

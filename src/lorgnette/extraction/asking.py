@@ -10,14 +10,14 @@ from lorgnette.core.request import LoopCheck
 from lorgnette.core.sampling import SamplingParams
 from lorgnette.core.structured_outputs import StructuredOutputsParams
 from lorgnette.documents.doubt import COMPARE
-from lorgnette.documents.page_reader import page_chat
+from lorgnette.documents.page_reader import page_chat, page_style
 from lorgnette.documents.pipeline import Requests
 from lorgnette.documents.reading.loops import LoopDetector
 from lorgnette.documents.sources.loader import PageLoader
 from lorgnette.documents.sources.source import Source
 from lorgnette.documents.transcript import Transcript
-from lorgnette.extraction import DEFAULT_MODEL
-from lorgnette.extraction.schema import Json, answer_schema
+from lorgnette.extraction.fields import answer_schema
+from lorgnette.extraction.schema import Json
 from lorgnette.extraction.shown_pages import ShownPage, pages_at_once
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.inputs.raw_request import RawRequest
@@ -47,11 +47,8 @@ class Asker:
         self._frontend = frontend
         self._loader = loader
         self.lora = lora
+        page_style(frontend, lora)  # This refuses a model that reads text only.
         self._family = frontend.reader_for(lora, has_images=True).family
-        if self._family.page is None:
-            raise InputError(
-                f"This model reads text only. Choose one that reads pages, like {DEFAULT_MODEL}."
-            )
         self._params = checked_params(frontend, schema)
         self.pages_at_once = pages_at_once(self._family, frontend.args)
 

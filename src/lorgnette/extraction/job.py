@@ -1,6 +1,7 @@
 """An extraction from start to end, for the command and for Python."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,6 +31,8 @@ from lorgnette.extraction.schema import Json, field_names
 from lorgnette.extraction.task import SavedAdapter, Task
 from lorgnette.extraction.text_check import values_not_in_text
 from lorgnette.system.notices import show_notices
+
+log = logging.getLogger(__name__)
 
 
 class ExtractionJob:
@@ -109,6 +112,12 @@ class ExtractionJob:
             return
         if target.exists() and not target.is_file():
             raise InputError(f"{target} is not an ordinary file. To print, leave out the output.")
+        if target.suffix.lower() == ".json":
+            log.warning(
+                "%s will have a line for each document, so it is not one JSON value. "
+                "Read it line by line, or name it .jsonl or .csv.",
+                target,
+            )
         target = target.resolve()  # A link to the file stays a link.
         self._record = stack.enter_context(open_record(target.parent, target.name))
         self._file = OutputFile(target, self._record, unfinished_folder(target.parent, target.name))

@@ -12,9 +12,8 @@ from lorgnette.core.limits import Limits
 
 Json = dict[str, Any]
 
-_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
-# These also bind a null. Others, such as pattern or items, concern one type.
-_FOR_EVERY_TYPE = (*_COMBINING, "enum", "const")
+COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+_LISTS = ("enum", "allOf", "anyOf", "oneOf")
 _EXAMPLE = '{"type": "object", "properties": {"total": {"type": "string"}}}'
 
 
@@ -34,63 +33,9 @@ def field_names(schema: Json) -> list[str]:
     return list(schema["properties"])
 
 
-def needed_fields(schema: Json) -> list[str]:
-    """The fields that the schema requires and does not allow to be null."""
-    properties = schema["properties"]
-    return [name for name in schema.get("required", []) if not _names_null(properties[name])]
-
-
-def answer_schema(schema: Json) -> Json:
-    """Returns the schema that the grammar enforces: just these fields, in order, each nullable.
-
-    A model that may not answer null has to invent what a document lacks.
-    """
-    properties = {name: _or_null(field) for name, field in schema["properties"].items()}
-    closed = {"properties": properties, "required": list(properties), "additionalProperties": False}
-    return schema | {"type": "object"} | closed
-
-
-def default_prompt(schema: Json) -> str:
-    """The model never sees the schema, so this names the fields, with their descriptions."""
-    return f"Extract these fields as JSON: {_listed(schema['properties'])}."
-
-
-def _listed(properties: Json) -> str:
-    entries = []
-    for name, field in properties.items():
-        details = []
-        if isinstance(field, dict):
-            items = field.get("items")
-            inner = (items if isinstance(items, dict) else field).get("properties")
-            if field.get("description"):
-                details.append(str(field["description"]))
-            if inner and isinstance(inner, dict):
-                details.append(_listed(inner))
-        entries.append(f"{name} ({'; '.join(details)})" if details else name)
-    return ", ".join(entries)
-
-
-def _or_null(field: Json) -> Json:
-    if _names_null(field):
-        return field
-    if "type" in field and field.keys().isdisjoint(_FOR_EVERY_TYPE):
-        # Unlike a wrapper, this leaves valid any $ref that points into the field.
-        return field | {"type": [*_types(field), "null"]}
-    return {"anyOf": [field, {"type": "null"}]}
-
-
-def _names_null(field: Json) -> bool:
-    if "enum" in field:
-        return None in field["enum"] and ("type" not in field or "null" in _types(field))
-    branches = [*field.get("anyOf", []), *field.get("oneOf", [])]
-    if branches:
-        return any(isinstance(branch, dict) and _names_null(branch) for branch in branches)
-    return "null" in _types(field)
-
-
-def _types(field: Json) -> list[object]:
-    types = field.get("type", [])
-    return types if isinstance(types, list) else [types]
+def is_field(value: object) -> bool:
+    """Whether it is a schema whose lists can be read. The grammar's compiler checks the rest."""
+    return isinstance(value, dict) and all(isinstance(value.get(key, []), list) for key in _LISTS)
 
 
 def _read(path: Path) -> str:
@@ -127,10 +72,10 @@ def without_repeated_keys(pairs: list[tuple[str, Any]]) -> Json:
 
 
 def _checked(name: str, schema: object) -> Json:
-    """Checks what this package reads of a schema. The grammar's compiler checks the rest."""
+    """Checks what this package reads of a schema."""
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise InputError(f"{name} must be the JSON Schema of an object, such as {_EXAMPLE}.")
-    for keyword in _COMBINING:
+    for keyword in COMBINING:
         if keyword in schema:
             raise InputError(f"{name} has {keyword} at its top. List all fields under properties.")
     properties = schema.get("properties")
@@ -138,10 +83,7 @@ def _checked(name: str, schema: object) -> Json:
         raise InputError(f"{name} names no fields. List them under properties, as in {_EXAMPLE}.")
     for field_name, field in properties.items():
         checks.text(f"A field's name in {name}", field_name)
-        is_schema = isinstance(field, dict) and all(
-            isinstance(field.get(key, []), list) for key in ("enum", "anyOf", "oneOf")
-        )
-        if not is_schema:
+        if not is_field(field):
             raise InputError(
                 f"In {name}, the field {checks.show(field_name)} needs a schema of its own, "
                 'such as {"type": "string"}.'

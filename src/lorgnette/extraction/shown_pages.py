@@ -37,8 +37,13 @@ class ShownPage:
     @property
     def problems(self) -> Sequence[str]:
         if self._of_pdf is not None:
-            return self._of_pdf.text_layer.problems
-        if not self.ink.rotation_is_sure or self.ink.rotation == 0:
+            problems = list(self._of_pdf.text_layer.problems)
+            if self._of_pdf.rotation != 0 and not self._of_pdf.rotation_is_sure:
+                problems.append("is on its side, and may be read upside down. Turn it upright")
+            return problems
+        # Capitals and digits show which way the lines run, but seldom which side is the top.
+        is_upside_down = self.ink.rotation == 180 and self.ink.rotation_is_sure
+        if not self.ink.is_sideways and not is_upside_down:
             return ()
         position = "on its side" if self.ink.is_sideways else "upside down"
         return (f"seems to be {position}, and is read as it is. Turn it upright",)

@@ -14,7 +14,8 @@ from lorgnette.checkpoints.run_folder import choose_checkpoint
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.documents.sources.source import Source
-from lorgnette.extraction.schema import Json, default_prompt, field_names, read_schema
+from lorgnette.extraction.fields import default_prompt
+from lorgnette.extraction.schema import Json, field_names, read_schema
 
 log = logging.getLogger(__name__)
 
