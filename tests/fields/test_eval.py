@@ -30,6 +30,8 @@ def test_wilsons_interval_has_the_published_values():
         (7, "7", True),
         ('["a"]', ["a"], True),
         ([], None, True),
+        ({}, {"name": None}, True),
+        ({}, {"name": 0}, False),
         ("TRUE", True, True),
         ({"a": [1, "x"]}, {"b": None, "a": [1.0, "x"]}, True),
         ("7.50", "7.5", False),
@@ -97,6 +99,11 @@ def test_rows_that_do_not_suit_an_adapter_are_refused(trained, shapes, capsys):
     assert "is no report" in capsys.readouterr().err
 
 
+def test_a_command_without_labels_is_refused(trained, capsys):
+    assert main(["eval", "--lora", str(trained), str(trained)]) == 2
+    assert "lorgnette eval DATA" in capsys.readouterr().err
+
+
 def test_a_damaged_adapter_is_refused_before_any_answer(trained, shapes, capsys):
     shutil.copytree(trained, "cut")
     Path("cut/adapter_model.safetensors").write_bytes(b"cut short")
@@ -107,6 +114,6 @@ def test_a_damaged_adapter_is_refused_before_any_answer(trained, shapes, capsys)
 
 def test_files_that_an_adapter_has_seen_are_pointed_out(trained, shapes, caplog):
     write_rows("a.jsonl", [{"file": str(shapes.with_name("0.png")), "answer": {"colour": "red"}}])
-    assert main(["eval", "a.jsonl", "--lora", str(trained)]) == 0
+    assert main(["eval", "--lora", str(trained), "a.jsonl"]) == 0
     assert "1 of the 1 rows are about files that" in caplog.text
     assert "has no labels for note" in caplog.text

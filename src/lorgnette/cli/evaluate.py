@@ -8,6 +8,7 @@ from typing import Any
 from lorgnette.cli.engine_flags import ENGINE_FLAGS, add_engine_flags
 from lorgnette.cli.flags import add_command, add_options, given
 from lorgnette.cli.train import DATA_HELP
+from lorgnette.core.errors import InputError
 from lorgnette.core.option import declared_options
 from lorgnette.evaluation.options import EvalOptions
 from lorgnette.extraction import DEFAULT_MODEL
@@ -17,7 +18,8 @@ from lorgnette.system.notices import printable
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "Measure a model and its adapters on labelled documents."
     parser = add_command(commands, "eval", summary)
-    parser.add_argument("data", type=Path, metavar="DATA", help=DATA_HELP)
+    # It is needed, but `_data_and_adapters` may find it among the words of --lora.
+    parser.add_argument("data", nargs="?", default=None, metavar="DATA", help=DATA_HELP)
     parser.add_argument(
         "--lora",
         nargs="+",
@@ -34,6 +36,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 def run(namespace: argparse.Namespace) -> int:
     """Returns 1 if a row could not be answered. A wrong answer is a result, and no failure."""
     options = EvalOptions(**given(namespace, declared_options(EvalOptions)))
+    data_path, adapters = _data_and_adapters(namespace.data, namespace.lora)
     # These import torch, which a mistyped option need not wait for.
     from lorgnette.cli.progress import ProgressBar
     from lorgnette.evaluation.job import Evaluation
@@ -43,7 +46,7 @@ def run(namespace: argparse.Namespace) -> int:
     check_report_path(report_path)
     engine_options = given(namespace, ENGINE_FLAGS)
     with ExitStack() as stack:
-        evaluation = Evaluation(namespace.data, namespace.lora, options, engine_options, stack)
+        evaluation = Evaluation(data_path, adapters, options, engine_options, stack)
         total = evaluation.reply_count
         answered = 0
         failures = []
@@ -61,6 +64,15 @@ def run(namespace: argparse.Namespace) -> int:
     bar.say(f"The base is {results.model}. The misses are in {report_path}.")
     bar.list_problems(failures)
     return 1 if failures else 0
+
+
+def _data_and_adapters(data: str | None, adapters: list[str]) -> tuple[Path, list[str]]:
+    """In `--lora A DATA`, the parser takes DATA for an adapter. An adapter is never a file."""
+    if data is not None:
+        return Path(data), adapters
+    if len(adapters) > 1 and Path(adapters[-1]).is_file():
+        return Path(adapters[-1]), adapters[:-1]
+    raise InputError("No file of labels was found. Write: lorgnette eval DATA --lora ADAPTER")
 
 
 def _print_table(caption: str, table: list[list[str]]) -> None:

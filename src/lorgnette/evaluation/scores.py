@@ -117,7 +117,9 @@ def _bootstrap(numerators: Values, denominators: Values) -> Estimate:
 def _plain(value: object) -> object:
     if isinstance(value, str):
         value = _plain_text(value)
-    return None if value in ("", [], {}) else value
+    if isinstance(value, dict) and all(_plain(item) is None for item in value.values()):
+        return None
+    return None if value in ("", []) else value
 
 
 def _plain_text(text: str) -> str:
