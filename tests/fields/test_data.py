@@ -94,6 +94,13 @@ def test_a_row_without_values_is_pointed_out_and_a_guarded_one_is_restored(read,
     assert "rows with no value at all (2): 3, 4." in caplog.text
 
 
+def test_a_blank_value_in_json_is_null_as_in_a_csv(read, caplog):
+    answers = [{"a": "", "b": " "}, {"a": "x", "b": [{"c": ""}, ""]}]
+    data = read("rows.jsonl", [{"file": "b.pdf", "answer": each} for each in answers])
+    assert data.documents[1].row.answer == {"a": "x", "b": [{"c": None}, ""]}
+    assert "rows with no value at all (1): 1." in caplog.text
+
+
 def test_every_bad_line_is_named(read, caplog):
     good = '{"file": "scans/a.png", "answer": {"a": 1}}'
     causes = {
@@ -106,6 +113,10 @@ def test_every_bad_line_is_named(read, caplog):
         '{"file": "b.pdf", "answer": {"a": NaN}}': "NaN",
         '{"file": "b.pdf", "answer": {"a": 1, "a": 2}}': "stands twice",
         '{"file": "b.pdf", "answer": {"a": "\\ud800"}}': "surrogate",
+        json.dumps({"file": "b.pdf", "answer": "{'a': 1}"}): "straight double quotes",
+        json.dumps({"file": "b.pdf", "answer": "{\u201ca\u201d: 1}"}): "straight double quotes",
+        json.dumps({"file": "b.pdf", "answer": '{"a": 1,}'}): "looks like an object",
+        json.dumps({"file": "b.pdf", "answer": "{\\bf a}"}): "other rows' answers are objects",
         '{"file": "b.pdf", "answer": "text"}': "other rows' answers are objects",
         '{"file": "b.pdf", "answer": {"a": ' + "[" * 20 + "]" * 20 + "}}": "nested",
         '{"file": "scans", "answer": {"a": 1}}': "is a folder",

@@ -8,8 +8,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,10 +28,11 @@ from lorgnette import LLM, EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
 from lorgnette.engine.engine import Engine
 from lorgnette.inputs.frontend import Frontend
-from lorgnette.training import loop
+from lorgnette.training import job, loop
 from lorgnette.training.job import Run
 from lorgnette.training.options import TrainOptions
 from lorgnette.training.schedule import Schedule
+from lorgnette.training.splitting import split
 from oracle import chat_prompt, conversation
 from serving import DEADLINE, Server, ask
 from tiny import END, picture
@@ -184,6 +187,42 @@ def test_a_text_adapter_is_trained_and_measured_by_its_error_rate(train, shapes,
     assert line.endswith("  0.0% (no interval)")
 
 
+def test_the_folder_gets_the_prompt_that_most_rows_have(train, shapes, caplog):
+    rows = [{"file": str(shapes.with_name(f"{index}.png")), "answer": "a"} for index in range(3)]
+    rows[1]["prompt"] = rows[2]["prompt"] = "Colour?"
+    assert train("--minutes", "0", data=write_rows("a.jsonl", rows)) == 0
+    assert saved("out")["prompt"] == "Colour?"
+    assert "the one that 2 of the 3 rows have" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pages_of_files", "held_out_rows", "files_on_both_sides"),
+    [([1] * 450, 16, 0), ([400, 10], 10, 0), ([200], 16, 1), ([5] * 100, 30, 0), ([1, 1], 1, 0)],
+)
+def test_the_rows_held_out_stay_near_their_share(
+    pages_of_files, held_out_rows, files_on_both_sides
+):
+    examples = [
+        SimpleNamespace(
+            document=SimpleNamespace(source=SimpleNamespace(digest=str(file))),
+            images_key=f"{file}:{page}",
+        )
+        for file, pages in enumerate(pages_of_files)
+        for page in range(pages)
+    ]
+    for seed in range(4):
+        training, validation = sides = split(examples, None, seed)
+        assert (len(validation), len(training)) == (held_out_rows, len(examples) - held_out_rows)
+        files = [{example.document.source.digest for example in side} for side in sides]
+        assert len(files[0] & files[1]) == files_on_both_sides
+
+
+def test_a_slow_start_leaves_the_steps_their_time(tiny_vlm, shapes):
+    options = TrainOptions(model=tiny_vlm, epochs=1, minutes=60)
+    job.train(shapes, Path("out"), options, began=time.monotonic() - 2 * 60 * 60)
+    assert saved("out")["training"]["steps"] == 6
+
+
 def test_the_best_step_is_kept(train, monkeypatch):
     weights = {}
     validate = loop.Loop._validate
@@ -216,6 +255,7 @@ def test_the_clock_shortens_a_run_and_says_what_is_left_out(train, caplog):
     assert train("--minutes", "0") == 0
     assert saved("out")["training"]["steps"] == 1
     assert "left out 9 of the 11 rows" in caplog.text
+    assert "few of its answers will be right" in caplog.text
     schedule = Schedule(rows=10, epochs=4, batch_size=2, seconds=100, seed=0)
     assert schedule.progress(step=10, seconds=1) == 0.5
     assert schedule.progress(step=10, seconds=80) == 0.8
@@ -263,7 +303,11 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(train, monkeypatch, caps
         assert not Path("out").exists()
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
     assert train("--epochs", "2") == 2
-    assert "unfinished run with other rows, options or weights" in capsys.readouterr().err
+    assert "unfinished run with --epochs 1. Finish" in capsys.readouterr().err
+    assert train("--epochs", "1", "--parts", "tower", "--image-size", "64") == 2
+    assert "with no --image-size and --parts decoder. Finish" in capsys.readouterr().err
+    assert train("--epochs", "1", data=write_shapes("others", seed=1)) == 2
+    assert "unfinished run with other rows" in capsys.readouterr().err
     assert train("--epochs", "1") == 0
     assert "Going on from step 6" in caplog.text
     assert train("--epochs", "1", output="whole") == 0
@@ -274,7 +318,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(train, monkeypatch, caps
     for options in ["--epochs", "2"], ["--epochs", "1", "--minutes", "90"]:
         assert train(*options) == 2
         assert "exists already" in capsys.readouterr().err
-    assert names_here() == ["out", "whole"]
+    assert names_here() == ["others", "out", "whole"]
 
 
 def test_all_rows_are_checked_before_any_training(train, shapes, caplog, capsys):

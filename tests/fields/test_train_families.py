@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.autograd.graph import saved_tensors_hooks
 
 from adapters import make_adapter
 from engine_harness import EngineHarness
@@ -15,7 +16,7 @@ from labels import write_rows
 from lorgnette import EngineArgs, LoRARequest, SamplingParams
 from lorgnette.cli.main import main
 from lorgnette.extraction.task import Task
-from lorgnette.training import model as model_module
+from lorgnette.training import recomputing
 from lorgnette.training.job import Run
 from lorgnette.training.options import TrainOptions
 from lorgnette.training.saving import save_adapter
@@ -100,10 +101,39 @@ def test_lightonocr_with_the_tensor_names_of_version_3(data):
     assert_trains_what_is_served(data, 5e-3, parts=["connector", "decoder"])
 
 
-def test_a_whole_tower_with_recomputed_decoder_layers(data, monkeypatch):
+def test_a_whole_tower(data):
     save("idefics3")
-    monkeypatch.setattr(model_module, "_MOST_KEPT_BYTES", 0)
     assert_trains_what_is_served(data, 1e-4, parts=["tower", "decoder"], tower_layers=2)
+
+
+@pytest.mark.parametrize("case", IMAGE_OPTIONS)
+def test_recomputed_layers_give_the_same_gradients_and_keep_less(case, data, monkeypatch):
+    save(case)
+    options = TrainOptions(
+        model="model", validation_share=0, parts=["tower", "decoder"], **IMAGE_OPTIONS[case]
+    )
+    served = EngineHarness(EngineArgs("model", dtype="float32"))
+    with ExitStack() as stack:
+        run = Run(data, options, stack)
+        model, frozen = run.load_model()
+        (example,) = run.examples
+        stored = frozen.compute(
+            served.engine, served.engine.adapters.load(()), run.maker.cut(example)
+        )
+    for weight in model.weights.values():
+        torch.nn.init.normal_(weight, std=0.05)
+
+    def gradients_and_kept_count():
+        kept = []
+        with saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda same: same):
+            loss = frozen.score(example, stored).loss
+        return torch.autograd.grad(loss, list(model.weights.values())), len(kept)
+
+    gradients, kept_count = gradients_and_kept_count()
+    monkeypatch.setattr(recomputing, "_MOST_KEPT_BYTES", 0)
+    recomputed_gradients, smaller_count = gradients_and_kept_count()
+    torch.testing.assert_close(recomputed_gradients, gradients)
+    assert smaller_count < kept_count / 2
 
 
 @pytest.mark.parametrize("parts", [["decoder"], ["connector"]])

@@ -2,10 +2,10 @@
 
 import json
 import os
-from contextlib import suppress
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from lorgnette.core import checks
 from lorgnette.core.errors import InputError
@@ -15,6 +15,8 @@ ROW_KEYS = ("file", "page", "prompt", "answer")
 _LONGEST_TEXT = 1 << 20  # characters of a prompt or an answer
 _LONGEST_PATH = 4096
 _DEEPEST_ANSWER = 16
+# A brace and a quote of any kind. Other text, such as LaTeX, may also start with a brace.
+_STARTS_AN_OBJECT = re.compile(r"\s*\{\s*(?:[\"'\u2018-\u201e]|\}\s*$)")
 
 
 class Entry(NamedTuple):
@@ -66,10 +68,15 @@ def _located(name: str, folder: Path) -> Path:
 
 
 def _checked_answer(answer: object) -> str | Json:
-    if isinstance(answer, str) and answer.lstrip().startswith("{"):
+    if isinstance(answer, str) and _STARTS_AN_OBJECT.match(answer):
         # A cell of a CSV can hold an object only as text, and other trainers want it so too.
-        with suppress(ValueError, RecursionError):
+        try:
             answer = json.loads(answer, object_pairs_hook=without_repeated_keys)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"answer looks like an object, but is not valid JSON ({error}). "
+                'Write it with straight double quotes, as in {"total": "9.00"}.'
+            ) from None
     if isinstance(answer, str):
         return checks.text("answer", answer, _LONGEST_TEXT).strip()
     if not isinstance(answer, dict):
@@ -83,7 +90,19 @@ def _checked_answer(answer: object) -> str | Json:
     except ValueError:
         raise InputError("answer holds NaN or infinity. Write null for a missing value.") from None
     checks.text("answer", text, _LONGEST_TEXT)
-    return answer
+    return cast(Json, _blanks_as_null(answer))
+
+
+def _blanks_as_null(value: object) -> object:
+    """A blank field is null, as an empty cell of a CSV is."""
+    if isinstance(value, list):
+        return [_blanks_as_null(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: None if isinstance(item, str) and not item.strip() else _blanks_as_null(item)
+        for key, item in value.items()
+    }
 
 
 def _check_depth(value: object, levels: int) -> None:

@@ -1,12 +1,16 @@
 """The schema and the prompt that follow from the rows of a data file."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 
+from lorgnette.core import checks
 from lorgnette.core.errors import InputError
 from lorgnette.extraction.schema import Json
 from lorgnette.extraction.task import Task
 from lorgnette.labelled.data import LabelledData
+
+log = logging.getLogger(__name__)
 
 _JSON_TYPES = {
     str: "string",
@@ -20,14 +24,24 @@ _JSON_TYPES = {
 
 
 def task_of(data: LabelledData, page_prompt: str) -> Task:
-    """`page_prompt` asks for a page's text. If all rows have prompts, the commonest is taken."""
-    task = Task(page_prompt, None)
-    if data.has_fields:
-        task = Task.of_schema(_schema_of(data))
-    prompts = Counter(document.row.prompt for document in data.documents)
-    if None in prompts:
-        return task
-    return task.with_options(None, prompts.most_common(1)[0][0])
+    """`page_prompt` asks for a page's text."""
+    return Task.of_schema(_schema_of(data)) if data.has_fields else Task(page_prompt, None)
+
+
+def commonest_prompt(data: LabelledData, default: str) -> str:
+    """The one that an adapter knows best. `default` is for the rows without a prompt."""
+    counts = Counter(document.row.prompt_or(default) for document in data.documents)
+    ((prompt, count),) = counts.most_common(1)
+    if len(counts) > 1:
+        log.warning(
+            "The rows have %d different prompts. The adapter's folder gets the one that %d of the "
+            "%d rows have: %s",
+            len(counts),
+            count,
+            len(data.documents),
+            checks.show(prompt),
+        )
+    return prompt
 
 
 def completed(value: object, schema: Json) -> object:

@@ -1,6 +1,6 @@
 """The vision transformer (ViT) that all towers are variations of."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -257,6 +257,8 @@ class TowerEncoder:
             TowerLayer(loader, config, names[number], number, spec) for number in range(needed)
         ]
         loader.skip(*names[needed:])
+        # Training sets this to get each layer's depth and output, which the next may overwrite.
+        self.on_layer_output: Callable[[int, Tensor], None] | None = None
 
     def __call__(
         self, hidden_states: Tensor, routing: Routing, num_tiles: int, rope: Rope | None = None
@@ -267,5 +269,7 @@ class TowerEncoder:
             hidden_states = layer(hidden_states, routing, num_tiles, rope)
             if depth in self._depths:
                 by_depth[depth] = hidden_states
+            if self.on_layer_output is not None:
+                self.on_layer_output(depth, hidden_states)
             yield
         return [by_depth[depth] for depth in self._depths]

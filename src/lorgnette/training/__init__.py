@@ -1,6 +1,7 @@
 """From labelled documents to a LoRA adapter. Only this package imports transformers and PEFT.
 
-1. `examples.py` turns each row into the tokens and tiles that serving would make of it.
+1. `examples.py` turns each row into the tokens and tiles that serving would make of it, and
+   `splitting.py` holds some out.
 2. `frozen.py` computes what the layers that are not trained make of those tiles, and `caching.py`
    keeps that.
 3. `loop.py` trains the model of `model.py`, at the pace of `schedule.py`. It keeps its state in a

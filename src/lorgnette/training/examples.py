@@ -2,7 +2,6 @@
 
 import json
 import logging
-import random
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
@@ -27,7 +26,6 @@ from lorgnette.inputs.prompts import PlannedPrompt, PromptReader
 from lorgnette.inputs.templates import Message
 from lorgnette.labelled.data import LabelledDocument
 from lorgnette.labelled.tasks import completed
-from lorgnette.training.options import DEFAULT_VALIDATION_SHARE, MOST_VALIDATION_FILES
 
 log = logging.getLogger(__name__)
 
@@ -165,25 +163,3 @@ class ExampleMaker:
         token_ids = self._plan(messages, ChatOptions(add_generation_prompt=False)).token_ids
         stops = [token for token in token_ids if token in family.stop_ids]
         return stops[-1] if stops else min(family.stop_ids)
-
-
-def split(
-    examples: Sequence[Example], share: float | None, seed: int
-) -> tuple[list[Example], list[Example]]:
-    """Returns those to train on and those to hold out. A file's pages and copies stay together."""
-    digests = sorted({example.document.source.digest for example in examples})
-    if share is None:
-        count = min(MOST_VALIDATION_FILES, round(DEFAULT_VALIDATION_SHARE * len(digests)))
-    else:
-        count = round(share * len(digests))
-    if share != 0:
-        count = max(1, count)
-    if count >= len(digests):
-        raise InputError(
-            "All rows are about one file, so none can be held out for validation. "
-            "Add other files, or pass --validation-share 0."
-        )
-    held_out = set(random.Random(seed).sample(digests, count))
-    training = [each for each in examples if each.document.source.digest not in held_out]
-    validation = [each for each in examples if each.document.source.digest in held_out]
-    return training, validation

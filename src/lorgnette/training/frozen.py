@@ -3,7 +3,6 @@
 Our engine computes it. That is faster than transformers, and gives the values that serving will.
 """
 
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any, Protocol, cast
@@ -98,20 +97,16 @@ def _layer_outputs(
     """Runs a tile through the tower only as far as the last of `depths`."""
     outputs: dict[int, Tensor] = {}
 
-    def run_and_keep(depth: int, layer: Callable[..., Tensor], *args: Any) -> Tensor:
-        output = layer(*args)
+    def keep(depth: int, output: Tensor) -> None:
         if depth in depths:
             # This halves the disk space, and rounds less than the next layer's 8 bits will.
             outputs[depth] = output.to("cpu", torch.bfloat16, copy=True)
-        return output
 
-    layers = vision.encoder.layers
-    watched = [partial(run_and_keep, depth, layer) for depth, layer in enumerate(layers, 1)]
-    vision.encoder.layers = cast(Any, watched)
+    vision.encoder.on_layer_output = keep
     try:
         with closing(vision.encode([tile], Routing((adapter,)))) as steps:
             while len(outputs) < len(depths):
                 next(steps)
     finally:
-        vision.encoder.layers = layers
+        vision.encoder.on_layer_output = None
     return outputs

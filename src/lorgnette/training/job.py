@@ -25,24 +25,28 @@ from lorgnette.extraction.asking import checked_params
 from lorgnette.extraction.task import short_digest
 from lorgnette.inputs.frontend import Frontend
 from lorgnette.labelled.data import LabelledData
-from lorgnette.labelled.tasks import task_of
+from lorgnette.labelled.tasks import commonest_prompt, task_of
 from lorgnette.models.weights import list_sites
 from lorgnette.training.base_model import load_base_model
 from lorgnette.training.caching import CachingScorer
 from lorgnette.training.device import base_dtype, choose_device
-from lorgnette.training.examples import ExampleMaker, split
+from lorgnette.training.examples import ExampleMaker
 from lorgnette.training.families import binding_of
 from lorgnette.training.frozen import FrozenPart, FrozenTowerLayers, FrozenVision
 from lorgnette.training.loop import Loop, clock_time
 from lorgnette.training.model import AdaptedModel
 from lorgnette.training.options import TrainOptions
 from lorgnette.training.saving import check_target, is_finished, save_adapter
+from lorgnette.training.splitting import split
 from lorgnette.training.targets import choose_targets
-from lorgnette.training.work_folder import WorkFolder, open_work_folder
+from lorgnette.training.work_folder import RunIdentity, WorkFolder, open_work_folder
 
 log = logging.getLogger(__name__)
 
 _TRIAL_SIZE = (512, 512)
+_MOST_WRONG_TOKENS = 0.15  # An adapter that gets most fields right has a few per cent.
+# A run's digest has the weights, tokens and image settings that follow from these options.
+_DECIDING_INDIRECTLY = ("model", "revision", "prompt", "image_size", "max_tiles")
 
 
 def train(data_path: Path, output: Path, options: TrainOptions, began: float) -> None:
@@ -52,7 +56,7 @@ def train(data_path: Path, output: Path, options: TrainOptions, began: float) ->
     with ExitStack() as stack:
         work = stack.enter_context(open_work_folder(target))
         run = Run(data_path, options, stack)
-        if is_finished(target, run.digest, options.minutes):
+        if is_finished(target, run.identity.digest, options.minutes):
             log.info("%s is the result of this very run already.", output)
         else:
             try:
@@ -99,28 +103,29 @@ class Run:
         )
         data = LabelledData(data_path, pdfs)
         data.require_use_of(options.prompt)
-        self._task = task_of(data, page_style(frontend).prompt).with_options(None, options.prompt)
-        checked_params(frontend, self._task.schema)
+        task = task_of(data, page_style(frontend).prompt).with_options(None, options.prompt)
+        checked_params(frontend, task.schema)
         log.info("Checking the rows of %s.", data_path)
         loader = PageLoader(pdfs, frontend.reader.decode_page)
         reader = frontend.reader.for_adapter(self._family, None)
-        self.maker = ExampleMaker(frontend, reader, loader, self._task)
+        self.maker = ExampleMaker(frontend, reader, loader, task)
         self.examples = data.checked(self.maker.example)
         self._training, self._validation = split(
             self.examples, options.validation_share, options.seed
         )
         _log_fields(data)
+        self._task = task.with_options(None, commonest_prompt(data, task.prompt))
         self._vision_digest = _digest_of([fingerprint(frontend, args, ConvertOptions()), changes])
-        self.digest = self._run_digest()
+        self.identity = self._identity()
 
     def train(self, target: Path, work: WorkFolder, began: float) -> None:
         options = self._options
-        saved_state = work.load_state(self.digest)
+        saved_state = work.load_state(self.identity)
         model, frozen = self.load_model()
         log.info(
-            "Training the %s of %s on the %s: %s weights, on %d rows, with %d held out.",
-            " and ".join(options.parts),
+            "Training %s (%s) on the %s: %s weights, on %d rows, with %d held out.",
             options.model,
+            ", ".join(options.parts),
             "GPU" if self._device.type == "cuda" else "CPU",
             f"{sum(weight.numel() for weight in model.weights.values()):,}",
             len(self._training),
@@ -130,7 +135,7 @@ class Run:
         scorer = CachingScorer(frozen, self._frontend, self.maker, work, self._vision_digest)
         scorer.warn_if_disk_is_short(self.examples)
         loop = Loop(
-            model, scorer.score, self._training, self._validation, options, work, self.digest
+            model, scorer.score, self._training, self._validation, options, work, self.identity
         )
         if saved_state is not None:
             loop.resume(*saved_state)
@@ -152,7 +157,6 @@ class Run:
             family, class_name, sites, binding.load_options(), shipped_adapters, dtype
         )
         model = AdaptedModel(base, family, targets, self._options)
-        model.save_memory_for(max(example.length for example in self.examples))
         if self._options.trains_vision:
             return model, FrozenTowerLayers(binding, model, targets)
         return model, FrozenVision(model)
@@ -161,18 +165,21 @@ class Run:
         declared = declared_options(TrainOptions).items()
         return {name: getattr(self._options, name) for name, its in declared if its.changes_answers}
 
-    def _run_digest(self) -> str:
-        """Of all that decides the result, but for the time and the device."""
+    def _identity(self) -> RunIdentity:
+        """It has all that decides the result, but for the time and the device."""
         rows = [
             _digest_of([example.images_key, example.prompt_ids, example.answer_ids])
             for example in self.examples
         ]
-        return _digest_of([self._vision_digest, self._deciding_options(), self._task.prompt, rows])
+        deciding = self._deciding_options()
+        indirect = {name: getattr(self._options, name) for name in _DECIDING_INDIRECTLY}
+        run_digest = _digest_of([self._vision_digest, deciding, self._task.prompt, rows])
+        return RunIdentity(run_digest, indirect | deciding)
 
     def _summary(self, loop: Loop) -> Json:
         position = loop.position
         return {
-            "run": self.digest,
+            "run": self.identity.digest,
             "options": self._deciding_options(),
             "minutes": self._options.minutes,
             "rows": len(self._training),
@@ -219,3 +226,9 @@ def _log_result(loop: Loop) -> None:
         )
     if position.best is not None:
         log.info("Keeping step %d, which was best on the rows held out.", position.best.step)
+        if position.best.wrong_tokens > _MOST_WRONG_TOKENS:
+            log.warning(
+                "It has %.0f%% of their tokens wrong, so few of its answers will be right. "
+                "Add rows, or train for longer with --epochs.",
+                100 * position.best.wrong_tokens,
+            )

@@ -18,7 +18,7 @@ from lorgnette.training.examples import Example
 from lorgnette.training.model import AdaptedModel, Score
 from lorgnette.training.options import DEFAULT_EPOCHS, TrainOptions
 from lorgnette.training.schedule import Schedule
-from lorgnette.training.work_folder import WorkFolder
+from lorgnette.training.work_folder import RunIdentity, WorkFolder
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Loop:
         validation: Sequence[Example],
         options: TrainOptions,
         work: WorkFolder,
-        run_digest: str,
+        identity: RunIdentity,
     ) -> None:
         self.position = Position()
         self.schedule = Schedule(
@@ -78,7 +78,7 @@ class Loop:
         self._training = training
         self._validation = validation
         self._options = options
-        self._run_digest = run_digest
+        self._identity = identity
         self._work = work
         self._best_weights: dict[str, Tensor] = {}
         self._losses: list[float] = []  # since the last report
@@ -103,7 +103,9 @@ class Loop:
         if position.step == 0:
             position.seconds_before_steps = seconds_so_far
         if self._options.seconds is not None:
-            seconds = self._options.seconds - position.seconds_before_steps
+            # A slow download must not leave the steps without any time.
+            limit = self._options.seconds
+            seconds = max(limit - position.seconds_before_steps, limit / 2)
             self.schedule = replace(self.schedule, seconds=seconds)
         began = time.monotonic() - position.seconds_in_steps
         next_report = 0.0
@@ -160,7 +162,7 @@ class Loop:
             result = self._validate()
             line += f", validation loss {result.loss:.3f}"
             line += f" with {result.wrong_tokens:.1%} of tokens wrong"
-        self._work.save_state(self._run_digest, asdict(position), self._tensors())
+        self._work.save_state(self._identity, asdict(position), self._tensors())
         seconds_left = position.seconds_in_steps * (1 / position.progress - 1)
         log.info("%s. About %s left.", line, clock_time(seconds_left))
 

@@ -15,11 +15,8 @@ from lorgnette.core.batch import Features
 from lorgnette.models.family import Family
 from lorgnette.training.examples import Example
 from lorgnette.training.options import TrainOptions
+from lorgnette.training.recomputing import recompute_when_large
 from lorgnette.training.targets import Targets
-
-# An estimate of what a backward pass keeps of the decoder, for each token, layer and channel.
-_KEPT_VALUES = 32
-_MOST_KEPT_BYTES = 4 << 30
 
 
 class Score(NamedTuple):
@@ -42,14 +39,9 @@ class AdaptedModel:
         self.weights = {
             name: weight for name, weight in base.named_parameters() if weight.requires_grad
         }
-
-    def save_memory_for(self, longest: int) -> None:
-        """For long examples, has the decoder compute each layer again in the backward pass."""
-        decoder = self._family.decoder
-        kept_values = _KEPT_VALUES * longest * decoder.num_layers * decoder.hidden_size
-        if kept_values * self.base.dtype.itemsize > _MOST_KEPT_BYTES:
-            self._decoder.gradient_checkpointing_enable({"use_reentrant": False})
-            self._decoder.train()  # It does so only in this mode.
+        tower_layers = base.get_submodule(targets.tower_layers_module)
+        recompute_when_large(tower_layers[targets.frozen_tower_layers :])
+        recompute_when_large(self._decoder.layers)
 
     def score_with_pixels(self, example: Example, pixel_inputs: Mapping[str, Tensor]) -> Score:
         return self._score(example, input_ids=self._input_ids(example), **pixel_inputs)

@@ -7,13 +7,16 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorgnette.checkpoints.checkpoint import Json
+from lorgnette.core import checks
 from lorgnette.core.errors import InputError
+from lorgnette.core.flags import flag_of
 from lorgnette.system.files import write_errors, write_whole
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,11 @@ VERSION = 1
 _SUFFIX = ".unfinished"
 _LOCK = "lock"
 _REMEDY = "Make room on the disk, and run the same command again. It goes on from where it was."
+
+
+class RunIdentity(NamedTuple):
+    digest: str  # of all that must be the same for a state to be resumed
+    options: Json  # those that have a part in the digest, to say why a state cannot be
 
 
 class WorkFolder:
@@ -56,14 +64,18 @@ class WorkFolder:
         with self._reading():
             return safetensors.torch.load_file(self._images_file(key))
 
-    def save_state(self, run: str, values: Json, tensors: dict[str, Tensor]) -> None:
-        """`run` is a digest of all that must be the same for this state to be resumed."""
-        metadata = {"version": str(VERSION), "run": run, "values": json.dumps(values)}
+    def save_state(self, run: RunIdentity, values: Json, tensors: dict[str, Tensor]) -> None:
+        metadata = {
+            "version": str(VERSION),
+            "run": run.digest,
+            "options": json.dumps(run.options),
+            "values": json.dumps(values),
+        }
         on_cpu = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         with self.writing():
             write_whole(self._state, safetensors.torch.save(on_cpu, metadata))
 
-    def load_state(self, run: str) -> tuple[Json, dict[str, Tensor]] | None:
+    def load_state(self, run: RunIdentity) -> tuple[Json, dict[str, Tensor]] | None:
         if not self._state.is_file():
             return None
         with self._reading():
@@ -73,9 +85,10 @@ class WorkFolder:
                 raise InputError(
                     f"{self.path} is from a newer lorgnette. Upgrade, or remove that folder."
                 )
-            if metadata["run"] != run:
+            if metadata["run"] != run.digest:
+                difference = _difference(json.loads(metadata.get("options", "{}")), run.options)
                 raise InputError(
-                    f"{self.path} holds an unfinished run with other rows, options or weights. "
+                    f"{self.path} holds an unfinished run with {difference}. "
                     f"Finish that run, or remove {self._state} to start anew."
                 )
             return json.loads(metadata["values"]), safetensors.torch.load_file(self._state)
@@ -129,6 +142,21 @@ def open_work_folder(adapter: Path) -> Iterator[WorkFolder]:
                 ) from None
         stack.callback(_remove_if_empty, path)
         yield WorkFolder(path)
+
+
+def _difference(saved: Json, options: Json) -> str:
+    """Says how the saved run's options were given, where they differ from this run's."""
+    changed = [
+        _as_given(name, value) for name, value in saved.items() if options.get(name) != value
+    ]
+    return " and ".join(changed) or "other rows, or other files of the model"
+
+
+def _as_given(name: str, value: object) -> str:
+    if value is None:
+        return f"no {flag_of(name)}"
+    words = " ".join(value) if isinstance(value, list) else checks.show(value)
+    return f"{flag_of(name)} {words}"
 
 
 def _remove_if_empty(path: Path) -> None:
